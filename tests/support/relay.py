@@ -1,0 +1,73 @@
+"""A relay in a process of its own, which a test may kill and start again."""
+
+import os
+import signal
+import socket
+import subprocess
+import sysconfig
+import time
+import urllib.request
+from pathlib import Path
+
+SANDBANK = str(Path(sysconfig.get_path("scripts"), "sandbank"))
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def clean_environment(**extra):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("SANDBANK_")}
+    return {**inherited, **extra}
+
+
+def until(condition, timeout=20):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{condition} did not hold within {timeout} s"
+        time.sleep(0.02)
+    return value
+
+
+class RelayProcess:
+    """`sandbank serve`. As a context manager it starts, and is killed on leaving."""
+
+    def __init__(self, home, store=None, **env):
+        self.port = free_port()
+        self.url, self.ws_url = f"http://127.0.0.1:{self.port}", f"ws://127.0.0.1:{self.port}"
+        self.store = store or f"sqlite:///{home}/relay.db"
+        self.env = clean_environment(SANDBANK_HOME=str(home), **env)
+        self.log = Path(home, f"relay-{self.port}.log")
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        command = [SANDBANK, "serve", "--port", str(self.port), "--store", self.store]
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(command, env=self.env, stdout=log, stderr=log)
+        until(self._serving, timeout=60)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        """Sends SIGTERM, and returns the exit status."""
+        self.process.send_signal(signal.SIGTERM)
+        return self.process.wait(20)
+
+    def _serving(self):
+        assert self.process.poll() is None, self.log.read_text()
+        try:
+            with DIRECT.open(f"{self.url}/healthz", timeout=5):
+                return True
+        except OSError:
+            return False

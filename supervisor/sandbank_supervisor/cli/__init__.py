@@ -1,0 +1,44 @@
+"""The `sandbank` command. Each subcommand has a module, and imports what is heavy when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from .serve import serve
+
+__all__ = ["main"]
+
+app = typer.Typer(
+    name="sandbank",
+    no_args_is_help=True,
+    add_completion=False,
+    # Typer's tracebacks can show local variables, and tokens are among them.
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (serve,):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"sandbank {version('sandbank')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version and exit."
+        ),
+    ] = False,
+) -> None:
+    """Run teams of sandboxed agents, and the relay through which they talk."""
+
+
+def main() -> None:
+    app()

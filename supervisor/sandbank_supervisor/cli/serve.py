@@ -1,0 +1,6 @@
+"""`sandbank serve`."""
+
+
+def serve() -> None:
+    """Run a relay."""
+    raise NotImplementedError

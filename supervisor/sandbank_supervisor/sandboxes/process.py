@@ -1,0 +1,59 @@
+"""A process in a sandbox, and how it ended."""
+
+import asyncio
+from dataclasses import dataclass
+from signal import SIGKILL, Signals
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class ExitStatus:
+    """Either the `code` that a process exited with, or the `signal` that ended it."""
+
+    code: int | None = None
+    signal: int | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.code == 0
+
+    @property
+    def shell_code(self) -> int:
+        """The one number that a shell would report: 128 more than the signal, if there was one."""
+        return 128 + self.signal if self.signal else self.code or 0
+
+    def __str__(self) -> str:
+        if self.signal is None:
+            return f"exit status {self.code}"
+        names = {known.value: known.name for known in Signals}
+        return f"signal {names.get(self.signal, self.signal)}"
+
+
+@dataclass(frozen=True)
+class ExecResult:
+    stdout: str
+    stderr: str
+    exit_code: int
+
+
+class Process(Protocol):
+    """What `Sandbox.start` returns. It belongs to the event loop that started it.
+
+    A process whose output nobody reads blocks, as on any pipe. Both streams end once the process
+    itself has ended and all that it wrote is read; what its children write later is dropped.
+    """
+
+    stdout: asyncio.StreamReader
+    stderr: asyncio.StreamReader
+
+    async def write(self, data: bytes) -> None:
+        """Feed standard input, or raise BrokenPipeError. A cancelled write may have sent a part."""
+
+    def close_stdin(self) -> None:
+        """Let the process see the end of its input."""
+
+    async def wait(self) -> ExitStatus:
+        """Wait for the process itself, not for its children. Cancelling leaves it running."""
+
+    async def kill(self, signal: int = SIGKILL) -> None:
+        """Signal whatever is left of the process's group, which may be nothing."""

@@ -1,0 +1,111 @@
+"""What a provider of sandboxes does, and what it can be asked for."""
+
+import builtins
+import dataclasses
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from .errors import CapabilityNotSupported, UnsupportedOption
+
+if TYPE_CHECKING:
+    from .sandbox import Sandbox
+
+State = Literal["creating", "running", "stopped", "error", "terminated"]
+Capability = Literal["exec.stream", "sleep", "volumes", "snapshot", "port.expose"]
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A file or folder of the host, read-only at `target`: by default its own absolute path."""
+
+    source: str | os.PathLike[str]
+    target: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of `Provider.create`. What is None or empty is left to the provider."""
+
+    workdir: str | os.PathLike[str] | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    network: bool | None = None
+    mounts: Sequence[Mount] = ()
+    image: str | None = None
+    resources: Mapping[str, float] | None = None
+    region: str | None = None
+    volumes: Mapping[str, str] | None = None
+    user: str | None = None
+    auto_destroy_minutes: float | None = None
+    timeout: float | None = None
+
+
+class Provider(ABC):
+    """Makes sandboxes of one kind. It never retries, caches or falls back unseen."""
+
+    name: ClassVar[str]
+    isolation: ClassVar[str]
+    """One plain sentence on what its sandboxes are kept from."""
+    capabilities: ClassVar[frozenset[Capability]]
+    honours: ClassVar[frozenset[str]]
+    """The fields of `Options` that it acts on."""
+
+    def require(self, capability: Capability, sandbox_id: str | None = None) -> None:
+        if capability not in self.capabilities:
+            raise self.lacks(capability, sandbox_id)
+
+    def lacks(self, capability: Capability, sandbox_id: str | None = None) -> Exception:
+        has = ", ".join(sorted(self.capabilities)) or "none"
+        message = f"the capability {capability} is missing (this provider has: {has})"
+        return CapabilityNotSupported(message, self.name, sandbox_id)
+
+    def validate(self, options: Options) -> None:
+        """Raise UnsupportedOption unless every given option can be honoured."""
+        for option in dataclasses.fields(options):
+            given = getattr(options, option.name) not in (None, (), [], {})
+            if given and option.name not in self.honours:
+                raise UnsupportedOption(
+                    f"cannot honour `{option.name}`: leave it out, or use another provider",
+                    self.name,
+                )
+        for name in ("timeout", "auto_destroy_minutes"):
+            if (value := getattr(options, name)) is not None and not value > 0:
+                raise UnsupportedOption(f"`{name}` must be above 0, not {value}", self.name)
+        for name, value in options.env.items():
+            if not name or "=" in name or not isinstance(value, str) or "\0" in name + value:
+                raise UnsupportedOption(
+                    f"the variable {name!r} needs a name without '=' and a text value without NUL",
+                    self.name,
+                )
+
+    async def create(self, **options: Any) -> "Sandbox":
+        """Make a running sandbox from the fields of `Options`.
+
+        A failure, a timeout or cancellation removes the half-made sandbox.
+        """
+        checked = Options(**options)
+        self.validate(checked)
+        return await self._create(checked)
+
+    @abstractmethod
+    async def _create(self, options: Options) -> "Sandbox": ...
+
+    @abstractmethod
+    async def why_unusable(self) -> str | None:
+        """None if the provider works on this machine; otherwise the cause and its remedy."""
+
+    @abstractmethod
+    async def get(self, sandbox_id: str) -> "Sandbox":
+        """Reconnect to a sandbox, whichever process made it, or raise SandboxNotFound."""
+
+    @abstractmethod
+    async def list(
+        self, state: State | None = None, limit: int | None = None
+    ) -> builtins.list["Sandbox"]:
+        """The sandboxes that have not been destroyed, oldest first."""
+
+    @abstractmethod
+    async def destroy(self, sandbox_id: str) -> None:
+        """Return once none of the sandbox's processes is left. What is already gone succeeds."""

@@ -1,0 +1,43 @@
+# `make run` and `make test` do their own set-up. They need Python 3.11 or later and make 3.81.
+
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+# System programs, as PROGRAM or PROGRAM:DEBIAN_PACKAGE.
+RUN_PROGRAMS = bwrap:bubblewrap
+TEST_PROGRAMS = $(RUN_PROGRAMS) curl git
+
+.PHONY: run test lint constraints
+
+# Reports the most complex functions of the standard library, or with FOLDER=path of that folder.
+run: $(VENV)/installed-run
+	@if [ -n "$$FOLDER" ]; then FOLDER=$$(CDPATH= cd -- "$$FOLDER" && pwd -P) || exit 2; fi; \
+	exec $(BIN)/sandbank run examples/complexity/team.toml
+
+# ARGS goes to pytest. A test that lacks a program is listed with the command that installs it.
+test: $(VENV)/installed-dev
+	@sh scripts/install-programs.sh $(TEST_PROGRAMS)
+	$(BIN)/python -m pytest -n auto --dist worksteal --no-fold-skipped $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Pins what is installed. To upgrade: empty constraints.txt, remove .venv, and run this.
+constraints: $(VENV)/installed-dev
+	$(BIN)/python -m pip list --format freeze --exclude-editable --exclude pip --exclude setuptools \
+		--disable-pip-version-check > constraints.txt
+
+$(BIN)/pip:
+	@sh scripts/create-venv.sh $(VENV)
+
+$(VENV)/installed-run: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e .
+	@sh scripts/install-programs.sh $(RUN_PROGRAMS)
+	@touch $@
+
+$(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e ".[dev]"
+	@touch $@

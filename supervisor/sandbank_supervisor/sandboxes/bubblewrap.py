@@ -1,0 +1,153 @@
+"""The `bubblewrap` provider: Linux namespaces around a file system that starts empty."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from . import python
+from .errors import ProviderError, UnsupportedOption
+from .host import HostProvider, Plan
+from .provider import Mount, Options
+
+WORKDIR = Path("/sandbox")
+HOME = Path("/run/sandbank/home")
+LAUNCHERS = Path("/run/sandbank/bin")
+OURS = (WORKDIR, HOME.parent, Path("/proc"), Path("/dev"))
+SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32", "nix/store")
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Not all of /etc: run by root, a sandbox could read its passwords and keys.
+SETTINGS = (
+    *("alternatives", "ld.so.cache", "localtime", "os-release", "passwd", "group", "mime.types"),
+    *("nsswitch.conf", "hosts", "resolv.conf", "protocols", "services", "fonts", "python3*"),
+    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates", "crypto-policies"),
+    *("pki/ca-trust", "pki/tls/certs", "pki/tls/cert.pem", "java*"),
+)
+MAX_SOURCES = 1000
+ISOLATE = ("--unshare-all", "--die-with-parent", "--as-pid-1", "--cap-drop", "ALL")
+REMEDY = (
+    "It needs user namespaces: allow them (sysctl kernel.unprivileged_userns_clone=1, or an "
+    "AppArmor profile for bwrap on Ubuntu 24.04 and later). A container must allow them too"
+)
+
+
+class BubblewrapProvider(HostProvider):
+    name = "bubblewrap"
+    isolation = "agents see their own folder, the system's programs and Python, and no network"
+    honours = HostProvider.honours | {"mounts"}
+
+    def validate(self, options: Options) -> None:
+        super().validate(options)
+        for mount in options.mounts:
+            source, target = _ends(mount)
+            if not source.exists():
+                problem = "it does not exist"
+            elif source == self._home or source.is_relative_to(self._folder.parent):
+                problem = "it would show other sandboxes"
+            elif not target.is_absolute():
+                problem = f"its target {target} is not an absolute path"
+            elif any(target.is_relative_to(own) or own.is_relative_to(target) for own in OURS):
+                problem = f"the sandbox needs {target} for itself, so choose another target"
+            else:
+                continue
+            raise UnsupportedOption(f"cannot mount {mount.source}: {problem}", self.name)
+
+    async def why_unusable(self) -> str | None:
+        """Tries a real sandbox, since kernels and containers refuse in many ways."""
+        if sys.platform != "linux":
+            return "it runs only on Linux. List `local` too, if you can do without isolation"
+        try:
+            self._program()
+            with tempfile.TemporaryDirectory() as workdir:
+                await (await self.create(workdir=workdir)).destroy()
+        except ProviderError as error:
+            reason = str(error).partition(": ")[2]
+            return f"{reason.rstrip('.')}. {REMEDY}" if "bwrap:" in reason else reason
+        return None
+
+    def _program(self) -> str:
+        if program := shutil.which("bwrap"):
+            return program
+        raise ProviderError(
+            "bwrap is not installed. Install it: apt-get install bubblewrap (or dnf, or pacman)",
+            self.name,
+        )
+
+    def _plan(self, options: Options, workdir: Path) -> Plan:
+        words: list[str | Path] = [self._program(), *ISOLATE]
+        if options.network:
+            words.append("--share-net")
+        words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", HOME]
+        words += ["--symlink", "../tmp", "/var/tmp", *self._programs_and_python]
+        words += ["--ro-bind", python.launchers(self._folder), LAUNCHERS]
+        for source, target in sorted(map(_ends, options.mounts), key=lambda ends: ends[1]):
+            words += self._bind(source, target)
+        words += [*self._bind(workdir, WORKDIR, "--bind"), "--remount-ro", "/"]
+        env = {
+            "PATH": f"{LAUNCHERS}:{Path(sys.executable).parent}:{SYSTEM_PATH}",
+            "HOME": str(HOME),
+            "LANG": "C.UTF-8",
+        }
+        wrapper = [*map(str, words), "--"]
+        return Plan(wrapper, "namespace", str(WORKDIR), env, bool(options.network))
+
+    @cached_property
+    def _programs_and_python(self) -> list[str | Path]:
+        """The arguments that show them, each at the path that it has on the host."""
+        system = [path for name in SYSTEM if (path := Path("/", name)).exists()]
+        settings = [path for name in SETTINGS for path in Path("/etc").glob(name) if path.exists()]
+        sources = [
+            path for path in python.sources() if not path.resolve().is_relative_to(self._home)
+        ]
+        if len(sources) > MAX_SOURCES:
+            raise ProviderError(
+                f"editable installs have over {MAX_SOURCES} modules outside packages, such as "
+                f"{sources[len(sources) // 2]}. Install that project without -e",
+                self.name,
+            )
+        installed = _outermost([*system, *settings, *python.installation()])
+        shown = _outermost([*installed, *sources])
+        words: list[str | Path] = []
+        for path in shown:
+            if path in system and path.is_symlink():
+                words += ["--symlink", path.readlink(), path]
+                continue
+            words += self._bind(path.resolve(), path)
+            if path not in installed:
+                for file in _dotenv_files(path):
+                    words += ["--ro-bind", os.devnull, file]
+        for link in python.interpreter_links():
+            if not any(link.is_relative_to(path) for path in shown):
+                words += ["--symlink", link.resolve(), link]
+        return words
+
+    def _bind(self, source: Path, target: Path, how: str = "--ro-bind") -> list[str | Path]:
+        """Show `source`, but never Sandbank's home: it has tokens, sockets and others' files."""
+        words: list[str | Path] = [how, source, target]
+        if self._home.is_relative_to(source):
+            hidden = target / self._home.relative_to(source)
+            words += ["--tmpfs", hidden, "--remount-ro", hidden]
+        return words
+
+
+def _ends(mount: Mount) -> tuple[Path, Path]:
+    source = Path(mount.source).expanduser()
+    return source.resolve(), Path(os.path.normpath(mount.target or source.absolute()))
+
+
+def _outermost(paths: Iterable[Path]) -> list[Path]:
+    kept: list[Path] = []
+    for path in sorted(paths):
+        if not (kept and path.is_relative_to(kept[-1])):
+            kept.append(path)
+    return kept
+
+
+def _dotenv_files(package: Path) -> Iterator[Path]:
+    for folder, _, names in os.walk(package):
+        for name in names:
+            if name.startswith(".env") and not (file := Path(folder, name)).is_symlink():
+                yield file

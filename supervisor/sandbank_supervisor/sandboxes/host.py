@@ -1,0 +1,213 @@
+"""What `local` and `bubblewrap` share: sandboxes on this machine, each held by a keeper.
+
+Under `SANDBANK_HOME/sandboxes/PROVIDER`, a sandbox has a record `ID.json`, its keeper's socket
+`ID.sock` and, unless it was given a working folder, the folder `ID`. Its variables are known only
+to the keeper, so no secret is stored.
+"""
+
+import asyncio
+import builtins
+import contextlib
+import json
+import re
+import shutil
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from secrets import token_hex
+
+from sandbank_relay.home import default_home
+
+from . import background, control, gateway
+from .errors import ProviderError, SandboxNotFound, UnsupportedOption, WrongState
+from .piped import PipedProcess
+from .process import Process
+from .provider import Options, Provider, State
+from .sandbox import Sandbox
+
+FORMAT = 1
+CREATE_TIMEOUT = 60
+DESTROY_TIMEOUT = 30
+ID_PATTERN = re.compile(r"[0-9a-f]{20}")
+
+_keeper_ends: dict[str, Future[None]] = {}
+"""For the sandboxes that this process made, and whose keepers still run."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a provider wants a keeper started."""
+
+    wrapper: Sequence[str]
+    tracking: str
+    workdir: str
+    env: Mapping[str, str]
+    network: bool
+
+
+class HostSandbox(Sandbox):
+    def __init__(
+        self, provider: Provider, sandbox_id: str, workdir: str, control_path: Path, network: bool
+    ) -> None:
+        super().__init__(provider, sandbox_id, workdir)
+        self._control = control_path
+        self._network = network
+        self._gateways: dict[gateway.Upstream, int] = {}
+
+    async def state(self) -> State:
+        try:
+            control.connect(self._control).close()
+        except ConnectionError:
+            return "terminated"
+        return "running"
+
+    async def start(
+        self,
+        argv: Sequence[str],
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bool = False,
+        merge_stderr: bool = False,
+    ) -> Process:
+        if isinstance(argv, str) or not argv:
+            raise ValueError("start takes a list of a program and its arguments; exec takes a line")
+        self.provider.validate(Options(env=env or {}))
+        folder = str(Path(self.workdir, cwd or ""))
+        with self._keeper_errors(f"start {argv[0]!r} in {folder}"):
+            return await PipedProcess.start(
+                self._control, argv, folder, env or {}, stdin, merge_stderr
+            )
+
+    async def reach(self, url: str) -> str:
+        upstream = gateway.Upstream.of(url)
+        if self._network:
+            return url
+        if upstream not in self._gateways:
+            with self._keeper_errors("open a gateway"), contextlib.ExitStack() as undo:
+                connection = undo.enter_context(await control.request(self._control, "listen"))
+                listener = await control.receive_socket(connection)
+                undo.pop_all()
+            self._gateways[upstream] = listener.getsockname()[1]
+            background.submit(gateway.serve(listener, upstream, connection))
+        return gateway.url_inside(url, self._gateways[upstream])
+
+    @contextlib.contextmanager
+    def _keeper_errors(self, action: str) -> Iterator[None]:
+        place = self.provider.name, self.id
+        try:
+            yield
+        except ConnectionError:
+            raise WrongState(f"cannot {action}: the sandbox is terminated", *place) from None
+        except OSError as error:
+            raise ProviderError(f"cannot {action}: {error.strerror}", *place) from error
+
+
+class HostProvider(Provider):
+    capabilities = frozenset({"exec.stream"})
+    honours = frozenset({"workdir", "env", "network", "auto_destroy_minutes", "timeout"})
+    _sandbox_type = HostSandbox
+
+    def __init__(self, home: Path | None = None) -> None:
+        self._home = Path(home or default_home()).resolve()
+        self._folder = self._home / "sandboxes" / self.name
+
+    @abstractmethod
+    def _plan(self, options: Options, workdir: Path) -> Plan: ...
+
+    def validate(self, options: Options) -> None:
+        super().validate(options)
+        if options.workdir is not None and not Path(options.workdir).is_dir():
+            raise UnsupportedOption(f"`workdir` is not a folder: {options.workdir}", self.name)
+
+    async def _create(self, options: Options) -> Sandbox:
+        sandbox_id = f"{time.time_ns() // 1000:013x}{token_hex(4)}"[:20]  # Sorts by age.
+        timeout = options.timeout or CREATE_TIMEOUT
+        try:
+            async with asyncio.timeout(timeout):
+                await self._launch(sandbox_id, options)
+        except BaseException as error:
+            self._forget(sandbox_id)
+            shutil.rmtree(self._folder / sandbox_id, ignore_errors=True)
+            if isinstance(error, OSError | control.LaunchFailed):
+                reason = f"not ready after {timeout} s" if type(error) is TimeoutError else error
+                raise ProviderError(f"could not start: {reason}", self.name, sandbox_id) from error
+            raise
+        return await self.get(sandbox_id)
+
+    async def _launch(self, sandbox_id: str, options: Options) -> None:
+        for folder in (self._home, self._folder):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        workdir = Path(options.workdir or self._folder / sandbox_id).resolve()
+        workdir.mkdir(exist_ok=True)
+        plan = self._plan(options, workdir)
+        # Written before there is a keeper that a failure would leave behind; named once there is.
+        draft = self._path(sandbox_id, "draft")
+        draft.write_text(
+            json.dumps({"format": FORMAT, "workdir": plan.workdir, "network": plan.network})
+        )
+        end = _keeper_ends[sandbox_id] = await control.launch(
+            plan.wrapper,
+            self._path(sandbox_id, "sock"),
+            {**plan.env, **options.env},
+            plan.tracking,
+            options.auto_destroy_minutes and options.auto_destroy_minutes * 60,
+        )
+        end.add_done_callback(lambda _: _keeper_ends.pop(sandbox_id))
+        draft.replace(self._path(sandbox_id, "json"))
+
+    async def get(self, sandbox_id: str) -> Sandbox:
+        path = self._path(sandbox_id, "json")
+        if not ID_PATTERN.fullmatch(sandbox_id):
+            raise SandboxNotFound("that is not an id of this provider", self.name, sandbox_id)
+        try:
+            record = json.loads(path.read_bytes())
+            if record["format"] > FORMAT:
+                raise ValueError("a newer Sandbank wrote it, so upgrade")
+            workdir, network = record["workdir"], record["network"]
+        except FileNotFoundError:
+            raise SandboxNotFound(f"not found in {self._folder}", self.name, sandbox_id) from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ProviderError(f"cannot read {path}: {error}", self.name, sandbox_id) from error
+        control_path = self._path(sandbox_id, "sock")
+        return self._sandbox_type(self, sandbox_id, workdir, control_path, network)
+
+    async def list(
+        self, state: State | None = None, limit: int | None = None
+    ) -> builtins.list[Sandbox]:
+        found = []
+        for path in sorted(self._folder.glob("*.json")):
+            with contextlib.suppress(SandboxNotFound):
+                sandbox = await self.get(path.stem)
+                if state is None or await sandbox.state() == state:
+                    found.append(sandbox)
+        return found[:limit]
+
+    async def destroy(self, sandbox_id: str) -> None:
+        """The keeper is told before the first wait, so a cancelled call still ends the sandbox."""
+        if not ID_PATTERN.fullmatch(sandbox_id):
+            return
+        try:
+            async with asyncio.timeout(DESTROY_TIMEOUT):
+                with (
+                    contextlib.suppress(ConnectionError),
+                    await control.request(self._path(sandbox_id, "sock"), "stop") as connection,
+                ):
+                    await control.receive(connection)
+                if end := _keeper_ends.get(sandbox_id):
+                    await asyncio.shield(asyncio.wrap_future(end))
+            self._forget(sandbox_id)
+        except OSError as error:
+            reason = str(error) or f"it still runs after {DESTROY_TIMEOUT} s"
+            raise ProviderError(f"could not destroy it: {reason}", self.name, sandbox_id) from error
+
+    def _path(self, sandbox_id: str, kind: str) -> Path:
+        return self._folder / f"{sandbox_id}.{kind}"
+
+    def _forget(self, sandbox_id: str) -> None:
+        for kind in ("draft", "json", "sock"):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                self._path(sandbox_id, kind).unlink()

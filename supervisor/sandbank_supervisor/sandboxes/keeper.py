@@ -1,0 +1,237 @@
+"""The first process of a `local` or `bubblewrap` sandbox: it starts the others, and ends them all.
+
+It runs under `python -I -S` once for every sandbox, so it imports little and nothing of ours.
+Its standard input is a lifeline: the settings arrive there, and when its maker dies, it closes.
+
+Each connection to the control socket carries one request, a marshalled tuple after its length.
+The answers are single numbers:
+
+    ("start", argv, cwd, env) + 3 files   a serial number or -errno; later the return code.
+                                          Hanging up before that kills the process.
+    ("kill", serial, signal)              0
+    ("discard",) + a pipe                 none; the keeper reads the pipe to its end
+    ("listen",)                           0 + a socket that listens on the sandbox's loopback
+    ("stop",)                             none; the connection closes when every process is gone
+"""
+
+import ctypes
+import errno
+import marshal
+import os
+import selectors
+import signal
+import socket
+import sys
+import time
+
+MARKER = "SANDBANK_KEEPER"
+NUMBER_SIZE = 4
+READY = b"\0"
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def pack(number: int) -> bytes:
+    return number.to_bytes(NUMBER_SIZE, "big", signed=True)
+
+
+def unpack(data: bytes | bytearray) -> int:
+    return int.from_bytes(data[:NUMBER_SIZE], "big", signed=True)
+
+
+def send_signal(pid: int, number: int) -> bool:
+    """Whether anyone was there to get it. A negative `pid` names a group."""
+    try:
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+class Caller:
+    """One connection, and what has arrived on it."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.data = bytearray()
+        self.files: list[int] = []
+        self.pid = 0
+
+    def answer(self, number: int) -> None:
+        try:
+            self.connection.send(pack(number))
+        except OSError:
+            return  # The hang-up is handled when it is read.
+
+
+class Keeper:
+    """`tracking` is how it finds every process: "namespace", "subreaper" or "marker"."""
+
+    def __init__(self, env: dict[str, str], tracking: str) -> None:
+        self.tracking = tracking
+        self.mark = os.urandom(8).hex()
+        self.env = {**env, MARKER: self.mark} if tracking == "marker" else env
+        self.selector = selectors.DefaultSelector()
+        self.running: dict[int, Caller] = {}
+        self.groups: dict[int, int] = {}  # By serial number, since process ids are used again.
+        self.serial = 0
+
+    def serve(self, control: socket.socket, lifetime: float | None) -> None:
+        """Return when the sandbox is to end."""
+        signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        # The first process of a namespace is deaf to those inside, unless it has a handler.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        for number in (signal.SIGCHLD, *(() if self.tracking == "namespace" else STOP_SIGNALS)):
+            signal.signal(number, lambda *_: None)
+        for fd in (0, signals, control.fileno()):
+            self.selector.register(fd, selectors.EVENT_READ)
+        os.write(0, READY)
+        deadline = time.monotonic() + (lifetime or float("inf"))
+        while (left := deadline - time.monotonic()) > 0:
+            for key, _ in self.selector.select(min(left, 3600)):
+                if key.fd == 0:
+                    return
+                if key.fd == signals:
+                    if set(os.read(signals, 4096)) - {signal.SIGCHLD}:
+                        return
+                    self.reap()
+                elif key.fd == control.fileno():
+                    connection = control.accept()[0]
+                    self.selector.register(connection, selectors.EVENT_READ, Caller(connection))
+                elif key.data:
+                    if not self.hear(key.data):
+                        return
+                elif not os.read(key.fd, 1 << 16):
+                    self.selector.unregister(key.fd)
+                    os.close(key.fd)
+
+    def hear(self, caller: Caller) -> bool:
+        """Read from a caller and do what it asks. False means stop."""
+        try:
+            data, files, _, _ = socket.recv_fds(caller.connection, 1 << 16, 3)
+        except OSError:
+            data, files = b"", []
+        for fd in files:
+            os.set_inheritable(fd, False)
+        caller.data += data
+        caller.files += files
+        if data and len(caller.data) < NUMBER_SIZE + unpack(caller.data):
+            return True
+        match marshal.loads(caller.data[NUMBER_SIZE:]) if data else None:
+            case ("start", argv, cwd, env):
+                caller.answer(self.start(caller, argv, cwd, env))
+            case ("kill", serial, number):
+                if serial in self.groups:
+                    send_signal(-self.groups[serial], number)
+                caller.answer(0)
+            case ("discard",):
+                self.selector.register(caller.files.pop(), selectors.EVENT_READ)
+            case ("listen",):
+                with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
+                    try:
+                        socket.send_fds(caller.connection, [pack(0)], [listener.fileno()])
+                    except OSError:
+                        return True
+            case ("stop",):
+                return False
+            case _:
+                if self.running.get(caller.pid) is caller:
+                    send_signal(-caller.pid, signal.SIGKILL)
+                self.selector.unregister(caller.connection)
+                caller.connection.close()
+        while caller.files:
+            os.close(caller.files.pop())
+        return True
+
+    def start(self, caller: Caller, argv: list[str], cwd: str, env: dict[str, str]) -> int:
+        env = {**self.env, **env}
+        try:
+            # posix_spawnp takes the folder and the search path from the process that calls it.
+            os.chdir(cwd)
+            os.environ["PATH"] = env["PATH"]
+            caller.pid = os.posix_spawnp(
+                argv[0],
+                argv,
+                env,
+                file_actions=[(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(caller.files)],
+                setpgroup=0,
+                setsigmask=(),
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT, *STOP_SIGNALS),
+            )
+        except OSError as error:
+            return -(error.errno or errno.EINVAL)
+        except (ValueError, TypeError, IndexError):
+            return -errno.EINVAL
+        self.serial += 1
+        self.running[caller.pid] = caller
+        self.groups[self.serial] = caller.pid
+        return self.serial
+
+    def reap(self) -> bool:
+        """Report the processes that have ended, and say whether any child is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if caller := self.running.pop(ended[0], None):
+                    caller.answer(os.waitstatus_to_exitcode(ended[1]))
+        except ChildProcessError:
+            return False
+        finally:
+            self.groups = {n: group for n, group in self.groups.items() if send_signal(-group, 0)}
+        return True
+
+    def end_all(self) -> None:
+        """Kill in rounds, since each death may hand us orphans, until nobody is left to kill."""
+        while self.reap() or self.tracking == "marker":
+            targets = [-group for group in self.groups.values()] if self.running else []
+            killed = [send_signal(pid, signal.SIGKILL) for pid in targets + self.strays()]
+            if not any(killed):
+                break
+            time.sleep(0.002)
+        self.reap()
+
+    def strays(self) -> list[int]:
+        if self.tracking == "namespace":
+            return [-1]
+        if self.tracking == "subreaper":
+            return [int(n) for n in os.listdir("/proc") if n.isdigit() and is_our_child(n)]
+        import subprocess  # Slow to import, and only this fallback needs it.
+
+        listing = subprocess.run(["/bin/ps", "axeww"], capture_output=True).stdout
+        mark = f"{MARKER}={self.mark}".encode()
+        return [int(line.split()[0]) for line in listing.splitlines() if mark in line]
+
+
+def is_our_child(pid: str) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            return int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid()
+    except (OSError, IndexError):
+        return False
+
+
+def main() -> None:
+    with open(0, "rb", closefd=False) as lifeline:
+        control, env, tracking, lifetime = marshal.loads(
+            lifeline.read(unpack(lifeline.read(NUMBER_SIZE)))
+        )
+    os.set_inheritable(control, False)
+    if tracking == "namespace" and os.getpid() != 1:
+        sys.exit("the keeper is not the first process of a namespace")
+    if sys.platform == "linux":
+        prctl = ctypes.CDLL(None).prctl
+        prctl(PR_SET_NAME, b"sandbank-keeper", 0, 0, 0)  # Outlives `killall -9 python`.
+        if tracking == "namespace":
+            prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # Nothing inside may trace it or take its files.
+        else:
+            # A fork of the maker may hold the lifeline open.
+            prctl(PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+            prctl(PR_SET_CHILD_SUBREAPER, tracking == "subreaper", 0, 0, 0)
+    keeper = Keeper(env, tracking)
+    listener = socket.socket(fileno=control)
+    try:
+        keeper.serve(listener, lifetime)
+    finally:
+        keeper.end_all()
+    os._exit(0)

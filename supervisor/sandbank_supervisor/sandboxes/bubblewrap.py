@@ -36,16 +36,13 @@ REMEDY = (
 
 class BubblewrapProvider(HostProvider):
     name = "bubblewrap"
-    isolation = "agents see their own folder, the system's programs and Python, and no network"
-    honours = HostProvider.honours | {"mounts"}
+    isolation = "agents see only their folder, system programs and Python; no network unless asked"
 
     def validate(self, options: Options) -> None:
         super().validate(options)
         for mount in options.mounts:
             source, target = _ends(mount)
-            if not source.exists():
-                problem = "it does not exist"
-            elif source == self._home or source.is_relative_to(self._folder.parent):
+            if source == self._home or source.is_relative_to(self._folder.parent):
                 problem = "it would show other sandboxes"
             elif not target.is_absolute():
                 problem = f"its target {target} is not an absolute path"

@@ -108,7 +108,7 @@ class HostSandbox(Sandbox):
 
 class HostProvider(Provider):
     capabilities = frozenset({"exec.stream"})
-    honours = frozenset({"workdir", "env", "network", "auto_destroy_minutes", "timeout"})
+    honours = frozenset({"workdir", "env", "network", "mounts", "auto_destroy_minutes", "timeout"})
     _sandbox_type = HostSandbox
 
     def __init__(self, home: Path | None = None) -> None:
@@ -122,6 +122,10 @@ class HostProvider(Provider):
         super().validate(options)
         if options.workdir is not None and not Path(options.workdir).is_dir():
             raise UnsupportedOption(f"`workdir` is not a folder: {options.workdir}", self.name)
+        for mount in options.mounts:
+            if not Path(mount.source).expanduser().exists():
+                message = f"cannot mount {mount.source}: it does not exist"
+                raise UnsupportedOption(message, self.name)
 
     async def _create(self, options: Options) -> Sandbox:
         sandbox_id = f"{time.time_ns() // 1000:013x}{token_hex(4)}"[:20]  # Sorts by age.

@@ -57,13 +57,18 @@ class LocalProvider(HostProvider):
     _sandbox_type = LocalSandbox
 
     def validate(self, options: Options) -> None:
-        if options.network is False or options.mounts:
-            wish = "keep `mounts` read-only" if options.mounts else "turn `network` off"
-            raise UnsupportedOption(
-                f"isolates nothing, so it cannot {wish}: leave that out, or use bubblewrap",
-                self.name,
-            )
         super().validate(options)
+        if options.network is False:
+            wish = "turn `network` off"
+        elif any(mount.must_protect for mount in options.mounts):
+            wish = "keep `mounts` read-only"
+        elif any(mount.target for mount in options.mounts):
+            wish = "show `mounts` at another path"
+        else:
+            return
+        raise UnsupportedOption(
+            f"isolates nothing, so it cannot {wish}: leave that out, or use bubblewrap", self.name
+        )
 
     async def why_unusable(self) -> None:
         return None

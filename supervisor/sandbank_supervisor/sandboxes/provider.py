@@ -19,10 +19,14 @@ Capability = Literal["exec.stream", "sleep", "volumes", "snapshot", "port.expose
 
 @dataclass(frozen=True)
 class Mount:
-    """A file or folder of the host, read-only at `target`: by default its own absolute path."""
+    """A file or folder of the host, read-only at `target`: by default its own absolute path.
+
+    With `must_protect=False`, a provider that isolates nothing may leave it writable.
+    """
 
     source: str | os.PathLike[str]
     target: str | None = None
+    must_protect: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,75 @@
+"""What a bubblewrap sandbox can and cannot see."""
+
+import site
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from sandbank_supervisor.sandboxes import Mount, UnsupportedOption
+
+pytestmark = pytest.mark.parametrize("provider", ["bubblewrap"], indirect=True)
+
+
+async def test_it_sees_nothing_of_the_user_or_of_other_agents(
+    provider, home, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "diary").write_text("private")
+    other = await provider.create()
+    await other.exec("touch file /tmp/file ~/file")
+    sandbox = await provider.create()
+    for path in (tmp_path / "diary", home, __file__, "/etc/shadow", "file", "/tmp/file", "~/file"):
+        assert (await sandbox.exec(f"test -e {path}")).exit_code == 1, path
+
+
+async def test_it_has_no_powers_and_no_files_of_its_keeper(sandbox):
+    assert "0000000000000000" in (await sandbox.exec("grep CapEff /proc/self/status")).stdout
+    for folder in ("/", "/usr", sys.prefix, site.getsitepackages()[0], "/run/sandbank/bin"):
+        assert (await sandbox.exec(f"test -w {folder}")).exit_code == 1, folder
+    assert (await sandbox.exec("ls /proc/self/fd")).stdout.split() == ["0", "1", "2", "3"]
+    assert (await sandbox.exec("readlink /proc/1/fd/0")).exit_code == 1
+
+
+async def test_mounts_are_read_only_and_hide_sandbanks_home(provider, home, tmp_path):
+    (tmp_path / "data").write_text("shown")
+    sandbox = await provider.create(mounts=[Mount(tmp_path), Mount(tmp_path / "data", "/in/data")])
+    assert (await sandbox.exec(f"cat {tmp_path}/data /in/data")).stdout == "shownshown"
+    assert "Read-only" in (await sandbox.exec(f"touch {tmp_path}/new")).stderr
+    assert await sandbox.read_dir(str(home)) == []
+
+
+async def test_a_bad_mount_says_why(provider, home, tmp_path):
+    home.mkdir()
+    for mount, reason in [
+        (Mount(tmp_path / "absent"), "does not exist"),
+        (Mount(home), "other sandboxes"),
+        (Mount(tmp_path, "data"), "not an absolute path"),
+        (Mount(tmp_path, "/sandbox/data"), "another target"),
+        (Mount(tmp_path, "/"), "another target"),
+    ]:
+        with pytest.raises(UnsupportedOption, match=reason):
+            await provider.create(mounts=[mount])
+
+
+async def test_an_editable_install_shows_its_code_and_not_its_project(elsewhere, tmp_path):
+    project = tmp_path / "project"
+    code = ["app/__init__.py", "app/table.csv", "single.py", "space/part.py"]
+    for name in [*code, ".env", "app/.env", "keys/key.pem", "notes.txt"]:
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text("'code'" if name in code else "private")
+    venv.create(project / ".venv", symlinks=True)
+    [packages] = project.glob(".venv/lib/*/site-packages")
+    (packages / "project.pth").write_text(f"{project}\n")
+    line = (
+        "python3 -c 'import app, single, space.part, sandbank_agent, websockets' 2>&1; "
+        f"cat {project}/app/table.csv; grep -rs private {project}"
+    )
+    ours = ":".join(path for path in sys.path if Path(path).is_absolute())
+    supervisor = await elsewhere(
+        f"print((await (await provider.create()).exec({line!r})).stdout)",
+        python=project / ".venv/bin/python",
+        env={"PYTHONPATH": ours},
+    )
+    assert await supervisor.stdout.read() == b"'code'\n"

@@ -183,9 +183,10 @@ class Keeper:
 
     def end_all(self) -> None:
         """Kill in rounds, since each death may hand us orphans, until nobody is left to kill."""
+        for group in self.groups.values():
+            send_signal(-group, signal.SIGKILL)
         while self.reap() or self.tracking == "marker":
-            targets = [-group for group in self.groups.values()] if self.running else []
-            killed = [send_signal(pid, signal.SIGKILL) for pid in targets + self.strays()]
+            killed = [send_signal(pid, signal.SIGKILL) for pid in self.strays()]
             if not any(killed):
                 break
             time.sleep(0.002)

@@ -26,7 +26,8 @@ async def test_it_sees_nothing_of_the_user_or_of_other_agents(
 
 async def test_it_has_no_powers_and_no_files_of_its_keeper(sandbox):
     assert "0000000000000000" in (await sandbox.exec("grep CapEff /proc/self/status")).stdout
-    for folder in ("/", "/usr", sys.prefix, site.getsitepackages()[0], "/run/sandbank/bin"):
+    python = Path(sys.executable).parent, site.getsitepackages()[0]
+    for folder in ("/", "/usr", "/run/sandbank/bin", *python):
         assert (await sandbox.exec(f"test -w {folder}")).exit_code == 1, folder
     assert (await sandbox.exec("ls /proc/self/fd")).stdout.split() == ["0", "1", "2", "3"]
     assert (await sandbox.exec("readlink /proc/1/fd/0")).exit_code == 1

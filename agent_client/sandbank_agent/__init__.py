@@ -1,0 +1,90 @@
+"""The client that an agent uses to reach its team: messages, shared context and its result.
+
+Names load on first use, so that `sandbank-agent` pays only for what a command needs. For the
+same reason the modules on its path define TYPE_CHECKING themselves and do not import `typing`.
+"""
+
+from .errors import (
+    AgentCompleted,
+    ClientClosed,
+    ConfigError,
+    Conflict,
+    Forbidden,
+    InboxFull,
+    InvalidParams,
+    InvalidPayload,
+    LimitReached,
+    MethodNotFound,
+    NotFound,
+    ProtocolError,
+    RecipientGone,
+    RelayError,
+    Reserved,
+    SandbankError,
+    SessionClosed,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+    UnknownRecipient,
+)
+
+__all__ = [
+    "AgentCompleted",
+    "AgentInfo",
+    "AsyncClient",
+    "BlockingContext",
+    "BlockingMessage",
+    "Change",
+    "Client",
+    "ClientClosed",
+    "Completion",
+    "ConfigError",
+    "Conflict",
+    "Context",
+    "Forbidden",
+    "InboxFull",
+    "InvalidParams",
+    "InvalidPayload",
+    "LimitReached",
+    "Message",
+    "MethodNotFound",
+    "NotFound",
+    "ProtocolError",
+    "RecipientGone",
+    "RelayError",
+    "Reserved",
+    "SandbankError",
+    "SessionClosed",
+    "TooLarge",
+    "Unauthorized",
+    "Unavailable",
+    "UnknownRecipient",
+    "connect",
+]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._blocking import BlockingContext, BlockingMessage, Client
+    from ._client import AsyncClient, connect
+    from ._context import Context
+    from ._inbox import Message
+    from ._records import AgentInfo, Change, Completion
+else:
+    _LAZY = {
+        "._blocking": ("BlockingContext", "BlockingMessage", "Client"),
+        "._client": ("AsyncClient", "connect"),
+        "._context": ("Context",),
+        "._inbox": ("Message",),
+        "._records": ("AgentInfo", "Change", "Completion"),
+    }
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(import_module(module, __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

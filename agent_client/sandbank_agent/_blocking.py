@@ -1,0 +1,125 @@
+"""The blocking face: the coroutines of `AsyncClient`, run to their end in the caller's thread."""
+
+from __future__ import annotations
+
+import functools
+
+from ._client import AsyncClient
+from ._config import Config
+from ._context import Context
+from ._inbox import Envelope, Message
+from ._pending import block, finish
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+    from typing import Any, TypeVar
+
+    from typing_extensions import Concatenate, ParamSpec
+
+    from ._client import Transport
+    from ._records import Change
+
+    P = ParamSpec("P")
+    T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    @functools.wraps(method)
+    def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return finish(method(self._inner, *args, **kwargs))
+
+    return run
+
+
+def _iterate(source: AsyncIterator[T]) -> Iterator[T]:
+    async def step() -> T:
+        return await source.__anext__()
+
+    while True:
+        try:
+            yield finish(step())
+        except StopAsyncIteration:
+            return
+
+
+class BlockingMessage(Envelope):
+    """A `Message` whose methods block."""
+
+    def __init__(self, inner: Message) -> None:
+        super().__init__(inner._wire)
+        self._inner = inner
+
+    ack = _blocking(Message.ack)
+    retry = _blocking(Message.retry)
+
+
+class BlockingContext:
+    """A `Context` whose methods block."""
+
+    def __init__(self, inner: Context) -> None:
+        self._inner = inner
+
+    get = _blocking(Context.get)
+    set = _blocking(Context.set)
+    delete = _blocking(Context.delete)
+    keys = _blocking(Context.keys)
+    update = _blocking(Context.update)
+
+    def watch(self, prefix: str | None = None) -> Iterator[Change]:
+        """See `Context.watch`."""
+        return _iterate(self._inner.watch(prefix))
+
+
+class Client:
+    """Has the arguments of `connect` and the methods of its client, blocking. Thread-safe."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        session_id: str | None = None,
+        name: str | None = None,
+        token: str | None = None,
+        ws_url: str | None = None,
+        transport: Transport = "auto",
+        retry_for: float = 60.0,
+        lease: float = 30.0,
+    ) -> None:
+        config = Config(url, session_id, name, token, ws_url, transport, retry_for, lease)
+        self._inner = AsyncClient(config, block)
+        self.name, self.session_id = config.name, config.session_id
+        self.context = BlockingContext(self._inner.context)
+
+    @property
+    def transport(self) -> str | None:
+        """See `AsyncClient.transport`."""
+        return self._inner.transport
+
+    call = _blocking(AsyncClient.call)
+    send = _blocking(AsyncClient.send)
+    broadcast = _blocking(AsyncClient.broadcast)
+    complete = _blocking(AsyncClient.complete)
+    wait_for = _blocking(AsyncClient.wait_for)
+    agents = _blocking(AsyncClient.agents)
+    close = _blocking(AsyncClient.close)
+
+    def recv(
+        self, *, wait: float = 0, limit: int = 100, auto_ack: bool = True
+    ) -> list[BlockingMessage]:
+        """See `AsyncClient.recv`."""
+        messages = finish(self._inner.recv(wait=wait, limit=limit, auto_ack=auto_ack))
+        return [BlockingMessage(message) for message in messages]
+
+    def messages(self, *, auto_ack: bool = True, prefetch: int = 1) -> Iterator[BlockingMessage]:
+        """See `AsyncClient.messages`."""
+        messages = self._inner.messages(auto_ack=auto_ack, prefetch=prefetch)
+        return map(BlockingMessage, _iterate(messages))
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        finish(self._inner.__aexit__(kind, error, traceback))

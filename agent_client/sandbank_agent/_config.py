@@ -1,0 +1,95 @@
+"""Where the relay is, who is calling, and how patient to be."""
+
+from __future__ import annotations
+
+import os
+from urllib.parse import urlsplit
+
+from . import _json
+from .errors import ConfigError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+MAX_SILENCE = 10.0
+
+
+class Address:
+    """A relay's base URL, with or without `/rpc` at its end."""
+
+    def __init__(self, url: str, scheme: str) -> None:
+        try:
+            parts = urlsplit(url.strip())
+            self.host, self.port = parts.hostname or "", parts.port or 80
+            self.host.encode("idna")
+            usable = parts.scheme == scheme and self.host and parts.username is None
+        except ValueError:
+            usable = False
+        if not usable or not url.strip().isprintable() or " " in url.strip():
+            shown = url.rpartition("@")[2]  # never a password
+            raise ConfigError(f"expected a URL like {scheme}://127.0.0.1:4000, got {shown!r}")
+        self.path = parts.path.rstrip("/").removesuffix("/rpc") + "/rpc"
+        self.url = f"{scheme}://{parts.netloc}{self.path}"
+
+
+class Config:
+    """The arguments of `connect`, checked and filled in from the environment."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        session_id: str | None = None,
+        name: str | None = None,
+        token: str | None = None,
+        ws_url: str | None = None,
+        transport: str = "auto",
+        retry_for: float = 60.0,
+        lease: float = 30.0,
+    ) -> None:
+        self.session_id = session_id or _variable("SESSION_ID")
+        self.token = token or _variable("AUTH_TOKEN")
+        if url is None:
+            # Only here does the environment name the caller: a supervisor that itself runs in a
+            # sandbox must not speak to its own relay under its sandbox's name.
+            url = _variable("RELAY_URL")
+            name, ws_url = name or _variable("SANDBOX_NAME"), ws_url or _variable("WS_URL")
+            needed = {"RELAY_URL": url, "SESSION_ID": self.session_id, "AUTH_TOKEN": self.token}
+            if missing := [f"SANDBANK_{key}" for key, value in needed.items() if not value]:
+                raise ConfigError(
+                    f"not set: {', '.join(missing)}. `sandbank run` sets these in every sandbox; "
+                    "elsewhere set them yourself, or give connect() url, session_id and token"
+                )
+        if transport not in ("auto", "http", "websocket"):
+            raise ConfigError(f"transport must be auto, http or websocket, not {transport!r}")
+        if not retry_for >= 0:
+            raise ConfigError(f"retry_for must be 0 seconds or more, not {retry_for!r}")
+        if not 0.1 <= lease <= 86_400:
+            raise ConfigError(f"lease must be from 0.1 to 86400 seconds, not {lease!r}")
+        self.name, self.transport, self.retry_for, self.lease = name, transport, retry_for, lease
+        self.http = Address(url or "", "http")
+        self.ws = Address(ws_url or self.http.url.replace("http", "ws", 1), "ws")
+        self.headers = _headers(self.session_id, self.name, self.token)
+        self.loads: Callable[[str], Any] = _json.loads
+        #: After this long without a sign of life a connection counts as dead. Short enough to
+        #: leave room for further attempts.
+        self.silence = min(MAX_SILENCE, max(1.0, retry_for / 3))
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(f"SANDBANK_{name}", "").strip() or None
+
+
+def _headers(session_id: str | None, name: str | None, token: str | None) -> dict[str, bytes]:
+    headers = {"Content-Type": b"application/json"}
+    for header, argument, value in (
+        ("X-Session-Id", "session_id", session_id),
+        ("X-Sandbox-Name", "name", name),
+        ("X-Auth-Token", "token", token),
+    ):
+        if value:
+            if any(c < " " or c == "\x7f" or "\ud800" <= c <= "\udfff" for c in value):
+                raise ConfigError(f"{argument} must be text without control characters")
+            headers[header] = value.encode()
+    return headers

@@ -1,0 +1,81 @@
+"""The session's shared key-value store."""
+
+from __future__ import annotations
+
+from ._inbox import POLL, milliseconds
+from .errors import Conflict
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import AsyncIterator, Callable
+    from typing import Any
+
+    from ._driver import Driver
+    from ._records import Change
+
+
+class Context:
+    """`agent.context`: JSON values under string keys, which the whole session shares."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._call = driver.call
+
+    async def get(self, key: str, default: Any = None) -> Any:
+        """The key's value, or `default` if there is no such key."""
+        entry = await self._call("context.get", {"key": key})
+        return entry["value"] if entry["version"] else default
+
+    async def set(self, key: str, value: Any) -> int:
+        """Stores the value, and returns its version."""
+        version: int = (await self._call("context.set", {"key": key, "value": value}))["version"]
+        return version
+
+    async def delete(self, key: str) -> None:
+        """Removes the key, if it exists."""
+        await self._call("context.delete", {"key": key})
+
+    async def keys(self, prefix: str | None = None) -> list[str]:
+        """The keys, sorted."""
+        return list((await self._call("context.keys", {"prefix": prefix or None}))["keys"])
+
+    async def update(self, key: str, fn: Callable[[Any], Any]) -> Any:
+        """Replaces the value by `fn(value)` and returns that, losing nobody else's update.
+
+        `fn` gets None for a missing key, and runs again whenever another writer got in between.
+        """
+        entry = await self._call("context.get", {"key": key})
+        while True:
+            value = fn(entry.get("value"))
+            if hasattr(value, "__await__"):
+                value = await value
+            params = {"key": key, "value": value, "ifVersion": entry["version"]}
+            try:
+                await self._call("context.set", params)
+            except Conflict as conflict:
+                entry = conflict.data
+            else:
+                return value
+
+    async def watch(self, prefix: str | None = None) -> AsyncIterator[Change]:
+        """Yields every present key, then each one that changes, across any reconnect.
+
+        No key is missed, but of several quick changes to one key only the last may be seen.
+        """
+        from ._records import Change, from_wire
+
+        versions: dict[str, int] = {}
+        params: dict[str, Any] = {"prefix": prefix or None, "wait": milliseconds(POLL), "after": 0}
+        while True:
+            page = await self._call("context.changes", params)
+            params["after"] = page["cursor"]
+            if page.get("reset"):  # the relay forgot some deletions: they are the keys now gone
+                for key in sorted(versions.keys() - await self.keys(prefix)):
+                    del versions[key]
+                    yield Change(key, None, 0, None, True)
+            for change in page["changes"]:
+                key, version, deleted = change["key"], change["version"], change["deleted"]
+                known = versions.pop(key, None)
+                if not deleted:
+                    versions[key] = version
+                if known != version and not (deleted and known is None):
+                    yield from_wire(Change, change)

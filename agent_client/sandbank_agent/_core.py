@@ -1,0 +1,250 @@
+"""What to send, in which order, and what to do about each outcome. No I/O, no clock, no threads.
+
+Calls that do not wait form one queue, of which one batch is under way at a time: what arrives
+meanwhile shares the next batch, and a retry can never be overtaken. A call that waits travels
+alone, so it holds up nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import random
+from collections import deque
+
+from . import _json
+from ._pending import Pending
+from .errors import ProtocolError, TooLarge, Unavailable, _from_wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import Any
+
+    from ._config import Config
+
+MAX_REQUEST = 8 * 1024 * 1024
+MAX_BATCH_CALLS = 500
+MAX_BATCH_BYTES = 256 * 1024
+MAX_WAIT = 300.0
+FIRST_DELAY, MAX_DELAY = 0.05, 2.0
+#: The relay remembers a key for ten minutes. A later retry could take effect a second time.
+KEY_LIFETIME = 540.0
+
+KEYED = {"message.send", "message.broadcast", "context.set", "context.delete"}
+#: These work where a socket cannot: before their session exists, or while it is being closed.
+OVER_HTTP = ("session.create", "session.register", "session.close", "ops.")
+
+_ids = itertools.count(1)
+# Not the shared generator: a program that seeds that one would repeat keys, and lose messages.
+_random = random.Random()
+os.register_at_fork(after_in_child=_random.seed)
+
+
+class Call(Pending):
+    """One request, encoded at once, so that later changes to a payload do not reach the wire."""
+
+    abandoned = False
+    alone = False
+    attempts = 0
+    failing_since: float | None = None
+    #: Runs on the I/O thread with the result, or None, before any waiter wakes.
+    then: Callable[[Any], None] | None = None
+
+    def __init__(self, method: str, params: dict[str, Any], now: float) -> None:
+        super().__init__()
+        self.id, self.method = next(_ids), method
+        params = {name: value for name, value in params.items() if value is not None}
+        self.keyed = method in KEYED or (method == "message.recv" and "lease" in params)
+        if self.keyed:
+            params.setdefault("idempotencyKey", f"{_random.getrandbits(96):024x}")
+        self.over_http = method.startswith(OVER_HTTP)
+        wait = params.get("wait")
+        self.waits = isinstance(wait, (int, float)) and wait > 0
+        self.wait_until = now + (min(params.pop("wait") / 1000, MAX_WAIT) if self.waits else 0)
+        self.body = _json.dumps(
+            {"jsonrpc": "2.0", "id": self.id, "method": method, "params": params}
+        )
+        if len(self.body) > MAX_REQUEST:
+            raise TooLarge(
+                f"this {method} is {len(self.body):,} bytes, and the limit is {MAX_REQUEST:,}: "
+                "send it in parts, or put it in a file"
+            )
+
+    def encode(self, now: float) -> bytes:
+        """A retry waits only for the time that is left."""
+        if not self.waits:
+            return self.body
+        head = self.body[:-2]
+        wait = max(0, round((self.wait_until - now) * 1000))
+        return b'%s%s"wait":%d}}' % (head, b"" if head.endswith(b"{") else b",", wait)
+
+    def resolve(self, value: Any = None, error: BaseException | None = None) -> None:
+        if self.then:
+            self.then(value)
+        super().resolve(value, error)
+
+
+class Exchange:
+    """One HTTP request or WebSocket frame, which gets one answer."""
+
+    def __init__(self, calls: list[Call], now: float) -> None:
+        self.calls, self.first, self.sent = calls, calls[0], now
+        self.wait = max(0.0, self.first.wait_until - now)
+        body = b",".join([call.encode(now) for call in calls])
+        self.body = body if len(calls) == 1 else b"[%s]" % body
+
+
+def replies_in(answer: Any) -> dict[Any, dict[str, Any]]:
+    """The JSON-RPC responses in an answer, by id. Empty if it is anything else."""
+    return {
+        reply.get("id"): reply
+        for reply in (answer if isinstance(answer, list) else [answer])
+        if isinstance(reply, dict)
+        and isinstance(reply.get("id"), (int, type(None)))
+        and (
+            "result" in reply or (isinstance(reply.get("error"), dict) and "code" in reply["error"])
+        )
+    }
+
+
+class Core:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._ordered: deque[Call] = deque()
+        self._waiting: list[Call] = []
+        self._under_way: set[Exchange] = set()
+        self._delay = FIRST_DELAY
+        #: The batch of ordered calls that is under way.
+        self.batch: Exchange | None = None
+        self.not_before = 0.0
+
+    def submit(self, call: Call) -> None:
+        (self._waiting if call.waits else self._ordered).append(call)
+
+    def needs_route(self, now: float) -> bool:
+        """Whether a call is held up only because no transport has been chosen."""
+        return now >= self.not_before and (bool(self._waiting) or self._next_is(over_http=False))
+
+    def take(self, now: float, routed: bool) -> list[Exchange]:
+        """What is to be sent now. Each must come back through `answered`, `failed` or `refused`."""
+        if now < self.not_before:
+            return []
+        exchanges = []
+        if self._next_is(over_http=True) or (routed and self._next_is(over_http=False)):
+            self.batch = Exchange(self._next_batch(), now)
+            exchanges.append(self.batch)
+        if routed and self._waiting:
+            exchanges += [Exchange([call], now) for call in self._waiting if not call.abandoned]
+            self._waiting = []
+        self._under_way.update(exchanges)
+        return exchanges
+
+    def answered(self, exchange: Exchange, replies: dict[Any, dict[str, Any]], now: float) -> None:
+        if "error" in replies.get(None, ()):
+            self.refused(exchange, _from_wire(replies[None]["error"]), now)
+            return
+        self._end(exchange)
+        again, cause = [], ""
+        for call in exchange.calls:
+            reply = replies.get(call.id)
+            if reply is None:
+                call.resolve(error=ProtocolError(f"the answer left out {call.method}"))
+            elif "result" in reply:
+                call.resolve(reply["result"])
+            elif isinstance(error := _from_wire(reply["error"]), Unavailable):
+                again.append(call)
+                cause = str(error)
+            else:
+                call.resolve(error=error)
+        if again:
+            self._retry(again, cause, now)
+        else:
+            self._delay = FIRST_DELAY
+
+    def failed(self, exchange: Exchange, cause: str, now: float) -> None:
+        """No answer came, so its calls may or may not have taken effect."""
+        if exchange.sent + self._config.silence < now < exchange.first.wait_until:
+            exchange.first.failing_since = None  # it was waiting in good health: a new outage
+        self._end(exchange)
+        self._retry(exchange.calls, cause, now)
+
+    def refused(self, exchange: Exchange, error: Exception, now: float) -> None:
+        """The request was turned away as a whole."""
+        if isinstance(error, Unavailable):
+            self.failed(exchange, str(error), now)
+            return
+        self._end(exchange)
+        if len(exchange.calls) == 1:
+            exchange.first.resolve(error=error)
+            return
+        # One call that is too large or too deep must not take its neighbours with it.
+        for call in exchange.calls:
+            call.alone = True
+        self._ordered.extendleft(reversed(exchange.calls))
+
+    def no_route(self, error: Exception, now: float) -> None:
+        """Choosing a transport failed."""
+        if isinstance(error, Unavailable):
+            self._count_failure([*self._ordered, *self._waiting], str(error), now)
+            return
+        for call in [*self._ordered, *self._waiting]:
+            if not call.over_http:
+                call.resolve(error=error)
+        self._sweep()
+
+    def close(self, error: Exception) -> None:
+        under_way = [call for exchange in self._under_way for call in exchange.calls]
+        for call in [*under_way, *self._ordered, *self._waiting]:
+            call.resolve(error=error)
+
+    def _next_is(self, over_http: bool) -> bool:
+        while self._ordered and self._ordered[0].abandoned:
+            self._ordered.popleft()
+        return not self.batch and bool(self._ordered) and self._ordered[0].over_http == over_http
+
+    def _next_batch(self) -> list[Call]:
+        first = self._ordered.popleft()
+        calls, size = [first], len(first.body)
+        while not (first.alone or first.over_http) and self._next_is(over_http=False):
+            size += len(self._ordered[0].body)
+            if len(calls) == MAX_BATCH_CALLS or size > MAX_BATCH_BYTES:
+                break
+            calls.append(self._ordered.popleft())
+        return calls
+
+    def _end(self, exchange: Exchange) -> None:
+        self._under_way.remove(exchange)
+        if exchange is self.batch:
+            self.batch = None
+
+    def _retry(self, calls: list[Call], cause: str, now: float) -> None:
+        if not calls[0].waits:
+            self._ordered.extendleft(reversed(calls))
+            self._count_failure(list(self._ordered), cause, now)
+        elif not calls[0].abandoned:
+            self._waiting += calls
+            self._count_failure(calls, cause, now)
+
+    def _count_failure(self, calls: Iterable[Call], cause: str, now: float) -> None:
+        config = self._config
+        for call in calls:
+            call.attempts += 1
+            if call.failing_since is None:
+                call.failing_since = now
+            spent = now - call.failing_since
+            if spent >= (min(config.retry_for, KEY_LIFETIME) if call.keyed else config.retry_for):
+                tried = f"{call.attempts} attempt{'s' * (call.attempts > 1)} in {spent:.1f} s"
+                message = (
+                    f"gave up on {call.method} at {config.http.url} after {tried}. The last "
+                    f"one ended with: {cause}. Check that the relay runs, or raise retry_for"
+                )
+                call.resolve(error=Unavailable(message))
+        self._sweep()
+        if now >= self.not_before:  # calls that fail together back off once
+            self.not_before = now + self._delay * _random.uniform(0.5, 1)
+            self._delay = min(self._delay * 2, MAX_DELAY, max(config.retry_for / 4, FIRST_DELAY))
+
+    def _sweep(self) -> None:
+        self._ordered = deque(call for call in self._ordered if not call.done)
+        self._waiting = [call for call in self._waiting if not (call.done or call.abandoned)]

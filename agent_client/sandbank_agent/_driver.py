@@ -1,0 +1,250 @@
+"""The I/O thread. It alone touches the core, and it keeps going while the user's code blocks."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import socket
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from functools import partial
+
+from ._core import Call, Core, Exchange
+from ._http import Http
+from ._pending import Pending
+from .errors import ClientClosed, ConfigError, SandbankError, Unavailable, _from_wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from ._config import Config
+    from ._pending import Waiter
+    from ._websocket import WebSocket
+
+
+class Driver:
+    """Public methods are for any thread. The thread starts with the first call."""
+
+    def __init__(self, config: Config, wait: Waiter) -> None:
+        self.config, self.wait = config, wait
+        #: Runs on the I/O thread, several times within one lease.
+        self.on_tick: Callable[[float], None] = lambda now: None
+        #: The transport chosen last.
+        self.transport: str | None = None
+        self._core, self._http = Core(config), Http(config)
+        self._socket: WebSocket | None = None
+        self._routed = self._routing = self._tidy = False
+        self._tasks: deque[Callable[[], object]] = deque()
+        self._lock = threading.Lock()
+        self._stopping = self._rung = False
+        self._stopped = Pending()
+        self._pid: int | None = None
+
+    async def call(self, method: str, params: dict[str, Any]) -> Any:
+        call = self.start(method, params)
+        try:
+            await self.wait(call, None)
+        except BaseException:
+            self.abandon(call)
+            raise
+        return call.result()
+
+    def start(
+        self, method: str, params: dict[str, Any], then: Callable[[Any], None] | None = None
+    ) -> Call:
+        call = Call(method, params, time.monotonic())
+        call.then = then
+        if self._pid not in (None, os.getpid()):
+            raise ClientClosed("a client does not survive fork(): make a new one in the child")
+        if not self._soon(partial(self._core.submit, call)):
+            raise ClientClosed(f"cannot call {method}: the client is closed")
+        return call
+
+    def abandon(self, call: Call) -> None:
+        """It is not sent, or not sent again. If it is under way it may still take effect."""
+        call.abandoned = True
+        if call.waits:
+            self._soon(self._drop_abandoned)
+
+    def stop(self) -> Pending:
+        with self._lock:
+            self._stopping = True
+            if self._pid != os.getpid():
+                self._stopped.resolve()
+            elif not self._stopped.done:
+                self._ring()
+        return self._stopped
+
+    def _soon(self, task: Callable[[], object]) -> bool:
+        with self._lock:
+            if self._stopping:
+                return False
+            if self._pid is None:
+                self._bell, self._ear = socket.socketpair()
+                self._selector = selectors.DefaultSelector()
+                self._selector.register(self._ear, selectors.EVENT_READ)
+                threading.Thread(target=self._run, name="sandbank-agent", daemon=True).start()
+                self._pid = os.getpid()
+            self._tasks.append(task)
+            self._ring()
+        return True
+
+    def _ring(self) -> None:
+        if not self._rung:
+            self._rung = True
+            self._bell.send(b"!")
+
+    def _run(self) -> None:
+        interval, tick = min(self.config.lease, self.config.silence) / 10, 0.0
+        try:
+            while not self._stopping:
+                now = time.monotonic()
+                if now >= tick:
+                    tick = now + interval
+                    self.on_tick(now)
+                    self._on_socket(lambda ws: ws.check(time.monotonic()))
+                self._dispatch(now)
+                resume = self._core.not_before
+                timeout = (min(tick, resume) if resume > now else tick) - now
+                for key, _ in self._selector.select(timeout):
+                    if key.fileobj is self._ear:
+                        self._run_tasks()
+                    else:
+                        self._on_socket(self._read)
+        finally:
+            self._shut_down()
+
+    def _run_tasks(self) -> None:
+        self._ear.recv(1)
+        with self._lock:
+            tasks, self._tasks, self._rung = self._tasks, deque(), False
+        for task in tasks:
+            task()
+
+    def _shut_down(self) -> None:
+        with self._lock:
+            self._stopping = self._rung = True
+        for task in self._tasks:
+            task()
+        self._http.close()
+        if self._socket:
+            self._socket.close()
+        for resource in (self._selector, self._bell, self._ear):
+            resource.close()
+        self._core.close(ClientClosed("the client was closed before the relay answered"))
+        self._stopped.resolve()
+
+    def _dispatch(self, now: float) -> None:
+        if self._tidy and not self._core.batch:
+            self._tidy = False
+            if self._socket and self._socket.cluttered():
+                self._hang_up(self._socket, "hung up to end abandoned waits")
+        if not (self._routed or self._routing) and self._core.needs_route(now):
+            if self.config.transport == "http":
+                self._routed, self.transport = True, "http"
+            else:
+                self._routing = True
+                self._in_background(self._route)
+        for exchange in self._core.take(now, self._routed):
+            if self._socket and not exchange.first.over_http:
+                self._socket.send(exchange)
+            else:
+                self._in_background(partial(self._post, exchange))
+        self._on_socket(self._write)
+
+    def _in_background(self, job: Callable[[], None]) -> None:
+        threading.Thread(target=job, name="sandbank-agent-request", daemon=True).start()
+
+    def _post(self, exchange: Exchange) -> None:
+        try:
+            replies = self._http.post(exchange)
+        except Exception as error:
+            self._soon(partial(self._post_failed, exchange, error))
+        else:
+            self._soon(lambda: self._core.answered(exchange, replies, time.monotonic()))
+
+    def _post_failed(self, exchange: Exchange, error: Exception) -> None:
+        if not (self._socket or exchange.first.abandoned):
+            self._routed = False  # whatever serves next may well take WebSocket
+        self._core.refused(exchange, error, time.monotonic())
+
+    def _route(self) -> None:
+        try:
+            ws = self._choose()
+        except Exception as error:
+            self._soon(partial(self._route_failed, error))
+        else:
+            if not self._soon(partial(self._route_chosen, ws)) and ws:
+                ws.close()
+
+    def _choose(self) -> WebSocket | None:
+        """Asks over HTTP first, which tells a relay that is down from a path without WebSocket.
+
+        It also keeps a mistyped session from being created, as `session.auth` would do.
+        """
+        now = time.monotonic()
+        for reply in self._http.post(Exchange([Call("session.ping", {}, now)], now)).values():
+            if "result" not in reply:
+                raise _from_wire(reply["error"])
+        if self.config.transport == "websocket":
+            return _open_websocket(self.config)
+        with suppress(SandbankError):
+            return _open_websocket(self.config)
+        return None
+
+    def _route_failed(self, error: Exception) -> None:
+        self._routing = False
+        self._core.no_route(error, time.monotonic())
+
+    def _route_chosen(self, ws: WebSocket | None) -> None:
+        self._routing, self._routed, self._socket = False, True, ws
+        self.transport = "websocket" if ws else "http"
+        if ws:
+            self._selector.register(ws.sock, selectors.EVENT_READ)
+
+    def _drop_abandoned(self) -> None:
+        self._http.drop_abandoned()
+        self._tidy = True
+
+    def _on_socket(self, action: Callable[[WebSocket], None]) -> None:
+        if ws := self._socket:
+            try:
+                action(ws)
+            except OSError as error:
+                with suppress(OSError):
+                    self._read(ws)  # a write can fail while the reason is still unread
+                self._hang_up(ws, f"WebSocket: {error}")
+
+    def _read(self, ws: WebSocket) -> None:
+        for exchange, replies in ws.read():
+            self._core.answered(exchange, replies, time.monotonic())
+
+    def _write(self, ws: WebSocket) -> None:
+        was_behind = bool(ws.unsent)
+        ws.flush()
+        if bool(ws.unsent) != was_behind:
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if ws.unsent else 0)
+            self._selector.modify(ws.sock, events)
+
+    def _hang_up(self, ws: WebSocket, cause: str) -> None:
+        self._socket, self._routed = None, False
+        self._selector.unregister(ws.sock)
+        ws.close()
+        for exchange in ws.exchanges.values():
+            self._core.refused(exchange, Unavailable(cause), time.monotonic())
+        self._soon(lambda: None)  # another turn, for the calls that were queued behind these
+
+
+def _open_websocket(config: Config) -> WebSocket:
+    try:
+        from ._websocket import WebSocket
+    except Exception as error:  # a copy made for a newer Python fails in all sorts of ways
+        raise ConfigError(
+            f"transport='websocket' needs the websockets package, which cannot be imported "
+            f"({error}): install it, or use transport='auto'"
+        ) from error
+    return WebSocket(config)

@@ -1,0 +1,275 @@
+"""Reading mail under leases: what is held, when it is acknowledged, and when it is given back."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from functools import partial
+
+from ._pending import Pending
+from .errors import ClientClosed, ConfigError, SandbankError, Unauthorized
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
+    from ._core import Call
+    from ._driver import Driver
+
+#: The longest that the client asks the relay to wait. Over HTTP, silence shows only after it.
+POLL = 10.0
+#: How long a client that is failing anyway tries to settle its mail.
+FAREWELL = 3.0
+#: Time for the relay to see that a poll has hung up, lest the poll take what is given back.
+HANG_UP = 0.25
+
+
+def milliseconds(seconds: float) -> int:
+    if not math.isfinite(seconds):
+        raise ConfigError(f"expected a number of seconds, got {seconds!r}")
+    return math.ceil(seconds * 1000)
+
+
+class Envelope:
+    """The fields of a message."""
+
+    def __init__(self, wire: dict[str, Any]) -> None:
+        self._wire = wire
+        self.id: str = wire["id"]
+        self.sender: str = wire["from"]
+        self.to: str | None = wire["to"]
+        self.type: str = wire["type"]
+        self.payload: Any = wire["payload"]
+        self.priority: str = wire["priority"]
+        self.timestamp: str = wire["timestamp"]
+        self.attempt: int = wire["attempt"]
+
+    def __repr__(self) -> str:
+        return f"<Message {self.id} {self.type!r} from {self.sender!r}, attempt {self.attempt}>"
+
+
+class Message(Envelope):
+    """A message that the client holds for you. Only the first `ack` or `retry` counts."""
+
+    def __init__(self, wire: dict[str, Any], inbox: Inbox) -> None:
+        super().__init__(wire)
+        self._inbox = inbox
+        self._auto_ack = False
+        self._unsettled: set[Message] = set()  # of the reader that handed it out
+
+    async def ack(self) -> None:
+        """Removes it from the inbox for good. If this is cancelled, the client sends it later."""
+        if ids := self._inbox.owe([self]):
+            await self._inbox.acknowledge(ids)
+
+    async def retry(self, delay: float = 0) -> None:
+        """Gives it back, to come again after `delay` seconds with `attempt` raised."""
+        await self._inbox.give_back([self], delay)
+
+
+class Inbox:
+    """One lock guards it, since mail lands on the I/O thread and is read on any other."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self._lease = driver.config.lease
+        self._lock = threading.RLock()
+        self._held: dict[str, Message] = {}
+        self._unread: deque[Message] = deque()
+        #: Acknowledged here, but not yet confirmed by the relay.
+        self._owed: set[str] = set()
+        #: For each fetch under way, the ids confirmed since it began. It may still bring them.
+        self._fetches: dict[object, set[str]] = {}
+        self._poll: Call | None = None
+        self._acking: Call | None = None
+        self._renewal: Call | None = None
+        self._renew_at = 0.0
+        self._settled: Pending | None = None
+        self._closed = False
+        #: Handed out by `recv`; and by loops that have since ended.
+        self.received: set[Message] = set()
+        self.left_behind: set[Message] = set()
+        driver.on_tick = self._renew
+
+    async def read(
+        self, unsettled: set[Message], auto_ack: bool, limit: int, prefetch: int, wait: float
+    ) -> list[Message]:
+        """Up to `limit` messages, which join `unsettled`.
+
+        Cancelling loses nothing: the fetch goes on, and what it brings is the next to be read.
+        """
+        deadline, empty = time.monotonic() + wait, False
+        while True:
+            left = deadline - time.monotonic()
+            with self._lock:
+                if self._closed:
+                    raise ClientClosed("cannot read messages: the client is closed")
+                if self._unread or (empty and left <= 0):
+                    self._send_owed()
+                    count = min(limit, len(self._unread))
+                    messages = [self._unread.popleft() for _ in range(count)]
+                    for message in messages:
+                        message._auto_ack, message._unsettled = auto_ack, unsettled
+                    unsettled.update(messages)
+                    return messages
+                if self._poll and left > 0:
+                    self._send_owed()
+                    fetch, timeout = self._poll, min(left, POLL)
+                else:
+                    fetch, timeout = self._fetch(prefetch, max(0, min(left, POLL))), None
+            await self.driver.wait(fetch, timeout)
+            empty = fetch.done and not fetch.result()["messages"]
+
+    async def room(self, unsettled: set[Message], size: int) -> int:
+        """Waits until fewer than `size` are unsettled, and says how many fewer."""
+        while True:
+            with self._lock:
+                if len(unsettled) < size or self._closed:
+                    return size - len(unsettled)
+                settled = self._settled = self._settled or Pending()
+            await self.driver.wait(settled, None)
+
+    def owe(self, messages: Iterable[Message]) -> list[str]:
+        """Marks them as handled. The relay learns of it with the next read, or on closing."""
+        with self._lock:
+            ids = self._release(messages)
+            self._owed.update(ids)
+            return ids
+
+    def owe_automatic(self, messages: Iterable[Message]) -> None:
+        with self._lock:
+            self.owe([message for message in messages if message._auto_ack])
+
+    async def acknowledge(self, ids: list[str]) -> None:
+        await self.driver.call("message.ack", {"ids": ids})
+        self._confirm(ids)
+
+    async def acknowledge_handled(self) -> None:
+        with self._lock:
+            self.owe_automatic(self._held.values())
+            ids = list(self._owed)
+        if ids:
+            await self.acknowledge(ids)
+
+    async def give_back(self, messages: list[Message], delay: float) -> None:
+        params = {"delay": milliseconds(delay)}
+        with self._lock:
+            ids = self._release(messages)
+        if ids:
+            await self.driver.call("message.nack", {"ids": ids, **params})
+
+    async def close(self, success: bool) -> None:
+        """Acknowledges what was handled, and gives back the rest."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed, poll = True, self._poll
+            if poll:
+                self.driver.abandon(poll)
+            if success:
+                self.owe_automatic(self._held.values())
+            handled, rest = list(self._owed), self._release(self._held.values())
+        ack = self.driver.start("message.ack", {"ids": handled}) if handled else None
+        params = {"ids": rest, "delay": milliseconds(HANG_UP if poll else 0)}
+        nack = self.driver.start("message.nack", params) if rest else None
+        if ack and success:
+            await self.driver.wait(ack, None)
+            with suppress(Unauthorized):  # the inbox went with the agent's registration
+                ack.result()
+        if last := nack or ack:  # should this fail, the leases run out
+            await self.driver.wait(last, FAREWELL)
+
+    def _release(self, messages: Iterable[Message]) -> list[str]:
+        held = [message for message in messages if self._held.get(message.id) is message]
+        for message in held:
+            del self._held[message.id]
+            message._unsettled.discard(message)
+        if self._settled:
+            self._settled.resolve()
+            self._settled = None
+        return [message.id for message in held]
+
+    def _fetch(self, limit: int, wait: float) -> Call:
+        token, ack = object(), list(self._owed)
+        lease, wait = milliseconds(self._lease), milliseconds(wait)
+        params = {"limit": limit, "wait": wait, "lease": lease, "ack": ack or None}
+        call = self.driver.start("message.recv", params, partial(self._land, token, ack, wait > 0))
+        self._fetches[token] = set()
+        if wait:
+            self._poll = call
+        return call
+
+    def _land(self, token: object, ack: list[str], polled: bool, result: Any) -> None:
+        with self._lock:
+            if polled:
+                self._poll = None
+            if result:
+                self._confirm(ack)
+            confirmed = self._fetches.pop(token)
+            for wire in result["messages"] if result else ():
+                # A lease that ran out during an outage brings back what a handler already has.
+                if not any(wire["id"] in ids for ids in (self._held, self._owed, confirmed)):
+                    message = self._held[wire["id"]] = Message(wire, self)
+                    self._unread.append(message)
+
+    def _send_owed(self) -> None:
+        """One such call is under way at a time, so a quick reader's acknowledgements share it."""
+        if self._owed and not self._acking:
+            ids = list(self._owed)
+            self._acking = self.driver.start("message.ack", {"ids": ids}, partial(self._acked, ids))
+
+    def _acked(self, ids: list[str], result: Any) -> None:
+        with self._lock:
+            self._acking = None
+            if result:
+                self._confirm(ids)
+                with suppress(ClientClosed):
+                    self._send_owed()
+
+    def _confirm(self, ids: list[str]) -> None:
+        with self._lock:
+            self._owed.difference_update(ids)
+            for confirmed in self._fetches.values():
+                confirmed.update(ids)
+
+    def _renew(self, now: float) -> None:
+        with self._lock, suppress(SandbankError):
+            if now >= self._renew_at and (self._renewal is None or self._renewal.done):
+                self._renew_at = now + self._lease / 4
+                if self._held:
+                    params = {"ids": list(self._held), "lease": milliseconds(self._lease)}
+                    self._renewal = self.driver.start("message.extend", params)
+
+
+class Messages:
+    """The iterator of `messages()`. Unlike a generator, it outlives a cancelled step."""
+
+    def __init__(self, inbox: Inbox, auto_ack: bool, prefetch: int) -> None:
+        self._inbox, self._auto_ack, self._prefetch = inbox, auto_ack, prefetch
+        self._unsettled: set[Message] = set()
+        self._first = True
+
+    def __aiter__(self) -> Messages:
+        return self
+
+    async def __anext__(self) -> Message:
+        inbox = self._inbox
+        if self._first:
+            self._first = False
+            left_behind, inbox.left_behind = inbox.left_behind, set()
+            inbox.owe_automatic(left_behind)
+        if self._auto_ack:
+            inbox.owe(self._unsettled)
+        room = await inbox.room(self._unsettled, self._prefetch)
+        try:
+            [message] = await inbox.read(self._unsettled, self._auto_ack, 1, room, math.inf)
+        except ClientClosed:
+            raise StopAsyncIteration from None
+        return message
+
+    def __del__(self) -> None:
+        self._inbox.left_behind |= self._unsettled

@@ -1,0 +1,103 @@
+"""Results that the I/O thread hands over, and the two ways to wait for one.
+
+The client's rules are coroutines that await nothing but a `Waiter`. With `suspend` they are
+ordinary asyncio code. With `block` they never yield, so `finish` runs them without an event loop.
+"""
+
+from __future__ import annotations
+
+import threading
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Future
+    from collections.abc import Awaitable, Callable, Coroutine
+    from typing import Any, Optional, TypeVar
+
+    T = TypeVar("T")
+    Waiter = Callable[["Pending", Optional[float]], Awaitable[None]]
+
+_lock = threading.Lock()
+
+
+class Pending:
+    """A future for any thread. The standard one would import `logging` into every command."""
+
+    done = False
+    value: Any = None
+    error: BaseException | None = None
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[[], object]] = []
+
+    def on_done(self, callback: Callable[[], object]) -> None:
+        with _lock:
+            if not self.done:
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def resolve(self, value: Any = None, error: BaseException | None = None) -> None:
+        with _lock:
+            self.value, self.error, self.done = value, error, True
+            callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            callback()
+
+    def result(self) -> Any:
+        if self.error:
+            raise self.error
+        return self.value
+
+
+async def block(pending: Pending, timeout: float | None) -> None:
+    gate = threading.Lock()
+    gate.acquire()
+    pending.on_done(gate.release)
+    gate.acquire(timeout=-1 if timeout is None else timeout)
+
+
+def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        value: T = stop.value
+        return value
+    coroutine.close()
+    raise TypeError("the blocking Client cannot await: give it plain functions, or use connect()")
+
+
+async def suspend(pending: Pending, timeout: float | None) -> None:
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+    pending.on_done(lambda: _wake(loop, future))
+    if timeout is None:
+        await future
+    else:
+        await asyncio.wait([future], timeout=timeout)
+
+
+# Waking a loop from another thread costs a system call, so the answers of a batch share one.
+_ready: dict[AbstractEventLoop, list[Future[None]]] = {}
+
+
+def _wake(loop: AbstractEventLoop, future: Future[None]) -> None:
+    with _lock:
+        futures = _ready.setdefault(loop, [])
+        futures.append(future)
+        if len(futures) > 1:
+            return
+    try:
+        loop.call_soon_threadsafe(_release, loop)
+    except RuntimeError:  # the loop is closed, so nobody waits
+        _ready.pop(loop, None)
+
+
+def _release(loop: AbstractEventLoop) -> None:
+    with _lock:
+        futures = _ready.pop(loop)
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

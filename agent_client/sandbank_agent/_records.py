@@ -1,0 +1,54 @@
+"""Plain results. Imported where they are built: `dataclasses` is slow to load."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+
+@dataclass(frozen=True)
+class Completion:
+    """How an agent ended."""
+
+    name: str
+    status: str
+    summary: str
+    result: Any
+    timestamp: str
+
+
+@dataclass(frozen=True)
+class AgentInfo:
+    """A registered agent. `state` is running or completed; `pending` counts its inbox."""
+
+    name: str
+    sandbox_id: str
+    parent: str | None
+    state: str
+    status: str | None
+    summary: str | None
+    online: bool
+    last_seen: str | None
+    pending: int
+
+
+@dataclass(frozen=True)
+class Change:
+    """The latest state of a context key."""
+
+    key: str
+    value: Any
+    version: int
+    changed_by: str | None
+    deleted: bool
+
+
+Record = TypeVar("Record", Completion, AgentInfo, Change)
+
+
+def from_wire(kind: type[Record], wire: dict[str, Any]) -> Record:
+    """Reads `lastSeen` into `last_seen`, and passes over what a newer relay has added."""
+    values: dict[str, Any] = {re.sub("(?=[A-Z])", "_", key).lower(): wire[key] for key in wire}
+    arguments: list[Any] = [values.get(field.name) for field in fields(kind)]
+    return kind(*arguments)

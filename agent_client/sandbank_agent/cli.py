@@ -1,0 +1,211 @@
+"""`sandbank-agent`: the client for shells, and for models that have one."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+from functools import partial
+
+from . import _json
+from ._client import AsyncClient
+from ._config import Config
+from ._core import MAX_REQUEST
+from ._pending import block, finish
+from .errors import ConfigError, InvalidPayload, SandbankError, TooLarge
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Awaitable, Callable
+    from typing import Any
+
+    Command = Callable[[AsyncClient, argparse.Namespace], Awaitable[None]]
+
+USAGE = """\
+usage: sandbank-agent COMMAND ...
+
+  send TO TYPE [PAYLOAD] [--steer] [--no-strict]   send a message
+  broadcast TYPE [PAYLOAD] [--steer]               send one to everyone else
+  recv [--wait SECONDS] [--limit N]                print messages, then acknowledge them
+  context get KEY | set KEY VALUE | delete KEY | keys [PREFIX]
+  agents                                           list the team
+  complete [STATUS [SUMMARY]] [--result VALUE]     record this agent's result
+
+A PAYLOAD or VALUE that parses as JSON goes as typed, and anything else as a string; - reads
+standard input. --raw takes and prints plain text. --retry-for SECONDS (60) says how long to try.
+The SANDBANK_* variables say where the relay is and who you are.
+"""
+
+# What a terminal acts on: control characters, and the marks that reorder a line.
+_ACTIVE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+_BROKEN_PIPE, _INTERRUPTED = 141, 130  # what a shell reports for those signals
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    try:
+        if words in (["-h"], ["--help"], ["help"], ["context", "-h"], ["context", "--help"]):
+            _print(USAGE.rstrip())
+        else:
+            finish(_run(*_parse(words)))
+    except SandbankError as error:
+        print(f"sandbank-agent: {_inert(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except OSError as error:  # from printing; keep the interpreter from trying again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return _BROKEN_PIPE
+        print(f"sandbank-agent: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
+
+
+async def _run(command: Command, args: argparse.Namespace) -> None:
+    config = Config(transport="http", retry_for=args.retry_for)
+    config.loads = _json.loads_exactly
+    async with AsyncClient(config, block) as agent:
+        await command(agent, args)
+
+
+async def _send(agent: AsyncClient, args: argparse.Namespace) -> None:
+    payload = _value(args.payload, args.raw)
+    await agent.send(args.to, args.type, payload, priority=args.priority, strict=args.strict)
+    _print("OK")
+
+
+async def _broadcast(agent: AsyncClient, args: argparse.Namespace) -> None:
+    payload = _value(args.payload, args.raw)
+    if skipped := await agent.broadcast(args.type, payload, priority=args.priority):
+        print(_inert(f"passed over, inbox full: {', '.join(skipped)}"), file=sys.stderr)
+    _print("OK")
+
+
+async def _recv(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Leaving the client acknowledges them, unless printing has failed."""
+    messages = await agent.recv(wait=args.wait, limit=args.limit)
+    _show([message.payload if args.raw else message._wire for message in messages], args.raw)
+
+
+async def _get(agent: AsyncClient, args: argparse.Namespace) -> None:
+    value = await agent.context.get(args.key)
+    _show([value] if args.raw else value, args.raw)
+
+
+async def _set(agent: AsyncClient, args: argparse.Namespace) -> None:
+    await agent.context.set(args.key, _value(args.value, args.raw))
+    _print("OK")
+
+
+async def _delete(agent: AsyncClient, args: argparse.Namespace) -> None:
+    await agent.context.delete(args.key)
+    _print("OK")
+
+
+async def _keys(agent: AsyncClient, args: argparse.Namespace) -> None:
+    _show(await agent.context.keys(args.prefix), args.raw)
+
+
+async def _agents(agent: AsyncClient, args: argparse.Namespace) -> None:
+    agents = (await agent.call("session.agents"))["agents"]
+    _show([entry["name"] for entry in agents] if args.raw else agents, args.raw)
+
+
+async def _complete(agent: AsyncClient, args: argparse.Namespace) -> None:
+    status, summary = args.status_option or args.status, args.summary_option or args.summary
+    await agent.complete(status or "success", summary or "", _value(args.result, args.raw))
+    _print("OK")
+
+
+#: Each command's function and its words; a word that ends in ? may be left out.
+_COMMANDS: dict[str, tuple[Command, str]] = {
+    "send": (_send, "to type payload?"),
+    "broadcast": (_broadcast, "type payload?"),
+    "recv": (_recv, ""),
+    "context get": (_get, "key"),
+    "context set": (_set, "key value"),
+    "context delete": (_delete, "key"),
+    "context keys": (_keys, "prefix?"),
+    "agents": (_agents, ""),
+    "complete": (_complete, "status? summary?"),
+}
+
+
+def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
+    """Builds a parser for the one command that was asked for, which starts quicker."""
+    length = 2 if words[:1] == ["context"] else 1
+    name = " ".join(words[:length])
+    if name not in _COMMANDS:
+        problem = f"no such command: {name}" if name else "give a command"
+        raise ConfigError(f"{problem}\n\n{USAGE.rstrip()}")
+    command, positionals = _COMMANDS[name]
+    # Without a width argparse imports shutil to find one.
+    formatter = partial(argparse.HelpFormatter, width=100)
+    parser = argparse.ArgumentParser(f"sandbank-agent {name}", formatter_class=formatter)
+    add = parser.add_argument
+    for word in positionals.split():
+        dest = word.rstrip("?")
+        add(dest, metavar=dest.upper(), nargs=None if word == dest else "?")
+    if command in (_send, _broadcast):
+        steer: dict[str, Any] = {"dest": "priority", "const": "steer", "default": "normal"}
+        add("--steer", action="store_const", help="put it ahead of normal mail", **steer)
+    if command is _send:
+        stray = "let mail for an unknown name go to the orchestrator"
+        add("--no-strict", dest="strict", action="store_false", help=stray)
+    if command is _recv:
+        add("--wait", type=float, default=0, metavar="SECONDS", help="how long to wait for one")
+        add("--limit", type=int, default=100, metavar="N", help="the most to take (100)")
+    if command is _complete:
+        add("--status", dest="status_option", metavar="STATUS", help="success, failure, ...")
+        add("--summary", dest="summary_option", metavar="TEXT", help="what happened")
+        add("--result", metavar="VALUE", help="what came of it")
+    add("--raw", action="store_true", help="take and print plain text, not JSON")
+    add("--retry-for", type=float, default=60, metavar="SECONDS", help="how long to try (60)")
+    rest = words[length:]
+    # Options may stand between the words, but that way of parsing mishandles `--`.
+    return command, (parser.parse_args if "--" in rest else parser.parse_intermixed_args)(rest)
+
+
+def _value(text: str | None, raw: bool) -> Any:
+    if text == "-":
+        text = _standard_input()
+    if text is None or raw:
+        return text
+    try:
+        return _json.loads_exactly(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _standard_input() -> str:
+    data = sys.stdin.buffer.read(MAX_REQUEST + 1)
+    if len(data) > MAX_REQUEST:
+        raise TooLarge(f"standard input is over {MAX_REQUEST:,} bytes: send it in parts")
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidPayload(
+            f"standard input is not UTF-8 at byte {error.start}: pass it through iconv or base64"
+        ) from None
+
+
+def _show(value: Any, raw: bool) -> None:
+    """Prints JSON; or, if `raw`, each item of a list on a line, strings as they are."""
+    if not raw:
+        _print(_inert(_json.dumps(value).decode()))  # its escapes are JSON's, so nothing changes
+        return
+    for item in value:
+        text = item if isinstance(item, str) else _json.dumps(item).decode()
+        _print(_inert(text) if sys.stdout.isatty() else text)
+
+
+def _inert(text: str) -> str:
+    return re.sub(_ACTIVE, lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def _print(text: str) -> None:
+    line = text if text.endswith("\n") else text + "\n"
+    sys.stdout.buffer.write(line.encode("utf-8", "backslashreplace"))
+    sys.stdout.buffer.flush()

@@ -1,6 +1,70 @@
 """`sandbank serve`."""
 
+from typing import TYPE_CHECKING, Annotated, Any
 
-def serve() -> None:
-    """Run a relay."""
-    raise NotImplementedError
+import typer
+
+from .terminal import fail
+
+if TYPE_CHECKING:
+    from sandbank_relay import Settings
+
+
+def serve(
+    host: Annotated[
+        str | None, typer.Option(help="Address to listen on.", show_default="127.0.0.1")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(help="Port to listen on; 0 picks one.", show_default="4000")
+    ] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", help="sqlite:///PATH", show_default="relay.db in SANDBANK_HOME"
+        ),
+    ] = None,
+    sync: Annotated[
+        str | None,
+        typer.Option(
+            metavar="normal|full",
+            help="With full, SQLite survives a power cut.",
+            show_default="normal",
+        ),
+    ] = None,
+) -> None:
+    """Run a relay until it is stopped.
+
+    Each option can also be set as a variable, such as SANDBANK_PORT. docs/relay.md lists the rest.
+    """
+    from sandbank_relay import StartupError, server
+
+    settings = _settings(host=host, port=port, store=store, sync=sync)
+
+    def announce(address: server.Address) -> None:
+        print(f"Listening on {address.url}", f"Storing in {address.store}", sep="\n", flush=True)
+        if settings.admin_token is None:
+            print(f"The admin token is in {settings.home / 'admin-token'}", flush=True)
+
+    try:
+        server.serve(settings, announce)
+    except StartupError as error:
+        fail(error)
+
+
+def _settings(**options: Any) -> "Settings":
+    from pydantic import ValidationError
+
+    from sandbank_relay import Settings
+
+    given = {name: value for name, value in options.items() if value is not None}
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            name = str(problem["loc"][0])
+            source = f"--{name}" if name in given else f"SANDBANK_{name.upper()}"
+            problems.append(
+                f"{source}: {problem['msg'].replace('items after validation', 'characters')}"
+            )
+        fail("\n".join(problems), 2)

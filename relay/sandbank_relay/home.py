@@ -1,0 +1,33 @@
+"""The folder in which Sandbank keeps its data."""
+
+import os
+import secrets
+from pathlib import Path
+
+import platformdirs
+
+
+def default_home() -> Path:
+    """`SANDBANK_HOME`, or else the platform's folder for user data."""
+    given = os.environ.get("SANDBANK_HOME")
+    return Path(given).expanduser().absolute() if given else platformdirs.user_data_path("sandbank")
+
+
+def local_admin_token(home: Path) -> str:
+    """The admin token of this user's loopback relays, made on first use."""
+    path = home / "admin-token"
+    if not path.exists():
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Linked into place, so that relays which start together agree on one whole token.
+        draft = home / f".admin-token-{secrets.token_hex(8)}"
+        try:
+            draft.touch(0o600)
+            draft.write_text(secrets.token_urlsafe(32) + "\n")
+            os.link(draft, path)
+        except FileExistsError:
+            pass
+        finally:
+            draft.unlink(missing_ok=True)
+    if token := path.read_text("utf-8-sig").strip():
+        return token
+    raise OSError(f"{path} is empty; delete it, and a new token is made")

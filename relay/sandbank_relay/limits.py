@@ -1,0 +1,30 @@
+"""The bounds that are not settings. docs/protocol.md lists them for users."""
+
+MIB = 1024 * 1024
+
+NESTING = 128
+CALLS_IN_BATCH = 1_000
+BATCH_RESPONSE_BYTES = 32 * MIB
+IDS_IN_CALL = 100_000
+NAME_LENGTH = 512
+DURATION_MS = 366 * 24 * 3600 * 1000
+
+PAGE_ITEMS = 1_000
+PAGE_BYTES = 8 * MIB
+
+WAIT_MS = 300_000
+WAITS_OF_CALLER = 100
+
+AGENTS = 1_000
+CONTEXT_KEYS = 100_000
+
+DELIVERY_ATTEMPTS = 10
+IDEMPOTENCY_MS = 600_000
+IDEMPOTENCY_KEYS = 10_000
+
+AUTHENTICATION_SECONDS = 10
+SILENT_SOCKET_SECONDS = 40
+PUSH_BYTES = MIB  # no message is taken for a socket that has this much unsent
+UNSENT_BYTES = 32 * MIB  # a socket that has this much unsent is closed
+OPEN_CALLS_OF_SOCKET = 2_000  # past either of these two, a socket is not read
+OPEN_BYTES_OF_SOCKET = 16 * MIB

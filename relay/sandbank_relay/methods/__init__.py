@@ -1,0 +1,15 @@
+"""The rules of the protocol, each written once for every store and transport."""
+
+from . import agents, completions, context, events, letters, messages, sessions
+from .table import METHODS
+
+__all__ = [
+    "METHODS",
+    "agents",
+    "completions",
+    "context",
+    "events",
+    "letters",
+    "messages",
+    "sessions",
+]

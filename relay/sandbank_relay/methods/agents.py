@@ -1,0 +1,209 @@
+"""The roster: who is in a session."""
+
+from collections import defaultdict
+
+from msgspec.json import decode, encode
+
+from .. import limits, shapes
+from ..node import presence
+from ..node.call import Call
+from ..node.scope import Caller, Scope, Stale, revocation_topic
+from ..rpc import errors
+from ..rpc.frames import OK
+from ..rpc.params import Duration, Name, Params, Token
+from ..rpc.table import Access
+from ..store.steps import (
+    DEPARTED,
+    ORCHESTRATOR,
+    Below,
+    Close,
+    Delete,
+    Get,
+    Keys,
+    Open,
+    Pending,
+    Put,
+    Record,
+    Refusal,
+    Version,
+)
+from . import completions, tokens
+from .change import Change
+from .records import (
+    AGENT,
+    COMPLETION,
+    GET_SESSION,
+    TOKEN,
+    VIGIL,
+    Agent,
+    AgentRecord,
+    TokenRecord,
+    session_of,
+)
+from .table import method
+
+_JOINED = "joined"  # a record that every registration rewrites, for others to guard
+
+
+class Register(Params):
+    name: Name
+    sandbox_id: Name
+    token: Token | None = None
+    parent: Name | None = None
+    lost_after: Duration | None = None
+
+
+@method("session.register", Access.MANAGE)
+async def register(call: Call, params: Register) -> object:
+    """Adds an agent, with an inbox and, if given, a token of its own."""
+    name, token_hash = params.name, params.token and tokens.hashed(params.token)
+    if name == ORCHESTRATOR:
+        raise errors.refused("reserved", f"The name {name!r} is reserved: choose another")
+    outcome = await call.attempt([Get(AGENT, name)])
+    if stored := outcome.results[0]:
+        if token_hash and Agent.of(stored).record.token_hash == token_hash:
+            return OK
+        raise errors.refused("conflict", f"The name {name!r} is already registered")
+    lost_after = params.lost_after and int(params.lost_after)
+    record = AgentRecord(
+        outcome.stamp, params.sandbox_id, params.parent, "", None, lost_after or None
+    )
+    change = Change([Below(AGENT, name, limits.AGENTS)])
+    change.emit("agent.registered", name, sandboxId=params.sandbox_id, parent=params.parent)
+    change.ops += [Delete(DEPARTED, name), Put(_JOINED, "", b"")]
+    await _add_process(call, change, Agent(name, 0, 0, record), params.token)
+    if (await change.commit(call)).refusal is Refusal.LIMIT:
+        raise errors.over_limit("agents in a session", limits.AGENTS, "unregister one first")
+    return OK
+
+
+class Restart(Params):
+    name: Name
+    token: Token
+
+
+@method("sandbox.restart", Access.MANAGE)
+async def restart(call: Call, params: Restart) -> object:
+    """Hands a running agent's name and inbox to a new process, and shuts the old one out."""
+    [stored] = await call.read(Get(AGENT, params.name))
+    if stored is None:
+        raise completions.not_registered(params.name)
+    agent = Agent.of(stored)
+    if agent.record.token_hash == tokens.hashed(params.token):
+        return OK
+    if not agent.running:
+        raise errors.refused("completed", f"{agent.name!r} has completed, so it cannot restart")
+    change = Change()
+    change.emit("agent.restarted", agent.name)
+    _add_revocation(change, agent)
+    await _add_process(call, change, agent, params.token)
+    await change.commit(call)
+    return OK
+
+
+async def _add_process(call: Call, change: Change, agent: Agent, token: str | None) -> None:
+    """Adds what lets a new process act as this agent."""
+    record = agent.record
+    record.nonce, record.token_hash = tokens.new_nonce(), token and tokens.hashed(token)
+    change.guards.append(agent.unchanged())
+    change.ops += [agent.save(), Open(agent.name, record.nonce)]
+    if record.lost_after:
+        change.ops.append(Put(VIGIL, agent.name, b"", record.lost_after))
+    if token and record.token_hash:
+        session, holder = await call.read(GET_SESSION, Get(TOKEN, record.token_hash))
+        if holder and decode(holder.value, type=TokenRecord).name == agent.name:
+            raise Stale  # a retry of this very call has just got there first
+        assert session
+        node = call.connection.node
+        if (
+            holder
+            or tokens.is_admin(node, token)
+            or tokens.is_viewer(node, token)
+            or tokens.opens_session(node, call.caller.session, session_of(session), token)
+        ):
+            raise errors.refused("conflict", "That token is in use: give each agent its own")
+        change.guards.append(Version(TOKEN, record.token_hash, 0))
+        change.ops.append(
+            Put(TOKEN, record.token_hash, encode(TokenRecord(agent.name, record.nonce)))
+        )
+
+
+def _add_revocation(change: Change, agent: Agent) -> None:
+    if agent.record.token_hash:
+        change.ops.append(Delete(TOKEN, agent.record.token_hash))
+    change.wakes.append(revocation_topic(agent.name))
+
+
+class Unregister(Params):
+    name: Name
+
+
+@method("session.unregister", Access.MANAGE)
+async def unregister(call: Call, params: Unregister) -> object:
+    """Removes an agent: it is cancelled if it runs, and its mail goes to the dead letters."""
+    [stored] = await call.read(Get(AGENT, params.name))
+    if stored:
+        change = Change()
+        await _add_departure(call, change, Agent.of(stored))
+        await change.commit(call)
+    return OK
+
+
+async def departure_of_all(scope: Scope) -> Change:
+    [joined] = await scope.read(Get(_JOINED, ""))
+    change = Change([Version(_JOINED, "", joined.version if joined else 0)])
+    for agent in await _roster(scope):
+        await _add_departure(scope, change, agent)
+    return change
+
+
+async def _add_departure(scope: Scope, change: Change, agent: Agent) -> None:
+    name = agent.name
+    stored, sightings = await scope.read(
+        Get(COMPLETION, name), Keys(presence.KIND, presence.prefix(name))
+    )
+    if stored:
+        completion = stored.value
+        change.guards.append(agent.unchanged())
+    else:
+        cancelled = completions.completion_of(scope, name, "cancelled", "Unregistered")
+        completions.add_completion(change, agent, cancelled, unregistered=True)
+        completion = encode(cancelled)
+    _add_revocation(change, agent)
+    change.ops += [Close(name), Delete(AGENT, name), Delete(COMPLETION, name)]
+    change.ops += [Delete(presence.KIND, key) for key in sightings]
+    change.ops.append(Put(DEPARTED, name, completion))
+    change.emit("agent.unregistered", name)
+
+
+async def _roster(scope: Scope) -> list[Agent]:
+    agents = [Agent.of(stored) for stored in await scope.scan(AGENT)]
+    return sorted(agents, key=lambda agent: agent.record.order)
+
+
+@method("session.agents", Access.WATCH)
+async def list_agents(call: Call, params: Params) -> object:
+    """Lists the registered agents, in the order of registration."""
+    roster = await _roster(call)
+    sightings = defaultdict[str, list[Record]](list)
+    for entry in await call.scan(presence.KIND):
+        sightings[presence.name_in(entry)].append(entry)
+    [pending] = await call.read(Pending())
+    rows = []
+    for name, _, _, record in roster:
+        agent = Caller(call.caller.session, name, record.nonce)
+        seen = call.connection.node.presence.sighting(agent, sightings[name], call.now)
+        rows.append(
+            {
+                "name": name,
+                "sandboxId": record.sandbox_id,
+                "parent": record.parent,
+                "state": "running" if record.status is None else "completed",
+                "status": record.status,
+                "summary": record.summary,
+                "online": seen.online,
+                "lastSeen": shapes.timestamp(seen.at) if seen.at else None,
+                "pending": pending.get(name, 0),
+            }
+        )
+    return {"agents": rows}

@@ -1,0 +1,128 @@
+"""How an agent ends, and how others learn of it."""
+
+from msgspec import Raw
+from msgspec.json import decode, encode
+
+from .. import shapes
+from ..node import presence
+from ..node.call import Call
+from ..node.node import Node
+from ..node.scope import Caller, Scope
+from ..rpc import errors
+from ..rpc.frames import NULL, OK
+from ..rpc.params import Name, Params, Wait
+from ..rpc.table import Access
+from ..store.steps import DEPARTED, ORCHESTRATOR, Delete, Get, Put, Record, Scan, Seal, Version
+from .change import Change
+from .records import AGENT, COMPLETION, VIGIL, Agent, Completion
+from .table import method
+
+_PRESENCE_LAG_MS = 300  # another node writes down a call this much later, at most
+
+
+def _topic(name: str) -> str:
+    return "completed " + name
+
+
+def not_registered(name: str) -> errors.RpcError:
+    return errors.refused("not_found", f"No agent named {name!r} is registered")
+
+
+def completion_of(scope: Scope, name: str, status: str, summary: str) -> Completion:
+    """A completion that the relay makes up."""
+    return Completion(name, status, Raw(encode(summary)), NULL, shapes.timestamp(scope.now))
+
+
+def add_completion(change: Change, agent: Agent, completion: Completion, **details: bool) -> None:
+    """Adds all that happens when a running agent ends, whatever the cause."""
+    agent.record.status, agent.record.summary = completion.status, completion.summary
+    change.guards.append(agent.unchanged())
+    change.ops += [
+        agent.save(),
+        Put(COMPLETION, agent.name, encode(completion)),
+        Delete(VIGIL, agent.name),
+        Seal(agent.name),
+    ]
+    change.emit("agent.completed", agent.name, **_outcome(completion), **details)
+    change.wakes.append(_topic(agent.name))
+
+
+def _outcome(completion: Completion) -> dict[str, object]:
+    return {"status": completion.status, "summary": completion.summary, "result": completion.result}
+
+
+class Complete(Params):
+    status: str = "success"
+    summary: Raw = NULL  # a string, which may have been cut inside an emoji
+    result: Raw = NULL
+    name: Name | None = None
+
+
+@method("sandbox.complete", Access.ACT)
+async def complete(call: Call, params: Complete) -> object:
+    """Ends the caller, or the agent that the orchestrator names. The first completion stands."""
+    name = params.name or call.caller.name
+    if name != call.caller.name and not call.caller.manages:
+        raise errors.refused("forbidden", "Only the orchestrator may complete for another agent")
+    if name == ORCHESTRATOR:
+        raise errors.invalid_params("the orchestrator must give an agent's `name`")
+    summary = Raw(b'""') if params.summary == NULL else params.summary
+    if not bytes(summary).startswith(b'"'):
+        raise errors.invalid_params("Expected `str` - at `summary`")
+    stored, first = await _find(call, name)
+    completion = Completion(name, params.status, summary, params.result, shapes.timestamp(call.now))
+    change = Change()
+    if first is None:
+        assert stored
+        add_completion(change, Agent.of(stored), completion)
+    elif _outcome(decode(first.value, type=Completion)) != _outcome(completion):
+        change.emit("agent.late", name, **_outcome(completion))
+    await change.commit(call)
+    return OK
+
+
+class WaitFor(Params):
+    name: Name
+    wait: Wait = 0
+
+
+@method("sandbox.wait", Access.ACT)
+async def wait(call: Call, params: WaitFor) -> object:
+    """Gives an agent's completion, or null while it runs."""
+
+    async def look() -> Raw | None:
+        _, completion = await _find(call, params.name)
+        return Raw(completion.value) if completion else None
+
+    return {"completion": await call.until(look, bool, params.wait, [_topic(params.name)])}
+
+
+async def _find(scope: Scope, name: str) -> tuple[Record | None, Record | None]:
+    """An agent and its completion, at least one of which exists."""
+    agent, completion, departed = await scope.read(
+        Get(AGENT, name), Get(COMPLETION, name), Get(DEPARTED, name)
+    )
+    if not (agent or departed):
+        raise not_registered(name)
+    return agent, completion or departed
+
+
+async def keep_vigil(node: Node, scope: Scope, vigil: Record) -> None:
+    """Fails an agent that has been silent for its `lostAfter`, or else looks again later."""
+    name, session = vigil.key, scope.caller.session
+    stored, sightings = await scope.read(
+        Get(AGENT, name), Scan(presence.KIND, presence.prefix(name))
+    )
+    change = Change([Version(VIGIL, name, vigil.version)])
+    if stored is None:
+        return
+    agent = Agent.of(stored)
+    allowed = agent.record.lost_after or 0
+    seen = node.presence.sighting(Caller(session, name, agent.record.nonce), sightings, scope.now)
+    silence = min(scope.now - max(seen.at, agent.changed), node.committer.steady_for)
+    if silence < allowed + _PRESENCE_LAG_MS:
+        change.ops.append(Put(VIGIL, name, b"", allowed + _PRESENCE_LAG_MS - silence))
+    else:
+        summary = f"Lost: no call and no open socket for {allowed / 1000:g} s"
+        add_completion(change, agent, completion_of(scope, name, "failure", summary))
+    await change.commit(scope)

@@ -1,0 +1,196 @@
+"""Sending, receiving and settling messages."""
+
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Raw
+from msgspec.json import encode
+
+from .. import limits, shapes
+from ..node import subscription
+from ..node.call import Call, Plan
+from ..rpc import errors
+from ..rpc.errors import RpcError
+from ..rpc.frames import NULL, OK
+from ..rpc.params import (
+    Delay,
+    Duration,
+    Limit,
+    Name,
+    Params,
+    Wait,
+    page_size,
+    serial_numbers,
+)
+from ..rpc.table import Access, Transport
+from ..store.steps import (
+    SUBSCRIBER,
+    Ack,
+    Broadcast,
+    Emit,
+    Enqueue,
+    Extend,
+    Guard,
+    Message,
+    Nack,
+    Op,
+    Outcome,
+    Put,
+    Refusal,
+    Take,
+    Version,
+    inbox_topic,
+)
+from .table import method
+
+Ids = Annotated[list[str], Meta(max_length=limits.IDS_IN_CALL)]
+
+
+class Mail(Params, kw_only=True):
+    type: Name
+    payload: Raw = NULL
+    priority: Literal["normal", "steer"] = "normal"
+    idempotency_key: Name | None = None
+
+
+class Send(Mail, kw_only=True):
+    to: Name
+    strict: bool = False
+    ttl: Duration | None = None
+
+
+@method("message.send", Access.ACT)
+def send(call: Call, params: Send) -> Plan:
+    """Puts a message into an inbox."""
+    caller, key, to = call.caller, params.idempotency_key, params.to
+    body = encode(shapes.Body(caller.name, to, params.type, params.priority, params.payload))
+    ttl = None if params.ttl is None else int(params.ttl)
+    enqueue = Enqueue(to, body, params.priority == "steer", params.strict, ttl)
+    call.connection.node.wakeups.wake(caller.session, (subscription.arrival_topic(to),))
+    return Plan(caller.step((enqueue,), once=key and "send " + key), partial(_sent, call, params))
+
+
+def _sent(call: Call, params: Send, outcome: Outcome) -> object:
+    if outcome.refusal:
+        error = undeliverable(call, outcome)
+        data = encode({"to": params.to, "type": params.type, "reason": error.reason})
+        call.committer.submit(call.caller.step([Emit("message.refused", call.caller.name, data)]))
+        raise error
+    return Raw(b'{"ok":true,"id":"%d"}' % outcome.stamp) if params.idempotency_key else OK
+
+
+def undeliverable(call: Call, outcome: Outcome) -> RpcError:
+    name, known = outcome.results
+    if outcome.refusal is Refusal.UNKNOWN_RECIPIENT:
+        message = f"No agent is named {name!r}. Known: {', '.join(known)}"
+        return errors.refused("unknown_recipient", message, known=known)
+    if outcome.refusal is Refusal.RECIPIENT_GONE:
+        return errors.refused("recipient_gone", f"{name!r} has completed, and may never read this")
+    settings = call.connection.node.settings
+    message = (
+        f"The inbox of {name!r} is full: it holds {settings.max_inbox_messages:,} normal and "
+        f"{settings.max_inbox_steer:,} steer messages, or {settings.max_inbox_bytes:,} bytes. "
+        "Send again once it has read some"
+    )
+    return errors.refused("inbox_full", message)
+
+
+@method("message.broadcast", Access.ACT)
+def broadcast(call: Call, params: Mail) -> Plan:
+    """Puts a message into every other inbox that has room."""
+    caller, key = call.caller, params.idempotency_key
+    body = encode(shapes.Body(caller.name, None, params.type, params.priority, params.payload))
+
+    def answer(outcome: Outcome) -> object:
+        [skipped] = outcome.results
+        return {"ok": True, "skipped": skipped} if skipped else OK
+
+    op = Broadcast(body, params.priority == "steer")
+    return Plan(caller.step([op], once=key and "broadcast " + key), answer)
+
+
+class Receive(Params):
+    limit: Limit = 100
+    wait: Wait = 0
+    lease: Duration | None = None
+    ack: Ids | None = None
+    idempotency_key: Name | None = None
+
+
+@method("message.recv", Access.ACT)
+async def receive(call: Call, params: Receive) -> object:
+    """Takes messages from the caller's inbox: for good, or for the time of a lease."""
+    take = Take(page_size(params.limit), limits.PAGE_BYTES)
+    if params.lease is not None:
+        take.lease = int(params.lease)
+        if params.idempotency_key:
+            take.owner, take.resume = _owner(params.idempotency_key), 0
+    first: list[Op[Any]] = [Ack(serial_numbers(params.ack))] if params.ack else []
+
+    async def attempt() -> list[Message]:
+        outcome = await call.attempt([*first, take])
+        first.clear()
+        messages: list[Message] = outcome.results[-1].messages
+        return messages
+
+    messages = await call.until(attempt, bool, params.wait, [inbox_topic(call.caller.name)])
+    return {"messages": [shapes.message(message) for message in messages]}
+
+
+class Subscribe(Params):
+    prefetch: Annotated[int, Meta(ge=1, le=limits.IDS_IN_CALL)] = 1
+    lease: Duration = 30_000
+    idempotency_key: Name | None = None
+
+
+@method("message.subscribe", Access.ACT, Transport.SOCKET)
+async def subscribe(call: Call, params: Subscribe) -> object:
+    """Pushes leased messages to this socket, at most `prefetch` of a priority unsettled."""
+    connection, key = call.connection, params.idempotency_key
+    guards: list[Guard] = []
+    if key:  # a socket that had this key, and is not yet known to be dead, must stop taking
+        slot = f"{call.caller.nonce} {key}"
+        outcome = await call.commit([Put(SUBSCRIBER, slot, b"")])
+        guards.append(Version(SUBSCRIBER, slot, outcome.stamp))
+    if stop := connection.streams.pop(subscription.STREAM, None):
+        stop()
+    if connection.outlet and not connection.ending:
+        owner, lease = key and _owner(key), int(params.lease)
+        subscription.Subscription(
+            connection, connection.outlet, params.prefetch, lease, owner, guards
+        )
+    return OK
+
+
+def _owner(key: str) -> str:
+    return "key " + key
+
+
+class Settle(Params):
+    ids: Ids
+
+
+@method("message.ack", Access.ACT)
+def ack(call: Call, params: Settle) -> Plan:
+    """Removes messages from the caller's inbox."""
+    return call.plan(Ack(serial_numbers(params.ids)))
+
+
+class Retry(Settle):
+    delay: Delay = 0
+
+
+@method("message.nack", Access.ACT)
+def nack(call: Call, params: Retry) -> Plan:
+    """Gives leased messages back, to be delivered again after `delay`."""
+    return call.plan(Nack(serial_numbers(params.ids), int(params.delay)))
+
+
+class Prolong(Settle):
+    lease: Duration
+
+
+@method("message.extend", Access.ACT)
+def extend(call: Call, params: Prolong) -> Plan:
+    """Makes leases that are still held end `lease` from now."""
+    return call.plan(Extend(serial_numbers(params.ids), int(params.lease)))

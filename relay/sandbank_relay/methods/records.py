@@ -1,0 +1,78 @@
+"""The records that describe a session and its agents, as they are stored."""
+
+from typing import NamedTuple
+
+from msgspec import Raw, Struct
+from msgspec.json import decode, encode
+
+from ..store.steps import Get, Put, Record, Version
+
+SESSION = "session"  # one, under the empty key
+AGENT = "agent"  # by name, while it is registered
+TOKEN = "token"  # by the hash of an agent's token
+COMPLETION = "completion"  # by name; unregistering moves it to the departed
+VIGIL = "vigil"  # by name: due when a running agent may have been silent for its `lostAfter`
+
+GET_SESSION = Get(SESSION, "")
+
+
+class SessionRecord(Struct):
+    nonce: str
+    token_hash: str | None
+    closed: bool = False
+    created: int | None = None  # until it closes, that is when the record was written
+
+
+class TokenRecord(Struct):
+    name: str
+    nonce: str
+
+
+class AgentRecord(Struct):
+    """`nonce` changes with each process; `order` is the clock at registration."""
+
+    order: int
+    sandbox_id: str
+    parent: str | None
+    nonce: str
+    token_hash: str | None
+    lost_after: int | None
+    status: str | None = None
+    summary: Raw = Raw(b"null")
+
+
+class Completion(Struct):
+    name: str
+    status: str
+    summary: Raw
+    result: Raw
+    timestamp: str
+
+
+class Agent(NamedTuple):
+    """An agent as it was read."""
+
+    name: str
+    version: int
+    changed: int
+    record: AgentRecord
+
+    @classmethod
+    def of(cls, stored: Record) -> "Agent":
+        return cls(
+            stored.key, stored.version, stored.written, decode(stored.value, type=AgentRecord)
+        )
+
+    @property
+    def running(self) -> bool:
+        return self.record.status is None
+
+    def unchanged(self) -> Version:
+        return Version(AGENT, self.name, self.version)
+
+    def save(self) -> Put:
+        return Put(AGENT, self.name, encode(self.record))
+
+
+def session_of(stored: Record) -> SessionRecord:
+    return decode(stored.value, type=SessionRecord)

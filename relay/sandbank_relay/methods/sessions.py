@@ -1,0 +1,184 @@
+"""How sessions begin, are entered and end."""
+
+from msgspec.json import encode
+
+from .. import limits, shapes
+from ..node.call import Call, Plan
+from ..node.connection import NOBODY, Credentials
+from ..node.feed import Feed
+from ..node.node import Node
+from ..node.scope import Caller, Scope, checked, revocation_topic
+from ..rpc import errors
+from ..rpc.errors import RpcError
+from ..rpc.frames import OK
+from ..rpc.params import Name, Params, Prefix, Token
+from ..rpc.table import Access, Transport
+from ..store.protocol import Unavailable
+from ..store.steps import (
+    LETTER,
+    ORCHESTRATOR,
+    Close,
+    Count,
+    Emit,
+    Open,
+    Pending,
+    Put,
+    Record,
+    Refusal,
+    Step,
+    Tally,
+    Used,
+    Version,
+)
+from . import agents, tokens
+from .records import AGENT, GET_SESSION, SESSION, SessionRecord, session_of
+from .table import method
+from .tokens import Login
+
+
+async def authenticate(node: Node, credentials: Credentials, *, create: bool = False) -> Login:
+    """With `create`, an unknown session comes into being if this token may make one."""
+    login = await tokens.log_in(node, credentials)
+    session_id, token, _ = credentials
+    if login is None and create and session_id and token and _may_create(node, token):
+        await _create(node, session_id, None if tokens.is_admin(node, token) else token)
+        login = await tokens.log_in(node, credentials)
+    if login is None:
+        raise errors.unauthorized()
+    return login
+
+
+def _may_create(node: Node, token: str | None) -> bool:
+    if node.settings.admin_token is None:
+        return not tokens.is_viewer(node, token)
+    return tokens.is_admin(node, token)
+
+
+async def _create(node: Node, session_id: str, token: str | None) -> bool:
+    """False if the session exists."""
+    record = SessionRecord(tokens.new_nonce(), token and tokens.hashed(token))
+    ops = [Put(SESSION, "", encode(record)), Open(ORCHESTRATOR, record.nonce)]
+    step = Step(session_id, ops, [Version(SESSION, "", 0)], create=True)
+    outcome = checked(await node.committer.commit(step))
+    if outcome.refusal is Refusal.SESSIONS:
+        remedy = "close one with session.close, or raise SANDBANK_MAX_SESSIONS"
+        raise errors.over_limit("sessions", node.settings.max_sessions, remedy)
+    return outcome.refusal is None
+
+
+class Auth(Params):
+    session_id: Name
+    token: str | None = None
+    sandbox_name: Name | None = None
+    push: bool = True
+    batch: bool = False
+
+
+@method("session.auth", Access.OWN, Transport.SOCKET)
+async def auth(call: Call, params: Auth) -> object:
+    """Says who is on this socket. Without a name, it creates the session if there is none."""
+    connection, node = call.connection, call.connection.node
+    if connection.caller is not NOBODY:
+        raise RpcError(errors.INVALID_REQUEST, "A socket can authenticate only once")
+    token = params.token or tokens.mint()
+    credentials = Credentials(params.session_id, token, params.sandbox_name)
+    login = await authenticate(node, credentials, create=params.sandbox_name is None)
+    connection.admit(login.caller)
+    connection.batching = params.batch
+    if params.push and login.caller.nonce and connection.outlet and not connection.ending:
+        Feed.follow(connection, connection.outlet, login.clock)
+    if tokens.is_admin(node, token):
+        token = tokens.derived_token(node, params.session_id, login.session)
+    name = None if login.caller.name == ORCHESTRATOR else login.caller.name
+    return {"ok": True, "sessionId": params.session_id, "sandboxName": name, "token": token}
+
+
+class Create(Params):
+    token: Token | None = None
+
+
+@method("session.create", Access.OWN, Transport.HTTP)
+async def create(call: Call, params: Create) -> object:
+    """Creates the session that `X-Session-Id` names, and gives its token."""
+    connection, node = call.connection, call.connection.node
+    session_id, presented, _ = connection.credentials
+    if session_id is None:
+        raise errors.no_session_id()
+    if not _may_create(node, presented):
+        raise errors.unauthorized()
+    token = params.token or tokens.mint()
+    if tokens.is_admin(node, token) or tokens.is_viewer(node, token):
+        raise errors.invalid_params("`token` must differ from the admin and viewer tokens")
+    if not await _create(node, session_id, token):
+        [stored] = await Scope(node.committer, Caller(session_id)).read(GET_SESSION)
+        if not (stored and tokens.opens_session(node, session_id, session_of(stored), token)):
+            raise errors.refused("conflict", "That session exists: choose another id")
+    if connection.caller is NOBODY:  # for the later calls of this batch
+        login = await authenticate(node, Credentials(session_id, token))
+        connection.admit(login.caller)
+    return {"ok": True, "sessionId": session_id, "token": token}
+
+
+@method("session.ping", Access.WATCH)
+def ping(call: Call, params: Params) -> Plan:
+    """Shows that the caller lives, and that its token is good."""
+    return call.plan()
+
+
+@method("session.close", Access.MANAGE)
+async def close(call: Call, params: Params) -> object:
+    """Unregisters everyone and revokes the session token."""
+    [stored] = await call.read(GET_SESSION)
+    assert stored
+    session = session_of(stored)
+    session.closed, session.created = True, stored.written
+    change = await agents.departure_of_all(call)
+    change.guards.append(Version(SESSION, "", stored.version))
+    change.ops += [
+        Close(ORCHESTRATOR),
+        Put(SESSION, "", encode(session)),
+        Emit("session.closed", ORCHESTRATOR, b"{}"),
+    ]
+    change.wakes.append(revocation_topic(ORCHESTRATOR))
+    await change.commit(call)
+    return OK
+
+
+class ListSessions(Params):
+    after: Prefix = ""
+
+
+@method("ops.sessions", Access.OWN, Transport.HTTP)
+async def list_sessions(call: Call, params: ListSessions) -> object:
+    """Lists the sessions by id, for the admin and the viewer."""
+    node, token = call.connection.node, call.connection.credentials.token
+    if not (tokens.is_admin(node, token) or tokens.is_viewer(node, token)):
+        if call.caller is NOBODY:
+            raise errors.unauthorized()
+        raise errors.refused("forbidden", "ops.sessions needs the admin or the viewer token")
+    try:
+        ids = await node.store.sessions(params.after, limits.PAGE_ITEMS)
+    except Unavailable:
+        raise errors.unavailable() from None
+    reads = (GET_SESSION, Used(), Count(AGENT), Pending(), Count(LETTER))
+    outcomes = {id: node.committer.commit(Step(id, reads)) for id in ids}
+    rows = []
+    for id, future in outcomes.items():
+        if (outcome := await future).refusal is not Refusal.REVOKED:
+            rows.append(_row(id, *checked(outcome).results))
+    return {"sessions": rows}
+
+
+def _row(
+    id: str, stored: Record, used: int, roster: Tally, pending: dict[str, int], dead: Tally
+) -> object:
+    session = session_of(stored)
+    return {
+        "sessionId": id,
+        "createdAt": shapes.timestamp(session.created or stored.written),
+        "lastSeen": shapes.timestamp(used),
+        "closed": session.closed,
+        "agents": roster.count,
+        "pending": sum(pending.values()),
+        "dead": dead.count,
+    }

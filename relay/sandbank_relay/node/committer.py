@@ -1,0 +1,92 @@
+"""Group commit: the steps that arrive in one turn of the event loop share a commit."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from ..store.protocol import Store
+from ..store.steps import UNAVAILABLE, Outcome, Refusal, Step
+
+logger = logging.getLogger(__name__)
+
+_FROZEN_SECONDS = 3
+
+Then = Callable[[Outcome], object]
+
+
+class Committer:
+    """Steps take effect, and their callbacks run, in the order of submission."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._steps: list[Step] = []
+        self._callbacks: list[Then | None] = []
+        self._latecomers: list[Callable[[], None]] = []
+        self._wanted = asyncio.Event()
+        self._troubled = time.monotonic()
+        self._last_beat = time.time()  # unlike the monotonic clock, this runs on in a suspend
+
+    @property
+    def steady_for(self) -> int:
+        """Milliseconds since this node began to serve, regained the store or woke from a freeze."""
+        if time.time() - self._last_beat > _FROZEN_SECONDS:
+            return 0
+        return int((time.monotonic() - self._troubled) * 1000)
+
+    def note_beat(self) -> None:
+        """A node that was suspended, as by Ctrl-Z or a laptop's lid, could hear nobody."""
+        if not self.steady_for:
+            self.note_trouble()
+        self._last_beat = time.time()
+
+    def note_trouble(self) -> None:
+        self._troubled = time.monotonic()
+
+    def submit(self, step: Step, then: Then | None = None) -> None:
+        self._steps.append(step)
+        self._callbacks.append(then)
+        self._wanted.set()
+
+    def before_commit(self, submit: Callable[[], None]) -> None:
+        """Calls `submit` at the last moment, so that its step follows all the others."""
+        self._latecomers.append(submit)
+        self._wanted.set()
+
+    def commit(self, step: Step) -> asyncio.Future[Outcome]:
+        """Cancelling the future does not take the step back."""
+        future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+
+        def resolve(outcome: Outcome) -> None:
+            if not future.done():
+                future.set_result(outcome)
+
+        self.submit(step, resolve)
+        return future
+
+    async def run(self) -> None:
+        while True:
+            await self._wanted.wait()
+            latecomers, self._latecomers = self._latecomers, []
+            for submit in latecomers:
+                submit()
+            self._wanted.clear()
+            steps, callbacks = self._steps, self._callbacks
+            self._steps, self._callbacks = [], []
+            for then, outcome in zip(callbacks, await self._commit(steps), strict=True):
+                if outcome.refusal is Refusal.UNAVAILABLE:
+                    self.note_trouble()
+                try:
+                    if then:
+                        then(outcome)
+                except Exception:
+                    logger.exception("An outcome was not handled")
+            if self._wanted.is_set():
+                await asyncio.sleep(0)  # SQLite never yields, and sockets need their turn
+
+    async def _commit(self, steps: list[Step]) -> list[Outcome]:
+        try:
+            return await self._store.commit(steps)
+        except Exception:
+            logger.exception("A commit failed")
+            return [UNAVAILABLE] * len(steps)

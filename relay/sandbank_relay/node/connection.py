@@ -1,0 +1,239 @@
+"""The calls of one socket or one HTTP request, which take effect in the order sent."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from ..rpc import errors, frames
+from ..rpc.errors import RpcError
+from ..rpc.frames import Frame, Request
+from ..rpc.table import Access, Method, Transport
+from ..store.steps import Outcome, Refusal
+from .call import Call, Exchange, Plan, retrying
+from .node import Node
+from .scope import Caller, checked, revocation_topic
+
+logger = logging.getLogger(__name__)
+
+NOBODY = Caller("")
+
+
+class Credentials(NamedTuple):
+    session: str | None = None
+    token: str | None = None
+    name: str | None = None
+
+
+class Outlet(Protocol):
+    """The sending side of a WebSocket."""
+
+    @property
+    def unsent(self) -> int: ...
+
+    def send(self, item: bytes) -> None: ...
+
+    def when_drained(self, callback: Callable[[], object]) -> None:
+        """Calls back once, when less than `limits.PUSH_BYTES` is unsent."""
+
+    def close(self, code: int, reason: str) -> None: ...
+
+
+class Connection:
+    """Without an `outlet` this is an HTTP request, and `on_wait` is told when a call waits."""
+
+    def __init__(
+        self,
+        node: Node,
+        credentials: Credentials,
+        outlet: Outlet | None = None,
+        on_wait: Callable[[], None] | None = None,
+    ) -> None:
+        self.node, self.credentials, self.outlet = node, credentials, outlet
+        self.caller = NOBODY
+        self.batching = False  # responses and notifications may share a frame
+        self.ending = node.draining  # no call may wait any more
+        self.gone = False
+        self.open_calls = 0
+        self.sleepers: set[asyncio.Event] = set()
+        self.streams: dict[
+            str, Callable[[], None]
+        ] = {}  # what pushes to the socket: how to stop it
+        self._on_wait = on_wait
+        self._transport = Transport.SOCKET if outlet else Transport.HTTP
+        self._queue: deque[tuple[Request | None, Exchange]] = deque()
+        self._holder: Call | None = None  # the call that holds back those in the queue
+        self._held: Callable[[], Awaitable[object]] | None = None  # its work, until it starts
+        self._plans = 0  # calls whose one step is on its way to the store
+        self._farewell: tuple[int, str] | None = None
+        node.connections.add(self)
+
+    def admit(self, caller: Caller) -> None:
+        if self.gone:
+            return
+        self.caller = caller
+        self.node.presence.enter(caller, at_once=self.outlet is not None)
+        if self.outlet:
+            self.node.wakeups.listen(caller.session, revocation_topic(caller.name), self._verify)
+            self._verify()
+
+    def receive(self, frame: Frame, deliver: Callable[[Exchange], None]) -> None:
+        exchange = Exchange(frame, deliver)
+        self.open_calls += len(frame.requests)
+        self._queue += [(request, exchange) for request in frame.requests]
+        self._advance()
+
+    def step_aside(self, call: Call) -> None:
+        """Lets later calls go ahead of one that waits."""
+        if self._on_wait:
+            self._on_wait()
+        self._release(call)
+
+    def end(self, code: int, reason: str) -> None:
+        """Ends the waits as if they had timed out, then closes the socket."""
+        self._farewell = self._farewell or (code, reason)
+        self._stop()
+        self._close_if_idle()
+
+    def close(self) -> None:
+        """The peer has gone. Calls that it sent still take effect, except those that take."""
+        if self.gone:
+            return
+        self.gone = True
+        self._stop()
+        self.node.connections.remove(self)
+        if (caller := self.caller) is not NOBODY:
+            self.node.presence.leave(caller)
+            if self.outlet:
+                self.node.wakeups.forget(
+                    caller.session, revocation_topic(caller.name), self._verify
+                )
+
+    def _stop(self) -> None:
+        self.ending = True
+        for sleeper in self.sleepers:
+            sleeper.set()
+        while self.streams:
+            self.streams.popitem()[1]()
+
+    def _close_if_idle(self) -> None:
+        if self._farewell and self.outlet and not self.open_calls:
+            self.outlet.close(*self._farewell)
+
+    def _verify(self) -> None:
+        if not self.ending:
+            self.node.committer.submit(self.caller.step(()), self._verified)
+
+    def _verified(self, outcome: Outcome) -> None:
+        if outcome.refusal is Refusal.REVOKED:
+            self.end(1000, "The token is revoked")
+
+    def _advance(self) -> None:
+        while self._queue and self._holder is None:
+            request, exchange = self._queue.popleft()
+            call = Call(self, exchange, request)
+            try:
+                self._start(call, request)
+            except Exception as error:
+                self._fail(call, error)
+
+    def _start(self, call: Call, request: Request | None) -> None:
+        if request is None:
+            raise frames.not_a_request()
+        method = self._permitted(request.method)
+        call.exchange.check_room()
+        params = method.params.read(request.params)
+        if method.is_plan:
+            plan: Plan = method.handler(call, params)
+            self._plans += 1
+            self.node.committer.submit(plan.step, partial(self._committed, call, plan.answer))
+        else:
+            self._holder = call
+            self._held = partial(method.handler, call, params)
+            self._run_held()
+
+    def _permitted(self, name: str) -> Method:
+        method, caller = self.node.methods.get(name), self.caller
+        if caller is NOBODY and not (method and method.access is Access.OWN):
+            if self.outlet:
+                raise RpcError(errors.INVALID_REQUEST, "Call session.auth to authenticate first")
+            raise errors.unauthorized()
+        if method is None:
+            raise RpcError(errors.UNKNOWN_METHOD, f"Unknown method: {name[:100]}")
+        if method.transport is not Transport.BOTH and method.transport is not self._transport:
+            other = "HTTP" if self.outlet else "a WebSocket"
+            raise RpcError(errors.UNKNOWN_METHOD, f"{name} works only over {other}")
+        if method.access in _MANAGING and not (caller.manages or caller.is_viewer):
+            raise errors.refused("forbidden", f"Only the orchestrator may call {name}")
+        if not caller.nonce and method.access in _CHANGING:
+            if caller.is_viewer:
+                raise errors.refused("forbidden", f"The viewer token may not call {name}")
+            raise errors.refused("closed", "The session is closed, and can only be read")
+        return method
+
+    def _run_held(self) -> None:
+        """Starts the holder, once the calls before it are known not to need a retry."""
+        if self._holder and self._held and not self._plans:
+            self.node.spawn(self._run(self._holder, self._held))
+            self._held = None
+
+    async def _run(self, call: Call, handler: Callable[[], Awaitable[object]]) -> None:
+        try:
+            self._succeed(call, await retrying(handler))
+        except Exception as error:
+            self._fail(call, error)
+        self._release(call)
+
+    def _release(self, call: Call) -> None:
+        if self._holder is call:
+            self._holder = None
+            self._advance()
+
+    def _committed(self, call: Call, answer: Callable[[Outcome], Any], outcome: Outcome) -> None:
+        self._plans -= 1
+        try:
+            self._succeed(call, answer(checked(outcome)))
+        except Exception as error:
+            self._fail(call, error)
+        if self._held:
+            self._run_held()
+
+    def _succeed(self, call: Call, result: object) -> None:
+        self._respond(call, frames.success(call.id, result) if call.id else None)
+
+    def _fail(self, call: Call, problem: Exception) -> None:
+        if isinstance(problem, RpcError):
+            error = problem
+        else:
+            logger.error("A call failed", exc_info=problem)
+            error = errors.internal()
+        overtakers = self._take_unstarted() if error.reason == "unavailable" else []
+        for failed in [call, *overtakers]:
+            failed.exchange.statuses.append(error.status)
+            self._respond(failed, frames.failure(failed.id, error) if failed.id else None)
+
+    def _take_unstarted(self) -> list[Call]:
+        """The calls that would overtake the retry of an earlier one."""
+        calls = [Call(self, exchange, request) for request, exchange in self._queue]
+        self._queue.clear()
+        if self._holder and self._held:
+            calls.insert(0, self._holder)
+            self._holder = self._held = None
+        return calls
+
+    def _respond(self, call: Call, response: bytes | None) -> None:
+        exchange = call.exchange
+        if response is not None:
+            exchange.responses.append(response)
+            exchange.size += len(response)
+        self.open_calls -= 1
+        exchange.unanswered -= 1
+        if not exchange.unanswered:
+            exchange.deliver(exchange)
+            self._close_if_idle()
+
+
+_MANAGING = (Access.MANAGE, Access.AUDIT)
+_CHANGING = (Access.ACT, Access.MANAGE)

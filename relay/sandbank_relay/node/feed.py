@@ -1,0 +1,170 @@
+"""The base protocol's notifications, made from the event log so that they keep its order."""
+
+import asyncio
+from collections import deque
+
+from msgspec import Raw, Struct
+from msgspec.json import decode, encode
+
+from .. import limits, shapes
+from ..rpc import frames
+from ..rpc.errors import RpcError
+from ..store.steps import EVENTS, ORCHESTRATOR, Count, Event, Events, Outcome, Refusal, Take
+from . import subscription
+from .connection import Connection, Outlet
+from .node import Node
+from .scope import Caller, Scope, is_cut_short
+
+_RETRY_SECONDS = 0.5
+_FELL_BEHIND = (1013, "Notifications cannot be kept complete: connect again")
+
+
+class _Completed(Struct):
+    status: str
+    summary: Raw
+    unregistered: bool = False
+
+
+class Follower:
+    """One socket's notifications. A number in `_queue` stands for the messages up to that id."""
+
+    def __init__(self, connection: Connection, outlet: Outlet, since: int) -> None:
+        self.connection, self.name, self.since = connection, connection.caller.name, since
+        self._outlet = outlet
+        self._queue: deque[bytes | int] = deque()
+        self._queued_bytes = 0
+        self._pushed = since
+        self._busy = False
+
+    def add(self, item: bytes | int) -> None:
+        if isinstance(item, bytes):
+            self._queued_bytes += len(item)
+        elif self._queue and isinstance(self._queue[-1], int):
+            self._queue.pop()
+        self._queue.append(item)
+        if self._queued_bytes > limits.UNSENT_BYTES:
+            self.connection.end(*_FELL_BEHIND)
+        elif not self._busy:
+            self._drain()
+
+    def _drain(self) -> None:
+        while self._queue and isinstance(item := self._queue[0], bytes):
+            self._queue.popleft()
+            self._queued_bytes -= len(item)
+            self._outlet.send(item)
+        self._busy = bool(self._queue)
+        if self._busy:
+            self.connection.node.committer.before_commit(self._take)
+
+    def _take(self) -> None:
+        connection, upto = self.connection, self._queue[0]
+        assert isinstance(upto, int)
+        room = limits.PUSH_BYTES - self._outlet.unsent
+        if connection.ending:
+            return
+        if subscription.STREAM in connection.streams:
+            self._passed(upto)
+        elif room <= 0:
+            self._outlet.when_drained(self._drain)
+        else:
+            take = Take(limits.PAGE_ITEMS, room, after=self._pushed, upto=upto)
+            step = connection.caller.step([take])
+            connection.node.committer.submit(step, lambda outcome: self._push(outcome, upto, room))
+
+    def _push(self, outcome: Outcome, upto: int, room: int) -> None:
+        if outcome.refusal is Refusal.UNAVAILABLE:
+            self.connection.end(*_FELL_BEHIND)
+        if outcome.refusal:
+            return
+        messages = sorted(outcome.results[0].messages, key=lambda message: message.id)
+        for message in messages:
+            room -= len(message.body)
+            self._outlet.send(frames.notification(b"message", shapes.message(message)))
+        if room < 0 or len(messages) == limits.PAGE_ITEMS:
+            self._drain()
+        else:
+            self._passed(upto)
+
+    def _passed(self, upto: int) -> None:
+        self._pushed = upto
+        if self._queue[0] == upto:
+            self._queue.popleft()
+        self._drain()
+
+
+class Feed:
+    """Reads one session's events for all its followers on this node."""
+
+    def __init__(self, node: Node, session: str, cursor: int) -> None:
+        self._node, self._session, self._cursor = node, session, cursor
+        self._followers: dict[str, list[Follower]] = {}
+        self._news = asyncio.Event()
+        node.wakeups.listen(session, EVENTS, self._news.set)
+        self._task = node.spawn(self._run())
+
+    @classmethod
+    def follow(cls, connection: Connection, outlet: Outlet, since: int) -> None:
+        """Notifies the socket of what happens after the seq `since`, until it closes."""
+        node, session = connection.node, connection.caller.session
+        if session not in node.feeds:
+            node.feeds[session] = cls(node, session, since)
+        feed = node.feeds[session]
+        follower = Follower(connection, outlet, max(since, feed._cursor))
+        feed._followers.setdefault(follower.name, []).append(follower)
+        connection.streams["feed"] = lambda: feed._leave(follower)
+
+    def _leave(self, follower: Follower) -> None:
+        self._followers[follower.name].remove(follower)
+        if not self._followers[follower.name]:
+            del self._followers[follower.name]
+        if not self._followers:
+            self._task.cancel()
+            self._node.wakeups.forget(self._session, EVENTS, self._news.set)
+            del self._node.feeds[self._session]
+
+    def _everyone(self) -> list[Follower]:
+        return [follower for same_name in self._followers.values() for follower in same_name]
+
+    async def _run(self) -> None:
+        scope = Scope(self._node.committer, Caller(self._session))
+        while True:
+            self._news.clear()
+            try:
+                events, history = await scope.read(Events(self._cursor), Count(EVENTS))
+            except RpcError:
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            for follower in self._everyone() if history.forgotten > self._cursor else ():
+                follower.connection.end(*_FELL_BEHIND)
+            for event in events:
+                self._cursor = event.seq
+                self._announce(event)
+            if not is_cut_short([event.data for event in events]):
+                await self._news.wait()
+
+    def _announce(self, event: Event) -> None:
+        item: bytes | int
+        if event.kind == "message.sent":
+            item, audience = event.seq, self._possible_recipients(event)
+        elif event.kind == "context.changed":
+            item = frames.notification(b"context.changed", shapes.event_data(event))
+            audience = [follower for follower in self._everyone() if follower.name != event.agent]
+        elif event.kind == "agent.completed":
+            completed = decode(event.data, type=_Completed)
+            state = {"name": event.agent, "state": "completed", "status": completed.status}
+            item = frames.notification(
+                b"sandbox.state", encode(state | {"summary": completed.summary})
+            )
+            audience = [] if completed.unregistered else list(self._followers.get(ORCHESTRATOR, ()))
+        else:
+            return
+        for follower in audience:
+            if event.seq > follower.since:
+                follower.add(item)
+
+    def _possible_recipients(self, event: Event) -> list[Follower]:
+        """A needless attempt to take is harmless, and the first of a name's sockets wins."""
+        to = decode(event.data, type=shapes.Body).to
+        if to is None:
+            return self._everyone()
+        return [*self._followers.get(to, ()), *self._followers.get(ORCHESTRATOR, ())]

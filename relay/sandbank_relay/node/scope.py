@@ -1,0 +1,109 @@
+"""A handle on one session, through which the rules read and write."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+from .. import limits
+from ..rpc import errors
+from ..store.steps import ORCHESTRATOR, Guard, Op, Outcome, Read, Record, Refusal, Scan, Step
+from .committer import Committer
+
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+
+
+class Stale(Exception):
+    """What was read changed before the commit. Whoever catches this starts over."""
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Who is calling. Without a nonce there is no inbox: a viewer, or a session that is closed."""
+
+    session: str
+    name: str = ORCHESTRATOR
+    nonce: str = ""
+    manages: bool = False
+    is_viewer: bool = False
+
+    def step(
+        self,
+        ops: Sequence[Op[Any]],
+        guards: Sequence[Guard] = (),
+        once: str | None = None,
+        wakes: Sequence[str] = (),
+    ) -> Step:
+        actor = self.name if self.nonce else None
+        return Step(self.session, ops, guards, actor, self.nonce, once, wakes)
+
+
+def revocation_topic(name: str) -> str:
+    """Woken when the tokens that act under this name may have been revoked."""
+    return "revoked " + name
+
+
+def checked(outcome: Outcome) -> Outcome:
+    """Raises for the refusals that mean the same to every method."""
+    if outcome.refusal is not None:
+        if outcome.refusal is Refusal.UNAVAILABLE:
+            raise errors.unavailable()
+        if outcome.refusal is Refusal.REVOKED:
+            raise errors.unauthorized()
+    return outcome
+
+
+class Scope:
+    """Acts in one session as one caller. `now` is the store's time at the last step."""
+
+    __slots__ = ("caller", "committer", "now")
+
+    def __init__(self, committer: Committer, caller: Caller) -> None:
+        self.committer, self.caller = committer, caller
+        self.now = 0
+
+    async def attempt(
+        self,
+        ops: Sequence[Op[Any]],
+        guards: Sequence[Guard] = (),
+        once: str | None = None,
+        wakes: Sequence[str] = (),
+    ) -> Outcome:
+        """Runs one step, and leaves a failed guard to the caller."""
+        outcome = checked(await self.committer.commit(self.caller.step(ops, guards, once, wakes)))
+        self.now = outcome.now
+        return outcome
+
+    async def commit(
+        self, ops: Sequence[Op[Any]], guards: Sequence[Guard] = (), wakes: Sequence[str] = ()
+    ) -> Outcome:
+        """Runs one step. Raises `Stale` if a record is no longer as it was read."""
+        outcome = await self.attempt(ops, guards, wakes=wakes)
+        if outcome.refusal in (Refusal.STALE, Refusal.MISSING):
+            raise Stale
+        return outcome
+
+    @overload
+    async def read(self, a: Read[A], /) -> tuple[A]: ...
+    @overload
+    async def read(self, a: Read[A], b: Read[B], /) -> tuple[A, B]: ...
+    @overload
+    async def read(self, a: Read[A], b: Read[B], c: Read[C], /) -> tuple[A, B, C]: ...
+    async def read(self, *ops: Read[Any]) -> tuple[Any, ...]:
+        """The results of these reads, all from one moment."""
+        return tuple((await self.attempt(ops)).results)
+
+    async def scan(self, kind: str, prefix: str = "") -> list[Record]:
+        """All records with this prefix, page by page."""
+        records: list[Record] = []
+        while True:
+            [page] = await self.read(Scan(kind, prefix, records[-1].key if records else ""))
+            records += page
+            if not is_cut_short([record.value for record in page]):
+                return records
+
+
+def is_cut_short(values: list[bytes]) -> bool:
+    """Whether a list of the default length may go on past these values."""
+    return len(values) >= limits.PAGE_ITEMS or sum(map(len, values)) > limits.PAGE_BYTES

@@ -1,0 +1,95 @@
+"""Leased pushes to a socket that called `message.subscribe`."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+
+from .. import limits, shapes
+from ..rpc import frames
+from ..store.steps import Guard, Outcome, Refusal, Release, Take, Taken, inbox_topic
+from .connection import Connection, Outlet
+
+STREAM = "subscription"
+_RETRY_SECONDS = 0.5
+
+
+def arrival_topic(name: str) -> str:
+    """Woken on the sender's node before the commit, so that send and push can share it."""
+    return "arriving " + name
+
+
+class Subscription:
+    """Takes for the socket whenever its inbox stirs. The store counts the window.
+
+    With a `key`, the leases outlive the socket, and `guards` fail once another has taken over.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        outlet: Outlet,
+        prefetch: int,
+        lease: int,
+        key: str | None,
+        guards: Sequence[Guard],
+    ) -> None:
+        self._node, self._caller, self._outlet = connection.node, connection.caller, outlet
+        self._connection = connection
+        self._prefetch, self._lease, self._guards = prefetch, lease, guards
+        self._keyed, self._owner = key is not None, key or "socket " + secrets.token_hex(8)
+        self._newest = 0  # the highest id pushed
+        self._resuming = self._keyed  # the owner may hold messages that this socket has not seen
+        self._busy = self._again = self._stopped = False
+        self._topics = (inbox_topic(self._caller.name), arrival_topic(self._caller.name))
+        for topic in self._topics:
+            self._node.wakeups.listen(self._caller.session, topic, self._wake)
+        connection.streams[STREAM] = self._stop
+        self._wake()
+
+    def _stop(self) -> None:
+        self._stopped = True
+        for topic in self._topics:
+            self._node.wakeups.forget(self._caller.session, topic, self._wake)
+        if not self._keyed:
+            self._node.committer.submit(self._caller.step([Release(self._owner)]))
+
+    def _wake(self) -> None:
+        self._again = True
+        if not self._busy:
+            self._busy = True
+            self._look_again()
+
+    def _look_again(self) -> None:
+        self._node.committer.before_commit(self._take)
+
+    def _take(self) -> None:
+        if self._stopped:
+            return
+        room = limits.PUSH_BYTES - self._outlet.unsent
+        if room <= 0:
+            self._outlet.when_drained(self._look_again)
+            return
+        self._again = False
+        resume = self._newest if self._resuming else None
+        take = Take(limits.PAGE_ITEMS, room, self._lease, self._owner, self._prefetch, resume)
+        step = self._caller.step([take], self._guards)
+        self._node.committer.submit(step, lambda outcome: self._push(outcome, room))
+
+    def _push(self, outcome: Outcome, room: int) -> None:
+        if outcome.refusal is Refusal.UNAVAILABLE:
+            self._resuming = True
+            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._look_again)
+        elif outcome.refusal is Refusal.STALE and not self._stopped:
+            self._connection.end(1013, "Another socket has taken over this subscription")
+        if outcome.refusal or self._stopped:
+            return
+        taken: Taken = outcome.results[0]
+        self._resuming = taken.again
+        for message in taken.messages:
+            room -= len(message.body)
+            self._newest = max(self._newest, message.id)
+            self._outlet.send(frames.notification(b"message", shapes.message(message)))
+        if self._again or taken.again or room < 0 or len(taken.messages) == limits.PAGE_ITEMS:
+            self._look_again()
+        else:
+            self._busy = False

@@ -1,0 +1,30 @@
+"""Who on this node wants to hear of which topic."""
+
+from collections.abc import Callable, Collection
+
+Listener = Callable[[], object]
+
+
+class Wakeups:
+    """A wake-up says only that it is worth looking again. A listener must not block or raise."""
+
+    def __init__(self) -> None:
+        self._sessions: dict[str, dict[str, dict[Listener, None]]] = {}
+
+    def listen(self, session: str, topic: str, listener: Listener) -> None:
+        self._sessions.setdefault(session, {}).setdefault(topic, {})[listener] = None
+
+    def forget(self, session: str, topic: str, listener: Listener) -> None:
+        topics = self._sessions[session]
+        del topics[topic][listener]
+        if not topics[topic]:
+            del topics[topic]
+            if not topics:
+                del self._sessions[session]
+
+    def wake(self, session: str, topics: Collection[str] | None) -> None:
+        """Calls the listeners of these topics, or of all, the oldest first."""
+        if listening := self._sessions.get(session):
+            for topic in list(listening) if topics is None else topics:
+                for listener in tuple(listening.get(topic, ())):
+                    listener()

@@ -1,0 +1,56 @@
+"""Every error that a caller can get."""
+
+from typing import Any
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+UNKNOWN_METHOD = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+REFUSED = -32000
+
+
+class RpcError(Exception):
+    """An error object, and the HTTP status of a request that fails with it."""
+
+    def __init__(self, code: int, message: str, /, status: int = 200, **data: Any) -> None:
+        super().__init__(message)
+        self.status = status
+        self.reason: str | None = data.get("reason")
+        self.body = {"code": code, "message": message} | ({"data": data} if data else {})
+
+
+def refused(reason: str, message: str, /, **data: Any) -> RpcError:
+    return RpcError(REFUSED, message, reason=reason, **data)
+
+
+def invalid_params(message: str) -> RpcError:
+    return RpcError(INVALID_PARAMS, f"Invalid params: {message}")
+
+
+def over_limit(what: str, limit: int, remedy: str) -> RpcError:
+    return refused("limit", f"The limit of {limit:,} {what} is reached: {remedy}", limit=limit)
+
+
+def no_session_id() -> RpcError:
+    return RpcError(INVALID_REQUEST, "The header X-Session-Id is missing", status=400)
+
+
+def unauthorized() -> RpcError:
+    """One answer for every cause, so that it tells a stranger nothing."""
+    message = "Unauthorized: check the session id, the sandbox name and the token"
+    return RpcError(INVALID_REQUEST, message, status=403, reason="unauthorized")
+
+
+def unavailable() -> RpcError:
+    message = "The store is out of reach or full: try again. The relay's log has the cause"
+    return RpcError(REFUSED, message, status=503, reason="unavailable")
+
+
+def too_large(limit: int) -> RpcError:
+    message = f"The request is larger than {limit:,} bytes: send it in parts"
+    return RpcError(INVALID_REQUEST, message, status=413, reason="too_large", limit=limit)
+
+
+def internal() -> RpcError:
+    return RpcError(INTERNAL_ERROR, "Internal error: the relay's log has the details")

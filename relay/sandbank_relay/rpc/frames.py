@@ -1,0 +1,107 @@
+"""From the bytes of a request to calls, and from results to bytes."""
+
+from codecs import BOM_UTF8
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.json import Decoder, encode
+
+from .. import limits
+from .errors import INVALID_REQUEST, PARSE_ERROR, RpcError
+from .text import hide_lone_surrogates, nests_deeper
+
+NULL = Raw(b"null")
+OK = Raw(b'{"ok":true}')
+
+
+class Request(Struct, gc=False):
+    """One call. An empty `id` makes it a notification."""
+
+    jsonrpc: Literal["2.0"]
+    method: str
+    params: Raw = Raw(b"{}")
+    id: Raw = Raw()
+
+
+class Frame(NamedTuple):
+    """A request body or a WebSocket message. None stands for a member that is not a request."""
+
+    requests: list[Request | None]
+    is_batch: bool
+    size: int
+
+
+_FRAME: Decoder[Request | list[Request]] = Decoder(Request | list[Request])
+_ANY_JSON = Decoder(Raw)
+_ID_STARTS = frozenset(b'"-0123456789n')
+_PARAMS_STARTS = frozenset(b"{[n")
+
+
+def parse(data: bytes) -> Frame:
+    """Raises `RpcError` where the frame as a whole is at fault."""
+    data = data.removeprefix(BOM_UTF8)
+    if nests_deeper(data, limits.NESTING):
+        raise RpcError(INVALID_REQUEST, f"The request nests deeper than {limits.NESTING} levels")
+    try:
+        if not data.isascii():
+            data.decode()
+        try:
+            parsed = _FRAME.decode(data)
+        except msgspec.DecodeError:
+            return _parse_members(hide_lone_surrogates(data))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RpcError(PARSE_ERROR, f"Not UTF-8 JSON: {error}", status=400) from None
+    if isinstance(parsed, Request):
+        return Frame([_well_formed(parsed)], False, len(data))
+    _check_batch(len(parsed))
+    return Frame([_well_formed(request) for request in parsed], True, len(data))
+
+
+def _parse_members(data: bytes) -> Frame:
+    """The slow way, on which a member that is not a request fails alone."""
+    whole = _ANY_JSON.decode(data)
+    is_batch = data.lstrip().startswith(b"[")
+    members = msgspec.json.decode(data, type=list[Raw]) if is_batch else [whole]
+    _check_batch(len(members))
+    return Frame([_parse_member(member) for member in members], is_batch, len(data))
+
+
+def _parse_member(member: Raw) -> Request | None:
+    try:
+        return _well_formed(msgspec.json.decode(member, type=Request))
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def _well_formed(request: Request) -> Request | None:
+    if request.id and memoryview(request.id)[0] not in _ID_STARTS:
+        return None
+    return request if memoryview(request.params)[0] in _PARAMS_STARTS else None
+
+
+def _check_batch(size: int) -> None:
+    if not 0 < size <= limits.CALLS_IN_BATCH:
+        message = f"A batch holds 1 to {limits.CALLS_IN_BATCH:,} calls, not {size:,}"
+        raise RpcError(INVALID_REQUEST, message)
+
+
+def not_a_request() -> RpcError:
+    example = '{"jsonrpc": "2.0", "id": 1, "method": "context.keys", "params": {}}'
+    return RpcError(INVALID_REQUEST, f"Not a JSON-RPC 2.0 request, such as {example}")
+
+
+def success(id: Raw, result: object) -> bytes:
+    return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (id, encode(result))
+
+
+def failure(id: Raw, error: RpcError) -> bytes:
+    return b'{"jsonrpc":"2.0","id":%b,"error":%b}' % (id, encode(error.body))
+
+
+def notification(method: bytes, params: bytes | Raw) -> bytes:
+    return b'{"jsonrpc":"2.0","method":"%b","params":%b}' % (method, params)
+
+
+def array(items: list[bytes]) -> bytes:
+    return b"[%b]" % b",".join(items)

@@ -1,0 +1,67 @@
+"""The types of parameters, and how they are read."""
+
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from .. import limits
+from .errors import invalid_params
+from .frames import NULL
+
+_NO_CONTROLS = r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)"
+
+Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_LENGTH, pattern=_NO_CONTROLS)]
+Prefix = Annotated[str, Meta(max_length=limits.NAME_LENGTH)]
+Token = Annotated[str, Meta(min_length=16, max_length=limits.NAME_LENGTH, pattern=_NO_CONTROLS)]
+Duration = Annotated[float, Meta(ge=1, le=limits.DURATION_MS, description="milliseconds")]
+Delay = Annotated[float, Meta(ge=0, le=limits.DURATION_MS, description="milliseconds")]
+Wait = Annotated[float, Meta(description=f"milliseconds, clamped to 0..{limits.WAIT_MS}")]
+Limit = Annotated[int, Meta(description=f"clamped to 1..{limits.PAGE_ITEMS}")]
+Position = Annotated[int, Meta(ge=0, le=2**53 - 1)]
+
+
+class Params(Struct, rename="camel", gc=False):
+    """The parameters of a method that takes none, and the base of all others."""
+
+
+P = TypeVar("P", bound=Params)
+
+
+class Reader(Generic[P]):
+    """Reads one method's parameters."""
+
+    def __init__(self, type: type[P]) -> None:
+        self.type = type
+        self._decode = msgspec.json.Decoder(type).decode
+
+    def read(self, params: Raw) -> P:
+        try:
+            return self._decode(params)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return self._read_without_nulls(params)
+
+    def _read_without_nulls(self, params: Raw) -> P:
+        """Null means absent. That is rare enough to be left out of the first attempt."""
+        try:
+            given = msgspec.json.decode(params, type=dict[str, Raw] | tuple[()] | None)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise invalid_params("`params` must be an object: they go by name") from None
+        present = {name: value for name, value in dict(given or {}).items() if value != NULL}
+        try:
+            return self._decode(msgspec.json.encode(present))
+        except msgspec.DecodeError as error:
+            problem = str(error).replace(f"matching regex {_NO_CONTROLS!r}", "without controls")
+            raise invalid_params(problem.replace("`$.", "`")) from None
+        except UnicodeDecodeError:
+            names = (name for name, value in present.items() if b"\xff" in bytes(value))
+            raise invalid_params(f"a lone surrogate in `{'`, `'.join(names)}`") from None
+
+
+def page_size(limit: int) -> int:
+    return min(max(limit, 1), limits.PAGE_ITEMS)
+
+
+def serial_numbers(ids: list[str]) -> list[int]:
+    """The numbers behind these ids, without those that the relay cannot have handed out."""
+    return [int(id) for id in ids if id.isdecimal() and id.isascii() and len(id) < 16]

@@ -1,0 +1,197 @@
+"""Running a relay: in the foreground, or on a thread of another program."""
+
+import asyncio
+import errno
+import logging
+import resource
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple, Self, cast
+
+import uvicorn
+import uvloop
+
+from .errors import StartupError
+from .home import local_admin_token
+from .methods import METHODS
+from .node.node import Node
+from .node.wakeups import Wakeups
+from .settings import Settings
+from .store import open_store
+from .upkeep import start_upkeep
+from .web.app import create_app
+from .web.headers import is_loopback
+from .web.socket import Socket
+
+_DRAIN_SECONDS = 1.5
+_IDLE_HTTP_SECONDS = 75  # longer than proxies keep a connection, so that they close it first
+_BACKLOG = 4096
+
+
+class Address(NamedTuple):
+    """Where a relay that has started can be found."""
+
+    url: str
+    store: str
+    admin_token: str
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn's handlers would wait for open polls, then raise the signal again
+
+
+async def run_relay(
+    settings: Settings, started: Callable[[Address], None], stop: asyncio.Event
+) -> None:
+    """Serves until `stop` is set. Raises `StartupError` if it cannot begin."""
+    admin_token = _admin_token(settings)
+    with _listen(settings) as listener:
+        wakeups = Wakeups()
+        store = await open_store(settings, wakeups.wake)
+        node = Node(settings, admin_token, METHODS, store, wakeups)
+        try:
+            node.spawn(node.committer.run())
+            start_upkeep(node)
+            server = _Server(_configure(node))
+            serving = asyncio.create_task(server.serve([listener]))
+            serving.add_done_callback(lambda _: stop.set())
+            started(Address(_url(settings.host, listener), store.location, admin_token))
+            await stop.wait()
+            await node.drain(_DRAIN_SECONDS)
+            server.should_exit = True
+            await serving
+        finally:
+            await node.close()
+
+
+def _admin_token(settings: Settings) -> str:
+    if settings.admin_token is not None:
+        if settings.admin_token == settings.viewer_token:
+            raise StartupError("SANDBANK_VIEWER_TOKEN must differ from SANDBANK_ADMIN_TOKEN.")
+        return settings.admin_token.get_secret_value()
+    if not is_loopback(settings.host):
+        raise StartupError(
+            f"Listening on {settings.host} would let other machines create sessions. "
+            "Set SANDBANK_ADMIN_TOKEN to a long secret first, or keep to 127.0.0.1."
+        )
+    try:
+        return local_admin_token(settings.home)
+    except OSError as error:
+        raise StartupError(
+            f"Cannot keep an admin token in {settings.home}: {error}. "
+            "Set SANDBANK_HOME to a folder that you can write to."
+        ) from None
+
+
+def _listen(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.port
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            problem = (
+                f"Port {port} is in use. Stop what listens there, or choose another with --port."
+            )
+        else:
+            problem = f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port."
+        raise StartupError(problem) from None
+
+
+def _url(host: str, listener: socket.socket) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
+def _configure(node: Node) -> uvicorn.Config:
+    return uvicorn.Config(
+        create_app(node),
+        http="httptools",
+        ws=cast(Any, partial(Socket, node)),
+        interface="asgi3",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_IDLE_HTTP_SECONDS,
+        timeout_graceful_shutdown=1,
+    )
+
+
+def serve(settings: Settings, started: Callable[[Address], None]) -> None:
+    """Serves in the foreground until SIGTERM or SIGINT."""
+
+    async def main() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await run_relay(settings, started, stop)
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    with suppress(ValueError, OSError):  # each connection is a file, and 1,024 is a usual default
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**20) if most > 0 else 10_240, most))
+    uvloop.run(main())
+
+
+class EmbeddedRelay:
+    """A relay on a thread of its own, so that a busy host program does not stall it."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self._settings = settings or Settings(port=0)
+        self._address: Future[Address] = Future()
+        self._thread = threading.Thread(target=self._run, name="sandbank-relay", daemon=True)
+        self._ask_to_stop: Callable[[], object] = lambda: None
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def url(self) -> str:
+        return self._address.result(0).url
+
+    @property
+    def ws_url(self) -> str:
+        return "ws" + self.url.removeprefix("http")
+
+    @property
+    def admin_token(self) -> str:
+        return self._address.result(0).admin_token
+
+    def start(self) -> None:
+        """Returns once the relay listens. Raises `StartupError` if it cannot."""
+        self._thread.start()
+        self._address.result()
+
+    def stop(self) -> None:
+        """Ends the waits, and returns once the store is closed. Repeating it does no harm."""
+        if self._thread.is_alive():
+            self._address.exception()
+            with suppress(RuntimeError):  # its loop has closed meanwhile
+                self._ask_to_stop()
+            self._thread.join()
+
+    def _run(self) -> None:
+        async def main() -> None:
+            stop = asyncio.Event()
+            self._ask_to_stop = partial(asyncio.get_running_loop().call_soon_threadsafe, stop.set)
+            await run_relay(self._settings, self._address.set_result, stop)
+
+        try:
+            uvloop.run(main())
+        except Exception as error:
+            if self._address.done():
+                raise
+            self._address.set_exception(error)

@@ -1,0 +1,53 @@
+"""What an operator can set, as arguments or as `SANDBANK_*` variables."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, SecretStr
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from .home import default_home
+from .limits import MIB
+
+
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _origins(value: object) -> object:
+    listed = value.replace(",", " ").split() if isinstance(value, str) else value
+    if isinstance(listed, list | tuple):
+        return [str(origin).rstrip("/").lower() for origin in listed]
+    return listed
+
+
+Token = Annotated[SecretStr, Field(min_length=16)]
+
+
+class Settings(BaseSettings):
+    """A relay's settings. docs/relay.md describes each."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="SANDBANK_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
+    )
+
+    host: str = "127.0.0.1"
+    port: int = Field(default=4000, ge=0, le=65535)
+    home: Annotated[Path, BeforeValidator(lambda path: Path(path).expanduser())] = Field(
+        default_factory=default_home
+    )
+    store: str | None = Field(default=None, repr=False)
+    sync: Annotated[Literal["normal", "full"], BeforeValidator(_lower)] = "normal"
+
+    admin_token: Token | None = None
+    viewer_token: Token | None = None
+    allowed_origins: Annotated[list[str], NoDecode, BeforeValidator(_origins)] = []
+
+    max_request_bytes: PositiveInt = 8 * MIB
+    max_inbox_messages: PositiveInt = 10_000
+    max_inbox_steer: PositiveInt = 1_000
+    max_inbox_bytes: PositiveInt = 256 * MIB
+    max_sessions: PositiveInt = 10_000
+    max_history_events: PositiveInt = 100_000
+    max_history_bytes: PositiveInt = 256 * MIB
+    session_ttl: PositiveFloat = 7 * 24 * 3600

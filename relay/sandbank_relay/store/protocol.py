@@ -1,0 +1,41 @@
+"""What the relay needs of a store."""
+
+from collections.abc import Callable, Collection
+from typing import Protocol
+
+from .steps import Outcome, Step
+
+Wake = Callable[[str, Collection[str] | None], None]
+"""Told a session and the topics that a commit woke; None means any. It is only a hint."""
+
+
+class Unavailable(Exception):
+    """The store is out of reach or full."""
+
+
+class Store(Protocol):
+    """All of a relay's state. Except for `commit`, a method raises `Unavailable` if it must."""
+
+    location: str
+    """Where the data is, fit to be printed."""
+
+    async def commit(self, steps: list[Step]) -> list[Outcome]:
+        """Runs the steps in order, and returns once they are stored.
+
+        A step's refusal does not undo its neighbours. When one step of a session is unavailable,
+        so are its later ones that write. A node makes one such call at a time.
+        """
+
+    async def due(self) -> list[str]:
+        """The sessions in which an `Expire` may have something to do."""
+
+    async def beat(self, node: str) -> dict[str, int]:
+        """Notes that this node lives. Gives, for each recent node, the time of its last beat."""
+
+    async def sessions(self, after: str, limit: int) -> list[str]:
+        """Session ids, in order."""
+
+    async def purge(self) -> None:
+        """Removes some of the sessions that have been unused for too long."""
+
+    async def close(self) -> None: ...

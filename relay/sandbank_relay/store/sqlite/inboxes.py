@@ -1,0 +1,109 @@
+"""The operations that make inboxes and fill them."""
+
+from ..steps import (
+    ORCHESTRATOR,
+    Broadcast,
+    Close,
+    Enqueue,
+    Fits,
+    Open,
+    Pending,
+    Refusal,
+    Seal,
+    inbox_topic,
+)
+from . import leases
+from .database import SQL, run_each
+from .session import Inbox, Refused, Session
+
+
+def open_inbox(session: Session, op: Open) -> None:
+    if inbox := session.inboxes.get(op.inbox):
+        inbox.nonce = op.nonce
+        for held in leases.find(session, "all_leases", inbox):
+            leases.end(session, inbox, held)
+    else:
+        id = session.db.execute(SQL["add_inbox"], (session.id, op.inbox, op.nonce)).lastrowid
+        assert id is not None
+        inbox = session.inboxes[op.inbox] = Inbox(id, op.inbox, op.nonce)
+    session.changed_inboxes.add(inbox)
+
+
+def seal(session: Session, op: Seal) -> None:
+    inbox = session.inboxes[op.inbox]
+    inbox.sealed = True
+    session.changed_inboxes.add(inbox)
+
+
+def close(session: Session, op: Close) -> None:
+    inbox = session.inboxes.pop(op.inbox)
+    for entry in leases.find(session, "all_messages", inbox):
+        leases.bury(session, inbox, entry, "recipient_gone")
+    session.write_keys()
+    run_each(session.db, "drop_inbox", inbox.id)
+    session.changed_inboxes.discard(inbox)
+
+
+def pending(session: Session, op: Pending) -> dict[str, int]:
+    return {name: inbox.normal + inbox.steer for name, inbox in session.inboxes.items()}
+
+
+def check_fits(session: Session, guard: Fits) -> None:
+    inbox = _recipient(session, guard.inbox, strict=True)
+    if not _has_room(session, inbox, guard.normal, guard.steer, guard.size):
+        raise Refused(Refusal.INBOX_FULL, inbox.name, [])
+
+
+def enqueue(session: Session, op: Enqueue) -> None:
+    inbox = _recipient(session, op.inbox, op.strict)
+    if not _has_room(session, inbox, not op.steer, op.steer, len(op.body)):
+        raise Refused(Refusal.INBOX_FULL, inbox.name, [])
+    id = session.emit("message.sent", session.actor.name, op.body)
+    _add(session, inbox, id, op.body, op.steer, op.ttl)
+
+
+def broadcast(session: Session, op: Broadcast) -> list[str]:
+    id = session.emit("message.sent", session.actor.name, op.body)
+    skipped = []
+    for inbox in session.inboxes.values():
+        if inbox is session.actor:
+            continue
+        if _has_room(session, inbox, not op.steer, op.steer, len(op.body)):
+            _add(session, inbox, id, op.body, op.steer, None)
+        else:
+            skipped.append(inbox.name)
+    return sorted(skipped)
+
+
+def _recipient(session: Session, name: str, strict: bool) -> Inbox:
+    inbox = session.inboxes.get(name)
+    if not strict:
+        return inbox or session.inboxes[ORCHESTRATOR]
+    if inbox is None:
+        raise Refused(Refusal.UNKNOWN_RECIPIENT, name, sorted(session.inboxes))
+    if inbox.sealed:
+        raise Refused(Refusal.RECIPIENT_GONE, name, [])
+    return inbox
+
+
+def _has_room(session: Session, inbox: Inbox, normal: int, steer: int, size: int) -> bool:
+    settings = session.settings
+    return (
+        (not normal or inbox.normal + normal <= settings.max_inbox_messages)
+        and (not steer or inbox.steer + steer <= settings.max_inbox_steer)
+        and inbox.size + size <= settings.max_inbox_bytes
+    )
+
+
+def _add(
+    session: Session, inbox: Inbox, id: int, body: bytes, steer: bool, ttl: int | None
+) -> None:
+    expires = None
+    if ttl is not None:
+        expires = session.now + ttl
+        session.set_deadline(expires, inbox)
+    session.new_messages.append((inbox.id, steer, id, session.now, 0, None, None, expires, body))
+    session.count_messages(inbox, steer, 1, len(body))
+    if inbox.first_ready[steer] is None:
+        inbox.first_ready[steer] = id
+    session.topics.add(inbox_topic(inbox.name))

@@ -1,0 +1,95 @@
+"""Running one step inside the open transaction."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from ... import limits
+from .. import steps
+from ..steps import Outcome, Refusal, Step
+from . import inboxes, leases, records, take
+from .database import SQL
+from .session import Refused, Session
+
+_RUN: dict[type, Callable[[Session, Any], Any]] = {
+    steps.Version: records.check_version,
+    steps.Exists: records.check_exists,
+    steps.Below: records.check_below,
+    steps.Fits: inboxes.check_fits,
+    steps.Get: records.get,
+    steps.Scan: records.scan,
+    steps.Keys: records.keys,
+    steps.Since: records.since,
+    steps.Count: records.count,
+    steps.Events: records.events,
+    steps.Used: records.used,
+    steps.Put: records.put,
+    steps.Delete: records.delete,
+    steps.Emit: records.emit,
+    steps.Pending: inboxes.pending,
+    steps.Open: inboxes.open_inbox,
+    steps.Seal: inboxes.seal,
+    steps.Close: inboxes.close,
+    steps.Enqueue: inboxes.enqueue,
+    steps.Broadcast: inboxes.broadcast,
+    steps.Take: take.take,
+    steps.Ack: leases.ack,
+    steps.Nack: leases.nack,
+    steps.Extend: leases.extend,
+    steps.Release: leases.release,
+    steps.Expire: leases.expire,
+}
+
+
+def run_step(session: Session, step: Step) -> Outcome:
+    stamp = session.stamp = session.clock + 1
+    if step.actor is not None:
+        actor = session.inboxes.get(step.actor)
+        if actor is None or actor.nonce != step.nonce:
+            return Outcome(stamp, session.now, [], Refusal.REVOKED)
+        session.actor = actor
+    if step.once is not None and (first := _recall(session, step.once)):
+        return first
+    session.stamp_is_used = False
+    try:
+        for guard in step.guards:
+            _RUN[type(guard)](session, guard)
+        results = [_RUN[type(op)](session, op) for op in step.ops]
+    except Refused as refused:
+        return Outcome(stamp, session.now, refused.details, refused.refusal)
+    if session.stamp_is_used and session.clock < stamp:
+        session.clock = stamp
+    if step.once is not None:
+        _remember(session, step.once, results[0])
+    session.topics.update(step.wakes)
+    return Outcome(stamp, session.now, results)
+
+
+def _recall(session: Session, key: str) -> Outcome | None:
+    actor = session.actor
+    if (actor.id, key) in session.new_keys:
+        session.write_keys()
+    oldest = (actor.keys - limits.IDEMPOTENCY_KEYS - 1, session.now - limits.IDEMPOTENCY_MS)
+    row = session.db.execute(SQL["find_key"], (actor.id, key, *oldest)).fetchone()
+    if row is None:
+        return None
+    stamp, result = row
+    return Outcome(stamp, session.now, [result and msgspec.json.decode(result)])
+
+
+def _remember(session: Session, key: str, result: object) -> None:
+    actor = session.actor
+    actor.keys += 1
+    session.changed_inboxes.add(actor)
+    encoded = None if result is None else msgspec.json.encode(result)
+    session.new_keys[actor.id, key] = (
+        actor.id,
+        key,
+        actor.keys,
+        session.now,
+        session.stamp,
+        encoded,
+    )
+    if actor.keys % limits.IDEMPOTENCY_KEYS == 0:
+        session.db.execute(SQL["forget_keys"], (actor.id, actor.keys - limits.IDEMPOTENCY_KEYS - 1))

@@ -1,0 +1,1 @@
+"""The relay's faces: JSON-RPC over HTTP and over WebSocket, and the health check."""

@@ -1,0 +1,65 @@
+"""What the relay reads from the headers of a request or an upgrade."""
+
+import ipaddress
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+import msgspec
+
+from ..node.connection import Credentials
+from ..rpc import errors
+from ..rpc.params import Name
+from ..settings import Settings
+
+Headers = Mapping[bytes, bytes]  # names in lower case
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def credentials_in(headers: Headers) -> Credentials:
+    session = _text(headers.get(b"x-session-id"))
+    try:
+        msgspec.convert(session, Name | None)
+    except msgspec.ValidationError:
+        message = "X-Session-Id must be 1 to 512 characters, without controls"
+        raise errors.RpcError(errors.INVALID_REQUEST, message, status=400) from None
+    token, name = _text(headers.get(b"x-auth-token")), _text(headers.get(b"x-sandbox-name"))
+    return Credentials(session, token, name)
+
+
+def check_origin(headers: Headers, settings: Settings) -> None:
+    """Keeps web pages other than the relay's own from calling it."""
+    origin = _text(headers.get(b"origin"))
+    if (
+        origin is None
+        or origin.lower() in settings.allowed_origins
+        or _is_own(origin, headers, settings)
+    ):
+        return
+    message = "This Origin is not allowed: add it to SANDBANK_ALLOWED_ORIGINS"
+    raise errors.RpcError(errors.INVALID_REQUEST, message, status=403, reason="forbidden")
+
+
+def _is_own(origin: str, headers: Headers, settings: Settings) -> bool:
+    try:
+        parts = urlsplit(origin.lower())
+    except ValueError:
+        return False
+    if parts.netloc != (_text(headers.get(b"host")) or "?").lower():
+        return False
+    # Any site can point its name at 127.0.0.1, and an open relay asks it for no token.
+    return settings.admin_token is not None or is_loopback(parts.hostname or "")
+
+
+def _text(value: bytes | None) -> str | None:
+    if not value:
+        return None
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")

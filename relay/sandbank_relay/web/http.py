@@ -1,0 +1,118 @@
+"""`POST /rpc`, as a bare ASGI application: that is twice as fast as Request and Response."""
+
+import asyncio
+
+from starlette.types import Receive, Scope, Send
+
+from ..methods.sessions import authenticate
+from ..node.call import Exchange
+from ..node.connection import Connection, Credentials
+from ..node.node import Node
+from ..node.scope import Caller
+from ..rpc import errors, frames
+from ..rpc.errors import RpcError
+from ..rpc.table import Access
+from ..rpc.text import restore_lone_surrogates
+from .headers import Headers, check_origin, credentials_in
+
+
+class _Disconnected(Exception):
+    pass
+
+
+class RpcEndpoint:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        frame = None
+        try:
+            headers = dict(scope["headers"])
+            check_origin(headers, self._node.settings)
+            frame = frames.parse(await self._read_body(headers, receive))
+            status, body = _response(await self._serve(frame, credentials_in(headers), receive))
+        except RpcError as error:
+            request = frame.requests[0] if frame and not frame.is_batch else None
+            status, body = (
+                error.status,
+                frames.failure((request and request.id) or frames.NULL, error),
+            )
+        except _Disconnected:
+            return
+        body = restore_lone_surrogates(body)
+        described = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await send(
+            {"type": "http.response.start", "status": status, "headers": described if body else []}
+        )
+        await send({"type": "http.response.body", "body": body})
+
+    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
+        limit = self._node.settings.max_request_bytes
+        if int(headers.get(b"content-length", 0)) > limit:
+            raise errors.too_large(limit)
+        body = bytearray()
+        while True:
+            event = await receive()
+            if event["type"] == "http.disconnect":
+                raise _Disconnected
+            body += event["body"]
+            if len(body) > limit:
+                raise errors.too_large(limit)
+            if not event["more_body"]:
+                return bytes(body)
+
+    async def _serve(
+        self, frame: frames.Frame, credentials: Credentials, receive: Receive
+    ) -> Exchange:
+        caller = await self._identify(frame, credentials)
+        answered: asyncio.Future[Exchange] = asyncio.get_running_loop().create_future()
+        watcher: asyncio.Task[None] | None = None
+
+        async def close_on_disconnect() -> None:
+            await receive()
+            connection.close()
+
+        def watch() -> None:
+            nonlocal watcher
+            watcher = watcher or asyncio.create_task(close_on_disconnect())
+
+        connection = Connection(self._node, credentials, on_wait=watch)
+        try:
+            if caller:
+                connection.admit(caller)
+            connection.receive(frame, answered.set_result)
+            return await answered
+        finally:
+            connection.close()
+            if watcher:
+                watcher.cancel()
+
+    async def _identify(self, frame: frames.Frame, credentials: Credentials) -> Caller | None:
+        """None only where the first call checks the token itself."""
+        node = self._node
+        names = [request.method if request else "" for request in frame.requests]
+        first = node.methods.get(names[0])
+        optional = first is not None and first.access is Access.OWN
+        if credentials.session is None:
+            if optional:
+                return None
+            raise errors.no_session_id()
+        if all(name == "session.register" for name in names):
+            credentials = credentials._replace(name=None)
+        create = names[0] == "session.register" and node.settings.admin_token is None
+        try:
+            return (await authenticate(node, credentials, create=create)).caller
+        except RpcError as error:
+            if optional and error.reason == "unauthorized":
+                return None
+            raise
+
+
+def _response(exchange: Exchange) -> tuple[int, bytes]:
+    """A batch has the status of an error only if all its calls failed with that status."""
+    statuses, responses = exchange.statuses, exchange.responses
+    alike = len(statuses) == len(exchange.frame.requests) and len(set(statuses)) == 1
+    status = statuses[0] if alike else 200
+    if not responses:
+        return 204 if status == 200 else status, b""
+    return status, frames.array(responses) if exchange.frame.is_batch else responses[0]

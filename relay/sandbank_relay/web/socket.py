@@ -1,0 +1,254 @@
+"""JSON-RPC over a WebSocket, as an asyncio protocol around the sans-I/O core of `websockets`.
+
+ASGI would need two tasks for each socket, and tells neither how much is unsent nor how to drop a
+peer that has stopped reading.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, cast
+
+from uvicorn.server import ServerState
+from websockets.frames import Frame, Opcode
+from websockets.http11 import Request, Response
+from websockets.protocol import State
+from websockets.server import ServerProtocol
+
+from .. import limits
+from ..methods.sessions import authenticate
+from ..node.call import Exchange
+from ..node.connection import NOBODY, Connection, Credentials
+from ..node.node import Node
+from ..rpc import errors, frames
+from ..rpc.errors import RpcError
+from ..rpc.text import restore_lone_surrogates
+from .headers import check_origin, credentials_in
+
+_DATA = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
+_CLOSING_SECONDS = 5
+_SHARED_FRAME_BYTES = 64 * 1024
+
+
+class Socket(asyncio.Protocol):
+    """uvicorn hands over the transport, and replays the upgrade request to `data_received`."""
+
+    _transport: asyncio.Transport
+    _timer: asyncio.TimerHandle
+
+    def __init__(self, node: Node, server_state: ServerState, **_: object) -> None:
+        self._node = node
+        self._registry: set[Any] = server_state.connections
+        self._loop = asyncio.get_running_loop()
+        self._core = ServerProtocol(max_size=node.settings.max_request_bytes)
+        self._connection = Connection(node, Credentials(), self)
+        self._fragments = bytearray()
+        self._open_bytes = 0  # of the frames whose calls have not all ended
+        self._heard = self._loop.time()
+        self._outbox: list[bytes] = []
+        self._outbox_bytes = 0
+        self._sharing = False
+        self._on_drained: list[Callable[[], object]] = []
+
+    # The transport's side
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(limits.PUSH_BYTES // 2)
+        self._registry.add(self)
+        self._timer = self._loop.call_later(limits.AUTHENTICATION_SECONDS, self._check_on_peer)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        self._registry.discard(self)
+        self._connection.close()
+
+    def data_received(self, data: bytes) -> None:
+        self._heard = self._loop.time()
+        core = self._core
+        core.receive_data(data)
+        for event in core.events_received():
+            if isinstance(event, Request):
+                self._node.spawn(self._upgrade(event))
+            elif isinstance(event, Frame) and event.opcode in _DATA:
+                if not event.fin:
+                    self._fragments += event.data
+                elif self._fragments:
+                    whole, self._fragments = self._fragments + event.data, bytearray()
+                    self._receive(bytes(whole))
+                else:
+                    self._receive(bytes(event.data))
+        if core.writes:
+            self._write()
+        if self._overloaded():
+            self._transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._notify_drained()
+
+    def shutdown(self) -> None:
+        """uvicorn calls this once the node has had its moment to drain."""
+        self._transport.abort()
+
+    # The connection's side
+
+    @property
+    def unsent(self) -> int:
+        return self._outbox_bytes + self._transport.get_write_buffer_size()
+
+    def send(self, item: bytes) -> None:
+        if self._connection.gone:
+            return
+        if not self._outbox:
+            self._loop.call_soon(self._flush)
+        elif self._outbox_bytes > limits.PUSH_BYTES:
+            self._flush()
+            self.send(item)
+            return
+        self._outbox.append(item)
+        self._outbox_bytes += len(item)
+
+    def when_drained(self, callback: Callable[[], object]) -> None:
+        self._on_drained.append(callback)
+
+    def close(self, code: int, reason: str) -> None:
+        self._flush()
+        self._hang_up(code, reason)
+
+    # In
+
+    async def _upgrade(self, request: Request) -> None:
+        core = self._core
+        response = core.accept(request)
+        if request.path.partition("?")[0] not in ("/", "/rpc"):
+            response = core.reject(404, "The WebSocket is at /rpc\n")
+        elif response.status_code == 101:
+            response = await self._screen(request) or response
+        if not self._connection.gone:
+            core.send_response(response)
+            self._write()
+            if self._node.draining:
+                self._hang_up(1012, "The relay is stopping")
+
+    async def _screen(self, request: Request) -> Response | None:
+        """Admits the caller that the headers name, if any. Returns a refusal."""
+        headers = {
+            name.lower().encode(): _bytes(value) for name, value in request.headers.raw_items()
+        }
+        try:
+            check_origin(headers, self._node.settings)
+            credentials = credentials_in(headers)
+            if any(credentials):
+                if credentials.session is None:
+                    raise errors.unauthorized()
+                self._connection.admit((await authenticate(self._node, credentials)).caller)
+        except RpcError as error:
+            return self._core.reject(error.status, f"{error}\n")
+        return None
+
+    def _receive(self, data: bytes) -> None:
+        if self._connection.ending:
+            return
+        try:
+            frame = frames.parse(data)
+        except RpcError as error:
+            self.send(frames.failure(frames.NULL, error))
+        else:
+            self._open_bytes += frame.size
+            self._connection.receive(frame, self._answer)
+
+    def _overloaded(self) -> bool:
+        return (
+            self._connection.open_calls > limits.OPEN_CALLS_OF_SOCKET
+            or self._open_bytes > limits.OPEN_BYTES_OF_SOCKET
+        )
+
+    # Out
+
+    def _answer(self, exchange: Exchange) -> None:
+        self._open_bytes -= exchange.frame.size
+        if exchange.responses:
+            is_batch = exchange.frame.is_batch
+            self.send(frames.array(exchange.responses) if is_batch else exchange.responses[0])
+        transport = self._transport
+        if not (transport.is_reading() or transport.is_closing() or self._overloaded()):
+            transport.resume_reading()
+
+    def _flush(self) -> None:
+        items, self._outbox, self._outbox_bytes = self._outbox, [], 0
+        if not items or self._core.state is not State.OPEN or self._connection.gone:
+            return
+        if self._transport.get_write_buffer_size() > limits.UNSENT_BYTES:
+            self._hang_up(1013, "Too much is unsent: read faster, and connect again")
+            return
+        for frame in _shared_frames(items) if self._sharing and len(items) > 1 else items:
+            self._core.send_text(restore_lone_surrogates(frame))
+        self._sharing = self._connection.batching  # the answer to session.auth has now left alone
+        self._write()
+        if self._on_drained:
+            self._notify_drained()
+
+    def _write(self) -> None:
+        chunks = self._core.data_to_send()
+        if self._transport.is_closing():
+            return
+        self._transport.write(b"".join(chunks))
+        if b"" in chunks:  # the core's sign for the end of the stream
+            self._linger()
+            if self._core.parser_exc is None or not self._transport.can_write_eof():
+                self._transport.close()
+            else:  # closing on a peer that is still writing would reset it, and lose the reason
+                self._transport.write_eof()
+
+    def _notify_drained(self) -> None:
+        if self.unsent < limits.PUSH_BYTES:
+            callbacks, self._on_drained = self._on_drained, []
+            for callback in callbacks:
+                callback()
+
+    # The end
+
+    def _check_on_peer(self) -> None:
+        silence, limit = self._loop.time() - self._heard, limits.SILENT_SOCKET_SECONDS
+        if self._connection.caller is NOBODY:
+            self._hang_up(1008, "Too slow to authenticate")
+        elif silence >= limit:
+            self._transport.abort()
+        else:
+            if silence >= limit / 2 and self._core.state is State.OPEN:
+                self._core.send_ping(b"")
+                self._write()
+            delay = (limit if silence >= limit / 2 else limit / 2) - silence
+            self._timer = self._loop.call_later(delay + 0.01, self._check_on_peer)
+
+    def _hang_up(self, code: int, reason: str) -> None:
+        if self._connection.gone:
+            return
+        if self._core.state is State.OPEN:
+            self._core.send_close(code, reason)
+            self._write()
+        self._linger()
+
+    def _linger(self) -> None:
+        """Stops serving, and gives the peer a moment to read the last of the output."""
+        self._connection.close()
+        self._timer.cancel()
+        self._timer = self._loop.call_later(_CLOSING_SECONDS, self._transport.abort)
+
+
+def _shared_frames(items: list[bytes]) -> list[bytes]:
+    """The items as arrays, with the members of batch responses among the rest."""
+    shared: list[bytes] = []
+    members: list[bytes] = []
+    size = 0
+    for item in items:
+        if members and size + len(item) > _SHARED_FRAME_BYTES:
+            shared.append(frames.array(members))
+            members, size = [], 0
+        members.append(item[1:-1] if item.startswith(b"[") else item)
+        size += len(item)
+    return [*shared, frames.array(members)]
+
+
+def _bytes(header: str) -> bytes:
+    """websockets decodes headers as Latin-1 since version 17, and with surrogates before."""
+    return header.encode("latin-1", "surrogateescape")

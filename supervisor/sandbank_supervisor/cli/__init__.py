@@ -1,9 +1,14 @@
 """The `sandbank` command. Each subcommand has a module, and imports what is heavy when it runs."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
 
+from .clean import clean
+from .init import init
+from .run import run
 from .serve import serve
 
 __all__ = ["main"]
@@ -16,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve,):
+for command in (init, run, clean, serve):
     app.command()(command)
 
 
@@ -41,4 +46,7 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A character that the terminal's encoding lacks must not cost the user a run's results.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app()

@@ -1,0 +1,69 @@
+"""`sandbank clean`."""
+
+import re
+from collections import Counter
+from datetime import UTC, datetime
+from typing import Annotated
+
+import typer
+
+from .terminal import complain, counted, harmless
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(age: str) -> float:
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) *([smhd])", age.lower())):
+        problem = f"{age!r} is not an age such as 30m, 12h or 7d."
+        raise typer.BadParameter(problem, param_hint="--older-than")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def clean(
+    older_than: Annotated[
+        str, typer.Option(metavar="AGE", help="Time since a run began, such as 30m or 12h.")
+    ] = "7d",
+    everything: Annotated[bool, typer.Option("--all", help="Whatever their age.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
+) -> None:
+    """Remove old runs, with their files and logs. Never removes a live run."""
+    import asyncio
+
+    from ..errors import SupervisorError
+    from ..runs import list_runs, remove_dead_sandboxes
+    from ..sandboxes import SandboxError
+
+    age, now = _seconds(older_than), datetime.now(UTC)
+    verb = "Would remove" if dry_run else "Removed"
+    tally = Counter[str]()
+    for run in list_runs():
+        if run.live:
+            tally["live"] += 1
+        elif not everything and (now - run.started).total_seconds() < age:
+            tally["newer"] += 1
+        else:
+            try:
+                if not dry_run:
+                    run.remove()
+            except (SupervisorError, OSError) as error:
+                complain(error)
+                tally["failed"] += 1
+            else:
+                typer.echo(f"{verb} {harmless(str(run.folder))}")
+                tally["removed"] += 1
+    if not dry_run:
+        try:
+            asyncio.run(remove_dead_sandboxes())
+        except (SandboxError, OSError) as error:
+            complain(error)
+            tally["failed"] += 1
+
+    typer.echo(f"{verb} {counted(tally['removed'], 'run')}.{_kept(tally)}")
+    if tally["failed"]:
+        raise typer.Exit(1)
+
+
+def _kept(tally: Counter[str]) -> str:
+    kept = [counted(tally[kind], f"{kind} run") for kind in ("live", "newer") if tally[kind]]
+    hint = " (--all removes the newer too)" if tally["newer"] else ""
+    return f" Kept {' and '.join(kept)}{hint}." if kept else ""

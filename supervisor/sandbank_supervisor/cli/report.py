@@ -1,0 +1,79 @@
+"""What `sandbank run` prints once the session has closed."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from sandbank_agent._json import dumps  # It can write every number that the client can read.
+
+from .. import Agent, DeadLetter, Session
+from .progress import state_of
+from .terminal import counted, harmless, harmless_lines
+
+_RESULT_CHARACTERS = 200
+_KINDS_OF_MAIL = 20
+_FATES = {"attempts": "given up after too many deliveries", "expired": "expired"}
+
+
+def as_json(session: Session) -> str:
+    agents = [
+        {
+            "name": agent.name,
+            "status": completion.status,
+            "summary": completion.summary,
+            "result": completion.result,
+            "files": str(agent.files),
+            "log": str(agent.log),
+        }
+        for agent in session.agents
+        if (completion := agent.completion)
+    ]
+    text = dumps({"sessionId": session.id, "agents": agents}).decode()
+    # Plain ASCII survives any encoding of the output, and has nothing that a terminal acts on.
+    return re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], text)
+
+
+def summary(session: Session) -> Iterator[Text]:
+    for agent in session.agents:
+        yield _headline(agent)
+        yield from (Text(f"    {line}") for line in _details(agent))
+    if session.unread:
+        yield Text(f"\n{counted(len(session.unread), 'message')} that nobody read:", "yellow")
+        yield from (Text(f"    {harmless(line)}") for line in _unread(session.unread))
+    yield Text(f"\nThe agents' files and logs stay in {harmless(str(session.folder))}")
+
+
+def _headline(agent: Agent) -> Text:
+    notes = [f"sent {agent.sent:,}", f"received {agent.received:,}"]
+    if agent.attempt > 1:
+        notes.append(counted(agent.attempt - 1, "restart"))
+    if agent.daemon:
+        notes.append("daemon")
+    name = (harmless(agent.name), "bold")
+    return Text.assemble(name, ": ", state_of(agent), (f" ({', '.join(notes)})", "dim"))
+
+
+def _details(agent: Agent) -> Iterator[str]:
+    if not (completion := agent.completion):
+        return
+    if completion.summary:
+        yield from harmless_lines(completion.summary)
+    if completion.result is not None:
+        result = dumps(completion.result).decode()
+        if len(result) > _RESULT_CHARACTERS:
+            result = f"{result[: _RESULT_CHARACTERS // 4]}... (--json prints all of it)"
+        yield f"Result: {harmless(result)}"
+    if completion.status not in ("success", "cancelled"):
+        yield f"Log: {harmless(str(agent.log))}"
+
+
+def _unread(letters: list[DeadLetter]) -> Iterator[str]:
+    kinds = Counter((each.type, each.sender, each.inbox, each.reason) for each in letters)
+    for (kind, sender, inbox, reason), count in kinds.most_common(_KINDS_OF_MAIL):
+        fate = f" ({_FATES[reason]})" if reason in _FATES else ""
+        yield f"{count:,} of type {kind} from {sender} to {inbox}{fate}"
+    if len(kinds) > _KINDS_OF_MAIL:
+        yield f"and {counted(len(kinds) - _KINDS_OF_MAIL, 'other kind')}"

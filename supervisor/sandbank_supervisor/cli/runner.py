@@ -1,0 +1,75 @@
+"""Takes a team through one session, and reports however that ends."""
+
+import asyncio
+import signal
+from pathlib import Path
+
+from rich.console import Console
+
+from sandbank_agent import SandbankError
+
+from .. import Session, SupervisorError
+from ..sandboxes import SandboxError
+from ..team import Team
+from . import report
+from .progress import announce, showing_progress
+from .terminal import complain
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SECONDS_BEFORE_FORCE = 2
+
+
+def run_team(team: Team, folder: Path, as_json: bool) -> bool:
+    """Whether every agent succeeded, daemons aside."""
+    return asyncio.run(_run_and_report(team, folder, as_json))
+
+
+async def _run_and_report(team: Team, folder: Path, as_json: bool) -> bool:
+    stderr = Console(stderr=True, soft_wrap=True)
+    session = Session(providers=team.providers, max_agents=team.limits.max_agents)
+    work = asyncio.create_task(_work(session, team, folder, stderr))
+    _cancel_on_signals(work)
+    try:
+        await work
+    except asyncio.CancelledError:
+        complain("Stopped by a signal. Agents that were still running are cancelled.")
+    except (SupervisorError, SandboxError, SandbankError, OSError) as error:
+        complain(f"The run failed: {error}")
+
+    if not session.agents:
+        return False
+    stderr.line()
+    console = stderr if as_json else Console(soft_wrap=True)
+    for line in report.summary(session):
+        console.print(line)
+    if as_json:
+        print(report.as_json(session))
+    awaited = [agent.completion for agent in session.agents if not agent.daemon]
+    return all(completion and completion.status == "success" for completion in awaited)
+
+
+async def _work(session: Session, team: Team, folder: Path, console: Console) -> None:
+    """Cancelling this closes the session, which gives every agent a result."""
+    async with session:
+        announce(session, console)
+        async with showing_progress(session, console):
+            for key, value in team.context.items():
+                await session.context.set(key, value)
+            await session.spawn_all(team.specs(folder))
+            await session.wait_all()
+
+
+def _cancel_on_signals(work: asyncio.Task[None]) -> None:
+    """The first signal ends the run in order. A later one ends this process at once, and the
+    sandboxes with it. One that follows closely is an echo: `make` and `timeout` pass signals on.
+    """
+    loop = asyncio.get_running_loop()
+
+    def stop() -> None:
+        if not work.cancelling():
+            work.cancel()
+            for number in _STOP_SIGNALS:
+                loop.call_later(_SECONDS_BEFORE_FORCE, signal.signal, number, signal.SIG_DFL)
+
+    for number in _STOP_SIGNALS:
+        loop.add_signal_handler(number, stop)

@@ -1,0 +1,48 @@
+"""The `sandbank` command, run as a user runs it."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from .relay import SANDBANK, clean_environment
+
+ROOT = Path(__file__).parents[2]
+
+
+def environment(home, **extra):
+    """Our commands come first on PATH, and their data goes under `home`."""
+    path = os.pathsep.join([os.path.dirname(SANDBANK), os.environ["PATH"]])
+    return clean_environment(**{"SANDBANK_HOME": str(home), "PATH": path, **extra})
+
+
+class Sandbank:
+    """Runs `sandbank` in `folder`, with a data folder of its own."""
+
+    def __init__(self, scratch):
+        self.folder, self.home = scratch / "project", scratch / "home"
+        self.folder.mkdir()
+
+    def start(self, *arguments, env=None, **options):
+        return subprocess.Popen(
+            [SANDBANK, *map(str, arguments)],
+            cwd=self.folder,
+            env=environment(self.home, **env or {}),
+            encoding="utf-8",
+            **{
+                "stdin": subprocess.DEVNULL,
+                "stdout": subprocess.PIPE,
+                "stderr": subprocess.PIPE,
+                **options,
+            },
+        )
+
+    def __call__(self, *arguments, env=None):
+        return finish(self.start(*arguments, env=env))
+
+
+def finish(process, timeout=90):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-DEBIAN_PACKAGES = {"bwrap": "bubblewrap"}
+DEBIAN_PACKAGES = {"bwrap": "bubblewrap", "ps": "procps"}
 
 
 def require(program):

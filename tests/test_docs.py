@@ -1,0 +1,180 @@
+"""Runs the code in README.md and docs/.
+
+A `python` block runs as a script of its own (it may `await` at the top level) in a fresh folder,
+against a real relay. The `SANDBANK_*` variables make it the agent `worker` of a fresh session that
+also has an agent `lead`. A `toml` block must be a valid team file, and a `json` block must parse.
+Words after the language change that:
+
+    title="worker.py"   The block is saved under this name for all blocks of its page, and is
+                        checked but not run. One named test_*.py is run by pytest.
+    run                 A `sh` block runs. Without the word it does not.
+    fragment            An excerpt: Python is only compiled, TOML only parsed, JSON left alone.
+    needs=PROGRAM       The block needs this system program.
+
+A comment right before a block prepares its session, with the blocking clients `orchestrator`
+and `lead`:
+
+    <!-- before: lead.send("worker", "build", {"n": 1}) -->
+"""
+
+import ast
+import json
+import os
+import re
+import secrets
+import shlex
+import subprocess
+import sys
+import textwrap
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+from sandbank_agent import Client
+from sandbank_supervisor.team import load_team
+from support.command import ROOT, environment
+from support.programs import require
+from support.relay import RelayProcess
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+RUN_PYTHON = f"""
+import asyncio, sys
+with open(sys.argv.pop(), encoding="utf-8") as source:
+    code = compile(source.read(), source.name, "exec", {AWAIT})
+if coroutine := eval(code, {{"__name__": "__main__"}}):
+    asyncio.run(coroutine)
+"""
+
+
+@dataclass
+class Block:
+    page: Path
+    line: int
+    language: str
+    options: dict
+    code: str
+    before: str
+
+    def __str__(self):
+        return f"{self.page.name}:{self.line}"
+
+    @property
+    def command(self):
+        """What runs this block when given its file, or None if it does not run."""
+        if self.options.get("title", "").startswith("test_"):
+            return [sys.executable, "-m", "pytest", "-q"]
+        if self.language == "python" and not {"title", "fragment"} & set(self.options):
+            return [sys.executable, "-c", RUN_PYTHON]
+        return ["bash", "-e", "-o", "pipefail"] if "run" in self.options else None
+
+
+def parse(page):
+    return MarkdownIt().parse(page.read_text(encoding="utf-8"))
+
+
+def blocks_of(page):
+    previous = ""
+    for token in parse(page):
+        if token.type == "fence":
+            language, *words = shlex.split(token.info) or [""]
+            options = dict(word.partition("=")[::2] for word in words)
+            before = re.fullmatch(r"\s*<!--\s*before:(.*)-->\s*", previous, re.DOTALL)
+            preparation = textwrap.dedent(before[1]).strip() if before else ""
+            yield Block(page, token.map[0] + 1, language, options, token.content, preparation)
+        previous = token.content if token.type == "html_block" else ""
+
+
+BLOCKS = [block for page in PAGES for block in blocks_of(page)]
+
+
+@pytest.fixture(scope="module")
+def relay(tmp_path_factory):
+    with RelayProcess(tmp_path_factory.mktemp("relay")) as relay:
+        yield relay
+
+
+@pytest.fixture
+def folder(block, tmp_path):
+    """A working folder with the files that the block's page shows."""
+    folder = tmp_path / "work"
+    folder.mkdir()
+    for other in BLOCKS:
+        if other.page == block.page and "title" in other.options:
+            path = folder / other.options["title"]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(other.code, encoding="utf-8")
+    return folder
+
+
+@pytest.fixture
+def as_worker(block, relay):
+    """The variables of `worker`, in a session that the block's comment has prepared."""
+    session = secrets.token_hex(8)
+    tokens = {name: secrets.token_hex(16) for name in (None, "lead", "worker")}
+    with (
+        Client(relay.url, session_id=session, token=tokens[None]) as orchestrator,
+        Client(relay.url, session_id=session, name="lead", token=tokens["lead"]) as lead,
+    ):
+        orchestrator.call("session.create", token=tokens[None])
+        for name in ("lead", "worker"):
+            orchestrator.call("session.register", name=name, sandboxId=name, token=tokens[name])
+        exec(block.before, {"orchestrator": orchestrator, "lead": lead})
+    return {
+        "SANDBANK_RELAY_URL": relay.url,
+        "SANDBANK_WS_URL": relay.ws_url,
+        "SANDBANK_SESSION_ID": session,
+        "SANDBANK_SANDBOX_NAME": "worker",
+        "SANDBANK_AUTH_TOKEN": tokens["worker"],
+    }
+
+
+@pytest.mark.parametrize("block", [block for block in BLOCKS if block.command], ids=str)
+def test_block_runs(block, folder, as_worker, tmp_path):
+    if "needs" in block.options:
+        require(block.options["needs"])
+    script = folder / block.options.get("title", "documented")
+    script.write_text(block.code, encoding="utf-8")
+    done = subprocess.run(
+        [*block.command, script],
+        cwd=folder,
+        env=environment(tmp_path / "home", **as_worker),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "block",
+    [b for b in BLOCKS if b.language in ("python", "toml", "json") and not b.command],
+    ids=str,
+)
+def test_block_is_well_formed(block, folder):
+    match block.language, "fragment" in block.options:
+        case "python", _:
+            compile(block.code, str(block), "exec", AWAIT)
+        case "toml", True:
+            tomllib.loads(block.code)
+        case "toml", False:
+            (folder / "documented.toml").write_text(block.code, encoding="utf-8")
+            load_team(folder / "documented.toml")
+        case "json", False:
+            json.loads(block.code)
+
+
+def test_no_block_has_a_mistyped_option():
+    known = {"title", "run", "fragment", "needs"}
+    assert [str(block) for block in BLOCKS if set(block.options) - known] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=os.path.basename)
+def test_links_to_files_lead_somewhere(page):
+    inline = (child for token in parse(page) for child in token.children or ())
+    links = [token.attrs["href"].partition("#")[0] for token in inline if token.type == "link_open"]
+    assert [link for link in links if ":" not in link and not (page.parent / link).exists()] == []

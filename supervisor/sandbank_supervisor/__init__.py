@@ -1,0 +1,35 @@
+"""Starts agents in sandboxes, and sees each of them to exactly one result.
+
+Names load on first use, so that the command line does not pay for a relay it may not start.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .errors import SessionEnded, SupervisorError
+    from .session.agent import Agent
+    from .session.link import DeadLetter
+    from .session.session import Session
+    from .session.spec import AgentSpec
+
+__all__ = ["Agent", "AgentSpec", "DeadLetter", "Session", "SessionEnded", "SupervisorError"]
+
+_MODULES = {
+    "Agent": ".session.agent",
+    "AgentSpec": ".session.spec",
+    "DeadLetter": ".session.link",
+    "Session": ".session.session",
+    "SessionEnded": ".errors",
+    "SupervisorError": ".errors",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,9 @@
+"""What the supervisor raises. Sandboxes and the client have trees of their own."""
+
+
+class SupervisorError(Exception):
+    """A request that the supervisor refuses, such as a name in use or one agent too many."""
+
+
+class SessionEnded(SupervisorError):
+    """The session closed, before the call or while it waited."""

@@ -1,0 +1,157 @@
+"""The folders that runs leave under `SANDBANK_HOME`.
+
+    runs/ID/run.json                  format version, start, process id and the relay's address
+    runs/ID/lock                      held while the run is live
+    runs/ID/relay.db                  the embedded relay's store
+    runs/ID/agents/NAME/files/        the agent's working folder
+    runs/ID/agents/NAME/output.log
+
+The kernel frees the lock however its holder dies, which a process id on file could not show.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from sandbank_relay.home import default_home
+
+from .errors import SupervisorError
+
+__all__ = ["Run", "list_runs", "remove_dead_sandboxes"]
+
+FORMAT = 1
+_RECORD, _LOCK = "run.json", "lock"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's folder, live or ended. `id` is its session's."""
+
+    id: str
+    folder: Path
+    started: datetime
+
+    @property
+    def live(self) -> bool:
+        try:
+            with open(self.folder / _LOCK, "rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def remove(self) -> None:
+        """Delete the folder, or raise SupervisorError if the run is live or of a newer format."""
+        if self.live:
+            raise SupervisorError(f"run {self.id} is still live: end it first")
+        version = _read_record(self.folder).get("format")
+        if isinstance(version, int) and version > FORMAT:
+            raise SupervisorError(
+                f"run {self.id} has format {version}, and this Sandbank knows only {FORMAT}: "
+                f"upgrade it, or delete {self.folder} yourself"
+            )
+        # The record goes last, so that a removal which stops halfway can be repeated.
+        _remove_tree(self.folder / "agents")
+        _remove_tree(self.folder)
+
+
+def list_runs(home: Path | None = None) -> list[Run]:
+    """Every run that has a folder, oldest first."""
+    records = ((home or default_home()) / "runs").glob(f"[!.]*/{_RECORD}")
+    runs = [Run(path.parent.name, path.parent, _started(path.parent)) for path in records]
+    return sorted(runs, key=lambda run: run.started)
+
+
+async def remove_dead_sandboxes(home: Path | None = None) -> None:
+    """Remove the records that providers keep of sandboxes whose supervisor was killed."""
+    from .sandboxes import PROVIDER_NAMES, provider_named
+
+    for name in PROVIDER_NAMES:
+        for sandbox in await provider_named(name, home=home).list(state="terminated"):
+            await sandbox.destroy()
+
+
+class LiveRun:
+    """A new run's folder, locked until `release`."""
+
+    def __init__(self, home: Path) -> None:
+        self._started = datetime.now(UTC)
+        self.id = f"{self._started:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+        self.folder = home / "runs" / self.id
+        try:
+            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o700, parents=True)
+            # Locked before it has a record, so it is never listed as ended.
+            self._lock = os.open(self.folder / _LOCK, os.O_CREAT | os.O_RDWR, 0o600)
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            self.record(relay_url=None)
+        except OSError as error:
+            raise SupervisorError(
+                f"cannot make the run's folder: {error}. Set SANDBANK_HOME to a writable folder"
+            ) from error
+
+    def record(self, relay_url: str | None) -> None:
+        record = {
+            "format": FORMAT,
+            "sessionId": self.id,
+            "started": self._started.isoformat(),
+            "pid": os.getpid(),
+            "relayUrl": relay_url,
+        }
+        draft = self.folder / f".{_RECORD}"
+        draft.write_text(json.dumps(record, indent=2) + "\n")
+        draft.replace(self.folder / _RECORD)
+
+    def agent_folder(self, name: str) -> Path:
+        """A folder of that name's own, also where the file system ignores letter case."""
+        if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,63}", name):
+            readable = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
+            name = f"{readable}+{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+        return self.folder / "agents" / name
+
+    def release(self) -> None:
+        # Closing alone would leave the lock with any process that the user has forked.
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
+        os.close(self._lock)
+
+
+def _read_record(folder: Path) -> dict[str, object]:
+    try:
+        record = json.loads((folder / _RECORD).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
+def _started(folder: Path) -> datetime:
+    """A run whose record is damaged counts as the oldest."""
+    try:
+        return datetime.fromisoformat(str(_read_record(folder).get("started"))).astimezone(UTC)
+    except ValueError:
+        return datetime.fromtimestamp(0, UTC)
+
+
+def _remove_tree(folder: Path) -> None:
+    """Never follows a link."""
+    try:
+        shutil.rmtree(folder)
+    except (OSError, RecursionError):
+        if not folder.exists():
+            return
+        # Agents leave read-only folders, and trees deeper than rmtree can descend.
+        if not folder.is_symlink():
+            subprocess.run(["chmod", "-R", "u+rwX", folder.absolute()], capture_output=True)
+        removal = subprocess.run(["rm", "-rf", folder.absolute()], capture_output=True)
+        if removal.returncode:
+            cause = removal.stderr.decode(errors="replace").partition("\n")[0]
+            raise SupervisorError(f"cannot remove {folder}: {cause}") from None

@@ -1,0 +1,1 @@
+"""A session and the life of its agents. The public names are in `sandbank_supervisor`."""

@@ -1,0 +1,167 @@
+"""One agent's way to exactly one result.
+
+Four things race: the agent completes, its work ends, its time runs out, or it is stopped. The
+first decides. The relay keeps the first result that it is given, so it settles any tie.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from sandbank_agent import Completion, SandbankError
+
+from ..errors import SessionEnded, SupervisorError
+from ..runs import LiveRun
+from ..sandboxes import Provider, SandboxError
+from .agent import Agent, State
+from .command import Command, Verdict
+from .link import Link, new_token
+from .log import Log
+from .spec import AgentSpec
+from .tasks import cancel_and_wait
+
+GRACE = 10.0
+"""Seconds that an agent has to end after it has completed."""
+
+logger = logging.getLogger("sandbank.supervisor")
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all the agents of a session share."""
+
+    provider: Provider
+    link: Link
+    run: LiveRun
+    home: Path
+    state_changed: Callable[[Agent], None]
+    deliver_mail: Callable[[], Awaitable[None]]
+    announce_failure: Callable[["Lifecycle", Completion], Awaitable[None]]
+
+
+class Lifecycle:
+    def __init__(
+        self, name: str, spec: AgentSpec, variables: dict[str, str], around: Surroundings
+    ) -> None:
+        self.spec = spec
+        self.agent = Agent(name, spec.daemon, around.run.agent_folder(name), self)
+        self._around = around
+        self._token = new_token()
+        self._log = Log(self.agent.log)
+        self.work = Command(
+            agent=self.agent,
+            spec=spec,
+            replica_variables=variables,
+            provider=around.provider,
+            link=around.link,
+            home=around.home,
+            log=self._log,
+            set_state=self._set_state,
+        )
+        loop = asyncio.get_running_loop()
+        self._completed: asyncio.Future[None] = loop.create_future()
+        self._stopped: asyncio.Future[Verdict] = loop.create_future()
+        self._cut_short_by: str | None = None
+
+    async def register(self) -> None:
+        await self._around.link.register(self.agent.name, self._token)
+
+    def start(self, team_registered: asyncio.Task[None]) -> None:
+        self._task = asyncio.create_task(self._live(team_registered), name=self.agent.name)
+        self._task.add_done_callback(lambda _: self.work.has_had_sandbox.set())
+
+    def completed(self) -> None:
+        """Take note that the relay has a result for the agent."""
+        if not self._completed.done():
+            self._completed.set_result(None)
+
+    def stop(self, status: str, summary: str) -> None:
+        if not self._stopped.done():
+            self._stopped.set_result(Verdict(status, summary))
+
+    def session_ends(self, status: str, cause: str) -> None:
+        """Stop the agent, and fail the waits on it unless its result was settled before."""
+        if self.agent.completion is None and not self._stopped.done():
+            self._cut_short_by = cause
+        self.stop(status, cause)
+
+    async def ended(self) -> Completion:
+        return await asyncio.shield(self._task)
+
+    async def wait(self) -> Completion:
+        if self._task.done():
+            return self._task.result()
+        completion = await self.ended()
+        if completion.summary == self._cut_short_by:
+            raise SessionEnded(f"agent {self.agent.name!r} did not finish: {self._cut_short_by}")
+        return completion
+
+    async def _live(self, team_registered: asyncio.Task[None]) -> Completion:
+        self._around.state_changed(self.agent)
+        await asyncio.wait([team_registered])
+        working = asyncio.create_task(self._work(team_registered))
+        try:
+            endings: list[asyncio.Future[Any]] = [working, self._stopped]
+            await _first([*endings, self._completed], self.spec.timeout)
+            lingers = self._completed.done()
+            # Recorded before the process is asked to end, which might answer with a result.
+            completion = await self._record(self._verdict(working))
+            if lingers and not await _first(endings, GRACE):
+                self._log.note(f"still running {GRACE:g} s after it completed; ending it")
+        finally:
+            await cancel_and_wait(working)
+            self._log.close()
+        return completion
+
+    async def _work(self, team_registered: asyncio.Task[None]) -> Verdict:
+        if self._stopped.done():
+            return self._stopped.result()
+        try:
+            team_registered.result()
+            return await self.work.run(self._token)
+        except Exception as error:
+            if not isinstance(error, OSError | SandboxError | SandbankError | SupervisorError):
+                logger.exception("Running agent %r failed unexpectedly", self.agent.name)
+            return self.work.failure(f"could not be run: {error}")
+
+    def _verdict(self, working: asyncio.Task[Verdict]) -> Verdict:
+        if working.done():
+            return working.result()
+        if self._stopped.done():
+            return self._stopped.result()
+        if self._completed.done():
+            return Verdict("failure", "it completed, but its result could not be read")
+        return self.work.failure(f"timed out after {self.spec.timeout:g} s and was killed")
+
+    async def _record(self, verdict: Verdict) -> Completion:
+        name = self.agent.name
+        try:
+            completion = await self._around.link.complete(name, *verdict)
+        except SandbankError as error:
+            logger.warning("The relay did not record the result of agent %r: %s", name, error)
+            now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+            completion = Completion(name, verdict.status, verdict.summary, None, now)
+        if completion.status != "success" and completion.summary == verdict.summary:
+            self._log.note(verdict.summary.partition("\n")[0])
+        # Listeners see an agent's last message before its end.
+        await self._around.deliver_mail()
+        self.agent.completion = completion
+        self._set_state("completed")
+        if completion.status != "success":
+            await self._around.announce_failure(self, completion)
+        return completion
+
+    def _set_state(self, state: State) -> None:
+        if self.agent.state != "completed":
+            self.agent.state = state
+            self._around.state_changed(self.agent)
+
+
+async def _first(futures: list[asyncio.Future[Any]], timeout: float | None) -> bool:
+    """Whether one of them was done in time. None is cancelled."""
+    done, _ = await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    return bool(done)

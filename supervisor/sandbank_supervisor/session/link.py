@@ -1,0 +1,178 @@
+"""The supervisor's side of the relay: every call that it makes on its own account."""
+
+import asyncio
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import SecretStr
+
+from sandbank_agent import (
+    AsyncClient,
+    Client,
+    Completion,
+    InboxFull,
+    RecipientGone,
+    TooLarge,
+    connect,
+)
+from sandbank_relay import EmbeddedRelay, Settings
+
+from ..runs import LiveRun
+from ..sandboxes import Sandbox
+from . import presence
+
+PATIENCE = 20.0
+"""Seconds for which the supervisor's own calls are retried, so that closing has an end."""
+FAILURE_NOTICE = "agent.failed"
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    """A message that nobody read. `reason` is `recipient_gone`, `attempts` or `expired`."""
+
+    inbox: str
+    reason: str
+    sender: str
+    type: str
+    payload: Any
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    ws_url: str
+    admin_token: str = dataclasses.field(repr=False)
+
+
+@contextlib.asynccontextmanager
+async def embedded_relay(run: LiveRun, home: Path) -> AsyncIterator[Address]:
+    """A relay for this run alone. Its token stays in memory, and opens no other relay."""
+    token = new_token()
+    store = f"sqlite:///{run.folder / 'relay.db'}"
+    relay = EmbeddedRelay(
+        Settings(host="127.0.0.1", port=0, home=home, store=store, admin_token=SecretStr(token))
+    )
+    await asyncio.to_thread(relay.start)
+    try:
+        yield Address(relay.url, relay.ws_url, token)
+    finally:
+        await asyncio.to_thread(relay.stop)
+
+
+def new_token() -> str:
+    return secrets.token_urlsafe(32)
+
+
+class Link:
+    """A new session on a relay, as an async context manager."""
+
+    def __init__(self, address: Address, session_id: str) -> None:
+        self._address = address
+        self._session_id = session_id
+        self._access: dict[str, Any] = {
+            "url": address.url,
+            "ws_url": address.ws_url,
+            "session_id": session_id,
+            "token": address.admin_token,
+        }
+
+    async def __aenter__(self) -> "Link":
+        async with contextlib.AsyncExitStack() as stack:
+            self._client = await stack.enter_async_context(self.orchestrator(retry_for=PATIENCE))
+            # The token makes the call repeatable. Nobody needs it later, so nobody keeps it.
+            await self._client.call("session.create", token=new_token())
+            self._presence = presence.Presence(self._client_for)
+            stack.push_async_callback(asyncio.to_thread, self._presence.stop)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    def orchestrator(self, **options: Any) -> AsyncClient:
+        return connect(**self._access, **options)
+
+    def _client_for(self, name: str) -> Client:
+        return Client(**self._access, name=name, transport="http", retry_for=1)
+
+    async def register(self, name: str, token: str) -> None:
+        """The agent counts as present from now until `complete`."""
+        self._presence.names.add(name)
+        await self._client.call(
+            "session.register",
+            name=name,
+            # An agent is registered before it has a sandbox, and gets a new one at each restart.
+            sandboxId=f"{self._session_id}/{name}"[:512],
+            token=token,
+            lostAfter=round(presence.LOST_AFTER * 1000),
+        )
+
+    async def variables(self, sandbox: Sandbox, name: str, token: str) -> dict[str, str]:
+        """Open the way from `sandbox` to the relay, and say how to take it as that agent."""
+        return {
+            "SANDBANK_RELAY_URL": await sandbox.reach(self._address.url),
+            "SANDBANK_WS_URL": await sandbox.reach(self._address.ws_url),
+            "SANDBANK_SESSION_ID": self._session_id,
+            "SANDBANK_SANDBOX_NAME": name,
+            "SANDBANK_AUTH_TOKEN": token,
+        }
+
+    async def restart(self, name: str, token: str) -> None:
+        """Raises AgentCompleted if the agent has its result already."""
+        await self._client.call("sandbox.restart", name=name, token=token)
+
+    async def complete(self, name: str, status: str, summary: str) -> Completion:
+        """Give the agent this result unless it has one, and return the one that stands."""
+        # Should the relay not take the result, the agent's silence ends the waits on it.
+        self._presence.names.discard(name)
+        if completion := await self.completion(name):
+            return completion
+        await self._client.call("sandbox.complete", name=name, status=status, summary=summary)
+        return await self._client.wait_for(name)
+
+    async def completion(self, name: str) -> Completion | None:
+        if found := (await self._client.call("sandbox.wait", name=name))["completion"]:
+            return Completion(**{f.name: found[f.name] for f in dataclasses.fields(Completion)})
+        return None
+
+    async def completed_names(self) -> list[str]:
+        return [agent.name for agent in await self._client.agents() if agent.state == "completed"]
+
+    async def announce_failure(self, completion: Completion, names: Iterable[str]) -> None:
+        await asyncio.gather(
+            *(self._notify(name, dataclasses.asdict(completion)) for name in names)
+        )
+
+    async def _notify(self, name: str, notice: dict[str, Any]) -> None:
+        with contextlib.suppress(RecipientGone):
+            try:
+                await self._client.send(name, FAILURE_NOTICE, notice)
+            except (InboxFull, TooLarge):
+                # Steer messages have room of their own, and `wait_for` still gives the result.
+                brief = {**notice, "result": None}
+                await self._client.send(name, FAILURE_NOTICE, brief, priority="steer")
+
+    async def events(self, after: int, wait: float) -> dict[str, Any]:
+        page = await self._client.call(
+            "events.read", after=after, limit=1000, wait=int(wait * 1000)
+        )
+        return dict(page)
+
+    async def close_session(self) -> list[DeadLetter]:
+        """Unregister everyone, and return the mail that was never read."""
+        await self._client.call("session.close")
+        unread, after = [], None
+        while page := (await self._client.call("message.dead", limit=1000, after=after))["letters"]:
+            after = page[-1]["id"]
+            for letter in page:
+                sender, kind, payload = (letter["message"][k] for k in ("from", "type", "payload"))
+                if (sender, kind) != ("orchestrator", FAILURE_NOTICE):
+                    unread.append(
+                        DeadLetter(letter["inbox"], letter["reason"], sender, kind, payload)
+                    )
+        return unread

@@ -1,0 +1,40 @@
+"""Tells the relay that the agents are alive, however silent they are."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from sandbank_agent import Client, SandbankError
+
+LOST_AFTER = 60.0
+"""Seconds without a sign of an agent after which the relay fails it."""
+PINGS = 4
+"""In each `LOST_AFTER`, so that a few may go astray."""
+
+
+class Presence:
+    """Pings as each agent in `names`, from a thread, since the user may block the event loop.
+
+    The supervisor knows whether a process lives, so the relay loses an agent only with it.
+    """
+
+    def __init__(self, client_for: Callable[[str], Client]) -> None:
+        self.names: set[str] = set()
+        self._client_for = client_for
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="sandbank-presence", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Blocks until the ping in flight has ended."""
+        self._stopped.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(LOST_AFTER / PINGS):
+            for name in self.names.copy():
+                if self._stopped.is_set():
+                    return
+                # A client for each ping: kept ones would cost every agent a thread and a socket.
+                with contextlib.suppress(SandbankError), self._client_for(name) as client:
+                    client.call("session.ping")

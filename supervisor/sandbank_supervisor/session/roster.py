@@ -1,0 +1,119 @@
+"""A session's agents: who may join, and what the relay's events say about them."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sandbank_agent import Completion, SandbankError
+
+from ..errors import SupervisorError
+from ..sandboxes import Options
+from .lifecycle import Lifecycle, Surroundings
+from .link import Link
+from .spec import AgentSpec, members, sandbox_options
+
+POLL = 30.0
+
+logger = logging.getLogger("sandbank.supervisor")
+
+
+class Roster:
+    def __init__(self, max_agents: int) -> None:
+        self.lifecycles: dict[str, Lifecycle] = {}
+        self._max_agents = max_agents
+        self._cursor = 0
+        self._ending = False
+
+    def __getitem__(self, name: str) -> Lifecycle:
+        if name not in self.lifecycles:
+            known = ", ".join(self.lifecycles) or "none"
+            raise SupervisorError(f"there is no agent {name!r}; the session has: {known}")
+        return self.lifecycles[name]
+
+    def start(self, specs: Sequence[AgentSpec], around: Surroundings) -> list[Lifecycle]:
+        """Admit all of the team or none. It never yields, so concurrent spawns cannot overbook."""
+        self._admit(specs, around)
+        team = [
+            Lifecycle(name, spec, variables, around)
+            for spec in specs
+            for name, variables in members(spec).items()
+        ]
+        registered = asyncio.create_task(_register(team))
+        for lifecycle in team:
+            self.lifecycles[lifecycle.agent.name] = lifecycle
+            lifecycle.start(registered)
+        return team
+
+    def _admit(self, specs: Sequence[AgentSpec], around: Surroundings) -> None:
+        total = len(self.lifecycles) + sum(spec.replicas or 1 for spec in specs)
+        if total > self._max_agents:
+            raise SupervisorError(
+                f"that would make {total} agents in this session, "
+                f"and max_agents allows {self._max_agents}"
+            )
+        names = Counter([*self.lifecycles, *(name for spec in specs for name in members(spec))])
+        if taken := [name for name, uses in names.items() if uses > 1]:
+            raise SupervisorError(f"the name {taken[0]!r} is taken; each agent needs its own")
+        for spec in specs:
+            around.provider.validate(Options(**sandbox_options(spec)))
+
+    def stop_all(self, status: str, cause: str) -> None:
+        self._ending = True
+        for lifecycle in self.lifecycles.values():
+            lifecycle.session_ends(status, cause)
+
+    async def all_ended(self) -> None:
+        ends = [lifecycle.ended() for lifecycle in self.lifecycles.values()]
+        await asyncio.gather(*ends, return_exceptions=True)
+
+    async def announce_failure(self, link: Link, failed: Lifecycle, completion: Completion) -> None:
+        """Fellow replicas are spared: they wait for work, not for each other."""
+        if self._ending:
+            return
+        others = [
+            name
+            for name, other in self.lifecycles.items()
+            if other.spec is not failed.spec and other.agent.completion is None
+        ]
+        try:
+            await link.announce_failure(completion, others)
+        except SandbankError as error:
+            logger.warning("Not every agent was told that %r failed: %s", completion.name, error)
+
+    async def follow(self, link: Link, mail_arrived: Callable[[], None]) -> None:
+        """Keep up with the relay until cancelled. One waiting call serves any number of agents."""
+        while True:
+            try:
+                if await self.read_events(link, POLL):
+                    mail_arrived()
+            except SandbankError as error:
+                logger.warning("The session's events could not be read: %s", error)
+                await asyncio.sleep(1)
+
+    async def read_events(self, link: Link, wait: float) -> bool:
+        """Take in one page of events, and say whether it held any."""
+        page = await link.events(self._cursor, wait)
+        if page.get("gap"):
+            for name in self.lifecycles.keys() & await link.completed_names():
+                self.lifecycles[name].completed()
+        for event in page["events"]:
+            self._take_in(event)
+        self._cursor = page["cursor"]
+        return bool(page["events"])
+
+    def _take_in(self, event: dict[str, Any]) -> None:
+        if lifecycle := self.lifecycles.get(event["agent"]):
+            match event["kind"]:
+                case "agent.completed":
+                    lifecycle.completed()
+                case "message.sent":
+                    lifecycle.agent.sent += 1
+                case "message.delivered":
+                    lifecycle.agent.received += len(event["data"]["ids"])
+
+
+async def _register(team: list[Lifecycle]) -> None:
+    for lifecycle in team:
+        await lifecycle.register()

@@ -1,0 +1,253 @@
+"""A relay, a provider of sandboxes, and the agents that the user starts on them."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from sandbank_agent import AsyncClient, Completion, Message, SandbankError
+from sandbank_relay.home import default_home
+
+from ..errors import SessionEnded, SupervisorError
+from ..runs import LiveRun
+from ..sandboxes import Sandbox, choose
+from .agent import Agent
+from .context import Context
+from .lifecycle import Surroundings
+from .link import DeadLetter, Link, embedded_relay
+from .listeners import Callbacks, Cancel, Listener, Listeners
+from .mail import Mail
+from .roster import Roster
+from .spec import AgentSpec, is_count, is_duration
+from .tasks import cancel_and_wait, uninterrupted
+
+MAX_AGENTS = 1000
+"""What the relay allows in one session."""
+
+Priority = Literal["normal", "steer"]
+
+logger = logging.getLogger("sandbank.supervisor")
+
+
+class Session:
+    """Use it once, with `async with`. docs/supervisor.md has the rules of an agent's life.
+
+    It takes the first of `providers` that works here, and never one that is not listed.
+    `max_agents` counts every agent ever spawned. After `timeout` seconds the session closes.
+    """
+
+    id: str
+    folder: Path
+    """Holds the agents' files and logs, which outlast the session."""
+    provider: str
+    isolation: str
+    """One sentence on what the provider keeps its sandboxes from."""
+    passed_over: dict[str, str]
+    """For each provider listed before the chosen one, why it does not work here."""
+
+    def __init__(
+        self,
+        providers: Sequence[str] = ("bubblewrap",),
+        *,
+        max_agents: int | None = None,
+        timeout: float | None = None,
+        home: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if max_agents is not None and not is_count(max_agents, least=1):
+            raise ValueError(f"`max_agents` must be a whole number from 1, not {max_agents!r}")
+        if timeout is not None and not is_duration(timeout):
+            raise ValueError(f"`timeout` must be a number of seconds above 0, not {timeout!r}")
+        self._providers = providers
+        self._timeout = timeout
+        self._home = default_home() if home is None else Path(home).expanduser().absolute()
+        self._roster = Roster(min(max_agents or MAX_AGENTS, MAX_AGENTS))
+        self._callbacks = Callbacks()
+        self._states = Listeners[Agent](self._callbacks)
+        self._mail = Mail(self._callbacks)
+        self._resources = contextlib.AsyncExitStack()
+        self._opening: asyncio.Task[None] | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._orchestrator: AsyncClient | None = None
+        self.context = Context(self._client, self._callbacks)
+        self.unread: list[DeadLetter] = []
+        """Once the session has closed, the mail that nobody read."""
+
+    async def __aenter__(self) -> "Session":
+        if self._opening or self._closing:
+            raise SupervisorError("a Session can be entered only once; make a new one")
+        self._opening = asyncio.create_task(self._open())
+        try:
+            await asyncio.shield(self._opening)
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Cancel the agents that still run, destroy every sandbox and stop the relay.
+
+        It may be called again, and from anywhere. A cancellation takes effect when all is done.
+        """
+        await uninterrupted(self._begin_closing("cancelled", "the session closed"))
+
+    @property
+    def agents(self) -> list[Agent]:
+        """Every agent so far, in the order of spawning."""
+        return [lifecycle.agent for lifecycle in self._roster.lifecycles.values()]
+
+    async def spawn(self, name: str, command: str, **options: Any) -> Agent:
+        """Start one agent. The options are the fields of `AgentSpec`; see `spawn_all`."""
+        if options.get("replicas") is not None:
+            raise ValueError("spawn starts one agent; for replicas use spawn_all([AgentSpec(...)])")
+        (agent,) = await self.spawn_all([AgentSpec(name, command, **options)])
+        return agent
+
+    async def spawn_all(self, specs: Iterable[AgentSpec]) -> list[Agent]:
+        """Register all of these agents, then start them. Returns once each has its sandbox.
+
+        A used name, too many agents or an option that the provider cannot honour raises, and
+        then none starts. What goes wrong later is that agent's `failure`. Cancelling the call
+        leaves the agents starting, in `agents`.
+        """
+        if self._closing:
+            raise SessionEnded("the session has closed, and starts no more agents")
+        self._client()
+        team = self._roster.start(list(specs), self._surroundings)
+        for lifecycle in team:
+            await lifecycle.work.has_had_sandbox.wait()
+        if self._closing:
+            raise SessionEnded("the session closed while the agents were starting")
+        return [lifecycle.agent for lifecycle in team]
+
+    def get_sandbox(self, name: str) -> Sandbox | None:
+        """The agent's sandbox: None between two attempts, and after its end."""
+        return self._roster[name].work.sandbox
+
+    def list_sandboxes(self) -> list[str]:
+        """The names of the agents that have a sandbox now."""
+        return [name for name in self._roster.lifecycles if self.get_sandbox(name)]
+
+    async def send(
+        self,
+        to: str,
+        type: str,
+        payload: Any = None,
+        *,
+        priority: Priority = "normal",
+        ttl: float | None = None,
+    ) -> str:
+        """Returns the message's id. A refusal raises the client's error for its reason."""
+        return await self._client().send(to, type, payload, priority=priority, ttl=ttl)
+
+    async def broadcast(
+        self, type: str, payload: Any = None, *, priority: Priority = "normal"
+    ) -> None:
+        """Send to every agent. If some inboxes are full, the others get it, and this raises."""
+        if full := await self._client().broadcast(type, payload, priority=priority):
+            raise SupervisorError(
+                f"the broadcast reached all but {', '.join(full)}, whose inbox is full"
+            )
+
+    def on_message(self, listener: Listener[Message]) -> Cancel:
+        """Call `listener` with the orchestrator's mail, from the oldest that is still unread."""
+        return self._mail.listen(listener)
+
+    def on_sandbox_state(self, listener: Listener[Agent]) -> Cancel:
+        """Call `listener` with an agent when it is spawned, and whenever its `state` changes."""
+        return self._states.add(listener)
+
+    async def wait_for(self, name: str, timeout: float | None = None) -> Completion:
+        """As `Agent.wait`."""
+        return await self._roster[name].agent.wait(timeout)
+
+    async def wait_all(self, timeout: float | None = None) -> list[Completion]:
+        """As `Agent.wait`, for all that were spawned so far, in that order, daemons aside."""
+        agents = [agent for agent in self.agents if not agent.daemon]
+        try:
+            async with asyncio.timeout(timeout):
+                return await asyncio.gather(*(agent.wait() for agent in agents))
+        except TimeoutError:
+            late = ", ".join(agent.name for agent in agents if agent.completion is None)
+            raise TimeoutError(
+                f"after {timeout:g} s these had not ended: {late or 'some that have completed'}"
+            ) from None
+
+    def _client(self) -> AsyncClient:
+        if self._orchestrator:
+            return self._orchestrator
+        if self._closing:
+            raise SessionEnded("the session has closed")
+        raise SupervisorError("the session is not open: use `async with Session(...) as session`")
+
+    async def _open(self) -> None:
+        """Never cancelled. `_close` undoes it in reverse, as far as it came."""
+        resources = self._resources
+        choice = await choose(self._providers, home=self._home)
+        self.provider, self.isolation = choice.provider.name, choice.provider.isolation
+        self.passed_over = choice.passed_over
+
+        run = LiveRun(self._home)
+        resources.callback(run.release)
+        self.id, self.folder = run.id, run.folder
+
+        address = await resources.enter_async_context(embedded_relay(run, self._home))
+        run.record(address.url)
+        link = await resources.enter_async_context(Link(address, run.id))
+        resources.push_async_callback(self._settle, link)
+
+        # The user's calls have a client of their own, so that they never queue before ours.
+        client = await resources.enter_async_context(link.orchestrator())
+        resources.push_async_callback(
+            cancel_and_wait,
+            asyncio.create_task(self._roster.follow(link, self._mail.wake)),
+            asyncio.create_task(self._mail.serve(client)),
+        )
+        self._surroundings = Surroundings(
+            provider=choice.provider,
+            link=link,
+            run=run,
+            home=self._home,
+            state_changed=self._states.tell,
+            deliver_mail=partial(self._mail.deliver, client),
+            announce_failure=partial(self._roster.announce_failure, link),
+        )
+        self._orchestrator = client
+
+        if self._timeout:
+            cause = f"the session timed out after {self._timeout:g} s"
+            loop = asyncio.get_running_loop()
+            timer = loop.call_later(self._timeout, self._begin_closing, "failure", cause)
+            resources.callback(timer.cancel)
+
+    def _begin_closing(self, status: str, cause: str) -> asyncio.Task[None]:
+        if self._closing is None:
+            self._roster.stop_all(status, cause)
+            self._closing = asyncio.create_task(self._close())
+        return self._closing
+
+    async def _close(self) -> None:
+        async with self._resources:
+            if self._opening:
+                await asyncio.gather(self._opening, return_exceptions=True)
+            await self._roster.all_ended()
+            if self._orchestrator:
+                await self._mail.deliver(self._orchestrator)
+            await self._callbacks.close()
+            self._orchestrator = None
+            await self.context._close()
+
+    async def _settle(self, link: Link) -> None:
+        """Make the message counts final, and close the session on the relay."""
+        try:
+            while await self._roster.read_events(link, wait=0):
+                pass
+            self.unread = await link.close_session()
+        except SandbankError as error:
+            logger.warning("The session could not be closed on the relay: %s", error)

@@ -1,0 +1,135 @@
+"""What to start as an agent."""
+
+import math
+import os
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..sandboxes import Mount
+
+MAX_NAME = 500
+"""Leaves room for a replica's number within the relay's 512 characters."""
+RESERVED_VARIABLES = frozenset(
+    {
+        "SANDBANK_ADMIN_TOKEN",
+        "SANDBANK_AUTH_TOKEN",
+        "SANDBANK_RELAY_URL",
+        "SANDBANK_REPLICA",
+        "SANDBANK_REPLICAS",
+        "SANDBANK_SANDBOX_NAME",
+        "SANDBANK_SESSION_ID",
+        "SANDBANK_VIEWER_TOKEN",
+        "SANDBANK_WS_URL",
+    }
+)
+
+
+@dataclass(frozen=True)
+class AgentSpec:
+    """One agent, or several replicas of it. docs/supervisor.md describes each field.
+
+    A value that cannot work raises ValueError here, before anything has started.
+    """
+
+    name: str
+    command: str
+    _: KW_ONLY
+    files: str | os.PathLike[str] | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    pass_env: Sequence[str] = ()
+    mounts: Sequence[str | os.PathLike[str] | Mount] = ()
+    setup: str | None = None
+    network: bool | None = None
+    replicas: int | None = None
+    restarts: int = 0
+    timeout: float | None = None
+    daemon: bool = False
+
+    image: str | None = None
+    resources: Mapping[str, float] | None = None
+    region: str | None = None
+    volumes: Mapping[str, str] | None = None
+    user: str | None = None
+    auto_destroy_minutes: float | None = None
+
+    def __post_init__(self) -> None:
+        if problem := self._problem():
+            raise ValueError(f"agent {self.name!r}: {problem}")
+
+    def _problem(self) -> str | None:
+        if not _is_name(self.name):
+            return (
+                f"a name has 1 to {MAX_NAME} characters, no control characters "
+                "and no space at either end"
+            )
+        if self.name == "orchestrator":
+            return "that name is the session's own; choose another"
+        if not _is_shell_line(self.command):
+            return f"`command` must be a shell line, not {self.command!r}"
+        if self.setup and not _is_shell_line(self.setup):
+            return f"`setup` must be a shell line, not {self.setup!r}"
+        if self.files is not None and not os.path.isdir(self.files):
+            return f"`files` must be a folder, and {os.path.abspath(self.files)} is none"
+        for key in ("pass_env", "mounts"):
+            if isinstance(value := getattr(self, key), str | os.PathLike):
+                return f"`{key}` must be a list, such as [{str(value)!r}]"
+        if reserved := RESERVED_VARIABLES.intersection([*self.env, *self.pass_env]):
+            return f"{min(reserved)} is the supervisor's own; leave it out of `env` and `pass_env`"
+        if self.replicas is not None and not is_count(self.replicas, least=1):
+            return f"`replicas` must be a whole number from 1, not {self.replicas!r}"
+        if not is_count(self.restarts, least=0):
+            return f"`restarts` must be a whole number from 0, not {self.restarts!r}"
+        if self.timeout is not None and not is_duration(self.timeout):
+            return f"`timeout` must be a number of seconds above 0, not {self.timeout!r}"
+        return None
+
+
+def members(spec: AgentSpec) -> dict[str, dict[str, str]]:
+    """The name of each agent that `spec` stands for, and the variables that tell it which it is."""
+    if spec.replicas is None:
+        return {spec.name: {}}
+    return {
+        f"{spec.name}-{n}": {"SANDBANK_REPLICA": str(n), "SANDBANK_REPLICAS": str(spec.replicas)}
+        for n in range(1, spec.replicas + 1)
+    }
+
+
+def sandbox_options(spec: AgentSpec) -> dict[str, Any]:
+    """The keywords of `Provider.create`, but for the working folder."""
+    passed = {name: os.environ[name] for name in spec.pass_env if name in os.environ}
+    return {
+        # Output that sits in Python's buffer would be missing from a killed agent's summary.
+        "env": {"PYTHONUNBUFFERED": "1", **passed, **spec.env},
+        "mounts": [m if isinstance(m, Mount) else Mount(Path(m).absolute()) for m in spec.mounts],
+        "network": spec.network,
+        "image": spec.image,
+        "resources": spec.resources,
+        "region": spec.region,
+        "volumes": spec.volumes,
+        "user": spec.user,
+        "auto_destroy_minutes": spec.auto_destroy_minutes,
+    }
+
+
+def is_count(value: object, *, least: int) -> bool:
+    return type(value) is int and value >= least
+
+
+def is_duration(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+
+
+def _is_name(name: object) -> bool:
+    return (
+        isinstance(name, str)
+        and 0 < len(name) <= MAX_NAME
+        and name == name.strip()
+        and not any(unicodedata.category(character) in ("Cc", "Cs") for character in name)
+    )
+
+
+def _is_shell_line(line: object) -> bool:
+    return isinstance(line, str) and bool(line.strip()) and "\0" not in line

@@ -1,0 +1,28 @@
+"""Waiting for work that must not be left half done."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """Wait for `work` to its end. A cancellation is held back until then, and raised after."""
+    task = asyncio.ensure_future(work)
+    cancellation = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        raise cancellation from None if task.cancelled() else task.exception()
+    return task.result()
+
+
+async def cancel_and_wait(*tasks: asyncio.Task[Any]) -> None:
+    """Return once the tasks have cleaned up after themselves."""
+    for task in tasks:
+        task.cancel()
+    await uninterrupted(asyncio.gather(*tasks, return_exceptions=True))

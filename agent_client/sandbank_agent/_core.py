@@ -80,6 +80,8 @@ class Call(Pending):
         return b'%s%s"wait":%d}}' % (head, b"" if head.endswith(b"{") else b",", wait)
 
     def resolve(self, value: Any = None, error: BaseException | None = None) -> None:
+        if self.done:  # abandoned, and answered after all
+            return
         if self.then:
             self.then(value)
         super().resolve(value, error)
@@ -124,7 +126,8 @@ class Core:
 
     def needs_route(self, now: float) -> bool:
         """Whether a call is held up only because no transport has been chosen."""
-        return now >= self.not_before and (bool(self._waiting) or self._next_is(over_http=False))
+        waiting = any(not call.abandoned for call in self._waiting)
+        return now >= self.not_before and (waiting or self._next_is(over_http=False))
 
     def take(self, now: float, routed: bool) -> list[Exchange]:
         """What is to be sent now. Each must come back through `answered`, `failed` or `refused`."""
@@ -182,6 +185,11 @@ class Core:
         for call in exchange.calls:
             call.alone = True
         self._ordered.extendleft(reversed(exchange.calls))
+
+    def recall(self, exchange: Exchange) -> None:
+        """The client itself hung up on this wait, which is no failure."""
+        self._end(exchange)
+        self._waiting.append(exchange.first)
 
     def no_route(self, error: Exception, now: float) -> None:
         """Choosing a transport failed."""
@@ -247,4 +255,4 @@ class Core:
 
     def _sweep(self) -> None:
         self._ordered = deque(call for call in self._ordered if not call.done)
-        self._waiting = [call for call in self._waiting if not (call.done or call.abandoned)]
+        self._waiting = [call for call in self._waiting if not call.done]

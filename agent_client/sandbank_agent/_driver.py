@@ -14,7 +14,7 @@ from functools import partial
 from ._core import Call, Core, Exchange
 from ._http import Http
 from ._pending import Pending
-from .errors import ClientClosed, ConfigError, SandbankError, Unavailable, _from_wire
+from .errors import ClientClosed, ConfigError, SandbankError, _from_wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Driver:
         """It is not sent, or not sent again. If it is under way it may still take effect."""
         call.abandoned = True
         if call.waits:
-            self._soon(self._drop_abandoned)
+            self._soon(partial(self._end_wait, call))
 
     def stop(self) -> Pending:
         with self._lock:
@@ -142,7 +142,8 @@ class Driver:
         if self._tidy and not self._core.batch:
             self._tidy = False
             if self._socket and self._socket.cluttered():
-                self._hang_up(self._socket, "hung up to end abandoned waits")
+                for exchange in self._hang_up(self._socket):
+                    self._core.recall(exchange)
         if not (self._routed or self._routing) and self._core.needs_route(now):
             if self.config.transport == "http":
                 self._routed, self.transport = True, "http"
@@ -206,7 +207,8 @@ class Driver:
         if ws:
             self._selector.register(ws.sock, selectors.EVENT_READ)
 
-    def _drop_abandoned(self) -> None:
+    def _end_wait(self, call: Call) -> None:
+        call.resolve(error=ClientClosed("the wait was given up"))  # for any others who share it
         self._http.drop_abandoned()
         self._tidy = True
 
@@ -217,7 +219,8 @@ class Driver:
             except OSError as error:
                 with suppress(OSError):
                     self._read(ws)  # a write can fail while the reason is still unread
-                self._hang_up(ws, f"WebSocket: {error}")
+                for exchange in self._hang_up(ws):
+                    self._core.failed(exchange, f"WebSocket: {error}", time.monotonic())
 
     def _read(self, ws: WebSocket) -> None:
         for exchange, replies in ws.read():
@@ -230,13 +233,13 @@ class Driver:
             events = selectors.EVENT_READ | (selectors.EVENT_WRITE if ws.unsent else 0)
             self._selector.modify(ws.sock, events)
 
-    def _hang_up(self, ws: WebSocket, cause: str) -> None:
+    def _hang_up(self, ws: WebSocket) -> list[Exchange]:
+        """Returns what it left unanswered."""
         self._socket, self._routed = None, False
         self._selector.unregister(ws.sock)
         ws.close()
-        for exchange in ws.exchanges.values():
-            self._core.refused(exchange, Unavailable(cause), time.monotonic())
         self._soon(lambda: None)  # another turn, for the calls that were queued behind these
+        return list(ws.exchanges.values())
 
 
 def _open_websocket(config: Config) -> WebSocket:

@@ -1,0 +1,134 @@
+"""`sandbank-agent`, as a process."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sandbank_agent
+
+COMMAND = [sys.executable, "-m", "sandbank_agent"]
+HOSTILE = "\x1b]0;title\x07\x9b2J\u202e\r"
+
+
+@pytest.fixture
+def cli(sandbank):
+    sandbank.become("worker")
+
+    def run(*words, status=0, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        done = subprocess.run([*COMMAND, *words], **options)
+        assert done.returncode == status, done.stderr
+        return (done.stderr if status else done.stdout or b"").decode()
+
+    return run
+
+
+def test_send_and_recv(cli, pending):
+    assert cli("send", "worker", "a", '{"n": 1}') == "OK\n"
+    cli("send", "worker", "b", "NaN")
+    cli("send", "worker", "c", "--raw", "12")
+    cli("send", "worker", "d", "-", input=b"\xef\xbb\xbf[1,\r\n2]\r\n")
+    cli("send", "worker", "e", "--", "--steer")
+    cli("send", "worker", "f", "--steer", "-5")
+    messages = json.loads(cli("recv", "--wait", "1"))
+    assert [m["payload"] for m in messages] == [-5, {"n": 1}, "NaN", "12", [1, 2], "--steer"]
+    assert messages[0]["from"] == "worker"
+    assert pending() == 0
+    assert cli("recv") == "[]\n"
+
+
+def test_context_keeps_every_digit(cli):
+    value = "[1.10,0.12345678901234567890123,1E+400]"
+    cli("context", "set", "k", value)
+    assert cli("context", "get", "k") == value + "\n"
+    assert cli("context", "keys") == '["k"]\n'
+    cli("context", "delete", "k")
+    assert cli("context", "get", "k") == "null\n"
+
+
+@pytest.mark.parametrize("words", [["failure", "no"], ["--status", "failure", "--summary", "no"]])
+def test_complete(cli, sandbank, words):
+    cli("complete", *words, "--result", "[1]")
+    end = sandbank.orchestrator.wait_for("worker", timeout=0)
+    assert (end.status, end.summary, end.result) == ("failure", "no", [1])
+
+
+def test_mistakes_are_explained(cli):
+    assert "worker" in cli("send", "wroker", "hello", status=1)
+    assert "no such command: sned" in cli("sned", status=2)
+    assert "not UTF-8" in cli("send", "worker", "t", "-", input=b"a\xff", status=1)
+    assert "SANDBANK_RELAY_URL" in cli("recv", env={}, status=2)
+
+
+def test_escape_sequences_cannot_act_on_a_terminal(cli, lead):
+    lead.context.set("k", HOSTILE)
+    shown = cli("context", "get", "k")
+    assert shown.rstrip("\n").isprintable()
+    assert json.loads(shown) == HOSTILE
+    assert cli("context", "get", "k", "--raw") == HOSTILE + "\n"
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", 0) as reader, open(terminal, "wb") as writer:
+        cli("context", "get", "k", "--raw", stdout=writer)
+        assert reader.read(999).startswith(rb"\u001b]0;title\u0007\u009b2J\u202e\u000d")
+
+
+def test_a_closed_pipe_ends_it_quietly_and_keeps_the_mail(cli, lead):
+    lead.send("worker", "job")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        assert cli("recv", stdout=pipe, status=141) == ""
+    assert [m["type"] for m in json.loads(cli("recv"))] == ["job"]
+
+
+def test_sending_loads_nothing_heavy(cli):
+    code = (
+        "import sys; before = set(sys.modules); from sandbank_agent.cli import main; "
+        "main(['send', 'worker', 't']); print(*set(sys.modules) - before)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert loaded[0] == "OK"
+    assert not {"asyncio", "dataclasses", "logging", "typing", "websockets"} & set(loaded)
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    installed = [*pyenv.glob(f"versions/{version}.*/bin/python"), shutil.which(f"python{version}")]
+    for path in filter(None, installed):
+        if subprocess.run([path, "-V"], capture_output=True).returncode == 0:
+            return path
+    pytest.skip(f"needs Python {version}: pyenv install {version}")
+
+
+AGENT = """
+import asyncio
+from sandbank_agent import Client, connect
+
+async def main():
+    async with connect() as agent:
+        async for message in agent.messages():
+            await agent.context.set("seen", message.payload)
+            break
+        await agent.complete(result=[agent.transport, (await agent.agents())[0].name])
+
+asyncio.run(main())
+with Client() as agent:
+    assert next(agent.context.watch()).value == 7
+"""
+
+
+@pytest.mark.parametrize("version", ["3.9", "3.13"])
+def test_it_runs_alone_on_other_pythons(sandbank, tmp_path, version):
+    python = find_python(version)
+    shutil.copytree(Path(sandbank_agent.__file__).parent, tmp_path / "sandbank_agent")
+    (tmp_path / "websockets.py").write_text("written for a newer Python")
+    for words in (["-m", "sandbank_agent", "send", "worker", "job", "7"], ["-c", AGENT]):
+        command = [python, "-S", "-W", "error", *words]
+        subprocess.run(command, cwd=tmp_path, env=sandbank.env("worker"), check=True)
+    assert sandbank.orchestrator.wait_for("worker").result == ["http", "worker"]

@@ -1,0 +1,166 @@
+"""A bad network, and a relay that dies."""
+
+import asyncio
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sandbank_agent import Client, ProtocolError, Unauthorized, Unavailable, connect
+from support.faults import FaultProxy
+from support.relay import RelayProcess, until
+
+
+@pytest.fixture(autouse=True)  # so that it outlives the clients
+def proxy(sandbank_relay):
+    with FaultProxy(sandbank_relay.url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def worker(sandbank, proxy, transport):
+    """A blocking client behind the proxy, connected."""
+    client = sandbank.client("worker", url=proxy.url, transport=transport, retry_for=4, lease=1)
+    client.agents()
+    return client
+
+
+@pytest.mark.parametrize("status", [502, 503, 504])
+def test_gateway_errors_are_ridden_out(worker, proxy, pending, status):
+    proxy.status = status
+    proxy.cut()
+    with ThreadPoolExecutor() as pool:
+        sent = pool.submit(worker.send, "worker", "note")
+        until(lambda: proxy.faults >= 2)
+        proxy.status = None
+        sent.result()
+    assert pending() == 1
+
+
+async def test_a_lost_answer_neither_duplicates_nor_reorders(sandbank, proxy, transport):
+    async with sandbank.connect("worker", url=proxy.url, transport=transport) as worker:
+        await worker.agents()
+        proxy.lose_answer(b'"result"')
+        await asyncio.gather(*(worker.send("worker", "n", n) for n in range(700)))
+        proxy.lose_answer(b'"messages"')
+        messages = await worker.recv(limit=1000)
+    assert [(m.payload, m.attempt) for m in messages] == [(n, 1) for n in range(700)]
+    assert proxy.faults == 2
+
+
+def test_a_silent_connection_is_replaced(worker, proxy, pending):
+    proxy.go_silent()
+    worker.send("worker", "note")
+    assert proxy.faults
+    assert pending() == 1
+
+
+def test_a_long_wait_is_not_taken_for_silence(sandbank, proxy, transport):
+    worker = sandbank.client("worker", url=proxy.url, transport=transport, retry_for=0)
+    assert worker.recv(wait=1.6) == []
+
+
+def test_a_message_in_hand_is_not_handed_out_again(sandbank, worker, lead, proxy):
+    lead.send("worker", "first")
+    messages = worker.messages(auto_ack=False, prefetch=2)
+    assert next(messages).type == "first"
+    proxy.status = 503
+    proxy.cut()
+    [expired] = sandbank.client("worker").recv(wait=10)
+    expired.retry()
+    lead.send("worker", "second")
+    proxy.status = None
+    assert next(messages).type == "second"
+
+
+def test_watching_misses_no_key(worker, lead, proxy):
+    lead.context.set("k/old", 0)
+    lead.context.set("k/gone", 0)
+    lead.context.delete("k/gone")
+    changes = worker.context.watch("k/")
+    assert next(changes).key == "k/old"
+    proxy.lose_answer(b"k/new")
+    lead.context.set("other", 1)
+    lead.context.set("k/new", 1)
+    lead.context.delete("k/old")
+    seen = [(c.key, c.deleted, c.changed_by) for c in itertools.islice(changes, 2)]
+    assert seen == [("k/new", False, "lead"), ("k/old", True, "lead")]
+    assert proxy.faults == 1
+
+
+def test_it_falls_back_to_http_only_if_allowed(sandbank, proxy):
+    proxy.refuse_upgrades = True
+    agent = sandbank.client("a", url=proxy.url)
+    agent.send("a", "note")
+    assert (agent.transport, len(agent.recv(wait=1))) == ("http", 1)
+    with pytest.raises(Unavailable, match=r"WebSocket.*400"):
+        sandbank.client("a", url=proxy.url, transport="websocket", retry_for=0).agents()
+
+
+def test_giving_up_says_what_was_tried_and_is_not_final(sandbank, proxy):
+    agent = sandbank.client("a", url=proxy.url, retry_for=0.3)
+    proxy.status = 502
+    with pytest.raises(Unavailable, match=rf"message.send at {proxy.url}.* \d attempts .*502"):
+        agent.send("a", "lost")
+    proxy.status = 404
+    with pytest.raises(ProtocolError, match="404"):
+        agent.send("a", "lost")
+    proxy.status = None
+    assert agent.recv() == []
+
+
+def test_a_revoked_token_ends_a_loop(sandbank, worker):
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(next, worker.messages())
+        sandbank.orchestrator.call("session.unregister", name="worker")
+        with pytest.raises(Unauthorized):
+            reading.result(20)
+
+
+def test_five_sigkills_under_traffic_lose_duplicate_and_reorder_nothing(tmp_path):
+    transports = ("http", "websocket")
+    confirmed = dict.fromkeys(transports, 0)
+    received = {transport: [] for transport in transports}
+    stop = threading.Event()
+
+    def who(name, **options):
+        return {"url": relay.url, "session_id": "s", "token": "t" * 16, "name": name, **options}
+
+    async def produce(transport):
+        async with connect(**who(f"from-{transport}", transport=transport)) as agent:
+            while not stop.is_set():
+                burst = range(confirmed[transport], confirmed[transport] + 10)
+                await asyncio.gather(*(agent.send(transport, "n", n) for n in burst))
+                confirmed[transport] = burst.stop
+                await asyncio.sleep(0.002 * (burst.stop > len(received[transport]) + 500))
+            await agent.send(transport, "end")
+
+    def consume(transport):
+        with Client(**who(transport, transport=transport)) as agent:
+            for message in agent.messages(prefetch=16):
+                if message.type == "end":
+                    return
+                received[transport].append(message.payload)
+
+    def await_traffic():
+        marks = {t: confirmed[t] + 30 for t in transports}
+        until(lambda: all(len(received[t]) > marks[t] for t in transports), timeout=40)
+
+    with RelayProcess(tmp_path) as relay, Client(**who(None)) as boss, ThreadPoolExecutor() as pool:
+        for name in (*transports, *(f"from-{transport}" for transport in transports)):
+            boss.call("session.register", name=name, sandboxId=name)
+        jobs = [pool.submit(asyncio.run, produce(transport)) for transport in transports]
+        jobs += [pool.submit(consume, transport) for transport in transports]
+        try:
+            for _ in range(5):
+                await_traffic()
+                relay.kill()
+                relay.start()
+            await_traffic()
+        finally:
+            stop.set()
+        for job in jobs:
+            job.result()
+        assert [agent.pending for agent in boss.agents()] == [0] * 4
+    assert received == {transport: list(range(confirmed[transport])) for transport in transports}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import SecretStr
+from pydantic import SecretStr, ValidationError
 
 from sandbank_agent import (
     AsyncClient,
@@ -20,8 +20,9 @@ from sandbank_agent import (
     TooLarge,
     connect,
 )
-from sandbank_relay import EmbeddedRelay, Settings
+from sandbank_relay import EmbeddedRelay, Settings, StartupError
 
+from ..errors import SupervisorError
 from ..runs import LiveRun
 from ..sandboxes import Sandbox
 from . import presence
@@ -54,10 +55,16 @@ async def embedded_relay(run: LiveRun, home: Path) -> AsyncIterator[Address]:
     """A relay for this run alone. Its token stays in memory, and opens no other relay."""
     token = new_token()
     store = f"sqlite:///{run.folder / 'relay.db'}"
-    relay = EmbeddedRelay(
-        Settings(host="127.0.0.1", port=0, home=home, store=store, admin_token=SecretStr(token))
-    )
-    await asyncio.to_thread(relay.start)
+    try:
+        relay = EmbeddedRelay(
+            Settings(host="127.0.0.1", port=0, home=home, store=store, admin_token=SecretStr(token))
+        )
+        await asyncio.to_thread(relay.start)
+    except ValidationError as error:
+        faults = (f"SANDBANK_{str(e['loc'][0]).upper()}: {e['msg']}" for e in error.errors())
+        raise SupervisorError(f"the relay cannot start: {'; '.join(faults)}") from None
+    except StartupError as error:
+        raise SupervisorError(f"the relay cannot start: {error}") from error
     try:
         yield Address(relay.url, relay.ws_url, token)
     finally:
@@ -169,10 +176,20 @@ class Link:
         unread, after = [], None
         while page := (await self._client.call("message.dead", limit=1000, after=after))["letters"]:
             after = page[-1]["id"]
-            for letter in page:
-                sender, kind, payload = (letter["message"][k] for k in ("from", "type", "payload"))
-                if (sender, kind) != ("orchestrator", FAILURE_NOTICE):
-                    unread.append(
-                        DeadLetter(letter["inbox"], letter["reason"], sender, kind, payload)
-                    )
+            unread += [_dead_letter(letter) for letter in page if _is_missed(letter)]
         return unread
+
+
+def _dead_letter(letter: dict[str, Any]) -> DeadLetter:
+    message = letter["message"]
+    return DeadLetter(
+        letter["inbox"], letter["reason"], message["from"], message["type"], message["payload"]
+    )
+
+
+def _is_missed(letter: dict[str, Any]) -> bool:
+    """Nobody counted on our own notices, or on the orchestrator's copy of a broadcast."""
+    message = letter["message"]
+    is_notice = (message["from"], message["type"]) == ("orchestrator", FAILURE_NOTICE)
+    is_overheard = (letter["inbox"], message["to"]) == ("orchestrator", None)
+    return not (is_notice or is_overheard)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import resource
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,8 @@ from .tasks import cancel_and_wait, uninterrupted
 
 MAX_AGENTS = 1000
 """What the relay allows in one session."""
+OPEN_FILES = 16 * MAX_AGENTS
+"""An agent costs about ten, and systems start programs with 256 or 1,024."""
 
 Priority = Literal["normal", "steer"]
 
@@ -189,6 +192,7 @@ class Session:
     async def _open(self) -> None:
         """Never cancelled. `_close` undoes it in reverse, as far as it came."""
         resources = self._resources
+        _allow_open_files()
         choice = await choose(self._providers, home=self._home)
         self.provider, self.isolation = choice.provider.name, choice.provider.isolation
         self.passed_over = choice.passed_over
@@ -251,3 +255,11 @@ class Session:
             self.unread = await link.close_session()
         except SandbankError as error:
             logger.warning("The session could not be closed on the relay: %s", error)
+
+
+def _allow_open_files() -> None:
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if most == resource.RLIM_INFINITY else min(OPEN_FILES, most)
+    if 0 <= allowed < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))

@@ -103,7 +103,7 @@ def sandbox_options(spec: AgentSpec) -> dict[str, Any]:
     return {
         # Output that sits in Python's buffer would be missing from a killed agent's summary.
         "env": {"PYTHONUNBUFFERED": "1", **passed, **spec.env},
-        "mounts": [m if isinstance(m, Mount) else Mount(Path(m).absolute()) for m in spec.mounts],
+        "mounts": [_as_mount(mount) for mount in spec.mounts],
         "network": spec.network,
         "image": spec.image,
         "resources": spec.resources,
@@ -112,6 +112,11 @@ def sandbox_options(spec: AgentSpec) -> dict[str, Any]:
         "user": spec.user,
         "auto_destroy_minutes": spec.auto_destroy_minutes,
     }
+
+
+def _as_mount(mount: str | os.PathLike[str] | Mount) -> Mount:
+    """A bare path asks to be readable, which a provider that isolates nothing can grant too."""
+    return mount if isinstance(mount, Mount) else Mount(Path(mount).absolute(), must_protect=False)
 
 
 def is_count(value: object, *, least: int) -> bool:

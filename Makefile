@@ -12,7 +12,7 @@ TEST_PROGRAMS = $(RUN_PROGRAMS) curl git ps:procps
 
 # Reports the most complex functions of the standard library, or with FOLDER=path of that folder.
 run: $(VENV)/installed-run
-	@if [ -n "$$FOLDER" ]; then FOLDER=$$(CDPATH= cd -- "$$FOLDER" && pwd -P) || exit 2; fi; \
+	@case $$FOLDER in "" | /*) ;; "~/"*) FOLDER=$$HOME/$${FOLDER#*/} ;; *) FOLDER=$$(pwd -P)/$$FOLDER ;; esac; \
 	exec $(BIN)/sandbank run examples/complexity/team.toml
 
 # ARGS goes to pytest. A test that lacks a program is listed with the command that installs it.

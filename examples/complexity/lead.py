@@ -11,7 +11,7 @@ BATCHES_PER_WORKER = 12
 
 
 async def main():
-    folder = os.environ.get("FOLDER") or STANDARD_LIBRARY
+    folder = os.path.normpath(os.environ.get("FOLDER") or STANDARD_LIBRARY)
     files = find_sources(folder)
 
     # connect() finds the relay, and who we are, in the SANDBANK_* variables.

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandbank_agent import Client, ProtocolError, Unauthorized, Unavailable, connect
+from sandbank_agent import Client, ProtocolError, TooLarge, Unauthorized, Unavailable, connect
 from support.faults import FaultProxy
 from support.relay import RelayProcess, until
 
@@ -116,6 +116,16 @@ def test_a_revoked_token_ends_a_loop(sandbank, worker):
         sandbank.orchestrator.call("session.unregister", name="worker")
         with pytest.raises(Unauthorized):
             reading.result(20)
+
+
+async def test_a_lowered_size_limit_refuses_only_the_large_call(tmp_path, transport):
+    with RelayProcess(tmp_path, SANDBANK_MAX_REQUEST_BYTES="65536") as relay:
+        async with connect(relay.url, session_id="s", token="t" * 16, transport=transport) as boss:
+            await boss.call("session.register", name="a", sandboxId="a")
+            sends = [boss.send("orchestrator", "t", p) for p in (1, "x" * 99_999, "x" * 2**22, 2)]
+            _, large, huge, _ = await asyncio.gather(*sends, return_exceptions=True)
+            assert (type(large), type(huge)) == (TooLarge, TooLarge)
+            assert [message.payload for message in await boss.recv()] == [1, 2]
 
 
 def test_five_sigkills_under_traffic_lose_duplicate_and_reorder_nothing(tmp_path):

@@ -59,12 +59,15 @@ def _copy(source: Path, target: Path, data_folder: Path, stop: threading.Event) 
 def _walk(source: Path, ours: set[str]) -> Iterator[os.DirEntry[str]]:
     """What belongs in the copy, each folder before its contents."""
     folders = [(source, _ask_git(source) or _Patterns().entering(source))]
+    home = Path(os.path.realpath(os.path.expanduser("~")))
     while folders:
         folder, rules = folders.pop()
         with os.scandir(folder) as entries:
             for entry in entries:
                 path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
                 if entry.path in ours or _is_secret(entry.name) or rules.ignores(path, is_folder):
+                    continue
+                if folder == home and entry.name.startswith("."):  # Such as .ssh and .netrc.
                     continue
                 yield entry
                 if is_folder:

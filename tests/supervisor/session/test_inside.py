@@ -132,6 +132,16 @@ async def test_the_copy_keeps_links_and_modes_and_skips_pipes_and_our_own_data(s
     assert not (copy / "link").exists()
 
 
+@pytest.mark.parametrize("home", ["", "me/"], ids=["the home folder", "its parent"])
+async def test_the_copy_leaves_out_what_is_hidden_in_the_home_folder(
+    session, tmp_path, monkeypatch, home
+):
+    job = tmp_path / "job"
+    monkeypatch.setenv("HOME", str(job / home))
+    write(job / home, dict.fromkeys([".ssh/key", ".netrc", "a.py", "sub/.flake8"], ""))
+    assert await copy_of(session, job) == {f"{home}a.py", f"{home}sub/.flake8"}
+
+
 async def test_a_folder_past_the_limit_fails_with_the_way_out(session, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_ENTRIES", 2)
     write(tmp_path / "job", dict.fromkeys("abc", ""))

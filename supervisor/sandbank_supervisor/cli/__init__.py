@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from .backup import backup
 from .clean import clean
 from .init import init
 from .run import run
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (init, run, clean, serve):
+for command in (init, run, clean, serve, backup):
     app.command()(command)
 
 

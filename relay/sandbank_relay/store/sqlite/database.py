@@ -10,7 +10,7 @@ from pathlib import Path
 from ...errors import StartupError
 
 FORMAT = 1
-_APPLICATION_ID = int.from_bytes(b"SBNK")
+APPLICATION_ID = int.from_bytes(b"SBNK")
 _OLDEST_SQLITE = (3, 35)  # for RETURNING
 
 _PARTS = re.split(r"-- name: (\w+)\n", files(__package__).joinpath("queries.sql").read_text())
@@ -21,6 +21,14 @@ def run_each(db: sqlite3.Connection, name: str, id: int) -> None:
     """Runs a query of several statements, each of which takes one id."""
     for statement in SQL[name].splitlines():
         db.execute(statement, (id,))
+
+
+def path_of(url: str | None, home: Path) -> Path | None:
+    """The file that a store's URL names, if it names one. No URL means the default store."""
+    if url is None:
+        return home / "relay.db"
+    scheme, _, path = url.partition(":///")
+    return Path(path).expanduser() if scheme.lower() == "sqlite" and path else None
 
 
 def open_database(path: Path, sync: str, resources: ExitStack) -> sqlite3.Connection:
@@ -57,7 +65,7 @@ def _prepare(db: sqlite3.Connection, path: Path, sync: str) -> None:
     [(application,)] = db.execute("PRAGMA application_id")
     [(format,)] = db.execute("PRAGMA user_version")
     [(tables,)] = db.execute("SELECT count(*) FROM sqlite_schema")
-    if tables and application != _APPLICATION_ID:
+    if tables and application != APPLICATION_ID:
         raise sqlite3.DatabaseError("it is another program's database")
     if format > FORMAT:
         raise StartupError(
@@ -78,7 +86,7 @@ def _prepare(db: sqlite3.Connection, path: Path, sync: str) -> None:
         db.executescript(f"""
             BEGIN;
             {files(__package__).joinpath("schema.sql").read_text()}
-            PRAGMA application_id = {_APPLICATION_ID};
+            PRAGMA application_id = {APPLICATION_ID};
             PRAGMA user_version = {FORMAT};
             COMMIT;
         """)

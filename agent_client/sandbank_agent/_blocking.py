@@ -35,14 +35,16 @@ def _blocking(
 
 
 def _iterate(source: AsyncIterator[T]) -> Iterator[T]:
-    async def step() -> T:
-        return await source.__anext__()
+    """Not a generator, which would be at its end after the first error."""
+    end: Any = object()
 
-    while True:
+    async def step() -> T:
         try:
-            yield finish(step())
+            return await source.__anext__()
         except StopAsyncIteration:
-            return
+            return end  # type: ignore[no-any-return]
+
+    return iter(lambda: finish(step()), end)
 
 
 class BlockingMessage(Envelope):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from ._inbox import POLL, milliseconds
 from .errors import Conflict
 
@@ -56,26 +58,47 @@ class Context:
             else:
                 return value
 
-    async def watch(self, prefix: str | None = None) -> AsyncIterator[Change]:
+    def watch(self, prefix: str | None = None) -> AsyncIterator[Change]:
         """Yields every present key, then each one that changes, across any reconnect.
 
         No key is missed, but of several quick changes to one key only the last may be seen.
+        Cancelling a step loses nothing.
         """
+        return Changes(self, prefix)
+
+
+class Changes:
+    """The iterator of `watch()`. Unlike a generator, it outlives a failed or cancelled step."""
+
+    def __init__(self, context: Context, prefix: str | None) -> None:
+        self._context, self._prefix = context, prefix or None
+        self._cursor = 0
+        self._versions: dict[str, int] = {}
+        self._unread: deque[Change] = deque()
+
+    def __aiter__(self) -> Changes:
+        return self
+
+    async def __anext__(self) -> Change:
+        while not self._unread:
+            await self._read_page()
+        return self._unread.popleft()
+
+    async def _read_page(self) -> None:
         from ._records import Change, from_wire
 
-        versions: dict[str, int] = {}
-        params: dict[str, Any] = {"prefix": prefix or None, "wait": milliseconds(POLL), "after": 0}
-        while True:
-            page = await self._call("context.changes", params)
-            params["after"] = page["cursor"]
-            if page.get("reset"):  # the relay forgot some deletions: they are the keys now gone
-                for key in sorted(versions.keys() - await self.keys(prefix)):
-                    del versions[key]
-                    yield Change(key, None, 0, None, True)
-            for change in page["changes"]:
-                key, version, deleted = change["key"], change["version"], change["deleted"]
-                known = versions.pop(key, None)
-                if not deleted:
-                    versions[key] = version
-                if known != version and not (deleted and known is None):
-                    yield from_wire(Change, change)
+        context, versions = self._context, self._versions
+        params = {"prefix": self._prefix, "wait": milliseconds(POLL), "after": self._cursor}
+        page = await context._call("context.changes", params)
+        if page.get("reset"):  # the relay forgot some deletions: they are the keys now gone
+            for key in sorted(versions.keys() - await context.keys(self._prefix)):
+                del versions[key]
+                self._unread.append(Change(key, None, 0, None, True))
+        self._cursor = page["cursor"]
+        for change in page["changes"]:
+            key, version, deleted = change["key"], change["version"], change["deleted"]
+            known = versions.pop(key, None)
+            if not deleted:
+                versions[key] = version
+            if known != version and not (deleted and known is None):
+                self._unread.append(from_wire(Change, change))

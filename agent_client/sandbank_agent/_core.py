@@ -32,6 +32,7 @@ FIRST_DELAY, MAX_DELAY = 0.05, 2.0
 KEY_LIFETIME = 540.0
 
 KEYED = {"message.send", "message.broadcast", "context.set", "context.delete"}
+KEYED |= {"job.add", "job.claim"}
 #: These work where a socket cannot: before their session exists, or while it is being closed.
 OVER_HTTP = ("session.create", "session.register", "session.close", "ops.")
 
@@ -83,7 +84,11 @@ class Call(Pending):
         if self.done:  # abandoned, and answered after all
             return
         if self.then:
-            self.then(value)
+            try:
+                self.then(value)
+            except (LookupError, TypeError) as flaw:  # must not end the I/O thread
+                problem = f"the answer to {self.method} is not that of this relay ({flaw!r})"
+                value, error = None, ProtocolError(f"{problem}: check the address")
         super().resolve(value, error)
 
 
@@ -104,10 +109,12 @@ def replies_in(answer: Any) -> dict[Any, dict[str, Any]]:
         for reply in (answer if isinstance(answer, list) else [answer])
         if isinstance(reply, dict)
         and isinstance(reply.get("id"), (int, type(None)))
-        and (
-            "result" in reply or (isinstance(reply.get("error"), dict) and "code" in reply["error"])
-        )
+        and ("result" in reply or _is_error(reply.get("error")))
     }
+
+
+def _is_error(error: Any) -> bool:
+    return isinstance(error, dict) and isinstance(error.get("code"), int)
 
 
 class Core:

@@ -7,7 +7,7 @@ import socket
 from contextlib import suppress
 
 from ._core import replies_in
-from .errors import ProtocolError, Unauthorized, Unavailable
+from .errors import ProtocolError, TooLarge, Unauthorized, Unavailable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,6 +49,8 @@ class Http:
         if status in PASSING_STATUSES:
             raise Unavailable(f"HTTP status {status}")
         problem = f"{self._config.http.url} answered with HTTP status {status} and no JSON-RPC"
+        if status == 413:
+            raise TooLarge(f"{problem}: raise the size limit of the proxy before the relay")
         if status in (401, 403):
             raise Unauthorized(problem)
         raise ProtocolError(f"{problem}: check that this is the relay's address")

@@ -207,10 +207,11 @@ class Inbox:
         with self._lock:
             if polled:
                 self._poll = None
-            if result:
-                self._confirm(ack)
-            confirmed = self._fetches.pop(token)
-            for wire in result["messages"] if result else ():
+            confirmed = self._fetches.pop(token).union(ack)
+            if result is None:
+                return
+            self._confirm(ack)
+            for wire in result["messages"]:
                 # A lease that ran out during an outage brings back what a handler already has.
                 if not any(wire["id"] in ids for ids in (self._held, self._owed, confirmed)):
                     message = self._held[wire["id"]] = Message(wire, self)

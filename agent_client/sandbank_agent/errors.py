@@ -143,5 +143,5 @@ _BY_CODE = {-32601: MethodNotFound, -32602: InvalidParams}
 def _from_wire(error: dict[str, Any]) -> RelayError:
     code, data = error["code"], error.get("data")
     details = data if isinstance(data, dict) else {}
-    kind = _BY_REASON.get(details.get("reason", "")) or _BY_CODE.get(code, RelayError)
+    kind = _BY_REASON.get(str(details.get("reason"))) or _BY_CODE.get(code, RelayError)
     return kind(str(error.get("message")), code, details)

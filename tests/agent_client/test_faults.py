@@ -110,6 +110,34 @@ def test_giving_up_says_what_was_tried_and_is_not_final(sandbank, proxy):
     assert agent.recv() == []
 
 
+def test_a_reverse_proxys_size_limit_is_too_large(sandbank, proxy):
+    proxy.status = 413
+    with pytest.raises(TooLarge, match="size limit of the proxy"):
+        sandbank.client("a", url=proxy.url, transport="http").send("a", "note")
+
+
+def test_iterators_go_on_after_giving_up(sandbank, lead, proxy):
+    worker = sandbank.client("worker", url=proxy.url, retry_for=0)
+    messages, changes = worker.messages(), worker.context.watch()
+    proxy.status = 503
+    for iterator in (messages, changes):
+        with pytest.raises(Unavailable):
+            next(iterator)
+    proxy.status = None
+    lead.send("worker", "job")
+    lead.context.set("k", 1)
+    assert (next(messages).type, next(changes).key) == ("job", "k")
+
+
+async def test_a_watch_goes_on_after_a_cancelled_step(sandbank, lead, transport):
+    async with sandbank.connect("worker", transport=transport) as worker:
+        changes = worker.context.watch()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(changes), 0.05)
+        lead.context.set("k", 1)
+        assert (await anext(changes)).key == "k"
+
+
 def test_a_revoked_token_ends_a_loop(sandbank, worker):
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(next, worker.messages())
@@ -129,13 +157,15 @@ async def test_a_lowered_size_limit_refuses_only_the_large_call(tmp_path, transp
 
 
 def test_five_sigkills_under_traffic_lose_duplicate_and_reorder_nothing(tmp_path):
+    """Each kill falls between a commit and its answer for one client, and anywhere for the rest."""
+    sent, fetched = b'"ok":true,"id"', b'"messages":[{'
     transports = ("http", "websocket")
     confirmed = dict.fromkeys(transports, 0)
     received = {transport: [] for transport in transports}
     stop = threading.Event()
 
     def who(name, **options):
-        return {"url": relay.url, "session_id": "s", "token": "t" * 16, "name": name, **options}
+        return {"url": path.url, "session_id": "s", "token": "t" * 16, "name": name, **options}
 
     async def produce(transport):
         async with connect(**who(f"from-{transport}", transport=transport)) as agent:
@@ -157,15 +187,21 @@ def test_five_sigkills_under_traffic_lose_duplicate_and_reorder_nothing(tmp_path
         marks = {t: confirmed[t] + 30 for t in transports}
         until(lambda: all(len(received[t]) > marks[t] for t in transports), timeout=40)
 
-    with RelayProcess(tmp_path) as relay, Client(**who(None)) as boss, ThreadPoolExecutor() as pool:
+    with (
+        RelayProcess(tmp_path) as relay,
+        FaultProxy(relay.url) as path,
+        Client(**who(None)) as boss,
+        ThreadPoolExecutor() as pool,
+    ):
         for name in (*transports, *(f"from-{transport}" for transport in transports)):
             boss.call("session.register", name=name, sandboxId=name)
         jobs = [pool.submit(asyncio.run, produce(transport)) for transport in transports]
         jobs += [pool.submit(consume, transport) for transport in transports]
         try:
-            for _ in range(5):
+            for answer in (sent, fetched, sent, fetched, sent):
                 await_traffic()
-                relay.kill()
+                path.lose_answer(answer, then=relay.kill)
+                until(lambda: relay.process.returncode)
                 relay.start()
             await_traffic()
         finally:

@@ -142,3 +142,21 @@ def test_watch_works_out_the_deletions_that_the_server_forgot(server):
         changes = agent.context.watch()
         seen = [(c.key, c.deleted) for c in (next(changes) for _ in range(4))]
     assert seen == [("a", False), ("b", False), ("a", True), ("c", False)]
+
+
+def test_an_answer_of_the_wrong_shape_is_an_error_and_not_a_hang(server):
+    server.methods["message.recv"] = lambda **_: Success({"messages": [{"type": "no id"}]})
+    server.methods["odd"] = lambda: Error(-32000, "no", {"reason": ["a list"]})
+    with Client(**server.options) as agent:
+        with pytest.raises(errors.ProtocolError, match=r"message\.recv"):
+            agent.recv(wait=1)
+        with pytest.raises(errors.RelayError, match="no"):
+            agent.call("odd")
+        assert agent.call("session.ping") == {"ok": True}
+
+
+@pytest.mark.parametrize("method", ["job.add", "job.claim"])
+def test_every_call_that_a_retry_could_repeat_has_a_key(server, method):
+    server.methods[method] = lambda idempotencyKey: Success(idempotencyKey)
+    with Client(**server.options) as agent:
+        assert agent.call(method) != agent.call(method)

@@ -21,6 +21,7 @@ class FaultProxy:
         self._links = set()
         self._silent = set()
         self._lose = None
+        self._lock = threading.Lock()
         self._closed = False
 
     def __enter__(self):
@@ -44,9 +45,9 @@ class FaultProxy:
         """The open connections stay open and carry nothing more. New ones work."""
         self._silent |= self._links.copy()
 
-    def lose_answer(self, containing):
-        """Cuts a connection in place of passing on the next answer that holds these bytes."""
-        self._lose = containing
+    def lose_answer(self, containing, then=lambda: None):
+        """In place of passing on the next answer that holds these bytes, calls `then` and cuts."""
+        self._lose = (containing, then)
 
     def _accept(self):
         while True:
@@ -91,9 +92,11 @@ class FaultProxy:
         return False
 
     def _pass_answer(self, data, client):
-        if self._lose is None or self._lose not in data:
-            return True
-        self._lose = None
+        with self._lock:
+            if self._lose is None or self._lose[0] not in data:
+                return True
+            (_, then), self._lose = self._lose, None
+            then()
         return False
 
 

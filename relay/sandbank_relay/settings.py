@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, SecretStr
+from pydantic import BeforeValidator, Field, PositiveInt, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from .home import default_home
@@ -21,7 +21,13 @@ def _origins(value: object) -> object:
     return listed
 
 
-Token = Annotated[SecretStr, Field(min_length=16)]
+def _strip(value: object) -> object:
+    """No header could carry the line end that a token has when it comes from a file."""
+    return value.strip() if isinstance(value, str) else value
+
+
+Token = Annotated[SecretStr, Field(min_length=16), BeforeValidator(_strip)]
+_CENTURY_SECONDS = 100 * 365 * 24 * 3600
 
 
 class Settings(BaseSettings):
@@ -50,4 +56,4 @@ class Settings(BaseSettings):
     max_sessions: PositiveInt = 10_000
     max_history_events: PositiveInt = 100_000
     max_history_bytes: PositiveInt = 256 * MIB
-    session_ttl: PositiveFloat = 7 * 24 * 3600
+    session_ttl: float = Field(default=7 * 24 * 3600, gt=0, le=_CENTURY_SECONDS)

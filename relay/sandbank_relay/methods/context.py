@@ -34,6 +34,11 @@ from .table import method
 
 CONTEXT = "context"  # the kind of the records, and the topic that a change wakes
 
+# A reader that pages through keys older than a forgotten deletion would be reset at every page. So
+# its cursor also says, above the bits of the version, how much was forgotten when it got the page.
+_VERSIONS = 2**42
+_MARKS = 2039  # a prime, and low enough for a cursor to stay exact in JavaScript
+
 
 class _Entry(Struct, rename="camel"):
     changed_by: str
@@ -136,11 +141,13 @@ async def changes(call: Call, params: Changes) -> object:
     return await call.until(look, has_news, params.wait, [CONTEXT])
 
 
-async def _changes(call: Call, after: int, prefix: str) -> dict[str, Any]:
+async def _changes(call: Call, position: int, prefix: str) -> dict[str, Any]:
+    given_mark, after = divmod(position, _VERSIONS)
     reads = (Since(CONTEXT, after, prefix), Since(TOMBSTONE, after, prefix), Count(TOMBSTONE))
     outcome = await call.attempt(reads)
     live, deleted, deletions = outcome.results
-    if 0 < after < deletions.forgotten:
+    mark = deletions.forgotten % _MARKS + 1
+    if 0 < after < deletions.forgotten and given_mark != mark:
         return await _changes(call, 0, prefix) | {"reset": True}
     cursor = max(outcome.stamp - 1, after)
     for records in (live, deleted):
@@ -156,4 +163,6 @@ async def _changes(call: Call, after: int, prefix: str) -> dict[str, Any]:
         size += len(record.value)
         if len(listed) == limits.PAGE_ITEMS or size > limits.PAGE_BYTES:
             cursor = record.version
+    if cursor < deletions.forgotten:
+        cursor += mark * _VERSIONS
     return {"changes": listed, "cursor": cursor}

@@ -42,9 +42,10 @@ def unauthorized() -> RpcError:
     return RpcError(INVALID_REQUEST, message, status=403, reason="unauthorized")
 
 
-def unavailable() -> RpcError:
-    message = "The store is out of reach or full: try again. The relay's log has the cause"
-    return RpcError(REFUSED, message, status=503, reason="unavailable")
+def unavailable(
+    cause: str = "The store is out of reach or full, as the relay's log says",
+) -> RpcError:
+    return RpcError(REFUSED, f"{cause}: try again", status=503, reason="unavailable")
 
 
 def too_large(limit: int) -> RpcError:

@@ -37,6 +37,13 @@ class RpcEndpoint:
                 error.status,
                 frames.failure((request and request.id) or frames.NULL, error),
             )
+        except (
+            asyncio.CancelledError
+        ):  # the relay stops; uvicorn would send 500, which nobody retries
+            status, body = (
+                503,
+                frames.failure(frames.NULL, errors.unavailable("The relay is stopping")),
+            )
         except _Disconnected:
             return
         body = restore_lone_surrogates(body)

@@ -77,8 +77,9 @@ class Socket(asyncio.Protocol):
                     self._receive(bytes(whole))
                 else:
                     self._receive(bytes(event.data))
-        if core.writes:
+        if core.writes:  # such as the answers to pings
             self._write()
+            self._hang_up_if_behind()
         if self._overloaded():
             self._transport.pause_reading()
 
@@ -175,10 +176,8 @@ class Socket(asyncio.Protocol):
 
     def _flush(self) -> None:
         items, self._outbox, self._outbox_bytes = self._outbox, [], 0
+        self._hang_up_if_behind()
         if not items or self._core.state is not State.OPEN or self._connection.gone:
-            return
-        if self._transport.get_write_buffer_size() > limits.UNSENT_BYTES:
-            self._hang_up(1013, "Too much is unsent: read faster, and connect again")
             return
         for frame in _shared_frames(items) if self._sharing and len(items) > 1 else items:
             self._core.send_text(restore_lone_surrogates(frame))
@@ -219,6 +218,10 @@ class Socket(asyncio.Protocol):
                 self._write()
             delay = (limit if silence >= limit / 2 else limit / 2) - silence
             self._timer = self._loop.call_later(delay + 0.01, self._check_on_peer)
+
+    def _hang_up_if_behind(self) -> None:
+        if self._transport.get_write_buffer_size() > limits.UNSENT_BYTES:
+            self._hang_up(1013, "Too much is unsent: read faster, and connect again")
 
     def _hang_up(self, code: int, reason: str) -> None:
         if self._connection.gone:

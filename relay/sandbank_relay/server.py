@@ -54,7 +54,7 @@ async def run_relay(
     admin_token = _admin_token(settings)
     with _listen(settings) as listener:
         wakeups = Wakeups()
-        store = await open_store(settings, wakeups.wake)
+        store = await open_store(settings, wakeups)
         node = Node(settings, admin_token, METHODS, store, wakeups)
         try:
             node.spawn(node.committer.run())

@@ -58,7 +58,7 @@ async def _write_presence(node: Node) -> None:
 
 
 async def _beat(node: Node) -> None:
-    node.presence.beats = await node.store.beat(node.presence.node)
+    node.presence.note_beats(await node.store.beat(node.presence.node))
     node.committer.note_beat()
 
 

@@ -118,10 +118,12 @@ async def keep_vigil(node: Node, scope: Scope, vigil: Record) -> None:
         return
     agent = Agent.of(stored)
     allowed = agent.record.lost_after or 0
+    patience = allowed + _PRESENCE_LAG_MS
     seen = node.presence.sighting(Caller(session, name, agent.record.nonce), sightings, scope.now)
-    silence = min(scope.now - max(seen.at, agent.changed), node.committer.steady_for)
-    if silence < allowed + _PRESENCE_LAG_MS:
-        change.ops.append(Put(VIGIL, name, b"", allowed + _PRESENCE_LAG_MS - silence))
+    if (left := patience - (scope.now - max(seen.at, agent.changed))) > 0:
+        change.ops.append(Put(VIGIL, name, b"", left))
+    elif (left := patience - node.committer.steady_for) > 0:  # an older node may know sooner
+        change.ops.append(Put(VIGIL, name, b"", min(left, 1_000)))
     else:
         summary = f"Lost: no call and no open socket for {allowed / 1000:g} s"
         add_completion(change, agent, completion_of(scope, name, "failure", summary))

@@ -18,6 +18,7 @@ from .scope import Caller
 
 KIND = "presence"
 NODE_LIFETIME_MS = 5_000
+_OUTAGE_MS = 2_000  # a node beats each second
 
 
 class _Entry(Struct):
@@ -41,7 +42,7 @@ def name_in(record: Record) -> str:
 class Presence:
     def __init__(self, committer: Committer) -> None:
         self.node = secrets.token_hex(6)
-        self.beats: dict[str, int] = {}
+        self._beats: dict[str, int] = {}
         self._committer = committer
         self._present = Counter[Caller]()
         self._changed: set[Caller] = set()
@@ -69,6 +70,16 @@ class Presence:
         for caller in changed:
             self._write(caller)
 
+    def note_beats(self, beats: dict[str, int]) -> None:
+        """Nodes that lived when the store went out of reach get time to find it again."""
+        now = beats[self.node]
+        before = self._beats.get(self.node, now)
+        for node, at in self._beats.items():
+            if node in beats:
+                excused = now - before > _OUTAGE_MS and at + NODE_LIFETIME_MS > before
+                beats[node] = now if excused else max(at, beats[node])
+        self._beats = beats
+
     def touch_sessions(self) -> None:
         """Keeps a session from expiring while it has a socket that does nothing."""
         self._changed.update({caller.session: caller for caller in self._present}.values())
@@ -85,8 +96,9 @@ class Presence:
                 continue
             node = record.key.rpartition("\t")[2]
             if entry.online and node != self.node:
-                counts_until = max(self.beats.get(node, 0), record.written) + NODE_LIFETIME_MS
-                sightings.append(Sighting(counts_until > now, min(counts_until, now)))
+                counts_until = max(self._beats.get(node, 0), record.written) + NODE_LIFETIME_MS
+                lives = counts_until > self._beats.get(self.node, 0)
+                sightings.append(Sighting(lives, now if lives else counts_until))
             else:
                 sightings.append(Sighting(False, record.written))
         return max(sightings)

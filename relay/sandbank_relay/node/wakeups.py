@@ -22,6 +22,9 @@ class Wakeups:
             if not topics:
                 del self._sessions[session]
 
+    def sessions(self) -> Collection[str]:
+        return self._sessions.keys()
+
     def wake(self, session: str, topics: Collection[str] | None) -> None:
         """Calls the listeners of these topics, or of all, the oldest first."""
         if listening := self._sessions.get(session):

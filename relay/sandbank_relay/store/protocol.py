@@ -1,12 +1,19 @@
 """What the relay needs of a store."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Protocol
 
 from .steps import Outcome, Step
 
-Wake = Callable[[str, Collection[str] | None], None]
-"""Told a session and the topics that a commit woke; None means any. It is only a hint."""
+
+class Listeners(Protocol):
+    """Whoever on this node waits for something to happen in a store."""
+
+    def sessions(self) -> Collection[str]:
+        """The sessions in which someone listens."""
+
+    def wake(self, session: str, topics: Collection[str] | None) -> None:
+        """A hint that a commit has touched these topics; None means any."""
 
 
 class Unavailable(Exception):

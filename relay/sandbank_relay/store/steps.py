@@ -26,7 +26,11 @@ LETTER = "letter"
 TOMBSTONE = "tombstone"
 DEPARTED = "departed"
 SUBSCRIBER = "subscriber"
-HISTORY = (LETTER, TOMBSTONE, DEPARTED, SUBSCRIBER)
+ANSWER = "answer"
+CLAIM_KEY = "claim_key"
+HISTORY = (LETTER, TOMBSTONE, DEPARTED, SUBSCRIBER, ANSWER, CLAIM_KEY)
+
+QUESTION = "question"  # numbered like its message, and due once that is a dead letter
 
 EVENTS = "events"  # the topic that new events wake, and the name of their tally
 
@@ -34,6 +38,11 @@ EVENTS = "events"  # the topic that new events wake, and the name of their tally
 def inbox_topic(name: str) -> str:
     """Woken when that inbox may have something to take."""
     return "inbox " + name
+
+
+def numbered(key: str, number: int) -> str:
+    """Such keys sort by their numbers."""
+    return f"{key}{number:016}"
 
 
 class Data(Struct, array_like=True, gc=False):
@@ -100,6 +109,21 @@ class Version(Guard):
     version: int
 
 
+class Unchanged(Guard):
+    """No record with this prefix has a version after `since`."""
+
+    kind: str
+    prefix: str
+    since: int
+
+
+class Holds(Guard):
+    """These messages are all still in the inbox."""
+
+    inbox: str
+    ids: list[int]
+
+
 class Exists(Guard):
     kind: str
     key: str
@@ -136,7 +160,7 @@ class Get(Read[Record | None]):
 
 
 class Scan(Read[list[Record]]):
-    """Records by key, from the first after `after`."""
+    """Records by key, from the first after `after`, which is empty or has the prefix."""
 
     kind: str
     prefix: str = ""
@@ -173,17 +197,28 @@ class Pending(Read[dict[str, int]]):
     """For each inbox, the number of its messages."""
 
 
+class Unacked(Read[list[int]]):
+    """Those of these messages that are still in the inbox, in order."""
+
+    inbox: str
+    ids: list[int]
+
+
 class Used(Read[int]):
     """When the session was last written to."""
 
 
 class Put(Op[None]):
-    """With `due_in`, `Expire` lists the record from that many milliseconds on."""
+    """With `due_in`, `Expire` lists the record from that many milliseconds on.
+
+    If `is_numbered`, its key is `numbered(key, stamp)`.
+    """
 
     kind: str
     key: str
     value: bytes
     due_in: int | None = None
+    is_numbered: bool = False
 
 
 class Delete(Op[None]):
@@ -208,6 +243,13 @@ class Seal(Op[None]):
     """From now on the inbox refuses strict sends."""
 
     inbox: str
+
+
+class Budget(Op[None]):
+    """Sets how many more times this inbox's owner may `Enqueue` or `Broadcast`."""
+
+    inbox: str
+    sends: int | None
 
 
 class Close(Op[None]):
@@ -299,17 +341,22 @@ class Step(Data):
     wakes: Sequence[str] = ()
     create: bool = False
 
+    @property
+    def only_reads(self) -> bool:
+        return all(isinstance(op, Read) for op in self.ops)
+
 
 class Refusal(enum.Enum):
     UNAVAILABLE = "unavailable"  # the step may or may not have taken effect
     REVOKED = "revoked"  # no such session, or not the actor's nonce
     SESSIONS = "sessions"
-    STALE = "stale"  # a `Version`
+    STALE = "stale"  # a `Version`, an `Unchanged` or a `Holds`
     MISSING = "missing"  # an `Exists`
     LIMIT = "limit"  # a `Below`
     UNKNOWN_RECIPIENT = "unknown_recipient"
     RECIPIENT_GONE = "recipient_gone"
     INBOX_FULL = "inbox_full"
+    BUDGET = "budget"
 
 
 class Outcome(Data):

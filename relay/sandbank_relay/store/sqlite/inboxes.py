@@ -3,13 +3,16 @@
 from ..steps import (
     ORCHESTRATOR,
     Broadcast,
+    Budget,
     Close,
     Enqueue,
     Fits,
+    Holds,
     Open,
     Pending,
     Refusal,
     Seal,
+    Unacked,
     inbox_topic,
 )
 from . import leases
@@ -35,6 +38,12 @@ def seal(session: Session, op: Seal) -> None:
     session.changed_inboxes.add(inbox)
 
 
+def set_budget(session: Session, op: Budget) -> None:
+    inbox = session.inboxes[op.inbox]
+    inbox.budget = op.sends
+    session.changed_inboxes.add(inbox)
+
+
 def close(session: Session, op: Close) -> None:
     inbox = session.inboxes.pop(op.inbox)
     for entry in leases.find(session, "all_messages", inbox):
@@ -48,6 +57,17 @@ def pending(session: Session, op: Pending) -> dict[str, int]:
     return {name: inbox.normal + inbox.steer for name, inbox in session.inboxes.items()}
 
 
+def unacked(session: Session, op: Unacked | Holds) -> list[int]:
+    inbox = session.inboxes.get(op.inbox)
+    found = leases.find(session, "messages_by_id", inbox, str(op.ids)) if inbox else []
+    return [entry.id for entry in found]
+
+
+def check_holds(session: Session, guard: Holds) -> None:
+    if len(unacked(session, guard)) < len(guard.ids):
+        raise Refused(Refusal.STALE)
+
+
 def check_fits(session: Session, guard: Fits) -> None:
     inbox = _recipient(session, guard.inbox, strict=True)
     if not _has_room(session, inbox, guard.normal, guard.steer, guard.size):
@@ -55,15 +75,16 @@ def check_fits(session: Session, guard: Fits) -> None:
 
 
 def enqueue(session: Session, op: Enqueue) -> None:
+    _check_budget(session.actor)
     inbox = _recipient(session, op.inbox, op.strict)
     if not _has_room(session, inbox, not op.steer, op.steer, len(op.body)):
         raise Refused(Refusal.INBOX_FULL, inbox.name, [])
-    id = session.emit("message.sent", session.actor.name, op.body)
-    _add(session, inbox, id, op.body, op.steer, op.ttl)
+    _add(session, inbox, _send(session, op.body), op.body, op.steer, op.ttl)
 
 
 def broadcast(session: Session, op: Broadcast) -> list[str]:
-    id = session.emit("message.sent", session.actor.name, op.body)
+    _check_budget(session.actor)
+    id = _send(session, op.body)
     skipped = []
     for inbox in session.inboxes.values():
         if inbox is session.actor:
@@ -73,6 +94,19 @@ def broadcast(session: Session, op: Broadcast) -> list[str]:
         else:
             skipped.append(inbox.name)
     return sorted(skipped)
+
+
+def _check_budget(actor: Inbox) -> None:
+    if actor.budget == 0:
+        raise Refused(Refusal.BUDGET)
+
+
+def _send(session: Session, body: bytes) -> int:
+    actor = session.actor
+    if actor.budget is not None:
+        actor.budget -= 1
+        session.changed_inboxes.add(actor)
+    return session.emit("message.sent", actor.name, body)
 
 
 def _recipient(session: Session, name: str, strict: bool) -> Inbox:

@@ -6,7 +6,20 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from ... import limits
-from ..steps import LETTER, Ack, Expire, Extend, Letter, Nack, Put, Record, Release, inbox_topic
+from ..steps import (
+    LETTER,
+    QUESTION,
+    Ack,
+    Expire,
+    Extend,
+    Letter,
+    Nack,
+    Put,
+    Record,
+    Release,
+    inbox_topic,
+    numbered,
+)
 from . import records
 from .database import SQL
 from .session import Inbox, Session
@@ -47,7 +60,9 @@ def ack(session: Session, op: Ack) -> None:
 
 def nack(session: Session, op: Nack) -> None:
     inbox = session.actor
-    for entry in find(session, "leases_by_id", inbox, str(op.ids)):
+    for entry in find(session, "messages_by_id", inbox, str(op.ids)):
+        if entry.owner is None:
+            continue
         if op.delay:
             session.db.execute(SQL["disown_message"], (session.now + op.delay, entry.rowid))
             session.set_deadline(session.now + op.delay, inbox)
@@ -115,6 +130,7 @@ def bury(session: Session, inbox: Inbox, entry: Entry, reason: str) -> None:
     )
     letter = Letter(inbox.name, reason, entry.id, at, bool(entry.steer), entry.attempt, Raw(body))
     records.put(session, Put(LETTER, str(seq), encode(letter)), version=seq)
+    records.make_due(session, QUESTION, numbered("", entry.id))
 
 
 def _free_place(inbox: Inbox, owner: str | None, steer: bool) -> None:

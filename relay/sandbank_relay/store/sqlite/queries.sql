@@ -61,6 +61,9 @@ SELECT version, length(value) FROM records WHERE session = ? AND kind = ? AND ke
 -- name: put_record
 INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?);
 
+-- name: set_record_due
+UPDATE records SET due = ? WHERE session = ? AND kind = ? AND key = ?;
+
 -- name: delete_record
 DELETE FROM records WHERE session = ? AND kind = ? AND key = ?;
 
@@ -91,13 +94,15 @@ SELECT version, length(value) FROM records WHERE session = ? AND kind = ? ORDER 
 DELETE FROM records WHERE session = ? AND kind = ? AND version <= ?;
 
 -- name: load_inboxes
-SELECT id, name, nonce, sealed, normal, steer, size, keys, due FROM inboxes WHERE session = ?;
+SELECT id, name, nonce, sealed, normal, steer, size, keys, due, budget FROM inboxes
+WHERE session = ?;
 
 -- name: add_inbox
 INSERT INTO inboxes (session, name, nonce) VALUES (?, ?, ?);
 
 -- name: save_inbox
-UPDATE inboxes SET nonce = ?, sealed = ?, normal = ?, steer = ?, size = ?, keys = ?, due = ?
+UPDATE inboxes
+SET nonce = ?, sealed = ?, normal = ?, steer = ?, size = ?, keys = ?, due = ?, budget = ?
 WHERE id = ?;
 
 -- name: drop_inbox
@@ -135,10 +140,9 @@ UPDATE messages SET hidden = ?
 WHERE inbox = ? AND steer IN (0, 1) AND id IN (SELECT value FROM json_each(?))
 AND owner IS NOT NULL;
 
--- name: leases_by_id
+-- name: messages_by_id
 SELECT rowid, id, steer, owner, attempt, expires FROM messages
-WHERE inbox = ? AND steer IN (0, 1) AND id IN (SELECT value FROM json_each(?))
-AND owner IS NOT NULL ORDER BY id;
+WHERE inbox = ? AND steer IN (0, 1) AND id IN (SELECT value FROM json_each(?)) ORDER BY id;
 
 -- name: leases_of_owner
 SELECT rowid, id, steer, owner, attempt, expires FROM messages WHERE inbox = ? AND owner = ?

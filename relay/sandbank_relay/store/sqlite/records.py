@@ -16,8 +16,10 @@ from ..steps import (
     Scan,
     Since,
     Tally,
+    Unchanged,
     Used,
     Version,
+    numbered,
 )
 from .database import SQL
 from .session import Refused, Session, page
@@ -30,6 +32,11 @@ def _version_and_size(session: Session, kind: str, key: str) -> tuple[int, int]:
 
 def check_version(session: Session, guard: Version) -> None:
     if _version_and_size(session, guard.kind, guard.key)[0] != guard.version:
+        raise Refused(Refusal.STALE)
+
+
+def check_unchanged(session: Session, guard: Unchanged) -> None:
+    if since(session, Since(guard.kind, guard.since, guard.prefix, 1)):
         raise Refused(Refusal.STALE)
 
 
@@ -79,13 +86,20 @@ def used(session: Session, op: Used) -> int:
 
 def put(session: Session, op: Put, version: int | None = None) -> None:
     due = None if op.due_in is None else session.now + op.due_in
-    old_version, old_size = _version_and_size(session, op.kind, op.key)
-    row = (session.id, op.kind, op.key, version or session.stamp, session.now, due, op.value)
+    key = numbered(op.key, session.stamp) if op.is_numbered else op.key
+    old_version, old_size = _version_and_size(session, op.kind, key)
+    row = (session.id, op.kind, key, version or session.stamp, session.now, due, op.value)
     session.db.execute(SQL["put_record"], row)
     session.count(op.kind, not old_version, len(op.value) - old_size)
     session.stamp_is_used = True
     if due is not None:
         session.set_deadline(due)
+
+
+def make_due(session: Session, kind: str, key: str) -> None:
+    if session.db.execute(SQL["set_record_due"], (session.now, session.id, kind, key)).rowcount:
+        session.set_deadline(session.now)
+        session.changed_due = True
 
 
 def delete(session: Session, op: Delete) -> None:

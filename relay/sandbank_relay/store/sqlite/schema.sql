@@ -52,6 +52,7 @@ CREATE TABLE inboxes (
     size    INTEGER NOT NULL DEFAULT 0 CHECK (size >= 0),
     keys    INTEGER NOT NULL DEFAULT 0,  -- how many idempotency keys its agent has used
     due     INTEGER,
+    budget  INTEGER CHECK (budget >= 0),  -- how many more messages its agent may send
     UNIQUE (session, name)
 );
 

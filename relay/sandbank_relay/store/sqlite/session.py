@@ -30,6 +30,7 @@ class Inbox:
     size: int = 0
     keys: int = 0
     due: int | None = None
+    budget: int | None = None
 
     # The rest is not stored. For each priority, no ready message has an id below `first_ready`,
     # and None means that none is ready. `leases` counts by owner and priority, once it is needed.
@@ -123,7 +124,7 @@ class Session:
             row = (self.id, kind, tally.count, tally.size, tally.forgotten)
             self.db.execute(SQL["save_tally"], row)
         rows = [
-            (i.nonce, i.sealed, i.normal, i.steer, i.size, i.keys, i.due, i.id)
+            (i.nonce, i.sealed, i.normal, i.steer, i.size, i.keys, i.due, i.budget, i.id)
             for i in self.changed_inboxes
         ]
         self.db.executemany(SQL["save_inbox"], rows)

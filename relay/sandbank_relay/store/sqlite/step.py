@@ -14,6 +14,8 @@ from .session import Refused, Session
 
 _RUN: dict[type, Callable[[Session, Any], Any]] = {
     steps.Version: records.check_version,
+    steps.Unchanged: records.check_unchanged,
+    steps.Holds: inboxes.check_holds,
     steps.Exists: records.check_exists,
     steps.Below: records.check_below,
     steps.Fits: inboxes.check_fits,
@@ -28,6 +30,8 @@ _RUN: dict[type, Callable[[Session, Any], Any]] = {
     steps.Delete: records.delete,
     steps.Emit: records.emit,
     steps.Pending: inboxes.pending,
+    steps.Unacked: inboxes.unacked,
+    steps.Budget: inboxes.set_budget,
     steps.Open: inboxes.open_inbox,
     steps.Seal: inboxes.seal,
     steps.Close: inboxes.close,

@@ -1,6 +1,5 @@
 """Transactions, and what concerns more than one session."""
 
-import logging
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -9,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ...settings import Settings
-from ..protocol import Unavailable, Wake
-from ..steps import UNAVAILABLE, Outcome, Read, Refusal, Step
+from ..complaints import Complaints
+from ..protocol import Listeners, Unavailable
+from ..steps import UNAVAILABLE, Outcome, Refusal, Step
 from .database import SQL, open_database, run_each
 from .session import Session
 from .step import run_step
-
-logger = logging.getLogger(__name__)
 
 _CACHED_FOR_MS = 60_000
 _PURGED_AT_ONCE = 20
@@ -28,22 +26,22 @@ def _now() -> int:
 class SqliteStore:
     """Runs on the event loop: a commit takes less time than a hop to a thread and back."""
 
-    def __init__(self, path: Path, settings: Settings, wake: Wake) -> None:
+    def __init__(self, path: Path, settings: Settings, listeners: Listeners) -> None:
         path = path.resolve()
         self.location = str(path)
-        self._settings, self._wake = settings, wake
+        self._settings, self._wake = settings, listeners.wake
         with ExitStack() as resources:
             self._db = open_database(path, settings.sync, resources)
             self._resources = resources.pop_all()
         self._cache: dict[str, Session] = {}
-        self._complaint: tuple[str, float] = ("", 0)
+        self._complaints = Complaints(self.location)
 
     async def commit(self, steps: list[Step]) -> list[Outcome]:
         with suppress(Unavailable):
             return self._commit(steps)
         outcomes = [UNAVAILABLE] * len(steps)
         for index, step in enumerate(steps):  # a full disk can still be read
-            if all(isinstance(op, Read) for op in step.ops):
+            if step.only_reads:
                 with suppress(Unavailable):
                     [outcomes[index]] = self._commit([step])
         return outcomes
@@ -138,11 +136,5 @@ class SqliteStore:
                 raise
             with suppress(sqlite3.Error):  # on a full disk, this lets the log's space be used again
                 self._db.execute("PRAGMA wal_checkpoint")
-            self._complain(str(error))
+            self._complaints.log(str(error))
             raise Unavailable from error
-
-    def _complain(self, problem: str) -> None:
-        last, when = self._complaint
-        if problem != last or time.monotonic() - when > 60:
-            logger.error("Calls are refused until this is mended: %s: %s", self.location, problem)
-            self._complaint = (problem, time.monotonic())

@@ -1,0 +1,25 @@
+"""The names of our keys. Those that one script uses share a hash tag, as Redis Cluster asks."""
+
+from urllib.parse import quote
+
+FORMAT = 1
+
+INDEX = [
+    f"sandbank:index:{{/}}:{part}"  # no session has this tag, since a slash in its id is quoted
+    for part in ("format", "nodes", "sessions", "used", "due", "vacant")
+]
+
+_PARTS = (
+    *("head", "inboxes", "messages", "places", "timers", "once", "once-order"),
+    *("records", "by-key", "by-version", "dues", "events"),
+)
+
+
+def of_session(session: str) -> list[str]:
+    """In the order in which lua/session.lua takes and explains them."""
+    return [f"sandbank:session:{{{quote(session, safe='')}}}:{part}" for part in _PARTS]
+
+
+def channel(database: int) -> str:
+    """Redis shares its channels among all its databases."""
+    return f"sandbank:wakeups:{database}"

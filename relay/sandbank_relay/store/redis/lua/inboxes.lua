@@ -1,0 +1,97 @@
+-- The operations that make inboxes and fill them.
+
+function run.Open(name, nonce)
+  local inbox = inbox_named(name)
+    or { name = name, sealed = false, n = 0, s = 0, size = 0, keys = 0, budget = false }
+  inbox.nonce, loaded_inboxes[name], changed_inboxes[inbox] = nonce, inbox, true
+  for _, message in ipairs(messages_under(inbox, name .. '\0')) do
+    if is_leased(message) then end_lease(message) end
+  end
+end
+
+function run.Seal(name)
+  local inbox = inbox_named(name)
+  inbox.sealed, changed_inboxes[inbox] = true, true
+end
+
+function run.Budget(name, sends)
+  local inbox = inbox_named(name)
+  inbox.budget, changed_inboxes[inbox] = sends or false, true
+end
+
+function run.Close(name)
+  local inbox = inbox_named(name)
+  for _, message in ipairs(messages_under(inbox, name .. '\0')) do
+    bury(message, 'recipient_gone')
+  end
+  forget_keys(inbox, inbox.keys)
+  inboxes:set(name, false)
+  loaded_inboxes[name], changed_inboxes[inbox], stirred[inbox] = false, nil, nil
+end
+
+function run.Pending()
+  local rows = {}
+  for index, name in ipairs(inbox_names()) do
+    rows[index] = { name, inbox_named(name).n + inbox_named(name).s }
+  end
+  return rows
+end
+
+function run.Unacked(name, ids)
+  local found = inbox_named(name) and messages_by_id(inbox_named(name), ids) or {}
+  for index, message in ipairs(found) do found[index] = message.id end
+  return found
+end
+
+function run.Holds(name, ids)
+  if #run.Unacked(name, ids) < #ids then return {}, 'stale' end
+end
+
+local function has_room(inbox, normal, steer, size)
+  return (normal == 0 or inbox.n + normal <= max_normal)
+    and (steer == 0 or inbox.s + steer <= max_steer)
+    and inbox.size + size <= max_inbox_bytes
+end
+
+-- The inbox that takes these messages, or the details and the refusal.
+local function recipient(name, strict, normal, steer, size)
+  local inbox = inbox_named(name) or not strict and inbox_named(ORCHESTRATOR)
+  if not inbox then return { name, inbox_names() }, 'unknown_recipient' end
+  if strict and inbox.sealed then return { name, {} }, 'recipient_gone' end
+  if not has_room(inbox, normal, steer, size) then return { inbox.name, {} }, 'inbox_full' end
+  return inbox
+end
+
+local function send(body)
+  local actor = step.actor
+  if actor.budget then actor.budget, changed_inboxes[actor] = actor.budget - 1, true end
+  return emit('message.sent', actor.name, body)
+end
+
+function run.Fits(name, normal, steer, size)
+  local details, refusal = recipient(name, true, normal, steer, size)
+  if refusal then return details, refusal end
+end
+
+function run.Enqueue(name, body, steer, strict, ttl)
+  if step.actor.budget == 0 then return {}, 'budget' end
+  local inbox, refusal = recipient(name, strict, steer and 0 or 1, steer and 1 or 0, #body)
+  if refusal then return inbox, refusal end
+  add_message(inbox, send(body), body, steer and 's' or 'n', ttl)
+end
+
+function run.Broadcast(body, steer)
+  if step.actor.budget == 0 then return {}, 'budget' end
+  local id, skipped = send(body), {}
+  for _, name in ipairs(inbox_names()) do
+    local inbox = inbox_named(name)
+    if inbox ~= step.actor then
+      if has_room(inbox, steer and 0 or 1, steer and 1 or 0, #body) then
+        add_message(inbox, id, body, steer and 's' or 'n')
+      else
+        skipped[#skipped + 1] = name
+      end
+    end
+  end
+  return skipped
+end

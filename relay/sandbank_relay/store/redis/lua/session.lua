@@ -1,0 +1,74 @@
+-- One session's keys and counters. keys.py names the keys, in this order.
+
+local head = hash(KEYS[1]) --        '' -> the counters below; kind -> its tally
+local inboxes = hash(KEYS[2]) --     name -> inbox
+local messages = hash(KEYS[3]) --    inbox \0 id -> message; with a 'b' behind -> its body
+local places = sorted(KEYS[4]) --    inbox \0 place \0 priority id
+local timers = sorted(KEYS[5]) --    inbox \0 id, by the end of its lease or else of its life
+local once = hash(KEYS[6]) --        inbox \0 key -> the first outcome
+local once_order = sorted(KEYS[7]) -- inbox \0 number key
+local records = hash(KEYS[8]) --     kind \0 key -> record; with a \0 behind -> its value
+local by_key = sorted(KEYS[9]) --    kind \0 key
+local by_version = sorted(KEYS[10]) -- kind \0 version key
+local dues = sorted(KEYS[11]) --     kind \0 key, by when it is due
+local EVENT_LOG = KEYS[12] --        a stream whose ids are the seqs
+
+local NEVER = 2 ^ 53
+local DIGITS = 14
+
+-- A number as text that sorts as the number does.
+local function hex(number)
+  return string.format('%014x', math.min(number, NEVER))
+end
+
+local max_normal, max_steer, max_inbox_bytes, max_history, max_history_bytes, origin, channel =
+  cmsgpack.unpack(ARGV[1])
+
+local time = redis.call('TIME')
+local microseconds = time[1] * 1000000 + time[2]
+local now = math.floor(microseconds / 1000)
+
+-- `timer` and `due` are never later than the first deadline of a message, and of a record.
+-- `pulse` rises with every wake-up, so that a node can tell when it has missed one.
+local session = { clock = 0, used = now, timer = NEVER, due = NEVER, pulse = 0 }
+local exists = head:get('') ~= false
+if exists then
+  session.clock, session.used, session.timer, session.due, session.pulse =
+    cmsgpack.unpack(head:get(''))
+end
+
+local step = {} -- of the one that runs: stamp, stamp_is_used, actor
+local topics = {}
+
+-- Guards and operations by the name of their class in steps.py, with its fields as arguments.
+-- One that refuses returns the details and the refusal.
+local run = {}
+
+local tallies, changed_tallies = {}, {}
+
+local function tally_of(kind)
+  if not tallies[kind] then
+    local packed = head:get(kind)
+    tallies[kind] = packed and { cmsgpack.unpack(packed) } or { 0, 0, 0 }
+  end
+  return tallies[kind] -- count, size, forgotten
+end
+
+local function count(kind, items, size)
+  local tally = tally_of(kind)
+  tally[1], tally[2] = tally[1] + items, tally[2] + size
+  changed_tallies[kind] = tally
+end
+
+local function is_within_history(tally, slack)
+  return tally[1] <= max_history + math.floor(max_history * slack)
+    and tally[2] <= max_history_bytes + math.floor(max_history_bytes * slack)
+end
+
+function run.Count(kind)
+  return { unpack(tally_of(kind)) }
+end
+
+function run.Used()
+  return session.used
+end

@@ -1,0 +1,65 @@
+"""The Lua scripts, and their calls as they go over the wire."""
+
+import hashlib
+from collections.abc import Sequence
+from importlib.resources import files
+
+from ... import limits
+from .. import steps
+from .keys import FORMAT
+
+_CONSTANTS = {
+    "FORMAT": FORMAT,
+    "PAGE_BYTES": limits.PAGE_BYTES,
+    "DELIVERY_ATTEMPTS": limits.DELIVERY_ATTEMPTS,
+    "IDEMPOTENCY_KEYS": limits.IDEMPOTENCY_KEYS,
+    "IDEMPOTENCY_MS": limits.IDEMPOTENCY_MS,
+    "ORCHESTRATOR": repr(steps.ORCHESTRATOR),
+    "EVENTS": repr(steps.EVENTS),
+    "LETTER": repr(steps.LETTER),
+    "QUESTION": repr(steps.QUESTION),
+    "INBOX_TOPIC": repr(steps.inbox_topic("")),
+    "HISTORY": "{" + ", ".join(f"[{kind!r}] = true" for kind in steps.HISTORY) + "}",
+}
+
+
+def _bulk(*parts: str | bytes) -> bytes:
+    encoded = [part.encode() if isinstance(part, str) else part for part in parts]
+    return b"".join([b"$%d\r\n%b\r\n" % (len(part), part) for part in encoded])
+
+
+def command(*parts: str | bytes) -> bytes:
+    return b"*%d\r\n%b" % (len(parts), _bulk(*parts))
+
+
+class Script:
+    """Files joined into one script. Each can use the constants, and the locals of earlier ones."""
+
+    def __init__(self, *names: str) -> None:
+        parts = [f"local {name} = {value}" for name, value in _CONSTANTS.items()]
+        parts += [files(__package__).joinpath("lua", f"{name}.lua").read_text() for name in names]
+        self.source = "\n".join(parts)
+        self._sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
+
+    def bind(self, keys: Sequence[str], *arguments: str | bytes) -> "Call":
+        return Call("EVALSHA", self._sha, str(len(keys)), *keys, *arguments)
+
+
+class Call:
+    """A command that lacks only its last argument. The rest is encoded once."""
+
+    def __init__(self, *parts: str | bytes) -> None:
+        self._head = b"*%d\r\n%b" % (len(parts) + 1, _bulk(*parts))
+
+    def __call__(self, last: bytes) -> bytes:
+        return b"%b$%d\r\n%b\r\n" % (self._head, len(last), last)
+
+
+COMMIT = Script(
+    *("buffers", "session", "events", "records", "messages"),
+    *("leases", "take", "once", "inboxes", "commit"),
+)
+DROP = Script("drop")
+INDEX = Script("index")
+
+LOAD_ALL = [command("SCRIPT", "LOAD", script.source) for script in (COMMIT, DROP, INDEX)]

@@ -6,6 +6,7 @@ same reason the modules on its path define TYPE_CHECKING themselves and do not i
 
 from .errors import (
     AgentCompleted,
+    CertificateError,
     ClientClosed,
     ConfigError,
     Conflict,
@@ -17,6 +18,7 @@ from .errors import (
     MethodNotFound,
     NotFound,
     ProtocolError,
+    ProxyError,
     RecipientGone,
     RelayError,
     Reserved,
@@ -34,6 +36,7 @@ __all__ = [
     "AsyncClient",
     "BlockingContext",
     "BlockingMessage",
+    "CertificateError",
     "Change",
     "Client",
     "ClientClosed",
@@ -50,6 +53,7 @@ __all__ = [
     "MethodNotFound",
     "NotFound",
     "ProtocolError",
+    "ProxyError",
     "RecipientGone",
     "RelayError",
     "Reserved",

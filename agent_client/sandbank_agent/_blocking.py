@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from ._client import Transport
     from ._records import Change
+    from ._route import File
 
     P = ParamSpec("P")
     T = TypeVar("T")
@@ -89,8 +90,9 @@ class Client:
         transport: Transport = "auto",
         retry_for: float = 60.0,
         lease: float = 30.0,
+        ca_file: File | None = None,
     ) -> None:
-        config = Config(url, session_id, name, token, ws_url, transport, retry_for, lease)
+        config = Config(url, session_id, name, token, ws_url, transport, retry_for, lease, ca_file)
         self._inner = AsyncClient(config, block)
         self.name, self.session_id = config.name, config.session_id
         self.context = BlockingContext(self._inner.context)

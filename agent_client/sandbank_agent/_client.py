@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._inbox import Message
     from ._pending import Waiter
     from ._records import AgentInfo, Completion
+    from ._route import File
 
     Priority = Literal["normal", "steer"]
     Transport = Literal["auto", "http", "websocket"]
@@ -35,14 +36,16 @@ def connect(
     transport: Transport = "auto",
     retry_for: float = 60.0,
     lease: float = 30.0,
+    ca_file: File | None = None,
 ) -> AsyncClient:
     """A client for asyncio, to use in `async with`. It connects with its first call.
 
     Arguments default to the SANDBANK_* variables; given a `url` and no `name`, the caller is the
     orchestrator. A call is retried for `retry_for` seconds. If this process dies, the messages
-    that it held come back after `lease` seconds at most.
+    that it held come back after `lease` seconds at most. An https relay must have a
+    certificate from an authority in `ca_file`, or without that, from one that the system trusts.
     """
-    config = Config(url, session_id, name, token, ws_url, transport, retry_for, lease)
+    config = Config(url, session_id, name, token, ws_url, transport, retry_for, lease, ca_file)
     return AsyncClient(config, suspend)
 
 

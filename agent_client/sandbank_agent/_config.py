@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from urllib.parse import urlsplit
 
 from . import _json
+from ._route import HTTP, WEBSOCKET, Route
 from .errors import ConfigError
 
 TYPE_CHECKING = False
@@ -13,25 +13,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from ._route import File
+
 MAX_SILENCE = 10.0
-
-
-class Address:
-    """A relay's base URL, with or without `/rpc` at its end."""
-
-    def __init__(self, url: str, scheme: str) -> None:
-        try:
-            parts = urlsplit(url.strip())
-            self.host, self.port = parts.hostname or "", parts.port or 80
-            self.host.encode("idna")
-            usable = parts.scheme == scheme and self.host and parts.username is None
-        except ValueError:
-            usable = False
-        if not usable or not url.strip().isprintable() or " " in url.strip():
-            shown = url.rpartition("@")[2]  # never a password
-            raise ConfigError(f"expected a URL like {scheme}://127.0.0.1:4000, got {shown!r}")
-        self.path = parts.path.rstrip("/").removesuffix("/rpc") + "/rpc"
-        self.url = f"{scheme}://{parts.netloc}{self.path}"
 
 
 class Config:
@@ -47,6 +31,7 @@ class Config:
         transport: str = "auto",
         retry_for: float = 60.0,
         lease: float = 30.0,
+        ca_file: File | None = None,
     ) -> None:
         self.session_id = session_id or _variable("SESSION_ID")
         self.token = token or _variable("AUTH_TOKEN")
@@ -68,8 +53,13 @@ class Config:
         if not 0.1 <= lease <= 86_400:
             raise ConfigError(f"lease must be from 0.1 to 86400 seconds, not {lease!r}")
         self.name, self.transport, self.retry_for, self.lease = name, transport, retry_for, lease
-        self.http = Address(url or "", "http")
-        self.ws = Address(ws_url or self.http.url.replace("http", "ws", 1), "ws")
+        self.http = Route(url or "", ca_file, HTTP)
+        self.ws = Route(ws_url or self.http.url.replace("http", "ws", 1), ca_file, WEBSOCKET)
+        if self.http.secure and not self.ws.secure:
+            raise ConfigError(
+                f"{self.ws.url} would carry the token unencrypted, though the relay is at "
+                f"{self.http.url}: give a wss:// URL, or leave out SANDBANK_WS_URL (ws_url)"
+            )
         self.headers = _headers(self.session_id, self.name, self.token)
         self.loads: Callable[[str], Any] = _json.loads
         #: After this long without a sign of life a connection counts as dead. Short enough to

@@ -251,7 +251,7 @@ class Core:
             if spent >= (min(config.retry_for, KEY_LIFETIME) if call.keyed else config.retry_for):
                 tried = f"{call.attempts} attempt{'s' * (call.attempts > 1)} in {spent:.1f} s"
                 message = (
-                    f"gave up on {call.method} at {config.http.url} after {tried}. The last "
+                    f"gave up on {call.method} at {config.http} after {tried}. The last "
                     f"one ended with: {cause}. Check that the relay runs, or raise retry_for"
                 )
                 call.resolve(error=Unavailable(message))

@@ -1,4 +1,4 @@
-"""Requests over kept-alive HTTP connections. Proxy variables play no part."""
+"""Requests over kept-alive HTTP connections."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import socket
 from contextlib import suppress
 
 from ._core import replies_in
+from ._proxy import LOGIN_STATUSES, PASSING_STATUSES
 from .errors import ProtocolError, TooLarge, Unauthorized, Unavailable
 
 TYPE_CHECKING = False
@@ -17,17 +18,20 @@ if TYPE_CHECKING:
     from ._core import Exchange
 
 MAX_IDLE = 8
-PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 
 
 class Http:
     """`post` blocks, and may run on several threads at once."""
 
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self._config, self._route = config, config.http
+        # A proxy takes plain HTTP as it is, and many open tunnels only for TLS.
+        self._forwarder = None if self._route.secure else self._route.proxy
+        self._path = self._route.url if self._forwarder else self._route.path
+        self._headers = {**config.headers, **(self._forwarder.headers if self._forwarder else {})}
         self._idle: list[http.client.HTTPConnection] = []
         self._busy: dict[Exchange, socket.socket] = {}
-        self._closed = False
+        self._closed = self._answered = False
 
     def post(self, exchange: Exchange) -> dict[Any, dict[str, Any]]:
         """The replies by id. Raises `Unavailable` where trying again may help."""
@@ -36,7 +40,12 @@ class Http:
             status, body = self._request(connection, exchange)
         except (OSError, http.client.HTTPException) as error:
             connection.close()
-            raise Unavailable(f"HTTP: {str(error) or type(error).__name__}") from None
+            cause = str(error) or type(error).__name__
+            if isinstance(error, ConnectionResetError) and not (
+                self._answered or self._route.secure
+            ):
+                cause += " (a relay that serves TLS needs an https:// URL)"
+            raise Unavailable(f"HTTP: {cause}") from None
         finally:
             self._busy.pop(exchange, None)
         if self._closed or len(self._idle) >= MAX_IDLE:
@@ -48,7 +57,7 @@ class Http:
                 return replies
         if status in PASSING_STATUSES:
             raise Unavailable(f"HTTP status {status}")
-        problem = f"{self._config.http.url} answered with HTTP status {status} and no JSON-RPC"
+        problem = f"{self._route} answered with HTTP status {status} and no JSON-RPC"
         if status == 413:
             raise TooLarge(f"{problem}: raise the size limit of the proxy before the relay")
         if status in (401, 403):
@@ -59,8 +68,9 @@ class Http:
         """Hangs up on waits that nobody wants any more, so that they take nothing."""
         for exchange, sock in self._busy.copy().items():
             if self._unwanted(exchange):
+                # An SSLSocket's own method would first take TLS from under the thread that uses it.
                 with suppress(OSError):
-                    sock.shutdown(socket.SHUT_RDWR)
+                    socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._closed = True
@@ -76,8 +86,9 @@ class Http:
         try:
             connection = self._idle.pop()
         except IndexError:
-            address = self._config.http
-            return http.client.HTTPConnection(address.host, address.port, self._config.silence)
+            connection = http.client.HTTPConnection(self._route.host, self._route.port)
+            connection.default_port = self._route.default_port  # which the Host header leaves out
+            connection.auto_open = False  # only the route connects
         if connection.sock and not _still_open(connection.sock):
             connection.close()
         return connection
@@ -86,15 +97,23 @@ class Http:
         self, connection: http.client.HTTPConnection, exchange: Exchange
     ) -> tuple[int, bytes]:
         if connection.sock is None:
-            connection.connect()
+            connection.sock = self._route.connect(self._config.silence, not self._forwarder)
         self._busy[exchange] = connection.sock
         if self._unwanted(exchange):
             raise ConnectionAbortedError
         connection.sock.settimeout(exchange.wait + self._config.silence)
-        # A server that refuses a large body hangs up, but has said why.
-        with suppress(BrokenPipeError, ConnectionResetError):
-            connection.request("POST", self._config.http.path, exchange.body, self._config.headers)
+        try:
+            connection.request("POST", self._path, exchange.body, self._headers)
+        except socket.timeout:
+            raise
+        except OSError:
+            pass  # a server that refuses a large body hangs up, but has said why
         response = connection.getresponse()
+        self._answered = True
+        if self._forwarder and response.status in LOGIN_STATUSES:  # its page may end in a reset
+            response.close()
+            connection.close()
+            raise self._forwarder.refusal(self._route.target, response.status)
         return response.status, response.read()
 
 
@@ -102,7 +121,7 @@ def _still_open(sock: socket.socket) -> bool:
     """An idle connection has nothing to read, unless the server has closed it."""
     sock.setblocking(False)
     try:
-        sock.recv(1)
+        socket.socket.recv(sock, 1)  # beneath TLS, if there is any
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False

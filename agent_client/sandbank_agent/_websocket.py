@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import socket
+import ssl
 import time
 from contextlib import suppress
 from typing import Any
@@ -24,6 +24,7 @@ PATIENCE = 6
 
 # At debug level `websockets` logs frames, and the first one holds the token.
 _NO_LOG = logging.Logger(__name__, logging.CRITICAL)
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _TOO_LARGE = {
     "code": -32600,
     "message": "the request is larger than this relay takes",
@@ -44,18 +45,17 @@ class WebSocket:
         self.unsent = bytearray()
         self.exchanges: dict[int, Exchange] = {}
         try:
-            self.sock = socket.create_connection((config.ws.host, config.ws.port), config.silence)
+            self.sock = config.ws.connect(config.silence)
             try:
                 self._open()
             except BaseException:
                 self.sock.close()
                 raise
         except OSError as error:
-            raise Unavailable(f"WebSocket {config.ws.url}: {error}") from None
+            raise Unavailable(f"WebSocket {config.ws}: {error}") from None
 
     def _open(self) -> None:
         config = self._config
-        self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._protocol.send_request(self._protocol.connect())
         self.flush()
         while self._protocol.state is State.CONNECTING:
@@ -82,7 +82,7 @@ class WebSocket:
         backlog = bool(self.unsent)
         self.unsent += b"".join(self._protocol.data_to_send())
         if self.unsent:
-            with suppress(BlockingIOError):
+            with suppress(*_WOULD_BLOCK):
                 del self.unsent[: self.sock.send(self.unsent)]
                 if backlog:  # the peer made room, so it lives
                     self._heard = time.monotonic()
@@ -92,7 +92,7 @@ class WebSocket:
     def read(self) -> list[Answer]:
         try:
             data = self.sock.recv(256 * 1024)
-        except BlockingIOError:
+        except _WOULD_BLOCK:
             return []
         if not data:
             raise ConnectionError("the connection was closed")

@@ -27,6 +27,14 @@ class ProtocolError(SandbankError):
     """Whatever answered at that address is not a relay."""
 
 
+class CertificateError(SandbankError):
+    """The relay's certificate cannot be trusted. Nothing was sent to it. Never retried."""
+
+
+class ProxyError(SandbankError):
+    """The proxy that the environment names refused the connection. Never retried."""
+
+
 class RelayError(SandbankError):
     """A call was refused. A reason that this client does not know arrives as this very class."""
 

@@ -23,6 +23,7 @@ from .node.node import Node
 from .node.wakeups import Wakeups
 from .settings import Settings
 from .store import open_store
+from .tls import tls_context
 from .upkeep import start_upkeep
 from .web.app import create_app
 from .web.headers import is_loopback
@@ -51,7 +52,7 @@ async def run_relay(
     settings: Settings, started: Callable[[Address], None], stop: asyncio.Event
 ) -> None:
     """Serves until `stop` is set. Raises `StartupError` if it cannot begin."""
-    admin_token = _admin_token(settings)
+    admin_token, tls = _admin_token(settings), tls_context(settings)
     with _listen(settings) as listener:
         wakeups = Wakeups()
         store = await open_store(settings, wakeups)
@@ -60,9 +61,11 @@ async def run_relay(
             node.spawn(node.committer.run())
             start_upkeep(node)
             server = _Server(_configure(node))
+            server.config.load()
+            server.config.ssl = tls
             serving = asyncio.create_task(server.serve([listener]))
             serving.add_done_callback(lambda _: stop.set())
-            started(Address(_url(settings.host, listener), store.location, admin_token))
+            started(Address(_url(settings, listener), store.location, admin_token))
             await stop.wait()
             await node.drain(_DRAIN_SECONDS)
             server.should_exit = True
@@ -105,8 +108,9 @@ def _listen(settings: Settings) -> socket.socket:
         raise StartupError(problem) from None
 
 
-def _url(host: str, listener: socket.socket) -> str:
-    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+def _url(settings: Settings, listener: socket.socket) -> str:
+    scheme, host = "https" if settings.tls_cert else "http", settings.host
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 
 def _configure(node: Node) -> uvicorn.Config:

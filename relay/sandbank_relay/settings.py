@@ -26,6 +26,7 @@ def _strip(value: object) -> object:
     return value.strip() if isinstance(value, str) else value
 
 
+UserPath = Annotated[Path, BeforeValidator(lambda path: Path(path).expanduser())]
 Token = Annotated[SecretStr, Field(min_length=16), BeforeValidator(_strip)]
 _CENTURY_SECONDS = 100 * 365 * 24 * 3600
 
@@ -39,11 +40,12 @@ class Settings(BaseSettings):
 
     host: str = "127.0.0.1"
     port: int = Field(default=4000, ge=0, le=65535)
-    home: Annotated[Path, BeforeValidator(lambda path: Path(path).expanduser())] = Field(
-        default_factory=default_home
-    )
+    home: UserPath = Field(default_factory=default_home)
     store: str | None = Field(default=None, repr=False)
     sync: Annotated[Literal["normal", "full"], BeforeValidator(_lower)] = "normal"
+
+    tls_cert: UserPath | None = None
+    tls_key: UserPath | None = None
 
     admin_token: Token | None = None
     viewer_token: Token | None = None

@@ -85,7 +85,15 @@ def sandbank_relay(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Embedde
 
     home = tmp_path_factory.mktemp("sandbank")
     store, token = f"sqlite:///{home}/relay.db", SecretStr(secrets.token_hex(16))
-    settings = Settings(host="127.0.0.1", port=0, home=home, store=store, admin_token=token)
+    settings = Settings(
+        host="127.0.0.1",
+        port=0,
+        home=home,
+        store=store,
+        admin_token=token,
+        tls_cert=None,
+        tls_key=None,
+    )
     with EmbeddedRelay(settings) as relay:
         yield relay
 

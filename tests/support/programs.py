@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-DEBIAN_PACKAGES = {"bwrap": "bubblewrap", "ps": "procps"}
+DEBIAN_PACKAGES = {"bwrap": "bubblewrap", "ps": "procps", "tinyproxy": "tinyproxy-bin"}
 
 
 def require(program):

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sysconfig
 import time
@@ -35,11 +36,21 @@ def until(condition, timeout=20):
 class RelayProcess:
     """`sandbank serve`. As a context manager it starts, and is killed on leaving."""
 
-    def __init__(self, home, store=None, **env):
+    def __init__(self, home, store=None, tls=None, **env):
         self.port = free_port()
         self.url, self.ws_url = f"http://127.0.0.1:{self.port}", f"ws://127.0.0.1:{self.port}"
         self.store = store or f"sqlite:///{home}/relay.db"
         self.env = clean_environment(SANDBANK_HOME=str(home), **env)
+        self._opener = DIRECT
+        if tls:  # an `Authority` of support.tls
+            self.url, self.ws_url = f"https://127.0.0.1:{self.port}", f"wss://127.0.0.1:{self.port}"
+            self.env.update(
+                SANDBANK_TLS_CERT=str(tls.cert_file), SANDBANK_TLS_KEY=str(tls.key_file)
+            )
+            https = urllib.request.HTTPSHandler(
+                context=ssl.create_default_context(cafile=tls.ca_file)
+            )
+            self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), https)
         self.log = Path(home, f"relay-{self.port}.log")
 
     def __enter__(self):
@@ -67,7 +78,7 @@ class RelayProcess:
     def _serving(self):
         assert self.process.poll() is None, self.log.read_text()
         try:
-            with DIRECT.open(f"{self.url}/healthz", timeout=5):
+            with self._opener.open(f"{self.url}/healthz", timeout=5):
                 return True
         except OSError:
             return False

@@ -31,6 +31,14 @@ def serve(
             show_default="normal",
         ),
     ] = None,
+    tls_cert: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Serve https and wss with this PEM certificate chain."),
+    ] = None,
+    tls_key: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Its private key, unless the same file holds it."),
+    ] = None,
 ) -> None:
     """Run a relay until it is stopped.
 
@@ -38,7 +46,9 @@ def serve(
     """
     from sandbank_relay import StartupError, server
 
-    settings = _settings(host=host, port=port, store=store, sync=sync)
+    settings = _settings(
+        host=host, port=port, store=store, sync=sync, tls_cert=tls_cert, tls_key=tls_key
+    )
 
     def announce(address: server.Address) -> None:
         print(f"Listening on {address.url}", f"Storing in {address.store}", sep="\n", flush=True)
@@ -63,7 +73,7 @@ def _settings(**options: Any) -> "Settings":
         problems = []
         for problem in error.errors():
             name = str(problem["loc"][0])
-            source = f"--{name}" if name in given else f"SANDBANK_{name.upper()}"
+            source = f"--{name.replace('_', '-')}" if name in given else f"SANDBANK_{name.upper()}"
             problems.append(
                 f"{source}: {problem['msg'].replace('items after validation', 'characters')}"
             )

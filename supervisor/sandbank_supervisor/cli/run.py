@@ -15,6 +15,14 @@ def run(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the results as one JSON object.")
     ] = False,
+    relay: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="Use this relay, with the token in SANDBANK_ADMIN_TOKEN.",
+            show_default="one for this run alone",
+        ),
+    ] = None,
 ) -> None:
     """Run a team, each agent in a sandbox of its own.
 
@@ -31,5 +39,5 @@ def run(
 
     from .runner import run_team
 
-    if not run_team(team, team_file.absolute().parent, as_json):
+    if not run_team(team, team_file.absolute().parent, as_json, relay):
         raise typer.Exit(1)

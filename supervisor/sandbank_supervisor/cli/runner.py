@@ -13,20 +13,23 @@ from ..sandboxes import SandboxError
 from ..team import Team
 from . import report
 from .progress import announce, showing_progress
-from .terminal import complain
+from .terminal import complain, fail
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_BEFORE_FORCE = 2
 
 
-def run_team(team: Team, folder: Path, as_json: bool) -> bool:
+def run_team(team: Team, folder: Path, as_json: bool, relay: str | None) -> bool:
     """Whether every agent succeeded, daemons aside."""
-    return asyncio.run(_run_and_report(team, folder, as_json))
+    try:
+        session = Session(team.providers, relay=relay, max_agents=team.limits.max_agents)
+    except ValueError as error:
+        fail(f"--relay: {error}", status=2)
+    return asyncio.run(_run_and_report(session, team, folder, as_json))
 
 
-async def _run_and_report(team: Team, folder: Path, as_json: bool) -> bool:
+async def _run_and_report(session: Session, team: Team, folder: Path, as_json: bool) -> bool:
     stderr = Console(stderr=True, soft_wrap=True)
-    session = Session(providers=team.providers, max_agents=team.limits.max_agents)
     work = asyncio.create_task(_work(session, team, folder, stderr))
     _cancel_on_signals(work)
     try:

@@ -1,31 +1,37 @@
-"""Lets a sandbox without a network reach one server.
+"""Lets a sandbox reach one server, with no network, certificate or proxy settings of its own.
 
-The keeper opens a port on the sandbox's own loopback and hands us the listening socket. We pass
-each connection's bytes to one fixed address, so nothing that a sandbox sends can pick another.
+The keeper opens a port on the sandbox's loopback and hands us the listening socket. We pass each
+connection's requests to one fixed address, so nothing that a sandbox sends can pick another.
 """
 
 import asyncio
 import contextlib
+import re
 import socket
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from urllib.parse import urlsplit
+
+from sandbank_agent import SandbankError
+from sandbank_agent._route import Route
 
 from . import control
 
 MAX_CONNECTIONS = 256
-CONNECT_TIMEOUT = 30
+CONNECT_TIMEOUT = 10
 CHUNK = 1 << 16
 PLAIN_SCHEMES = {"http": "http", "https": "http", "ws": "ws", "wss": "ws"}
 BAD_GATEWAY = (
     b"HTTP/1.1 502 Bad Gateway\r\nConnection: close\r\n\r\n"
     b"The sandbox's gateway could not reach the server: %s\n"
 )
+_HOST = re.compile(rb"(?<=\r\nhost:)[^\r]*", re.IGNORECASE)
+_LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d{1,18})", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Upstream:
-    host: str
-    port: int
+    authority: str
     tls: bool
 
     @classmethod
@@ -34,7 +40,15 @@ class Upstream:
         if parts.scheme not in PLAIN_SCHEMES or not parts.hostname:
             raise ValueError("expected a URL with a host, starting with http, https, ws or wss")
         tls = PLAIN_SCHEMES[parts.scheme] != parts.scheme
-        return cls(parts.hostname, parts.port or (443 if tls else 80), tls)
+        return cls(parts.netloc.rpartition("@")[2], tls)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether a network is all that it takes, with no certificate to trust and no proxy."""
+        return not (self.tls or self.route().proxy)
+
+    def route(self) -> Route:
+        return Route(f"{'https' if self.tls else 'http'}://{self.authority}")
 
 
 def url_inside(url: str, port: int) -> str:
@@ -45,7 +59,7 @@ def url_inside(url: str, port: int) -> str:
     return parts._replace(scheme=PLAIN_SCHEMES[parts.scheme], netloc=netloc).geturl()
 
 
-async def serve(listener: socket.socket, upstream: Upstream, keeper: socket.socket) -> None:
+async def serve(listener: socket.socket, route: Route, keeper: socket.socket) -> None:
     """Forward connections until the one to the `keeper` closes, as it does with the sandbox."""
     tasks: set[asyncio.Task[None]] = set()
 
@@ -53,7 +67,7 @@ async def serve(listener: socket.socket, upstream: Upstream, keeper: socket.sock
         if len(tasks) >= MAX_CONNECTIONS:
             writer.close()
             return
-        task = asyncio.create_task(_forward(reader, writer, upstream))
+        task = asyncio.create_task(_forward(reader, writer, route))
         tasks.add(task)
         task.add_done_callback(tasks.discard)
 
@@ -65,30 +79,58 @@ async def serve(listener: socket.socket, upstream: Upstream, keeper: socket.sock
 
 
 async def _forward(
-    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, upstream: Upstream
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, route: Route
 ) -> None:
     with contextlib.closing(writer), contextlib.suppress(OSError):
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 far_reader, far_writer = await asyncio.open_connection(
-                    upstream.host, upstream.port, ssl=upstream.tls or None
+                    sock=await asyncio.to_thread(route.dial, CONNECT_TIMEOUT),
+                    ssl=route.tls,
+                    server_hostname=route.host if route.tls else None,
                 )
-        except OSError as error:
+        except (OSError, SandbankError) as error:
             await reader.read(CHUNK)  # Closing on an unread request would lose the answer.
             writer.write(BAD_GATEWAY % repr(error).encode())
             return
         with contextlib.closing(far_writer):
-            requests = asyncio.create_task(_copy(reader, far_writer))
+            host = urlsplit(route.url).netloc.encode()
+            requests = asyncio.create_task(_copy(_requests(reader, host), far_writer))
             try:
-                await _copy(far_reader, writer)
+                await _copy(_rest(far_reader), writer)
             finally:
                 requests.cancel()
 
 
-async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _requests(reader: asyncio.StreamReader, host: bytes) -> AsyncIterator[bytes]:
+    """What the sandbox sends, with the server's own name as `Host`, since proxies route by it."""
+    with contextlib.suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+        while True:
+            head = _HOST.sub(lambda _: b" " + host, await reader.readuntil(b"\r\n\r\n"))
+            if b"\r\ntransfer-encoding:" in head.lower():
+                # We do not look for the end of such a body, so no request may follow it.
+                yield head[:-2] + b"Connection: close\r\n\r\n"
+                break
+            yield head
+            if b"\r\nupgrade: websocket" in head.lower():
+                break
+            left = int(length[1]) if (length := _LENGTH.search(head)) else 0
+            while left and (data := await reader.read(min(left, CHUNK))):
+                left -= len(data)
+                yield data
+        async for data in _rest(reader):
+            yield data
+
+
+async def _rest(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    while data := await reader.read(CHUNK):
+        yield data
+
+
+async def _copy(source: AsyncIterator[bytes], writer: asyncio.StreamWriter) -> None:
     """Copy one direction, then pass on its end: that is how a relay sees an abandoned wait."""
     with contextlib.suppress(OSError):
-        while data := await reader.read(CHUNK):
+        async for data in source:
             writer.write(data)
             await writer.drain()
         if writer.can_write_eof():

@@ -84,15 +84,16 @@ class HostSandbox(Sandbox):
 
     async def reach(self, url: str) -> str:
         upstream = gateway.Upstream.of(url)
-        if self._network:
+        if self._network and upstream.is_direct:
             return url
         if upstream not in self._gateways:
+            route = upstream.route()
             with self._keeper_errors("open a gateway"), contextlib.ExitStack() as undo:
                 connection = undo.enter_context(await control.request(self._control, "listen"))
                 listener = await control.receive_socket(connection)
                 undo.pop_all()
             self._gateways[upstream] = listener.getsockname()[1]
-            background.submit(gateway.serve(listener, upstream, connection))
+            background.submit(gateway.serve(listener, route, connection))
         return gateway.url_inside(url, self._gateways[upstream])
 
     @contextlib.contextmanager

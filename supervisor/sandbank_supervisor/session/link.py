@@ -18,6 +18,7 @@ from sandbank_agent import (
     InboxFull,
     RecipientGone,
     TooLarge,
+    Unauthorized,
     connect,
 )
 from sandbank_relay import EmbeddedRelay, Settings, StartupError
@@ -29,6 +30,7 @@ from . import presence
 
 PATIENCE = 20.0
 """Seconds for which the supervisor's own calls are retried, so that closing has an end."""
+PING_PATIENCE = 6.0
 FAILURE_NOTICE = "agent.failed"
 
 
@@ -57,7 +59,15 @@ async def embedded_relay(run: LiveRun, home: Path) -> AsyncIterator[Address]:
     store = f"sqlite:///{run.folder / 'relay.db'}"
     try:
         relay = EmbeddedRelay(
-            Settings(host="127.0.0.1", port=0, home=home, store=store, admin_token=SecretStr(token))
+            Settings(
+                host="127.0.0.1",
+                port=0,
+                home=home,
+                store=store,
+                admin_token=SecretStr(token),
+                tls_cert=None,
+                tls_key=None,
+            )
         )
         await asyncio.to_thread(relay.start)
     except ValidationError as error:
@@ -91,8 +101,12 @@ class Link:
     async def __aenter__(self) -> "Link":
         async with contextlib.AsyncExitStack() as stack:
             self._client = await stack.enter_async_context(self.orchestrator(retry_for=PATIENCE))
-            # The token makes the call repeatable. Nobody needs it later, so nobody keeps it.
-            await self._client.call("session.create", token=new_token())
+            try:
+                # The token makes the call repeatable. Nobody needs it later, so nobody keeps it.
+                await self._client.call("session.create", token=new_token())
+            except Unauthorized as error:
+                problem = "this token may not create a session: that takes the relay's admin token"
+                raise SupervisorError(problem) from error
             self._presence = presence.Presence(self._client_for)
             stack.push_async_callback(asyncio.to_thread, self._presence.stop)
             self._stack = stack.pop_all()
@@ -105,7 +119,7 @@ class Link:
         return connect(**self._access, **options)
 
     def _client_for(self, name: str) -> Client:
-        return Client(**self._access, name=name, transport="http", retry_for=1)
+        return Client(**self._access, name=name, transport="http", retry_for=PING_PATIENCE)
 
     async def register(self, name: str, token: str) -> None:
         """The agent counts as present from now until `complete`."""

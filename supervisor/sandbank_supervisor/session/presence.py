@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from sandbank_agent import Client, SandbankError
 
@@ -10,6 +11,8 @@ LOST_AFTER = 60.0
 """Seconds without a sign of an agent after which the relay fails it."""
 PINGS = 4
 """In each `LOST_AFTER`, so that a few may go astray."""
+AT_ONCE = 32
+"""Pings in flight. One by one, a large team's round to a distant relay would take too long."""
 
 
 class Presence:
@@ -26,15 +29,18 @@ class Presence:
         self._thread.start()
 
     def stop(self) -> None:
-        """Blocks until the ping in flight has ended."""
+        """Blocks until the pings in flight have ended."""
         self._stopped.set()
         self._thread.join()
 
     def _run(self) -> None:
         while not self._stopped.wait(LOST_AFTER / PINGS):
-            for name in self.names.copy():
-                if self._stopped.is_set():
-                    return
-                # A client for each ping: kept ones would cost every agent a thread and a socket.
-                with contextlib.suppress(SandbankError), self._client_for(name) as client:
-                    client.call("session.ping")
+            with ThreadPoolExecutor(AT_ONCE, "sandbank-ping") as pool:
+                pool.map(self._ping, self.names.copy())
+
+    def _ping(self, name: str) -> None:
+        if self._stopped.is_set():
+            return
+        # A client for each ping: kept ones would cost every agent a thread and a socket.
+        with contextlib.suppress(SandbankError), self._client_for(name) as client:
+            client.call("session.ping")

@@ -16,6 +16,7 @@ from sandbank_relay.home import default_home
 from ..errors import SessionEnded, SupervisorError
 from ..runs import LiveRun
 from ..sandboxes import Sandbox, choose
+from . import remote
 from .agent import Agent
 from .context import Context
 from .lifecycle import Surroundings
@@ -41,6 +42,7 @@ class Session:
 
     It takes the first of `providers` that works here, and never one that is not listed.
     `max_agents` counts every agent ever spawned. After `timeout` seconds the session closes.
+    It starts a relay of its own, unless `relay` is the URL of one.
     """
 
     id: str
@@ -56,6 +58,8 @@ class Session:
         self,
         providers: Sequence[str] = ("bubblewrap",),
         *,
+        relay: str | None = None,
+        admin_token: str | None = None,
         max_agents: int | None = None,
         timeout: float | None = None,
         home: str | os.PathLike[str] | None = None,
@@ -64,9 +68,12 @@ class Session:
             raise ValueError(f"`max_agents` must be a whole number from 1, not {max_agents!r}")
         if timeout is not None and not is_duration(timeout):
             raise ValueError(f"`timeout` must be a number of seconds above 0, not {timeout!r}")
+        if admin_token is not None and relay is None:
+            raise ValueError("`admin_token` is for a remote relay: give its URL as `relay`")
         self._providers = providers
         self._timeout = timeout
         self._home = default_home() if home is None else Path(home).expanduser().absolute()
+        self._remote = None if relay is None else remote.address_of(relay, admin_token, self._home)
         self._roster = Roster(min(max_agents or MAX_AGENTS, MAX_AGENTS))
         self._callbacks = Callbacks()
         self._states = Listeners[Agent](self._callbacks)
@@ -94,7 +101,7 @@ class Session:
         await self.close()
 
     async def close(self) -> None:
-        """Cancel the agents that still run, destroy every sandbox and stop the relay.
+        """Cancel the agents that still run, destroy every sandbox and stop its own relay.
 
         It may be called again, and from anywhere. A cancellation takes effect when all is done.
         """
@@ -197,11 +204,16 @@ class Session:
         self.provider, self.isolation = choice.provider.name, choice.provider.isolation
         self.passed_over = choice.passed_over
 
+        if self._remote:
+            await remote.check(self._remote)
+
         run = LiveRun(self._home)
         resources.callback(run.release)
         self.id, self.folder = run.id, run.folder
 
-        address = await resources.enter_async_context(embedded_relay(run, self._home))
+        address = self._remote or await resources.enter_async_context(
+            embedded_relay(run, self._home)
+        )
         run.record(address.url)
         link = await resources.enter_async_context(Link(address, run.id))
         resources.push_async_callback(self._settle, link)

@@ -85,6 +85,30 @@ async def test_it_leads_to_one_address_and_says_when_that_is_down(sandbox, port)
     assert result.stdout.startswith("HTTP/1.1 502")
 
 
+@only_bubblewrap
+async def test_each_request_gets_the_servers_name_and_bodies_stay_as_they_are(sandbox):
+    def requests(host, closing=""):
+        body = "x\r\nHost: text\r\n\r\n"
+        return (
+            f"POST / HTTP/1.1\r\nhost: {host}\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+            f"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\nHost: {host}\r\n{closing}\r\n"
+            f"{len(body):x}\r\n{body}\r\n0\r\n\r\n"
+        )
+
+    callers = asyncio.Queue()
+    async with await asyncio.start_server(lambda *ends: callers.put(ends), "127.0.0.1") as server:
+        host = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        port = (await sandbox.reach(f"http://{host}")).rpartition(":")[2]
+        send = (
+            f"import socket; socket.create_connection(('127.0.0.1', {port}))"
+            f".sendall({requests('inside').encode()})"
+        )
+        await sandbox.start(["python3", "-c", send])
+        reader, writer = await callers.get()
+        assert (await reader.read()).decode() == requests(host, "Connection: close\r\n")
+        writer.close()
+
+
 async def test_a_url_needs_a_scheme(sandbox):
     with pytest.raises(ValueError, match="starting with http"):
         await sandbox.reach("127.0.0.1:4000")

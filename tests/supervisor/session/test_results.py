@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -12,6 +13,7 @@ from sandbank_supervisor import AgentSpec, Session
 from sandbank_supervisor.sandboxes import ProviderError, provider_named
 from sandbank_supervisor.session import command, lifecycle, link, log, presence
 from support.agents import AWAIT_MAIL, eventually, python
+from support.relay import until
 
 ENDINGS = {
     "completes": ("sandbank-agent complete success built", "success", "built"),
@@ -189,3 +191,21 @@ async def test_pings_keep_a_silent_agent_alive_while_the_loop_is_blocked(
         time.sleep(3.5)
         (agent.files / "go").touch()
         assert (await agent.wait()).status == status
+
+
+def test_a_slow_ping_does_not_hold_up_the_others(monkeypatch):
+    monkeypatch.setattr(presence, "LOST_AFTER", 0.2)
+    in_flight, release = set(), threading.Event()
+
+    def slow_client(name):
+        in_flight.add(name)
+        release.wait()
+        raise Unavailable("no answer")
+
+    pinging = presence.Presence(slow_client)
+    try:
+        pinging.names |= set("abcdefgh")
+        assert until(lambda: len(in_flight) == 8)
+    finally:
+        release.set()
+        pinging.stop()

@@ -13,7 +13,7 @@ from msgspec.json import decode, encode
 from .store.steps import Event, Letter, Message, Record
 
 
-class Body(Struct, gc=False, rename={"sender": "from"}):
+class Body(Struct, gc=False, omit_defaults=True, rename={"sender": "from"}):
     """What the sender decides of a message."""
 
     sender: str
@@ -21,6 +21,7 @@ class Body(Struct, gc=False, rename={"sender": "from"}):
     type: str
     priority: str
     payload: Raw
+    ask: bool = False
 
 
 @lru_cache(maxsize=256)
@@ -62,6 +63,10 @@ def event_data(stored: Event) -> Raw:
             return _with({"id": str(stored.seq), "inbox": stored.agent}, stored.data)
         case "context.changed":
             return _with({"version": stored.seq}, stored.data)
+        case "lock.acquired":
+            return _with({"fence": stored.seq}, stored.data)
+        case "job.added":
+            return _with({"id": str(stored.seq)}, stored.data)
         case _:
             return Raw(stored.data)
 

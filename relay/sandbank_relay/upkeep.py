@@ -5,18 +5,24 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from .methods.completions import keep_vigil
-from .methods.records import VIGIL
+from .methods import board, completions, holdings, locks, questions
+from .methods.records import ESTATE, JOB, LOCK, VIGIL
 from .node.node import Node
 from .node.scope import Caller, Scope, Stale
 from .rpc.errors import RpcError
 from .store.protocol import Unavailable
-from .store.steps import Expire, Record
+from .store.steps import QUESTION, Expire, Record
 
 logger = logging.getLogger(__name__)
 
 _DUE_AT_ONCE = 1_000
-_ON_DUE: dict[str, Callable[[Node, Scope, Record], Awaitable[None]]] = {VIGIL: keep_vigil}
+_ON_DUE: dict[str, Callable[[Node, Scope, Record], Awaitable[None]]] = {
+    VIGIL: completions.keep_vigil,
+    LOCK: locks.expire,
+    JOB: board.expire_claim,
+    QUESTION: questions.fail_as_dead_letter,
+    ESTATE: holdings.settle_estate,
+}
 
 
 def start_upkeep(node: Node) -> None:

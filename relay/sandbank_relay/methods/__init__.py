@@ -1,6 +1,17 @@
 """The rules of the protocol, each written once for every store and transport."""
 
-from . import agents, completions, context, events, letters, messages, sessions
+from . import (
+    agents,
+    completions,
+    context,
+    events,
+    jobs,
+    letters,
+    locks,
+    messages,
+    questions,
+    sessions,
+)
 from .table import METHODS
 
 __all__ = [
@@ -9,7 +20,10 @@ __all__ = [
     "completions",
     "context",
     "events",
+    "jobs",
     "letters",
+    "locks",
     "messages",
+    "questions",
     "sessions",
 ]

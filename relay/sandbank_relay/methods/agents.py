@@ -10,12 +10,13 @@ from ..node.call import Call
 from ..node.scope import Caller, Scope, Stale, revocation_topic
 from ..rpc import errors
 from ..rpc.frames import OK
-from ..rpc.params import Duration, Name, Params, Token
+from ..rpc.params import Duration, Name, Params, Position, Token
 from ..rpc.table import Access
 from ..store.steps import (
     DEPARTED,
     ORCHESTRATOR,
     Below,
+    Budget,
     Close,
     Delete,
     Get,
@@ -25,9 +26,10 @@ from ..store.steps import (
     Put,
     Record,
     Refusal,
+    Unchanged,
     Version,
 )
-from . import completions, tokens
+from . import completions, holdings, tokens, waits
 from .change import Change
 from .records import (
     AGENT,
@@ -41,8 +43,6 @@ from .records import (
     session_of,
 )
 from .table import method
-
-_JOINED = "joined"  # a record that every registration rewrites, for others to guard
 
 
 class Register(Params):
@@ -70,7 +70,7 @@ async def register(call: Call, params: Register) -> object:
     )
     change = Change([Below(AGENT, name, limits.AGENTS)])
     change.emit("agent.registered", name, sandboxId=params.sandbox_id, parent=params.parent)
-    change.ops += [Delete(DEPARTED, name), Put(_JOINED, "", b"")]
+    change.ops.append(Delete(DEPARTED, name))
     await _add_process(call, change, Agent(name, 0, 0, record), params.token)
     if (await change.commit(call)).refusal is Refusal.LIMIT:
         raise errors.over_limit("agents in a session", limits.AGENTS, "unregister one first")
@@ -96,6 +96,7 @@ async def restart(call: Call, params: Restart) -> object:
     change = Change()
     change.emit("agent.restarted", agent.name)
     _add_revocation(change, agent)
+    await holdings.add_release(call, change, [agent.name], is_restart=True)
     await _add_process(call, change, agent, params.token)
     await change.commit(call)
     return OK
@@ -134,6 +135,21 @@ def _add_revocation(change: Change, agent: Agent) -> None:
     change.wakes.append(revocation_topic(agent.name))
 
 
+class LimitMessages(Params):
+    name: Name
+    messages: Position | None = None
+
+
+@method("sandbox.limit", Access.MANAGE)
+async def limit(call: Call, params: LimitMessages) -> object:
+    """Sets how many more sends and broadcasts an agent may make; null means any number."""
+    [stored] = await call.read(Get(AGENT, params.name))
+    if stored is None:
+        raise completions.not_registered(params.name)
+    await call.commit([Budget(params.name, params.messages)], [Agent.of(stored).unchanged()])
+    return OK
+
+
 class Unregister(Params):
     name: Name
 
@@ -144,15 +160,17 @@ async def unregister(call: Call, params: Unregister) -> object:
     [stored] = await call.read(Get(AGENT, params.name))
     if stored:
         change = Change()
+        await holdings.add_release(call, change, [params.name])
         await _add_departure(call, change, Agent.of(stored))
         await change.commit(call)
     return OK
 
 
 async def departure_of_all(scope: Scope) -> Change:
-    [joined] = await scope.read(Get(_JOINED, ""))
-    change = Change([Version(_JOINED, "", joined.version if joined else 0)])
-    for agent in await _roster(scope):
+    change = Change([Unchanged(AGENT, "", await scope.clock())])
+    roster = await _roster(scope)
+    await holdings.add_release(scope, change, [ORCHESTRATOR, *(agent.name for agent in roster)])
+    for agent in roster:
         await _add_departure(scope, change, agent)
     return change
 
@@ -189,10 +207,16 @@ async def list_agents(call: Call, params: Params) -> object:
     for entry in await call.scan(presence.KIND):
         sightings[presence.name_in(entry)].append(entry)
     [pending] = await call.read(Pending())
-    rows = []
+    unanswered = await waits.unanswered(call, roster)
+    watch = call.connection.node.presence
+    rows, waiting_on = [], {}
     for name, _, _, record in roster:
         agent = Caller(call.caller.session, name, record.nonce)
-        seen = call.connection.node.presence.sighting(agent, sightings[name], call.now)
+        seen = watch.sighting(agent, sightings[name], call.now)
+        awaited = unanswered.get(name, []) + watch.awaited(agent, sightings[name])
+        if record.status is not None:
+            awaited.clear()
+        waiting_on[name] = sorted({wait.agent for wait in awaited})
         rows.append(
             {
                 "name": name,
@@ -204,6 +228,8 @@ async def list_agents(call: Call, params: Params) -> object:
                 "online": seen.online,
                 "lastSeen": shapes.timestamp(seen.at) if seen.at else None,
                 "pending": pending.get(name, 0),
+                "waitingOn": waiting_on[name],
+                "waitingFor": awaited,
             }
         )
-    return {"agents": rows}
+    return {"agents": rows, "cycles": waits.circles(waiting_on)}

@@ -18,5 +18,5 @@ class Change:
     def emit(self, kind: str, agent: str, /, **data: object) -> None:
         self.ops.append(Emit(kind, agent, encode(data)))
 
-    async def commit(self, scope: Scope) -> Outcome:
-        return await scope.commit(self.ops, self.guards, self.wakes)
+    async def commit(self, scope: Scope, once: str | None = None) -> Outcome:
+        return await scope.commit(self.ops, self.guards, once, self.wakes)

@@ -13,15 +13,13 @@ from ..rpc.frames import NULL, OK
 from ..rpc.params import Name, Params, Wait
 from ..rpc.table import Access
 from ..store.steps import DEPARTED, ORCHESTRATOR, Delete, Get, Put, Record, Scan, Seal, Version
+from . import holdings
 from .change import Change
+from .members import completion_topic
 from .records import AGENT, COMPLETION, VIGIL, Agent, Completion
 from .table import method
 
 _PRESENCE_LAG_MS = 300  # another node writes down a call this much later, at most
-
-
-def _topic(name: str) -> str:
-    return "completed " + name
 
 
 def not_registered(name: str) -> errors.RpcError:
@@ -34,7 +32,7 @@ def completion_of(scope: Scope, name: str, status: str, summary: str) -> Complet
 
 
 def add_completion(change: Change, agent: Agent, completion: Completion, **details: bool) -> None:
-    """Adds all that happens when a running agent ends, whatever the cause."""
+    """Adds the end of a running agent, whatever the cause. Its holdings must go with it."""
     agent.record.status, agent.record.summary = completion.status, completion.summary
     change.guards.append(agent.unchanged())
     change.ops += [
@@ -44,7 +42,7 @@ def add_completion(change: Change, agent: Agent, completion: Completion, **detai
         Seal(agent.name),
     ]
     change.emit("agent.completed", agent.name, **_outcome(completion), **details)
-    change.wakes.append(_topic(agent.name))
+    change.wakes.append(completion_topic(agent.name))
 
 
 def _outcome(completion: Completion) -> dict[str, object]:
@@ -75,6 +73,7 @@ async def complete(call: Call, params: Complete) -> object:
     if first is None:
         assert stored
         add_completion(change, Agent.of(stored), completion)
+        await holdings.add_release(call, change, [name])
     elif _outcome(decode(first.value, type=Completion)) != _outcome(completion):
         change.emit("agent.late", name, **_outcome(completion))
     await change.commit(call)
@@ -94,7 +93,10 @@ async def wait(call: Call, params: WaitFor) -> object:
         _, completion = await _find(call, params.name)
         return Raw(completion.value) if completion else None
 
-    return {"completion": await call.until(look, bool, params.wait, [_topic(params.name)])}
+    with call.connection.node.presence.waiting(call.caller) as waiting:
+        waiting.is_for(presence.Awaited("completion", params.name))
+        completion = await call.until(look, bool, params.wait, [completion_topic(params.name)])
+    return {"completion": completion}
 
 
 async def _find(scope: Scope, name: str) -> tuple[Record | None, Record | None]:
@@ -127,4 +129,5 @@ async def keep_vigil(node: Node, scope: Scope, vigil: Record) -> None:
     else:
         summary = f"Lost: no call and no open socket for {allowed / 1000:g} s"
         add_completion(change, agent, completion_of(scope, name, "failure", summary))
+        await holdings.add_release(scope, change, [name])
     await change.commit(scope)

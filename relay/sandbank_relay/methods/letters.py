@@ -46,14 +46,17 @@ async def requeue(call: Call, params: Requeue) -> object:
     for record in filter(None, found.results):
         letter = decode(record.value, type=Letter)
         message = decode(letter.body, type=shapes.Body)
-        message.to = params.to or letter.inbox
+        message.to, message.ask = params.to or letter.inbox, False
         body = encode(message)
         need = needs.setdefault(message.to, Fits(message.to, 0, 0, 0))
         need.normal += not letter.steer
         need.steer += letter.steer
         need.size += len(body)
         change.guards.append(Exists(LETTER, record.key))
-        change.ops += [Enqueue(message.to, body, letter.steer), Delete(LETTER, record.key)]
+        change.ops += [
+            Enqueue(message.to, body, letter.steer, is_free=True),
+            Delete(LETTER, record.key),
+        ]
     change.guards += needs.values()
     if (outcome := await change.commit(call)).refusal:
         raise undeliverable(call, outcome)

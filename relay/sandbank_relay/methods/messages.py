@@ -41,6 +41,7 @@ from ..store.steps import (
     Version,
     inbox_topic,
 )
+from . import questions
 from .table import method
 
 Ids = Annotated[list[str], Meta(max_length=limits.IDS_IN_CALL)]
@@ -56,6 +57,7 @@ class Mail(Params, kw_only=True):
 class Send(Mail, kw_only=True):
     to: Name
     strict: bool = False
+    ask: bool = False
     ttl: Duration | None = None
 
 
@@ -63,23 +65,39 @@ class Send(Mail, kw_only=True):
 def send(call: Call, params: Send) -> Plan:
     """Puts a message into an inbox."""
     caller, key, to = call.caller, params.idempotency_key, params.to
-    body = encode(shapes.Body(caller.name, to, params.type, params.priority, params.payload))
+    body = encode(
+        shapes.Body(caller.name, to, params.type, params.priority, params.payload, params.ask)
+    )
     ttl = None if params.ttl is None else int(params.ttl)
-    enqueue = Enqueue(to, body, params.priority == "steer", params.strict, ttl)
+    enqueue = Enqueue(to, body, params.priority == "steer", params.strict or params.ask, ttl)
     call.connection.node.wakeups.wake(caller.session, (subscription.arrival_topic(to),))
-    return Plan(caller.step((enqueue,), once=key and "send " + key), partial(_sent, call, params))
+    step = caller.step((enqueue,), once=key and "send " + key)
+    if params.ask:
+        step.guards = (questions.ROOM_FOR_ONE_MORE,)
+        step.ops = (enqueue, *questions.opening(caller.name, to, params.type))
+    return Plan(step, partial(_sent, call, params))
 
 
 def _sent(call: Call, params: Send, outcome: Outcome) -> object:
     if outcome.refusal:
-        error = undeliverable(call, outcome)
-        data = encode({"to": params.to, "type": params.type, "reason": error.reason})
-        call.committer.submit(call.caller.step([Emit("message.refused", call.caller.name, data)]))
-        raise error
-    return Raw(b'{"ok":true,"id":"%d"}' % outcome.stamp) if params.idempotency_key else OK
+        raise _note_refusal(call, params.to, params.type, outcome)
+    has_id = params.idempotency_key or params.ask
+    return Raw(b'{"ok":true,"id":"%d"}' % outcome.stamp) if has_id else OK
+
+
+def _note_refusal(call: Call, to: str | None, type: str, outcome: Outcome) -> RpcError:
+    error = undeliverable(call, outcome)
+    data = encode({"to": to, "type": type, "reason": error.reason})
+    call.committer.submit(call.caller.step([Emit("message.refused", call.caller.name, data)]))
+    return error
 
 
 def undeliverable(call: Call, outcome: Outcome) -> RpcError:
+    if outcome.refusal is Refusal.BUDGET:
+        message = f"{call.caller.name!r} has used up its budget of messages: complete instead"
+        return errors.refused("budget", message)
+    if outcome.refusal is Refusal.LIMIT:
+        return errors.over_limit("open questions", limits.OPEN_QUESTIONS, "let some be answered")
     name, known = outcome.results
     if outcome.refusal is Refusal.UNKNOWN_RECIPIENT:
         message = f"No agent is named {name!r}. Known: {', '.join(known)}"
@@ -102,6 +120,8 @@ def broadcast(call: Call, params: Mail) -> Plan:
     body = encode(shapes.Body(caller.name, None, params.type, params.priority, params.payload))
 
     def answer(outcome: Outcome) -> object:
+        if outcome.refusal:
+            raise _note_refusal(call, None, params.type, outcome)
         [skipped] = outcome.results
         return {"ok": True, "skipped": skipped} if skipped else OK
 

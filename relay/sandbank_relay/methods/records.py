@@ -13,6 +13,18 @@ TOKEN = "token"  # by the hash of an agent's token
 COMPLETION = "completion"  # by name; unregistering moves it to the departed
 VIGIL = "vigil"  # by name: due when a running agent may have been silent for its `lostAfter`
 
+LOCK = "lock"  # by path; due when it runs out
+HOLDING = "holding"  # by agent: the locks and jobs that it holds, and the questions put to it
+ESTATE = "estate"  # numbered, and due at once: holdings that are yet to be freed
+
+# All by the job's number.
+JOB = "job"  # its state; due when its claim runs out
+JOB_SPEC = "job_spec"
+JOB_RESULT = "job_result"
+JOB_READY = "job_ready"
+JOB_OPEN = "job_open"
+JOB_DEPENDENT = "job_dependent"  # then a space, and the number of a job that waits for it
+
 GET_SESSION = Get(SESSION, "")
 
 

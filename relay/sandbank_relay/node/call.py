@@ -54,12 +54,20 @@ class Call(Scope):
         self, connection: "Connection", exchange: Exchange, request: frames.Request | None
     ) -> None:
         self.committer, self.caller = connection.node.committer, connection.caller
-        self.connection, self.exchange = connection, exchange
+        self.connection, self.exchange, self.conflicts = connection, exchange, 0
         self.id = request.id if request else frames.NULL
 
     def plan(self, *ops: Op[Any]) -> Plan:
         """One step, answered with `{ok}`."""
         return Plan(self.caller.step(ops))
+
+    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Starts over for as long as others change what the attempt has read."""
+        for _ in range(_RETRIES):
+            with suppress(Stale):
+                return await attempt()
+            self.conflicts += 1
+        raise errors.unavailable("Too many others are changing the same thing")
 
     async def until(
         self,
@@ -76,17 +84,17 @@ class Call(Scope):
         if self.connection.gone:
             raise errors.unavailable()
         if wait <= 0:
-            return await retrying(attempt)
+            return await self.retrying(attempt)
         deadline = asyncio.get_running_loop().time() + min(wait, limits.WAIT_MS) / 1000
         with self._listening([*topics, revocation_topic(self.caller.name)]) as woken:
-            result = await retrying(attempt)
+            result = await self.retrying(attempt)
             if done(result):
                 return result
             with self._waiting():
                 while not done(result) and await self._sleep(woken, deadline):
                     self.exchange.check_room()
                     try:
-                        result = await retrying(attempt)
+                        result = await self.retrying(attempt)
                     except RpcError as error:
                         if error.reason != "unauthorized":
                             raise
@@ -131,11 +139,3 @@ class Call(Scope):
             waits[who] -= 1
             if not waits[who]:
                 del waits[who]
-
-
-async def retrying(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Starts over for as long as others change what the attempt has read."""
-    for _ in range(_RETRIES):
-        with suppress(Stale):
-            return await attempt()
-    raise errors.unavailable()

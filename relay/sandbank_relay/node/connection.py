@@ -12,7 +12,7 @@ from ..rpc.errors import RpcError
 from ..rpc.frames import Frame, Request
 from ..rpc.table import Access, Method, Transport
 from ..store.steps import Outcome, Refusal
-from .call import Call, Exchange, Plan, retrying
+from .call import Call, Exchange, Plan
 from .node import Node
 from .scope import Caller, checked, revocation_topic
 
@@ -181,7 +181,7 @@ class Connection:
 
     async def _run(self, call: Call, handler: Callable[[], Awaitable[object]]) -> None:
         try:
-            self._succeed(call, await retrying(handler))
+            self._succeed(call, await call.retrying(handler))
         except Exception as error:
             self._fail(call, error)
         self._release(call)

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from ..rpc.table import Table
 from ..settings import Settings
@@ -31,6 +32,11 @@ class Node:
         self.waits = Counter[tuple[str, str]]()
         self.draining = False
         self._tasks: set[asyncio.Task[None]] = set()
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()
+
+    def turn(self, session: str) -> asyncio.Lock:
+        """For calls that would mostly make each other start over if they ran at once."""
+        return self._turns.setdefault(session, asyncio.Lock())
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

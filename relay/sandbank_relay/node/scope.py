@@ -55,13 +55,16 @@ def checked(outcome: Outcome) -> Outcome:
 
 
 class Scope:
-    """Acts in one session as one caller. `now` is the store's time at the last step."""
+    """Acts in one session as one caller. `now` is the store's time at the last step.
 
-    __slots__ = ("caller", "committer", "now")
+    `conflicts` counts how often its work had to start over.
+    """
+
+    __slots__ = ("caller", "committer", "conflicts", "now")
 
     def __init__(self, committer: Committer, caller: Caller) -> None:
         self.committer, self.caller = committer, caller
-        self.now = 0
+        self.now = self.conflicts = 0
 
     async def attempt(
         self,
@@ -76,10 +79,14 @@ class Scope:
         return outcome
 
     async def commit(
-        self, ops: Sequence[Op[Any]], guards: Sequence[Guard] = (), wakes: Sequence[str] = ()
+        self,
+        ops: Sequence[Op[Any]],
+        guards: Sequence[Guard] = (),
+        once: str | None = None,
+        wakes: Sequence[str] = (),
     ) -> Outcome:
         """Runs one step. Raises `Stale` if a record is no longer as it was read."""
-        outcome = await self.attempt(ops, guards, wakes=wakes)
+        outcome = await self.attempt(ops, guards, once, wakes)
         if outcome.refusal in (Refusal.STALE, Refusal.MISSING):
             raise Stale
         return outcome
@@ -93,6 +100,13 @@ class Scope:
     async def read(self, *ops: Read[Any]) -> tuple[Any, ...]:
         """The results of these reads, all from one moment."""
         return tuple((await self.attempt(ops)).results)
+
+    async def read_all(self, ops: Sequence[Read[A]]) -> list[A]:
+        return (await self.attempt(ops)).results if ops else []
+
+    async def clock(self) -> int:
+        """The highest version so far."""
+        return (await self.attempt(())).stamp - 1
 
     async def scan(self, kind: str, prefix: str = "") -> list[Record]:
         """All records with this prefix, page by page."""

@@ -1,8 +1,16 @@
 """Who on this node wants to hear of which topic."""
 
 from collections.abc import Callable, Collection
+from itertools import islice
 
 Listener = Callable[[], object]
+
+_ONE = "one "
+
+
+def one_at_a_time(topic: str) -> str:
+    """A topic that wakes only its oldest listener, and the next when that one leaves."""
+    return _ONE + topic
 
 
 class Wakeups:
@@ -16,11 +24,14 @@ class Wakeups:
 
     def forget(self, session: str, topic: str, listener: Listener) -> None:
         topics = self._sessions[session]
+        hands_on = topic.startswith(_ONE) and next(iter(topics[topic])) == listener
         del topics[topic][listener]
         if not topics[topic]:
             del topics[topic]
             if not topics:
                 del self._sessions[session]
+        elif hands_on:
+            self.wake(session, (topic,))
 
     def sessions(self) -> Collection[str]:
         return self._sessions.keys()
@@ -29,5 +40,6 @@ class Wakeups:
         """Calls the listeners of these topics, or of all, the oldest first."""
         if listening := self._sessions.get(session):
             for topic in list(listening) if topics is None else topics:
-                for listener in tuple(listening.get(topic, ())):
+                most = 1 if topic.startswith(_ONE) else None
+                for listener in tuple(islice(listening.get(topic, ()), most)):
                     listener()

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from .. import limits
+from ..store.steps import numbered
 from .errors import invalid_params
 from .frames import NULL
 
@@ -65,3 +66,8 @@ def page_size(limit: int) -> int:
 def serial_numbers(ids: list[str]) -> list[int]:
     """The numbers behind these ids, without those that the relay cannot have handed out."""
     return [int(id) for id in ids if id.isdecimal() and id.isascii() and len(id) < 16]
+
+
+def serial_key(id: str) -> str:
+    """The key of the numbered record with this id; empty if there can be none."""
+    return "".join(numbered("", number) for number in serial_numbers([id]))

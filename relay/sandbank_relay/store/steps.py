@@ -259,13 +259,17 @@ class Close(Op[None]):
 
 
 class Enqueue(Op[None]):
-    """Emits `message.sent`. Unless `strict`, an unknown inbox means the orchestrator's."""
+    """Emits `message.sent`. Unless `strict`, an unknown inbox means the orchestrator's.
+
+    Unless `is_free`, it counts against the actor's `Budget`.
+    """
 
     inbox: str
     body: bytes
     steer: bool = False
     strict: bool = False
     ttl: int | None = None
+    is_free: bool = False
 
 
 class Broadcast(Op[list[str]]):

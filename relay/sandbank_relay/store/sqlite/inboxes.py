@@ -75,11 +75,12 @@ def check_fits(session: Session, guard: Fits) -> None:
 
 
 def enqueue(session: Session, op: Enqueue) -> None:
-    _check_budget(session.actor)
+    if not op.is_free:
+        _check_budget(session.actor)
     inbox = _recipient(session, op.inbox, op.strict)
     if not _has_room(session, inbox, not op.steer, op.steer, len(op.body)):
         raise Refused(Refusal.INBOX_FULL, inbox.name, [])
-    _add(session, inbox, _send(session, op.body), op.body, op.steer, op.ttl)
+    _add(session, inbox, _send(session, op.body, op.is_free), op.body, op.steer, op.ttl)
 
 
 def broadcast(session: Session, op: Broadcast) -> list[str]:
@@ -101,9 +102,9 @@ def _check_budget(actor: Inbox) -> None:
         raise Refused(Refusal.BUDGET)
 
 
-def _send(session: Session, body: bytes) -> int:
+def _send(session: Session, body: bytes, is_free: bool = False) -> int:
     actor = session.actor
-    if actor.budget is not None:
+    if actor.budget is not None and not is_free:
         actor.budget -= 1
         session.changed_inboxes.add(actor)
     return session.emit("message.sent", actor.name, body)

@@ -62,9 +62,11 @@ local function recipient(name, strict, normal, steer, size)
   return inbox
 end
 
-local function send(body)
+local function send(body, is_free)
   local actor = step.actor
-  if actor.budget then actor.budget, changed_inboxes[actor] = actor.budget - 1, true end
+  if actor.budget and not is_free then
+    actor.budget, changed_inboxes[actor] = actor.budget - 1, true
+  end
   return emit('message.sent', actor.name, body)
 end
 
@@ -73,11 +75,11 @@ function run.Fits(name, normal, steer, size)
   if refusal then return details, refusal end
 end
 
-function run.Enqueue(name, body, steer, strict, ttl)
-  if step.actor.budget == 0 then return {}, 'budget' end
+function run.Enqueue(name, body, steer, strict, ttl, is_free)
+  if step.actor.budget == 0 and not is_free then return {}, 'budget' end
   local inbox, refusal = recipient(name, strict, steer and 0 or 1, steer and 1 or 0, #body)
   if refusal then return inbox, refusal end
-  add_message(inbox, send(body), body, steer and 's' or 'n', ttl)
+  add_message(inbox, send(body, is_free), body, steer and 's' or 'n', ttl)
 end
 
 function run.Broadcast(body, steer)

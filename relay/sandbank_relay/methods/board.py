@@ -1,0 +1,126 @@
+"""How jobs pass from state to state.
+
+Beside each job's small record, indexes say which jobs are ready, which are open and which depend on
+which. So no change costs more for a long history.
+"""
+
+from msgspec import Struct
+from msgspec.json import decode, encode
+
+from ..node.node import Node
+from ..node.scope import Scope
+from ..node.wakeups import one_at_a_time
+from ..store.steps import ORCHESTRATOR, Delete, Get, Keys, Put, Record, Unchanged, Version
+from .change import Change
+from .members import hold, let_go
+from .records import JOB, JOB_DEPENDENT, JOB_OPEN, JOB_READY
+
+TOPIC = one_at_a_time("jobs")
+
+
+class Job(Struct):
+    """`unmet` counts the jobs that have yet to succeed first."""
+
+    state: str
+    max_attempts: int
+    unmet: int
+    attempt: int = 0
+    holder: str | None = None
+
+    @classmethod
+    def of(cls, stored: Record) -> "Job":
+        return decode(stored.value, type=cls)
+
+
+def id_of(key: str) -> str:
+    return str(int(key))
+
+
+class Board:
+    """Adds moves of jobs to one change. Each move sees those before it."""
+
+    def __init__(self, scope: Scope, change: Change) -> None:
+        self._scope, self._change = scope, change
+        self._jobs: dict[str, Job] = {}
+
+    def claim(self, stored: Record, holder: str, lease: int) -> Job:
+        job = self._load(stored)
+        job.state, job.holder, job.attempt = "claimed", holder, job.attempt + 1
+        self._change.emit("job.claimed", holder, id=id_of(stored.key), attempt=job.attempt)
+        self._change.ops += [Delete(JOB_READY, stored.key), hold(holder, JOB, stored.key)]
+        self.extend(stored, lease)
+        return job
+
+    def extend(self, stored: Record, lease: int) -> None:
+        self._change.ops.append(Put(JOB, stored.key, encode(self._load(stored)), lease))
+
+    async def finish(self, stored: Record, state: str) -> None:
+        self._unclaim(stored)
+        await self._end(stored.key, state)
+
+    async def lose_claim(self, stored: Record) -> None:
+        job = self._unclaim(stored)
+        job.holder = None
+        if job.attempt < job.max_attempts:
+            self._make_ready(stored.key)
+        else:
+            await self._end(stored.key, "failure")
+
+    def _load(self, stored: Record) -> Job:
+        if stored.key not in self._jobs:
+            self._jobs[stored.key] = Job.of(stored)
+            self._change.guards.append(Version(JOB, stored.key, stored.version))
+        return self._jobs[stored.key]
+
+    def _unclaim(self, stored: Record) -> Job:
+        job = self._load(stored)
+        if job.holder:
+            self._change.ops.append(let_go(job.holder, JOB, stored.key))
+        self._change.wakes.append(TOPIC)
+        return job
+
+    def _save(self, key: str) -> None:
+        self._change.ops.append(Put(JOB, key, encode(self._jobs[key])))
+
+    def _make_ready(self, key: str) -> None:
+        self._jobs[key].state = "ready"
+        self._save(key)
+        self._change.ops.append(Put(JOB_READY, key, b""))
+
+    def _close(self, key: str, state: str) -> None:
+        job = self._jobs[key]
+        job.state = state
+        self._save(key)
+        self._change.ops.append(Delete(JOB_OPEN, key))
+        self._change.emit(
+            "job.ended", job.holder or ORCHESTRATOR, id=id_of(key), state=state, attempt=job.attempt
+        )
+
+    async def _end(self, key: str, state: str) -> None:
+        self._close(key, state)
+        blocked = await self._blocked_by([key])
+        if state == "success":
+            for dependent in blocked:
+                self._jobs[dependent].unmet -= 1
+                (self._save if self._jobs[dependent].unmet else self._make_ready)(dependent)
+            return
+        while blocked:
+            for dependent in blocked:
+                self._close(dependent, "cancelled")
+            blocked = await self._blocked_by(blocked)
+
+    async def _blocked_by(self, ended: list[str]) -> list[str]:
+        """Loads the jobs that still wait for these, and takes their edges out of the graph."""
+        seen = await self._scope.attempt([Keys(JOB_DEPENDENT, key) for key in ended])
+        edges = [edge for edges in seen.results for edge in edges]
+        self._change.guards += [Unchanged(JOB_DEPENDENT, key, seen.stamp - 1) for key in ended]
+        self._change.ops += [Delete(JOB_DEPENDENT, edge) for edge in edges]
+        keys = sorted({edge.partition(" ")[2] for edge in edges})
+        found = await self._scope.read_all([Get(JOB, key) for key in keys])
+        return [job.key for job in found if job and self._load(job).state == "blocked"]
+
+
+async def expire_claim(node: Node, scope: Scope, stored: Record) -> None:
+    change = Change()
+    await Board(scope, change).lose_claim(stored)
+    await change.commit(scope)

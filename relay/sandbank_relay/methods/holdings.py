@@ -1,0 +1,74 @@
+"""Freeing all that an agent holds, when it ends or gets a new process."""
+
+from collections import defaultdict
+
+from msgspec import Struct
+from msgspec.json import decode, encode
+
+from ..node.node import Node
+from ..node.scope import Scope, Stale
+from ..store.steps import QUESTION, Delete, Get, Holds, Put, Record, Unacked, Unchanged, Version
+from . import locks, questions
+from .board import Board
+from .change import Change
+from .members import holdings_of
+from .records import ESTATE, HOLDING, JOB, LOCK
+
+_CONFLICTS_BEFORE_DEFERRING = 3
+
+
+class _Estate(Struct):
+    names: list[str]
+    is_restart: bool
+
+
+async def add_release(
+    scope: Scope, change: Change, names: list[str], *, is_restart: bool = False
+) -> None:
+    """Frees locks and claims, and fails questions: after a restart, only the acknowledged ones.
+
+    An agent that takes and frees things at full speed could put its own end off for ever. After a
+    few conflicts the end therefore goes first, and the next sweep frees what it left.
+    """
+    if scope.conflicts < _CONFLICTS_BEFORE_DEFERRING:
+        since = await scope.clock()
+        change.guards += [Unchanged(HOLDING, holdings_of(name), since) for name in names]
+        await _free(scope, change, _Estate(names, is_restart), since)
+    else:
+        estate = encode(_Estate(names, is_restart))
+        change.ops.append(Put(ESTATE, "", estate, due_in=0, is_numbered=True))
+
+
+async def settle_estate(node: Node, scope: Scope, estate: Record) -> None:
+    change = Change([Version(ESTATE, estate.key, estate.version)], [Delete(ESTATE, estate.key)])
+    await _free(scope, change, decode(estate.value, type=_Estate), estate.version)
+    await change.commit(scope)
+
+
+async def _free(scope: Scope, change: Change, estate: _Estate, upto: int) -> None:
+    board = Board(scope, change)
+    for name in estate.names:
+        held = await _held(scope, change, name, upto)
+        for lock in held[LOCK]:
+            locks.add_release(change, lock, "holder_gone")
+        for job in held[JOB]:
+            await board.lose_claim(job)
+        asked = {int(question.key): question for question in held[QUESTION]}
+        if estate.is_restart and asked:
+            [unread] = await scope.read(Unacked(name, list(asked)))
+            change.guards.append(Holds(name, unread))
+            asked = {id: asked[id] for id in asked.keys() - set(unread)}
+        for question in asked.values():
+            questions.add_failure(change, question, "recipient_gone")
+
+
+async def _held(scope: Scope, change: Change, name: str, upto: int) -> dict[str, list[Record]]:
+    """By kind, the records that this agent has held since that version or longer."""
+    holdings = [h for h in await scope.scan(HOLDING, holdings_of(name)) if h.version <= upto]
+    change.guards += [Version(HOLDING, holding.key, holding.version) for holding in holdings]
+    held = defaultdict[str, list[Record]](list)
+    for record in await scope.read_all([Get(*h.key.split("\t")[1:]) for h in holdings]):
+        if record is None:
+            raise Stale
+        held[record.kind].append(record)
+    return held

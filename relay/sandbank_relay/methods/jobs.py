@@ -1,0 +1,217 @@
+"""The job board's methods."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Raw, Struct
+from msgspec.json import decode, encode
+
+from .. import limits
+from ..node.call import Call
+from ..node.scope import Stale, is_cut_short
+from ..rpc import errors
+from ..rpc.frames import NULL, OK
+from ..rpc.params import Duration, Name, Params, Position, Wait, serial_key
+from ..rpc.table import Access
+from ..store.steps import (
+    CLAIM_KEY,
+    Below,
+    Count,
+    Exists,
+    Get,
+    Put,
+    Record,
+    Refusal,
+    Scan,
+    Version,
+)
+from .board import TOPIC, Board, Job, id_of
+from .change import Change
+from .members import Member, completion_topic
+from .records import JOB, JOB_DEPENDENT, JOB_OPEN, JOB_READY, JOB_RESULT, JOB_SPEC
+from .table import method
+
+_OPEN_STATES = ("blocked", "ready", "claimed")
+
+
+class _Spec(Struct):
+    title: str
+    payload: Raw
+    after: list[str]
+
+
+def _view(spec: Record, job: Job, result: bytes | Raw = NULL) -> dict[str, object]:
+    given = decode(spec.value, type=_Spec)
+    return {
+        "id": id_of(spec.key),
+        "title": given.title,
+        "payload": given.payload,
+        "after": given.after,
+        "state": job.state,
+        "attempt": job.attempt,
+        "maxAttempts": job.max_attempts,
+        "holder": job.holder,
+        "result": Raw(result),
+    }
+
+
+class Add(Params):
+    title: Name
+    payload: Raw = NULL
+    after: Annotated[list[str], Meta(max_length=limits.JOB_DEPENDENCIES)] = []  # noqa: RUF012
+    max_attempts: Annotated[int, Meta(ge=1, le=limits.JOB_ATTEMPTS)] = 3
+    idempotency_key: Name | None = None
+
+
+@method("job.add", Access.ACT)
+async def add(call: Call, params: Add) -> object:
+    """Adds a job, which is ready once those in `after` have succeeded."""
+    after = list(dict.fromkeys(params.after))
+    states = {}
+    found = await call.read_all([Get(JOB, serial_key(id)) for id in after])
+    for id, stored in zip(after, found, strict=True):
+        if stored is None:
+            raise errors.refused("not_found", f"`after` names no job: {id[:40]!r}. Add that first")
+        states[stored.key] = Job.of(stored).state
+    unmet = [key for key, state in states.items() if state != "success"]
+    state = "blocked" if unmet else "ready"
+    change = Change([Below(JOB, "", limits.JOBS)])
+    records = [(JOB_SPEC, "", encode(_Spec(params.title, params.payload, after)))]
+    if any(states[key] not in _OPEN_STATES for key in unmet):
+        state = "cancelled"
+    elif unmet:
+        change.guards += [Exists(JOB_OPEN, key) for key in unmet]
+        records += [(JOB_OPEN, "", b""), *((JOB_DEPENDENT, f"{key} ", b"") for key in unmet)]
+    else:
+        records += [(JOB_OPEN, "", b""), (JOB_READY, "", b"")]
+        change.wakes.append(TOPIC)
+    change.emit("job.added", call.caller.name, title=params.title, after=after, state=state)
+    records.append((JOB, "", encode(Job(state, params.max_attempts, len(unmet)))))
+    change.ops += [Put(kind, key, value, is_numbered=True) for kind, key, value in records]
+    outcome = await change.commit(call, params.idempotency_key and f"job {params.idempotency_key}")
+    if outcome.refusal is Refusal.LIMIT:
+        raise errors.over_limit("jobs in a session", limits.JOBS, "go on in a new session")
+    return {"id": str(outcome.stamp)}
+
+
+class Claim(Params):
+    lease: Duration = 60_000
+    wait: Wait = 0
+    idempotency_key: Name | None = None
+
+
+@method("job.claim", Access.ACT)
+async def claim(call: Call, params: Claim) -> object:
+    """Claims the oldest ready job. It never waits while no job is open."""
+
+    async def attempt() -> dict[str, Any]:
+        async with call.connection.node.turn(call.caller.session):
+            if call.connection.gone:
+                raise errors.unavailable()
+            return await _try_claim(call, params)
+
+    topics = [TOPIC, completion_topic(call.caller.name)]
+    return await call.until(attempt, lambda r: r["job"] or not r["open"], params.wait, topics)
+
+
+async def _try_claim(call: Call, params: Claim) -> dict[str, Any]:
+    slot = f"{call.caller.nonce} {params.idempotency_key or ''}"
+    reads = (Member.read(call), Scan(JOB_READY, limit=1), Count(JOB_OPEN), Get(CLAIM_KEY, slot))
+    me, ready, open, earlier = (await call.attempt(reads)).results
+    change = Change(Member(me).still_running())
+    if earlier and (repeated := await _repeat_claim(call, earlier)):
+        return repeated
+    if not ready:
+        return {"job": None, "open": open.count}
+    key = ready[0].key
+    stored, spec = await call.read(Get(JOB, key), Get(JOB_SPEC, key))
+    if not (stored and spec and Job.of(stored).state == "ready"):
+        raise Stale
+    job = Board(call, change).claim(stored, call.caller.name, int(params.lease))
+    if params.idempotency_key:
+        change.guards.append(Version(CLAIM_KEY, slot, earlier.version if earlier else 0))
+        change.ops.append(Put(CLAIM_KEY, slot, encode((key, job, open.count))))
+    await change.commit(call)
+    return {"job": _view(spec, job), "open": open.count}
+
+
+async def _repeat_claim(call: Call, earlier: Record) -> dict[str, Any] | None:
+    """The first result under this key, unless it is old or that claim was lost."""
+    key, then, open = decode(earlier.value, type=tuple[str, Job, int])
+    stored, spec = await call.read(Get(JOB, key), Get(JOB_SPEC, key))
+    is_recent = earlier.written > call.now - limits.IDEMPOTENCY_MS
+    if is_recent and stored and spec and _is_callers(call, Job.of(stored), then.attempt):
+        return {"job": _view(spec, then), "open": open}
+    return None
+
+
+def _is_callers(call: Call, job: Job, attempt: int) -> bool:
+    """Whether the caller holds this claim, or has finished it."""
+    return job.holder == call.caller.name and job.attempt == attempt
+
+
+class Held(Params):
+    id: str
+    attempt: Position
+
+
+async def _claimed(call: Call, params: Held, *, or_finished: bool = False) -> Record:
+    [stored] = await call.read(Get(JOB, serial_key(params.id)))
+    job = stored and Job.of(stored)
+    counts = job and (or_finished or job.state == "claimed")
+    if stored and job and counts and _is_callers(call, job, params.attempt):
+        return stored
+    now = f"it is {job.state}, at attempt {job.attempt}" if job else "there is no such job"
+    message = f"You do not hold attempt {params.attempt} of job {params.id[:40]!r}: {now}"
+    raise errors.refused("conflict", message)
+
+
+class Extend(Held):
+    lease: Duration
+
+
+@method("job.extend", Access.ACT)
+async def extend(call: Call, params: Extend) -> object:
+    """Makes the caller's claim end `lease` from now."""
+    change = Change()
+    Board(call, change).extend(await _claimed(call, params), int(params.lease))
+    await change.commit(call)
+    return OK
+
+
+class Finish(Held):
+    status: Literal["success", "failure"] = "success"
+    result: Raw = NULL
+
+
+@method("job.finish", Access.ACT)
+async def finish(call: Call, params: Finish) -> object:
+    """Ends a claimed job for good. A failure cancels all that depends on it."""
+    async with call.connection.node.turn(call.caller.session):
+        stored = await _claimed(call, params, or_finished=True)
+        if Job.of(stored).state == "claimed":
+            change = Change()
+            await Board(call, change).finish(stored, params.status)
+            change.ops.append(Put(JOB_RESULT, stored.key, bytes(params.result)))
+            await change.commit(call)
+    return OK
+
+
+class ListJobs(Params):
+    after: str = "0"
+
+
+@method("job.list", Access.WATCH)
+async def list_jobs(call: Call, params: ListJobs) -> object:
+    """Lists jobs in the order of adding."""
+    if not (after := serial_key(params.after)):
+        raise errors.invalid_params("`after` must be the id of a job")
+    scans = [Scan(kind, after=after) for kind in (JOB_SPEC, JOB, JOB_RESULT)]
+    specs, jobs, results, open = (await call.attempt([*scans, Count(JOB_OPEN)])).results
+    values = {result.key: result.value for result in results}
+    last = results[-1].key if is_cut_short(list(values.values())) else None
+    rows = [
+        _view(spec, Job.of(job), values.get(spec.key, NULL))
+        for spec, job in zip(specs, jobs, strict=False)
+        if last is None or spec.key <= last
+    ]
+    return {"jobs": rows, "open": open.count}

@@ -1,0 +1,145 @@
+"""Locks on paths. A lock's key is its path between slashes, so that all below it share a prefix."""
+
+import posixpath
+from typing import Any
+
+from msgspec import Struct
+from msgspec.json import decode, encode
+
+from .. import limits, shapes
+from ..node.call import Call
+from ..node.node import Node
+from ..node.presence import Awaited
+from ..node.scope import Scope, Stale
+from ..rpc import errors
+from ..rpc.frames import OK
+from ..rpc.params import Duration, Name, Params, Wait
+from ..rpc.table import Access
+from ..store.steps import Below, Delete, Get, Put, Record, Refusal, Scan, Unchanged, Version
+from .change import Change
+from .members import Member, completion_topic, hold, let_go
+from .records import LOCK
+from .table import method
+
+_FIRST_PAGE = 4  # mostly the first lock below a path settles the matter
+
+
+class _Lock(Struct):
+    holder: str
+    fence: int | None = None  # until it is renewed, that is the record's version
+
+
+def _holder(stored: Record) -> str:
+    return decode(stored.value, type=_Lock).holder
+
+
+def _fence(stored: Record) -> int:
+    return decode(stored.value, type=_Lock).fence or stored.version
+
+
+def _key(name: str) -> str:
+    return posixpath.normpath("/" + name.lstrip("/")).rstrip("/") + "/"
+
+
+def _name(key: str) -> str:
+    return key[1:-1] or "."
+
+
+def _above(key: str) -> list[str]:
+    return [key[: end + 1] for end, character in enumerate(key[:-1]) if character == "/"]
+
+
+class Acquire(Params):
+    name: Name
+    ttl: Duration = 60_000
+    wait: Wait = 0
+
+
+@method("lock.acquire", Access.ACT)
+async def acquire(call: Call, params: Acquire) -> object:
+    """Locks a path with all below it, or renews the caller's lock on it."""
+    key = _key(params.name)
+    topics = [f"freed at {path}" for path in (*_above(key), key)]
+    topics += [f"freed below {key}", completion_topic(call.caller.name)]
+    with call.connection.node.presence.waiting(call.caller) as wait:
+
+        async def attempt() -> dict[str, Any]:
+            result = await _try(call, key, int(params.ttl))
+            if not result["acquired"]:
+                wait.is_for(Awaited("lock", result["holder"], _name(key)))
+            return result
+
+        return await call.until(attempt, lambda result: result["acquired"], params.wait, topics)
+
+
+async def _try(call: Call, key: str, ttl: int) -> dict[str, Any]:
+    name, paths = call.caller.name, [*_above(key), key]
+    seen = await call.attempt(
+        [Member.read(call), Scan(LOCK, key, key, _FIRST_PAGE), *(Get(LOCK, p) for p in paths)]
+    )
+    me, below, *on_the_way = seen.results
+    change = Change(Member(me).still_running())
+    if len(below) == _FIRST_PAGE and all(_holder(lock) == name for lock in below):
+        below = await call.scan(LOCK, key)
+    for lock in filter(None, [*on_the_way, *below]):
+        if lock.due <= call.now:
+            await expire(call.connection.node, call, lock)
+            raise Stale
+        if _holder(lock) != name:
+            return {"acquired": False, "holder": _holder(lock)}
+    change.guards += [Unchanged(LOCK, key, seen.stamp - 1), Below(LOCK, key, limits.LOCKS)]
+    for path, lock in zip(paths, on_the_way, strict=True):
+        change.guards.append(Version(LOCK, path, lock.version if lock else 0))
+    fence = on_the_way[-1] and _fence(on_the_way[-1])
+    if not fence:
+        change.emit("lock.acquired", name, name=_name(key))
+    change.ops += [Put(LOCK, key, encode(_Lock(name, fence)), ttl), hold(name, LOCK, key)]
+    outcome = await change.commit(call)
+    if outcome.refusal is Refusal.LIMIT:
+        raise errors.over_limit("locks in a session", limits.LOCKS, "lock a folder in their place")
+    return {"acquired": True, "fence": fence or outcome.stamp}
+
+
+def add_release(change: Change, stored: Record, reason: str) -> None:
+    key, holder = stored.key, _holder(stored)
+    change.guards.append(Version(LOCK, key, stored.version))
+    change.ops += [Delete(LOCK, key), let_go(holder, LOCK, key)]
+    change.emit("lock.released", holder, name=_name(key), fence=_fence(stored), reason=reason)
+    change.wakes += [f"freed at {key}", *(f"freed below {path}" for path in _above(key))]
+
+
+async def expire(node: Node, scope: Scope, stored: Record) -> None:
+    change = Change()
+    add_release(change, stored, "expired")
+    await change.commit(scope)
+
+
+class Release(Params):
+    name: Name
+
+
+@method("lock.release", Access.ACT)
+async def release(call: Call, params: Release) -> object:
+    """Frees a lock, if the caller holds it."""
+    [stored] = await call.read(Get(LOCK, _key(params.name)))
+    if stored and _holder(stored) == call.caller.name:
+        change = Change()
+        add_release(change, stored, "released")
+        await change.commit(call)
+    return OK
+
+
+@method("lock.list", Access.WATCH)
+async def list_locks(call: Call, params: Params) -> object:
+    """Lists the locks that are held, by path."""
+    rows = [
+        {
+            "name": _name(lock.key),
+            "holder": _holder(lock),
+            "fence": _fence(lock),
+            "expiresAt": shapes.timestamp(lock.due),
+        }
+        for lock in await call.scan(LOCK)
+        if lock.due and lock.due > call.now
+    ]
+    return {"locks": rows}

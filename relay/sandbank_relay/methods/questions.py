@@ -1,0 +1,124 @@
+"""Questions: messages whose sender learns of an answer, or that none can come."""
+
+from typing import Any
+
+from msgspec import Raw, Struct
+from msgspec.json import decode, encode
+
+from .. import limits, shapes
+from ..node.call import Call
+from ..node.node import Node
+from ..node.scope import Scope
+from ..rpc import errors
+from ..rpc.frames import NULL, OK
+from ..rpc.params import Params, Wait, serial_key
+from ..rpc.table import Access
+from ..store.steps import ANSWER, QUESTION, Ack, Below, Delete, Get, Op, Put, Record, Version
+from .change import Change
+from .members import Member, hold, let_go
+from .table import method
+
+ROOM_FOR_ONE_MORE = Below(QUESTION, "", limits.OPEN_QUESTIONS)
+
+_FAILURES = {
+    "recipient_gone": "{to!r} ended or restarted without answering",
+    "dead_letter": "The question to {to!r} became a dead letter",
+}
+
+
+class Question(Struct, omit_defaults=True):
+    """Once it is settled, it has a `failure` or else a `reply`."""
+
+    asker: str
+    to: str
+    type: str
+    failure: str | None = None
+    reply: Raw = NULL
+
+
+def opening(asker: str, to: str, type: str) -> tuple[Op[Any], ...]:
+    """What makes a question of the message that the step sends."""
+    return Put(QUESTION, "", encode(Question(asker, to, type)), is_numbered=True), hold(
+        to, QUESTION
+    )
+
+
+def _topic(key: str) -> str:
+    return "answered " + key
+
+
+def _add_outcome(change: Change, stored: Record, settled: Question) -> None:
+    change.guards.append(Version(QUESTION, stored.key, stored.version))
+    change.ops += [
+        Delete(QUESTION, stored.key),
+        let_go(settled.to, QUESTION, stored.key),
+        Put(ANSWER, stored.key, encode(settled)),
+    ]
+    change.wakes.append(_topic(stored.key))
+
+
+def add_failure(change: Change, stored: Record, reason: str) -> None:
+    question = decode(stored.value, type=Question)
+    question.failure = reason
+    _add_outcome(change, stored, question)
+
+
+async def fail_as_dead_letter(node: Node, scope: Scope, stored: Record) -> None:
+    change = Change()
+    add_failure(change, stored, "dead_letter")
+    await change.commit(scope)
+
+
+async def _find(call: Call, id: str, role: str) -> tuple[Record, Question]:
+    """The question, open or settled, in which the caller is `asker` or `to`."""
+    key = serial_key(id)
+    me, open, settled = await call.read(Member.read(call), Get(QUESTION, key), Get(ANSWER, key))
+    if (stored := open or settled) and Member(me).was_there_at(int(key)):
+        question = decode(stored.value, type=Question)
+        if getattr(question, role) == call.caller.name:
+            return stored, question
+    relation = "from" if role == "asker" else "to"
+    message = f"No question {relation} {call.caller.name!r} has the id {id[:40]!r}"
+    raise errors.refused("not_found", message)
+
+
+class Reply(Params):
+    id: str
+    payload: Raw = NULL
+
+
+@method("message.reply", Access.ACT)
+async def reply(call: Call, params: Reply) -> object:
+    """Answers a question and acknowledges it. The first outcome stands."""
+    stored, question = await _find(call, params.id, "to")
+    change, id = Change(), int(stored.key)
+    if stored.kind == QUESTION:
+        question.reply = params.payload
+        change.emit(
+            "message.replied", question.to, id=str(id), to=question.asker, payload=params.payload
+        )
+        _add_outcome(change, stored, question)
+    change.ops.append(Ack([id]))
+    await change.commit(call)
+    return OK
+
+
+class Await(Params):
+    id: str
+    wait: Wait = 0
+
+
+@method("message.await", Access.ACT)
+async def await_reply(call: Call, params: Await) -> object:
+    """Gives the reply to the caller's question, or null while one may still come."""
+
+    async def look() -> dict[str, object] | None:
+        stored, question = await _find(call, params.id, "asker")
+        if stored.kind == QUESTION:
+            return None
+        if reason := question.failure:
+            raise errors.refused(reason, _FAILURES[reason].format(to=question.to))
+        timestamp = shapes.timestamp(stored.written)
+        return {"from": question.to, "payload": question.reply, "timestamp": timestamp}
+
+    return {"reply": await call.until(look, bool, params.wait, [_topic(serial_key(params.id))])}

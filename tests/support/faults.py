@@ -2,15 +2,16 @@
 
 import socket
 import threading
+from collections import deque
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 
 class FaultProxy:
-    """Stands before the server at `url`. Use it as a context manager, and call `self.url`."""
+    """Stands before servers, which take turns. Use it as a context manager, and call `self.url`."""
 
-    def __init__(self, url):
-        self._target = ("127.0.0.1", urlsplit(url).port)
+    def __init__(self, *urls):
+        self._targets = deque(("127.0.0.1", urlsplit(url).port) for url in urls)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         #: While set, every HTTP request gets this status and a page of HTML.
@@ -57,8 +58,16 @@ class FaultProxy:
                 return
             threading.Thread(target=self._serve, args=(client,), daemon=True).start()
 
+    def _dial(self):
+        self._targets.rotate()
+        *others, last = self._targets.copy()
+        for target in others:
+            with suppress(ConnectionRefusedError):
+                return socket.create_connection(target)
+        return socket.create_connection(last)
+
     def _serve(self, client):
-        with suppress(OSError), client, socket.create_connection(self._target) as server:
+        with suppress(OSError), client, self._dial() as server:
             link = (client, server)
             for sock in link:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

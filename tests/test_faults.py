@@ -1,0 +1,80 @@
+"""The fault test of benchmarks/faults in short, and proof that it notices a missing guarantee."""
+
+from random import Random
+
+import pytest
+
+from faults import cluster as faults
+from faults.checker import violations
+from faults.load import record
+from sandbank_agent import _core
+
+ROUND = 400
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with faults.start_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+async def history_of(cluster, *schedule):
+    return await record(cluster, ROUND * len(schedule), schedule, Random(1))
+
+
+def leave_out(monkeypatch, parameter):
+    """Every client's calls go without this parameter."""
+    build = _core.Call.__init__
+
+    def without(call, method, params, now):
+        build(call, method, params | {parameter: None}, now)
+
+    monkeypatch.setattr(_core.Call, "__init__", without)
+
+
+async def test_every_promise_holds_under_every_fault(cluster):
+    history = await history_of(cluster, *faults.FAULTS)
+    assert violations(history) == {}
+    events = [event["event"] for event in history]
+    assert events.count("confirmed") == ROUND * len(faults.FAULTS)
+    assert events.count("counted") > len(faults.FAULTS)
+
+
+async def test_a_retry_without_its_idempotency_key_counts_twice(cluster, monkeypatch):
+    encode = _core.Call.encode
+
+    def with_a_new_key(call, now):
+        return encode(call, now).replace(b'Key":"', b'Key":"%d-' % call.attempts)
+
+    monkeypatch.setattr(_core.Call, "encode", with_a_new_key)
+    schedule = faults.lose_the_answer_to_a_send, faults.lose_the_answer_to_a_swap
+    found = violations(await history_of(cluster, *schedule))
+    assert found.keys() >= {"stored twice", "increment counted twice"}
+
+
+async def test_without_leases_a_lost_answer_loses_messages(cluster, monkeypatch):
+    leave_out(monkeypatch, "lease")
+    found = violations(await history_of(cluster, faults.lose_a_delivery))
+    assert found.keys() == {"confirmed but not delivered"}
+
+
+async def test_without_versions_increments_are_lost(cluster, monkeypatch):
+    leave_out(monkeypatch, "ifVersion")
+    found = violations(await history_of(cluster, faults.cut_the_clients_off))
+    assert found.keys() == {"increment lost"}
+
+
+async def test_batches_sent_backwards_break_the_order(cluster, monkeypatch):
+    next_batch = _core.Core._next_batch
+    monkeypatch.setattr(_core.Core, "_next_batch", lambda core: next_batch(core)[::-1])
+    found = violations(await history_of(cluster, faults.cut_the_clients_off))
+    assert found.keys() == {"stored out of order", "delivered out of order"}
+
+
+async def test_a_redis_with_only_snapshots_forgets_what_it_confirmed(tmp_path):
+    def take_a_snapshot(cluster, random):
+        cluster.redis.client.save()
+
+    with faults.start_cluster(tmp_path, "--appendonly", "no") as cluster:
+        found = violations(await history_of(cluster, take_a_snapshot, faults.kill_redis))
+    assert "confirmed but not stored" in found

@@ -20,7 +20,9 @@ def serve(
     store: Annotated[
         str | None,
         typer.Option(
-            metavar="URL", help="sqlite:///PATH", show_default="relay.db in SANDBANK_HOME"
+            metavar="URL",
+            help="sqlite:///PATH or redis://HOST:6379/0",
+            show_default="relay.db in SANDBANK_HOME",
         ),
     ] = None,
     sync: Annotated[

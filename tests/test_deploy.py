@@ -1,0 +1,132 @@
+"""docker-compose.yml, and its topology run as plain processes."""
+
+import shlex
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from tempfile import NamedTemporaryFile
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from sandbank_agent import Client
+from support.command import ROOT
+from support.programs import require
+from support.redis import RedisProcess
+from support.relay import DIRECT, RelayProcess, clean_environment, free_port, until
+from support.tls import Authority
+from support.wire import ADMIN, Team, reason
+
+
+def compose_config(**env):
+    with NamedTemporaryFile() as empty:  # in place of a developer's .env
+        command = [require("docker-compose"), "--env-file", empty.name, "config"]
+        env = clean_environment(**env)
+        return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def compose():
+    done = compose_config(SANDBANK_ADMIN_TOKEN=ADMIN)
+    assert done.returncode == 0, done.stderr
+    return yaml.safe_load(done.stdout)
+
+
+@pytest.fixture
+def site(compose, tmp_path):
+    services = compose["services"]
+    command = services["redis"]["command"]
+    _, *options = shlex.split(command) if isinstance(command, str) else command
+    with ExitStack() as stack:
+        redis = stack.enter_context(RedisProcess(tmp_path, *options))
+        nodes = [
+            stack.enter_context(RelayProcess(tmp_path, redis.url, **services[name]["environment"]))
+            for name in ("relay1", "relay2")
+        ]
+        dns = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+        dns.bind(("127.0.0.1", 0))
+        port = free_port()
+        ports = {"RELAY1": nodes[0].port, "RELAY2": nodes[1].port}
+        ports |= {"LISTEN": port, "DNS": dns.getsockname()[1]}
+        assert ports.keys() == services["proxy"]["environment"].keys()
+        log = tmp_path / "haproxy.log"
+        proxy = subprocess.Popen(
+            [require("haproxy"), "-db", "-f", ROOT / "deploy/haproxy.cfg"],
+            env={name: f"127.0.0.1:{number}" for name, number in ports.items()},
+            stdout=stack.enter_context(log.open("w")),
+        )
+        stack.callback(proxy.wait)
+        stack.callback(proxy.kill)
+        url = f"http://127.0.0.1:{port}"
+
+        def serving():
+            assert proxy.poll() is None
+            with suppress(OSError), DIRECT.open(f"{url}/healthz", timeout=5):
+                return True
+
+        until(serving)
+        yield SimpleNamespace(redis=redis, nodes=nodes, port=port, url=url, log=log)
+
+
+def is_healthy(node):
+    env = {**node.env, "SANDBANK_PORT": str(node.port)}
+    command = [sys.executable, ROOT / "deploy/healthcheck.py"]
+    return subprocess.run(command, env=env, capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("env", [{}, {"SANDBANK_ADMIN_TOKEN": ""}])
+def test_compose_refuses_to_start_without_an_admin_token(env):
+    done = compose_config(**env)
+    assert done.returncode and "16 characters or more" in done.stderr
+
+
+def test_only_the_proxy_is_published_and_only_the_nodes_reach_redis(compose):
+    services = compose["services"]
+    assert [name for name, service in services.items() if service.get("ports")] == ["proxy"]
+    [network] = services["redis"]["networks"]
+    assert compose["networks"][network]["internal"]
+    members = {name for name, service in services.items() if network in service["networks"]}
+    assert members == {"redis", "relay1", "relay2"}
+
+
+def test_clients_move_to_the_other_node(site):
+    team = Team(site, "ann", "bob")
+    with (
+        Client(site.url, session_id=team.id, token=team.ann.token, transport="http") as ann,
+        Client(site.url, session_id=team.id, token=team.bob.token, transport="websocket") as bob,
+    ):
+        inbox = bob.messages()
+
+        def exchange(numbers, meanwhile=lambda: None):
+            for number in numbers:
+                ann.send("bob", "ask", number)
+            for number in numbers:
+                assert next(inbox).payload == number
+                if number == numbers[1]:
+                    meanwhile()
+                bob.send("ann", "answer", number)
+            assert [message.payload for message in ann.recv()] == list(numbers)
+
+        exchange(range(5), site.nodes[0].kill)
+        site.nodes[0].start()
+        exchange(range(5, 10), site.nodes[1].kill)  # so each client has lost its node by now
+    assert team.agent("ann")["pending"] == 0 and team.letters() == []
+
+
+def test_without_redis_the_nodes_are_unhealthy_and_say_so_through_the_proxy(site):
+    team = Team(site, "ann")
+    assert is_healthy(site.nodes[0])
+    site.redis.kill()
+    assert not is_healthy(site.nodes[0])
+    until(lambda: all(f"relay{n} is DOWN" in site.log.read_text() for n in (1, 2)))
+    assert reason(team.ann, "session.ping") == "unavailable"
+    site.redis.start()
+    assert team.ann("session.ping")["ok"]
+
+
+def test_the_health_check_follows_a_relay_to_tls(tmp_path):
+    with RelayProcess(tmp_path, tls=Authority(tmp_path)) as node:
+        assert is_healthy(node)
+    assert not is_healthy(node)

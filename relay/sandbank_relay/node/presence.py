@@ -124,10 +124,10 @@ class Presence:
         """Nodes that lived when the store went out of reach get time to find it again."""
         now = beats[self.node]
         before = self._beats.get(self.node, now)
-        for node, at in self._beats.items():
-            if node in beats:
-                excused = now - before > _OUTAGE_MS and at + NODE_LIFETIME_MS > before
-                beats[node] = now if excused else max(at, beats[node])
+        for node, stored in beats.items():
+            at = max(stored, self._beats.get(node, 0))
+            excused = now - before > _OUTAGE_MS and at + NODE_LIFETIME_MS > before
+            beats[node] = now if excused else at
         self._beats = beats
 
     def touch_sessions(self) -> None:

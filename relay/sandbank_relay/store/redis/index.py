@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
+from ..protocol import Unavailable
 from . import keys
 from .link import Link
 from .scripts import INDEX
@@ -63,10 +64,14 @@ class Index:
         await self._ask("forget", session)
 
     async def _write_notes(self) -> None:
-        notes = [(session, s.used, s.due, s.agents) for session, s in self._notes.items()]
-        self._notes.clear()
-        for first in range(0, len(notes), _NOTES_AT_ONCE):
-            await self._ask("note", notes[first : first + _NOTES_AT_ONCE])
+        taken, self._notes = self._notes, {}
+        notes = [(session, s.used, s.due, s.agents) for session, s in taken.items()]
+        try:
+            for first in range(0, len(notes), _NOTES_AT_ONCE):
+                await self._ask("note", notes[first : first + _NOTES_AT_ONCE])
+        except Unavailable:
+            self._notes = taken | self._notes
+            raise
 
     async def _ask(self, action: str, *arguments: object) -> Any:
         return await self._link.ask(INDEX.bind(keys.INDEX, action)(msgpack.encode(arguments)))

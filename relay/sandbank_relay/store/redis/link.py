@@ -1,9 +1,10 @@
 """One connection to Redis, which never repeats a command that may have taken effect."""
 
 import asyncio
+import os
 import re
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from redis.asyncio.connection import Connection, parse_url
 from redis.asyncio.retry import Retry
@@ -16,24 +17,38 @@ from .scripts import LOAD_ALL
 
 _PATIENCE_SECONDS = 2
 _SLOWEST_BYTES_A_SECOND = 4_000_000
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 class Server:
     """A Redis as its URL describes it. `location` leaves out the password."""
 
     def __init__(self, url: str) -> None:
-        scheme, _, rest = url.partition("://")
         try:
             parts = urlsplit(url)
-            if not re.fullmatch(r"/?\d*", parts.path) or parts.fragment or not parts.hostname:
+            if not (re.fullmatch(r"/?\d*", parts.path) and parts.hostname):
                 raise ValueError
-            self._options: dict[str, Any] = dict(parse_url(f"{scheme.lower()}://{rest}"))
-            self.connection()
-        except (ValueError, TypeError, RedisError):
+            if "#" in url or "@" in parts.query:  # what looks like the host may be a password
+                raise ValueError
+            self._options: dict[str, Any] = dict(parse_url(parts.geturl()))
+        except ValueError:
             raise StartupError(
                 "The store's URL must look like redis://USER:PASSWORD@HOST:6379/0, or rediss:// "
-                "for TLS. Percent-encode any of /?#@% in the password."
+                "for TLS. Percent-encode any of /?#@%[] in the password."
             ) from None
+        allowed = _TLS_FILES if parts.scheme == "rediss" else ()
+        if any(name not in allowed for name, _ in parse_qsl(parts.query, keep_blank_values=True)):
+            raise StartupError(
+                f"The store's URL takes no options but {', '.join(_TLS_FILES)}, and those only "
+                "with rediss://. User, password and database go in as USER:PASSWORD@HOST:6379/0."
+            )
+        if allowed:
+            self._options["ssl_check_hostname"] = True  # not the default before redis-py 6
+            for name in allowed:
+                if name in self._options and not os.access(self._options[name], os.R_OK):
+                    raise StartupError(
+                        f"Cannot read the file that {name} names in the store's URL."
+                    )
         self.database: int = self._options.get("db", 0)
         self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/{self.database}"
 
@@ -88,11 +103,14 @@ class Link:
         connection, data = self._connection, b"".join(commands)
         patience = _PATIENCE_SECONDS + len(data) / _SLOWEST_BYTES_A_SECOND
         replies: list[Any] = []
-        async with asyncio.timeout(patience):
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(patience) as deadline:
             await connection.send_packed_command(data, check_health=False)
             for _ in commands:
                 try:
                     replies.append(await connection.read_response())
                 except ResponseError as error:
                     replies.append(error)
+                if not deadline.expired():  # many large replies are no outage
+                    deadline.reschedule(loop.time() + patience)
         return replies

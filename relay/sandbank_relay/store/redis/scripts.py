@@ -61,5 +61,6 @@ COMMIT = Script(
 )
 DROP = Script("drop")
 INDEX = Script("index")
+FORBIDDEN = Script("forbidden")
 
 LOAD_ALL = [command("SCRIPT", "LOAD", script.source) for script in (COMMIT, DROP, INDEX)]

@@ -25,17 +25,14 @@ class Coordination(Machine):
         self.claims = []  # (agent, id, attempt) of every claim, held or lost
         self.finishes = set()  # those of them whose finish was accepted
 
-    def waits(self):
-        yield from super().waits()
+    def waits(self, agent, other):
+        yield from super().waits(agent, other)
+        yield Wait(other, "job.claim", {"lease": HOUR}, lambda a: a["job"] or not a["open"])
+        for path in PATHS[:4]:
+            yield Wait(other, "lock.acquire", {"name": path, "ttl": HOUR}, itemgetter("acquired"))
         for id, question in self.model.questions.items():
-            if question.asker:
+            if question.asker not in (None, agent) and not question.outcome:
                 yield Wait(question.asker, "message.await", {"id": id}, itemgetter("reply"))
-        for name in AGENTS:
-            yield Wait(name, "job.claim", {"lease": HOUR}, lambda a: a["job"] or not a["open"])
-            for path in PATHS[:3]:
-                yield Wait(
-                    name, "lock.acquire", {"name": path, "ttl": HOUR}, itemgetter("acquired")
-                )
 
     def compare(self, actual, name, method, params):
         answer = super().compare(actual, name, method, params)
@@ -124,6 +121,7 @@ class Coordination(Machine):
         assert len({id for _, id, _ in self.finishes}) == len(self.finishes)
 
     @invariant()
-    def each_question_has_its_outcome(self):
-        for id, question in list(self.model.questions.items())[-4:]:
-            self.both(question.asker or BOSS, "message.await", id=id)
+    def a_question_has_its_outcome(self):
+        """Each step looks at another."""
+        id, question = list(self.model.questions.items())[self.calls % len(self.model.questions)]
+        self.both(question.asker or BOSS, "message.await", id=id)

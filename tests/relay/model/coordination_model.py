@@ -144,10 +144,11 @@ class CoordinationModel(Model):
 
     def session_unregister(self, caller, name):
         answer = super().session_unregister(caller, name)
-        for record in [*self.questions.values(), *self.jobs.values()]:
-            for role in ("asker", "recipient", "finisher"):  # the name's next agent is a stranger
-                if getattr(record, role, None) == name:
-                    setattr(record, role, None)
+        for question in self.questions.values():  # the name's next agent is a stranger to them
+            if question.asker == name:
+                question.asker = None
+            if question.recipient == name:
+                question.recipient = None
         return answer
 
     def free(self, name, spared):

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from operator import itemgetter
 
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, precondition, rule
@@ -21,11 +22,9 @@ class Delivery(Machine):
         self.numbers = itertools.count()
         self.seen = []  # (reader, id) of every delivery, settled or not
 
-    def waits(self):
-        yield from super().waits()
-        for name in self.model.inboxes:
-            params = {"limit": 1, "lease": HOUR}
-            yield Wait(name, "message.recv", params, lambda answer: answer["messages"])
+    def waits(self, agent, other):
+        yield from super().waits(agent, other)
+        yield Wait(other, "message.recv", {"limit": 1, "lease": HOUR}, itemgetter("messages"))
 
     def mail(self, priority, key):
         payload = next(self.numbers)

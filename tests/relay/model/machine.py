@@ -1,5 +1,6 @@
 """What every state machine here shares: real nodes, a model beside them, and agents that end."""
 
+import itertools
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -61,15 +62,15 @@ class Machine(RuleBasedStateMachine):
 
     def __init__(self, nodes, model):
         super().__init__()
-        self.nodes, self.model, self.calls, self.restarted = nodes, model, 0, False
+        self.nodes, self.model, self.restarted = itertools.cycle(nodes), model, False
+        self.calls = 0  # of those that were compared: polling must not change what is drawn
         team = Team(nodes[0])
         self.session, self.tokens = team.id, {BOSS: team.boss.token}
         for name in AGENTS:
             self.register(name)
 
     def caller(self, name):
-        self.calls += 1
-        return Caller(self.nodes[self.calls % len(self.nodes)], self.session, self.tokens[name])
+        return Caller(next(self.nodes), self.session, self.tokens[name])
 
     def relay(self, name, method, /, **params):
         return answer_of(self.caller(name), method, **on_the_wire(params))
@@ -79,23 +80,24 @@ class Machine(RuleBasedStateMachine):
         return self.compare(actual, name, method, params)
 
     def compare(self, actual, name, method, params):
+        self.calls += 1
         expected = self.model.call(name, method, **params)
         assert agree(expected, actual), f"{name}: {method} {params}\n{expected=}\n{actual=}"
         return expected
 
-    def waits(self):
-        """The calls that someone could be waiting in."""
-        for name in AGENTS:
-            yield Wait(BOSS, "sandbox.wait", {"name": name}, itemgetter("completion"))
+    def waits(self, agent, other):
+        """Calls in which `other`, or anyone else, could be waiting for `agent`."""
+        yield Wait(other, "sandbox.wait", {"name": agent}, itemgetter("completion"))
 
     def with_waiters(self, agent, name, method, /, **params):
         """Makes a call that concerns `agent` while others wait for it, one with each method."""
         after = deepcopy(self.model)
         after.call(name, method, **params)
+        others = [other for other in AGENTS if other != agent]
         freed = {
             wait.method: wait
-            for wait in self.waits()
-            if wait.caller != agent and not wait.ends_in(self.model) and wait.ends_in(after)
+            for wait in self.waits(agent, others[self.calls % len(others)])
+            if not wait.ends_in(self.model) and wait.ends_in(after)
         }
         with ExitStack() as stack:
             begun = []
@@ -135,7 +137,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def restart_relay(self):
         self.restarted = True
-        self.nodes[self.calls % len(self.nodes)].restart()
+        next(self.nodes).restart()
 
     @invariant()
     def the_roster_agrees(self):

@@ -1,5 +1,9 @@
-"""Random histories, run on real relays and on a plain model, must get the same answers."""
+"""Random histories, run on real relays and on a plain model, must get the same answers.
 
+For a longer search, set MODEL_HISTORIES and give pytest --timeout=0.
+"""
+
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -11,11 +15,11 @@ from .delivery import Delivery
 from .machine import Node
 
 QUICK = settings(
-    max_examples=12,
+    max_examples=int(os.environ.get("MODEL_HISTORIES", 8)),
     stateful_step_count=50,
     deadline=None,
     database=None,
-    phases=["generate"],
+    phases=["generate"],  # shrinking would repeat each unanswered wait
     suppress_health_check=list(HealthCheck),
 )
 

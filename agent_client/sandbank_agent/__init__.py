@@ -6,15 +6,19 @@ same reason the modules on its path define TYPE_CHECKING themselves and do not i
 
 from .errors import (
     AgentCompleted,
+    BudgetSpent,
     CertificateError,
+    ClaimLost,
     ClientClosed,
     ConfigError,
     Conflict,
+    DeadLetter,
     Forbidden,
     InboxFull,
     InvalidParams,
     InvalidPayload,
     LimitReached,
+    LockLost,
     MethodNotFound,
     NotFound,
     ProtocolError,
@@ -35,20 +39,28 @@ __all__ = [
     "AgentInfo",
     "AsyncClient",
     "BlockingContext",
+    "BlockingJob",
     "BlockingMessage",
+    "BudgetSpent",
     "CertificateError",
     "Change",
+    "ClaimLost",
     "Client",
     "ClientClosed",
     "Completion",
     "ConfigError",
     "Conflict",
     "Context",
+    "DeadLetter",
     "Forbidden",
+    "HeldLock",
     "InboxFull",
     "InvalidParams",
     "InvalidPayload",
+    "Job",
+    "JobInfo",
     "LimitReached",
+    "LockLost",
     "Message",
     "MethodNotFound",
     "NotFound",
@@ -68,18 +80,22 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._blocking import BlockingContext, BlockingMessage, Client
+    from ._blocking import BlockingContext, BlockingJob, BlockingMessage, Client
     from ._client import AsyncClient, connect
     from ._context import Context
     from ._inbox import Message
-    from ._records import AgentInfo, Change, Completion
+    from ._jobs import Job
+    from ._locks import HeldLock
+    from ._records import AgentInfo, Change, Completion, JobInfo
 else:
     _LAZY = {
-        "._blocking": ("BlockingContext", "BlockingMessage", "Client"),
+        "._blocking": ("BlockingContext", "BlockingJob", "BlockingMessage", "Client"),
         "._client": ("AsyncClient", "connect"),
         "._context": ("Context",),
         "._inbox": ("Message",),
-        "._records": ("AgentInfo", "Change", "Completion"),
+        "._jobs": ("Job",),
+        "._locks": ("HeldLock",),
+        "._records": ("AgentInfo", "Change", "Completion", "JobInfo"),
     }
 
     def __getattr__(name: str) -> object:

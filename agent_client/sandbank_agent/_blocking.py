@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import os
 
 from ._client import AsyncClient
 from ._config import Config
 from ._context import Context
 from ._inbox import Envelope, Message
+from ._jobs import Job, JobFields
+from ._locks import BlockingLock
 from ._pending import block, finish
 
 TYPE_CHECKING = False
@@ -56,7 +59,20 @@ class BlockingMessage(Envelope):
         self._inner = inner
 
     ack = _blocking(Message.ack)
+    reply = _blocking(Message.reply)
     retry = _blocking(Message.retry)
+
+
+class BlockingJob(JobFields):
+    """A `Job` whose methods block."""
+
+    def __init__(self, inner: Job) -> None:
+        super().__init__(inner._claim)
+        self._inner = inner
+
+    finish = _blocking(Job.finish)
+    fail = _blocking(Job.fail)
+    retry = _blocking(Job.retry)
 
 
 class BlockingContext:
@@ -104,6 +120,9 @@ class Client:
 
     call = _blocking(AsyncClient.call)
     send = _blocking(AsyncClient.send)
+    ask = _blocking(AsyncClient.ask)
+    add_job = _blocking(AsyncClient.add_job)
+    list_jobs = _blocking(AsyncClient.list_jobs)
     broadcast = _blocking(AsyncClient.broadcast)
     complete = _blocking(AsyncClient.complete)
     wait_for = _blocking(AsyncClient.wait_for)
@@ -121,6 +140,18 @@ class Client:
         """See `AsyncClient.messages`."""
         messages = self._inner.messages(auto_ack=auto_ack, prefetch=prefetch)
         return map(BlockingMessage, _iterate(messages))
+
+    def lock(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> BlockingLock:
+        """See `AsyncClient.lock`."""
+        return BlockingLock(self._inner._holds, os.fspath(path), timeout)
+
+    def jobs(self) -> Iterator[BlockingJob]:
+        """See `AsyncClient.jobs`."""
+        return map(BlockingJob, _iterate(self._inner.jobs()))
+
+    def work(self, handler: Callable[[BlockingJob], Any]) -> None:
+        """See `AsyncClient.work`."""
+        finish(self._inner.work(lambda job: handler(BlockingJob(job))))
 
     def __enter__(self) -> Client:
         return self

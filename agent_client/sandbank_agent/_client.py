@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import math
-import time
+import os
 
 from ._config import Config
 from ._context import Context
 from ._driver import Driver
-from ._inbox import POLL, Inbox, Messages, milliseconds
+from ._holds import Holds
+from ._inbox import Deadline, Inbox, Messages, milliseconds
 from ._pending import suspend
 from .errors import ConfigError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import AsyncIterator
+    from collections.abc import AsyncIterator, Callable, Iterable
     from typing import Any, Literal
 
     from ._inbox import Message
+    from ._jobs import Job
+    from ._locks import Lock
     from ._pending import Waiter
-    from ._records import AgentInfo, Completion
+    from ._records import AgentInfo, Completion, JobInfo
     from ._route import File
 
     Priority = Literal["normal", "steer"]
@@ -41,8 +43,8 @@ def connect(
     """A client for asyncio, to use in `async with`. It connects with its first call.
 
     Arguments default to the SANDBANK_* variables; given a `url` and no `name`, the caller is the
-    orchestrator. A call is retried for `retry_for` seconds. If this process dies, the messages
-    that it held come back after `lease` seconds at most. An https relay must have a
+    orchestrator. A call is retried for `retry_for` seconds. If this process dies, the messages,
+    locks and jobs that it held are free after `lease` seconds at most. An https relay must have a
     certificate from an authority in `ca_file`, or without that, from one that the system trusts.
     """
     config = Config(url, session_id, name, token, ws_url, transport, retry_for, lease, ca_file)
@@ -60,7 +62,9 @@ class AsyncClient:
         self.name, self.session_id = config.name, config.session_id
         self._driver = Driver(config, wait)
         self._inbox = Inbox(self._driver)
+        self._holds = Holds(self._driver)
         self._failed = False
+        self._error: object = None
         self.context = Context(self._driver)
 
     @property
@@ -91,6 +95,27 @@ class AsyncClient:
         params.update(strict=strict, ttl=None if ttl is None else milliseconds(ttl))
         return str((await self._driver.call("message.send", params))["id"])
 
+    async def ask(
+        self,
+        to: str,
+        type: str,
+        payload: Any = None,
+        *,
+        priority: Priority = "normal",
+        timeout: float | None = None,
+    ) -> Any:
+        """Sends a question and returns the payload of its reply.
+
+        Raises `RecipientGone` or `DeadLetter` as soon as no reply can come, and `TimeoutError`
+        after `timeout` seconds.
+        """
+        deadline = Deadline(timeout)
+        question = {"to": to, "type": type, "payload": payload, "priority": priority}
+        id = (await self.call("message.send", ask=True, **question))["id"]
+        if reply := await self._poll("message.await", "reply", deadline, id=id):
+            return reply["payload"]
+        raise TimeoutError(f"{to!r} did not reply within {timeout} s")
+
     async def broadcast(
         self, type: str, payload: Any = None, *, priority: Priority = "normal"
     ) -> list[str]:
@@ -119,11 +144,55 @@ class AsyncClient:
         _at_least(1, prefetch=prefetch)
         return Messages(self._inbox, auto_ack, prefetch)
 
+    def lock(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> Lock:
+        """Holds a path, with all below it, for the length of a `with` block.
+
+        Entering raises `TimeoutError` after `timeout` seconds. Leaving raises `LockLost` if the
+        lock did not last.
+        """
+        from ._locks import Lock
+
+        return Lock(self._holds, os.fspath(path), timeout)
+
+    async def add_job(
+        self, title: str, payload: Any = None, *, after: Iterable[str] = (), max_attempts: int = 3
+    ) -> str:
+        """Returns the id of a new job, which is ready once those in `after` have succeeded."""
+        ids = [after] if isinstance(after, str) else list(after)
+        params = {"title": title, "payload": payload, "after": ids, "maxAttempts": max_attempts}
+        return str((await self.call("job.add", **params))["id"])
+
+    async def list_jobs(self) -> list[JobInfo]:
+        """Every job, in the order of adding."""
+        from ._records import JobInfo, from_wire
+
+        return [from_wire(JobInfo, job) for job in await self._job_rows()]
+
+    def jobs(self) -> AsyncIterator[Job]:
+        """Claims and yields one job at a time, until none is open.
+
+        Asking for the next finishes the last in success. Leaving the loop in any other way,
+        `break` included, offers an unfinished job again.
+        """
+        from ._jobs import Jobs
+
+        return Jobs(self._holds)
+
+    async def work(self, handler: Callable[[Job], Any]) -> None:
+        """Calls `handler` for each job until none is open. What it returns is the job's result.
+
+        If it raises, the error is logged, the job is offered again, and the work goes on.
+        """
+        from ._jobs import work
+
+        await work(self._holds, handler)
+
     async def complete(
         self, status: str = "success", summary: str = "", result: Any = None
     ) -> None:
         """Records this agent's one result. Success also acknowledges the messages in hand."""
         await self.call("sandbox.complete", status=status, summary=summary, result=result)
+        self._holds.end_all(None)
         self._failed = self._failed or status != "success"
         if not self._failed:
             await self._inbox.acknowledge_handled()
@@ -132,13 +201,9 @@ class AsyncClient:
         """How that agent ended. Raises `TimeoutError` if it still runs after `timeout` seconds."""
         from ._records import Completion, from_wire
 
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while True:
-            wait = milliseconds(max(0, min(POLL, deadline - time.monotonic())))
-            if end := (await self.call("sandbox.wait", name=name, wait=wait))["completion"]:
-                return from_wire(Completion, end)
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"{name!r} did not complete within {timeout} s")
+        if end := await self._poll("sandbox.wait", "completion", Deadline(timeout), name=name):
+            return from_wire(Completion, end)
+        raise TimeoutError(f"{name!r} did not complete within {timeout} s")
 
     async def agents(self) -> list[AgentInfo]:
         """The registered agents, in order, without the orchestrator."""
@@ -148,8 +213,9 @@ class AsyncClient:
         return [from_wire(AgentInfo, agent) for agent in agents]
 
     async def close(self) -> None:
-        """Settles the messages in hand and disconnects. Calls under way get `ClientClosed`."""
+        """Settles all that is in hand and disconnects. Calls under way get `ClientClosed`."""
         try:
+            await self._holds.close(self._error)
             await self._inbox.close(success=not self._failed)
         finally:
             stopped = self._driver.stop()
@@ -160,7 +226,21 @@ class AsyncClient:
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         self._failed = self._failed or kind is not None
+        self._error = error
         await self.close()
+
+    async def _poll(self, method: str, field: str, deadline: Deadline, **params: Any) -> Any:
+        """That field of the answer once it is set, or None at the deadline."""
+        while True:
+            answer = await self.call(method, wait=milliseconds(deadline.poll()), **params)
+            if answer[field] or deadline.passed():
+                return answer[field]
+
+    async def _job_rows(self) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = []
+        while page := (await self.call("job.list", after=rows[-1]["id"] if rows else None))["jobs"]:
+            rows += page
+        return rows
 
 
 def _at_least(least: int, **arguments: float) -> None:

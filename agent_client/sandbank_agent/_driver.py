@@ -31,8 +31,9 @@ class Driver:
 
     def __init__(self, config: Config, wait: Waiter) -> None:
         self.config, self.wait = config, wait
-        #: Runs on the I/O thread, several times within one lease.
-        self.on_tick: Callable[[float], None] = lambda now: None
+        #: These run on the I/O thread, several times within one lease.
+        self.on_tick: list[Callable[[float], None]] = []
+        self._next_tick = 0.0
         #: The transport chosen last.
         self.transport: str | None = None
         self._core, self._http = Core(config), Http(config)
@@ -54,10 +55,15 @@ class Driver:
         return call.result()
 
     def start(
-        self, method: str, params: dict[str, Any], then: Callable[[Any], None] | None = None
+        self,
+        method: str,
+        params: dict[str, Any],
+        then: Callable[[Any], None] | None = None,
+        over_http: bool = False,
     ) -> Call:
         call = Call(method, params, time.monotonic())
         call.then = then
+        call.over_http |= over_http
         if self._pid not in (None, os.getpid()):
             raise ClientClosed("a client does not survive fork(): make a new one in the child")
         if not self._soon(partial(self._core.submit, call)):
@@ -69,6 +75,13 @@ class Driver:
         call.abandoned = True
         if call.waits:
             self._soon(partial(self._end_wait, call))
+
+    def tick_now(self) -> None:
+        """Takes no lock, so a finalizer may call it."""
+        if self._pid == os.getpid():
+            self._next_tick = 0.0
+            with suppress(OSError):
+                self._bell.send(b"!")
 
     def stop(self) -> Pending:
         with self._lock:
@@ -99,16 +112,17 @@ class Driver:
             self._bell.send(b"!")
 
     def _run(self) -> None:
-        interval, tick = min(self.config.lease, self.config.silence) / 10, 0.0
+        interval = min(self.config.lease, self.config.silence) / 10
         try:
             while not self._stopping:
                 now = time.monotonic()
-                if now >= tick:
-                    tick = now + interval
-                    self.on_tick(now)
+                if now >= self._next_tick:
+                    self._next_tick = now + interval
+                    for on_tick in self.on_tick:
+                        on_tick(now)
                     self._on_socket(lambda ws: ws.check(time.monotonic()))
                 self._dispatch(now)
-                resume = self._core.not_before
+                tick, resume = self._next_tick, self._core.not_before
                 timeout = (min(tick, resume) if resume > now else tick) - now
                 for key, _ in self._selector.select(timeout):
                     if key.fileobj is self._ear:

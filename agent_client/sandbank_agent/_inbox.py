@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from ._pending import Pending
-from .errors import ClientClosed, ConfigError, SandbankError, Unauthorized
+from .errors import ClientClosed, ConfigError, NotFound, SandbankError, Unauthorized
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,6 +34,21 @@ def milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
+class Deadline:
+    """Cuts a wait of `timeout` seconds, or without end, into polls."""
+
+    def __init__(self, timeout: float | None) -> None:
+        if timeout is not None and math.isnan(timeout):
+            raise ConfigError("timeout must be a number of seconds or None, not nan")
+        self._end = math.inf if timeout is None else time.monotonic() + timeout
+
+    def poll(self) -> float:
+        return max(0, min(POLL, self._end - time.monotonic()))
+
+    def passed(self) -> bool:
+        return time.monotonic() >= self._end
+
+
 class Envelope:
     """The fields of a message."""
 
@@ -47,6 +62,8 @@ class Envelope:
         self.priority: str = wire["priority"]
         self.timestamp: str = wire["timestamp"]
         self.attempt: int = wire["attempt"]
+        #: Whether its sender waits for a `reply`.
+        self.ask: bool = wire.get("ask", False)
 
     def __repr__(self) -> str:
         return f"<Message {self.id} {self.type!r} from {self.sender!r}, attempt {self.attempt}>"
@@ -65,6 +82,13 @@ class Message(Envelope):
         """Removes it from the inbox for good. If this is cancelled, the client sends it later."""
         if ids := self._inbox.owe([self]):
             await self._inbox.acknowledge(ids)
+
+    async def reply(self, payload: Any = None) -> None:
+        """Answers a question, and acknowledges it. The first answer stands."""
+        if not self.ask:
+            raise NotFound(f"{self!r} is no question, so nobody waits for a reply: use send()")
+        await self._inbox.driver.call("message.reply", {"id": self.id, "payload": payload})
+        self._inbox.owe([self])
 
     async def retry(self, delay: float = 0) -> None:
         """Gives it back, to come again after `delay` seconds with `attempt` raised."""
@@ -93,7 +117,7 @@ class Inbox:
         #: Handed out by `recv`; and by loops that have since ended.
         self.received: set[Message] = set()
         self.left_behind: set[Message] = set()
-        driver.on_tick = self._renew
+        driver.on_tick.append(self._renew)
 
     async def read(
         self, unsettled: set[Message], auto_ack: bool, limit: int, prefetch: int, wait: float

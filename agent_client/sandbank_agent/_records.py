@@ -44,7 +44,22 @@ class Change:
     deleted: bool
 
 
-Record = TypeVar("Record", Completion, AgentInfo, Change)
+@dataclass(frozen=True)
+class JobInfo:
+    """A job on the board. `state` is blocked, ready, claimed, success, failure or cancelled."""
+
+    id: str
+    title: str
+    payload: Any
+    after: list[str]
+    state: str
+    attempt: int
+    max_attempts: int
+    holder: str | None
+    result: Any
+
+
+Record = TypeVar("Record", Completion, AgentInfo, Change, JobInfo)
 
 
 def from_wire(kind: type[Record], wire: dict[str, Any]) -> Record:

@@ -13,14 +13,14 @@ from ._client import AsyncClient
 from ._config import Config
 from ._core import MAX_REQUEST
 from ._pending import block, finish
-from .errors import ConfigError, InvalidPayload, SandbankError, TooLarge
+from .errors import ClaimLost, ConfigError, InvalidPayload, LockLost, SandbankError, TooLarge
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
     from typing import Any
 
-    Command = Callable[[AsyncClient, argparse.Namespace], Awaitable[None]]
+    Command = Callable[[AsyncClient, argparse.Namespace], Awaitable[int | None]]
 
 USAGE = """\
 usage: sandbank-agent COMMAND ...
@@ -28,6 +28,11 @@ usage: sandbank-agent COMMAND ...
   send TO TYPE [PAYLOAD] [--steer] [--no-strict]   send a message
   broadcast TYPE [PAYLOAD] [--steer]               send one to everyone else
   recv [--wait SECONDS] [--limit N]                print messages, then acknowledge them
+  ask TO TYPE [PAYLOAD] [--timeout SECONDS]        send a question, and print the reply
+  reply ID [PAYLOAD]                               answer a message that has "ask": true
+  lock PATH [--timeout SECONDS] -- COMMAND ...     run a command while holding a path
+  job add TITLE [PAYLOAD] [--after ID]... [--max-attempts N] | list
+  job run -- COMMAND ...                           run it for each job: payload in, result out
   context get KEY | set KEY VALUE | delete KEY | keys [PREFIX]
   agents                                           list the team
   complete [STATUS [SUMMARY]] [--result VALUE]     record this agent's result
@@ -40,18 +45,24 @@ The SANDBANK_* variables say where the relay is and who you are.
 # What a terminal acts on: control characters, and the marks that reorder a line.
 _ACTIVE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _BROKEN_PIPE, _INTERRUPTED = 141, 130  # what a shell reports for those signals
+_LOST, _TIMED_OUT = 75, 124  # as in sysexits.h, and as timeout(1) has it
+_GROUPS = ("context", "job")
 
 
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     try:
-        if words in (["-h"], ["--help"], ["help"], ["context", "-h"], ["context", "--help"]):
+        if (words[1:] if words and words[0] in _GROUPS else words) in (
+            ["-h"],
+            ["--help"],
+            ["help"],
+        ):
             _print(USAGE.rstrip())
-        else:
-            finish(_run(*_parse(words)))
-    except SandbankError as error:
-        print(f"sandbank-agent: {_inert(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, ConfigError) else 1
+            return 0
+        return finish(_run(*_parse(words))) or 0
+    except (SandbankError, TimeoutError) as error:
+        _complain(error)
+        return {ConfigError: 2, LockLost: _LOST, TimeoutError: _TIMED_OUT}.get(type(error), 1)
     except OSError as error:  # from printing; keep the interpreter from trying again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
@@ -60,14 +71,13 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
-    return 0
 
 
-async def _run(command: Command, args: argparse.Namespace) -> None:
-    config = Config(transport="http", retry_for=args.retry_for)
+async def _run(command: Command, args: argparse.Namespace) -> int | None:
+    config = Config(transport="http", retry_for=args.retry_for, lease=args.lease)
     config.loads = _json.loads_exactly
     async with AsyncClient(config, block) as agent:
-        await command(agent, args)
+        return await command(agent, args)
 
 
 async def _send(agent: AsyncClient, args: argparse.Namespace) -> None:
@@ -87,6 +97,79 @@ async def _recv(agent: AsyncClient, args: argparse.Namespace) -> None:
     """Leaving the client acknowledges them, unless printing has failed."""
     messages = await agent.recv(wait=args.wait, limit=args.limit)
     _show([message.payload if args.raw else message._wire for message in messages], args.raw)
+
+
+async def _ask(agent: AsyncClient, args: argparse.Namespace) -> None:
+    payload = _value(args.payload, args.raw)
+    reply = await agent.ask(
+        args.to, args.type, payload, priority=args.priority, timeout=args.timeout
+    )
+    _show([reply] if args.raw else reply, args.raw)
+
+
+async def _reply(agent: AsyncClient, args: argparse.Namespace) -> None:
+    await agent.call("message.reply", id=args.id, payload=_value(args.payload, args.raw))
+    _print("OK")
+
+
+async def _lock(agent: AsyncClient, args: argparse.Namespace) -> int:
+    from ._locks import key_of
+    from ._program import Program, find
+
+    find(args.program[0])
+    # To the relay, a `lock` around this one is the same holder: we must not release its path.
+    mark = _json.dumps([agent.session_id, agent.name, key_of(args.path)]).decode()
+    around = os.environ.get("SANDBANK_LOCKS", "")
+    if mark in around:
+        return Program(args.program).run(lambda: False)
+    async with agent.lock(args.path, timeout=args.timeout) as held:
+        program = Program(
+            args.program, SANDBANK_LOCKS=around + mark, SANDBANK_FENCE=str(held.fence)
+        )
+        return program.run(lambda: held.lost)
+
+
+async def _add_job(agent: AsyncClient, args: argparse.Namespace) -> None:
+    payload = _value(args.payload, args.raw)
+    _print(await agent.add_job(args.title, payload, after=args.after, max_attempts=args.attempts))
+
+
+async def _list_jobs(agent: AsyncClient, args: argparse.Namespace) -> None:
+    jobs = await agent._job_rows()
+    _show([f"{j['id']} {j['state']} {j['title']}" for j in jobs] if args.raw else jobs, args.raw)
+
+
+async def _run_jobs(agent: AsyncClient, args: argparse.Namespace) -> int:
+    from tempfile import TemporaryFile
+
+    from ._program import Program, find
+
+    find(args.program[0])
+    async for job in agent.jobs():
+        about = {"SANDBANK_JOB_ID": job.id, "SANDBANK_JOB_ATTEMPT": str(job.attempt)}
+        program = Program(args.program, SANDBANK_JOB_TITLE=job.title.replace("\0", ""), **about)
+        with TemporaryFile() as given, TemporaryFile() as printed:
+            is_text = args.raw and isinstance(job.payload, str)
+            given.write(
+                job.payload.encode(errors="replace") if is_text else _json.dumps(job.payload)
+            )
+            given.seek(0)
+            status = program.run(partial(getattr, job, "lost"), given, printed)
+            printed.seek(0)
+            output = printed.read(MAX_REQUEST + 1).decode(errors="replace").removesuffix("\n")
+        try:
+            if status:
+                _complain(f"{job!r}: exit status {status}")
+                await job.retry(f"{args.program[0]} ended with status {status}")
+            elif len(output) >= MAX_REQUEST:
+                await job.fail({"error": f"the output is over {MAX_REQUEST:,} bytes: use a file"})
+            else:
+                await job.finish(_parsed(output, args.raw) if output else None)
+        except ClaimLost as error:
+            _complain(error)
+        if program.stopped_by:
+            return 128 + program.stopped_by
+    return 0
 
 
 async def _get(agent: AsyncClient, args: argparse.Namespace) -> None:
@@ -124,6 +207,12 @@ _COMMANDS: dict[str, tuple[Command, str]] = {
     "send": (_send, "to type payload?"),
     "broadcast": (_broadcast, "type payload?"),
     "recv": (_recv, ""),
+    "ask": (_ask, "to type payload?"),
+    "reply": (_reply, "id payload?"),
+    "lock": (_lock, "path"),
+    "job add": (_add_job, "title payload?"),
+    "job list": (_list_jobs, ""),
+    "job run": (_run_jobs, ""),
     "context get": (_get, "key"),
     "context set": (_set, "key value"),
     "context delete": (_delete, "key"),
@@ -135,7 +224,7 @@ _COMMANDS: dict[str, tuple[Command, str]] = {
 
 def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     """Builds a parser for the one command that was asked for, which starts quicker."""
-    length = 2 if words[:1] == ["context"] else 1
+    length = 2 if words and words[0] in _GROUPS else 1
     name = " ".join(words[:length])
     if name not in _COMMANDS:
         problem = f"no such command: {name}" if name else "give a command"
@@ -148,7 +237,7 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     for word in positionals.split():
         dest = word.rstrip("?")
         add(dest, metavar=dest.upper(), nargs=None if word == dest else "?")
-    if command in (_send, _broadcast):
+    if command in (_send, _broadcast, _ask):
         steer: dict[str, Any] = {"dest": "priority", "const": "steer", "default": "normal"}
         add("--steer", action="store_const", help="put it ahead of normal mail", **steer)
     if command is _send:
@@ -157,6 +246,11 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     if command is _recv:
         add("--wait", type=float, default=0, metavar="SECONDS", help="how long to wait for one")
         add("--limit", type=int, default=100, metavar="N", help="the most to take (100)")
+    if command in (_ask, _lock):
+        add("--timeout", type=float, metavar="SECONDS", help="how long to wait (for ever)")
+    if command is _add_job:
+        add("--after", action="append", default=[], metavar="ID", help="a job to succeed first")
+        add("--max-attempts", dest="attempts", type=int, default=3, metavar="N", help="(3)")
     if command is _complete:
         add("--status", dest="status_option", metavar="STATUS", help="success, failure, ...")
         add("--summary", dest="summary_option", metavar="TEXT", help="what happened")
@@ -164,13 +258,23 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     add("--raw", action="store_true", help="take and print plain text, not JSON")
     add("--retry-for", type=float, default=60, metavar="SECONDS", help="how long to try (60)")
     rest = words[length:]
+    if command in (_lock, _run_jobs):
+        cut = rest.index("--") if "--" in rest else len(rest)
+        rest, program = rest[:cut], rest[cut + 1 :]
+        if not (program or {"-h", "--help"} & set(rest)):
+            raise ConfigError(f"{name} needs a command to run: end with -- COMMAND")
+        parser.set_defaults(program=program)
+        add("--lease", type=float, metavar="SECONDS", help="how long it outlasts a crash (30)")
+    parser.set_defaults(lease=30.0)
     # Options may stand between the words, but that way of parsing mishandles `--`.
     return command, (parser.parse_args if "--" in rest else parser.parse_intermixed_args)(rest)
 
 
 def _value(text: str | None, raw: bool) -> Any:
-    if text == "-":
-        text = _standard_input()
+    return _parsed(_standard_input() if text == "-" else text, raw)
+
+
+def _parsed(text: str | None, raw: bool) -> Any:
     if text is None or raw:
         return text
     try:
@@ -199,6 +303,10 @@ def _show(value: Any, raw: bool) -> None:
     for item in value:
         text = item if isinstance(item, str) else _json.dumps(item).decode()
         _print(_inert(text) if sys.stdout.isatty() else text)
+
+
+def _complain(problem: object) -> None:
+    print(f"sandbank-agent: {_inert(str(problem))}", file=sys.stderr)
 
 
 def _inert(text: str) -> str:

@@ -35,6 +35,14 @@ class ProxyError(SandbankError):
     """The proxy that the environment names refused the connection. Never retried."""
 
 
+class LockLost(SandbankError):
+    """Another agent may have held the path while the `with` block ran."""
+
+
+class ClaimLost(SandbankError):
+    """The job went back to the board, so this attempt's outcome does not count."""
+
+
 class RelayError(SandbankError):
     """A call was refused. A reason that this client does not know arrives as this very class."""
 
@@ -119,9 +127,21 @@ class UnknownRecipient(RelayError):
 
 
 class RecipientGone(RelayError):
-    """The recipient has completed."""
+    """The recipient has completed, or restarted without answering."""
 
     reason = "recipient_gone"
+
+
+class DeadLetter(RelayError):
+    """The question was delivered too often without an answer."""
+
+    reason = "dead_letter"
+
+
+class BudgetSpent(RelayError):
+    """This agent has sent as many messages as it may."""
+
+    reason = "budget"
 
 
 class InboxFull(RelayError):

@@ -132,3 +132,49 @@ def test_it_runs_alone_on_other_pythons(sandbank, tmp_path, version):
         command = [python, "-S", "-W", "error", *words]
         subprocess.run(command, cwd=tmp_path, env=sandbank.env("worker"), check=True)
     assert sandbank.orchestrator.wait_for("worker").result == ["http", "worker"]
+
+
+def test_ask_and_reply(cli, sandbank):
+    ask = [*COMMAND, "ask", "worker", "sum", "[1, 2]"]
+    env = {**os.environ, **sandbank.env("lead")}
+    with subprocess.Popen(ask, env=env, stdout=subprocess.PIPE) as asker:
+        [question] = json.loads(cli("recv", "--wait", "10"))
+        cli("reply", question["id"], "3")
+        assert asker.stdout.read() == b"3\n"
+    assert "did not reply" in cli("ask", "lead", "sum", "--timeout", "0", status=124)
+
+
+def test_lock_passes_on_the_status_and_nests(cli, lead):
+    cli("lock", "src", "--", *COMMAND, "lock", "./src", "--", "sh", "-c", "exit 7", status=7)
+    assert "no such program" in cli("lock", "src", "--", "no-such-program", status=2)
+    assert "-- COMMAND" in cli("lock", "src", status=2)
+    with lead.lock("src", timeout=0):
+        assert "'lead'" in cli("lock", "src/a", "--timeout", "0", "--", "true", status=124)
+
+
+def test_lock_passes_on_signals(cli, lead):
+    words = [*COMMAND, "lock", "src", "--", "sh", "-c", "echo; exec sleep 30"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        holder.terminate()
+        assert holder.wait(10) == 143
+    assert lead.call("lock.list") == {"locks": []}
+
+
+def test_a_lost_lock_stops_the_command_and_its_children(cli, sandbank):
+    words = [*COMMAND, "lock", "src", "--lease", "1", "--", "sh", "-c", "sleep 30 & echo; wait"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        sandbank.client("worker").call("lock.release", name="src")
+        assert b"was lost" in holder.communicate(timeout=10)[1]  # `sleep` has the pipes too
+        assert holder.returncode == 75
+
+
+def test_jobs(cli):
+    first = cli("job", "add", "good", "[1.10]").strip()
+    cli("job", "add", "bad", "--after", first, "--max-attempts", "2")
+    cli("job", "run", "--", "sh", "-c", 'test "$SANDBANK_JOB_TITLE" = good && cat')
+    assert [(j["attempt"], j["result"]) for j in json.loads(cli("job", "list"))] == [
+        (1, [1.1]),
+        (2, {"error": "sh ended with status 1"}),
+    ]

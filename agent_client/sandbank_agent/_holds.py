@@ -1,0 +1,123 @@
+"""What locks and claims share: a lease that the I/O thread renews, and a wait to obtain it."""
+
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+
+from ._inbox import FAREWELL, milliseconds
+from .errors import ClientClosed, Unavailable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from ._core import Call
+    from ._driver import Driver
+    from ._pending import Pending
+
+
+class Hold:
+    """A lock or a claim. Its methods run under the mutex of its `Holds`."""
+
+    def __init__(self, holds: Holds) -> None:
+        self.holds = holds
+        self._renewed: float | None = None  # None unless it is being kept
+        self._renewal: Call | None = None
+        self._loss: str | None = None
+
+    def renewal(self) -> tuple[str, dict[str, Any]]:
+        """The call that renews it."""
+        raise NotImplementedError
+
+    def end(self, error: object = None) -> None:
+        """Gives it up, without waiting."""
+        raise NotImplementedError
+
+    def renewed(self, result: Any) -> None:
+        """Sees the answer to a renewal."""
+
+    def keep(self) -> None:
+        self._renewed = time.monotonic()
+
+    def stop_renewing(self) -> None:
+        self._renewed = None
+        if self._renewal:
+            self.holds.driver.abandon(self._renewal)
+
+    def lose(self, cause: str) -> None:
+        self._loss = cause
+        self.stop_renewing()
+
+    def loss(self) -> str | None:
+        """Why it is lost, if it is. The clock decides too: the relay may be out of reach."""
+        with self.holds.mutex:
+            lease = self.holds.lease
+            if self._renewed is not None and time.monotonic() >= self._renewed + lease:
+                self.lose(f"it could not be renewed within the lease of {lease:g} s")
+            return self._loss
+
+    def tick(self, now: float) -> None:
+        if self.loss() or self._renewed is None or self._renewal:
+            return
+        if now >= self._renewed + self.holds.lease / 4:
+            self._renewal = call = self.holds.driver.start(*self.renewal())
+            call.on_done(partial(self._answered, call, now))
+
+    def _answered(self, call: Call, sent: float) -> None:
+        with self.holds.mutex:
+            self._renewal = None
+            if self._renewed is None or isinstance(call.error, Unavailable):
+                return
+            if call.error:
+                self.lose(str(call.error))
+            else:
+                self._renewed = sent
+                self.renewed(call.value)
+
+
+class Holds:
+    """All the locks and claims of one client."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver, self.lease = driver, driver.config.lease
+        self.lease_ms = milliseconds(self.lease)
+        self.mutex = threading.RLock()
+        self.all: list[Hold] = []
+        self._owed: set[Pending] = set()
+        driver.on_tick.append(self._tick)
+
+    def request(self, method: str, params: dict[str, Any], wait: float) -> Call:
+        """A wait goes over HTTP, where hanging up ends it before it takes anything."""
+        params = {**params, "wait": milliseconds(wait)}
+        return self.driver.start(method, params, over_http=wait > 0)
+
+    def owe(self, pending: Pending) -> None:
+        """Closing will wait for it."""
+        self._owed.add(pending)
+        pending.on_done(partial(self._owed.discard, pending))
+
+    def send(self, method: str, params: dict[str, Any]) -> Call | None:
+        """A call that no cancellation stops. Once the client is closed, leases just run out."""
+        with suppress(ClientClosed):
+            self.owe(call := self.driver.start(method, params))
+            return call
+        return None
+
+    def end_all(self, error: object) -> None:
+        with self.mutex:
+            for hold in self.all.copy():
+                hold.end(error)
+
+    async def close(self, error: object) -> None:
+        self.end_all(error)
+        deadline = time.monotonic() + FAREWELL
+        while (owed := self._owed.copy()) and (left := deadline - time.monotonic()) > 0:
+            await self.driver.wait(owed.pop(), left)
+
+    def _tick(self, now: float) -> None:
+        with self.mutex, suppress(ClientClosed):
+            for hold in self.all.copy():
+                hold.tick(now)

@@ -1,0 +1,199 @@
+"""Working on the job board. A job succeeds only on its handler's word, never by being dropped."""
+
+from __future__ import annotations
+
+import math
+import time
+from functools import partial
+
+from ._holds import Hold
+from ._inbox import POLL
+from .errors import AgentCompleted, ClaimLost, ClientClosed, Conflict
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from ._core import Call
+    from ._holds import Holds
+
+#: An iterator never sees the exception that ends its loop, but the client's `with` block may.
+#: A last attempt waits this long for that, to keep the error.
+ERROR_GRACE = 0.5
+MAX_ERROR = 4000
+_LEFT = "its loop ended before the job was finished"
+
+
+def _describe(error: object) -> str:
+    if isinstance(error, BaseException):
+        error = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return str(error or _LEFT)[:MAX_ERROR].encode(errors="backslashreplace").decode()
+
+
+class _Claim(Hold):
+    def __init__(self, holds: Holds, wire: dict[str, Any]) -> None:
+        super().__init__(holds)
+        self.wire, self.ids = wire, {"id": wire["id"], "attempt": wire["attempt"]}
+        self.is_last = wire["attempt"] >= wire["maxAttempts"]
+        self.left_at = math.inf
+        self.settled = False  # by its handler, or else given back for it
+        self.given_back: Call | None = None
+        with holds.mutex:
+            self.keep()
+            holds.all.append(self)
+
+    def renewal(self) -> tuple[str, dict[str, Any]]:
+        return "job.extend", {**self.ids, "lease": self.holds.lease_ms}
+
+    def tick(self, now: float) -> None:
+        if now >= self.left_at + (ERROR_GRACE if self.is_last else 0):
+            self.end()
+        super().tick(now)
+
+    def drop(self) -> None:
+        self.stop_renewing()
+        if self in self.holds.all:
+            self.holds.all.remove(self)
+
+    def end(self, error: object = None) -> None:
+        if self not in self.holds.all:
+            return
+        self.drop()
+        if self.is_last:
+            params = {**self.ids, "status": "failure", "result": {"error": _describe(error)}}
+            self.given_back = self.holds.send("job.finish", params)
+        else:  # the shortest lease that there is
+            self.given_back = self.holds.send("job.extend", {**self.ids, "lease": 1})
+
+    def lost(self, cause: str) -> ClaimLost:
+        return ClaimLost(f"job {self.wire['id']} ({self.wire['title']!r}) is not yours: {cause}")
+
+    async def finish(self, status: str, result: Any) -> None:
+        holds = self.holds
+        with holds.mutex:
+            if self.settled:
+                return
+            if self.left_at < math.inf or self not in holds.all:
+                raise self.lost("it was given back as its loop ended. Finish it inside the loop")
+            params = {**self.ids, "status": status, "result": result}
+            holds.owe(call := holds.driver.start("job.finish", params))
+            self.settled = True
+            self.drop()
+        await holds.driver.wait(call, None)
+        if isinstance(call.error, Conflict):
+            with holds.mutex:
+                self.lose(str(call.error))
+            raise self.lost(str(call.error))
+        call.result()
+
+
+class JobFields:
+    """The fields of a claimed job."""
+
+    def __init__(self, claim: _Claim) -> None:
+        self._claim, wire = claim, claim.wire
+        self.id: str = wire["id"]
+        self.title: str = wire["title"]
+        self.payload: Any = wire["payload"]
+        self.after: list[str] = wire["after"]
+        self.attempt: int = wire["attempt"]
+        self.max_attempts: int = wire["maxAttempts"]
+
+    @property
+    def lost(self) -> bool:
+        """Whether the claim has run out, so that another agent may have the job."""
+        return self._claim.loss() is not None
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} {self.title!r}, attempt {self.attempt} of {self.max_attempts}>"
+
+
+class Job(JobFields):
+    """A job that the client holds for you. Only the first `finish`, `fail` or `retry` counts."""
+
+    async def finish(self, result: Any = None) -> None:
+        """Ends it in success. Raises `ClaimLost` if it is no longer yours."""
+        await self._claim.finish("success", result)
+
+    async def fail(self, result: Any = None) -> None:
+        """Ends it in failure, whatever attempts remain, and cancels all that depends on it."""
+        await self._claim.finish("failure", result)
+
+    async def retry(self, error: object = "it was given back") -> None:
+        """Offers it again. On the last attempt it fails, with the result `{"error": error}`."""
+        claim = self._claim
+        with claim.holds.mutex:
+            claim.settled = True
+            claim.end(error)
+        if call := claim.given_back:
+            await claim.holds.driver.wait(call, None)
+            if not isinstance(call.error, Conflict):  # a lost claim has been offered already
+                call.result()
+
+
+class Jobs:
+    """The iterator of `jobs()`. Unlike a generator, it outlives a failed or cancelled step."""
+
+    def __init__(self, holds: Holds) -> None:
+        self._holds = holds
+        self._claim: _Claim | None = None
+
+    def __aiter__(self) -> Jobs:
+        return self
+
+    async def __anext__(self) -> Job:
+        claim, self._claim = self._claim, None
+        if claim and claim in self._holds.all:
+            await claim.finish("success", None)
+        wait = 0.0
+        while True:
+            try:
+                result = await self._try(wait)
+            except (ClientClosed, AgentCompleted):
+                raise StopAsyncIteration from None
+            if result["job"]:
+                self._claim = _Claim(self._holds, result["job"])
+                return Job(self._claim)
+            if not result["open"]:
+                raise StopAsyncIteration
+            wait = POLL
+
+    async def _try(self, wait: float) -> Any:
+        holds = self._holds
+        call = holds.request("job.claim", {"lease": holds.lease_ms}, wait)
+        try:
+            await holds.driver.wait(call, None)
+        except BaseException:
+            holds.driver.abandon(call)
+            call.on_done(partial(_give_back_unseen, holds, call))
+            holds.send("session.ping", {})  # queued behind it, so closing waits for its answer
+            raise
+        return call.result()
+
+    def __del__(self) -> None:
+        if self._claim:  # takes no lock: this may run anywhere
+            self._claim.left_at = time.monotonic()
+            self._holds.driver.tick_now()
+
+
+def _give_back_unseen(holds: Holds, call: Call) -> None:
+    if call.value and call.value["job"]:
+        with holds.mutex:
+            _Claim(holds, call.value["job"]).end("the agent stopped waiting just as it got the job")
+
+
+async def work(holds: Holds, handler: Callable[[Job], Any]) -> None:
+    async for job in Jobs(holds):
+        try:
+            result = handler(job)
+            await job.finish(await result if hasattr(result, "__await__") else result)
+        except Exception as error:
+            import logging
+
+            logging.getLogger("sandbank_agent").warning("%r failed", job, exc_info=True)
+            await job.retry(error)
+        except BaseException as error:
+            with holds.mutex:
+                job._claim.end(error)
+            raise

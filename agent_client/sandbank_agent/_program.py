@@ -1,0 +1,108 @@
+"""Running a program under a lock or a claim, for `sandbank-agent`."""
+
+from __future__ import annotations
+
+import glob
+import os
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+from .errors import ConfigError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import IO
+
+GRACE = 2.0
+_LOOK_EVERY = 0.05
+_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_STOPPING = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP)
+
+
+def find(name: str) -> None:
+    """A mistyped command must not wait for a lock, or use up the attempts of every job."""
+    if not shutil.which(name):
+        raise ConfigError(f"cannot run {name!r}: there is no such program, or it is not executable")
+
+
+class Program:
+    """It stays in our process group: it can use the terminal, and ends with the sandbox."""
+
+    def __init__(self, words: list[str], **variables: str) -> None:
+        self._words, self._env = words, {**os.environ, **variables}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._unsent: list[int] = []
+        #: The signal that asked us to stop, if one did.
+        self.stopped_by: int | None = None
+
+    def run(
+        self,
+        is_lost: Callable[[], bool],
+        stdin: IO[bytes] | None = None,
+        stdout: IO[bytes] | None = None,
+    ) -> int:
+        """Its exit status, as a shell gives it."""
+        passed = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)
+        heeded = [number for number in passed if signal.getsignal(number) != signal.SIG_IGN]
+        before = {number: signal.signal(number, self._pass_on) for number in heeded}
+        try:
+            process = self._process = subprocess.Popen(
+                self._words, env=self._env, stdin=stdin, stdout=stdout, close_fds=False
+            )
+            for number in self._unsent:
+                process.send_signal(number)
+            while process.poll() is None:
+                if is_lost():
+                    _stop(process)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_LOOK_EVERY)
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        return process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+    def _pass_on(self, number: int, frame: object) -> None:
+        if number in _STOPPING:
+            self.stopped_by = number
+        if not self._process:
+            self._unsent.append(number)
+        elif not (number in _FROM_KEYBOARD and _in_foreground()):  # else it has its own
+            self._process.send_signal(number)
+
+
+def _in_foreground() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _family(roots: set[int]) -> set[int]:
+    """Those that still run, with their descendants. Empty where there is no /proc."""
+    parents = {}
+    for path in glob.glob("/proc/[0-9]*/stat"):
+        with suppress(OSError, ValueError), open(path, "rb") as file:
+            state, parent = file.read().rpartition(b")")[2].split()[:2]
+            if state != b"Z":
+                parents[int(path.split("/")[2])] = int(parent)
+    family = roots & parents.keys()
+    while children := {pid for pid, parent in parents.items() if parent in family} - family:
+        family |= children
+    return family
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    family = {process.pid}
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        family = _family(family)
+        process.send_signal(number)
+        for pid in family - {process.pid}:
+            with suppress(OSError):
+                os.kill(pid, number)
+        deadline = time.monotonic() + GRACE
+        while (process.poll() is None or family) and time.monotonic() < deadline:
+            time.sleep(_LOOK_EVERY)
+            family = _family(family)

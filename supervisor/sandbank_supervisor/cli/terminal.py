@@ -1,31 +1,12 @@
 """Printing for people. Agents write much of it, and whatever they write must stay text."""
 
 import sys
-import unicodedata
 from typing import NoReturn
 
 import typer
 
-# Escape sequences and line breaks, halves of surrogate pairs, and what reverses the reading order.
-_UNSAFE_CATEGORIES = {"Cc", "Cs", "Zl", "Zp"}
-_DIRECTION_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
-
-
-def harmless(line: str) -> str:
-    """`line`, with whatever a terminal would act on written as in a Python string."""
-    return line if line.isprintable() else "".join(map(_harmless_character, line.expandtabs()))
-
-
-def harmless_lines(text: str) -> list[str]:
-    return [harmless(line) for line in text.replace("\r\n", "\n").rstrip("\n").split("\n")]
-
-
-def _harmless_character(character: str) -> str:
-    unsafe = (
-        unicodedata.category(character) in _UNSAFE_CATEGORIES
-        or unicodedata.bidirectional(character) in _DIRECTION_CONTROLS
-    )
-    return ascii(character)[1:-1] if unsafe else character
+from ..harmless import harmless as harmless
+from ..harmless import harmless_lines as harmless_lines
 
 
 def counted(number: int, noun: str) -> str:

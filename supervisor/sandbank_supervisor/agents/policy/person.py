@@ -1,0 +1,84 @@
+"""Whoever answers an agent's questions and approves its calls."""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from ...errors import SupervisorError
+from .hooks import call
+from .rules import Need
+
+log = logging.getLogger(__name__)
+
+Answers = Mapping[str, str | list[str]]
+
+
+class NobodyThere(SupervisorError):
+    """A question that no person can answer."""
+
+
+@dataclass(frozen=True)
+class Approval:
+    """A call that waits for a yes."""
+
+    agent: str
+    tool: str
+    args: Mapping[str, Any]
+    needs: Sequence[Need] = ()
+
+
+class Option(BaseModel):
+    label: str
+    description: str
+
+
+class Question(BaseModel):
+    id: str = Field(description="The key of this question's answer.")
+    header: str = Field(description="A title of a few words.")
+    question: str
+    options: list[Option] = Field(min_length=2, max_length=3)
+    multiSelect: bool | None = Field(None, description="Whether several options may be chosen.")
+
+
+class Person:
+    """A pair of callbacks, plain or async. With one missing, what it would answer is refused."""
+
+    def __init__(
+        self,
+        approve: Callable[[Approval], bool | Awaitable[bool]] | None = None,
+        ask: Callable[[str, Sequence[Question]], Answers | Awaitable[Answers]] | None = None,
+    ) -> None:
+        self._approve = approve
+        self._ask = ask
+
+    async def approve(self, approval: Approval) -> bool:
+        return await self.objection(approval) is None
+
+    async def objection(self, approval: Approval) -> str | None:
+        """Why the call is not approved, if it is not. Only `True` is a yes."""
+        try:
+            if self._approve is None:
+                raise NobodyThere
+            return None if await call(self._approve, approval) is True else "approval was denied"
+        except NobodyThere:
+            return "it needs approval, and nobody is there to give it"
+        except Exception as error:
+            log.exception("The approval callback failed")
+            return f"the approval callback raised {type(error).__name__}"
+
+    async def ask(self, agent: str, questions: Sequence[Question]) -> dict[str, str | list[str]]:
+        """The answers by question id, or NobodyThere."""
+        try:
+            if self._ask is None:
+                raise NobodyThere
+            answers: Answers = await call(self._ask, agent, questions)
+            return {question.id: answers[question.id] for question in questions}
+        except Exception as error:
+            if not isinstance(error, NobodyThere):
+                log.exception("The question callback failed, or left a question out")
+            raise NobodyThere(
+                "Nobody is there to answer. Use your own judgement, and say what you assumed."
+            ) from error

@@ -1,0 +1,24 @@
+"""Text from agents, made safe to show in a terminal."""
+
+import unicodedata
+
+# Escape sequences and line breaks, halves of surrogate pairs, and what reverses the reading order.
+_UNSAFE_CATEGORIES = {"Cc", "Cs", "Zl", "Zp"}
+_DIRECTION_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+def harmless(line: str) -> str:
+    """`line`, with whatever a terminal would act on written as in a Python string."""
+    return line if line.isprintable() else "".join(map(_harmless_character, line.expandtabs()))
+
+
+def harmless_lines(text: str) -> list[str]:
+    return [harmless(line) for line in text.replace("\r\n", "\n").rstrip("\n").split("\n")]
+
+
+def _harmless_character(character: str) -> str:
+    unsafe = (
+        unicodedata.category(character) in _UNSAFE_CATEGORIES
+        or unicodedata.bidirectional(character) in _DIRECTION_CONTROLS
+    )
+    return ascii(character)[1:-1] if unsafe else character

@@ -11,7 +11,7 @@ from .node.node import Node
 from .node.scope import Caller, Scope, Stale
 from .rpc.errors import RpcError
 from .store.protocol import Unavailable
-from .store.steps import QUESTION, Expire, Record
+from .store.steps import QUESTION, Expire, Get, Record
 
 logger = logging.getLogger(__name__)
 
@@ -55,8 +55,16 @@ async def _sweep_session(node: Node, session: str) -> None:
 
 
 async def _act_on(node: Node, session: str, record: Record) -> None:
-    with suppress(RpcError, Stale):
-        await _ON_DUE[record.kind](node, Scope(node.committer, Caller(session)), record)
+    """Starts over at once after a conflict, unless the record itself has changed."""
+    scope = Scope(node.committer, Caller(session))
+    with suppress(RpcError):
+        while scope.conflicts <= holdings.CONFLICTS_BEFORE_DEFERRING:
+            with suppress(Stale):
+                await _ON_DUE[record.kind](node, scope, record)
+                return
+            if await scope.read(Get(record.kind, record.key)) != (record,):
+                return
+            scope.conflicts += 1
 
 
 async def _write_presence(node: Node) -> None:

@@ -2,7 +2,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from support.embedded import embedded
 from support.redis import RedisProcess
+from support.wire import Team
 
 STORES = ["sqlite", "redis"]
 
@@ -28,3 +30,24 @@ def empty_store_url(request, tmp_path):
     """A store of each kind, for one test alone."""
     with new_store(request.param, tmp_path) as url:
         yield url
+
+
+@pytest.fixture(scope="module")
+def embedded_nodes(store_url, tmp_path_factory):
+    """Two nodes on Redis; on SQLite, one node twice."""
+    home = tmp_path_factory.mktemp("home")
+    with embedded(home, store_url) as near:
+        if store_url.startswith("sqlite"):
+            yield near, near
+        else:
+            with embedded(home, store_url) as far:
+                yield near, far
+
+
+@pytest.fixture
+def crew(embedded_nodes):
+    """A team in which Bob calls the second node, and everyone else the first."""
+    near, far = embedded_nodes
+    team = Team(near, "ann", "bob", "cy")
+    team.bob.relay = far
+    return team

@@ -14,7 +14,7 @@ from .change import Change
 from .members import holdings_of
 from .records import ESTATE, HOLDING, JOB, LOCK
 
-_CONFLICTS_BEFORE_DEFERRING = 3
+CONFLICTS_BEFORE_DEFERRING = 3
 
 
 class _Estate(Struct):
@@ -30,7 +30,7 @@ async def add_release(
     An agent that takes and frees things at full speed could put its own end off for ever. After a
     few conflicts the end therefore goes first, and the next sweep frees what it left.
     """
-    if scope.conflicts < _CONFLICTS_BEFORE_DEFERRING:
+    if scope.conflicts < CONFLICTS_BEFORE_DEFERRING:
         since = await scope.clock()
         change.guards += [Unchanged(HOLDING, holdings_of(name), since) for name in names]
         await _free(scope, change, _Estate(names, is_restart), since)

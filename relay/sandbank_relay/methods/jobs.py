@@ -1,5 +1,6 @@
 """The job board's methods."""
 
+from contextlib import nullcontext
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct
@@ -65,6 +66,11 @@ class Add(Params):
 @method("job.add", Access.ACT)
 async def add(call: Call, params: Add) -> object:
     """Adds a job, which is ready once those in `after` have succeeded."""
+    async with call.connection.node.turn(call.caller.session) if params.after else nullcontext():
+        return await _add(call, params)
+
+
+async def _add(call: Call, params: Add) -> object:
     after = list(dict.fromkeys(params.after))
     states = {}
     found = await call.read_all([Get(JOB, serial_key(id)) for id in after])
@@ -154,13 +160,20 @@ class Held(Params):
     attempt: Position
 
 
-async def _claimed(call: Call, params: Held, *, or_finished: bool = False) -> Record:
-    [stored] = await call.read(Get(JOB, serial_key(params.id)))
-    job = stored and Job.of(stored)
-    counts = job and (or_finished or job.state == "claimed")
-    if stored and job and counts and _is_callers(call, job, params.attempt):
-        return stored
+async def _claimed(
+    call: Call, change: Change, params: Held, *, or_finished: bool = False
+) -> Record:
+    """The caller's claim. That of a completed agent is lost, even before it is freed."""
+    agent, stored = await call.read(Member.read(call), Get(JOB, serial_key(params.id)))
+    me, job = Member(agent), stored and Job.of(stored)
+    if stored and job and _is_callers(call, job, params.attempt):
+        if job.state != "claimed" and or_finished:
+            return stored
+        if job.state == "claimed" and not me.has_completed:
+            change.guards += me.still_running()
+            return stored
     now = f"it is {job.state}, at attempt {job.attempt}" if job else "there is no such job"
+    now = "you have completed" if me.has_completed else now
     message = f"You do not hold attempt {params.attempt} of job {params.id[:40]!r}: {now}"
     raise errors.refused("conflict", message)
 
@@ -173,7 +186,7 @@ class Extend(Held):
 async def extend(call: Call, params: Extend) -> object:
     """Makes the caller's claim end `lease` from now."""
     change = Change()
-    Board(call, change).extend(await _claimed(call, params), int(params.lease))
+    Board(call, change).extend(await _claimed(call, change, params), int(params.lease))
     await change.commit(call)
     return OK
 
@@ -187,9 +200,9 @@ class Finish(Held):
 async def finish(call: Call, params: Finish) -> object:
     """Ends a claimed job for good. A failure cancels all that depends on it."""
     async with call.connection.node.turn(call.caller.session):
-        stored = await _claimed(call, params, or_finished=True)
+        change = Change()
+        stored = await _claimed(call, change, params, or_finished=True)
         if Job.of(stored).state == "claimed":
-            change = Change()
             await Board(call, change).finish(stored, params.status)
             change.ops.append(Put(JOB_RESULT, stored.key, bytes(params.result)))
             await change.commit(call)

@@ -26,11 +26,16 @@ _FIRST_PAGE = 4  # mostly the first lock below a path settles the matter
 
 class _Lock(Struct):
     holder: str
+    process: str  # the holder's nonce
     fence: int | None = None  # until it is renewed, that is the record's version
 
 
 def _holder(stored: Record) -> str:
     return decode(stored.value, type=_Lock).holder
+
+
+def _process(stored: Record) -> str:
+    return decode(stored.value, type=_Lock).process
 
 
 def _fence(stored: Record) -> int:
@@ -79,25 +84,42 @@ async def _try(call: Call, key: str, ttl: int) -> dict[str, Any]:
     )
     me, below, *on_the_way = seen.results
     change = Change(Member(me).still_running())
-    if len(below) == _FIRST_PAGE and all(_holder(lock) == name for lock in below):
-        below = await call.scan(LOCK, key)
-    for lock in filter(None, [*on_the_way, *below]):
-        if lock.due <= call.now:
-            await expire(call.connection.node, call, lock)
-            raise Stale
+    if any(on_the_way):  # whoever holds that lock holds all below it
+        below = []
+    else:
+        change.guards.append(Unchanged(LOCK, key, seen.stamp - 1))
+        if len(below) == _FIRST_PAGE and all(_holder(lock) == name for lock in below):
+            below = await call.scan(LOCK, key)
+    overlapping = [lock for lock in (*on_the_way, *below) if lock]
+    await _clear_lapsed(call, overlapping)
+    for lock in overlapping:
         if _holder(lock) != name:
             return {"acquired": False, "holder": _holder(lock)}
-    change.guards += [Unchanged(LOCK, key, seen.stamp - 1), Below(LOCK, key, limits.LOCKS)]
     for path, lock in zip(paths, on_the_way, strict=True):
         change.guards.append(Version(LOCK, path, lock.version if lock else 0))
+    change.guards.append(Below(LOCK, key, limits.LOCKS))
     fence = on_the_way[-1] and _fence(on_the_way[-1])
     if not fence:
         change.emit("lock.acquired", name, name=_name(key))
-    change.ops += [Put(LOCK, key, encode(_Lock(name, fence)), ttl), hold(name, LOCK, key)]
+    value = encode(_Lock(name, call.caller.nonce, fence))
+    change.ops += [Put(LOCK, key, value, ttl), hold(name, LOCK, key)]
     outcome = await change.commit(call)
     if outcome.refusal is Refusal.LIMIT:
         raise errors.over_limit("locks in a session", limits.LOCKS, "lock a folder in their place")
     return {"acquired": True, "fence": fence or outcome.stamp}
+
+
+async def _clear_lapsed(call: Call, found: list[Record]) -> None:
+    """Frees those that only await the sweep, and starts over. No process inherits a fence."""
+    change = Change()
+    for lock in found:
+        if _holder(lock) == call.caller.name and _process(lock) != call.caller.nonce:
+            add_release(change, lock, "holder_gone")
+        elif lock.due and lock.due <= call.now:
+            add_release(change, lock, "expired")
+    if change.ops:
+        await change.commit(call)
+        raise Stale
 
 
 def add_release(change: Change, stored: Record, reason: str) -> None:

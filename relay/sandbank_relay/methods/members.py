@@ -21,6 +21,10 @@ class Member(NamedTuple):
     def read(scope: Scope) -> Get:
         return Get(AGENT, scope.caller.name)
 
+    @property
+    def has_completed(self) -> bool:
+        return self.stored is not None and not Agent.of(self.stored).running
+
     def still_running(self) -> list[Guard]:
         """Guards that keep a completed agent from taking anything."""
         if self.stored is None:

@@ -19,6 +19,7 @@ from .scope import Caller, checked, revocation_topic
 logger = logging.getLogger(__name__)
 
 NOBODY = Caller("")
+_VERIFY_AGAIN_SECONDS = 0.5
 
 
 class Credentials(NamedTuple):
@@ -129,6 +130,8 @@ class Connection:
     def _verified(self, outcome: Outcome) -> None:
         if outcome.refusal is Refusal.REVOKED:
             self.end(1000, "The token is revoked")
+        elif outcome.refusal is Refusal.UNAVAILABLE:
+            asyncio.get_running_loop().call_later(_VERIFY_AGAIN_SECONDS, self._verify)
 
     def _advance(self) -> None:
         while self._queue and self._holder is None:

@@ -1,0 +1,150 @@
+"""Who waits for whom, and that nobody waits for the dead."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from sandbank_relay import upkeep
+from sandbank_relay.methods import holdings, questions
+from sandbank_relay.node.committer import Committer
+from sandbank_relay.store.steps import UNAVAILABLE, Seal
+from support.relay import RelayProcess, until
+from support.wire import LONG, TOKENS, Caller, Team, reason, request
+
+NEW_TOKEN = "the-token-of-a-new-process"
+ENDS = {"sandbox.complete": {}, "session.unregister": {}, "sandbox.restart": {"token": NEW_TOKEN}}
+
+
+@contextmanager
+def at_full_speed(caller, calls):
+    """Repeats the calls, whatever their answers, from two connections."""
+    stop, begun = threading.Event(), threading.Event()
+
+    def repeat():
+        while not stop.is_set():
+            caller.post(calls * 25)
+            begun.set()
+
+    with ThreadPoolExecutor() as pool:
+        loops = [pool.submit(repeat) for _ in range(2)]
+        try:
+            until(begun.is_set)
+            yield
+        finally:
+            stop.set()
+    for loop in loops:
+        loop.result()
+
+
+def test_a_circle_is_named_with_what_each_waits_for(crew):
+    crew.cy("lock.acquire", name="src")
+    crew.ann.send("bob", ask=True)
+    with (
+        crew.bob.waiting("lock.acquire", name="src/a.py"),
+        crew.cy.waiting("sandbox.wait", name="ann"),
+    ):
+        assert until(lambda: crew.boss("session.agents")["cycles"]) == [["ann", "bob", "cy"]]
+        assert [crew.agent(name)["waitingFor"] for name in ("ann", "bob", "cy")] == [
+            [{"kind": "answer", "agent": "bob", "name": "note"}],
+            [{"kind": "lock", "agent": "cy", "name": "src/a.py"}],
+            [{"kind": "completion", "agent": "ann", "name": None}],
+        ]
+        crew.ann("sandbox.complete")
+        crew.cy("sandbox.complete")
+    until(lambda: not any(row["waitingOn"] for row in crew.boss("session.agents")["agents"]))
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_an_agent_at_full_speed_can_be_ended(crew, end):
+    id = crew.boss("job.add", title="job")["id"]
+    crew.bob("job.claim")
+    crew.bob("lock.acquire", name="src/kept")
+    calls = [
+        request("lock.acquire", name="src/a"),
+        request("job.extend", id=id, attempt=1, lease=LONG),
+        request("lock.release", name="src/a"),
+    ]
+    with at_full_speed(crew.bob, calls):
+        crew.boss(end, name="bob", **ENDS[end])
+        assert crew.ann("lock.acquire", name="src", wait=LONG)["acquired"]
+        assert crew.ann("job.claim", wait=LONG)["job"]["attempt"] == 2
+
+
+def test_a_stream_of_questions_does_not_keep_a_silent_agent_alive(crew, monkeypatch):
+    free, asked = holdings._free, []
+
+    async def overtaken(scope, change, estate, upto):
+        await free(scope, change, estate, upto)
+        if estate.names == ["mute"] and Seal("mute") in change.ops:
+            asked.append(await scope.commit(questions.opening("ann", "mute", "q"), change.guards))
+
+    monkeypatch.setattr(holdings, "_free", overtaken)
+    crew.add("mute", lostAfter=1)
+    assert crew.boss("sandbox.wait", name="mute", wait=LONG)["completion"]
+    assert asked
+    until(lambda: not crew.agent("ann")["waitingOn"])
+
+
+def test_what_is_left_for_the_sweep_is_of_no_more_use(crew, monkeypatch):
+    async def no_sweep(node, session):
+        pass
+
+    monkeypatch.setattr(holdings, "CONFLICTS_BEFORE_DEFERRING", 0)
+    monkeypatch.setattr(upkeep, "_sweep_session", no_sweep)
+    held = {"id": crew.boss("job.add", title="job")["id"], "attempt": 1}
+    crew.ann("job.claim")
+    crew.ann("sandbox.complete")
+    assert reason(crew.ann, "job.extend", **held, lease=LONG) == "conflict"
+    assert reason(crew.ann, "job.finish", **held) == "conflict"
+
+    old = crew.bob("lock.acquire", name="a")["fence"]
+    crew.boss("sandbox.restart", name="bob", token=NEW_TOKEN)
+    new = Caller(crew.relay, crew.id, NEW_TOKEN)("lock.acquire", name="a")["fence"]
+    assert new > old
+
+    monkeypatch.undo()
+    assert crew.cy("job.claim", wait=LONG)["job"]["attempt"] == 2
+    assert [lock["fence"] for lock in crew.boss("lock.list")["locks"]] == [new]
+
+
+def test_a_revoked_socket_closes_though_the_store_failed_at_first(crew, monkeypatch):
+    commit, failing, failed = Committer._commit, threading.Event(), threading.Event()
+
+    async def flaky(self, steps):
+        outcomes = await commit(self, steps)
+        for index, step in enumerate(steps):
+            if failing.is_set() and step.actor == "ann" and outcomes[index].refusal:
+                outcomes[index] = UNAVAILABLE
+                failed.set()
+        return outcomes
+
+    monkeypatch.setattr(Committer, "_commit", flaky)
+    with crew.ann.socket(push=False) as socket:
+        failing.set()
+        crew.boss("session.unregister", name="ann")
+        until(failed.is_set)
+        failing.clear()
+        assert socket.close_code() == 1000
+
+
+def test_everything_survives_a_killed_relay(empty_store_url, tmp_path):
+    with RelayProcess(tmp_path, empty_store_url, **TOKENS) as relay:
+        team = Team(relay, "ann", "bob")
+        answered, open = (team.bob.send("ann", ask=True)["id"] for _ in range(2))
+        team.ann("message.reply", id=answered, payload=1)
+        held = team.ann("lock.acquire", name="a")
+        team.boss("job.add", title="job")
+        team.ann("job.claim")
+        team.boss("sandbox.limit", name="bob", messages=0)
+        relay.kill()
+        relay.start()
+        assert team.ann("lock.acquire", name="a") == held
+        assert team.bob("job.claim") == {"job": None, "open": 1}
+        assert team.bob("message.await", id=answered)["reply"]["payload"] == 1
+        assert reason(team.bob.send, "ann") == "budget"
+        team.ann("sandbox.complete")
+        assert reason(team.bob, "message.await", id=open) == "recipient_gone"
+        assert team.bob("lock.acquire", name="a")["fence"] > held["fence"]
+        assert team.bob("job.claim")["job"]["attempt"] == 2

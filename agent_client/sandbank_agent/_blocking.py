@@ -75,6 +75,17 @@ class BlockingJob(JobFields):
     retry = _blocking(Job.retry)
 
 
+class _BlockingJobs:
+    def __init__(self, inner: AsyncIterator[Job]) -> None:
+        self._inner = inner
+
+    def __iter__(self) -> _BlockingJobs:
+        return _BlockingJobs(self._inner.__aiter__())
+
+    def __next__(self) -> BlockingJob:
+        return BlockingJob(next(_iterate(self._inner)))
+
+
 class BlockingContext:
     """A `Context` whose methods block."""
 
@@ -147,7 +158,7 @@ class Client:
 
     def jobs(self) -> Iterator[BlockingJob]:
         """See `AsyncClient.jobs`."""
-        return map(BlockingJob, _iterate(self._inner.jobs()))
+        return _BlockingJobs(self._inner.jobs())
 
     def work(self, handler: Callable[[BlockingJob], Any]) -> None:
         """See `AsyncClient.work`."""

@@ -7,7 +7,8 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from ._inbox import FAREWELL, milliseconds
+from ._inbox import FAREWELL, HANG_UP, milliseconds
+from ._pending import Pending
 from .errors import ClientClosed, Unavailable
 
 TYPE_CHECKING = False
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
     from ._core import Call
     from ._driver import Driver
-    from ._pending import Pending
 
 
 class Hold:
@@ -86,13 +86,21 @@ class Holds:
         self.lease_ms = milliseconds(self.lease)
         self.mutex = threading.RLock()
         self.all: list[Hold] = []
+        self._closed = False
+        self._requests: set[Call] = set()
         self._owed: set[Pending] = set()
         driver.on_tick.append(self._tick)
 
     def request(self, method: str, params: dict[str, Any], wait: float) -> Call:
         """A wait goes over HTTP, where hanging up ends it before it takes anything."""
         params = {**params, "wait": milliseconds(wait)}
-        return self.driver.start(method, params, over_http=wait > 0)
+        with self.mutex:
+            if self._closed:
+                raise ClientClosed(f"cannot call {method}: the client is closed")
+            call = self.driver.start(method, params, over_http=wait > 0)
+            self._requests.add(call)
+        call.on_done(partial(self._requests.discard, call))
+        return call
 
     def owe(self, pending: Pending) -> None:
         """Closing will wait for it."""
@@ -112,6 +120,13 @@ class Holds:
                 hold.end(error)
 
     async def close(self, error: object) -> None:
+        with self.mutex:
+            self._closed = True
+            waits = [call for call in self._requests.copy() if call.waits]
+        for call in waits:
+            self.driver.abandon(call)
+        if waits and self.all:  # lest one of them take what is given back
+            await self.driver.wait(Pending(), HANG_UP)
         self.end_all(error)
         deadline = time.monotonic() + FAREWELL
         while (owed := self._owed.copy()) and (left := deadline - time.monotonic()) > 0:

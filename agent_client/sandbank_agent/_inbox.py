@@ -42,8 +42,11 @@ class Deadline:
             raise ConfigError("timeout must be a number of seconds or None, not nan")
         self._end = math.inf if timeout is None else time.monotonic() + timeout
 
+    def left(self) -> float:
+        return max(0, self._end - time.monotonic())
+
     def poll(self) -> float:
-        return max(0, min(POLL, self._end - time.monotonic()))
+        return min(POLL, self.left())
 
     def passed(self) -> bool:
         return time.monotonic() >= self._end

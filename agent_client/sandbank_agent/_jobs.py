@@ -140,7 +140,10 @@ class Jobs:
         self._claim: _Claim | None = None
 
     def __aiter__(self) -> Jobs:
-        return self
+        """Each loop gets an iterator of its own, whose end says that the loop was left."""
+        loop = Jobs(self._holds)
+        loop._claim, self._claim = self._claim, None
+        return loop
 
     async def __anext__(self) -> Job:
         claim, self._claim = self._claim, None

@@ -27,6 +27,10 @@ def key_of(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/")).rstrip("/") + "/"
 
 
+def overlap(one: str, other: str) -> bool:
+    return one.startswith(other) or other.startswith(one)
+
+
 class _PathHold(Hold):
     def __init__(self, holds: Holds, path: str) -> None:
         super().__init__(holds)
@@ -39,7 +43,7 @@ class _PathHold(Hold):
 
     async def acquire(self, timeout: float | None) -> None:
         holds, deadline = self.holds, Deadline(timeout)
-        late = f"{self.path!r} was not free within {timeout} s"
+        late = f"{self.path!r} was not free in time"
         while rival := self._enter():
             if deadline.passed():
                 raise TimeoutError(f"{late}: another task or thread here locks {rival.path!r}")
@@ -98,8 +102,7 @@ class _PathHold(Hold):
         """Takes its place in this client, or returns the one that is in the way."""
         with self.holds.mutex:
             for other in self._others():
-                overlaps = other.key.startswith(self.key) or self.key.startswith(other.key)
-                if overlaps and other not in _around.get():
+                if overlap(other.key, self.key) and other not in _around.get():
                     return other
             self.holds.all.append(self)
             return None

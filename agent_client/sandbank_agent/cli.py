@@ -113,20 +113,11 @@ async def _reply(agent: AsyncClient, args: argparse.Namespace) -> None:
 
 
 async def _lock(agent: AsyncClient, args: argparse.Namespace) -> int:
-    from ._locks import key_of
-    from ._program import Program, find
+    from ._program import find
+    from ._shell_lock import run_locked
 
     find(args.program[0])
-    # To the relay, a `lock` around this one is the same holder: we must not release its path.
-    mark = _json.dumps([agent.session_id, agent.name, key_of(args.path)]).decode()
-    around = os.environ.get("SANDBANK_LOCKS", "")
-    if mark in around:
-        return Program(args.program).run(lambda: False)
-    async with agent.lock(args.path, timeout=args.timeout) as held:
-        program = Program(
-            args.program, SANDBANK_LOCKS=around + mark, SANDBANK_FENCE=str(held.fence)
-        )
-        return program.run(lambda: held.lost)
+    return await run_locked(agent, args.path, args.timeout, args.program)
 
 
 async def _add_job(agent: AsyncClient, args: argparse.Namespace) -> None:

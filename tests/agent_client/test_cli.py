@@ -152,6 +152,15 @@ def test_lock_passes_on_the_status_and_nests(cli, lead):
         assert "'lead'" in cli("lock", "src/a", "--timeout", "0", "--", "true", status=124)
 
 
+def test_commands_of_one_agent_exclude_each_other(cli):
+    words = [*COMMAND, "lock", "src/a", "--", "sh", "-c", "echo; cat"]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        assert "another command" in cli("lock", "src", "--timeout", "0", "--", "true", status=124)
+        cli("lock", "src/b", "--timeout", "0", "--", "true")
+    assert holder.returncode == 0
+
+
 def test_lock_passes_on_signals(cli, lead):
     words = [*COMMAND, "lock", "src", "--", "sh", "-c", "echo; exec sleep 30"]
     with subprocess.Popen(words, stdout=subprocess.PIPE) as holder:

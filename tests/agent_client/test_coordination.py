@@ -185,14 +185,36 @@ async def test_an_exception_offers_the_job_again_and_the_last_is_kept(sandbank, 
 
 def test_leaving_the_loop_is_never_success(lead):
     lead.add_job("left", max_attempts=2)
-    for job in lead.jobs():  # noqa: B007
+    jobs = lead.jobs()
+    for job in jobs:  # noqa: B007
         break
     until(lambda: states(lead) == [("ready", 1, None)], timeout=5)
     with pytest.raises(sa.ClaimLost, match="inside the loop"):
         job.finish()
-    for _ in lead.jobs():
+    for _ in jobs:
         break
     until(lambda: states(lead)[0][0] == "failure", timeout=5)
+
+
+async def test_cancelled_workers_give_their_job_back(sandbank, lead):
+    async def run():
+        async for _ in agent.jobs():
+            busy.set()
+            await asyncio.Event().wait()
+
+    busy = asyncio.Event()
+    lead.add_job("one")
+    async with sandbank.connect("worker", lease=600) as agent:
+        first = asyncio.ensure_future(run())
+        await busy.wait()
+        busy.clear()
+        others = [asyncio.ensure_future(run()) for _ in range(2)]
+        first.cancel()
+        await asyncio.wait_for(busy.wait(), 5)
+    await asyncio.wait(others, return_when="FIRST_COMPLETED")  # closing ends the one that waits
+    for other in others:
+        other.cancel()
+    until(lambda: states(lead) == [("ready", 2, None)], timeout=5)
 
 
 def test_work_goes_on_after_errors(lead):

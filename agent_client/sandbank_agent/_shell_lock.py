@@ -1,0 +1,51 @@
+"""`sandbank-agent lock`. To the relay all processes of an agent are one holder, so those on one
+machine also take turns through a file.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import tempfile
+import time
+
+from ._inbox import Deadline
+from ._locks import key_of, overlap
+from ._program import Program
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._client import AsyncClient
+
+_AROUND = "SANDBANK_LOCKS"  # the locks of the commands that this one runs within
+
+
+async def run_locked(agent: AsyncClient, path: str, timeout: float | None, words: list[str]) -> int:
+    who, key, deadline = f"{agent.session_id} {agent.name}", key_of(path), Deadline(timeout)
+    around = json.loads(os.environ.get(_AROUND) or "[]")
+    within = [held for holder, held in around if holder == who and overlap(held, key)]
+    variables = {_AROUND: json.dumps([*around, [who, key]])}
+    name = os.path.join(tempfile.gettempdir(), f"sandbank-locks-{os.getuid()}")
+    with open(os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb") as file:
+        for step in [key[: end + 1] for end, character in enumerate(key) if character == "/"]:
+            while not _take(file.fileno(), [who, within, step], alone=step == key):
+                if deadline.passed():
+                    raise TimeoutError(f"another command of this agent holds {path!r}")
+                time.sleep(0.02)
+        if key in within:  # the command around this one renews and releases it
+            return Program(words, **variables).run(lambda: False)
+        async with agent.lock(path, timeout=deadline.left()) as held:
+            program = Program(words, SANDBANK_FENCE=str(held.fence), **variables)
+            return program.run(lambda: held.lost)
+
+
+def _take(file: int, what: object, alone: bool) -> bool:
+    """Locks the byte that stands for `what`, until the file is closed or the process dies."""
+    byte = int(hashlib.sha256(json.dumps(what).encode()).hexdigest()[:15], 16)
+    try:
+        fcntl.lockf(file, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB, 1, byte)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True

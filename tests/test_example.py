@@ -6,12 +6,12 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from support.command import ROOT, Sandbank, finish
+from support.processes import reader_of
 from support.programs import require
 from support.relay import until
 
@@ -35,16 +35,6 @@ def in_one_process(*folder):
 
 def lead_of(run):
     return json.loads(run.stdout)["agents"][0]
-
-
-def reader_of(pipe):
-    """The other process that has this test's named pipe open."""
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            for descriptor in (process / "fd").iterdir():
-                if descriptor.readlink() == pipe and int(process.name) != os.getpid():
-                    return int(process.name)
-    return None
 
 
 @pytest.fixture

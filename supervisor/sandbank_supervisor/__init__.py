@@ -10,15 +10,25 @@ if TYPE_CHECKING:
     from .errors import SessionEnded, SupervisorError
     from .session.agent import Agent
     from .session.link import DeadLetter
+    from .session.plan import JobSpec
     from .session.session import Session
     from .session.spec import AgentSpec
 
-__all__ = ["Agent", "AgentSpec", "DeadLetter", "Session", "SessionEnded", "SupervisorError"]
+__all__ = [
+    "Agent",
+    "AgentSpec",
+    "DeadLetter",
+    "JobSpec",
+    "Session",
+    "SessionEnded",
+    "SupervisorError",
+]
 
 _MODULES = {
     "Agent": ".session.agent",
     "AgentSpec": ".session.spec",
     "DeadLetter": ".session.link",
+    "JobSpec": ".session.plan",
     "Session": ".session.session",
     "SessionEnded": ".errors",
     "SupervisorError": ".errors",

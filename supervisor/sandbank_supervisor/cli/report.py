@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from sandbank_agent import JobInfo
 from sandbank_agent._json import dumps  # It can write every number that the client can read.
 
 from .. import Agent, DeadLetter, Session
@@ -15,10 +16,19 @@ from .terminal import counted, harmless, harmless_lines
 
 _RESULT_CHARACTERS = 200
 _KINDS_OF_MAIL = 20
+_JOBS_SHOWN = 20
+_JOB_STATES = {
+    "success": "succeeded",
+    "failure": "failed",
+    "claimed": "left open",
+    "ready": "left open",
+    "blocked": "left open",
+    "cancelled": "cancelled",
+}
 _FATES = {"attempts": "given up after too many deliveries", "expired": "expired"}
 
 
-def as_json(session: Session) -> str:
+def as_json(session: Session, jobs: list[JobInfo]) -> str:
     agents = [
         {
             "name": agent.name,
@@ -31,15 +41,21 @@ def as_json(session: Session) -> str:
         for agent in session.agents
         if (completion := agent.completion)
     ]
-    text = dumps({"sessionId": session.id, "agents": agents}).decode()
+    board = [
+        {key: getattr(job, key) for key in ("id", "title", "state", "attempt", "holder", "result")}
+        for job in jobs
+    ]
+    text = dumps({"sessionId": session.id, "agents": agents, "jobs": board}).decode()
     # Plain ASCII survives any encoding of the output, and has nothing that a terminal acts on.
     return re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], text)
 
 
-def summary(session: Session) -> Iterator[Text]:
+def summary(session: Session, jobs: list[JobInfo]) -> Iterator[Text]:
     for agent in session.agents:
         yield _headline(agent)
         yield from (Text(f"    {line}") for line in _details(agent))
+    if jobs:
+        yield from _board(jobs)
     if session.unread:
         yield Text(f"\n{counted(len(session.unread), 'message')} that nobody read:", "yellow")
         yield from (Text(f"    {harmless(line)}") for line in _unread(session.unread))
@@ -62,12 +78,42 @@ def _details(agent: Agent) -> Iterator[str]:
     if completion.summary:
         yield from harmless_lines(completion.summary)
     if completion.result is not None:
-        result = dumps(completion.result).decode()
-        if len(result) > _RESULT_CHARACTERS:
-            result = f"{result[: _RESULT_CHARACTERS // 4]}... (--json prints all of it)"
-        yield f"Result: {harmless(result)}"
+        yield f"Result: {harmless(_brief(completion.result))}"
     if completion.status not in ("success", "cancelled"):
         yield f"Log: {harmless(str(agent.log))}"
+
+
+def _brief(result: object) -> str:
+    text = dumps(result).decode()
+    if len(text) > _RESULT_CHARACTERS:
+        return f"{text[: _RESULT_CHARACTERS // 4]}... (--json prints all of it)"
+    return text
+
+
+def _board(jobs: list[JobInfo]) -> Iterator[Text]:
+    """The counts, then the jobs that did not succeed: causes before their consequences."""
+    rank = {state: place for place, state in enumerate(_JOB_STATES)}
+    jobs = sorted(jobs, key=lambda job: rank[job.state])
+    counts = Counter(_JOB_STATES[job.state] for job in jobs)
+    undone = [job for job in jobs if job.state != "success"]
+    tally = ", ".join(f"{count:,} {word}" for word, count in counts.items())
+    yield Text(f"\n{counted(len(jobs), 'job')}: {tally}", "red" if undone else "green")
+    for job in undone[:_JOBS_SHOWN]:
+        yield Text(harmless(f"    {job.title}: {_fate_of(job)}"))
+    if len(undone) > _JOBS_SHOWN:
+        yield Text(f"    and {len(undone) - _JOBS_SHOWN:,} more (--json prints all)")
+
+
+def _fate_of(job: JobInfo) -> str:
+    match job.state:
+        case "failure":
+            result = "" if job.result is None else f": {_brief(job.result)}"
+            return f"failed at attempt {job.attempt}{result}"
+        case "cancelled":
+            return "cancelled, since a job before it did not succeed"
+        case "blocked":
+            return "left open, behind another job"
+    return f"left open after {counted(job.attempt, 'attempt')}"
 
 
 def _unread(letters: list[DeadLetter]) -> Iterator[str]:

@@ -26,7 +26,7 @@ def run(
 ) -> None:
     """Run a team, each agent in a sandbox of its own.
 
-    Exits with 0 if all agents but daemons succeeded, 2 for a bad team file, and otherwise 1.
+    Exits with 0 if its jobs and all agents but daemons succeeded, 2 for a bad team file, else 1.
     """
     from ..team import TeamFileError, load_team
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from sandbank_agent import SandbankError
+from sandbank_agent import JobInfo, SandbankError
 
-from .. import Session, SupervisorError
+from .. import Session, SessionEnded, SupervisorError
 from ..sandboxes import SandboxError
 from ..team import Team
 from . import report
@@ -20,9 +20,14 @@ _SECONDS_BEFORE_FORCE = 2
 
 
 def run_team(team: Team, folder: Path, as_json: bool, relay: str | None) -> bool:
-    """Whether every agent succeeded, daemons aside."""
+    """Whether every agent succeeded, daemons aside, and every job of the team file."""
     try:
-        session = Session(team.providers, relay=relay, max_agents=team.limits.max_agents)
+        session = Session(
+            team.providers,
+            relay=relay,
+            max_agents=team.limits.max_agents,
+            on_deadlock=team.on_deadlock,
+        )
     except ValueError as error:
         fail(f"--relay: {error}", status=2)
     return asyncio.run(_run_and_report(session, team, folder, as_json))
@@ -30,34 +35,53 @@ def run_team(team: Team, folder: Path, as_json: bool, relay: str | None) -> bool
 
 async def _run_and_report(session: Session, team: Team, folder: Path, as_json: bool) -> bool:
     stderr = Console(stderr=True, soft_wrap=True)
-    work = asyncio.create_task(_work(session, team, folder, stderr))
+    seeded: set[str] = set()
+    work = asyncio.create_task(_work(session, team, folder, stderr, seeded))
     _cancel_on_signals(work)
+    failed = False
     try:
         await work
     except asyncio.CancelledError:
         complain("Stopped by a signal. Agents that were still running are cancelled.")
     except (SupervisorError, SandboxError, SandbankError, OSError) as error:
         complain(f"The run failed: {error}")
+        failed = True
 
     if not session.agents:
         return False
+    jobs = await _final_jobs(session)
     stderr.line()
     console = stderr if as_json else Console(soft_wrap=True)
-    for line in report.summary(session):
+    for line in report.summary(session, jobs):
         console.print(line)
     if as_json:
-        print(report.as_json(session))
+        print(report.as_json(session, jobs))
     awaited = [agent.completion for agent in session.agents if not agent.daemon]
-    return all(completion and completion.status == "success" for completion in awaited)
+    return (
+        not failed
+        and all(completion and completion.status == "success" for completion in awaited)
+        and seeded <= {job.id for job in jobs if job.state == "success"}
+    )
 
 
-async def _work(session: Session, team: Team, folder: Path, console: Console) -> None:
+async def _final_jobs(session: Session) -> list[JobInfo]:
+    try:
+        return await session.list_jobs()
+    except SessionEnded:
+        complain("The job board could not be read from the relay, so no job counts as done.")
+        return []
+
+
+async def _work(
+    session: Session, team: Team, folder: Path, console: Console, seeded: set[str]
+) -> None:
     """Cancelling this closes the session, which gives every agent a result."""
     async with session:
         announce(session, console)
         async with showing_progress(session, console):
             for key, value in team.context.items():
                 await session.context.set(key, value)
+            seeded.update(await session.add_jobs(team.job_specs()))
             await session.spawn_all(team.specs(folder))
             await session.wait_all()
 

@@ -69,6 +69,8 @@ class Lifecycle:
 
     async def register(self) -> None:
         await self._around.link.register(self.agent.name, self._token)
+        if self.spec.max_messages is not None:
+            await self._around.link.limit(self.agent.name, self.spec.max_messages)
 
     def start(self, team_registered: asyncio.Task[None]) -> None:
         self._task = asyncio.create_task(self._live(team_registered), name=self.agent.name)

@@ -16,6 +16,7 @@ from sandbank_agent import (
     Client,
     Completion,
     InboxFull,
+    JobInfo,
     RecipientGone,
     TooLarge,
     Unauthorized,
@@ -133,6 +134,9 @@ class Link:
             lostAfter=round(presence.LOST_AFTER * 1000),
         )
 
+    async def limit(self, name: str, messages: int) -> None:
+        await self._client.call("sandbox.limit", name=name, messages=messages)
+
     async def variables(self, sandbox: Sandbox, name: str, token: str) -> dict[str, str]:
         """Open the way from `sandbox` to the relay, and say how to take it as that agent."""
         return {
@@ -144,7 +148,7 @@ class Link:
         }
 
     async def restart(self, name: str, token: str) -> None:
-        """Raises AgentCompleted if the agent has its result already."""
+        """Frees what the old process held. Raises AgentCompleted if the agent has its result."""
         await self._client.call("sandbox.restart", name=name, token=token)
 
     async def complete(self, name: str, status: str, summary: str) -> Completion:
@@ -163,6 +167,13 @@ class Link:
 
     async def completed_names(self) -> list[str]:
         return [agent.name for agent in await self._client.agents() if agent.state == "completed"]
+
+    async def waits(self) -> dict[str, Any]:
+        """Each agent with what it waits for, and the circles among them."""
+        return dict(await self._client.call("session.agents"))
+
+    async def jobs(self) -> list[JobInfo]:
+        return await self._client.list_jobs()
 
     async def announce_failure(self, completion: Completion, names: Iterable[str]) -> None:
         await asyncio.gather(

@@ -20,9 +20,10 @@ logger = logging.getLogger("sandbank.supervisor")
 
 
 class Roster:
-    def __init__(self, max_agents: int) -> None:
+    def __init__(self, max_agents: int, on_event: Callable[[dict[str, Any]], None]) -> None:
         self.lifecycles: dict[str, Lifecycle] = {}
         self._max_agents = max_agents
+        self._on_event = on_event
         self._cursor = 0
         self._ending = False
 
@@ -100,6 +101,7 @@ class Roster:
                 self.lifecycles[name].completed()
         for event in page["events"]:
             self._take_in(event)
+            self._on_event(event)
         self._cursor = page["cursor"]
         return bool(page["events"])
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from sandbank_agent import AsyncClient, Completion, Message, SandbankError
+from sandbank_agent import AsyncClient, Completion, JobInfo, Message, SandbankError
 from sandbank_relay.home import default_home
 
 from ..errors import SessionEnded, SupervisorError
@@ -18,11 +18,14 @@ from ..runs import LiveRun
 from ..sandboxes import Sandbox, choose
 from . import remote
 from .agent import Agent
+from .board import Board
 from .context import Context
+from .deadlocks import Deadlocks
 from .lifecycle import Surroundings
 from .link import DeadLetter, Link, embedded_relay
 from .listeners import Callbacks, Cancel, Listener, Listeners
 from .mail import Mail
+from .plan import JobSpec
 from .roster import Roster
 from .spec import AgentSpec, is_count, is_duration
 from .tasks import cancel_and_wait, uninterrupted
@@ -42,7 +45,8 @@ class Session:
 
     It takes the first of `providers` that works here, and never one that is not listed.
     `max_agents` counts every agent ever spawned. After `timeout` seconds the session closes.
-    It starts a relay of its own, unless `relay` is the URL of one.
+    It starts a relay of its own, unless `relay` is the URL of one. When agents wait for each
+    other in a circle it logs a warning, or with `on_deadlock="fail"` it closes.
     """
 
     id: str
@@ -62,19 +66,25 @@ class Session:
         admin_token: str | None = None,
         max_agents: int | None = None,
         timeout: float | None = None,
+        on_deadlock: Literal["warn", "fail"] = "warn",
         home: str | os.PathLike[str] | None = None,
     ) -> None:
         if max_agents is not None and not is_count(max_agents, least=1):
             raise ValueError(f"`max_agents` must be a whole number from 1, not {max_agents!r}")
         if timeout is not None and not is_duration(timeout):
             raise ValueError(f"`timeout` must be a number of seconds above 0, not {timeout!r}")
+        if on_deadlock not in ("warn", "fail"):
+            raise ValueError(f"`on_deadlock` must be 'warn' or 'fail', not {on_deadlock!r}")
         if admin_token is not None and relay is None:
             raise ValueError("`admin_token` is for a remote relay: give its URL as `relay`")
         self._providers = providers
         self._timeout = timeout
         self._home = default_home() if home is None else Path(home).expanduser().absolute()
         self._remote = None if relay is None else remote.address_of(relay, admin_token, self._home)
-        self._roster = Roster(min(max_agents or MAX_AGENTS, MAX_AGENTS))
+        self._on_deadlock = on_deadlock
+        self._deadlocks = Deadlocks()
+        self._roster = Roster(min(max_agents or MAX_AGENTS, MAX_AGENTS), self._deadlocks.take_in)
+        self._board = Board(self._client)
         self._callbacks = Callbacks()
         self._states = Listeners[Agent](self._callbacks)
         self._mail = Mail(self._callbacks)
@@ -156,6 +166,12 @@ class Session:
         """Returns the message's id. A refusal raises the client's error for its reason."""
         return await self._client().send(to, type, payload, priority=priority, ttl=ttl)
 
+    async def ask(
+        self, to: str, type: str, payload: Any = None, *, timeout: float | None = None
+    ) -> Any:
+        """The agent's reply. Raises RecipientGone as soon as none can come, or TimeoutError."""
+        return await self._client().ask(to, type, payload, timeout=timeout)
+
     async def broadcast(
         self, type: str, payload: Any = None, *, priority: Priority = "normal"
     ) -> None:
@@ -164,6 +180,19 @@ class Session:
             raise SupervisorError(
                 f"the broadcast reached all but {', '.join(full)}, whose inbox is full"
             )
+
+    async def add_jobs(self, specs: Iterable[JobSpec]) -> list[str]:
+        """Put jobs on the board, in any order, and return their ids. Do it before workers start.
+
+        A used title, an unknown one in `after` or a circle raises ValueError, and none is added.
+        """
+        return await self._board.add(list(specs))
+
+    async def list_jobs(self) -> list[JobInfo]:
+        """Every job with its state and result. After closing, as the session left them."""
+        if self._board.final is not None:
+            return list(self._board.final)
+        return await self._client().list_jobs()
 
     def on_message(self, listener: Listener[Message]) -> Cancel:
         """Call `listener` with the orchestrator's mail, from the oldest that is still unread."""
@@ -224,6 +253,7 @@ class Session:
             cancel_and_wait,
             asyncio.create_task(self._roster.follow(link, self._mail.wake)),
             asyncio.create_task(self._mail.serve(client)),
+            asyncio.create_task(self._deadlocks.watch(link, self._deadlocked)),
         )
         self._surroundings = Surroundings(
             provider=choice.provider,
@@ -241,6 +271,12 @@ class Session:
             loop = asyncio.get_running_loop()
             timer = loop.call_later(self._timeout, self._begin_closing, "failure", cause)
             resources.callback(timer.cancel)
+
+    def _deadlocked(self, description: str) -> None:
+        if self._on_deadlock == "fail":
+            self._begin_closing("failure", description)
+        else:
+            logger.warning("Deadlock: %s", description)
 
     def _begin_closing(self, status: str, cause: str) -> asyncio.Task[None]:
         if self._closing is None:
@@ -260,11 +296,12 @@ class Session:
             await self.context._close()
 
     async def _settle(self, link: Link) -> None:
-        """Make the message counts final, and close the session on the relay."""
+        """Make the message counts and the jobs final, and close the session on the relay."""
         try:
             while await self._roster.read_events(link, wait=0):
                 pass
             self.unread = await link.close_session()
+            self._board.final = await link.jobs()
         except SandbankError as error:
             logger.warning("The session could not be closed on the relay: %s", error)
 

@@ -12,6 +12,8 @@ from ..sandboxes import Mount
 
 MAX_NAME = 500
 """Leaves room for a replica's number within the relay's 512 characters."""
+MAX_MESSAGES = 10**9
+NAME_RULE = f"1 to {MAX_NAME} characters, no control characters and no space at either end"
 RESERVED_VARIABLES = frozenset(
     {
         "SANDBANK_ADMIN_TOKEN",
@@ -47,6 +49,7 @@ class AgentSpec:
     restarts: int = 0
     timeout: float | None = None
     daemon: bool = False
+    max_messages: int | None = None
 
     image: str | None = None
     resources: Mapping[str, float] | None = None
@@ -60,11 +63,8 @@ class AgentSpec:
             raise ValueError(f"agent {self.name!r}: {problem}")
 
     def _problem(self) -> str | None:
-        if not _is_name(self.name):
-            return (
-                f"a name has 1 to {MAX_NAME} characters, no control characters "
-                "and no space at either end"
-            )
+        if not is_name(self.name):
+            return f"a name has {NAME_RULE}"
         if self.name == "orchestrator":
             return "that name is the session's own; choose another"
         if not _is_shell_line(self.command):
@@ -82,6 +82,13 @@ class AgentSpec:
             return f"`replicas` must be a whole number from 1, not {self.replicas!r}"
         if not is_count(self.restarts, least=0):
             return f"`restarts` must be a whole number from 0, not {self.restarts!r}"
+        if self.max_messages is not None and not (
+            is_count(self.max_messages, least=0) and self.max_messages <= MAX_MESSAGES
+        ):
+            return (
+                f"`max_messages` must be a whole number from 0 to {MAX_MESSAGES:,}, "
+                f"not {self.max_messages!r}"
+            )
         if self.timeout is not None and not is_duration(self.timeout):
             return f"`timeout` must be a number of seconds above 0, not {self.timeout!r}"
         return None
@@ -127,7 +134,7 @@ def is_duration(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 
-def _is_name(name: object) -> bool:
+def is_name(name: object) -> bool:
     return (
         isinstance(name, str)
         and 0 < len(name) <= MAX_NAME

@@ -111,6 +111,8 @@ def _why(error: ErrorDetails) -> str:
             return "this cannot be empty"
         case "model_type", ("agents", _):
             return "expected a table. Each agent has one of its own, such as [agents.worker]"
+        case "list_type" | "model_type", ("jobs",) | ("jobs", _):
+            return "each job is a table of its own, headed [[jobs]] with double brackets"
         case "value_error", _:
             return str(error["ctx"]["error"])
         case kind, _ if kind in _EXPECTED:

@@ -18,10 +18,16 @@ _MAX_PARSED_CHARACTERS = 4_000_000  # for one step of a path; past it the enclos
 def line_of(text: str, path: KeyPath) -> int | None:
     """The line of `path` in valid TOML, or else that of the nearest thing that encloses it."""
     while path:
-        if line := _find(text, path):
+        if line := _find(text, path) or _find_first_key(text, path):
             return line
         path = path[:-1]
     return None
+
+
+def _find_first_key(text: str, path: KeyPath) -> int | None:
+    """A table in a list has no name of its own to look for."""
+    table = _value(text, path) if isinstance(path[-1], int) else None
+    return _find(text, (*path, next(iter(table)))) if isinstance(table, dict) and table else None
 
 
 def _find(text: str, path: KeyPath) -> int | None:

@@ -1,7 +1,8 @@
 """The tables and keys of a team file. docs/team-file.md describes them for users.
 
 Validation needs the file's folder as its context. The rules on an agent's values are those of
-`AgentSpec`: they are asked key by key, so that a refusal has a place in the file.
+`AgentSpec`, and on a job's those of `JobSpec`: they are asked key by key, so that a refusal has a
+place in the file.
 """
 
 import json
@@ -10,13 +11,14 @@ import re
 from collections.abc import Iterator
 from datetime import date, time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
 from ..sandboxes import check_provider_name
+from ..session.plan import JobSpec, faults
 from ..session.spec import AgentSpec, members
 from .locate import KeyPath
 
@@ -56,7 +58,7 @@ def _as_json(value: object) -> Any:
     try:
         return json.loads(json.dumps(value, default=iso, allow_nan=False))
     except ValueError:
-        raise ValueError("the context holds JSON, which has no nan or inf") from None
+        raise ValueError("this is sent as JSON, which has no nan or inf") from None
 
 
 def _substitute(variable: re.Match[str]) -> str:
@@ -86,6 +88,7 @@ class CommandAgent(Table):
     restarts: int = 0
     timeout: float | None = None
     daemon: bool = False
+    max_messages: int | None = None
     env: dict[str, str] = {}
     pass_env: list[str] = []
     mounts: list[Annotated[str, AfterValidator(_mount)]] = []
@@ -104,6 +107,23 @@ class CommandAgent(Table):
         return value
 
 
+class Job(Table):
+    title: str
+    payload: Annotated[Any, AfterValidator(_as_json)] = None
+    after: list[str] = []
+    max_attempts: int = JobSpec.max_attempts
+
+    @field_validator("*")
+    @classmethod
+    def _ask_job_spec(cls, value: Any, info: ValidationInfo) -> Any:
+        fields: dict[str, Any] = {"title": "job", str(info.field_name): value}
+        try:
+            JobSpec(**fields)
+        except ValueError as error:
+            raise ValueError(str(error).removeprefix(f"job {fields['title']!r}: ")) from None
+        return value
+
+
 class Limits(Table):
     max_agents: int = Field(default=MAX_AGENTS, ge=1, le=MAX_AGENTS)
 
@@ -114,6 +134,8 @@ class Team(Table):
         Annotated[str, AfterValidator(_context_key)], Annotated[Any, AfterValidator(_as_json)]
     ] = {}
     agents: dict[Annotated[str, AfterValidator(_agent_name)], CommandAgent] = Field(min_length=1)
+    jobs: list[Job] = []
+    on_deadlock: Literal["warn", "fail"] = "warn"
     limits: Limits = Limits()
 
     def specs(self, folder: Path | None = None) -> list[AgentSpec]:
@@ -123,8 +145,13 @@ class Team(Table):
             for name, agent in self.agents.items()
         ]
 
+    def job_specs(self) -> list[JobSpec]:
+        return [JobSpec(**dict(job)) for job in self.jobs]
+
     def contradictions(self) -> Iterator[tuple[KeyPath, str]]:
         """What is wrong with the team as a whole, though each of its values is valid."""
+        for fault in faults(self.job_specs()):
+            yield ("jobs", *fault.place), fault.why
         if all(agent.daemon for agent in self.agents.values()):
             yield ("agents",), "every agent is a daemon, so the run would end at once"
         size = sum(agent.replicas or 1 for agent in self.agents.values())

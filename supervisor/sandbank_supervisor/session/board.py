@@ -1,0 +1,35 @@
+"""The job board, as the orchestrator sees it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from sandbank_agent import AsyncClient, InvalidParams, JobInfo, LimitReached, TooLarge
+
+from ..errors import SupervisorError
+from .plan import JobSpec, faults, in_order
+
+
+class Board:
+    def __init__(self, client: Callable[[], AsyncClient]) -> None:
+        self.final: list[JobInfo] | None = None
+        """The jobs as the session left them."""
+        self._client = client
+        self._ids: dict[str, str] = {}
+        self._turn = asyncio.Lock()
+
+    async def add(self, specs: Sequence[JobSpec]) -> list[str]:
+        async with self._turn:
+            if fault := next(faults(specs, self._ids), None):
+                raise ValueError(f"job {specs[fault.place[0]].title!r}: {fault.why}")
+            for spec in in_order(specs):
+                self._ids[spec.title] = await self._add(spec)
+            return [self._ids[spec.title] for spec in specs]
+
+    async def _add(self, spec: JobSpec) -> str:
+        after = [self._ids[title] for title in spec.after]
+        try:
+            return await self._client().add_job(
+                spec.title, spec.payload, after=after, max_attempts=spec.max_attempts
+            )
+        except (InvalidParams, LimitReached, TooLarge) as error:
+            raise SupervisorError(f"the relay refused the job {spec.title!r}: {error}") from error

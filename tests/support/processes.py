@@ -1,0 +1,15 @@
+"""Finding the process that a test means to kill."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def reader_of(pipe):
+    """The other process that has this test's named pipe open."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            for descriptor in (process / "fd").iterdir():
+                if descriptor.readlink() == pipe and int(process.name) != os.getpid():
+                    return int(process.name)
+    return None

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from sandbank_supervisor import Session
-from sandbank_supervisor.session import files
+from sandbank_supervisor.workspace import limits
 from support.agents import python
 from support.programs import require
 
@@ -143,7 +143,7 @@ async def test_the_copy_leaves_out_what_is_hidden_in_the_home_folder(
 
 
 async def test_a_folder_past_the_limit_fails_with_the_way_out(session, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(limits, "MAX_ENTRIES", 2)
     write(tmp_path / "job", dict.fromkeys("abc", ""))
     agent = await session.spawn("w", "true", files=tmp_path / "job")
     assert "list the large ones in .gitignore" in (await agent.wait()).summary

@@ -1,0 +1,112 @@
+"""Times copying and merging files against git doing the same, and measures memory.
+
+The two alternate, so that a busy machine slows both. Prints the ratios of their medians.
+"""
+
+import asyncio
+import os
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sandbank_supervisor.workspace import Folder, Store, fork
+
+FILES = 10_000
+ROUNDS = 5
+GIT_ENV = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
+seconds: defaultdict[str, list[float]] = defaultdict(list)
+
+
+@contextmanager
+def timing(name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds[name].append(time.perf_counter() - start)
+
+
+def git(folder: Path, *arguments: str | Path) -> None:
+    settings = ["-c", "user.name=b", "-c", "user.email=b@example.com", "-c", "gc.auto=0"]
+    command = ["git", *settings, *arguments]
+    subprocess.run(command, cwd=folder, env=GIT_ENV, check=True, stdout=subprocess.DEVNULL)
+
+
+def project(path: Path, files: int) -> Path:
+    chance = random.Random(0)
+    for n in range(files):
+        file = path / f"p{n // 500}" / f"m{n // 20}" / f"f{n}.py"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("".join(f"value_{i} = {chance.getrandbits(32)}\n" for i in range(100)))
+    (path / ".gitignore").write_text("*.pyc\nbuild/\n")
+    return path
+
+
+async def small(home: Path) -> None:
+    source = project(home / "small", 50)
+    for n in range(ROUNDS):
+        with timing("first fork of 50 files"):
+            await fork(Store(home / f"store{n}"), Folder(source), Folder(home / f"child{n}"))
+
+
+async def large(home: Path) -> None:
+    source = project(home / "source", FILES)
+    git(source, "init", "-q", "-b", "main")
+    git(source, "add", "-A")
+    git(source, "commit", "-qm", "start")
+    store, parent = Store(home / "store"), Folder(source)
+    forked = await fork(store, parent, Folder(home / "child"))
+    for n in range(ROUNDS):
+        with timing("git worktree add"):
+            git(source, "worktree", "add", "-q", "--detach", home / f"git{n}")
+        with timing("materialise"):
+            await Folder(home / f"ours{n}").fill(store, forked.base)
+    for n in range(3 * ROUNDS):
+        for folder in (home / "git0", home / "child"):
+            (folder / "p3/m80/f1600.py").write_text(f"edit = {n}\n")
+        with timing("git add -A && git commit"):
+            git(home / "git0", "add", "-A")
+            git(home / "git0", "commit", "-qm", "edit")
+        with timing("take one change"):
+            await forked.child.snapshot(store, [forked.base])
+        with timing("take one change and merge it into a live folder"):
+            assert (await forked.merge(label="child")).changed == ("p3/m80/f1600.py",)
+
+
+async def gigabyte(home: Path) -> None:
+    (home / "parent").mkdir()
+    with open(home / "parent/big", "wb") as file:
+        file.writelines([os.urandom(1 << 20)] * 1024)
+    forked = await fork(Store(home / "store"), Folder(home / "parent"), Folder(home / "child"))
+    with open(home / "child/big", "ab") as file:
+        file.write(b"more")
+    assert (await forked.merge(label="child")).changed == ("big",)
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    print(f"peak memory, forking and merging a 1 GiB file: {peak / 1e6:.0f} MB (target: 200)")
+
+
+def main() -> None:
+    for part in (small, large, gigabyte):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as home:
+                asyncio.run(part(Path(home)))
+    median = {name: statistics.median(times) for name, times in seconds.items()}
+    for name, value in median.items():
+        print(f"{name}: {value * 1000:.0f} ms")
+    for ours, theirs, target in [
+        ("materialise", "git worktree add", 1.5),
+        ("take one change", "git add -A && git commit", 2),
+    ]:
+        if ours in median:
+            print(f"{ours} / {theirs}: {median[ours] / median[theirs]:.2f} (target: {target})")
+
+
+if __name__ == "__main__":
+    main()

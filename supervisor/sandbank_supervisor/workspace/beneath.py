@@ -1,0 +1,56 @@
+"""Reaching files in a folder that someone else may be changing.
+
+Each step opens one name in a folder that is already open, and none follows a link. So whatever is
+swapped meanwhile, no path leads outside.
+"""
+
+import errno
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+# What the system says when a name is no longer what it was a moment ago.
+CHANGED = frozenset(
+    {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EEXIST, errno.EINVAL}
+    | {errno.ENXIO, errno.ENOTEMPTY}
+)
+
+Stamp = tuple[int, int, int, int]
+
+
+def stamp(status: os.stat_result) -> Stamp:
+    """Differs once a file has changed. A program can put back `mtime`, but not `ctime`."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@contextmanager
+def open_folder(start: int | Path, *names: str) -> Iterator[int]:
+    """The folder that `names` lead to from `start`, an open folder or a path that we trust."""
+    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    folder = os.dup(start) if isinstance(start, int) else os.open(start, flags)
+    try:
+        for name in names:
+            folder, outer = os.open(name, flags, dir_fd=folder), folder
+            os.close(outer)
+        yield folder
+    finally:
+        os.close(folder)
+
+
+def open_file(folder: int, name: str) -> io.FileIO:
+    """A regular file, to read. A pipe in its place fails instead of blocking."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+    file = os.open(name, flags, dir_fd=folder)
+    if not stat.S_ISREG(os.fstat(file).st_mode):
+        os.close(file)
+        raise OSError(errno.EINVAL, "Not a regular file", name)
+    return io.FileIO(file)
+
+
+def write_all(file: int, data: bytes) -> None:
+    written = os.write(file, data)
+    while written < len(data):
+        written += os.write(file, data[written:])

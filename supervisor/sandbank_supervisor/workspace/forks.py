@@ -1,0 +1,169 @@
+"""Copying one place to another, and merging the copy's edits back while both may be edited."""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from ..session.tasks import uninterrupted
+from .errors import WorkspaceError
+from .merge import Conflict, OnConflict, merge
+from .place import LeftOut, Place
+from .store import Entry, Store
+from .threads import in_thread
+from .trees import Change, diff, find, graft
+
+CONFLICT_ROOT = ".sandbank-conflicts"
+_ATTEMPTS = 4
+_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Merged:
+    changed: tuple[str, ...]
+    conflicts: tuple[Conflict, ...]
+    left_out: tuple[LeftOut, ...]
+
+    def summary(self) -> str:
+        """A few lines for a person or a model. Paths are quoted: a sandbox chose them."""
+        conflicts = [
+            f"{_quoted(item.path)} ({item.kind}, {item.resolution}"
+            + (f", other version at {_quoted(item.copy)})" if item.copy else ")")
+            for item in self.conflicts
+        ]
+        lists = {
+            "Changed": [_quoted(path) for path in self.changed],
+            "Conflicts": conflicts,
+            "Left out": [f"{_quoted(item.path)} ({item.reason})" for item in self.left_out],
+        }
+        return "\n".join(
+            f"{title}: {', '.join(items[:_SHOWN])}"
+            + (f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else "")
+            for title, items in lists.items()
+            if items
+        )
+
+
+async def fork(store: Store, parent: Place, child: Place) -> "Fork":
+    """Fill the empty `child` with the files of `parent` as they are now."""
+    await in_thread(lambda _: store.prepare())
+    async with parent.lock:
+        base = await parent.snapshot(store)
+    async with child.lock:
+        await child.fill(store, base.tree)
+    return Fork(store, parent, child, base.tree, base.left_out)
+
+
+@dataclass
+class Fork:
+    store: Store
+    parent: Place
+    child: Place
+    base: Entry
+    left_out: tuple[LeftOut, ...] = ()
+
+    async def merge(
+        self,
+        *,
+        label: str,
+        on_conflict: OnConflict = "keep-both",
+        conflict_root: str = CONFLICT_ROOT,
+    ) -> Merged:
+        """Bring the parent what the child did since the fork or the last merge, even if cancelled.
+
+        With `fail`, a conflict is reported and nothing is changed. A conflict that arises only
+        while the changes are being written keeps both versions.
+        """
+        if on_conflict not in get_args(OnConflict):
+            raise WorkspaceError(
+                f"on_conflict is {on_conflict!r}: use one of {get_args(OnConflict)}"
+            )
+        if {"", ".", ".."} & set(conflict_root.split("/")):
+            raise WorkspaceError(f"conflict_root is {conflict_root!r}: use a plain relative path")
+        return await uninterrupted(self._merge(label, on_conflict, conflict_root))
+
+    async def _merge(self, label: str, on_conflict: OnConflict, conflict_root: str) -> Merged:
+        async with self.child.lock:
+            snapshot = await self.child.snapshot(self.store, [self.base])
+        theirs = snapshot.tree
+        async with self.parent.lock:
+            if theirs == self.base:
+                return Merged((), (), snapshot.left_out)
+            changes, conflicts = await self._plan(theirs, on_conflict)
+            if conflicts and on_conflict == "fail":
+                return Merged((), tuple(conflicts), snapshot.left_out)
+            late: OnConflict = "keep-both" if on_conflict == "fail" else on_conflict
+            changed, more = await self._apply(changes, theirs, late)
+            conflicts = await self._keep_copies(conflicts + more, theirs, conflict_root, label)
+            self.base = theirs
+        return Merged(tuple(sorted(changed)), tuple(conflicts), snapshot.left_out)
+
+    async def _plan(
+        self, theirs: Entry, on_conflict: OnConflict
+    ) -> tuple[list[Change], list[Conflict]]:
+        ours = (await self.parent.snapshot(self.store, [self.base, theirs])).tree
+
+        def work(_: object) -> tuple[list[Change], list[Conflict]]:
+            merged, conflicts = merge(self.store, self.base, ours, theirs, on_conflict)
+            return list(diff(self.store, ours, merged)), conflicts
+
+        return await in_thread(work)
+
+    async def _apply(
+        self, changes: Sequence[Change], theirs: Entry, on_conflict: OnConflict
+    ) -> tuple[set[str], list[Conflict]]:
+        """Write `changes`, merging afresh each path that the parent has edited meanwhile."""
+        changed: set[str] = set()
+        conflicts: list[Conflict] = []
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            refused = {change.path for change in await self.parent.apply(self.store, changes)}
+            changed |= {change.path for change in changes} - refused
+            if not refused or not attempts_left:
+                break
+            again = refused.union(*map(_parents, refused))
+            changes, found = await self._plan(theirs, on_conflict)
+            changes = [item for item in changes if item.path in again or _under(item.path, refused)]
+            conflicts += [
+                item for item in found if item.path in again or _under(item.path, refused)
+            ]
+        blocked = sorted(path for path in refused if not _under(path, refused))
+        conflicts += [Conflict(path, "blocked", "keep-both") for path in blocked]
+        return changed, conflicts
+
+    async def _keep_copies(
+        self, conflicts: Sequence[Conflict], theirs: Entry, root: str, label: str
+    ) -> list[Conflict]:
+        conflicts = sorted({item.path: item for item in conflicts}.values(), key=lambda c: c.path)
+        kept = {
+            item.path: entry
+            for item in conflicts
+            if item.resolution == "keep-both" and (entry := find(self.store, theirs, item.path))
+        }
+        if not kept:
+            return conflicts
+        name = re.sub(r"[^\w-]", "_", label, flags=re.ASCII)[:64] + "-" + os.urandom(4).hex()
+        for folder in (f"{root}/{name}", f"{CONFLICT_ROOT}-{name}"):  # The root may be a file.
+            if await self._add({f"{folder}/{path}": entry for path, entry in kept.items()}):
+                return [
+                    replace(item, copy=f"{folder}/{item.path}") if item.path in kept else item
+                    for item in conflicts
+                ]
+        raise WorkspaceError(f"could not write the copies of {len(kept)} conflicts under {root}")
+
+    async def _add(self, entries: dict[str, Entry]) -> bool:
+        store = self.store
+        changes = await in_thread(lambda _: list(diff(store, None, graft(store, None, entries))))
+        return not await self.parent.apply(store, changes)
+
+
+def _parents(path: str) -> list[str]:
+    return [path[:end] for end, character in enumerate(path) if character == "/"]
+
+
+def _under(path: str, folders: Collection[str]) -> bool:
+    return any(parent in folders for parent in _parents(path))
+
+
+def _quoted(path: str) -> str:
+    return repr(path if len(path) <= 300 else f"{path[:150]}...{path[-150:]}")

@@ -1,0 +1,27 @@
+"""How much may travel."""
+
+from .errors import WorkspaceError
+
+# A tree over either of these is refused.
+MAX_ENTRIES = 200_000
+MAX_BYTES = 4 << 30
+
+# A file or folder over these is left out, and reported.
+MAX_FILE_BYTES = 2 << 30
+MAX_DEPTH = 100
+
+# A longer text that both sides changed is a conflict: git merges in memory.
+MAX_MERGE_BYTES = 8 << 20
+MAX_MERGE_LINES = 200_000
+
+# Patterns beyond these ignore nothing. Each run of stars multiplies the time that a match takes.
+MAX_IGNORE_BYTES = 128 << 10
+MAX_IGNORE_STARS = 4
+
+
+def check_total(where: object, entries: int, size: int) -> None:
+    if entries > MAX_ENTRIES or size > MAX_BYTES:
+        raise WorkspaceError(
+            f"{where} holds more than {MAX_ENTRIES:,} files or {MAX_BYTES >> 30} GiB: "
+            "list the large ones in .gitignore, and use `mounts` for those an agent needs"
+        )

@@ -1,0 +1,157 @@
+"""Reading a live host folder into the store."""
+
+import errno
+import io
+import os
+import stat
+import threading
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import limits
+from .beneath import CHANGED, Stamp, open_file, open_folder, stamp
+from .errors import WorkspaceError
+from .ignore import Patterns, withheld
+from .place import LeftOut, Reason, Snapshot
+from .store import EXECUTABLE, FILE, LINK, PIECE, Entry, Store
+from .trees import is_folder
+
+# For each folder's prefix, the files that need no reading while their stamp stays the same.
+Known = dict[str, dict[str, tuple[Stamp, Entry]]]
+
+_ATTEMPTS = 3
+
+
+def is_settled(status: Stamp, now: int) -> bool:
+    """Whether a write after `now` must change the stamp. File times move in ticks."""
+    changed = status[3]
+    tick = 20_000_000 if changed % 1_000_000_000 else 2_000_000_000
+    return changed + tick < now
+
+
+def mode_of(status: os.stat_result) -> str:
+    return EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE
+
+
+def pieces(file: io.FileIO, size: int) -> Iterator[bytes]:
+    """Exactly `size` bytes, even if the file grows."""
+    while size:
+        if not (piece := file.read(min(size, PIECE))):
+            raise OSError(errno.EINVAL, "Shrank while it was read")
+        size -= len(piece)
+        yield piece
+
+
+@dataclass
+class Scan:
+    store: Store
+    root: Path
+    tracked_paths: Collection[str]
+    known: Known
+    stop: threading.Event
+    learnt: Known = field(default_factory=dict)
+    _left_out: list[LeftOut] = field(default_factory=list)
+    _entries: int = 0
+    _size: int = 0
+
+    def run(self, tracked: Sequence[Entry | None]) -> Snapshot:
+        with open_folder(self.root) as folder:
+            tree = self._folder(folder, "", Patterns(), tracked)
+        return Snapshot(tree, tuple(sorted(self._left_out, key=lambda item: item.path)))
+
+    def _folder(
+        self, folder: int, prefix: str, rules: Patterns, tracked: Sequence[Entry | None]
+    ) -> Entry:
+        rules = rules.entering(prefix, folder)
+        before = [self.store.children(tree) for tree in tracked]
+        known, learnt = self.known.get(prefix, {}), self.learnt.setdefault(prefix, {})
+        entries: dict[str, Entry] = {}
+        with os.scandir(folder) as listing:
+            for item in listing:
+                name = item.name
+                self._entries += 1
+                if seen := known.get(name):
+                    try:
+                        unchanged = stamp(item.stat(follow_symlinks=False)) == seen[0]
+                    except OSError:
+                        unchanged = False
+                    if unchanged:
+                        learnt[name], entries[name] = seen, seen[1]
+                        self._size += seen[0][1]
+                        continue
+                if entry := self._visit(folder, prefix, name, rules, before):
+                    entries[name] = entry
+        limits.check_total(self.root, self._entries, self._size)
+        for tree, children in zip(tracked, before, strict=True):
+            if is_folder(tree) and children == entries:
+                return tree
+        return self.store.add_folder(entries)
+
+    def _visit(
+        self,
+        folder: int,
+        prefix: str,
+        name: str,
+        rules: Patterns,
+        before: Sequence[Mapping[str, Entry]],
+    ) -> Entry | None:
+        if self.stop.is_set():
+            raise WorkspaceError("cancelled")
+        limits.check_total(self.root, self._entries, self._size)
+        earlier = [children.get(name) for children in before]
+        found: Entry | Reason = "unreadable"
+        for _ in range(_ATTEMPTS):
+            try:
+                found = withheld(name) or self._read(folder, prefix, name, rules, earlier)
+                break
+            except OSError as error:
+                if error.filename not in (name, None) or error.errno not in {
+                    *CHANGED,
+                    errno.EACCES,
+                }:
+                    raise
+                if error.errno == errno.ENOENT:
+                    return None
+        if isinstance(found, Entry):
+            return found
+        self._left_out.append(LeftOut(prefix + name, found))
+        return earlier[0]
+
+    def _read(
+        self, folder: int, prefix: str, name: str, rules: Patterns, earlier: Sequence[Entry | None]
+    ) -> Entry | Reason:
+        path, mode = prefix + name, os.lstat(name, dir_fd=folder).st_mode
+        is_tracked = any(earlier) or path in self.tracked_paths
+        if not is_tracked and rules.ignores(path, stat.S_ISDIR(mode)):
+            return "ignored"
+        if stat.S_ISDIR(mode):
+            if prefix.count("/") >= limits.MAX_DEPTH:
+                return "too-deep"
+            with open_folder(folder, name) as inner:
+                return self._folder(inner, path + "/", rules, earlier)
+        if stat.S_ISLNK(mode):
+            return Entry(LINK, self.store.add(os.fsencode(os.readlink(name, dir_fd=folder))))
+        return self._file(folder, prefix, name) if stat.S_ISREG(mode) else "special"
+
+    def _file(self, folder: int, prefix: str, name: str) -> Entry | Reason:
+        """A file that never rests, such as a log, is taken as the last attempt found it."""
+        for _ in range(_ATTEMPTS):
+            with open_file(folder, name) as file:
+                now, status = time.time_ns(), os.fstat(file.fileno())
+                size = status.st_size
+                if size > limits.MAX_FILE_BYTES:
+                    return "too-large"
+                limits.check_total(self.root, self._entries, self._size + size)
+                if size <= PIECE:
+                    id_ = self.store.add(b"".join(pieces(file, size)))
+                else:
+                    id_ = self.store.add_stream(size, pieces(file, size))
+                entry = Entry(mode_of(status), id_)
+                if stamp(os.fstat(file.fileno())) == stamp(status):
+                    if is_settled(stamp(status), now):
+                        self.learnt[prefix][name] = stamp(status), entry
+                    break
+        self._size += size
+        return entry

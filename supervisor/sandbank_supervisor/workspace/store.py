@@ -1,0 +1,163 @@
+"""Contents by their hash, in a bare git repository of our own.
+
+Objects are read and written here, in git's loose format and in pieces: that starts no process, and
+holds no large file in memory. They are never packed, so `git gc` must not run on a store. An object
+appears whole or not at all, and any number of threads and processes may share a store.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from . import git
+from .errors import WorkspaceError
+
+FORMAT = 1
+PIECE = 256 << 10
+FILE, EXECUTABLE, LINK, FOLDER = "100644", "100755", "120000", "40000"
+
+_CONFIG = f"""\
+[core]
+\trepositoryformatversion = 1
+\tbare = true
+[extensions]
+\tobjectformat = sha256
+\tpreciousObjects = true
+[gc]
+\tauto = 0
+[sandbank]
+\tformat = {FORMAT}
+"""
+_TREE_ENTRY = re.compile(rb"(\d+) ([^\0]+)\0(.{32})", re.DOTALL)
+
+
+class Entry(NamedTuple):
+    """A file, a link or a whole folder. Equal entries have equal contents."""
+
+    mode: str
+    id: str
+
+
+def blob_id(size: int, pieces: Iterable[bytes]) -> str:
+    digest = hashlib.sha256(b"blob %d\0" % size)
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+class Store:
+    """Its methods block: call them in a thread, `prepare` first."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self._objects = str(self.path / "objects")
+        self._read_folder = lru_cache(maxsize=8192)(self._parse_folder)
+
+    def prepare(self) -> None:
+        """Create the store if need be. Raises without git, or if a newer Sandbank wrote it."""
+        git.find()
+        config = self.path / "config"
+        if not config.exists():
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            for name in ("objects", "refs"):
+                (self.path / name).mkdir(exist_ok=True)
+            self._put(str(self.path / "HEAD"), b"ref: refs/heads/main\n")
+            self._put(str(config), _CONFIG.encode())
+        found = re.search(r"\[sandbank\]\s+format = (\d+)", config.read_text())
+        if not found:
+            raise WorkspaceError(f"{self.path} is not a store of Sandbank's: choose another folder")
+        if int(found[1]) > FORMAT:
+            raise WorkspaceError(f"{self.path} has the newer format {found[1]}: upgrade Sandbank")
+
+    def add(self, content: bytes) -> str:
+        return self._add(b"blob %d\0" % len(content) + content)
+
+    def add_stream(self, size: int, pieces: Iterable[bytes]) -> str:
+        """Store `pieces`, which add up to `size`. Large files seldom compress, so these are not."""
+        digest, packer = hashlib.sha256(), zlib.compressobj(0)
+        with self._temporary() as (file, name):
+            with open(file, "wb", closefd=False) as output:
+                for piece in chain([b"blob %d\0" % size], pieces):
+                    digest.update(piece)
+                    output.write(packer.compress(piece))
+                output.write(packer.flush())
+            _publish(name, self._file(digest.hexdigest()))
+        return digest.hexdigest()
+
+    def add_folder(self, entries: Mapping[str, Entry]) -> Entry:
+        rows = []
+        for name, (mode, id_) in entries.items():
+            if name in ("", ".", "..") or "/" in name or "\0" in name:
+                raise WorkspaceError(f"{name!r} cannot be the name of a file")
+            raw = os.fsencode(name)
+            order = raw + b"/" if mode == FOLDER else raw
+            rows.append((order, b"%s %s\0%s" % (mode.encode(), raw, bytes.fromhex(id_))))
+        content = b"".join(row for _, row in sorted(rows))
+        return Entry(FOLDER, self._add(b"tree %d\0" % len(content) + content))
+
+    def children(self, entry: Entry | None) -> Mapping[str, Entry]:
+        """What a folder holds; nothing for anything else."""
+        return self._read_folder(entry.id) if entry and entry.mode == FOLDER else {}
+
+    def read(self, id_: str) -> Iterator[bytes]:
+        """The content, in pieces of at most `PIECE` bytes."""
+        file = os.open(self._file(id_), os.O_RDONLY)
+        try:
+            unpacker = zlib.decompressobj()
+            yield unpacker.decompress(os.read(file, 65536), PIECE).partition(b"\0")[2]
+            while not unpacker.eof:
+                packed = unpacker.unconsumed_tail or os.read(file, PIECE)
+                piece = unpacker.decompress(packed, PIECE)
+                if not (packed or piece or unpacker.eof):
+                    raise zlib.error("cut short")
+                yield piece
+        except zlib.error as error:
+            raise WorkspaceError(f"{self._file(id_)} is damaged: {error}") from None
+        finally:
+            os.close(file)
+
+    def _parse_folder(self, id_: str) -> Mapping[str, Entry]:
+        rows = _TREE_ENTRY.findall(b"".join(self.read(id_)))
+        return {os.fsdecode(name): Entry(mode.decode(), raw.hex()) for mode, name, raw in rows}
+
+    def _file(self, id_: str) -> str:
+        return f"{self._objects}/{id_[:2]}/{id_[2:]}"
+
+    def _add(self, whole: bytes) -> str:
+        id_ = hashlib.sha256(whole).hexdigest()
+        if not os.path.exists(self._file(id_)):
+            self._put(self._file(id_), zlib.compress(whole, 1))
+        return id_
+
+    def _put(self, path: str, content: bytes) -> None:
+        with self._temporary() as (file, name):
+            with open(file, "wb", closefd=False) as output:
+                output.write(content)
+            _publish(name, path)
+
+    @contextlib.contextmanager
+    def _temporary(self) -> Iterator[tuple[int, str]]:
+        file, name = tempfile.mkstemp(prefix="tmp_obj_", dir=self._objects)
+        try:
+            yield file, name
+        except BaseException:
+            os.unlink(name)
+            raise
+        finally:
+            os.close(file)
+
+
+def _publish(temporary: str, path: str) -> None:
+    try:
+        os.rename(temporary, path)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.rename(temporary, path)

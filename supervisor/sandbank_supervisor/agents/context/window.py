@@ -1,0 +1,119 @@
+"""Keeping a conversation within the model's window: pruning, compaction and status."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import AbstractCapability, Caching
+from pydantic_ai.exceptions import ModelAPIError, UnexpectedModelBehavior
+from pydantic_ai.messages import ModelMessage, ModelRequest, ToolReturnPart, UserPromptPart
+from pydantic_ai.models import ModelRequestContext
+from pydantic_ai_harness.compaction import (
+    DEFAULT_CONTEXT_WINDOW,
+    ClearToolResults,
+    SummarizingCompaction,
+    estimate_context_tokens,
+    estimate_token_count,
+    resolve_context_window,
+)
+
+from ...errors import SupervisorError
+from .options import ContextOptions
+
+MIN_SAVING = 20_000
+"""Tokens that pruning must save to be worth the prompt cache that it spoils."""
+SPARED_TURNS = 3
+LEVELS = {"critical": 0.85, "high": 0.7, "elevated": 0.5, "comfortable": 0.0}
+ADVICE = {
+    "high": "There is still room: do not hurry or cut corners.",
+    "critical": "Finish the step that you are on, and say what is done and what is left.",
+}
+
+
+class CompactionError(SupervisorError):
+    """The conversation is too long, and no summary of it could be written."""
+
+
+def context_capabilities(
+    options: ContextOptions | None = None,
+    *,
+    summarizer_capabilities: Sequence[AbstractCapability[Any]] = (),
+) -> list[AbstractCapability[Any]]:
+    """For `Agent(capabilities=...)`. The summarizer runs with its own, such as a budget."""
+    options = options or ContextOptions()
+    window = _Window(options, summarizer_capabilities)
+    return [Caching(), window] if options.prompt_cache else [window]
+
+
+@dataclass
+class _Window(AbstractCapability[Any]):
+    options: ContextOptions
+    summarizer_capabilities: Sequence[AbstractCapability[Any]]
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        model, messages = request_context.model, list(request_context.messages)
+        size = self.options.max_tokens or resolve_context_window(model) or DEFAULT_CONTEXT_WINDOW
+        # What the provider counted beyond the text, such as tool schemas, stays whatever we drop.
+        extra = estimate_context_tokens(messages) - estimate_token_count(messages)
+
+        def fullness() -> float:
+            return (estimate_token_count(messages) + extra) / size
+
+        if self.options.prune:
+            messages = await self._pruned(messages, ctx)
+        if fullness() >= self.options.compaction_threshold:
+            messages = await self._compacted(messages, replace(ctx, model=model))
+        request_context.messages = _advised(messages, fullness())
+        return request_context
+
+    async def _pruned(
+        self, messages: list[ModelMessage], ctx: RunContext[Any]
+    ) -> list[ModelMessage]:
+        spared = turns = tokens = 0
+        for message in reversed(messages):
+            turns += isinstance(message, ModelRequest)
+            tokens += estimate_token_count([message])
+            if turns > SPARED_TURNS and tokens > self.options.target_tokens:
+                break
+            spared += sum(isinstance(part, ToolReturnPart) for part in message.parts)
+        return await ClearToolResults[Any](
+            max_messages=1,  # It demands a trigger, which `compact` does not look at.
+            keep_pairs=spared,
+            min_clear_tokens=MIN_SAVING,
+            exclude_tools=frozenset({"Skill"}),
+        ).compact(messages, ctx)
+
+    async def _compacted(
+        self, messages: list[ModelMessage], ctx: RunContext[Any]
+    ) -> list[ModelMessage]:
+        # With only the task and the last summary before the protected end, nothing would shrink.
+        if len(messages) <= self.options.protect_recent_messages + 2:
+            return messages
+        summarizer = SummarizingCompaction[Any](
+            self.options.summarizer_model,
+            max_messages=1,
+            keep_messages=self.options.protect_recent_messages,
+            summarization_capabilities=self.summarizer_capabilities,
+        )
+        for _ in range(2):
+            try:
+                return await summarizer.compact(messages, ctx)
+            except (ModelAPIError, UnexpectedModelBehavior) as error:
+                failure = error
+        raise CompactionError(f"the context is full, and two summaries failed: {failure}")
+
+
+def _advised(messages: list[ModelMessage], fullness: float) -> list[ModelMessage]:
+    """Tell the model of a level once, as a user message, which leaves the cached prompt alone."""
+    level = next((name for name, start in LEVELS.items() if fullness >= start), "comfortable")
+    last = messages[-1]
+    if level not in ADVICE or not isinstance(last, ModelRequest):
+        return messages
+    notice = f'<context_status level="{level}">{ADVICE[level]}</context_status>'
+    parts = (part for message in messages for part in message.parts)
+    if any(isinstance(part, UserPromptPart) and part.content == notice for part in parts):
+        return messages
+    return [*messages[:-1], replace(last, parts=[*last.parts, UserPromptPart(notice)])]

@@ -12,12 +12,11 @@ import re
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from . import git
+from . import git, limits
 from .errors import WorkspaceError
 
 FORMAT = 1
@@ -59,7 +58,8 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self._objects = str(self.path / "objects")
-        self._read_folder = lru_cache(maxsize=8192)(self._parse_folder)
+        self._folders: dict[str, Mapping[str, Entry]] = {}
+        self._cached_entries = 0
 
     def prepare(self) -> None:
         """Create the store if need be. Raises without git, or if a newer Sandbank wrote it."""
@@ -105,7 +105,14 @@ class Store:
 
     def children(self, entry: Entry | None) -> Mapping[str, Entry]:
         """What a folder holds; nothing for anything else."""
-        return self._read_folder(entry.id) if entry and entry.mode == FOLDER else {}
+        if not entry or entry.mode != FOLDER:
+            return {}
+        if (children := self._folders.get(entry.id)) is None:
+            if self._cached_entries > limits.MAX_ENTRIES:
+                self._folders, self._cached_entries = {}, 0
+            children = self._folders[entry.id] = self._parse_folder(entry.id)
+            self._cached_entries += 1 + len(children)
+        return children
 
     def read(self, id_: str) -> Iterator[bytes]:
         """The content, in pieces of at most `PIECE` bytes."""

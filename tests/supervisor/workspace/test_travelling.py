@@ -3,6 +3,7 @@
 import os
 import random
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -225,3 +226,25 @@ async def test_a_newer_store_is_refused(store, branch):
     config.write_text(config.read_text().replace("\tformat = 1", "\tformat = 2"))
     with pytest.raises(WorkspaceError, match="upgrade Sandbank"):
         await branch("next")
+
+
+async def test_a_folder_can_be_forked_while_its_agent_changes_it(parent, branch, folder):
+    outside = folder("outside").write({"a": "private"})
+    stop = threading.Event()
+
+    def work():
+        while not stop.is_set():
+            for files in ({"x/a": "mine"}, {"x": outside.path}, {"x": "mine"}):
+                parent.write(files).write({"x": None})
+
+    agent = threading.Thread(target=work)
+    agent.start()
+    try:
+        for n in range(30):
+            forked = await branch(f"child{n}")
+            assert "private" not in forked.child.read().values()
+            forked.child.write({f"new{n}": "child"})
+            assert (await forked.merge(label="c")).changed == (f"new{n}",)
+    finally:
+        stop.set()
+        agent.join()

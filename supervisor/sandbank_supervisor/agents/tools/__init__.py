@@ -1,0 +1,21 @@
+"""A model's tools for one sandbox, as a pydantic-ai toolset."""
+
+from .cache import CacheStats, ResultCache
+from .output import OutputPolicy
+from .tool import Parameters, Tool, ToolError, ToolOptions
+from .toolset import CORE_TOOLS, TOOL_NAMES, Tools
+from .web import Web
+
+__all__ = [
+    "CORE_TOOLS",
+    "TOOL_NAMES",
+    "CacheStats",
+    "OutputPolicy",
+    "Parameters",
+    "ResultCache",
+    "Tool",
+    "ToolError",
+    "ToolOptions",
+    "Tools",
+    "Web",
+]

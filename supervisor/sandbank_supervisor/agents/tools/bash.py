@@ -1,0 +1,102 @@
+"""The Bash tool."""
+
+import asyncio
+import contextlib
+import time
+from importlib.resources import files
+from secrets import token_hex
+
+from pydantic import Field
+
+from ...sandboxes import SandboxError
+from ..policy import Need
+from .capture import Capture
+from .place import CLEANUP_TIMEOUT, Place
+from .tool import Call, Parameters, Result, Tool, ToolError
+
+MAX_TIMEOUT_MS = 600_000
+KILLED = 137
+SHELL = files(__package__).joinpath("shell.bash").read_text("utf-8")
+# Killing the group would miss children with groups of their own, such as those of `timeout`.
+KILL_TREE = r"""
+end() {
+  kill -STOP "$1" || return
+  for child in $(cat /proc/"$1"/task/*/children || pgrep -P "$1"); do end "$child"; done
+  kill -KILL -"$1" || kill -KILL "$1"
+}
+read -r pid <"$1" && end "$pid"
+true
+"""
+
+
+class BashInput(Parameters):
+    command: str = Field(description="The command, in bash.")
+    timeout: int | None = Field(
+        None, gt=0, description=f"Milliseconds: 120000 unless set, {MAX_TIMEOUT_MS} at most."
+    )
+    description: str | None = Field(None, description="What it does, in a few words.")
+
+
+async def bash(args: BashInput, call: Call) -> Result:
+    if "\0" in args.command:
+        raise ToolError("A command cannot hold a NUL character. Write it as printf '\\0'.")
+    for blocked in call.options.blocked_commands:
+        if blocked in args.command:
+            raise ToolError(f"Commands that contain {blocked!r} are blocked.")
+    seconds = min(args.timeout, MAX_TIMEOUT_MS) / 1000 if args.timeout else call.timeout
+    seconds = min(seconds, call.options.timeout or seconds)
+    place, out, err, began = call.place, Capture(), Capture(), time.monotonic()
+
+    def result(exit_code: int = KILLED, interrupted: bool = True) -> Result:
+        return {
+            "stdout": out.text(),
+            "stderr": err.text(),
+            "exit_code": exit_code,
+            "interrupted": interrupted,
+            "duration_ms": round((time.monotonic() - began) * 1000),
+        }
+
+    call.so_far = result
+    state = await place.scratch()
+    pid_file = f"{state}/{token_hex(8)}.pid"
+    argv = ["bash", "-c", SHELL, "bash", state, pid_file, place.folder]
+    if place.streams:  # An argument is limited to 128 kB, and others can read it.
+        work = place.run(argv, out, err, stdin=args.command.encode())
+    else:
+        work = place.run([*argv, args.command], out, err, timeout=seconds)
+    running = asyncio.create_task(work)
+    try:
+        await asyncio.wait([running], timeout=seconds if place.streams else None)
+    finally:
+        if unfinished := not running.done():
+            await asyncio.shield(_kill(running, place, pid_file))
+    if unfinished or isinstance(running.exception(), TimeoutError):
+        err.add(f"\nKilled after {seconds:g} s. Raise `timeout`, or run it with &.".encode())
+        return result()
+    return result(running.result(), interrupted=False)
+
+
+async def _kill(running: asyncio.Task[int], place: Place, pid_file: str) -> None:
+    with contextlib.suppress(SandboxError, TimeoutError):
+        await asyncio.wait_for(place.script(KILL_TREE, pid_file), CLEANUP_TIMEOUT)
+    running.cancel()
+    await asyncio.gather(running, return_exceptions=True)
+
+
+async def _needs(args: BashInput, place: Place) -> list[Need]:
+    return [Need(kind="sandbox.shell", action="exec")]
+
+
+BASH = Tool(
+    "Bash",
+    "Run a bash command in the sandbox. The directory, variables and functions carry over to the "
+    "next call. There is no terminal and no input. Start a server with `cmd >log 2>&1 & pid=$!`, "
+    "and stop it with `kill $pid`.",
+    BashInput,
+    bash,
+    hint="Run programs, tests and git. To read, search or change files, prefer the file tools.",
+    needs=_needs,
+    changes_files=True,
+    times_itself=True,
+    max_output_length=30_000,
+)

@@ -1,0 +1,87 @@
+"""Remembers the results of tools."""
+
+import hashlib
+import json
+import time
+from collections.abc import Awaitable, Callable, Collection, MutableMapping
+from dataclasses import dataclass
+
+from ...sandboxes import Sandbox
+from .tool import Result
+
+CACHED_TOOLS = frozenset({"Read", "Glob", "Grep", "WebSearch", "WebFetch"})
+MAX_ENTRY = 256 << 10
+"""Characters of the largest result that is kept."""
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    hits: int
+    misses: int
+    hit_rate: float
+    size: int
+
+
+class ResultCache:
+    """Several `Tools` can share one. `store` is a mapping of text that keeps its keys in order."""
+
+    def __init__(
+        self,
+        tools: Collection[str] = CACHED_TOOLS,
+        *,
+        ttl: float = 300,
+        max_entries: int = 1000,
+        store: MutableMapping[str, str] | None = None,
+    ) -> None:
+        self.tools = tools
+        self._ttl = ttl
+        self._max_entries = max_entries
+        self._store = {} if store is None else store
+        self._hits = self._misses = self._drops = 0
+
+    def stats(self) -> CacheStats:
+        rate = self._hits / (self._hits + self._misses or 1)
+        return CacheStats(self._hits, self._misses, rate, len(self._store))
+
+    def clear(self) -> None:
+        self._drop("")
+
+    def files_changed(self, sandbox: Sandbox) -> None:
+        self._drop(_prefix(sandbox, reads_files=True))
+
+    async def through(
+        self,
+        sandbox: Sandbox,
+        identity: object,
+        run: Callable[[], Awaitable[Result]],
+        *,
+        reads_files: bool,
+    ) -> Result:
+        """The remembered result for `identity`, which is any JSON, or else that of `run`."""
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        key = _prefix(sandbox, reads_files) + digest
+        if entry := self._store.pop(key, None):
+            expiry, kept = json.loads(entry)
+            if time.time() < expiry:
+                self._store[key] = entry
+                self._hits += 1
+                return dict(kept)
+        self._misses += 1
+        drops = self._drops
+        result = await run()
+        entry = json.dumps([time.time() + self._ttl, result], default=str)
+        # What was read while the files changed may be out of date already.
+        if "error" not in result and drops == self._drops and len(entry) <= MAX_ENTRY:
+            self._store[key] = entry
+            while len(self._store) > self._max_entries:
+                del self._store[next(iter(self._store))]
+        return result
+
+    def _drop(self, prefix: str) -> None:
+        self._drops += 1
+        for key in [key for key in self._store if key.startswith(prefix)]:
+            del self._store[key]
+
+
+def _prefix(sandbox: Sandbox, reads_files: bool) -> str:
+    return f"{sandbox.provider.name}/{sandbox.id}/{'files' if reads_files else 'other'}/"

@@ -1,0 +1,102 @@
+"""Keeps results small enough for a model's context."""
+
+import bisect
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from secrets import token_hex
+from typing import Any
+
+from ...sandboxes import SandboxError
+from .place import Place
+from .tool import Result
+
+MAX_LINE = 2000
+ITEM = 20
+"""The characters that one item of a list counts for, when text and lists are cut together."""
+STASH = ".sandbank/output"
+ADVICE = (
+    "This output is long. Ask for less: a narrower pattern or path, offset and limit, "
+    "or a command through head, tail or grep."
+)
+
+
+@dataclass(frozen=True)
+class OutputPolicy:
+    """Sizes are characters of a result as JSON. `stash` names the tools whose output is saved."""
+
+    redirection_threshold: int = 20_000
+    max_output_length: int = 30_000
+    stash: Collection[str] = ()
+
+
+def cut(text: str, limit: int) -> str:
+    """The head and the tail, `limit` characters together, around a count of the rest."""
+    if len(text) <= limit:
+        return text
+    tail = len(text) - limit // 2
+    return f"{text[: limit - limit // 2]}\n[{len(text) - limit} characters cut]\n{text[tail:]}"
+
+
+def cut_line(line: str) -> str:
+    extra = len(line) - MAX_LINE
+    return f"{line[:MAX_LINE]} [{extra} characters cut]" if extra > 0 else line
+
+
+async def bounded(
+    result: Result, tool: str, limit: int | None, policy: OutputPolicy | None, place: Place
+) -> Result:
+    """Apply the tool's `limit` and the policy in one cut, so that each marker's count is true."""
+    size = _size(result)
+    if policy is None or size <= min(policy.redirection_threshold, policy.max_output_length):
+        return result if limit is None or size <= limit else _shrink(result, limit)
+    hint = ADVICE + (await _stash(result, tool, place) if tool in policy.stash else "")
+    room = policy.max_output_length - _size({"_hint": hint})
+    if size > min(room, limit or room):
+        limits = range(1, min(room, limit or room) + 1)
+        fitting = bisect.bisect_right(limits, room, key=lambda n: _size(_shrink(result, n)))
+        result = _shrink(result, max(fitting, 1))
+    return {**result, "_hint": hint}
+
+
+def _shrink(result: Result, limit: int) -> Result:
+    """Keeps every field of the result itself."""
+    return {key: _smaller(value, limit) for key, value in result.items()}
+
+
+def _smaller(value: Any, limit: int) -> Any:
+    most = max(limit // ITEM, 1)
+    if isinstance(value, str):
+        return cut(value, limit)
+    if isinstance(value, list | tuple):
+        rest = [f"[{len(value) - most} more items cut]"] if len(value) > most else []
+        return [_smaller(item, limit) for item in value[:most]] + rest
+    if isinstance(value, dict):
+        items = list(value.items())
+        most = max(most, 10)
+        more = {"_cut": f"{len(items) - most} more keys"} if len(items) > most else {}
+        return _shrink(dict(items[:most]), limit) | more
+    return value
+
+
+def _size(result: Result) -> int:
+    return len(json.dumps(result, ensure_ascii=False, default=str))
+
+
+async def _stash(result: Result, tool: str, place: Place) -> str:
+    """Save the whole result as lines, which Read and Grep can page through, and say where."""
+    folder = f"{place.sandbox.workdir}/{STASH}"
+    path = f"{folder}/{tool}-{token_hex(4)}.txt"
+    text = "".join(f"--- {key}\n{_lines(value)}\n" for key, value in result.items())
+    try:
+        await place.sandbox.write_file(f"{folder}/.gitignore", "*\n")
+        await place.sandbox.write_file(path, text)
+    except SandboxError as error:
+        return f" It could not be saved: {error}"
+    return f" All of it is in {path}"
+
+
+def _lines(value: Any) -> str:
+    if isinstance(value, list):
+        return "\n".join(map(_lines, value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,107 @@
+"""What a tool is, and what one call of it is given."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from ..policy import Need
+from .place import Place
+
+Result = dict[str, Any]
+T = TypeVar("T")
+
+
+class ToolError(Exception):
+    """A failure that the model gets as `{"error": message, **details}`."""
+
+    def __init__(self, message: str, **details: Any) -> None:
+        super().__init__(message)
+        self.result: Result = {"error": message, **details}
+
+
+class Parameters(BaseModel):
+    """A tool's input. Null stands for absent, and an unknown name is an error."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+P = TypeVar("P", bound=Parameters)
+
+
+class ToolOptions(BaseModel):
+    """One tool's settings. docs/tools.md says what each does."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    timeout: float | None = None
+    max_file_size: int | None = None
+    max_output_length: int | None = None
+    allowed_paths: Sequence[str] | None = None
+    blocked_commands: Sequence[str] = ()
+    needs_approval: bool | Callable[[dict[str, Any]], bool | Awaitable[bool]] = False
+    strict: bool | None = None
+    provider_options: Mapping[str, Any] = {}
+
+
+@dataclass
+class Call:
+    place: Place
+    options: ToolOptions
+    timeout: float
+    so_far: Callable[[], Result] | None = None
+    """Set by a tool that has something to show if it is interrupted."""
+
+
+@dataclass(frozen=True)
+class Tool(Generic[P]):
+    name: str
+    description: str
+    parameters: type[P]
+    run: Callable[[P, Call], Awaitable[Result]]
+    hint: str = field(default="", kw_only=True)
+    """One line for the system prompt."""
+    needs: Callable[[P, Place], Awaitable[list[Need]]] | None = field(default=None, kw_only=True)
+    changes_files: bool = field(default=False, kw_only=True)
+    """Such a tool runs alone, is refused in plan mode, and drops cached results."""
+    reads_files: bool = field(default=True, kw_only=True)
+    """Whether a change to the files outdates its cached results."""
+    times_itself: bool = field(default=False, kw_only=True)
+    """Whether `timeout` is left to the tool, as for one that waits for a person."""
+    max_output_length: int | None = field(default=None, kw_only=True)
+
+    def parse(self, args: Any) -> P:
+        try:
+            return self.parameters.model_validate(args)
+        except ValidationError as error:
+            problems = "; ".join(
+                f"{'.'.join(map(str, problem['loc'])) or 'input'}: {problem['msg']}"
+                for problem in error.errors()[:10]
+            )
+            names = ", ".join(f.alias or n for n, f in self.parameters.model_fields.items())
+            raise ToolError(f"Bad input for {self.name} ({problems}). It takes: {names}.") from None
+
+    def schema(self) -> dict[str, Any]:
+        """The JSON schema of its input, in which every optional parameter accepts null."""
+        schema = self.parameters.model_json_schema()
+        del schema["title"]
+        for name, entry in schema["properties"].items():
+            entry.pop("title", None)
+            if name not in schema.get("required", ()) and "anyOf" not in entry:
+                notes = {key: entry.pop(key) for key in ("description", "default") if key in entry}
+                schema["properties"][name] = {"anyOf": [entry, {"type": "null"}], **notes}
+        return schema
+
+
+async def settled(value: T | Awaitable[T]) -> T:
+    """What a callback gave, whether it is a plain function or a coroutine function."""
+    return await value if inspect.isawaitable(value) else value

@@ -1,0 +1,227 @@
+"""The toolset, and the way of a call: gates, approval, cache, tool, transforms, output policy."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.tools import ToolDefinition
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+from pydantic_core import SchemaValidator, core_schema
+
+from ...sandboxes import Sandbox
+from ..policy import Need
+from .bash import BASH
+from .cache import ResultCache
+from .files import EDIT, READ, WRITE
+from .output import OutputPolicy, bounded
+from .place import Place
+from .planning import OnAsk, OnPlanSubmit, OnUpdate, Planning
+from .search import GLOB, GREP
+from .tool import Call, Parameters, Result, Tool, ToolError, ToolOptions, settled
+from .web import Web
+
+CORE_TOOLS = ("Bash", "Read", "Write", "Edit", "Glob", "Grep")
+PLAN_SWITCHES = ("EnterPlanMode", "ExitPlanMode")
+WEB_TOOLS = ("WebSearch", "WebFetch")
+TOOL_NAMES = (*CORE_TOOLS, "TodoWrite", "AskUser", *PLAN_SWITCHES, *WEB_TOOLS)
+MAX_INTERRUPTED = 16
+JSON_RETRIES = 5
+"""How often in a row a model may send one tool something that is not a JSON object."""
+ANY_OBJECT = SchemaValidator(core_schema.dict_schema())
+
+Gate = Callable[[str, dict[str, Any]], str | Awaitable[str | None] | None]
+Transform = Callable[[str, dict[str, Any], Result], Result | Awaitable[Result]]
+OnApproval = Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
+
+
+class Tools(AbstractToolset[Any]):
+    """The tools in `names`, working in `sandbox`. Nothing starts there before the first call.
+
+    The shell and plan mode last from one run of an agent to the next, until `close`.
+    Callbacks may be plain or async. docs/tools.md describes each argument.
+    """
+
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        names: Iterable[str | Tool[Any]] = CORE_TOOLS,
+        *,
+        working_directory: str | None = None,
+        default_timeout: float = 120,
+        options: Mapping[str, ToolOptions] | None = None,
+        output: OutputPolicy | None = None,
+        cache: ResultCache | None = None,
+        before_execute: Sequence[Gate] = (),
+        after_execute: Sequence[Transform] = (),
+        on_update: OnUpdate | None = None,
+        on_ask: OnAsk | None = None,
+        on_plan_submit: OnPlanSubmit | None = None,
+        on_approval: OnApproval | None = None,
+        web: Web | None = None,
+    ) -> None:
+        self._place = Place(sandbox, working_directory)
+        self._planning = Planning(on_update, on_ask, on_plan_submit)
+        offered: list[Tool[Any]] = [BASH, READ, WRITE, EDIT, GLOB, GREP, *self._planning.tools()]
+        self._tools = _choose(names, offered + (web.tools() if web else []))
+        if strays := set(options or ()) - {*TOOL_NAMES, *self._tools}:
+            raise ValueError(f"`options` names no tool with {', '.join(sorted(strays))}")
+        self._options = dict.fromkeys(self._tools, ToolOptions()) | dict(options or {})
+        self._definitions = [self._define(tool) for tool in self._tools.values()]
+        self._default_timeout = default_timeout
+        self._output = output
+        self._cache = cache
+        self._gates = before_execute
+        self._transforms = after_execute
+        self._on_approval = on_approval
+        self._changing = asyncio.Lock()
+        self._interrupted: dict[str, Result] = {}
+
+    @property
+    def hints(self) -> dict[str, str]:
+        """One line on each tool, for the system prompt."""
+        return {name: tool.hint or tool.description for name, tool in self._tools.items()}
+
+    async def needs(self, name: str, args: Mapping[str, Any]) -> list[Need]:
+        """The grants that a call takes. Raises ToolError if the call is malformed."""
+        tool = self._tool(name)
+        return await tool.needs(tool.parse(args), self._place) if tool.needs else []
+
+    async def call(self, name: str, args: Mapping[str, Any], call_id: str | None = None) -> Result:
+        """Run a tool. Any failure is a result with `error`. Cancelling kills what it runs."""
+        options = self._options.get(name) or ToolOptions()
+        call = Call(self._place, options, options.timeout or self._default_timeout)
+        limit = options.max_output_length
+        try:
+            tool = self._tool(name)
+            limit = limit or tool.max_output_length
+            result = await self._through_layers(tool, args, call)
+        except asyncio.CancelledError:
+            if call_id and call.so_far:
+                self._interrupted[call_id] = await bounded(
+                    call.so_far(), name, limit, None, self._place
+                )
+                if len(self._interrupted) > MAX_INTERRUPTED:
+                    del self._interrupted[next(iter(self._interrupted))]
+            raise
+        except Exception as error:
+            result = _failure(error)
+        return await bounded(result, name, limit, self._output, self._place)
+
+    def output_so_far(self, call_id: str) -> Result | None:
+        """What a call had written when it was cancelled. Ask once its task has ended."""
+        return self._interrupted.get(call_id)
+
+    def files_changed(self) -> None:
+        """Say that something other than these tools has changed the sandbox's files."""
+        if self._cache:
+            self._cache.files_changed(self._place.sandbox)
+
+    async def close(self) -> None:
+        """Forget the shell and remove its files. Call it before the sandbox is destroyed."""
+        await self._place.close()
+
+    @property
+    def id(self) -> str:
+        return "sandbank-tools"
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        return {
+            definition.name: ToolsetTool(
+                toolset=self,
+                tool_def=definition,
+                max_retries=JSON_RETRIES,
+                args_validator=ANY_OBJECT,
+            )
+            for definition in self._definitions
+        }
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Result:
+        return await self.call(name, tool_args, ctx.tool_call_id)
+
+    def _tool(self, name: str) -> Tool[Any]:
+        if name not in self._tools:
+            raise ToolError(f"There is no tool {name}. There are: {', '.join(self._tools)}.")
+        return self._tools[name]
+
+    def _define(self, tool: Tool[Any]) -> ToolDefinition:
+        options = self._options[tool.name]
+        return ToolDefinition(
+            name=tool.name,
+            description=tool.description,
+            parameters_json_schema=tool.schema(),
+            strict=options.strict,
+            sequential=tool.changes_files or tool.name in PLAN_SWITCHES,
+            metadata={"needs": partial(self.needs, tool.name)},
+            **options.provider_options,
+        )
+
+    async def _through_layers(self, tool: Tool[Any], given: Any, call: Call) -> Result:
+        parsed = tool.parse(given)
+        args = parsed.model_dump(mode="json", by_alias=True)
+        await self._admit(tool, args, call.options)
+        run = partial(self._run, tool, parsed, call)
+        if self._cache and tool.name in self._cache.tools and not tool.changes_files:
+            identity = tool.name, args, self._place.folder, call.options.allowed_paths
+            sandbox = self._place.sandbox
+            result = await self._cache.through(sandbox, identity, run, reads_files=tool.reads_files)
+        else:
+            result = await run()
+        for transform in self._transforms:
+            result = await settled(transform(tool.name, args, result))
+        return result
+
+    async def _admit(self, tool: Tool[Any], args: dict[str, Any], options: ToolOptions) -> None:
+        if tool.changes_files and self._planning.plan_mode:
+            raise ToolError(f"{tool.name} is blocked in plan mode. Call ExitPlanMode first.")
+        for gate in self._gates:
+            if (refusal := await settled(gate(tool.name, args))) is not None:
+                raise ToolError(str(refusal))
+        rule = options.needs_approval
+        if await settled(rule(args)) if callable(rule) else rule:
+            if not self._on_approval:
+                raise ToolError(f"{tool.name} needs approval, and nobody is there to give it.")
+            if await settled(self._on_approval(tool.name, args)) is not True:
+                raise ToolError(f"This call of {tool.name} was not approved.")
+
+    async def _run(self, tool: Tool[Any], args: Parameters, call: Call) -> Result:
+        if not tool.changes_files:
+            return await _attempt(tool, args, call)
+        async with self._changing:
+            try:
+                return await _attempt(tool, args, call)
+            finally:
+                self.files_changed()
+
+
+async def _attempt(tool: Tool[Any], args: Parameters, call: Call) -> Result:
+    deadline = asyncio.timeout(None if tool.times_itself else call.timeout)
+    try:
+        async with deadline:
+            return await tool.run(args, call)
+    except Exception as error:
+        if deadline.expired():
+            return {"error": f"{tool.name} was stopped after {call.timeout:g} s."}
+        return _failure(error)
+
+
+def _failure(error: Exception) -> Result:
+    return error.result if isinstance(error, ToolError) else {"error": str(error) or repr(error)}
+
+
+def _choose(names: Iterable[str | Tool[Any]], offered: list[Tool[Any]]) -> dict[str, Tool[Any]]:
+    known = {tool.name: tool for tool in offered}
+    chosen = {}
+    for name in names:
+        if isinstance(name, Tool):
+            chosen[name.name] = name
+        elif name in known:
+            chosen[name] = known[name]
+        elif name in WEB_TOOLS:
+            raise ValueError(f"{name} needs web=Web(api_key), and WebFetch a model in it too")
+        else:
+            raise ValueError(f"there is no tool {name!r}; there are {', '.join(TOOL_NAMES)}")
+    return chosen

@@ -59,6 +59,7 @@ class Call(Pending):
         self.keyed = method in KEYED or (method == "message.recv" and "lease" in params)
         if self.keyed:
             params.setdefault("idempotencyKey", f"{_random.getrandbits(96):024x}")
+        self.key = params.get("idempotencyKey")
         self.over_http = method.startswith(OVER_HTTP)
         wait = params.get("wait")
         self.waits = isinstance(wait, (int, float)) and wait > 0

@@ -86,6 +86,8 @@ class Holds:
         self.lease_ms = milliseconds(self.lease)
         self.mutex = threading.RLock()
         self.all: list[Hold] = []
+        #: The calls of `job.claim` whose answers no loop has taken yet.
+        self.unseen: set[Call] = set()
         self._closed = False
         self._requests: set[Call] = set()
         self._owed: set[Pending] = set()
@@ -114,6 +116,14 @@ class Holds:
             return call
         return None
 
+    def withdraw(self, claim: Call) -> None:
+        """Whatever that call got, or is about to get, goes back without costing an attempt."""
+        with self.mutex:
+            if claim in self.unseen:
+                self.unseen.remove(claim)
+                self.driver.abandon(claim)
+                self.send("job.release", {"idempotencyKey": claim.key})
+
     def end_all(self, error: object) -> None:
         with self.mutex:
             for hold in self.all.copy():
@@ -122,7 +132,9 @@ class Holds:
     async def close(self, error: object) -> None:
         with self.mutex:
             self._closed = True
-            waits = [call for call in self._requests.copy() if call.waits]
+            for claim in self.unseen.copy():
+                self.withdraw(claim)
+            waits = [call for call in self._requests.copy() if call.waits and not call.abandoned]
         for call in waits:
             self.driver.abandon(call)
         if waits and self.all:  # lest one of them take what is given back

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 import time
-from functools import partial
 
 from ._holds import Hold
 from ._inbox import POLL
-from .errors import AgentCompleted, ClaimLost, ClientClosed, Conflict
+from .errors import AgentCompleted, ClaimLost, ClientClosed, Conflict, RelayError, Unavailable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,11 +59,8 @@ class _Claim(Hold):
         if self not in self.holds.all:
             return
         self.drop()
-        if self.is_last:
-            params = {**self.ids, "status": "failure", "result": {"error": _describe(error)}}
-            self.given_back = self.holds.send("job.finish", params)
-        else:  # the shortest lease that there is
-            self.given_back = self.holds.send("job.extend", {**self.ids, "lease": 1})
+        params = {**self.ids, "result": {"error": _describe(error)} if self.is_last else None}
+        self.given_back = self.holds.send("job.release", params)
 
     def lost(self, cause: str) -> ClaimLost:
         return ClaimLost(f"job {self.wire['id']} ({self.wire['title']!r}) is not yours: {cause}")
@@ -78,13 +74,17 @@ class _Claim(Hold):
                 raise self.lost("it was given back as its loop ended. Finish it inside the loop")
             params = {**self.ids, "status": status, "result": result}
             holds.owe(call := holds.driver.start("job.finish", params))
-            self.settled = True
+            self.settled, renewed = True, self._renewed
             self.drop()
         await holds.driver.wait(call, None)
         if isinstance(call.error, Conflict):
             with holds.mutex:
                 self.lose(str(call.error))
             raise self.lost(str(call.error))
+        if isinstance(call.error, RelayError) and not isinstance(call.error, Unavailable):
+            with holds.mutex:  # the result was refused, so the job is still ours
+                self.settled, self._renewed = False, renewed
+                holds.all.append(self)
         call.result()
 
 
@@ -155,8 +155,7 @@ class Jobs:
                 result = await self._try(wait)
             except (ClientClosed, AgentCompleted):
                 raise StopAsyncIteration from None
-            if result["job"]:
-                self._claim = _Claim(self._holds, result["job"])
+            if self._claim:
                 return Job(self._claim)
             if not result["open"]:
                 raise StopAsyncIteration
@@ -164,26 +163,26 @@ class Jobs:
 
     async def _try(self, wait: float) -> Any:
         holds = self._holds
-        call = holds.request("job.claim", {"lease": holds.lease_ms}, wait)
+        with holds.mutex:
+            holds.unseen.add(call := holds.request("job.claim", {"lease": holds.lease_ms}, wait))
         try:
             await holds.driver.wait(call, None)
         except BaseException:
-            holds.driver.abandon(call)
-            call.on_done(partial(_give_back_unseen, holds, call))
-            holds.send("session.ping", {})  # queued behind it, so closing waits for its answer
+            holds.withdraw(call)
             raise
-        return call.result()
+        with holds.mutex:
+            if call not in holds.unseen:
+                raise ClientClosed("the client was closed while it waited for a job")
+            holds.unseen.remove(call)
+            result = call.result()
+            if result["job"]:
+                self._claim = _Claim(holds, result["job"])
+        return result
 
     def __del__(self) -> None:
         if self._claim:  # takes no lock: this may run anywhere
             self._claim.left_at = time.monotonic()
             self._holds.driver.tick_now()
-
-
-def _give_back_unseen(holds: Holds, call: Call) -> None:
-    if call.value and call.value["job"]:
-        with holds.mutex:
-            _Claim(holds, call.value["job"]).end("the agent stopped waiting just as it got the job")
 
 
 async def work(holds: Holds, handler: Callable[[Job], Any]) -> None:

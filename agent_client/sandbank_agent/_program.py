@@ -10,6 +10,7 @@ import subprocess
 import time
 from contextlib import suppress
 
+from ._tether import tether
 from .errors import ConfigError
 
 TYPE_CHECKING = False
@@ -50,16 +51,22 @@ class Program:
         heeded = [number for number in passed if signal.getsignal(number) != signal.SIG_IGN]
         before = {number: signal.signal(number, self._pass_on) for number in heeded}
         try:
-            process = self._process = subprocess.Popen(
-                self._words, env=self._env, stdin=stdin, stdout=stdout, close_fds=False
-            )
-            for number in self._unsent:
-                process.send_signal(number)
-            while process.poll() is None:
-                if is_lost():
-                    _stop(process)
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_LOOK_EVERY)
+            with tether() as tie:
+                process = self._process = subprocess.Popen(
+                    self._words,
+                    env=self._env,
+                    stdin=stdin,
+                    stdout=stdout,
+                    close_fds=False,
+                    preexec_fn=tie,  # it takes no lock, so our threads do not matter
+                )
+                for number in self._unsent:
+                    process.send_signal(number)
+                while process.poll() is None:
+                    if is_lost():
+                        _stop(process)
+                    with suppress(subprocess.TimeoutExpired):
+                        process.wait(_LOOK_EVERY)
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)

@@ -18,6 +18,7 @@ WAITS_OF_CALLER = 100
 AGENTS = 1_000
 CONTEXT_KEYS = 100_000
 JOBS = 100_000
+JOB_BYTES = 256 * MIB  # for what the jobs of a session are given, and again for their results
 JOB_DEPENDENCIES = 10_000
 JOB_ATTEMPTS = 1_000
 OPEN_QUESTIONS = 10_000

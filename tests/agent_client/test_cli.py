@@ -187,3 +187,27 @@ def test_jobs(cli):
         (1, [1.1]),
         (2, {"error": "sh ended with status 1"}),
     ]
+
+
+@pytest.mark.parametrize("command", [["lock", "src"], ["job", "run"]])
+def test_a_sigkill_takes_the_command_and_its_children_along(cli, lead, command):
+    lead.add_job("any")
+    words = [*COMMAND, *command, "--", "sh", "-c", "(sleep 20 & echo >&2; wait) & wait"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE) as holder:
+        assert holder.stderr.readline() == b"\n"
+        holder.kill()
+        holder.communicate(timeout=10)  # each of them has the pipe
+
+
+@pytest.mark.parametrize("command", [["lock", "src"], ["job", "run"]])
+def test_ctrl_c_on_a_terminal_stops_the_command_and_frees_what_it_held(cli, lead, command):
+    lead.add_job("any")
+    keyboard, terminal = pty.openpty()
+    log_in = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+    words = [*COMMAND, *command, "--", "sh", "-c", "echo >&2; exec sleep 20"]
+    with subprocess.Popen([sys.executable, "-c", log_in, *words], stdin=terminal) as holder:
+        assert os.read(keyboard, 100) == b"\r\n"
+        os.write(keyboard, b"\x03")
+        assert holder.wait(10) == 130
+    os.close(keyboard), os.close(terminal)
+    assert (lead.call("lock.list")["locks"], lead.list_jobs()[0].state) == ([], "ready")

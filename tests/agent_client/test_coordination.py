@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sandbank_agent as sa
+from sandbank_relay import limits
 from support.faults import FaultProxy
 from support.relay import RelayProcess, until
 
@@ -238,3 +239,52 @@ def test_completing_inside_a_lock_and_a_loop_ends_both(sandbank, lead):
         with worker.lock("src"):
             worker.complete()
     assert (states(lead), locks(lead)) == ([("ready", 1, None)], {})
+
+
+def test_a_retried_job_is_ready_at_once(lead):
+    lead.add_job("flaky")
+    jobs = lead.jobs()
+    next(jobs).retry()
+    assert states(lead) == [("ready", 1, None)]
+
+
+@pytest.mark.parametrize("how", ["cancel", "close"])
+async def test_a_job_granted_but_never_seen_loses_no_attempt(sandbank, lead, transport, how):
+    lead.add_job("once", max_attempts=1)
+    async with sandbank.connect("worker", transport=transport) as agent:
+        step = asyncio.ensure_future(anext(agent.jobs(), None))
+        await asyncio.sleep(0)
+        until(lambda: states(lead) == [("claimed", 1, None)])  # blocks the loop, so `step` too
+        if how == "cancel":
+            step.cancel()
+            await asyncio.wait([step])
+            await agent.agents()
+            assert states(lead) == [("ready", 0, None)]
+    await asyncio.wait([step])
+    assert states(lead) == [("ready", 0, None)]
+
+
+def test_a_job_whose_result_is_refused_is_still_held(sandbank, monkeypatch):
+    monkeypatch.setattr(limits, "JOB_BYTES", 1000)
+    worker = sandbank.client("worker", lease=600)
+    worker.add_job("smaller"), worker.add_job("too large", max_attempts=1)
+    for job in worker.jobs():
+        with pytest.raises(sa.LimitReached, match="results"):
+            job.finish("x" * 1000)
+        job.finish("x")
+        break
+    worker.work(lambda job: "x" * 1000)
+    smaller, too_large = states(worker)
+    assert smaller == ("success", 1, "x")
+    assert too_large[2]["error"].startswith("LimitReached")
+
+
+def test_a_question_that_is_always_given_back_is_a_dead_letter(sandbank, lead):
+    worker = sandbank.client("worker")
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(lead.ask, "worker", "poison", timeout=20)
+        for _ in range(limits.DELIVERY_ATTEMPTS):
+            [question] = worker.recv(wait=5)
+            question.retry()
+        with pytest.raises(sa.DeadLetter):
+            asked.result()

@@ -127,3 +127,58 @@ def test_one_new_job_does_not_wake_every_waiter(crew, monkeypatch):
             until(lambda: states(crew)[-1] == "claimed")
             socket("job.claim")  # takes its turn after every waiter that was woken
     assert 3 <= min(steps) < 15
+
+
+def test_a_released_job_is_ready_at_once_until_its_attempts_are_used(crew):
+    add(crew, add(crew, maxAttempts=2))
+    held = claim(crew.ann)
+    assert reason(crew.bob, "job.release", **held) == "conflict"
+    assert refusal(crew.ann, "job.release", id=held["id"]).code == -32602
+    assert refusal(crew.ann, "job.release", **held, idempotencyKey="k").code == -32602
+    crew.ann("job.release", **held, result="first")
+    assert crew.boss("job.list")["jobs"][0]["result"] is None
+    again = claim(crew.ann)
+    assert reason(crew.ann, "job.release", **held) == "conflict"
+    crew.ann("job.release", **again, result="last")
+    rows = [(job["state"], job["result"]) for job in crew.boss("job.list")["jobs"]]
+    assert rows == [("failure", "last"), ("cancelled", None)]
+
+
+def test_a_claim_released_by_its_key_costs_no_attempt(crew):
+    add(crew, maxAttempts=1)
+    held = claim(crew.ann, idempotencyKey="k")
+    crew.bob("job.release", idempotencyKey="k")
+    assert states(crew) == ["claimed"]
+    with crew.bob.waiting("job.claim") as claimed:
+        crew.ann("job.release", idempotencyKey="k")
+        assert claimed.result()["job"]["attempt"] == 1
+    crew.ann("job.release", idempotencyKey="k")
+    crew.bob("job.finish", **held)
+
+
+def test_a_release_that_overtakes_its_claim_leaves_the_job_to_the_next_waiter(crew):
+    add(crew)
+    held = claim(crew.cy)
+    with crew.bob.socket(push=False) as socket:
+        socket.begin("job.claim", wait=LONG, idempotencyKey="k")
+        socket("job.release", idempotencyKey="k")
+        with crew.bob.waiting("job.claim") as claimed:
+            crew.cy("job.release", **held)
+            assert claimed.result(5)["job"]["attempt"] == 2
+    add(crew)
+    assert reason(claim, crew.bob, idempotencyKey="k") == "conflict"
+
+
+def test_payloads_and_results_have_a_total_limit(crew, monkeypatch):
+    monkeypatch.setattr(limits, "JOB_BYTES", 1000)
+    big = "x" * 600
+    add(crew, payload=big)
+    assert "1,000 bytes of job payloads" in str(refusal(add, crew, payload=big))
+    add(crew), add(crew, maxAttempts=1)
+    crew.ann("job.finish", **claim(crew.ann), result="x" * 998)
+    held = claim(crew.ann)
+    assert reason(crew.ann, "job.finish", **held, result=1) == "limit"
+    crew.ann("job.finish", **held)
+    crew.ann("job.release", **claim(crew.ann), result=big)
+    assert states(crew) == ["success", "success", "failure"]
+    assert [job["result"] for job in crew.boss("job.list")["jobs"]][1:] == [None, None]

@@ -66,6 +66,19 @@ class Board:
         else:
             await self._end(stored.key, "failure")
 
+    async def release(self, stored: Record, *, counts: bool) -> Job:
+        """Its holder gives it back. An attempt that does not count is given out again."""
+        job = self._load(stored)
+        about = {"id": id_of(stored.key), "attempt": job.attempt, "counts": counts}
+        self._change.emit("job.released", job.holder or ORCHESTRATOR, **about)
+        if not counts:
+            job.attempt -= 1
+        if job.attempt < job.max_attempts:
+            await self.lose_claim(stored)
+        else:
+            await self.finish(stored, "failure")
+        return job
+
     def _load(self, stored: Record) -> Job:
         if stored.key not in self._jobs:
             self._jobs[stored.key] = Job.of(stored)

@@ -22,6 +22,7 @@ from ..store.steps import (
     Put,
     Record,
     Refusal,
+    Room,
     Scan,
     Version,
 )
@@ -32,6 +33,7 @@ from .records import JOB, JOB_DEPENDENT, JOB_OPEN, JOB_READY, JOB_RESULT, JOB_SP
 from .table import method
 
 _OPEN_STATES = ("blocked", "ready", "claimed")
+_WITHDRAWN = b"null"  # in place of the claim that was made under a key
 
 
 class _Spec(Struct):
@@ -80,8 +82,9 @@ async def _add(call: Call, params: Add) -> object:
         states[stored.key] = Job.of(stored).state
     unmet = [key for key, state in states.items() if state != "success"]
     state = "blocked" if unmet else "ready"
-    change = Change([Below(JOB, "", limits.JOBS)])
-    records = [(JOB_SPEC, "", encode(_Spec(params.title, params.payload, after)))]
+    spec = encode(_Spec(params.title, params.payload, after))
+    change = Change([Below(JOB, "", limits.JOBS), Room(JOB_SPEC, len(spec), limits.JOB_BYTES)])
+    records = [(JOB_SPEC, "", spec)]
     if any(states[key] not in _OPEN_STATES for key in unmet):
         state = "cancelled"
     elif unmet:
@@ -95,8 +98,16 @@ async def _add(call: Call, params: Add) -> object:
     change.ops += [Put(kind, key, value, is_numbered=True) for kind, key, value in records]
     outcome = await change.commit(call, params.idempotency_key and f"job {params.idempotency_key}")
     if outcome.refusal is Refusal.LIMIT:
+        [jobs] = await call.read(Count(JOB))
+        if jobs.count < limits.JOBS:
+            raise _no_room("payloads")
         raise errors.over_limit("jobs in a session", limits.JOBS, "go on in a new session")
     return {"id": str(outcome.stamp)}
+
+
+def _no_room(what: str) -> errors.RpcError:
+    remedy = "keep large values in files and pass their paths, or go on in a new session"
+    return errors.over_limit(f"bytes of job {what} in a session", limits.JOB_BYTES, remedy)
 
 
 class Claim(Params):
@@ -119,8 +130,12 @@ async def claim(call: Call, params: Claim) -> object:
     return await call.until(attempt, lambda r: r["job"] or not r["open"], params.wait, topics)
 
 
+def _slot(call: Call, key: str | None) -> str:
+    return f"{call.caller.nonce} {key or ''}"
+
+
 async def _try_claim(call: Call, params: Claim) -> dict[str, Any]:
-    slot = f"{call.caller.nonce} {params.idempotency_key or ''}"
+    slot = _slot(call, params.idempotency_key)
     reads = (Member.read(call), Scan(JOB_READY, limit=1), Count(JOB_OPEN), Get(CLAIM_KEY, slot))
     me, ready, open, earlier = (await call.attempt(reads)).results
     change = Change(Member(me).still_running())
@@ -142,9 +157,13 @@ async def _try_claim(call: Call, params: Claim) -> dict[str, Any]:
 
 async def _repeat_claim(call: Call, earlier: Record) -> dict[str, Any] | None:
     """The first result under this key, unless it is old or that claim was lost."""
+    is_recent = earlier.written > call.now - limits.IDEMPOTENCY_MS
+    if earlier.value == _WITHDRAWN:
+        if is_recent:
+            raise errors.refused("conflict", "This `idempotencyKey` was released: use a new one")
+        return None
     key, then, open = decode(earlier.value, type=tuple[str, Job, int])
     stored, spec = await call.read(Get(JOB, key), Get(JOB_SPEC, key))
-    is_recent = earlier.written > call.now - limits.IDEMPOTENCY_MS
     if is_recent and stored and spec and _is_callers(call, Job.of(stored), then.attempt):
         return {"job": _view(spec, then), "open": open}
     return None
@@ -204,9 +223,60 @@ async def finish(call: Call, params: Finish) -> object:
         stored = await _claimed(call, change, params, or_finished=True)
         if Job.of(stored).state == "claimed":
             await Board(call, change).finish(stored, params.status)
-            change.ops.append(Put(JOB_RESULT, stored.key, bytes(params.result)))
-            await change.commit(call)
+            if not await _commit_with_result(call, change, stored.key, bytes(params.result)):
+                raise _no_room("results")
     return OK
+
+
+async def _commit_with_result(call: Call, change: Change, key: str, result: bytes) -> bool:
+    """Changes nothing if there is no room for it. Null takes none, so a job can always end."""
+    if result != bytes(NULL):
+        guards = [*change.guards, Room(JOB_RESULT, len(result), limits.JOB_BYTES)]
+        change = Change(guards, [*change.ops, Put(JOB_RESULT, key, result)], change.wakes)
+    return (await change.commit(call)).refusal is not Refusal.LIMIT
+
+
+class Release(Params):
+    id: str | None = None
+    attempt: Position | None = None
+    result: Raw = NULL
+    idempotency_key: Name | None = None
+
+
+@method("job.release", Access.ACT)
+async def release(call: Call, params: Release) -> object:
+    """Gives a claim back: as a failed attempt, or by its key as if it had never been made."""
+    async with call.connection.node.turn(call.caller.session):
+        match params.id, params.attempt, params.idempotency_key:
+            case str(id), int(attempt), None:
+                await _give_up(call, Held(id=id, attempt=attempt), bytes(params.result))
+            case None, None, str(key):
+                await _withdraw(call, _slot(call, key))
+            case _:
+                raise errors.invalid_params("give `id` and `attempt`, or else `idempotencyKey`")
+    return OK
+
+
+async def _give_up(call: Call, held: Held, result: bytes) -> None:
+    change = Change()
+    stored = await _claimed(call, change, held)
+    job = await Board(call, change).release(stored, counts=True)
+    if job.state == "ready" or not await _commit_with_result(call, change, stored.key, result):
+        await change.commit(call)
+
+
+async def _withdraw(call: Call, slot: str) -> None:
+    """Also bars the key, for the claim may still be on its way."""
+    [earlier] = await call.read(Get(CLAIM_KEY, slot))
+    change = Change([Version(CLAIM_KEY, slot, earlier.version if earlier else 0)])
+    change.ops.append(Put(CLAIM_KEY, slot, _WITHDRAWN))
+    if earlier and earlier.value != _WITHDRAWN:
+        key, then, _ = decode(earlier.value, type=tuple[str, Job, int])
+        [stored] = await call.read(Get(JOB, key))
+        job = stored and Job.of(stored)
+        if stored and job and job.state == "claimed" and _is_callers(call, job, then.attempt):
+            await Board(call, change).release(stored, counts=False)
+    await change.commit(call)
 
 
 class ListJobs(Params):

@@ -137,6 +137,14 @@ class Below(Guard):
     limit: int
 
 
+class Room(Guard):
+    """With `size` more bytes, the values of this kind would have at most `limit` in all."""
+
+    kind: str
+    size: int
+    limit: int
+
+
 class Fits(Guard):
     """A strict `Enqueue` would be accepted for this many messages, of this size in all."""
 
@@ -356,7 +364,7 @@ class Refusal(enum.Enum):
     SESSIONS = "sessions"
     STALE = "stale"  # a `Version`, an `Unchanged` or a `Holds`
     MISSING = "missing"  # an `Exists`
-    LIMIT = "limit"  # a `Below`
+    LIMIT = "limit"  # a `Below` or a `Room`
     UNKNOWN_RECIPIENT = "unknown_recipient"
     RECIPIENT_GONE = "recipient_gone"
     INBOX_FULL = "inbox_full"

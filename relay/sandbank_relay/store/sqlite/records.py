@@ -13,6 +13,7 @@ from ..steps import (
     Put,
     Record,
     Refusal,
+    Room,
     Scan,
     Since,
     Tally,
@@ -48,6 +49,11 @@ def check_exists(session: Session, guard: Exists) -> None:
 def check_below(session: Session, guard: Below) -> None:
     full = session.tallies[guard.kind].count >= guard.limit
     if full and not _version_and_size(session, guard.kind, guard.key)[0]:
+        raise Refused(Refusal.LIMIT)
+
+
+def check_room(session: Session, guard: Room) -> None:
+    if session.tallies[guard.kind].size + guard.size > guard.limit:
         raise Refused(Refusal.LIMIT)
 
 

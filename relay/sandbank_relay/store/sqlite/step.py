@@ -18,6 +18,7 @@ _RUN: dict[type, Callable[[Session, Any], Any]] = {
     steps.Holds: inboxes.check_holds,
     steps.Exists: records.check_exists,
     steps.Below: records.check_below,
+    steps.Room: records.check_room,
     steps.Fits: inboxes.check_fits,
     steps.Get: records.get,
     steps.Scan: records.scan,

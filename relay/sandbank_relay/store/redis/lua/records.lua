@@ -114,6 +114,10 @@ function run.Below(kind, key, limit)
   if tally_of(kind)[1] >= limit and version_of(kind, key) == 0 then return {}, 'limit' end
 end
 
+function run.Room(kind, size, limit)
+  if tally_of(kind)[2] + size > limit then return {}, 'limit' end
+end
+
 function run.Get(kind, key)
   return version_of(kind, key) > 0 and page({ kind .. '\0' .. key })[1]
 end

@@ -41,21 +41,24 @@ __sb_save() {
   command -p mv -f "$__sb_dir/draft" "$__sb_dir/state"
 }
 
-shopt -s expand_aliases
-__sb_folder=$3
-[ ! -f "$__sb_dir/state" ] || . "$__sb_dir/state" 2>/dev/null
-__sb_old=${OLDPWD-}
-if ! builtin cd -- "$__sb_folder" 2>/dev/null; then
-  builtin cd -- "$3" || exit
-  echo "$__sb_folder is gone, so the command was not run. The shell is now in $PWD." >&2
-  __sb_command='(exit 1)'
-fi
-OLDPWD=$__sb_old
-set --
+# One group, which bash parses before a command's aliases or open quotes can affect it.
+{
+  shopt -s expand_aliases
+  __sb_folder=$3
+  [ ! -f "$__sb_dir/state" ] || . "$__sb_dir/state" 2>/dev/null
+  __sb_old=${OLDPWD-}
+  if ! builtin cd -- "$__sb_folder" 2>/dev/null; then
+    builtin cd -- "$3" || exit
+    echo "$__sb_folder is gone, so the command was not run. The shell is now in $PWD." >&2
+    __sb_command='(exit 1)'
+  fi
+  OLDPWD=$__sb_old
+  set --
 
-# Saved on both ways out, since a command may call `exit` or set a trap of its own.
-trap '{ __sb_save; } 2>/dev/null' EXIT
-eval "$__sb_command"
-{ __sb_status=$?; __sb_save; } 2>/dev/null
-case $(trap -p EXIT) in *__sb_save*) trap - EXIT ;; esac
-exit "$__sb_status"
+  # Saved on both ways out, since a command may call `exit` or set a trap of its own.
+  trap '{ __sb_save; } 2>/dev/null' EXIT
+  eval "$__sb_command"
+  { __sb_status=$?; __sb_save; } 2>/dev/null
+  case $(trap -p EXIT) in *__sb_save*) trap - EXIT ;; esac
+  exit "$__sb_status"
+}

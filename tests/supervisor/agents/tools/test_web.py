@@ -1,0 +1,91 @@
+"""Against a stand-in for Parallel's API, shaped after its SDK, parallel-web 1.3.7."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from pydantic_ai.messages import ModelResponse, TextPart
+from pydantic_ai.models.function import FunctionModel
+
+from sandbank_supervisor.agents.tools import ResultCache, Web
+
+pytestmark = pytest.mark.parametrize("sandbox", ["local"], indirect=True)
+FETCH = "WebFetch", {"url": "https://a.example/old", "prompt": "Who?"}
+
+
+class Parallel(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.requests.append((self.path, self.headers["x-api-key"], body))
+        status, answer = self.server.answer
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+
+@pytest.fixture
+def parallel():
+    with HTTPServer(("127.0.0.1", 0), Parallel) as server:
+        server.requests, server.responses = [], []
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def tools(make, parallel):
+    echo = FunctionModel(lambda sent, info: ModelResponse([TextPart(sent[0].parts[0].content)]))
+    url = f"http://127.0.0.1:{parallel.server_port}"
+    web = Web("made-up", echo, on_response=parallel.responses.append, base_url=url)
+    return make(["WebSearch", "WebFetch"], web=web, cache=ResultCache())
+
+
+async def test_search_gives_ten_results_outside_the_blocked_domains(tools, parallel):
+    urls = ["https://x.bad.example/", *(f"https://notbad.example/{n}" for n in range(11))]
+    parallel.answer = 200, {"results": [{"url": u, "title": "T", "excerpts": ["a"]} for u in urls]}
+    args = {"query": "q", "allowed_domains": [".example"], "blocked_domains": ["bad.example"]}
+    result = await tools.call("WebSearch", args)
+    assert result["results"] == [{"title": "T", "url": url, "snippet": "a"} for url in urls[1:11]]
+    tools.files_changed()
+    assert await tools.call("WebSearch", args) == result
+    ((path, key, body),) = parallel.requests
+    assert (path, key, body["search_queries"]) == ("/v1/search", "made-up", ["q"])
+    assert body["advanced_settings"]["source_policy"]["include_domains"] == [".example"]
+
+
+async def test_fetch_has_the_model_answer_from_the_page(tools, parallel):
+    page = {"url": "https://a.example/new", "excerpts": [], "full_content": "The whole page"}
+    parallel.answer = 200, {"results": [page], "errors": []}
+    result = await tools.call(*FETCH)
+    assert "The whole page" in result["response"]
+    assert "Who?" in result["response"]
+    assert (result["url"], result["final_url"]) == (FETCH[1]["url"], page["url"])
+    assert parallel.requests[0][0] == "/v1/extract"
+    assert len(parallel.responses) == 1
+    assert [need.id for need in await tools.needs(*FETCH)] == ["a.example"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "status", "retryable"),
+    [
+        ((429, {}), 429, True),
+        ((401, {"error": "bad key made-up"}), 401, False),
+        ((200, "a portal"), 200, False),
+        (
+            (200, {"results": [], "errors": [{"error_type": "x", "http_status_code": 503}]}),
+            503,
+            True,
+        ),
+    ],
+)
+async def test_errors_say_whether_to_retry(tools, parallel, answer, status, retryable):
+    parallel.answer = answer
+    result = await tools.call(*FETCH)
+    assert (result["status_code"], result["retryable"]) == (status, retryable)
+    assert "made-up" not in result["error"]
+
+
+async def test_only_web_addresses_are_fetched(tools, parallel):
+    assert "http://" in (await tools.call("WebFetch", {"url": "a.txt", "prompt": ""}))["error"]
+    assert not parallel.requests

@@ -8,7 +8,6 @@ from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability, Caching
 from pydantic_ai.exceptions import ModelAPIError, UnexpectedModelBehavior
 from pydantic_ai.messages import ModelMessage, ModelRequest, ToolReturnPart, UserPromptPart
-from pydantic_ai.models import ModelRequestContext
 from pydantic_ai_harness.compaction import (
     DEFAULT_CONTEXT_WINDOW,
     ClearToolResults,
@@ -51,11 +50,12 @@ class _Window(AbstractCapability[Any]):
     options: ContextOptions
     summarizer_capabilities: Sequence[AbstractCapability[Any]]
 
-    async def before_model_request(
-        self, ctx: RunContext[Any], request_context: ModelRequestContext
-    ) -> ModelRequestContext:
-        model, messages = request_context.model, list(request_context.messages)
-        size = self.options.max_tokens or resolve_context_window(model) or DEFAULT_CONTEXT_WINDOW
+    async def process_history(
+        self, ctx: RunContext[Any], messages: list[ModelMessage]
+    ) -> list[ModelMessage]:
+        size = (
+            self.options.max_tokens or resolve_context_window(ctx.model) or DEFAULT_CONTEXT_WINDOW
+        )
         # What the provider counted beyond the text, such as tool schemas, stays whatever we drop.
         extra = estimate_context_tokens(messages) - estimate_token_count(messages)
 
@@ -65,9 +65,8 @@ class _Window(AbstractCapability[Any]):
         if self.options.prune:
             messages = await self._pruned(messages, ctx)
         if fullness() >= self.options.compaction_threshold:
-            messages = await self._compacted(messages, replace(ctx, model=model))
-        request_context.messages = _advised(messages, fullness())
-        return request_context
+            messages = await self._compacted(messages, ctx)
+        return _advised(messages, fullness())
 
     async def _pruned(
         self, messages: list[ModelMessage], ctx: RunContext[Any]

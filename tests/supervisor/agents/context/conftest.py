@@ -1,0 +1,21 @@
+import pytest
+
+from sandbank_supervisor.sandboxes import PROVIDER_NAMES, provider_named
+from support.programs import require
+
+
+@pytest.fixture
+def workdir(tmp_path):
+    folder = tmp_path / "it's [my] work"
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture(params=PROVIDER_NAMES)
+async def sandbox(request, tmp_path, workdir, monkeypatch):
+    if request.param == "bubblewrap":
+        require("bwrap")
+    monkeypatch.setenv("SANDBANK_HOME", str(tmp_path / "home"))
+    sandbox = await provider_named(request.param).create(workdir=workdir, env={"TZ": "XYZ-14"})
+    yield sandbox
+    await sandbox.destroy()

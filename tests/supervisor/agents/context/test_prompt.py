@@ -1,0 +1,71 @@
+import pytest
+
+from sandbank_supervisor.agents.context import ContextOptions, gather
+from support.programs import require
+
+
+def write(root, files):
+    for path, content in files.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def skill(name, description):
+    return f"---\nname: {name}\ndescription: {description}\n---\nThe body."
+
+
+async def test_instructions_run_from_the_repository_down(sandbox, workdir, tmp_path):
+    write(tmp_path, {"global.md": "rule-0"})
+    files = {
+        "AGENTS.md": "above",
+        "r/.git": "",
+        "r/AGENTS.md": "\ufeffrule-1\r\n",
+        "r/CLAUDE.md": "shadowed",
+        "r/a/b/CLAUDE.md": "rule-2 é".encode("utf-16"),
+        "r/a/b/c/AGENTS.md": "below",
+    }
+    write(workdir, files)
+    context = await gather(sandbox, "r/a/b", ContextOptions(global_path=f"{tmp_path}/global.md"))
+    inside = [f"{sandbox.workdir}/r/{path}" for path in ("AGENTS.md", "a/b/CLAUDE.md")]
+    assert context.sources == [f"{tmp_path}/global.md", *inside]
+    lines = context.prompt.split("\n")
+    assert [line for line in lines if "rule-" in line] == ["rule-0", "rule-1", "rule-2 é"]
+    assert context.problems == []
+    assert context.system_prompt({"Read": "Look first."}).endswith("- Read: Look first.")
+
+
+async def test_cuts_and_missing_files_are_reported(sandbox, workdir, tmp_path):
+    write(workdir, {"AGENTS.md": "é" * 100})
+    options = ContextOptions(max_bytes=5, global_path=f"{tmp_path}/none.md")
+    context = await gather(sandbox, None, options)
+    assert "\néé\n[The rest" in context.prompt
+    missing, cut = context.problems
+    assert "none.md: No such file" in missing and "cut after 5 bytes" in cut
+
+
+async def test_the_environment_is_the_sandboxs_and_takes_one_command(sandbox, monkeypatch):
+    require("git")
+    await sandbox.exec("git init -q -b 'a<b' && touch one two")
+    started, start = [], sandbox.start
+    monkeypatch.setattr(sandbox, "start", lambda *a, **k: started.append(a) or start(*a, **k))
+    prompt = (await gather(sandbox, None, ContextOptions(environment={"team": "x&y"}))).prompt
+    assert len(started) == 1
+    assert f"<cwd>{sandbox.workdir}</cwd>" in prompt.replace("&#x27;", "'")
+    for field in "timezone>XYZ<", "git_branch>a&lt;b<", "git_changed_files>2<", "team>x&amp;y<":
+        assert field in prompt
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+async def test_the_first_skill_of_a_name_wins_and_invalid_ones_are_reported(
+    sandbox, workdir, tmp_path, swapped
+):
+    write(workdir, {".skills/a/SKILL.md": skill("a", "<near>"), ".skills/bad/SKILL.md": "text"})
+    shared = tmp_path / "home/skills"
+    write(shared, {"a/SKILL.md": skill("a", "<far>"), "b/skill.md": skill("b", "other")})
+    paths = [str(shared), ".skills"] if swapped else None
+    context = await gather(sandbox, None, ContextOptions(skill_paths=paths))
+    assert [each.name for each in context.skills] == ["a", "b"]
+    assert f"&lt;{'far' if swapped else 'near'}&gt;" in context.prompt
+    assert "The body" not in context.prompt
+    [problem] = context.problems
+    assert ".skills/bad/SKILL.md: it must start with YAML front matter" in problem

@@ -1,1 +1,18 @@
 """Agents that are a model with tools. These need the extra `agents`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .tools import Tools
+
+__all__ = ["Tools"]
+
+_MODULES = {"Tools": ".tools"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, since a run of plain commands loads this package without the extra."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name], __name__), name)

@@ -7,3 +7,11 @@ class SupervisorError(Exception):
 
 class SessionEnded(SupervisorError):
     """The session closed, before the call or while it waited."""
+
+
+class BudgetExhausted(SupervisorError):
+    """The session's agents have used up its tokens or its money."""
+
+
+class TaskRefused(SupervisorError):
+    """A Task that did not start: a limit is reached, or it asks for what it cannot have."""

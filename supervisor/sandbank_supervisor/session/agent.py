@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Literal
 
 from sandbank_agent import Completion
 
+from .budget import Usage
+
 if TYPE_CHECKING:
     from .lifecycle import Lifecycle
 
@@ -15,9 +17,16 @@ State = Literal["starting", "running", "restarting", "completed"]
 class Agent:
     """What `Session.spawn` returns. Its attributes stay readable after the session has closed."""
 
-    def __init__(self, name: str, daemon: bool, folder: Path, lifecycle: "Lifecycle") -> None:
+    def __init__(
+        self, name: str, daemon: bool, folder: Path, lifecycle: "Lifecycle", parent: "Agent | None"
+    ) -> None:
         self.name = name
         self.daemon = daemon
+        self.parent = parent
+        """The agent whose Task it is."""
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.usage = Usage()
+        """What its own model calls used, without those of its children."""
         self.files = folder / "files"
         """Its working folder, on this machine."""
         self.log = folder / "output.log"
@@ -45,6 +54,6 @@ class Agent:
             raise TimeoutError(f"agent {self.name!r} did not end within {timeout:g} s") from None
 
     async def cancel(self) -> Completion:
-        """End it as `cancelled`, unless it has a result already, and return the one that stands."""
+        """End it and its descendants as `cancelled`, and return the result that stands."""
         self._lifecycle.stop("cancelled", "cancelled by the orchestrator")
         return await self._lifecycle.ended()

@@ -6,62 +6,44 @@ first decides. The relay keeps the first result that it is given, so it settles 
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from sandbank_agent import Completion, SandbankError
 
-from ..errors import SessionEnded, SupervisorError
-from ..runs import LiveRun
-from ..sandboxes import Provider, SandboxError
-from .agent import Agent, State
-from .command import Command, Verdict
-from .link import Link, new_token
-from .log import Log
+from ..errors import BudgetExhausted, SessionEnded, SupervisorError
+from ..sandboxes import SandboxError
+from .agent import Agent
+from .assignment import Assignment, SetupFailed, Surroundings
+from .link import new_token
 from .spec import AgentSpec
 from .tasks import cancel_and_wait
+from .work import Verdict, Work, work_class
 
+MAX_SUMMARY = 100_000
+"""Characters that the relay gets. A longer summary is kept whole in the agent's folder."""
 GRACE = 10.0
 """Seconds that an agent has to end after it has completed."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """What all the agents of a session share."""
-
-    provider: Provider
-    link: Link
-    run: LiveRun
-    home: Path
-    state_changed: Callable[[Agent], None]
-    deliver_mail: Callable[[], Awaitable[None]]
-    announce_failure: Callable[["Lifecycle", Completion], Awaitable[None]]
-
-
 class Lifecycle:
     def __init__(
-        self, name: str, spec: AgentSpec, variables: dict[str, str], around: Surroundings
+        self,
+        name: str,
+        spec: AgentSpec,
+        variables: dict[str, str],
+        around: Surroundings,
+        parent: Agent | None = None,
     ) -> None:
         self.spec = spec
-        self.agent = Agent(name, spec.daemon, around.run.agent_folder(name), self)
+        self.agent = Agent(name, spec.daemon, around.run.agent_folder(name), self, parent)
+        self.assignment = Assignment(self.agent, spec, variables, around)
+        self.work: Work | None = None
         self._around = around
         self._token = new_token()
-        self._log = Log(self.agent.log)
-        self.work = Command(
-            agent=self.agent,
-            spec=spec,
-            replica_variables=variables,
-            provider=around.provider,
-            link=around.link,
-            home=around.home,
-            log=self._log,
-            set_state=self._set_state,
-        )
+        self._log = self.assignment.log
         loop = asyncio.get_running_loop()
         self._completed: asyncio.Future[None] = loop.create_future()
         self._stopped: asyncio.Future[Verdict] = loop.create_future()
@@ -69,12 +51,15 @@ class Lifecycle:
 
     async def register(self) -> None:
         await self._around.link.register(self.agent.name, self._token)
-        if self.spec.max_messages is not None:
-            await self._around.link.limit(self.agent.name, self.spec.max_messages)
+        most = self.spec.max_messages
+        if most is None and self.spec.model:
+            most = self._around.budget.limits.max_messages
+        if most is not None:
+            await self._around.link.limit(self.agent.name, most)
 
     def start(self, team_registered: asyncio.Task[None]) -> None:
         self._task = asyncio.create_task(self._live(team_registered), name=self.agent.name)
-        self._task.add_done_callback(lambda _: self.work.has_had_sandbox.set())
+        self._task.add_done_callback(lambda _: self.assignment.has_had_sandbox.set())
 
     def completed(self) -> None:
         """Take note that the relay has a result for the agent."""
@@ -116,7 +101,7 @@ class Lifecycle:
                 self._log.note(f"still running {GRACE:g} s after it completed; ending it")
         finally:
             await cancel_and_wait(working)
-            self._log.close()
+            await self.assignment.close()
         return completion
 
     async def _work(self, team_registered: asyncio.Task[None]) -> Verdict:
@@ -124,11 +109,20 @@ class Lifecycle:
             return self._stopped.result()
         try:
             team_registered.result()
+            await self.assignment.prepare_files()
+            self.work = (await work_class(self.spec))(self.assignment)
             return await self.work.run(self._token)
+        except SetupFailed as error:
+            return Verdict("failure", str(error))
+        except BudgetExhausted as error:
+            return self._failure(str(error))
         except Exception as error:
             if not isinstance(error, OSError | SandboxError | SandbankError | SupervisorError):
                 logger.exception("Running agent %r failed unexpectedly", self.agent.name)
-            return self.work.failure(f"could not be run: {error}")
+            return self._failure(f"could not be run: {error}")
+
+    def _failure(self, cause: str) -> Verdict:
+        return self.work.failure(cause) if self.work else Verdict("failure", cause)
 
     def _verdict(self, working: asyncio.Task[Verdict]) -> Verdict:
         if working.done():
@@ -137,10 +131,11 @@ class Lifecycle:
             return self._stopped.result()
         if self._completed.done():
             return Verdict("failure", "it completed, but its result could not be read")
-        return self.work.failure(f"timed out after {self.spec.timeout:g} s and was killed")
+        return self._failure(f"timed out after {self.spec.timeout:g} s and was killed")
 
     async def _record(self, verdict: Verdict) -> Completion:
         name = self.agent.name
+        verdict = self._bounded(verdict)
         try:
             completion = await self._around.link.complete(name, *verdict)
         except SandbankError as error:
@@ -152,15 +147,21 @@ class Lifecycle:
         # Listeners see an agent's last message before its end.
         await self._around.deliver_mail()
         self.agent.completion = completion
-        self._set_state("completed")
+        self.assignment.set_state("completed")
         if completion.status != "success":
             await self._around.announce_failure(self, completion)
         return completion
 
-    def _set_state(self, state: State) -> None:
-        if self.agent.state != "completed":
-            self.agent.state = state
-            self._around.state_changed(self.agent)
+    def _bounded(self, verdict: Verdict) -> Verdict:
+        if len(verdict.summary) <= MAX_SUMMARY:
+            return verdict
+        whole = self.assignment.folder / "summary.txt"
+        try:
+            whole.write_text(verdict.summary, encoding="utf-8", errors="replace")
+            note = f"all of it is in {whole}"
+        except OSError as error:
+            note = f"the rest could not be stored: {error}"
+        return verdict._replace(summary=f"{verdict.summary[:MAX_SUMMARY]}… ({note})")
 
 
 async def _first(futures: list[asyncio.Future[Any]], timeout: float | None) -> bool:

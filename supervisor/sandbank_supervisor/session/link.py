@@ -119,6 +119,12 @@ class Link:
     def orchestrator(self, **options: Any) -> AsyncClient:
         return connect(**self._access, **options)
 
+    def as_agent(self, name: str, token: str) -> AsyncClient:
+        return connect(**{**self._access, "token": token}, name=name)
+
+    def in_the_name_of(self, name: str) -> AsyncClient:
+        return self.orchestrator(name=name, retry_for=PATIENCE)
+
     def _client_for(self, name: str) -> Client:
         return Client(**self._access, name=name, transport="http", retry_for=PING_PATIENCE)
 

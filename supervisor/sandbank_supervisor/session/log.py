@@ -1,5 +1,6 @@
 """An agent's output: on disk within a limit, and its end in memory for the summary."""
 
+import asyncio
 import contextlib
 from io import FileIO
 from pathlib import Path
@@ -21,6 +22,10 @@ class Log:
     def output(self, data: bytes) -> None:
         self._tail = (self._tail + data)[-MAX_TAIL - 1 :]
         self._write(data)
+
+    async def follow(self, stream: asyncio.StreamReader) -> None:
+        while data := await stream.read(1 << 16):
+            self.output(data)
 
     def note(self, text: str) -> None:
         """Add a line of the supervisor's, which is no part of the tail."""

@@ -10,7 +10,8 @@ from sandbank_agent import Completion, SandbankError
 
 from ..errors import SupervisorError
 from ..sandboxes import Options
-from .lifecycle import Lifecycle, Surroundings
+from .assignment import Surroundings
+from .lifecycle import Lifecycle
 from .link import Link
 from .spec import AgentSpec, members, sandbox_options
 

@@ -13,15 +13,17 @@ from typing import Any, Literal
 from sandbank_agent import AsyncClient, Completion, JobInfo, Message, SandbankError
 from sandbank_relay.home import default_home
 
+from ..agents.policy import Person
 from ..errors import SessionEnded, SupervisorError
 from ..runs import LiveRun
 from ..sandboxes import Sandbox, choose
 from . import remote
 from .agent import Agent
+from .assignment import Surroundings
 from .board import Board
+from .budget import Budget, Limits
 from .context import Context
 from .deadlocks import Deadlocks
-from .lifecycle import Surroundings
 from .link import DeadLetter, Link, embedded_relay
 from .listeners import Callbacks, Cancel, Listener, Listeners
 from .mail import Mail
@@ -122,7 +124,7 @@ class Session:
         """Every agent so far, in the order of spawning."""
         return [lifecycle.agent for lifecycle in self._roster.lifecycles.values()]
 
-    async def spawn(self, name: str, command: str, **options: Any) -> Agent:
+    async def spawn(self, name: str, command: str | None = None, **options: Any) -> Agent:
         """Start one agent. The options are the fields of `AgentSpec`; see `spawn_all`."""
         if options.get("replicas") is not None:
             raise ValueError("spawn starts one agent; for replicas use spawn_all([AgentSpec(...)])")
@@ -141,14 +143,14 @@ class Session:
         self._client()
         team = self._roster.start(list(specs), self._surroundings)
         for lifecycle in team:
-            await lifecycle.work.has_had_sandbox.wait()
+            await lifecycle.assignment.has_had_sandbox.wait()
         if self._closing:
             raise SessionEnded("the session closed while the agents were starting")
         return [lifecycle.agent for lifecycle in team]
 
     def get_sandbox(self, name: str) -> Sandbox | None:
         """The agent's sandbox: None between two attempts, and after its end."""
-        return self._roster[name].work.sandbox
+        return self._roster[name].assignment.current_sandbox
 
     def list_sandboxes(self) -> list[str]:
         """The names of the agents that have a sandbox now."""
@@ -260,6 +262,9 @@ class Session:
             link=link,
             run=run,
             home=self._home,
+            budget=Budget(Limits()),
+            person=Person(),
+            tree=None,  # type: ignore[arg-type]
             state_changed=self._states.tell,
             deliver_mail=partial(self._mail.deliver, client),
             announce_failure=partial(self._roster.announce_failure, link),

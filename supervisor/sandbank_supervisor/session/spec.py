@@ -8,6 +8,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..agents.model.names import ALL_TOOLS, DEFAULT_TOOLS
+from ..agents.policy import Policy
 from ..sandboxes import Mount
 
 MAX_NAME = 500
@@ -37,8 +39,15 @@ class AgentSpec:
     """
 
     name: str
-    command: str
+    command: str | None = None
     _: KW_ONLY
+    model: str | None = None
+    prompt: str | None = None
+    system_prompt: str | None = None
+    tools: Sequence[str] | None = None
+    max_steps: int = 50
+    policy: Policy | None = None
+
     files: str | os.PathLike[str] | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     pass_env: Sequence[str] = ()
@@ -59,7 +68,7 @@ class AgentSpec:
     auto_destroy_minutes: float | None = None
 
     def __post_init__(self) -> None:
-        if problem := self._problem():
+        if problem := self._problem() or self._problem_of_work():
             raise ValueError(f"agent {self.name!r}: {problem}")
 
     def _problem(self) -> str | None:
@@ -67,8 +76,6 @@ class AgentSpec:
             return f"a name has {NAME_RULE}"
         if self.name == "orchestrator":
             return "that name is the session's own; choose another"
-        if not _is_shell_line(self.command):
-            return f"`command` must be a shell line, not {self.command!r}"
         if self.setup and not _is_shell_line(self.setup):
             return f"`setup` must be a shell line, not {self.setup!r}"
         if self.files is not None and not os.path.isdir(self.files):
@@ -93,6 +100,43 @@ class AgentSpec:
             return f"`timeout` must be a number of seconds above 0, not {self.timeout!r}"
         return None
 
+    def _problem_of_work(self) -> str | None:
+        if self.command is not None and self.model is not None:
+            return "give it a `command` or a `model`, not both"
+        if self.command is None and self.model is None:
+            return "it needs a `command`, or a `model` and a `prompt`"
+        if self.model is None and not _is_shell_line(self.command):
+            return f"`command` must be a shell line, not {self.command!r}"
+        for key in ("model", "prompt", "system_prompt"):
+            value = getattr(self, key)
+            if value is not None and not (isinstance(value, str) and value.strip()):
+                return f"`{key}` must be a text that is not empty"
+        if self.model is None and self.system_prompt is not None:
+            return "`system_prompt` is for a `model`; a `command` has no use for it"
+        if self.model is not None and self.prompt is None:
+            return "a `model` needs a `prompt` that says what to do"
+        if self.model is not None and self.restarts:
+            return "`restarts` is for a `command`; a model's failed requests are retried anyway"
+        if not is_count(self.max_steps, least=1):
+            return f"`max_steps` must be a whole number from 1, not {self.max_steps!r}"
+        if not isinstance(self.policy, Policy | None):
+            return "`policy` must be a Policy"
+        return None if self.tools is None else problem_of_tools(self.tools)
+
+
+def problem_of_tools(tools: Sequence[str]) -> str | None:
+    if not is_names(tools):
+        return 'tools are a list of names, such as ["Read"]'
+    if unknown := [name for name in tools if name not in ALL_TOOLS]:
+        return f"there is no tool {unknown[0][:100]!r}; the tools are {', '.join(ALL_TOOLS)}"
+    return None
+
+
+def tools_of(spec: AgentSpec) -> tuple[str, ...]:
+    """What a model may call, and what any agent may pass on to its children."""
+    names = dict.fromkeys(DEFAULT_TOOLS if spec.tools is None else spec.tools)
+    return tuple(filter((spec.policy or Policy()).allows_tool, names))
+
 
 def members(spec: AgentSpec) -> dict[str, dict[str, str]]:
     """The name of each agent that `spec` stands for, and the variables that tell it which it is."""
@@ -110,7 +154,7 @@ def sandbox_options(spec: AgentSpec) -> dict[str, Any]:
     return {
         # Output that sits in Python's buffer would be missing from a killed agent's summary.
         "env": {"PYTHONUNBUFFERED": "1", **passed, **spec.env},
-        "mounts": [_as_mount(mount) for mount in spec.mounts],
+        "mounts": [as_mount(mount) for mount in spec.mounts],
         "network": spec.network,
         "image": spec.image,
         "resources": spec.resources,
@@ -121,7 +165,7 @@ def sandbox_options(spec: AgentSpec) -> dict[str, Any]:
     }
 
 
-def _as_mount(mount: str | os.PathLike[str] | Mount) -> Mount:
+def as_mount(mount: str | os.PathLike[str] | Mount) -> Mount:
     """A bare path asks to be readable, which a provider that isolates nothing can grant too."""
     return mount if isinstance(mount, Mount) else Mount(Path(mount).absolute(), must_protect=False)
 
@@ -132,6 +176,10 @@ def is_count(value: object, *, least: int) -> bool:
 
 def is_duration(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+
+
+def is_names(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
 
 
 def is_name(name: object) -> bool:

@@ -11,7 +11,7 @@ import pytest
 from sandbank_agent import Unavailable
 from sandbank_supervisor import AgentSpec, Session
 from sandbank_supervisor.sandboxes import ProviderError, provider_named
-from sandbank_supervisor.session import command, lifecycle, link, log, presence
+from sandbank_supervisor.session import assignment, lifecycle, link, log, presence
 from support.agents import AWAIT_MAIL, eventually, python
 from support.relay import until
 
@@ -56,7 +56,7 @@ async def test_children_that_hold_the_pipes_delay_nothing_and_go(each_session, s
 async def test_an_agent_out_of_time_is_killed_though_it_ignores_sigterm(
     each_session, sleepers, monkeypatch
 ):
-    monkeypatch.setattr(command, "TERMINATION_GRACE", 0.1)
+    monkeypatch.setattr(assignment, "TERMINATION_GRACE", 0.1)
     agent = await each_session.spawn("w", f"trap '' TERM; {sleepers.line}", timeout=1)
     completion = await agent.wait()
     assert (completion.status, completion.summary) == (

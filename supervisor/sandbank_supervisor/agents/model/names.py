@@ -1,0 +1,13 @@
+"""The names of a model agent's tools. They load without the extra `agents`."""
+
+CORE_TOOLS = ("Bash", "Read", "Write", "Edit", "Glob", "Grep")
+WEB_TOOLS = ("WebSearch", "WebFetch")
+SANDBOX_TOOLS = (*CORE_TOOLS, "TodoWrite", "AskUser", "EnterPlanMode", "ExitPlanMode", *WEB_TOOLS)
+RELAY_TOOLS = (
+    *("SendMessage", "Ask", "Reply", "Wait", "ListAgents"),
+    *("ContextGet", "ContextSet", "ContextKeys"),
+    *("Lock", "Unlock"),
+    *("AddJob", "ListJobs", "ClaimJob", "FinishJob"),
+)
+DEFAULT_TOOLS = (*CORE_TOOLS, *RELAY_TOOLS, "Task", "Skill")
+ALL_TOOLS = (*SANDBOX_TOOLS, *RELAY_TOOLS, "Task", "Skill")

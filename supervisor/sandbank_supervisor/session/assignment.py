@@ -1,0 +1,193 @@
+"""What a work is given: its sandbox, its place on the relay, the budget, Task and a person."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sandbank_agent import AgentCompleted, AsyncClient, Completion, SandbankError
+
+from ..agents.policy import Person
+from ..errors import SupervisorError
+from ..runs import LiveRun
+from ..sandboxes import ExitStatus, Process, Provider, Sandbox, SandboxError
+from ..workspace import Folder
+from .agent import Agent, State
+from .budget import Budget, Usage
+from .delegation import TaskRequest, TaskResult
+from .files import private_copy
+from .link import Link
+from .log import Log
+from .spec import AgentSpec, sandbox_options, tools_of
+from .tasks import cancel_and_wait, uninterrupted
+
+if TYPE_CHECKING:
+    from .lifecycle import Lifecycle
+    from .subagents import SubagentType
+    from .tree import Tree
+
+TERMINATION_GRACE = 2.0
+"""Seconds between SIGTERM and the end of the sandbox."""
+
+logger = logging.getLogger("sandbank.supervisor")
+
+
+class SetupFailed(SupervisorError):
+    pass
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all the agents of a session share."""
+
+    provider: Provider
+    link: Link
+    run: LiveRun
+    home: Path
+    budget: Budget
+    person: Person
+    tree: "Tree"
+    state_changed: Callable[[Agent], None]
+    deliver_mail: Callable[[], Awaitable[None]]
+    announce_failure: Callable[["Lifecycle", Completion], Awaitable[None]]
+
+
+class Assignment:
+    def __init__(
+        self, agent: Agent, spec: AgentSpec, variables: dict[str, str], around: Surroundings
+    ) -> None:
+        self.agent = agent
+        self.spec = spec
+        self.folder = agent.log.parent
+        self.log = Log(agent.log)
+        self.link = around.link
+        self.budget = around.budget
+        self.person = around.person
+        self.files = Folder(agent.files)
+        self.background_tasks: set[str] = set()
+        """The children whose result has yet to be put in the agent's inbox."""
+        self.transcript: Path | None = None
+        """Where the work keeps its conversation, if it has one."""
+        self.labels: dict[str, str] = {}
+        """What each activity of a sub-agent says of its Task."""
+        self.current_sandbox: Sandbox | None = None
+        self.has_had_sandbox = asyncio.Event()
+        self._reporter: AsyncClient | None = None
+        self._variables = variables
+        self._around = around
+        self._source = None if spec.files is None else Path(spec.files).absolute()
+        self._options = sandbox_options(spec)
+
+    @property
+    def tools(self) -> tuple[str, ...]:
+        """The names of its tools. At the greatest depth, Task is not among them."""
+        deepest = self.agent.depth >= self.budget.limits.max_depth
+        return tuple(name for name in tools_of(self.spec) if not (deepest and name == "Task"))
+
+    @property
+    def types(self) -> Mapping[str, "SubagentType"]:
+        return self._around.tree.types
+
+    async def task(self, request: TaskRequest) -> TaskResult:
+        """Run a child to its end, or raise TaskRefused. Cancelling cancels the child."""
+        return await (await self._around.tree.start(self.agent.name, request)).result()
+
+    async def start_task(self, request: TaskRequest) -> str:
+        """Start a child and return its name. Its result arrives as a message."""
+        return (await self._around.tree.start(self.agent.name, request, background=True)).name
+
+    def connect(self, token: str) -> AsyncClient:
+        return self.link.as_agent(self.agent.name, token)
+
+    async def charge(self, usage: Usage) -> None:
+        self.budget.charge(usage)
+        self.agent.usage += usage
+        await self.emit("usage", asdict(usage))
+
+    async def emit(self, type: str, data: Mapping[str, Any]) -> None:
+        """Record an activity. One that the relay refuses is no reason to stop working."""
+        self._reporter = self._reporter or self.link.in_the_name_of(self.agent.name)
+        try:
+            await self._reporter.call("events.emit", type=type, data={**data, **self.labels})
+        except AgentCompleted:
+            pass  # Its history has ended.
+        except SandbankError as error:
+            logger.warning("An activity of agent %r was not recorded: %s", self.agent.name, error)
+
+    def set_state(self, state: State) -> None:
+        if self.agent.state != "completed":
+            self.agent.state = state
+            self._around.state_changed(self.agent)
+
+    async def close(self) -> None:
+        self.log.close()
+        if self._reporter:
+            await self._reporter.close()
+
+    async def prepare_files(self) -> None:
+        self.agent.files.mkdir(parents=True)
+        self.agent.log.touch()
+        if self._source:
+            home = self._around.home
+            copied = await private_copy(self._source, self.agent.files, data_folder=home)
+            self.files = Folder(self.agent.files, tracked=copied)
+
+    @contextlib.asynccontextmanager
+    async def sandbox(self, token: str) -> AsyncIterator[tuple[Sandbox, dict[str, str]]]:
+        """A new sandbox around the agent's files, set up, and the variables for its processes."""
+        self.current_sandbox = sandbox = await self._around.provider.create(
+            workdir=self.agent.files, **self._options
+        )
+        self.has_had_sandbox.set()
+        try:
+            env = await self.link.variables(sandbox, self.agent.name, token) | self._variables
+            if self.spec.setup and self.agent.attempt == 1:
+                status = await self.execute(sandbox, self.spec.setup, env)
+                if not status.ok:
+                    raise SetupFailed(f"setup failed with {status}\n{self.log.tail()}".rstrip())
+            self.set_state("running")
+            yield sandbox, env
+        finally:
+            self.current_sandbox = None
+            await uninterrupted(_destroy(sandbox))
+
+    async def execute(
+        self,
+        sandbox: Sandbox,
+        line: str,
+        env: dict[str, str],
+        follow: Callable[[Process], Awaitable[object]] | None = None,
+    ) -> ExitStatus:
+        """Run a shell line into the log, or let `follow` read its two streams.
+
+        Cancelling asks the process to end, and gives it a moment to.
+        """
+        self.log.forget_tail()
+        process = await sandbox.start(["/bin/sh", "-c", line], env=env, merge_stderr=not follow)
+
+        async def to_its_end() -> ExitStatus:
+            await (follow(process) if follow else self.log.follow(process.stdout))
+            return await process.wait()
+
+        following = asyncio.create_task(to_its_end())
+        try:
+            return await asyncio.shield(following)
+        except asyncio.CancelledError:
+            with contextlib.suppress(SandboxError):
+                await process.kill(signal.SIGTERM)
+            await asyncio.wait([following], timeout=TERMINATION_GRACE)
+            raise
+        finally:
+            await cancel_and_wait(following)
+
+
+async def _destroy(sandbox: Sandbox) -> None:
+    """A sandbox that will not go is the user's to know of, but no part of the agent's result."""
+    try:
+        await sandbox.destroy()
+    except (SandboxError, OSError) as error:
+        logger.warning("Sandbox %s could not be destroyed: %s", sandbox.id, error)

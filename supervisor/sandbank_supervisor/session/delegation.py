@@ -1,0 +1,58 @@
+"""What a Task is asked, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, asdict, dataclass
+from typing import Any
+
+from ..errors import TaskRefused
+from ..workspace import Conflict
+from .budget import Usage
+from .spec import is_names
+
+MAX_DESCRIPTION = 200
+RESULT_MESSAGE = "task.result"
+
+
+@dataclass(frozen=True)
+class TaskRequest:
+    """Its values may come from a model or a sandbox: one that cannot work raises TaskRefused."""
+
+    prompt: str
+    subagent_type: str | None = None
+    _: KW_ONLY
+    description: str = ""
+    system_prompt: str | None = None
+    tools: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.prompt, str) or not self.prompt.strip():
+            raise TaskRefused("`prompt` must be a text that says what to do")
+        for name in ("subagent_type", "description", "system_prompt"):
+            if not isinstance(getattr(self, name), str | None):
+                raise TaskRefused(f"`{name}` must be a text")
+        if self.tools is not None and not is_names(self.tools):
+            raise TaskRefused('`tools` must be a list of names, such as ["Read"]')
+        object.__setattr__(self, "description", (self.description or "")[:MAX_DESCRIPTION])
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskResult:
+    """How a Task ended. docs/task.md describes each field."""
+
+    subagent: str
+    description: str
+    result: str
+    error: str | None
+    usage: Usage
+    duration_ms: int
+    result_file: str | None = None
+    changes: str = ""
+    conflicts: tuple[Conflict, ...] = ()
+
+    def as_dict(self) -> dict[str, Any]:
+        """As JSON for the parent, without the fields that have nothing to say."""
+        always = ("subagent", "description", "result", "duration_ms")
+        found = {key: value for key, value in asdict(self).items() if value or key in always}
+        if self.conflicts:
+            found["conflicts"] = list(found["conflicts"])
+        return found

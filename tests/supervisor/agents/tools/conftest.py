@@ -15,8 +15,9 @@ def workdir(tmp_path):
 
 
 @pytest.fixture(params=["local", "bubblewrap"])
-async def sandbox(request, tmp_path, workdir):
+async def sandbox(request, tmp_path, workdir, monkeypatch):
     """With the parameter `no-stream`, one that offers `exec` but not `start`, like some clouds."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     name = "local" if request.param == "local" else "bubblewrap"
     if name == "bubblewrap":
         require("bwrap")

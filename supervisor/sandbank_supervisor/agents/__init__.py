@@ -4,11 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .policy import Person, Policy
+    from .policy.guard import PolicyToolset
     from .tools import Tools
 
-__all__ = ["Tools"]
+__all__ = ["Person", "Policy", "PolicyToolset", "Tools"]
 
-_MODULES = {"Tools": ".tools"}
+_MODULES = {
+    "Person": ".policy",
+    "Policy": ".policy",
+    "PolicyToolset": ".policy.guard",
+    "Tools": ".tools",
+}
 
 
 def __getattr__(name: str) -> Any:

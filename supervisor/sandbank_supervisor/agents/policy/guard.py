@@ -16,6 +16,7 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import to_jsonable_python
 
+from ..tools.tool import ToolError
 from .hooks import call
 from .person import Approval, Person
 from .rules import Need, Policy
@@ -57,6 +58,9 @@ class PolicyToolset(WrapperToolset[Any]):
         trail = self._trail(ctx, name, ctx.tool_call_id)
         try:
             reason = await self._objection(name, tool_args, tool.tool_def.metadata or {}, trail)
+        except ToolError as error:  # The model can mend its call, if it hears what is wrong.
+            await trail.note("decision", "refused", reason="the call is malformed")
+            return {"error": str(error)}
         except Exception as error:
             log.exception("The policy check of %s failed", name)
             reason = f"its check raised {type(error).__name__}"

@@ -76,14 +76,14 @@ def _split(content: bytes) -> tuple[dict[str, Any], str]:
     if len(content) > MAX_BYTES:
         raise ValueError(f"it is over {MAX_BYTES:,} bytes: move detail to files beside it")
     try:
-        text = re.sub(r"\r+\n?", "\n", content.decode(encoding_of(content)))
+        text = re.sub(r"\r\r\n|\r\n?", "\n", content.decode(encoding_of(content)))
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8: save it as UTF-8") from None
     if not (found := _FRONT_MATTER.match(text)):
         raise ValueError("it must start with YAML front matter between two lines of ---")
     try:
         # This loader keeps every value as text, so `name: 2048` and `version: 1.10` stay as typed.
-        fields = yaml.load("\n" + found[1], yaml.BaseLoader)
+        fields = yaml.load("\n" + found[1].replace("\xa0", " "), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"bad YAML (a value with ': ' in it needs quotes): {error}") from None
     if not isinstance(fields, dict):

@@ -37,10 +37,11 @@ FILES = {"SKILL.md": TEXT.encode(), "bin/run": b"#!/bin/sh\r\n", "é #1.png": by
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_skill_reads_the_same_however_it_was_saved(encoding, newline):
-    skill = parse_skill(TEXT.replace("\n", newline).encode(encoding), WHERE)
+    text = TEXT.replace(": ", ":\xa0") + "\nEnd."
+    skill = parse_skill(text.replace("\n", newline).encode(encoding), WHERE)
     assert skill.description == "Fills in forms, café menus too."
     assert skill.metadata == {"version": "1.10"}
-    assert skill.instructions == "Step one.\n---\nStep two."
+    assert skill.instructions == "Step one.\n---\nStep two.\n\nEnd."
 
 
 @pytest.mark.parametrize(

@@ -205,6 +205,10 @@ class Pending(Read[dict[str, int]]):
     """For each inbox, the number of its messages."""
 
 
+class Oldest(Read[int | None]):
+    """When the oldest message that is still in an inbox was accepted."""
+
+
 class Unacked(Read[list[int]]):
     """Those of these messages that are still in the inbox, in order."""
 

@@ -138,6 +138,18 @@ async def test_steer_first_and_a_window_for_each_priority(h):
     assert await h.result(s.Pending()) == {"orchestrator": 0, "a": 5, "b": 0}
 
 
+async def test_the_oldest_message_counts_until_it_is_acknowledged(h):
+    assert await h.result(s.Oldest()) is None
+    first = await h.run(s.Enqueue("a", body(1)))
+    await h.take(lease=LONG)
+    while (await h.run()).now == first.now:
+        pass
+    second = await h.run(s.Enqueue("b", body(2), steer=True))
+    assert await h.result(s.Oldest()) == first.now
+    await h.run(s.Ack([first.stamp]))
+    assert await h.result(s.Oldest()) == second.now
+
+
 async def test_take_between_two_ids(h):
     ids = await h.send(1, 2, 3, 4)
     assert await h.take(after=ids[0], upto=ids[2]) == [(2, 1), (3, 1)]

@@ -56,6 +56,7 @@ _DECODERS: dict[type, Callable[[Any], Any]] = {
     steps.Broadcast: _names,
     steps.Events: _events,
     steps.Used: int,
+    steps.Oldest: int,
     steps.Unacked: list,
     steps.Count: lambda numbers: Tally(*numbers),
     steps.Pending: lambda rows: {name.decode(): count for name, count in rows},

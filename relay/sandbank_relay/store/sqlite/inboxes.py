@@ -8,6 +8,7 @@ from ..steps import (
     Enqueue,
     Fits,
     Holds,
+    Oldest,
     Open,
     Pending,
     Refusal,
@@ -55,6 +56,18 @@ def close(session: Session, op: Close) -> None:
 
 def pending(session: Session, op: Pending) -> dict[str, int]:
     return {name: inbox.normal + inbox.steer for name, inbox in session.inboxes.items()}
+
+
+def oldest(session: Session, op: Oldest) -> int | None:
+    session.write_messages()
+    firsts = [
+        at
+        for inbox in session.inboxes.values()
+        for steer, count in enumerate((inbox.normal, inbox.steer))
+        if count
+        for (at,) in session.db.execute(SQL["first_message"], (inbox.id, steer))
+    ]
+    return min(firsts, default=None)
 
 
 def unacked(session: Session, op: Unacked | Holds) -> list[int]:

@@ -112,6 +112,9 @@ DELETE FROM inboxes WHERE id = ?;
 -- name: add_message
 INSERT INTO messages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?);
 
+-- name: first_message
+SELECT at FROM messages WHERE inbox = ? AND steer = ? ORDER BY id LIMIT 1;
+
 -- name: ready_messages
 SELECT id, at, steer, attempt + 1, body FROM messages
 WHERE inbox = ? AND steer = ? AND id BETWEEN ? AND ? AND hidden IS NULL ORDER BY id LIMIT ?;

@@ -31,6 +31,7 @@ _RUN: dict[type, Callable[[Session, Any], Any]] = {
     steps.Delete: records.delete,
     steps.Emit: records.emit,
     steps.Pending: inboxes.pending,
+    steps.Oldest: inboxes.oldest,
     steps.Unacked: inboxes.unacked,
     steps.Budget: inboxes.set_budget,
     steps.Open: inboxes.open_inbox,

@@ -37,6 +37,16 @@ function run.Pending()
   return rows
 end
 
+-- Looks at the first message of each place and priority.
+function run.Oldest()
+  local member, oldest = places:under('', 1)[1], NEVER
+  while member do
+    oldest = math.min(oldest, load_messages(inbox_named(member:match('^%Z*')), { member })[1].at)
+    member = places:under('', 1, member:sub(1, -DIGITS - 1) .. '\255')[1]
+  end
+  return oldest < NEVER and oldest
+end
+
 function run.Unacked(name, ids)
   local found = inbox_named(name) and messages_by_id(inbox_named(name), ids) or {}
   for index, message in ipairs(found) do found[index] = message.id end

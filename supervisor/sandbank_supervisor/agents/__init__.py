@@ -4,17 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .model.task_tool import tools_with_task
     from .policy import Person, Policy
     from .policy.guard import PolicyToolset
     from .tools import Tools
 
-__all__ = ["Person", "Policy", "PolicyToolset", "Tools"]
+__all__ = ["Person", "Policy", "PolicyToolset", "Tools", "tools_with_task"]
 
 _MODULES = {
     "Person": ".policy",
     "Policy": ".policy",
     "PolicyToolset": ".policy.guard",
     "Tools": ".tools",
+    "tools_with_task": ".model.task_tool",
 }
 
 

@@ -83,6 +83,10 @@ class Tools(AbstractToolset[Any]):
         """One line on each tool, for the system prompt."""
         return {name: tool.hint or tool.description for name, tool in self._tools.items()}
 
+    @property
+    def plan_mode(self) -> bool:
+        return self._planning.plan_mode
+
     async def needs(self, name: str, args: Mapping[str, Any]) -> list[Need]:
         """The grants that a call takes. Raises ToolError if the call is malformed."""
         tool = self._tool(name)

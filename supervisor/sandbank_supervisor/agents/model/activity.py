@@ -1,0 +1,55 @@
+"""What a model agent does, as `activity` events and as lines of its log."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...session.assignment import Assignment
+from ..tools.output import cut
+
+MAX_TEXT = 2000
+MAX_EVENT = 16_000
+SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
+SHORTEST_SECRET = 8
+AUDITED = {"decision": "tool-decision", "approval": "tool-approval", "call": "tool-result"}
+
+
+class Activity:
+    """Hides the value of each variable, the supervisor's or the agent's, named as a secret."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        named = [*os.environ.items(), *assignment.spec.env.items()]
+        secrets = {v for name, v in named if SECRET_NAME.search(name) and len(v) >= SHORTEST_SECRET}
+        self._secrets = sorted(secrets, key=len, reverse=True)
+
+    async def emit(self, type: str, /, **fields: Any) -> None:
+        data = {name: self._field(value) for name, value in fields.items()}
+        self._assignment.log.output(f"{type} {json.dumps(data, ensure_ascii=False)}\n".encode())
+        await self._assignment.emit(type, data)
+
+    async def audit(self, record: dict[str, Any]) -> None:
+        details = {key: record[key] for key in ("reason", "duration_ms") if key in record}
+        about = {"call": record["call"], "name": record["tool"], "outcome": record["outcome"]}
+        await self.emit(AUDITED[record["event"]], **about, **details)
+
+    def without_secrets(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[secret]")
+        return text.encode(errors="backslashreplace").decode()
+
+    def _field(self, value: Any) -> Any:
+        shown = self._shown(value, depth=8)
+        text = json.dumps(shown, ensure_ascii=False)
+        return shown if len(text) <= MAX_EVENT else cut(text, MAX_TEXT)
+
+    def _shown(self, value: Any, depth: int) -> Any:
+        if depth and isinstance(value, Mapping):
+            return {self._shown(k, 0): self._shown(v, depth - 1) for k, v in value.items()}
+        if depth and isinstance(value, list | tuple):
+            return [self._shown(item, depth - 1) for item in value]
+        if value is None or (isinstance(value, int | float) and abs(value) < 2**53):
+            return value
+        return cut(self.without_secrets(str(value)), MAX_TEXT)

@@ -1,0 +1,51 @@
+"""Finding out, before anything starts, whether a model agent can work."""
+
+import asyncio
+import os
+from collections.abc import Collection
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ...errors import SupervisorError
+from .names import WEB_TOOLS
+
+if TYPE_CHECKING:
+    from pydantic_ai.models import Model
+
+INSTALL = "install the extra `agents`, with `pip install '.[agents]'` in Sandbank's folder"
+WEB_KEY = "PARALLEL_API_KEY"
+
+
+async def check_model(name: str) -> None:
+    """Raise SupervisorError if its name is unknown, or its package or its key is missing."""
+    async with await load_model(name):
+        pass
+
+
+def check_tools(names: Collection[str]) -> None:
+    for tool in WEB_TOOLS:
+        if tool in names and not os.environ.get(WEB_KEY):
+            raise SupervisorError(f"{tool} needs a key for Parallel's API: set {WEB_KEY}")
+
+
+async def load_model(name: str) -> "Model":
+    """Nothing is sent to it. The imports take seconds, so they run in a thread."""
+    return await asyncio.to_thread(_load, name)
+
+
+def _load(name: str) -> "Model":
+    os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
+    os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")
+    try:
+        import_module(".work", __package__)
+    except ImportError as error:
+        raise SupervisorError(f"model {name!r} needs {error.name or error}: {INSTALL}") from error
+    from pydantic_ai.models import infer_model
+
+    try:
+        return infer_model(name)
+    except Exception as error:  # Each provider's SDK has errors of its own for a missing key.
+        # What follows the name of the variable is advice for callers of pydantic-ai.
+        cause = str(error).partition(" or pass it via ")[0]
+        form = "" if ":" in name else ". A name has the form PROVIDER:MODEL"
+        raise SupervisorError(f"model {name!r} cannot be used: {cause}{form}") from error

@@ -1,0 +1,149 @@
+"""A model agent's mail: held under the relay's lease until the conversation has stored it."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from html import escape
+from secrets import token_hex
+from typing import Any
+
+from sandbank_agent import AsyncClient, Message, SandbankError
+
+from ...sandboxes import Sandbox, SandboxError
+from ...session.tasks import cancel_and_wait
+from ..tools.output import STASH, cut
+
+MAX_HELD = 1000
+MAX_IN_STEP = 20
+MAX_SHOWN = 8000
+"""Characters of one message that enter the conversation."""
+POLL = 10.0
+UNDER_WAY = 2.0
+"""Seconds for a message that the relay has handed over to get here."""
+
+
+@dataclass
+class Letter:
+    """A message, or the late result of a tool call."""
+
+    tag: str
+    attributes: dict[str, str]
+    body: Any
+    message: Message | None = field(default=None, kw_only=True)
+
+    @property
+    def steers(self) -> bool:
+        return self.message is not None and self.message.priority == "steer"
+
+    @property
+    def asks(self) -> bool:
+        return self.message is not None and self.message.ask
+
+
+class Inbox:
+    def __init__(self, client: AsyncClient, sandbox: Sandbox) -> None:
+        self._client = client
+        self._sandbox = sandbox
+        self.unread: list[Letter] = []
+        self.late_calls: set[asyncio.Task[Any]] = set()
+        self._changed = asyncio.Event()
+        self._failure: SandbankError | None = None
+
+    @contextlib.asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        listener = asyncio.create_task(self._listen())
+        try:
+            yield
+        finally:
+            await cancel_and_wait(listener, *self.late_calls)
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Whether `condition` came to hold in time. Raises if the relay is lost meanwhile."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    if self._failure:
+                        raise self._failure
+                    await self._changed.wait()
+        return bool(condition())
+
+    async def has_mail(self) -> bool:
+        """Asks the relay, since a message may be on its way here."""
+        agents = [] if self.unread else await self._client.agents()
+        pending = any(agent.pending for agent in agents if agent.name == self._client.name)
+        return await self.until(lambda: self.unread, UNDER_WAY if pending else 0)
+
+    async def next_letters(self) -> list[Letter]:
+        """What the next step should read, steers first. They stay unread until `settle`."""
+        await self._fetch(0)
+        return sorted(self.unread, key=lambda letter: not letter.steers)[:MAX_IN_STEP]
+
+    async def settle(self, letters: list[Letter]) -> None:
+        self.unread = [kept for kept in self.unread if all(kept is not read for read in letters)]
+        self._notify()
+        await asyncio.gather(*(letter.message.ack() for letter in letters if letter.message))
+
+    def expect(self, call: asyncio.Task[Any], tool: str, call_id: str) -> None:
+        """Let a tool call go on, and its result arrive as mail does."""
+
+        def arrive(_: object) -> None:
+            self.late_calls.discard(call)
+            if not call.cancelled():
+                result = {"error": str(error)} if (error := call.exception()) else call.result()
+                self.unread.append(Letter("late_result", {"tool": tool, "call": call_id}, result))
+            self._notify()
+
+        self.late_calls.add(call)
+        call.add_done_callback(arrive)
+
+    async def text_of(self, letter: Letter) -> str:
+        """The body is one line of JSON without a `<`, so it can neither end nor begin a mark."""
+        body = _quoted(letter.body)
+        attributes = dict(letter.attributes)
+        if len(body) > MAX_SHOWN:
+            body = cut(body, MAX_SHOWN)
+            with contextlib.suppress(SandboxError):
+                attributes["whole"] = await self._saved(letter.body)
+        listed = "".join(f' {key}="{escape(value)}"' for key, value in attributes.items())
+        return f"<{letter.tag}{listed}>\n{body}\n</{letter.tag}>"
+
+    async def _saved(self, body: Any) -> str:
+        path = f"{STASH}/message-{token_hex(4)}.txt"
+        text = body if isinstance(body, str) else json.dumps(body, indent=1, ensure_ascii=False)
+        await self._sandbox.write_file(f"{STASH}/.gitignore", "*\n")
+        await self._sandbox.write_file(path, text.encode(errors="backslashreplace"))
+        return path
+
+    async def _listen(self) -> None:
+        try:
+            while await self.until(lambda: len(self.unread) < MAX_HELD):
+                await self._fetch(POLL)
+        except SandbankError as error:
+            self._failure = error
+            self._notify()
+
+    async def _fetch(self, wait: float) -> None:
+        if (room := MAX_HELD - len(self.unread)) > 0:
+            messages = await self._client.recv(wait=wait, limit=room, auto_ack=False)
+            self.unread += map(_letter, messages)
+            self._notify()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+def _letter(message: Message) -> Letter:
+    attributes = {"from": message.sender, "type": message.type}
+    if message.priority == "steer":
+        attributes["priority"] = "steer"
+    if message.ask:
+        attributes["question_id"] = message.id
+    return Letter("message", attributes, message.payload, message=message)
+
+
+def _quoted(body: Any) -> str:
+    text = json.dumps(body, ensure_ascii=False).replace("<", "\\u003c")
+    return text.encode(errors="backslashreplace").decode()

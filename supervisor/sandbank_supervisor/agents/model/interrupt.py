@@ -1,0 +1,57 @@
+"""Tool calls that give way to urgent mail."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
+
+from ...session.tasks import cancel_and_wait
+from ..tools import Tools
+from .inbox import Inbox
+
+LONG = 1.0
+"""Seconds that a call may run undisturbed."""
+UNBROKEN = ("Write", "Edit")
+"""Half of one of these would leave half a file."""
+GO_ON = ("Task", "Ask")
+"""These wait for another agent, which may be waiting for an answer from this one."""
+
+
+@dataclass
+class Interruptible(WrapperToolset[Any]):
+    inbox: Inbox
+    tools: Tools
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        call_id = ctx.tool_call_id or ""
+        running = self.wrapped.call_tool(name, tool_args, ctx, tool)
+        if name in UNBROKEN:
+            return await running
+        call = asyncio.create_task(running)
+        urgent = asyncio.create_task(self._urgent_mail(questions_too=name in GO_ON))
+        try:
+            await asyncio.wait([call, urgent], return_when=asyncio.FIRST_COMPLETED)
+            if not call.done():
+                urgent.result()
+        except BaseException:
+            await cancel_and_wait(call, urgent)
+            raise
+        if name in GO_ON and not call.done():
+            self.inbox.expect(call, name, call_id)
+            note = "A message needs you. This call goes on, and its result will come by itself."
+            return {"background": True, "call": call_id, "note": note}
+        await cancel_and_wait(call, urgent)
+        if not call.cancelled():
+            return call.result()
+        so_far = self.tools.output_so_far(call_id) or {}
+        return {**so_far, "interrupted": True, "error": "A steer message interrupted this call."}
+
+    async def _urgent_mail(self, questions_too: bool) -> None:
+        await asyncio.sleep(LONG)
+        await self.inbox.until(
+            lambda: any(m.steers or (questions_too and m.asks) for m in self.inbox.unread)
+        )

@@ -1,0 +1,75 @@
+"""A model agent's conversation on disk, from which it can go on after a crash.
+
+The file is JSON lines: `{"format": 1}`, then one line a step, which says how many earlier messages
+stay (compaction drops some), which follow them, and which mail they hold.
+"""
+
+import asyncio
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelRequest
+
+from ...errors import SupervisorError
+from ...session.tasks import uninterrupted
+
+FORMAT = 1
+
+
+class Transcript:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.messages: list[ModelMessage] = []
+        self.mail: set[str] = set()
+        """The ids of the messages that have entered the conversation."""
+        self._size = 0
+
+    def load(self) -> None:
+        """Read what is stored, if anything is. A line that a crash cut short does not count."""
+        data = self.path.read_bytes() if self.path.exists() else b""
+        lines = data.split(b"\n")[:-1]
+        try:
+            if lines and (found := json.loads(lines[0])["format"]) > FORMAT:
+                raise SupervisorError(
+                    f"{self.path} has format {found}, and this Sandbank reads {FORMAT}: upgrade it"
+                )
+            for step in map(json.loads, lines[1:]):
+                added = ModelMessagesTypeAdapter.validate_python(step["messages"])
+                self.messages[step["keep"] :] = added
+                self.mail.update(step["mail"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise SupervisorError(f"{self.path} is damaged: move it away to start anew") from error
+        self._size = data.rfind(b"\n") + 1
+
+    async def store(self, messages: Sequence[ModelMessage], mail: Iterable[str] = ()) -> None:
+        """Return once the conversation, as it now stands, would survive a power cut."""
+        # The instructions are the same in every request, and are built anew at each start.
+        now = [
+            replace(m, instructions=None) if isinstance(m, ModelRequest) else m for m in messages
+        ]
+        pairs = enumerate(zip(self.messages, now, strict=False))
+        keep = next((n for n, (old, new) in pairs if old != new), min(len(self.messages), len(now)))
+        added = ModelMessagesTypeAdapter.dump_python(now[keep:], mode="json")
+        ids = list(mail)
+        line = json.dumps({"keep": keep, "messages": added, "mail": ids})
+        await uninterrupted(asyncio.to_thread(self._append, line))
+        self.messages = now
+        self.mail.update(ids)
+
+    def _append(self, line: str) -> None:
+        head = "" if self._size else json.dumps({"format": FORMAT}) + "\n"
+        with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.truncate(self._size)
+            written = file.write(f"{head}{line}\n".encode())
+            file.flush()
+            os.fsync(file.fileno())
+        if head:
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+        self._size += written

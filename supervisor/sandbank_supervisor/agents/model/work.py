@@ -1,0 +1,103 @@
+"""The work of an agent that is a model. The loop and key stay here; only tools run inside."""
+
+import asyncio
+import contextlib
+from weakref import WeakKeyDictionary
+
+from pydantic_ai import Agent, UsageLimits
+from pydantic_ai.exceptions import AgentRunError, UserError
+from pydantic_ai.messages import repair_messages
+from pydantic_ai.models import Model
+
+from sandbank_agent import AsyncClient
+
+from ...sandboxes import Sandbox
+from ...session.assignment import Assignment
+from ...session.budget import Budget
+from ...session.work import Verdict, Work
+from ..context import CompactionError, context_capabilities, gather
+from ..tools.output import cut
+from .activity import MAX_TEXT, Activity
+from .check import load_model
+from .equipment import Equipment
+from .hooks import Meter, Steps
+from .inbox import Inbox
+from .transcript import Transcript
+
+MALFORMED = 5
+"""How often in a row a model may get one tool's call wrong, or say nothing."""
+MORE_MAIL = "You have mail. Deal with it, then give your whole answer again."
+RESUMED = "You were stopped, and have been started again with a new shell. Go on with your work."
+LOOK_AGAIN = 0.25
+
+_models: WeakKeyDictionary[Budget, dict[str, Model]] = WeakKeyDictionary()
+"""The agents of one session, which have one budget, share a model's client and its connections."""
+
+
+class ModelWork(Work):
+    def __init__(self, assignment: Assignment) -> None:
+        super().__init__(assignment)
+        self._activity = Activity(assignment)
+        self._texts: list[str] = []
+
+    def output(self) -> str:
+        return self._activity.without_secrets("\n\n".join(self._texts))
+
+    async def run(self, token: str) -> Verdict:
+        async with (
+            await self._model() as model,
+            self.assignment.connect(token) as client,
+            # The shell gets no token, with which it could get round the policy on relay tools.
+            self.assignment.sandbox(token) as (sandbox, _),
+        ):
+            try:
+                self._texts[:] = [await self._converse(model, sandbox, client)]
+            except (AgentRunError, UserError, CompactionError) as error:
+                cause = cut(self._activity.without_secrets(str(error)), MAX_TEXT)
+                return self.failure(f"the model failed: {cause}")
+        return Verdict("success", self.output())
+
+    async def _model(self) -> Model:
+        name, loaded = (
+            str(self.assignment.spec.model),
+            _models.setdefault(self.assignment.budget, {}),
+        )
+        return loaded.get(name) or loaded.setdefault(name, await load_model(name))
+
+    async def _converse(self, model: Model, sandbox: Sandbox, client: AsyncClient) -> str:
+        assignment, activity = self.assignment, self._activity
+        transcript = Transcript(assignment.folder / "conversation.jsonl")
+        assignment.transcript = transcript.path
+        inbox, meter = Inbox(client, sandbox), Meter(assignment, activity)
+        equipment = Equipment(assignment, sandbox, client, inbox, model, meter)
+        async with contextlib.aclosing(equipment), inbox.listening():
+            context, _ = await asyncio.gather(gather(sandbox), asyncio.to_thread(transcript.load))
+            for problem in context.problems:
+                assignment.log.note(problem)
+            agent = Agent(
+                model,
+                name=assignment.agent.name,
+                instructions=equipment.instructions(context),
+                toolsets=[equipment.toolset(context)],
+                retries=MALFORMED,
+                capabilities=[
+                    *meter.with_retries(),
+                    Steps(assignment, activity, inbox, transcript, self._texts),
+                    *context_capabilities(summarizer_capabilities=meter.with_retries()),
+                ],
+            )
+            history = repair_messages(transcript.messages)
+            prompt = RESUMED if history else assignment.spec.prompt
+            while True:
+                unlimited = UsageLimits(request_limit=None)  # `Steps` counts over all these runs.
+                result = await agent.run(prompt, message_history=history, usage_limits=unlimited)
+                if not await self._more_to_read(inbox):
+                    return result.output
+                prompt, history = MORE_MAIL, result.all_messages()
+
+    async def _more_to_read(self, inbox: Inbox) -> bool:
+        """After a final answer: waits for what runs in the background, and looks for mail."""
+        while self.assignment.background_tasks or inbox.late_calls:
+            if await inbox.until(lambda: inbox.unread, LOOK_AGAIN):
+                return True
+        return await inbox.has_mail()

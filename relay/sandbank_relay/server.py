@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import logging
 import resource
 import signal
 import socket
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple, Self, cast
 import uvicorn
 import uvloop
 
+from . import logs
 from .errors import StartupError
 from .home import local_admin_token
 from .methods import METHODS
@@ -28,6 +28,8 @@ from .upkeep import start_upkeep
 from .web.app import create_app
 from .web.headers import is_loopback
 from .web.socket import Socket
+
+logger = logs.logger_for(__name__)
 
 _DRAIN_SECONDS = 1.5
 _IDLE_HTTP_SECONDS = 75  # longer than proxies keep a connection, so that they close it first
@@ -53,6 +55,7 @@ async def run_relay(
 ) -> None:
     """Serves until `stop` is set. Raises `StartupError` if it cannot begin."""
     admin_token, tls = _admin_token(settings), tls_context(settings)
+    asyncio.get_running_loop().set_exception_handler(logs.log_loop_fault)
     with _listen(settings) as listener:
         wakeups = Wakeups()
         store = await open_store(settings, wakeups)
@@ -65,8 +68,11 @@ async def run_relay(
             server.config.ssl = tls
             serving = asyncio.create_task(server.serve([listener]))
             serving.add_done_callback(lambda _: stop.set())
-            started(Address(_url(settings, listener), store.location, admin_token))
+            url = _url(settings, listener)
+            logger.info("The relay has started", extra=logs.fields(url=url, store=store.location))
+            started(Address(url, store.location, admin_token))
             await stop.wait()
+            logger.info("The relay is stopping")
             await node.drain(_DRAIN_SECONDS)
             server.should_exit = True
             await serving
@@ -139,7 +145,7 @@ def serve(settings: Settings, started: Callable[[Address], None]) -> None:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         await run_relay(settings, started, stop)
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logs.log_to_stderr(settings)
     with suppress(ValueError, OSError):  # each connection is a file, and 1,024 is a usual default
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**20) if most > 0 else 10_240, most))

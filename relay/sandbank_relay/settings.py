@@ -44,6 +44,9 @@ class Settings(BaseSettings):
     store: str | None = Field(default=None, repr=False)
     sync: Annotated[Literal["normal", "full"], BeforeValidator(_lower)] = "normal"
 
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(_lower)] = "text"
+    log_level: Annotated[Literal["info", "warning", "error"], BeforeValidator(_lower)] = "warning"
+
     tls_cert: UserPath | None = None
     tls_key: UserPath | None = None
 

@@ -22,6 +22,8 @@ class Body(Struct, gc=False, omit_defaults=True, rename={"sender": "from"}):
     priority: str
     payload: Raw
     ask: bool = False
+    traceparent: str | None = None
+    tracestate: str | None = None
 
 
 @lru_cache(maxsize=256)

@@ -1,10 +1,10 @@
 """What a node does by the clock: one scan serves every lease and deadline."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from . import logs
 from .methods import board, completions, holdings, locks, questions
 from .methods.records import ESTATE, JOB, LOCK, VIGIL
 from .node.node import Node
@@ -13,7 +13,7 @@ from .rpc.errors import RpcError
 from .store.protocol import Unavailable
 from .store.steps import QUESTION, Expire, Get, Record
 
-logger = logging.getLogger(__name__)
+logger = logs.logger_for(__name__)
 
 _DUE_AT_ONCE = 1_000
 _ON_DUE: dict[str, Callable[[Node, Scope, Record], Awaitable[None]]] = {

@@ -41,7 +41,7 @@ from ..store.steps import (
     Version,
     inbox_topic,
 )
-from . import questions
+from . import questions, tracing
 from .table import method
 
 Ids = Annotated[list[str], Meta(max_length=limits.IDS_IN_CALL)]
@@ -52,6 +52,14 @@ class Mail(Params, kw_only=True):
     payload: Raw = NULL
     priority: Literal["normal", "steer"] = "normal"
     idempotency_key: Name | None = None
+    traceparent: Raw = NULL
+    tracestate: Raw = NULL
+
+    def body(self, sender: str, to: str | None, ask: bool = False) -> bytes:
+        body = shapes.Body(sender, to, self.type, self.priority, self.payload, ask)
+        if self.traceparent is not NULL:
+            body.traceparent, body.tracestate = tracing.valid(self.traceparent, self.tracestate)
+        return encode(body)
 
 
 class Send(Mail, kw_only=True):
@@ -65,9 +73,7 @@ class Send(Mail, kw_only=True):
 def send(call: Call, params: Send) -> Plan:
     """Puts a message into an inbox."""
     caller, key, to = call.caller, params.idempotency_key, params.to
-    body = encode(
-        shapes.Body(caller.name, to, params.type, params.priority, params.payload, params.ask)
-    )
+    body = params.body(caller.name, to, params.ask)
     ttl = None if params.ttl is None else int(params.ttl)
     enqueue = Enqueue(to, body, params.priority == "steer", params.strict or params.ask, ttl)
     call.connection.node.wakeups.wake(caller.session, (subscription.arrival_topic(to),))
@@ -117,7 +123,7 @@ def undeliverable(call: Call, outcome: Outcome) -> RpcError:
 def broadcast(call: Call, params: Mail) -> Plan:
     """Puts a message into every other inbox that has room."""
     caller, key = call.caller, params.idempotency_key
-    body = encode(shapes.Body(caller.name, None, params.type, params.priority, params.payload))
+    body = params.body(caller.name, None)
 
     def answer(outcome: Outcome) -> object:
         if outcome.refusal:
@@ -150,6 +156,7 @@ async def receive(call: Call, params: Receive) -> object:
     async def attempt() -> list[Message]:
         outcome = await call.attempt([*first, take])
         first.clear()
+        call.connection.node.meters.note_taken(outcome.results[-1])
         messages: list[Message] = outcome.results[-1].messages
         return messages
 

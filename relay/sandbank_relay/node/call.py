@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .. import limits
@@ -32,7 +33,7 @@ class Plan(NamedTuple):
 class Exchange:
     """The responses to one frame. `deliver` gets it when the last of its calls has ended."""
 
-    __slots__ = ("deliver", "frame", "responses", "size", "statuses", "unanswered")
+    __slots__ = ("began", "deliver", "frame", "responses", "size", "statuses", "unanswered")
 
     def __init__(self, frame: frames.Frame, deliver: Callable[["Exchange"], None]) -> None:
         self.frame, self.deliver = frame, deliver
@@ -40,6 +41,7 @@ class Exchange:
         self.responses: list[bytes] = []
         self.statuses: list[int] = []  # of the calls that failed
         self.size = 0
+        self.began: float | None = monotonic()  # None once a call has waited
 
     def check_room(self) -> None:
         if self.size > limits.BATCH_RESPONSE_BYTES:
@@ -48,14 +50,14 @@ class Exchange:
 
 
 class Call(Scope):
-    __slots__ = ("connection", "exchange", "id")
+    __slots__ = ("connection", "exchange", "id", "request")
 
     def __init__(
         self, connection: "Connection", exchange: Exchange, request: frames.Request | None
     ) -> None:
         self.committer, self.caller = connection.node.committer, connection.caller
         self.connection, self.exchange, self.conflicts = connection, exchange, 0
-        self.id = request.id if request else frames.NULL
+        self.request, self.id = request, request.id if request else frames.NULL
 
     def plan(self, *ops: Op[Any]) -> Plan:
         """One step, answered with `{ok}`."""
@@ -132,6 +134,7 @@ class Call(Scope):
             what = "waiting calls of one caller"
             raise errors.over_limit(what, limits.WAITS_OF_CALLER, "let one of them end first")
         waits[who] += 1
+        self.exchange.began = None
         self.connection.step_aside(self)
         try:
             yield

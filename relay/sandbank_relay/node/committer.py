@@ -1,14 +1,15 @@
 """Group commit: the steps that arrive in one turn of the event loop share a commit."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable
 
+from .. import logs
 from ..store.protocol import Store
 from ..store.steps import UNAVAILABLE, Outcome, Refusal, Step
+from .meters import Durations
 
-logger = logging.getLogger(__name__)
+logger = logs.logger_for(__name__)
 
 _FROZEN_SECONDS = 3
 
@@ -20,6 +21,8 @@ class Committer:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.durations = Durations()
+        self.steps_committed = 0
         self._steps: list[Step] = []
         self._callbacks: list[Then | None] = []
         self._latecomers: list[Callable[[], None]] = []
@@ -85,8 +88,12 @@ class Committer:
                 await asyncio.sleep(0)  # SQLite never yields, and sockets need their turn
 
     async def _commit(self, steps: list[Step]) -> list[Outcome]:
+        began = time.monotonic()
         try:
             return await self._store.commit(steps)
         except Exception:
             logger.exception("A commit failed")
             return [UNAVAILABLE] * len(steps)
+        finally:
+            self.durations.add(time.monotonic() - began)
+            self.steps_committed += len(steps)

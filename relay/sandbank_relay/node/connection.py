@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+from .. import logs
 from ..rpc import errors, frames
 from ..rpc.errors import RpcError
 from ..rpc.frames import Frame, Request
@@ -16,7 +17,7 @@ from .call import Call, Exchange, Plan
 from .node import Node
 from .scope import Caller, checked, revocation_topic
 
-logger = logging.getLogger(__name__)
+logger = logs.logger_for(__name__)
 
 NOBODY = Caller("")
 _VERIFY_AGAIN_SECONDS = 0.5
@@ -209,13 +210,22 @@ class Connection:
     def _fail(self, call: Call, problem: Exception) -> None:
         if isinstance(problem, RpcError):
             error = problem
+            if logger.isEnabledFor(logging.INFO):
+                logger.info("A call was refused", extra=self._about(call, reason=error.cause))
         else:
-            logger.error("A call failed", exc_info=problem)
+            logger.error("A call failed", exc_info=problem, extra=self._about(call))
             error = errors.internal()
         overtakers = self._take_unstarted() if error.reason == "unavailable" else []
         for failed in [call, *overtakers]:
+            self.node.meters.note_error(failed.request, error)
             failed.exchange.statuses.append(error.status)
             self._respond(failed, frames.failure(failed.id, error) if failed.id else None)
+
+    def _about(self, call: Call, **more: str) -> dict[str, object]:
+        """Names only a known method and an admitted caller: any other text might be a secret."""
+        if self.caller is not NOBODY:
+            more |= {"session": self.caller.session, "agent": self.caller.name}
+        return logs.fields(method=self.node.meters.method_of(call.request), **more)
 
     def _take_unstarted(self) -> list[Call]:
         """The calls that would overtake the retry of an earlier one."""
@@ -234,6 +244,7 @@ class Connection:
         self.open_calls -= 1
         exchange.unanswered -= 1
         if not exchange.unanswered:
+            self.node.meters.note_frame(exchange.frame.requests, exchange.began)
             exchange.deliver(exchange)
             self._close_if_idle()
 

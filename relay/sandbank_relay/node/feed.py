@@ -76,6 +76,7 @@ class Follower:
             self.connection.end(*_FELL_BEHIND)
         if outcome.refusal:
             return
+        self.connection.node.meters.note_taken(outcome.results[0])
         messages = sorted(outcome.results[0].messages, key=lambda message: message.id)
         for message in messages:
             room -= len(message.body)

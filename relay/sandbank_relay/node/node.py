@@ -11,6 +11,7 @@ from ..rpc.table import Table
 from ..settings import Settings
 from ..store.protocol import Store
 from .committer import Committer
+from .meters import Meters
 from .presence import Presence
 from .wakeups import Wakeups
 
@@ -26,6 +27,7 @@ class Node:
         self.settings, self.admin_token, self.methods = settings, admin_token, methods
         self.store, self.wakeups = store, wakeups
         self.committer = Committer(store)
+        self.meters = Meters(methods)
         self.presence = Presence(self.committer)
         self.connections: set[Connection] = set()
         self.feeds: dict[str, Feed] = {}

@@ -84,6 +84,7 @@ class Subscription:
         if outcome.refusal or self._stopped:
             return
         taken: Taken = outcome.results[0]
+        self._node.meters.note_taken(taken)
         self._resuming = taken.again
         for message in taken.messages:
             room -= len(message.body)

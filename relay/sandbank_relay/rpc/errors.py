@@ -9,6 +9,14 @@ INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 REFUSED = -32000
 
+_CAUSES = {
+    PARSE_ERROR: "parse_error",
+    INVALID_REQUEST: "invalid_request",
+    UNKNOWN_METHOD: "unknown_method",
+    INVALID_PARAMS: "invalid_params",
+    INTERNAL_ERROR: "internal",
+}
+
 
 class RpcError(Exception):
     """An error object, and the HTTP status of a request that fails with it."""
@@ -17,6 +25,7 @@ class RpcError(Exception):
         super().__init__(message)
         self.status = status
         self.reason: str | None = data.get("reason")
+        self.cause = self.reason or _CAUSES[code]  # one of a few words, for metrics and logs
         self.body = {"code": code, "message": message} | ({"data": data} if data else {})
 
 

@@ -32,6 +32,7 @@ class RpcEndpoint:
             frame = frames.parse(await self._read_body(headers, receive))
             status, body = _response(await self._serve(frame, credentials_in(headers), receive))
         except RpcError as error:
+            self._node.meters.note_rejection(error)
             request = frame.requests[0] if frame and not frame.is_batch else None
             status, body = (
                 error.status,

@@ -5,6 +5,7 @@ peer that has stopped reading.
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -14,7 +15,7 @@ from websockets.http11 import Request, Response
 from websockets.protocol import State
 from websockets.server import ServerProtocol
 
-from .. import limits
+from .. import limits, logs
 from ..methods.sessions import authenticate
 from ..node.call import Exchange
 from ..node.connection import NOBODY, Connection, Credentials
@@ -23,6 +24,9 @@ from ..rpc import errors, frames
 from ..rpc.errors import RpcError
 from ..rpc.text import restore_lone_surrogates
 from .headers import check_origin, credentials_in
+
+_core_logger = logs.logger_for(__name__)
+_core_logger.setLevel(logging.WARNING)  # below that, `websockets` logs headers and frames
 
 _DATA = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
 _CLOSING_SECONDS = 5
@@ -39,7 +43,7 @@ class Socket(asyncio.Protocol):
         self._node = node
         self._registry: set[Any] = server_state.connections
         self._loop = asyncio.get_running_loop()
-        self._core = ServerProtocol(max_size=node.settings.max_request_bytes)
+        self._core = ServerProtocol(max_size=node.settings.max_request_bytes, logger=_core_logger)
         self._connection = Connection(node, Credentials(), self)
         self._fragments = bytearray()
         self._open_bytes = 0  # of the frames whose calls have not all ended
@@ -143,6 +147,7 @@ class Socket(asyncio.Protocol):
                     raise errors.unauthorized()
                 self._connection.admit((await authenticate(self._node, credentials)).caller)
         except RpcError as error:
+            self._node.meters.note_rejection(error)
             return self._core.reject(error.status, f"{error}\n")
         return None
 
@@ -152,6 +157,7 @@ class Socket(asyncio.Protocol):
         try:
             frame = frames.parse(data)
         except RpcError as error:
+            self._node.meters.note_rejection(error)
             self.send(frames.failure(frames.NULL, error))
         else:
             self._open_bytes += frame.size

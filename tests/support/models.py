@@ -15,7 +15,7 @@ from . import model_formats
 
 KEY = "sk-made-up-0123456789abcdef"
 MODELS = {
-    "anthropic": "anthropic:claude-sonnet-4-5",
+    "anthropic": "anthropic:claude-sonnet-4-6",
     "openai": "openai:gpt-4.1",
     "openai-chat": "openai-chat:gpt-4.1",
 }

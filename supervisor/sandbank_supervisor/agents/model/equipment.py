@@ -16,7 +16,7 @@ from ..policy import Approval, Policy
 from ..policy.guard import PolicyToolset
 from ..skills import skill_toolset
 from ..tools import OutputPolicy, Tool, Tools, Web
-from .check import WEB_KEY, check_tools
+from .check import WEB_KEY
 from .hooks import Meter
 from .inbox import Inbox
 from .interrupt import Interruptible
@@ -45,7 +45,6 @@ class Equipment:
         self._assignment, self._sandbox, self._inbox = assignment, sandbox, inbox
         self._activity = meter.activity
         names, name, person = assignment.tools, assignment.agent.name, assignment.person
-        check_tools(names)
         task = task_tool(
             assignment.types, lambda: self.tools, assignment.task, assignment.start_task
         )
@@ -54,7 +53,7 @@ class Equipment:
         self.tools: Tools = Tools(
             sandbox,
             chosen,
-            output=OutputPolicy(stash=names),
+            output=OutputPolicy(stash=set(names) - {"Read"}),
             on_update=lambda todos: self._activity.emit("todos", todos=todos),
             on_ask=partial(person.ask, name),
             on_plan_submit=lambda plan: person.approve(
@@ -81,7 +80,7 @@ class Equipment:
 
     def instructions(self, context: Context) -> str:
         agent, spec = self._assignment.agent, self._assignment.spec
-        parent = f" You work for the agent {agent.parent.name}." if agent.parent else ""
+        parent = f" You work for the agent {agent.parent}." if agent.parent else ""
         hints = {k: hint for k, hint in self.tools.hints.items() if k in (*SANDBOX_TOOLS, "Task")}
         briefing = BRIEFING.format(name=agent.name, parent=parent)
         return "\n\n".join(

@@ -8,13 +8,13 @@ from pydantic import Field
 
 from ...sandboxes import Sandbox
 from ...session.delegation import TaskRequest, TaskResult
+from ...session.subagents import SubagentType, type_for
 from ..policy import Need
-from ..tools import CORE_TOOLS, Parameters, Tool, ToolError, Tools
+from ..tools import CORE_TOOLS, OutputPolicy, Parameters, Tool, ToolError, Tools
 from ..tools.tool import Result
 
 if TYPE_CHECKING:
     from ...session.session import Session
-    from ...session.subagents import SubagentType
 
 DESCRIPTION = """\
 Hand a piece of work to a sub-agent. It gets a copy of your files and your prompt, and nothing \
@@ -36,7 +36,7 @@ class BackgroundTaskInput(TaskInput):
 
 
 def task_tool(
-    types: Mapping[str, "SubagentType"],
+    types: Mapping[str, SubagentType],
     siblings: Callable[[], Tools],
     run: Callable[[TaskRequest], Awaitable[TaskResult]],
     start: Callable[[TaskRequest], Awaitable[str]] | None = None,
@@ -84,19 +84,23 @@ def tools_with_task(
     name none. A sub-agent has no tool that is not in `names`.
     """
     own = tuple(names)
+    options.setdefault("output", OutputPolicy(stash=["Task"]))
 
     async def run(request: TaskRequest) -> TaskResult:
-        kind = session.subagents.get(request.subagent_type or "")
-        wanted = request.tools if request.tools is not None else kind and kind.tools
-        if lacking := [name for name in request.tools or () if name not in own]:
+        kind = type_for(request, session.subagents)
+        usual = own if kind.tools is None else kind.tools
+        wanted = usual if request.tools is None else request.tools
+        demanded = (*(request.tools or ()), *kind.additional_tools)
+        if lacking := [name for name in demanded if name not in own]:
             raise ToolError(f"You have no tool {lacking[0]!r} to pass on.")
         return await session.task(
             request.prompt,
             subagent_type=request.subagent_type,
             description=request.description,
             system_prompt=request.system_prompt,
-            tools=[name for name in own if wanted is None or name in wanted],
+            tools=[name for name in own if name in wanted],
             files=files,
+            merge=True,
             model=model,
         )
 
@@ -106,5 +110,5 @@ def tools_with_task(
     return tools
 
 
-def _purpose(kind: "SubagentType") -> str:
+def _purpose(kind: SubagentType) -> str:
     return (kind.description or kind.system_prompt or "no description")[:300]

@@ -18,6 +18,8 @@ from ...session.tasks import uninterrupted
 
 FORMAT = 1
 
+ModelMessagesTypeAdapter.rebuild()  # It is slow, and imports run off the event loop.
+
 
 class Transcript:
     def __init__(self, path: Path) -> None:

@@ -81,8 +81,8 @@ class ModelWork(Work):
                 toolsets=[equipment.toolset(context)],
                 retries=MALFORMED,
                 capabilities=[
-                    *meter.with_retries(),
                     Steps(assignment, activity, inbox, transcript, self._texts),
+                    *meter.with_retries(),  # The later, the sooner it sees a response.
                     *context_capabilities(summarizer_capabilities=meter.with_retries()),
                 ],
             )

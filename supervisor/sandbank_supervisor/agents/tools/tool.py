@@ -1,8 +1,10 @@
 """What a tool is, and what one call of it is given."""
 
 import inspect
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -92,7 +94,7 @@ class Tool(Generic[P]):
 
     def schema(self) -> dict[str, Any]:
         """The JSON schema of its input, in which every optional parameter accepts null."""
-        schema = self.parameters.model_json_schema()
+        schema: dict[str, Any] = json.loads(_schema_of(self.parameters))
         del schema["title"]
         for name, entry in schema["properties"].items():
             entry.pop("title", None)
@@ -100,6 +102,12 @@ class Tool(Generic[P]):
                 notes = {key: entry.pop(key) for key in ("description", "default") if key in entry}
                 schema["properties"][name] = {"anyOf": [entry, {"type": "null"}], **notes}
         return schema
+
+
+@lru_cache(maxsize=256)
+def _schema_of(parameters: type[Parameters]) -> str:
+    """Every agent needs the same ones, and each takes a millisecond to make."""
+    return json.dumps(parameters.model_json_schema())
 
 
 async def settled(value: T | Awaitable[T]) -> T:

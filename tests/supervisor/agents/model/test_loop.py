@@ -1,0 +1,187 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from pydantic_ai import Agent
+
+from sandbank_supervisor import Session, SupervisorError
+from sandbank_supervisor.agents import Person, Policy
+from support.model_formats import INPUT_TOKENS, OUTPUT_TOKENS
+from support.models import KEY, MODELS, Call, Failure, turns
+
+CLAUDE = MODELS["anthropic"]
+
+
+async def run(session, server, replies, model=CLAUDE, **options):
+    server.script = turns({"Work": replies})
+    agent = await session.spawn("lead", model=model, prompt="Work.", **options)
+    await agent.wait(30)
+    return agent
+
+
+def activities(session):
+    seen = []
+    session.on_activity(seen.append)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("provider", "model"), [("local", CLAUDE), ("bubblewrap", MODELS["openai"])]
+)
+async def test_tools_run_in_the_sandbox_which_has_no_key(provider, server, model, project):
+    (project / "AGENTS.md").write_text("Use tabs.")
+    async with Session([provider]) as session:
+        replies = [Call("Bash", command="env; echo made > file"), "Done."]
+        agent = await run(session, server, replies, model, files=project, system_prompt="Be brief.")
+    assert (agent.completion.status, agent.completion.summary) == ("success", "Done.")
+    assert (agent.files / "file").read_text() == "made\n"
+    [result] = server.last().results
+    assert "PATH=" in result["stdout"]
+    assert KEY not in result["stdout"] and "SANDBANK_AUTH_TOKEN" not in result["stdout"]
+    assert "Use tabs." in server.last().system and "Be brief." in server.last().system
+    assert agent.usage.tokens == 2 * (INPUT_TOKENS + OUTPUT_TOKENS)
+    assert 0 < agent.usage.cost < 0.01
+
+
+async def test_rate_limits_and_server_errors_are_retried(session, server, model):
+    agent = await run(session, server, [Failure(429), Failure(500), Failure(503), "Done."], model)
+    assert agent.completion.summary == "Done."
+    assert agent.usage.input_tokens == INPUT_TOKENS
+
+
+async def test_retries_end(session, server):
+    agent = await run(session, server, [Failure(529, "overloaded")] * 8)
+    assert agent.completion.status == "failure"
+    assert "overloaded" in agent.completion.summary
+    assert len(server.requests) == 8
+
+
+async def test_a_failure_carries_the_partial_result_and_no_key(session, server, model):
+    replies = [["Found the cause.", Call("Glob", pattern="*")], Failure(401, f"bad key {KEY}")]
+    agent = await run(session, server, replies, model)
+    assert agent.completion.status == "failure"
+    assert "bad key [secret]" in agent.completion.summary
+    assert agent.completion.summary.endswith("Found the cause.")
+
+
+@pytest.mark.parametrize("model", MODELS.values())
+async def test_malformed_calls_go_back_to_the_model(session, server, model):
+    replies = [Call("Read", '{"file_path": '), Call("Read", path="x"), Call("Fly"), "Done."]
+    agent = await run(session, server, replies, model)
+    assert agent.completion.summary == "Done."
+    broken, misnamed, unknown = map(str, server.last().results)
+    assert "json" in broken.lower()
+    assert "file_path" in misnamed
+    assert "Fly" in unknown
+
+
+async def test_max_steps_ends_a_model_that_never_answers(session, server):
+    agent = await run(session, server, [Call("Glob", pattern="*") for _ in range(3)], max_steps=3)
+    assert agent.completion.status == "failure"
+    assert "max_steps" in agent.completion.summary
+
+
+async def test_the_budget_is_checked_before_each_request(server):
+    async with Session(["bubblewrap"], max_tokens=INPUT_TOKENS + OUTPUT_TOKENS + 1) as session:
+        agent = await run(session, server, [["So far.", Call("Glob", pattern="*")] for _ in "12"])
+    assert "max_tokens" in agent.completion.summary and "So far." in agent.completion.summary
+    assert len(server.requests) == 2
+
+
+async def test_policy_covers_relay_tools_and_task_and_asks_the_person(server):
+    policy = Policy(
+        grants=[{"kind": "relay.context", "id": "mine"}, {"kind": "sandbox.shell"}],
+        require_approval=[{"tool": "Bash"}],
+    )
+    calls = [
+        Call("ContextSet", key="mine", value=1),
+        Call("ContextSet", key="yours", value=1),
+        Call("Task", description="d", prompt="p", subagent_type="x", tools=["Read"]),
+        Call("Bash", command="touch yes"),
+        Call("Bash", command="touch no"),
+    ]
+    person = Person(approve=lambda approval: "yes" in approval.args["command"])
+    async with Session(["bubblewrap"], person=person) as session:
+        agent = await run(session, server, [calls, "Done."], policy=policy)
+        assert await session.context.keys() == ["mine"]
+    refused = ["policy refused" in result.get("error", "") for result in server.last().results]
+    assert refused == [False, True, True, False, True]
+    assert [path.name for path in agent.files.iterdir()] == ["yes"]
+
+
+async def test_a_question_to_nobody_is_refused(session, server):
+    options = [{"label": label, "description": label} for label in "ab"]
+    question = {"id": "q", "header": "h", "question": "Which?", "options": options}
+    await run(session, server, [Call("AskUser", questions=[question]), "Done."], tools=["AskUser"])
+    assert server.last().tools == ["AskUser"]
+    assert "Nobody is there" in server.last().results[0]["error"]
+
+
+async def test_events_are_bounded_and_hold_no_secret(server):
+    call = Call("Write", file_path="f", content="hunter2-hunter2" + "x" * 100_000)
+    todos = [{"content": "Test", "status": "pending", "activeForm": "Testing"}]
+    async with Session(["bubblewrap"]) as session:
+        seen = activities(session)
+        replies = [call, Call("TodoWrite", todos=todos), f"It is {KEY}."]
+        options = {"env": {"DB_PASSWORD": "hunter2-hunter2"}, "tools": ["Write", "TodoWrite"]}
+        agent = await run(session, server, replies, **options)
+    assert [event.type for event in seen[:4]] == [
+        "usage",
+        "tool-call",
+        "tool-decision",
+        "tool-result",
+    ]
+    last = {event.type: event.data for event in seen}
+    assert last["todos"] == {"todos": todos}
+    assert last["text"] == {"text": "It is [secret]."}
+    assert seen[1].data["args"]["content"].startswith("[secret]xxx")
+    assert seen[2].data == {"call": call.id, "name": "Write", "outcome": "allowed"}
+    everything = json.dumps([event.data for event in seen]) + agent.log.read_text()
+    assert len(everything) < 10_000 and "hunter2" not in everything and KEY not in everything
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"model": "openai:gpt-4.1"}, "Set the `OPENAI_API_KEY` environment variable$"),
+        ({"model": "claude"}, "PROVIDER:MODEL"),
+        ({"model": CLAUDE, "tools": ["WebSearch"]}, "set PARALLEL_API_KEY"),
+    ],
+)
+async def test_what_is_missing_is_named_before_anything_starts(
+    session, monkeypatch, options, advice
+):
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "PARALLEL_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(SupervisorError, match=advice):
+        await session.spawn("lead", prompt="Work.", **options)
+    assert session.agents == []
+
+
+def test_without_the_extra_the_error_says_what_to_install(project):
+    (project / "team.toml").write_text(f'agents.lead = {{ model = "{CLAUDE}", prompt = "Work." }}')
+    program = (
+        "import sys; sys.modules['pydantic_ai'] = None;"
+        "from sandbank_supervisor.cli import main; main()"
+    )
+    command = [sys.executable, "-c", program, "run", "team.toml"]
+    done = subprocess.run(command, cwd=project, capture_output=True, text=True)
+    assert done.returncode != 0
+    assert ".[agents]" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("model", MODELS.values())
+async def test_the_scripted_server_streams(server, model):
+    server.script = turns({"Work": [["Adding.", Call("add", a=1, b=2)], "It is three."]})
+
+    def add(a: int, b: int):
+        return a + b
+
+    async def listen(_, events):
+        async for _event in events:
+            pass
+
+    result = await Agent(model, tools=[add]).run("Work.", event_stream_handler=listen)
+    assert result.output == "It is three."
+    assert server.last().body["stream"] and server.last().results == [3]

@@ -1,0 +1,138 @@
+import asyncio
+import json
+import threading
+
+import pytest
+from pydantic_ai import Agent
+
+from sandbank_supervisor import Session, SubagentType
+from sandbank_supervisor.agents import tools_with_task
+from sandbank_supervisor.agents.tools import ResultCache
+from sandbank_supervisor.sandboxes import provider_named
+from support.models import MODELS, Call, Failure, turns
+
+CLAUDE = MODELS["anthropic"]
+TYPES = {"coder": SubagentType(description="Changes code.")}
+
+
+def task(prompt, **more):
+    return Call("Task", description="a task", prompt=prompt, subagent_type="coder", **more)
+
+
+@pytest.fixture
+async def session():
+    async with Session(["bubblewrap"], subagents=TYPES) as session:
+        yield session
+
+
+async def lead(session, model=CLAUDE, **options):
+    agent = await session.spawn("lead", model=model, prompt="Lead.", **options)
+    await agent.wait(40)
+    return agent
+
+
+async def test_a_model_that_calls_task_without_end_stops_at_the_limit(server, model):
+    server.script = lambda request: task("Go deeper.")
+    types = {"coder": SubagentType(max_steps=3)}
+    async with Session(["bubblewrap"], subagents=types, max_agents=4) as session:
+        agent = await lead(session, model, max_steps=3)
+    assert agent.completion.status == "failure"
+    assert len(session.agents) == 4
+    assert all(each.completion for each in session.agents)
+    assert "max_agents" in server.last("Lead").results[-1]["error"]
+
+
+async def test_a_result_of_a_megabyte_leaves_the_parents_context_small(session, server, model):
+    def measure(request):
+        return Call("Bash", command=f"wc -c < {request.results[0]['result_file']}")
+
+    server.script = turns({"Lead": [task("Report."), measure, "Done."], "Report": ["x" * 10**6]})
+    await lead(session, model)
+    first, last = server.requests[0], server.last("Lead")
+    assert len(json.dumps(last.body)) - len(json.dumps(first.body)) < 20_000
+    assert last.results[1]["stdout"].strip() == "1000000"
+
+
+async def test_a_childs_failure_reaches_the_parent_with_its_partial_result(session, server):
+    child = [["Half done.", Call("Write", file_path="half", content="")], Failure(400, "refused")]
+    server.script = turns({"Lead": [task("Try.", tools=["Write"]), "Noted."], "Try": child})
+    agent = await lead(session)
+    [result] = server.last("Lead").results
+    assert result["result"] == "Half done." and "refused" in result["error"]
+    assert server.last("Try").tools == ["Write"]
+    assert (agent.files / "half").exists()
+
+
+async def test_a_background_task_keeps_its_parent_from_ending(session, server, model):
+    answered = threading.Event()
+    server.script = turns(
+        {
+            "Lead": [task("Dig.", background=True), lambda _: answered.set() or "Soon.", "Gold."],
+            "Dig": [lambda _: answered.wait(20) and "Found gold."],
+        }
+    )
+    agent = await lead(session, model)
+    assert agent.completion.summary == "Gold."
+    assert server.last("Lead").results == [{"subagent": "coder-1", "background": True}]
+    assert "Found gold." in server.last("Lead").said
+
+
+async def test_a_parent_that_waits_for_its_child_still_answers_it(session, server):
+    def reply(request):
+        id = request.said.split('question_id="')[1].split('"')[0]
+        return Call("Reply", question_id=id, message="Blue.")
+
+    answered = threading.Event()
+    server.script = turns(
+        {
+            "Lead": [task("Paint."), reply, lambda _: answered.set() or "Soon.", "Done."],
+            "Paint": [
+                Call("Ask", to="lead", message="Colour?"),
+                lambda request: answered.wait(20) and f"It is {request.results[0]['reply']}",
+            ],
+        }
+    )
+    assert (await lead(session)).completion.summary == "Done."
+    assert server.last("Lead").results[0]["background"]
+    assert "It is Blue." in server.last("Lead").said.partition('<late_result tool="Task"')[2]
+
+
+async def test_cancelling_a_parent_ends_its_child(session, server):
+    running = threading.Event()
+    child = [lambda _: running.set() or Call("Bash", command="sleep 100")]
+    server.script = turns({"Lead": [task("Sleep.")], "Sleep": child})
+    agent = await session.spawn("lead", model=CLAUDE, prompt="Lead.")
+    assert await asyncio.to_thread(running.wait, 20)
+    await agent.cancel()
+    assert [(await each.wait(20)).status for each in session.agents] == ["cancelled"] * 2
+    assert session.list_sandboxes() == []
+
+
+async def test_plan_mode_blocks_task(session, server):
+    server.script = turns({"Lead": [Call("EnterPlanMode", reason="r"), task("Edit."), "Done."]})
+    await lead(session, tools=["EnterPlanMode", "Task"])
+    assert "plan mode" in server.last().results[1]["error"]
+
+
+async def test_plain_pydantic_ai_sees_a_write_after_a_cached_read(session, server, model, project):
+    def read():
+        return Call("Read", file_path="f")
+
+    def write(content):
+        return Call("Write", file_path="f", content=content)
+
+    (project / "f").write_text("first")
+    own = [read(), read(), write("second"), read(), task("Change."), read(), "Done."]
+    server.script = turns({"Lead": own, "Change": [write("third"), "Changed."]})
+    cache, sandbox = ResultCache(), await provider_named("bubblewrap").create(workdir=project)
+    try:
+        options = {"model": model, "names": ["Read", "Write"], "cache": cache}
+        tools = tools_with_task(session, sandbox, files=project, **options)
+        assert (await Agent(model, toolsets=[tools]).run("Lead.")).output == "Done."
+        await tools.close()
+    finally:
+        await sandbox.destroy()
+    reads = [str(server.last("Lead").results[n]) for n in (0, 1, 3, 5)]
+    assert all(map(str.__contains__, reads, ["first", "first", "second", "third"]))
+    assert cache.stats().hits == 1
+    assert server.last("Change").tools == ["Read", "Write"]

@@ -132,6 +132,7 @@ class Client:
     call = _blocking(AsyncClient.call)
     send = _blocking(AsyncClient.send)
     ask = _blocking(AsyncClient.ask)
+    task = _blocking(AsyncClient.task)
     add_job = _blocking(AsyncClient.add_job)
     list_jobs = _blocking(AsyncClient.list_jobs)
     broadcast = _blocking(AsyncClient.broadcast)

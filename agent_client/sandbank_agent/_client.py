@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from . import _trace
 from ._config import Config
 from ._context import Context
 from ._driver import Driver
@@ -74,6 +75,8 @@ class AsyncClient:
 
     async def call(self, method: str, /, **params: Any) -> Any:
         """Calls any relay method, with retries. Names and milliseconds are those of the wire."""
+        if method in ("message.send", "message.broadcast") and "traceparent" not in params:
+            params.update(_trace.current())
         return await self._driver.call(method, params)
 
     async def send(
@@ -93,7 +96,7 @@ class AsyncClient:
         """
         params = {"to": to, "type": type, "payload": payload, "priority": priority}
         params.update(strict=strict, ttl=None if ttl is None else milliseconds(ttl))
-        return str((await self._driver.call("message.send", params))["id"])
+        return str((await self.call("message.send", **params))["id"])
 
     async def ask(
         self,
@@ -115,6 +118,28 @@ class AsyncClient:
         if reply := await self._poll("message.await", "reply", deadline, id=id):
             return reply["payload"]
         raise TimeoutError(f"{to!r} did not reply within {timeout} s")
+
+    async def task(
+        self,
+        prompt: str,
+        subagent_type: str | None = None,
+        *,
+        description: str = "",
+        system_prompt: str | None = None,
+        tools: list[str] | None = None,
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """Has the supervisor run a sub-agent, merges its edits into this agent's files, and
+        returns its `result`, with an `error` if it failed.
+
+        Raises `TaskRefused` if none starts. Cancelling, or a `TimeoutError`, cancels it.
+        """
+        from ._task import delegate
+
+        request = {"prompt": prompt, "subagent_type": subagent_type, "description": description}
+        return await delegate(
+            self, {**request, "system_prompt": system_prompt, "tools": tools}, timeout
+        )
 
     async def broadcast(
         self, type: str, payload: Any = None, *, priority: Priority = "normal"

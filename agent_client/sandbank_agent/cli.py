@@ -30,6 +30,7 @@ usage: sandbank-agent COMMAND ...
   recv [--wait SECONDS] [--limit N]                print messages, then acknowledge them
   ask TO TYPE [PAYLOAD] [--timeout SECONDS]        send a question, and print the reply
   reply ID [PAYLOAD]                               answer a message that has "ask": true
+  task TYPE PROMPT [--timeout SECONDS]             run a sub-agent, and print its result
   lock PATH [--timeout SECONDS] -- COMMAND ...     run a command while holding a path
   job add TITLE [PAYLOAD] [--after ID]... [--max-attempts N] | list
   job run -- COMMAND ...                           run it for each job: payload in, result out
@@ -39,7 +40,8 @@ usage: sandbank-agent COMMAND ...
 
 A PAYLOAD or VALUE that parses as JSON goes as typed, and anything else as a string; - reads
 standard input. --raw takes and prints plain text. --retry-for SECONDS (60) says how long to try.
-The SANDBANK_* variables say where the relay is and who you are.
+The SANDBANK_* variables say where the relay is and who you are. TRACEPARENT and TRACESTATE, if
+set, go with each message.
 """
 
 # What a terminal acts on: control characters, and the marks that reorder a line.
@@ -105,6 +107,23 @@ async def _ask(agent: AsyncClient, args: argparse.Namespace) -> None:
         args.to, args.type, payload, priority=args.priority, timeout=args.timeout
     )
     _show([reply] if args.raw else reply, args.raw)
+
+
+async def _task(agent: AsyncClient, args: argparse.Namespace) -> int:
+    ended = await agent.task(
+        _value(args.prompt, raw=True),
+        args.type,
+        description=args.description,
+        system_prompt=args.system_prompt,
+        tools=None if args.tools is None else args.tools.replace(",", " ").split(),
+        timeout=args.timeout,
+    )
+    _show([ended["result"]] if args.raw else ended, args.raw)
+    if args.raw and "conflicts" in ended:
+        _complain(ended["changes"])
+    if "error" in ended:
+        _complain(f"{ended['subagent']} failed: {ended['error']}")
+    return int("error" in ended)
 
 
 async def _reply(agent: AsyncClient, args: argparse.Namespace) -> None:
@@ -199,6 +218,7 @@ _COMMANDS: dict[str, tuple[Command, str]] = {
     "broadcast": (_broadcast, "type payload?"),
     "recv": (_recv, ""),
     "ask": (_ask, "to type payload?"),
+    "task": (_task, "type prompt"),
     "reply": (_reply, "id payload?"),
     "lock": (_lock, "path"),
     "job add": (_add_job, "title payload?"),
@@ -237,7 +257,11 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     if command is _recv:
         add("--wait", type=float, default=0, metavar="SECONDS", help="how long to wait for one")
         add("--limit", type=int, default=100, metavar="N", help="the most to take (100)")
-    if command in (_ask, _lock):
+    if command is _task:
+        add("--description", default="", metavar="TEXT", help="a few words on what it is for")
+        add("--system-prompt", metavar="TEXT", help="in place of the type's")
+        add("--tools", metavar="A,B", help="in place of the type's")
+    if command in (_ask, _task, _lock):
         add("--timeout", type=float, metavar="SECONDS", help="how long to wait (for ever)")
     if command is _add_job:
         add("--after", action="append", default=[], metavar="ID", help="a job to succeed first")

@@ -43,6 +43,10 @@ class ClaimLost(SandbankError):
     """The job went back to the board, so this attempt's outcome does not count."""
 
 
+class TaskRefused(SandbankError):
+    """A Task did not start: a limit is reached, or it asks for what it cannot have."""
+
+
 class RelayError(SandbankError):
     """A call was refused. A reason that this client does not know arrives as this very class."""
 

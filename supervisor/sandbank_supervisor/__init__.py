@@ -7,31 +7,45 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .errors import SessionEnded, SupervisorError
+    from .errors import SessionEnded, SupervisorError, TaskRefused
+    from .session.activity import Activity
     from .session.agent import Agent
+    from .session.budget import Usage
+    from .session.delegation import TaskResult
     from .session.link import DeadLetter
     from .session.plan import JobSpec
     from .session.session import Session
     from .session.spec import AgentSpec
+    from .session.subagents import SubagentType
 
 __all__ = [
+    "Activity",
     "Agent",
     "AgentSpec",
     "DeadLetter",
     "JobSpec",
     "Session",
     "SessionEnded",
+    "SubagentType",
     "SupervisorError",
+    "TaskRefused",
+    "TaskResult",
+    "Usage",
 ]
 
 _MODULES = {
+    "Activity": ".session.activity",
     "Agent": ".session.agent",
     "AgentSpec": ".session.spec",
     "DeadLetter": ".session.link",
     "JobSpec": ".session.plan",
     "Session": ".session.session",
     "SessionEnded": ".errors",
+    "SubagentType": ".session.subagents",
     "SupervisorError": ".errors",
+    "TaskRefused": ".errors",
+    "TaskResult": ".session.delegation",
+    "Usage": ".session.budget",
 }
 
 

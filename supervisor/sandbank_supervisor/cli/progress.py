@@ -2,15 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 
 from rich.console import Console
 from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from .. import Agent, Session
+from .. import Agent, Session, Usage
 from .terminal import harmless
 
 _REFRESH_SECONDS = 0.2
@@ -24,6 +24,23 @@ def state_of(agent: Agent) -> Text:
     return Text(harmless(word), _STYLES.get(word, "red" if agent.completion else "dim"))
 
 
+def as_tree(agents: Sequence[Agent]) -> Iterator[Agent]:
+    """Each agent, followed by its descendants."""
+    children: dict[str | None, list[Agent]] = {}
+    for agent in reversed(agents):
+        children.setdefault(agent.parent, []).append(agent)
+    stack = children.get(None, [])
+    while stack:
+        yield (agent := stack.pop())
+        stack += children.get(agent.name, [])
+
+
+def cost_of(usage: Usage) -> str:
+    if usage.cost is None:
+        return "price unknown" if usage.tokens else ""
+    return f"${usage.cost:,.{2 if usage.cost >= 1 else 4}f}"
+
+
 def announce(session: Session, console: Console) -> None:
     for name, reason in session.passed_over.items():
         console.print(Text(f"Not using {name}: {harmless(reason)}", "yellow"))
@@ -32,45 +49,81 @@ def announce(session: Session, console: Console) -> None:
     console.print(Text(f"Run {session.id}"))
 
 
-@asynccontextmanager
-async def showing_progress(session: Session, console: Console) -> AsyncIterator[None]:
+class Display:
     """A live table in a terminal, and elsewhere a line for each change of state."""
-    started = time.monotonic()
 
-    def print_line(agent: Agent) -> None:
-        prefix = f"{time.monotonic() - started:6.1f}s  {harmless(agent.name)}: "
-        console.print(Text(prefix) + state_of(agent))
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self._live = Live(console=console, auto_refresh=False, transient=True)
+        self._started = time.monotonic()
+        self._held_back: list[Text] | None = None
 
-    # Drawn from the event loop and not from rich's thread, since the loop changes the agents.
-    async def keep_drawing() -> None:
-        with Live(console=console, auto_refresh=False, transient=True) as live:
-            console.show_cursor()  # A hidden one would stay hidden after SIGKILL.
-            while True:
-                rows = max(1, console.height - _LINES_AROUND_ROWS)
-                live.update(_table(session.agents, rows, time.monotonic() - started), refresh=True)
-                await asyncio.sleep(_REFRESH_SECONDS)
-
-    if console.is_interactive:
-        drawing = asyncio.create_task(keep_drawing())
+    @asynccontextmanager
+    async def showing(self, session: Session) -> AsyncIterator[None]:
+        self._started = time.monotonic()
+        if not self.console.is_interactive:
+            session.on_sandbox_state(self._print_line)  # It stays, for those that end at closing.
+            yield
+            return
+        drawing = asyncio.create_task(self._keep_drawing(session))
         try:
             yield
         finally:
             drawing.cancel()
-    else:
-        session.on_sandbox_state(print_line)  # It stays, for those that end as the session closes.
-        yield
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave the terminal to a question."""
+        lines: list[Text] = []
+        self._held_back = lines
+        self._live.stop()
+        # A restarted one would first erase as many lines as it had drawn, the answer among them.
+        self._live = Live(console=self.console, auto_refresh=False, transient=True)
+        try:
+            yield
+        finally:
+            self._held_back = None
+            for line in lines:
+                self.console.print(line)
+
+    def _print_line(self, agent: Agent) -> None:
+        prefix = f"{time.monotonic() - self._started:6.1f}s  {harmless(agent.name)}: "
+        line = Text(prefix) + state_of(agent)
+        if self._held_back is None:
+            self.console.print(line)
+        else:
+            self._held_back.append(line)
+
+    async def _keep_drawing(self, session: Session) -> None:
+        """From the event loop and not from rich's thread, since the loop changes the agents."""
+        try:
+            while True:
+                if self._held_back is None:
+                    if not self._live.is_started:
+                        self._live.start()
+                        self.console.show_cursor()  # A hidden one would stay so after SIGKILL.
+                    rows = max(1, self.console.height - _LINES_AROUND_ROWS)
+                    agents, seconds = (
+                        list(as_tree(session.agents)),
+                        time.monotonic() - self._started,
+                    )
+                    self._live.update(_table(agents, rows, seconds), refresh=True)
+                await asyncio.sleep(_REFRESH_SECONDS)
+        finally:
+            self._live.stop()
 
 
 def _table(agents: Sequence[Agent], rows: int, seconds: float) -> Table:
     ended = sum(agent.completion is not None for agent in agents)
     caption = f"{ended} of {len(agents)} ended, {seconds:.0f} s"
+    spending = ("Tokens", "Cost") if any(agent.usage.tokens for agent in agents) else ()
     if len(agents) > rows:
         caption += f", {len(agents) - rows} not shown"
         agents = sorted(agents, key=lambda agent: agent.completion is not None)[:rows]
     table = Table(
         Column("Agent", no_wrap=True, max_width=30),
         Column("State", no_wrap=True, width=10),
-        *(Column(title, justify="right") for title in ("Restarts", "Sent", "Received")),
+        *(Column(title, justify="right") for title in ("Restarts", "Sent", "Received", *spending)),
         box=None,
         pad_edge=False,
         caption=Text(caption, "dim"),
@@ -78,5 +131,7 @@ def _table(agents: Sequence[Agent], rows: int, seconds: float) -> Table:
     )
     for agent in agents:
         counts = (f"{count:,}" for count in (agent.attempt - 1, agent.sent, agent.received))
-        table.add_row(Text(harmless(agent.name)), state_of(agent), *counts)
+        spent = (f"{agent.usage.tokens:,}", cost_of(agent.usage)) if spending else ()
+        name = Text("  " * agent.depth + harmless(agent.name))
+        table.add_row(name, state_of(agent), *counts, *spent)
     return table

@@ -4,17 +4,19 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from rich.text import Text
 
 from sandbank_agent import JobInfo
 from sandbank_agent._json import dumps  # It can write every number that the client can read.
 
-from .. import Agent, DeadLetter, Session
-from .progress import state_of
+from .. import Agent, DeadLetter, Session, Usage
+from .progress import as_tree, cost_of, state_of
 from .terminal import counted, harmless, harmless_lines
 
 _RESULT_CHARACTERS = 200
+_SUBAGENT_CHARACTERS = 500
 _KINDS_OF_MAIL = 20
 _JOBS_SHOWN = 20
 _JOB_STATES = {
@@ -37,6 +39,8 @@ def as_json(session: Session, jobs: list[JobInfo]) -> str:
             "result": completion.result,
             "files": str(agent.files),
             "log": str(agent.log),
+            "parent": agent.parent,
+            "usage": asdict(agent.usage),
         }
         for agent in session.agents
         if (completion := agent.completion)
@@ -51,9 +55,12 @@ def as_json(session: Session, jobs: list[JobInfo]) -> str:
 
 
 def summary(session: Session, jobs: list[JobInfo]) -> Iterator[Text]:
-    for agent in session.agents:
-        yield _headline(agent)
-        yield from (Text(f"    {line}") for line in _details(agent))
+    for agent in as_tree(session.agents):
+        indent = "  " * agent.depth
+        yield Text(indent) + _headline(agent)
+        yield from (Text(f"{indent}    {line}") for line in _details(agent))
+    if session.usage.tokens:
+        yield Text(f"\nIn all: {_spent(session.usage)}")
     if jobs:
         yield from _board(jobs)
     if session.unread:
@@ -62,8 +69,14 @@ def summary(session: Session, jobs: list[JobInfo]) -> Iterator[Text]:
     yield Text(f"\nThe agents' files and logs stay in {harmless(str(session.folder))}")
 
 
+def _spent(usage: Usage) -> str:
+    return f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost_of(usage)}"
+
+
 def _headline(agent: Agent) -> Text:
     notes = [f"sent {agent.sent:,}", f"received {agent.received:,}"]
+    if agent.usage.tokens:
+        notes.append(_spent(agent.usage))
     if agent.attempt > 1:
         notes.append(counted(agent.attempt - 1, "restart"))
     if agent.daemon:
@@ -75,7 +88,11 @@ def _headline(agent: Agent) -> Text:
 def _details(agent: Agent) -> Iterator[str]:
     if not (completion := agent.completion):
         return
-    if completion.summary:
+    if agent.depth and len(completion.summary) > _SUBAGENT_CHARACTERS:
+        yield from harmless_lines(
+            f"{completion.summary[:_SUBAGENT_CHARACTERS]}... (more in --json)"
+        )
+    elif completion.summary:
         yield from harmless_lines(completion.summary)
     if completion.result is not None:
         yield f"Result: {harmless(_brief(completion.result))}"

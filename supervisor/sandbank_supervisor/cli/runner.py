@@ -9,10 +9,11 @@ from rich.console import Console
 from sandbank_agent import JobInfo, SandbankError
 
 from .. import Session, SessionEnded, SupervisorError
+from ..agents.policy import TerminalPerson
 from ..sandboxes import SandboxError
 from ..team import Team
 from . import report
-from .progress import announce, showing_progress
+from .progress import Display, announce
 from .terminal import complain, fail
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -20,23 +21,29 @@ _SECONDS_BEFORE_FORCE = 2
 
 
 def run_team(team: Team, folder: Path, as_json: bool, relay: str | None) -> bool:
-    """Whether every agent succeeded, daemons aside, and every job of the team file."""
+    """Whether the team file's agents succeeded, daemons aside, and all of its jobs."""
+    display = Display(Console(stderr=True, soft_wrap=True))
     try:
         session = Session(
             team.providers,
             relay=relay,
-            max_agents=team.limits.max_agents,
+            subagents=team.subagent_types(),
+            profiles=team.profiles,
+            person=TerminalPerson(pause=display.paused),
             on_deadlock=team.on_deadlock,
+            **team.limits.model_dump(),
         )
     except ValueError as error:
         fail(f"--relay: {error}", status=2)
-    return asyncio.run(_run_and_report(session, team, folder, as_json))
+    return asyncio.run(_run_and_report(session, team, folder, as_json, display))
 
 
-async def _run_and_report(session: Session, team: Team, folder: Path, as_json: bool) -> bool:
-    stderr = Console(stderr=True, soft_wrap=True)
+async def _run_and_report(
+    session: Session, team: Team, folder: Path, as_json: bool, display: Display
+) -> bool:
+    stderr = display.console
     seeded: set[str] = set()
-    work = asyncio.create_task(_work(session, team, folder, stderr, seeded))
+    work = asyncio.create_task(_work(session, team, folder, display, seeded))
     _cancel_on_signals(work)
     failed = False
     try:
@@ -56,7 +63,7 @@ async def _run_and_report(session: Session, team: Team, folder: Path, as_json: b
         console.print(line)
     if as_json:
         print(report.as_json(session, jobs))
-    awaited = [agent.completion for agent in session.agents if not agent.daemon]
+    awaited = [agent.completion for agent in session.agents if not (agent.daemon or agent.depth)]
     return (
         not failed
         and all(completion and completion.status == "success" for completion in awaited)
@@ -73,12 +80,12 @@ async def _final_jobs(session: Session) -> list[JobInfo]:
 
 
 async def _work(
-    session: Session, team: Team, folder: Path, console: Console, seeded: set[str]
+    session: Session, team: Team, folder: Path, display: Display, seeded: set[str]
 ) -> None:
     """Cancelling this closes the session, which gives every agent a result."""
     async with session:
-        announce(session, console)
-        async with showing_progress(session, console):
+        announce(session, display.console)
+        async with display.showing(session):
             for key, value in team.context.items():
                 await session.context.set(key, value)
             seeded.update(await session.add_jobs(team.job_specs()))

@@ -17,14 +17,13 @@ State = Literal["starting", "running", "restarting", "completed"]
 class Agent:
     """What `Session.spawn` returns. Its attributes stay readable after the session has closed."""
 
-    def __init__(
-        self, name: str, daemon: bool, folder: Path, lifecycle: "Lifecycle", parent: "Agent | None"
-    ) -> None:
+    def __init__(self, name: str, daemon: bool, folder: Path, lifecycle: "Lifecycle") -> None:
         self.name = name
         self.daemon = daemon
-        self.parent = parent
-        """The agent whose Task it is."""
-        self.depth: int = parent.depth + 1 if parent else 0
+        self.parent: str | None = None
+        """The name of the agent whose Task it is."""
+        self.depth = 0
+        """0 if it was spawned, and for a sub-agent one more than its parent's."""
         self.usage = Usage()
         """What its own model calls used, without those of its children."""
         self.files = folder / "files"

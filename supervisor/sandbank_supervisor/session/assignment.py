@@ -94,11 +94,13 @@ class Assignment:
 
     async def task(self, request: TaskRequest) -> TaskResult:
         """Run a child to its end, or raise TaskRefused. Cancelling cancels the child."""
-        return await (await self._around.tree.start(self.agent.name, request)).result()
+        return await self._around.tree.start(self.agent.name, request).result()
 
     async def start_task(self, request: TaskRequest) -> str:
         """Start a child and return its name. Its result arrives as a message."""
-        return (await self._around.tree.start(self.agent.name, request, background=True)).name
+        child = self._around.tree.start(self.agent.name, request, background=True)
+        await asyncio.wait([child.prepared])  # It can be written to, and has the files as they are.
+        return child.name
 
     def connect(self, token: str) -> AsyncClient:
         return self.link.as_agent(self.agent.name, token)
@@ -129,7 +131,7 @@ class Assignment:
             await self._reporter.close()
 
     async def prepare_files(self) -> None:
-        self.agent.files.mkdir(parents=True)
+        self.agent.files.mkdir(parents=True, exist_ok=True)
         self.agent.log.touch()
         if self._source:
             home = self._around.home
@@ -162,12 +164,14 @@ class Assignment:
         env: dict[str, str],
         follow: Callable[[Process], Awaitable[object]] | None = None,
     ) -> ExitStatus:
-        """Run a shell line into the log, or let `follow` read its two streams.
+        """Run a shell line into the log, or let `follow` serve its three streams.
 
         Cancelling asks the process to end, and gives it a moment to.
         """
         self.log.forget_tail()
-        process = await sandbox.start(["/bin/sh", "-c", line], env=env, merge_stderr=not follow)
+        process = await sandbox.start(
+            ["/bin/sh", "-c", line], env=env, stdin=bool(follow), merge_stderr=not follow
+        )
 
         async def to_its_end() -> ExitStatus:
             await (follow(process) if follow else self.log.follow(process.stdout))

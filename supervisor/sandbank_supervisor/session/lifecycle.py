@@ -35,12 +35,14 @@ class Lifecycle:
         spec: AgentSpec,
         variables: dict[str, str],
         around: Surroundings,
-        parent: Agent | None = None,
     ) -> None:
         self.spec = spec
-        self.agent = Agent(name, spec.daemon, around.run.agent_folder(name), self, parent)
+        self.agent = Agent(name, spec.daemon, around.run.agent_folder(name), self)
         self.assignment = Assignment(self.agent, spec, variables, around)
         self.work: Work | None = None
+        self.verdict: Verdict | None = None
+        """What the relay was offered as its result, once the race is decided."""
+        self._children: dict[asyncio.Task[Any], Lifecycle] = {}
         self._around = around
         self._token = new_token()
         self._log = self.assignment.log
@@ -50,7 +52,7 @@ class Lifecycle:
         self._cut_short_by: str | None = None
 
     async def register(self) -> None:
-        await self._around.link.register(self.agent.name, self._token)
+        await self._around.link.register(self.agent.name, self._token, self.agent.parent)
         most = self.spec.max_messages
         if most is None and self.spec.model:
             most = self._around.budget.limits.max_messages
@@ -60,6 +62,18 @@ class Lifecycle:
     def start(self, team_registered: asyncio.Task[None]) -> None:
         self._task = asyncio.create_task(self._live(team_registered), name=self.agent.name)
         self._task.add_done_callback(lambda _: self.assignment.has_had_sandbox.set())
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.verdict) or self._stopped.done() or self._completed.done()
+
+    async def unless_over(self, future: asyncio.Future[Any]) -> None:
+        await _first([future, self._stopped, self._completed], None)
+
+    def adopt(self, child: "Lifecycle", finished: asyncio.Task[Any]) -> None:
+        """The agent's end cancels `child`, and waits for `finished`, which merges its files."""
+        self._children[finished] = child
+        finished.add_done_callback(self._children.pop)
 
     def completed(self) -> None:
         """Take note that the relay has a result for the agent."""
@@ -96,11 +110,15 @@ class Lifecycle:
             await _first([*endings, self._completed], self.spec.timeout)
             lingers = self._completed.done()
             # Recorded before the process is asked to end, which might answer with a result.
-            completion = await self._record(self._verdict(working))
+            self.verdict = self._bounded(self._verdict(working))
+            for child in self._children.values():
+                child.stop("cancelled", f"its parent {self.agent.name!r} ended")
+            completion = await self._record(self.verdict)
             if lingers and not await _first(endings, GRACE):
                 self._log.note(f"still running {GRACE:g} s after it completed; ending it")
         finally:
             await cancel_and_wait(working)
+            await asyncio.gather(*self._children, return_exceptions=True)
             await self.assignment.close()
         return completion
 
@@ -135,7 +153,6 @@ class Lifecycle:
 
     async def _record(self, verdict: Verdict) -> Completion:
         name = self.agent.name
-        verdict = self._bounded(verdict)
         try:
             completion = await self._around.link.complete(name, *verdict)
         except SandbankError as error:
@@ -148,7 +165,7 @@ class Lifecycle:
         await self._around.deliver_mail()
         self.agent.completion = completion
         self.assignment.set_state("completed")
-        if completion.status != "success":
+        if completion.status != "success" and not self.agent.depth:
             await self._around.announce_failure(self, completion)
         return completion
 

@@ -17,11 +17,13 @@ from sandbank_agent import (
     Completion,
     InboxFull,
     JobInfo,
+    NotFound,
     RecipientGone,
     TooLarge,
     Unauthorized,
     connect,
 )
+from sandbank_agent._task import CANCEL, REQUEST
 from sandbank_relay import EmbeddedRelay, Settings, StartupError
 
 from ..errors import SupervisorError
@@ -128,7 +130,7 @@ class Link:
     def _client_for(self, name: str) -> Client:
         return Client(**self._access, name=name, transport="http", retry_for=PING_PATIENCE)
 
-    async def register(self, name: str, token: str) -> None:
+    async def register(self, name: str, token: str, parent: str | None) -> None:
         """The agent counts as present from now until `complete`."""
         self._presence.names.add(name)
         await self._client.call(
@@ -137,6 +139,7 @@ class Link:
             # An agent is registered before it has a sandbox, and gets a new one at each restart.
             sandboxId=f"{self._session_id}/{name}"[:512],
             token=token,
+            parent=parent,
             lostAfter=round(presence.LOST_AFTER * 1000),
         )
 
@@ -195,6 +198,24 @@ class Link:
                 brief = {**notice, "result": None}
                 await self._client.send(name, FAILURE_NOTICE, brief, priority="steer")
 
+    async def tell(self, name: str, type: str, payload: Any) -> None:
+        """If the inbox is full it goes as a steer, for which there is room of its own."""
+        with contextlib.suppress(RecipientGone):
+            try:
+                await self._client.send(name, type, payload)
+            except InboxFull:
+                await self._client.send(name, type, payload, priority="steer")
+
+    async def acknowledge(self, id: str) -> None:
+        await self._client.call("message.ack", ids=[id])
+
+    async def reply(self, id: str, payload: Any) -> None:
+        with contextlib.suppress(NotFound):  # It was sent as no question.
+            await self._client.call("message.reply", id=id, payload=payload)
+
+    async def emit(self, type: str, data: Any) -> None:
+        await self._client.call("events.emit", type=type, data=data)
+
     async def events(self, after: int, wait: float) -> dict[str, Any]:
         page = await self._client.call(
             "events.read", after=after, limit=1000, wait=int(wait * 1000)
@@ -223,4 +244,5 @@ def _is_missed(letter: dict[str, Any]) -> bool:
     message = letter["message"]
     is_notice = (message["from"], message["type"]) == ("orchestrator", FAILURE_NOTICE)
     is_overheard = (letter["inbox"], message["to"]) == ("orchestrator", None)
-    return not (is_notice or is_overheard)
+    is_for_us = letter["inbox"] == "orchestrator" and message["type"] in (REQUEST, CANCEL)
+    return not (is_notice or is_overheard or is_for_us)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from sandbank_agent import AsyncClient, Message, SandbankError
 
@@ -15,9 +16,11 @@ logger = logging.getLogger("sandbank.supervisor")
 
 
 class Mail:
-    """While nobody listens, mail stays in the inbox."""
+    """While nobody listens, mail stays in the inbox. What `intercept` takes reaches no listener."""
 
-    def __init__(self, callbacks: Callbacks) -> None:
+    def __init__(self, callbacks: Callbacks, intercept: Callable[[Message], bool]) -> None:
+        self._intercept = intercept
+        self._must_search = False
         self._callbacks = callbacks
         self._listeners = Listeners[Message](callbacks)
         self._waiting = asyncio.Event()
@@ -29,6 +32,11 @@ class Mail:
 
     def wake(self) -> None:
         self._waiting.set()
+
+    def search(self) -> None:
+        """Show `intercept` the head of the inbox, even if nobody listens."""
+        self._must_search = True
+        self.wake()
 
     async def serve(self, client: AsyncClient) -> None:
         """Deliver after each `wake`, until cancelled."""
@@ -43,7 +51,9 @@ class Mail:
             for _ in range(MAX_BATCHES):
                 if self._callbacks.busy:
                     break
-                if not self._listeners or not await self._deliver_batch(client):
+                is_wanted = self._listeners or self._must_search
+                self._must_search = False
+                if not is_wanted or not await self._deliver_batch(client):
                     return
             self.wake()
 
@@ -51,9 +61,11 @@ class Mail:
         try:
             messages = await client.recv(limit=BATCH)
             for message in messages:
+                if self._intercept(message):
+                    continue
                 if self._listeners:
                     self._listeners.tell(message)
-                else:  # The last one left in the middle of the batch.
+                else:  # It was a search, or the last one left in the middle of the batch.
                     await message.retry()
         except SandbankError as error:
             logger.warning("The orchestrator's mail could not be read: %s", error)

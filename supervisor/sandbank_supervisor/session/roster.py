@@ -4,11 +4,12 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from sandbank_agent import Completion, SandbankError
 
-from ..errors import SupervisorError
+from ..errors import SessionEnded, SupervisorError
 from ..sandboxes import Options
 from .assignment import Surroundings
 from .lifecycle import Lifecycle
@@ -21,10 +22,16 @@ logger = logging.getLogger("sandbank.supervisor")
 
 
 class Roster:
-    def __init__(self, max_agents: int, on_event: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self,
+        max_agents: int,
+        on_event: Callable[[dict[str, Any]], None],
+        on_gap: Callable[[], None],
+    ) -> None:
         self.lifecycles: dict[str, Lifecycle] = {}
         self._max_agents = max_agents
         self._on_event = on_event
+        self._on_gap = on_gap
         self._cursor = 0
         self._ending = False
 
@@ -48,7 +55,19 @@ class Roster:
             lifecycle.start(registered)
         return team
 
+    def add_child(
+        self, name: str, spec: AgentSpec, around: Surroundings, parent: Lifecycle | None, depth: int
+    ) -> Lifecycle:
+        """Admit a sub-agent, which the caller must start before it yields."""
+        spec = replace(spec, name=name)
+        self._admit([spec], around)
+        self.lifecycles[name] = child = Lifecycle(name, spec, {}, around)
+        child.agent.parent, child.agent.depth = parent.agent.name if parent else None, depth
+        return child
+
     def _admit(self, specs: Sequence[AgentSpec], around: Surroundings) -> None:
+        if self._ending:
+            raise SessionEnded("the session has closed, and starts no more agents")
         total = len(self.lifecycles) + sum(spec.replicas or 1 for spec in specs)
         if total > self._max_agents:
             raise SupervisorError(
@@ -71,13 +90,13 @@ class Roster:
         await asyncio.gather(*ends, return_exceptions=True)
 
     async def announce_failure(self, link: Link, failed: Lifecycle, completion: Completion) -> None:
-        """Fellow replicas are spared: they wait for work, not for each other."""
+        """Fellow replicas and sub-agents are spared: they wait for work, or do their own."""
         if self._ending:
             return
         others = [
             name
             for name, other in self.lifecycles.items()
-            if other.spec is not failed.spec and other.agent.completion is None
+            if other.spec is not failed.spec and not (other.agent.completion or other.agent.depth)
         ]
         try:
             await link.announce_failure(completion, others)
@@ -94,16 +113,22 @@ class Roster:
                 logger.warning("The session's events could not be read: %s", error)
                 await asyncio.sleep(1)
 
+    async def catch_up(self, link: Link) -> None:
+        while await self.read_events(link, wait=0):
+            pass
+
     async def read_events(self, link: Link, wait: float) -> bool:
         """Take in one page of events, and say whether it held any."""
         page = await link.events(self._cursor, wait)
         if page.get("gap"):
             for name in self.lifecycles.keys() & await link.completed_names():
                 self.lifecycles[name].completed()
+            self._on_gap()
         for event in page["events"]:
-            self._take_in(event)
-            self._on_event(event)
-        self._cursor = page["cursor"]
+            if event["seq"] > self._cursor:  # Another reader may have been quicker.
+                self._take_in(event)
+                self._on_event(event)
+        self._cursor = max(self._cursor, page["cursor"])
         return bool(page["events"])
 
     def _take_in(self, event: dict[str, Any]) -> None:

@@ -5,35 +5,41 @@ import contextlib
 import logging
 import os
 import resource
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal
 
 from sandbank_agent import AsyncClient, Completion, JobInfo, Message, SandbankError
 from sandbank_relay.home import default_home
+from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
 from ..agents.policy import Person
 from ..errors import SessionEnded, SupervisorError
 from ..runs import LiveRun
 from ..sandboxes import Sandbox, choose
 from . import remote
+from .activity import Activity
 from .agent import Agent
 from .assignment import Surroundings
 from .board import Board
-from .budget import Budget, Limits
+from .budget import Budget, Limits, Usage
 from .context import Context
 from .deadlocks import Deadlocks
+from .delegation import TaskRequest, TaskResult
+from .desk import Desk
 from .link import DeadLetter, Link, embedded_relay
 from .listeners import Callbacks, Cancel, Listener, Listeners
 from .mail import Mail
 from .plan import JobSpec
+from .profiles import load_profiles
 from .roster import Roster
-from .spec import AgentSpec, is_count, is_duration
+from .spec import AgentSpec
+from .subagents import TYPE_RULE, SubagentType, is_type_name
 from .tasks import cancel_and_wait, uninterrupted
+from .tree import Tree
 
-MAX_AGENTS = 1000
-"""What the relay allows in one session."""
 OPEN_FILES = 16 * MAX_AGENTS
 """An agent costs about ten, and systems start programs with 256 or 1,024."""
 
@@ -46,7 +52,8 @@ class Session:
     """Use it once, with `async with`. docs/supervisor.md has the rules of an agent's life.
 
     It takes the first of `providers` that works here, and never one that is not listed.
-    `max_agents` counts every agent ever spawned. After `timeout` seconds the session closes.
+    docs/task.md has `subagents`, `profiles` and the limits. After `timeout` seconds it closes.
+    Without a `person`, approvals and questions are refused.
     It starts a relay of its own, unless `relay` is the URL of one. When agents wait for each
     other in a circle it logs a warning, or with `on_deadlock="fail"` it closes.
     """
@@ -66,30 +73,54 @@ class Session:
         *,
         relay: str | None = None,
         admin_token: str | None = None,
+        subagents: Mapping[str, SubagentType] | None = None,
+        profiles: str | os.PathLike[str] | None = None,
+        person: Person | None = None,
         max_agents: int | None = None,
+        max_depth: int = Limits.max_depth,
+        max_concurrent: int = Limits.max_concurrent,
+        max_tokens: int = Limits.max_tokens,
+        max_cost: float = Limits.max_cost,
+        max_messages: int = Limits.max_messages,
         timeout: float | None = None,
         on_deadlock: Literal["warn", "fail"] = "warn",
         home: str | os.PathLike[str] | None = None,
     ) -> None:
-        if max_agents is not None and not is_count(max_agents, least=1):
-            raise ValueError(f"`max_agents` must be a whole number from 1, not {max_agents!r}")
-        if timeout is not None and not is_duration(timeout):
-            raise ValueError(f"`timeout` must be a number of seconds above 0, not {timeout!r}")
+        self._budget = Budget(
+            Limits(
+                max_agents=max_agents,
+                max_depth=max_depth,
+                max_concurrent=max_concurrent,
+                max_tokens=max_tokens,
+                max_cost=max_cost,
+                max_messages=max_messages,
+                timeout=timeout,
+            )
+        )
+        for name, kind in (subagents or {}).items():
+            if not (is_type_name(name) and isinstance(kind, SubagentType)):
+                raise ValueError(f"subagents[{name!r}]: {TYPE_RULE}, and it is a SubagentType")
+        shared = {} if profiles is None else load_profiles(Path(profiles).expanduser())
         if on_deadlock not in ("warn", "fail"):
             raise ValueError(f"`on_deadlock` must be 'warn' or 'fail', not {on_deadlock!r}")
         if admin_token is not None and relay is None:
             raise ValueError("`admin_token` is for a remote relay: give its URL as `relay`")
         self._providers = providers
-        self._timeout = timeout
+        self._person = person or Person()
         self._home = default_home() if home is None else Path(home).expanduser().absolute()
         self._remote = None if relay is None else remote.address_of(relay, admin_token, self._home)
         self._on_deadlock = on_deadlock
         self._deadlocks = Deadlocks()
-        self._roster = Roster(min(max_agents or MAX_AGENTS, MAX_AGENTS), self._deadlocks.take_in)
+        self._roster = Roster(self._budget.max_agents, self._take_in, lambda: self._mail.search())
+        self._tree = Tree(self._roster, {**shared, **(subagents or {})})
+        self._desk = Desk(self._roster)
         self._board = Board(self._client)
         self._callbacks = Callbacks()
         self._states = Listeners[Agent](self._callbacks)
-        self._mail = Mail(self._callbacks)
+        self._activities = Listeners[Activity](self._callbacks)
+        self._mail: Mail = Mail(
+            self._callbacks, lambda m: self._desk.take(m.id, m.sender, m.type, m.payload)
+        )
         self._resources = contextlib.AsyncExitStack()
         self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -124,6 +155,16 @@ class Session:
         """Every agent so far, in the order of spawning."""
         return [lifecycle.agent for lifecycle in self._roster.lifecycles.values()]
 
+    @property
+    def subagents(self) -> Mapping[str, SubagentType]:
+        """The types that Task can start, those from `profiles` included."""
+        return MappingProxyType(self._tree.types)
+
+    @property
+    def usage(self) -> Usage:
+        """What all of its agents have used so far."""
+        return self._budget.spent
+
     async def spawn(self, name: str, command: str | None = None, **options: Any) -> Agent:
         """Start one agent. The options are the fields of `AgentSpec`; see `spawn_all`."""
         if options.get("replicas") is not None:
@@ -134,19 +175,50 @@ class Session:
     async def spawn_all(self, specs: Iterable[AgentSpec]) -> list[Agent]:
         """Register all of these agents, then start them. Returns once each has its sandbox.
 
-        A used name, too many agents or an option that the provider cannot honour raises, and
-        then none starts. What goes wrong later is that agent's `failure`. Cancelling the call
-        leaves the agents starting, in `agents`.
+        A used name, too many agents, a model without its key or an option that the provider
+        cannot honour raises, and then none starts. What goes wrong later is that agent's
+        `failure`. Cancelling the call leaves the agents starting, in `agents`.
         """
         if self._closing:
             raise SessionEnded("the session has closed, and starts no more agents")
         self._client()
-        team = self._roster.start(list(specs), self._surroundings)
+        specs = list(specs)
+        for spec in specs:
+            await self._tree.check(spec.model, spec.tools)
+        team = self._roster.start(specs, self._surroundings)
         for lifecycle in team:
             await lifecycle.assignment.has_had_sandbox.wait()
         if self._closing:
             raise SessionEnded("the session closed while the agents were starting")
         return [lifecycle.agent for lifecycle in team]
+
+    async def task(
+        self,
+        prompt: str,
+        subagent_type: str | None = None,
+        *,
+        description: str = "",
+        system_prompt: str | None = None,
+        tools: Sequence[str] | None = None,
+        model: str | None = None,
+        files: str | os.PathLike[str] | None = None,
+        merge: bool = False,
+    ) -> TaskResult:
+        """Run a sub-agent in a private copy of `files`, and return however it ends.
+
+        With `merge`, its changes are merged into `files` first.
+        Raises TaskRefused if it does not start. Cancelling the call cancels the sub-agent.
+        """
+        self._client()
+        request = TaskRequest(
+            prompt, subagent_type, description=description, system_prompt=system_prompt, tools=tools
+        )
+        await self._tree.check(model, request.tools)
+        if merge and not (files and os.path.isdir(files)):
+            raise ValueError(f"`merge` needs a folder as `files`, not {files!r}")
+        own: dict[str, Any] = {"model": model} if model else {}
+        own |= {"merge_into": Path(files).resolve()} if merge and files else {"files": files}
+        return await self._tree.start(None, request, **own).result()
 
     def get_sandbox(self, name: str) -> Sandbox | None:
         """The agent's sandbox: None between two attempts, and after its end."""
@@ -204,13 +276,17 @@ class Session:
         """Call `listener` with an agent when it is spawned, and whenever its `state` changes."""
         return self._states.add(listener)
 
+    def on_activity(self, listener: Listener[Activity]) -> Cancel:
+        """Call `listener` with each tool call, decision, usage figure and Task event from now."""
+        return self._activities.add(listener)
+
     async def wait_for(self, name: str, timeout: float | None = None) -> Completion:
         """As `Agent.wait`."""
         return await self._roster[name].agent.wait(timeout)
 
     async def wait_all(self, timeout: float | None = None) -> list[Completion]:
-        """As `Agent.wait`, for all that were spawned so far, in that order, daemons aside."""
-        agents = [agent for agent in self.agents if not agent.daemon]
+        """As `Agent.wait`, for all spawned so far, in order, daemons and sub-agents aside."""
+        agents = [agent for agent in self.agents if not (agent.daemon or agent.depth)]
         try:
             async with asyncio.timeout(timeout):
                 return await asyncio.gather(*(agent.wait() for agent in agents))
@@ -231,6 +307,8 @@ class Session:
         """Never cancelled. `_close` undoes it in reverse, as far as it came."""
         resources = self._resources
         _allow_open_files()
+        for kind in self.subagents.values():
+            await self._tree.check(kind.model, [*(kind.tools or ()), *kind.additional_tools])
         choice = await choose(self._providers, home=self._home)
         self.provider, self.isolation = choice.provider.name, choice.provider.isolation
         self.passed_over = choice.passed_over
@@ -262,20 +340,29 @@ class Session:
             link=link,
             run=run,
             home=self._home,
-            budget=Budget(Limits()),
-            person=Person(),
-            tree=None,  # type: ignore[arg-type]
+            budget=self._budget,
+            person=self._person,
+            tree=self._tree,
             state_changed=self._states.tell,
             deliver_mail=partial(self._mail.deliver, client),
             announce_failure=partial(self._roster.announce_failure, link),
         )
+        self._tree.open(self._surroundings)
+        self._desk.open(self._surroundings)
         self._orchestrator = client
 
-        if self._timeout:
-            cause = f"the session timed out after {self._timeout:g} s"
+        if timeout := self._budget.limits.timeout:
+            cause = f"the session timed out after {timeout:g} s"
             loop = asyncio.get_running_loop()
-            timer = loop.call_later(self._timeout, self._begin_closing, "failure", cause)
+            timer = loop.call_later(timeout, self._begin_closing, "failure", cause)
             resources.callback(timer.cancel)
+
+    def _take_in(self, event: dict[str, Any]) -> None:
+        self._deadlocks.take_in(event)
+        self._desk.take_in(event)
+        if event["kind"] == "activity":
+            type, data = event["data"]["type"], event["data"].get("data")
+            self._activities.tell(Activity(event["agent"], type, data, event["timestamp"]))
 
     def _deadlocked(self, description: str) -> None:
         if self._on_deadlock == "fail":
@@ -295,6 +382,10 @@ class Session:
                 await asyncio.gather(self._opening, return_exceptions=True)
             await self._roster.all_ended()
             if self._orchestrator:
+                await self._tree.close()
+                await self._desk.close()
+                with contextlib.suppress(SandbankError):  # Listeners get the last activities.
+                    await self._roster.catch_up(self._surroundings.link)
                 await self._mail.deliver(self._orchestrator)
             await self._callbacks.close()
             self._orchestrator = None
@@ -303,8 +394,7 @@ class Session:
     async def _settle(self, link: Link) -> None:
         """Make the message counts and the jobs final, and close the session on the relay."""
         try:
-            while await self._roster.read_events(link, wait=0):
-                pass
+            await self._roster.catch_up(link)
             self.unread = await link.close_session()
             self._board.final = await link.jobs()
         except SandbankError as error:

@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from .log import MAX_TAIL
 from .spec import AgentSpec
@@ -38,10 +38,8 @@ class Work(ABC):
 
 
 async def work_class(spec: AgentSpec) -> type[Work]:
-    found: type[Work]
     if spec.model is None:
-        found = import_module(".command", __package__).Command
-    else:  # The model's libraries take seconds to load.
-        module = await asyncio.to_thread(import_module, "..agents.model.work", __package__)
-        found = module.ModelWork
-    return found
+        return cast("type[Work]", import_module(".command", __package__).Command)
+    # The model's libraries take seconds to load.
+    module = await asyncio.to_thread(import_module, "..agents.model.work", __package__)
+    return cast("type[Work]", module.ModelWork)

@@ -5,7 +5,8 @@ import re
 import tomllib
 import unicodedata
 from pathlib import Path
-from typing import Any, get_args
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -23,6 +24,7 @@ _EXPECTED = {
     "int_type": "a whole number",
     "list_type": "a list in [brackets]",
     "model_type": "a table",
+    "tuple_type": "a list in [brackets]",
     "string_type": 'a string in "quotes"',
 }
 
@@ -111,6 +113,8 @@ def _why(error: ErrorDetails) -> str:
             return "this cannot be empty"
         case "model_type", ("agents", _):
             return "expected a table. Each agent has one of its own, such as [agents.worker]"
+        case "model_type", ("subagents", _):
+            return "expected a table. Each type has one of its own, such as [subagents.research]"
         case "list_type" | "model_type", ("jobs",) | ("jobs", _):
             return "each job is a table of its own, headed [[jobs]] with double brackets"
         case "value_error", _:
@@ -137,8 +141,14 @@ def _keys_of(table: KeyPath) -> list[str]:
     model: Any = Team
     for step in table:
         # A step into a dict or a list leads to the type of its items.
-        model = get_args(model)[-1] if get_args(model) else model.model_fields[step].annotation
+        model = _inside(model) if get_args(model) else model.model_fields[step].annotation
+        if get_origin(model) in (Union, UnionType):
+            model = _inside(model)
     return list(model.model_fields)
+
+
+def _inside(annotation: object) -> Any:
+    return [each for each in get_args(annotation) if each not in (NoneType, ...)][-1]
 
 
 def _kind_of(value: object) -> str:

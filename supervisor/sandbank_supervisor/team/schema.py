@@ -13,13 +13,25 @@ from datetime import date, time
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
+from ..agents.policy import Policy
 from ..sandboxes import check_provider_name
+from ..session import budget
 from ..session.plan import JobSpec, faults
+from ..session.profiles import load_profiles
 from ..session.spec import AgentSpec, members
+from ..session.subagents import TYPE_RULE, SubagentType, is_type_name
 from .locate import KeyPath
 
 _VARIABLE = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>[^}]*))?\}")
@@ -31,7 +43,9 @@ def _provider(name: str) -> str:
 
 
 def _check_agent(**fields: Any) -> None:
-    fields = {"name": "agent", "command": "true", **fields}
+    is_model = "command" not in fields and fields.keys() & {"model", "system_prompt"}
+    work = {"model": "any", "prompt": "any"} if is_model else {"command": "true"}
+    fields = {"name": "agent", **work, **fields}
     try:
         AgentSpec(**fields)
     except ValueError as error:
@@ -41,6 +55,18 @@ def _check_agent(**fields: Any) -> None:
 def _agent_name(name: str) -> str:
     _check_agent(name=name)
     return name
+
+
+def _type_name(name: str) -> str:
+    if not is_type_name(name):
+        raise ValueError(TYPE_RULE)
+    return name
+
+
+def _profiles(entry: str, info: ValidationInfo) -> str:
+    path = Path(str(info.context), os.path.expanduser(entry))
+    load_profiles(path)
+    return str(path)
 
 
 def _context_key(key: str) -> str:
@@ -82,12 +108,16 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
-class CommandAgent(Table):
-    command: str
-    replicas: int | None = None
-    restarts: int = 0
+class Worker(Table):
+    """The keys that an agent and a type of sub-agent share."""
+
+    command: str | None = None
+    model: str | None = None
+    system_prompt: str | None = None
+    tools: list[str] | None = None
+    max_steps: int = AgentSpec.max_steps
+    policy: Policy | None = None
     timeout: float | None = None
-    daemon: bool = False
     max_messages: int | None = None
     env: dict[str, str] = {}
     pass_env: list[str] = []
@@ -103,8 +133,35 @@ class CommandAgent(Table):
     @field_validator("*")
     @classmethod
     def _ask_agent_spec(cls, value: Any, info: ValidationInfo) -> Any:
-        _check_agent(**{str(info.field_name): value})
+        if info.field_name != "description":
+            key = "tools" if info.field_name == "additional_tools" else str(info.field_name)
+            _check_agent(**{key: value})
         return value
+
+    def given(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self.model_fields_set}
+
+
+class Agent(Worker):
+    prompt: str | None = None
+    replicas: int | None = None
+    restarts: int = 0
+    daemon: bool = False
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> "Agent":
+        _check_agent(**{"command": None, **self.given()})
+        return self
+
+
+class Subagent(Worker):
+    description: str = ""
+    additional_tools: list[str] = []
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> "Subagent":
+        SubagentType(**self.given())
+        return self
 
 
 class Job(Table):
@@ -125,7 +182,19 @@ class Job(Table):
 
 
 class Limits(Table):
-    max_agents: int = Field(default=MAX_AGENTS, ge=1, le=MAX_AGENTS)
+    max_agents: int | None = Field(default=None, ge=1, le=MAX_AGENTS)
+    max_depth: int = budget.Limits.max_depth
+    max_concurrent: int = budget.Limits.max_concurrent
+    max_tokens: int = budget.Limits.max_tokens
+    max_cost: float = budget.Limits.max_cost
+    max_messages: int = budget.Limits.max_messages
+    timeout: float | None = None
+
+    @field_validator("*")
+    @classmethod
+    def _ask_budget(cls, value: Any, info: ValidationInfo) -> Any:
+        budget.Limits(**{str(info.field_name): value})
+        return value
 
 
 class Team(Table):
@@ -133,7 +202,9 @@ class Team(Table):
     context: dict[
         Annotated[str, AfterValidator(_context_key)], Annotated[Any, AfterValidator(_as_json)]
     ] = {}
-    agents: dict[Annotated[str, AfterValidator(_agent_name)], CommandAgent] = Field(min_length=1)
+    agents: dict[Annotated[str, AfterValidator(_agent_name)], Agent] = Field(min_length=1)
+    subagents: dict[Annotated[str, AfterValidator(_type_name)], Subagent] = {}
+    profiles: Annotated[str, AfterValidator(_profiles)] | None = None
     jobs: list[Job] = []
     on_deadlock: Literal["warn", "fail"] = "warn"
     limits: Limits = Limits()
@@ -141,9 +212,11 @@ class Team(Table):
     def specs(self, folder: Path | None = None) -> list[AgentSpec]:
         """The agents, each to start in a private copy of `folder`."""
         return [
-            AgentSpec(name, files=folder, **agent.model_dump())
-            for name, agent in self.agents.items()
+            AgentSpec(name, files=folder, **agent.given()) for name, agent in self.agents.items()
         ]
+
+    def subagent_types(self) -> dict[str, SubagentType]:
+        return {name: SubagentType(**kind.given()) for name, kind in self.subagents.items()}
 
     def job_specs(self) -> list[JobSpec]:
         return [JobSpec(**dict(job)) for job in self.jobs]
@@ -155,9 +228,9 @@ class Team(Table):
         if all(agent.daemon for agent in self.agents.values()):
             yield ("agents",), "every agent is a daemon, so the run would end at once"
         size = sum(agent.replicas or 1 for agent in self.agents.values())
-        if size > self.limits.max_agents:
-            place = ("limits", "max_agents") if self.limits.model_fields_set else ("agents",)
-            yield place, f"the team has {size} agents, and the limit is {self.limits.max_agents}"
+        if size > (most := self.limits.max_agents or MAX_AGENTS):
+            place = ("limits", "max_agents") if self.limits.max_agents else ("agents",)
+            yield place, f"the team has {size} agents, and the limit is {most}"
             return
         taken: set[str] = set()
         for spec in self.specs():

@@ -1,0 +1,116 @@
+"""The sub-agents of a session: who may start one, and how many work at once."""
+
+import asyncio
+import itertools
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..agents.model.check import check_model, check_tools
+from ..errors import SupervisorError, TaskRefused
+from ..sandboxes import SandboxError
+from ..workspace import Folder, Store
+from .assignment import Surroundings
+from .budget import DEFAULT_SUBAGENTS, Usage
+from .child import Child
+from .delegation import TaskRequest
+from .lifecycle import Lifecycle
+from .roster import Roster
+from .spec import tools_of
+from .subagents import UNNAMED, SubagentType, child_spec, type_for
+
+
+class Tree:
+    """A sub-agent holds one of the `max_concurrent` places only while it has no children."""
+
+    def __init__(self, roster: Roster, types: Mapping[str, SubagentType]) -> None:
+        self.types = types
+        self._roster = roster
+        self._live: dict[str, Child] = {}
+        self._folders: dict[Path, Folder] = {}
+        self._ever_started = 0
+        self._usable_models: set[str] = set()
+
+    def open(self, around: Surroundings) -> None:
+        self._around = around
+        self._objects = around.run.folder / "objects.git"
+        self._store = Store(self._objects)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(c.finished for c in self._live.values()), return_exceptions=True)
+        await asyncio.to_thread(shutil.rmtree, self._objects, ignore_errors=True)
+
+    async def check(self, model: str | None, tools: Iterable[str] | None) -> None:
+        """Raise a SupervisorError that says what to install or set, if something is missing."""
+        check_tools(tuple(tools or ()))
+        if model and model not in self._usable_models:
+            await check_model(model)
+            self._usable_models.add(model)
+
+    def start(
+        self,
+        parent_name: str | None,
+        request: TaskRequest,
+        *,
+        background: bool = False,
+        merge_into: Path | None = None,
+        **own: Any,
+    ) -> Child:
+        """Start a child or raise TaskRefused. It never yields, so Tasks cannot overbook."""
+        parent = None if parent_name is None else self._roster[parent_name]
+        depth = parent.agent.depth + 1 if parent else 1
+        kind = type_for(request, self.types)
+        try:
+            self._admit(parent, depth)
+            spec = child_spec(request, kind, parent.spec if parent else None, **own)
+            name = self._free_name(request.subagent_type or UNNAMED)
+            lifecycle = self._roster.add_child(name, spec, self._around, parent, depth)
+        except (SupervisorError, SandboxError) as error:
+            raise TaskRefused(str(error)) from None
+        self._ever_started += 1
+        origin = self._folders.setdefault(merge_into, Folder(merge_into)) if merge_into else None
+        child = Child(lifecycle, parent, request.description, self._around, self._store, origin)
+        self._live[name] = child
+        child.start(background, self._left)
+        if parent:
+            parent.adopt(lifecycle, child.finished)
+        self._fill_places()
+        return child
+
+    def _admit(self, parent: Lifecycle | None, depth: int) -> None:
+        budget = self._around.budget
+        budget.check()
+        if parent and parent.is_over:
+            raise TaskRefused(f"agent {parent.agent.name!r} has ended")
+        if parent and "Task" not in tools_of(parent.spec):
+            raise TaskRefused(f"agent {parent.agent.name!r} does not have the tool Task")
+        if depth > budget.limits.max_depth:
+            raise TaskRefused(
+                f"that would be depth {depth}, and max_depth allows {budget.limits.max_depth}"
+            )
+        if budget.limits.max_agents is None and self._ever_started >= DEFAULT_SUBAGENTS:
+            raise TaskRefused(
+                f"{DEFAULT_SUBAGENTS} sub-agents have been started, "
+                "which is the limit unless max_agents is set"
+            )
+
+    def _free_name(self, type: str) -> str:
+        names = (f"{type}-{number}" for number in itertools.count(1))
+        return next(name for name in names if name not in self._roster.lifecycles)
+
+    def _left(self, child: Child, usage: Usage) -> None:
+        del self._live[child.name]
+        if child.parent and (above := self._live.get(child.parent.agent.name)):
+            above.usage_below += usage
+        self._fill_places()
+
+    def _fill_places(self) -> None:
+        children = self._live.values()
+        parents = {child.parent for child in children}
+        working = sum(child.turn.done() and child.lifecycle not in parents for child in children)
+        waiting = [child for child in children if not child.turn.done()]
+        # The deepest first: their end lets a parent go on, which keeps few sandboxes alive.
+        waiting.sort(key=lambda child: -child.lifecycle.agent.depth)
+        for child in waiting[: max(0, self._around.budget.limits.max_concurrent - working)]:
+            child.turn.set_result(None)

@@ -14,11 +14,11 @@ from ..steps import (
     Refusal,
     Seal,
     Unacked,
-    inbox_topic,
 )
 from . import leases
 from .database import SQL, run_each
-from .session import Inbox, Refused, Session
+from .inbox import Inbox, Recent
+from .session import Refused, Session
 
 
 def open_inbox(session: Session, op: Open) -> None:
@@ -59,7 +59,8 @@ def pending(session: Session, op: Pending) -> dict[str, int]:
 
 
 def oldest(session: Session, op: Oldest) -> int | None:
-    session.write_messages()
+    for inbox in list(session.with_recent):
+        session.write_messages(inbox)
     firsts = [
         at
         for inbox in session.inboxes.values()
@@ -135,11 +136,11 @@ def _recipient(session: Session, name: str, strict: bool) -> Inbox:
 
 
 def _has_room(session: Session, inbox: Inbox, normal: int, steer: int, size: int) -> bool:
-    settings = session.settings
+    most_normal, most_steer, largest = session.capacity
     return (
-        (not normal or inbox.normal + normal <= settings.max_inbox_messages)
-        and (not steer or inbox.steer + steer <= settings.max_inbox_steer)
-        and inbox.size + size <= settings.max_inbox_bytes
+        (not normal or inbox.normal + normal <= most_normal)
+        and (not steer or inbox.steer + steer <= most_steer)
+        and inbox.size + size <= largest
     )
 
 
@@ -150,8 +151,7 @@ def _add(
     if ttl is not None:
         expires = session.now + ttl
         session.set_deadline(expires, inbox)
-    session.new_messages.append((inbox.id, steer, id, session.now, 0, None, None, expires, body))
+    inbox.ready[steer][id] = Recent(steer, id, session.now, expires, body)
+    session.with_recent.add(inbox)
     session.count_messages(inbox, steer, 1, len(body))
-    if inbox.first_ready[steer] is None:
-        inbox.first_ready[steer] = id
-    session.topics.add(inbox_topic(inbox.name))
+    session.topics.add(inbox.topic)

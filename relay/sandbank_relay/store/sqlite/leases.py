@@ -17,12 +17,12 @@ from ..steps import (
     Put,
     Record,
     Release,
-    inbox_topic,
     numbered,
 )
 from . import records
 from .database import SQL
-from .session import Inbox, Session
+from .inbox import Inbox
+from .session import Session
 
 
 class Entry(NamedTuple):
@@ -37,25 +37,41 @@ class Entry(NamedTuple):
 
 
 def id_list(ids: list[int]) -> bytes:
-    return encode({"ids": list(map(str, ids))})
+    return b'{"ids":["%b"]}' % encode(ids)[1:-1].replace(b",", b'","')
 
 
 def find(session: Session, query: str, inbox: Inbox, *arguments: object) -> list[Entry]:
-    session.write_messages()
+    session.write_messages(inbox)
     return [Entry(*row) for row in session.db.execute(SQL[query], (inbox.id, *arguments))]
 
 
 def ack(session: Session, op: Ack) -> None:
     inbox = session.actor
-    if session.new_messages and max(op.ids, default=0) >= session.new_messages[0][2]:
-        session.write_messages()
-    rows = session.db.execute(SQL["ack_messages"], (inbox.id, str(op.ids))).fetchall()
+    acked, others = [], []
+    for id in op.ids:
+        if recent := inbox.leased.pop(id, None) or inbox.pop_ready(id):
+            acked.append(id)
+            session.count_messages(inbox, recent.steer, -1, -len(recent.body))
+            inbox.free_place(recent.owner, recent.steer)
+            if recent.has_row:
+                session.gone_messages.append((inbox.id, recent.steer, id))
+        else:
+            others.append(id)
+    if others:
+        acked += _ack_rows(session, inbox, others)
+    if acked:
+        acked.sort()
+        session.emit("message.acked", inbox.name, id_list(acked))
+        session.wake_if_ready(inbox)
+
+
+def _ack_rows(session: Session, inbox: Inbox, ids: list[int]) -> list[int]:
+    session.delete_gone_messages()
+    rows = session.db.execute(SQL["ack_messages"], (inbox.id, str(ids))).fetchall()
     for _, steer, owner, size in rows:
         session.count_messages(inbox, steer, -1, -size)
-        _free_place(inbox, owner, steer)
-    if rows:
-        session.emit("message.acked", inbox.name, id_list(sorted([row[0] for row in rows])))
-        _wake_if_ready(session, inbox)
+        inbox.free_place(owner, steer)
+    return [row[0] for row in rows]
 
 
 def nack(session: Session, op: Nack) -> None:
@@ -66,8 +82,8 @@ def nack(session: Session, op: Nack) -> None:
         if op.delay:
             session.db.execute(SQL["disown_message"], (session.now + op.delay, entry.rowid))
             session.set_deadline(session.now + op.delay, inbox)
-            _free_place(inbox, entry.owner, entry.steer)
-            _wake_if_ready(session, inbox)
+            inbox.free_place(entry.owner, entry.steer)
+            session.wake_if_ready(inbox)
         else:
             end(session, inbox, entry)
 
@@ -78,6 +94,7 @@ def extend(session: Session, op: Extend) -> None:
 
 def renew(session: Session, ids: list[int], lease: int) -> None:
     until = session.now + lease
+    session.write_messages(session.actor)
     if session.db.execute(SQL["extend_leases"], (until, session.actor.id, str(ids))).rowcount:
         session.set_deadline(until, session.actor)
 
@@ -114,32 +131,20 @@ def end(session: Session, inbox: Inbox, entry: Entry) -> None:
         bury(session, inbox, entry, "expired")
     else:
         session.db.execute(SQL["disown_message"], (None, entry.rowid))
-        _free_place(inbox, entry.owner, entry.steer)
+        inbox.free_place(entry.owner, entry.steer)
         inbox.first_ready[entry.steer] = 0
         if entry.expires is not None:
             session.set_deadline(entry.expires, inbox)
-    _wake_if_ready(session, inbox)
+    session.wake_if_ready(inbox)
 
 
 def bury(session: Session, inbox: Inbox, entry: Entry, reason: str) -> None:
     [(at, body)] = session.db.execute(SQL["delete_message"], (entry.rowid,)).fetchall()
     session.count_messages(inbox, entry.steer, -1, -len(body))
-    _free_place(inbox, entry.owner, entry.steer)
+    inbox.free_place(entry.owner, entry.steer)
     seq = session.emit(
         "message.dead", inbox.name, encode({"reason": reason, "ids": [str(entry.id)]})
     )
     letter = Letter(inbox.name, reason, entry.id, at, bool(entry.steer), entry.attempt, Raw(body))
     records.put(session, Put(LETTER, str(seq), encode(letter)), version=seq)
     records.make_due(session, QUESTION, numbered("", entry.id))
-
-
-def _free_place(inbox: Inbox, owner: str | None, steer: bool) -> None:
-    if owner is not None and inbox.leases is not None:
-        inbox.leases[owner, steer] -= 1
-        if not inbox.leases[owner, steer]:
-            inbox.leases.pop((owner, steer))
-
-
-def _wake_if_ready(session: Session, inbox: Inbox) -> None:
-    if inbox.first_ready != [None, None]:
-        session.topics.add(inbox_topic(inbox.name))

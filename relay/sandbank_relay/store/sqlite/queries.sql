@@ -39,14 +39,26 @@ SELECT kind, count, size, forgotten FROM tallies WHERE session = ?;
 -- name: save_tally
 INSERT OR REPLACE INTO tallies VALUES (?, ?, ?, ?, ?);
 
--- name: add_event
-INSERT INTO events VALUES (?, ?, ?, ?, ?, ?);
+-- name: add_journal
+INSERT INTO journal VALUES (?, ?, ?);
+
+-- name: read_journal
+SELECT at, steps FROM journal WHERE id >= ? AND id < ? ORDER BY id;
+
+-- name: clear_journal
+DELETE FROM journal WHERE id >= ? AND id < ?;
+
+-- name: journalled_sessions
+SELECT name FROM sessions WHERE id IN (SELECT id >> 20 FROM journal);
+
+-- name: add_events
+INSERT INTO events VALUES (?, ?, ?, ?, ?);
 
 -- name: read_events
-SELECT seq, at, kind, agent, data FROM events WHERE session = ? AND seq > ? ORDER BY seq LIMIT ?;
+SELECT block FROM events WHERE session = ? AND seq > ? ORDER BY seq;
 
 -- name: oldest_events
-SELECT seq, length(data) FROM events WHERE session = ? ORDER BY seq;
+SELECT seq, count, size FROM events WHERE session = ? ORDER BY seq;
 
 -- name: forget_events
 DELETE FROM events WHERE session = ? AND seq <= ?;
@@ -109,8 +121,11 @@ WHERE id = ?;
 DELETE FROM idempotency_keys WHERE inbox = ?;
 DELETE FROM inboxes WHERE id = ?;
 
--- name: add_message
-INSERT INTO messages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?);
+-- name: delete_message_by_id
+DELETE FROM messages WHERE inbox = ? AND steer = ? AND id = ?;
+
+-- name: put_message
+INSERT OR REPLACE INTO messages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?);
 
 -- name: first_message
 SELECT at FROM messages WHERE inbox = ? AND steer = ? ORDER BY id LIMIT 1;

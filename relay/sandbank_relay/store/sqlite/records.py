@@ -81,7 +81,6 @@ def since(session: Session, op: Since) -> list[Record]:
 
 
 def count(session: Session, op: Count) -> Tally:
-    session.write_events()
     tally = session.tallies[op.kind]
     return Tally(tally.count, tally.size, tally.forgotten)
 
@@ -120,6 +119,4 @@ def emit(session: Session, op: Emit) -> None:
 
 
 def events(session: Session, op: Events) -> list[Event]:
-    session.write_events()
-    rows = session.db.execute(SQL["read_events"], (session.id, op.after, op.limit))
-    return [Event(*row) for row in page(rows)]
+    return session.events.read(op.after, op.limit)

@@ -33,12 +33,18 @@ CREATE INDEX records_by_due ON records (session, due) WHERE due IS NOT NULL;
 
 CREATE TABLE events (
     session INTEGER NOT NULL,
-    seq     INTEGER NOT NULL,
-    at      INTEGER NOT NULL,
-    kind    TEXT NOT NULL,
-    agent   TEXT,
-    data    BLOB NOT NULL,
+    seq     INTEGER NOT NULL,  -- of the last one in the block
+    count   INTEGER NOT NULL,
+    size    INTEGER NOT NULL,
+    block   BLOB NOT NULL,     -- MessagePack: [[seq, at, kind, agent, data], ...]
     UNIQUE (session, seq)
+);
+
+-- Commits whose effects are not yet in the other tables; see journal.py.
+CREATE TABLE journal (
+    id    INTEGER PRIMARY KEY,  -- the session's id times 2^20, plus a serial number
+    at    INTEGER NOT NULL,
+    steps BLOB NOT NULL
 );
 
 CREATE TABLE inboxes (

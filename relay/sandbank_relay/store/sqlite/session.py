@@ -1,15 +1,20 @@
-"""One session's counters, which are cached between commits and saved with each."""
+"""One session as it is cached between commits, with what its tables still lack."""
 
 import sqlite3
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ... import limits
 from ...settings import Settings
-from ..steps import EVENTS, HISTORY, Refusal, Tally
+from ..steps import EVENTS, HISTORY, Event, Refusal, Tally
 from .database import SQL
+from .events import EventLog
+from .inbox import Inbox
+from .journal import Journal
+
+_RECENT_MS = 1_000
+_RECENT_BYTES = 1024 * 1024  # of one inbox
 
 
 class Refused(Exception):
@@ -19,57 +24,52 @@ class Refused(Exception):
         self.refusal, self.details = refusal, list(details)
 
 
-@dataclass(eq=False, slots=True)
-class Inbox:
-    id: int
-    name: str
-    nonce: str
-    sealed: bool = False
-    normal: int = 0
-    steer: int = 0
-    size: int = 0
-    keys: int = 0
-    due: int | None = None
-    budget: int | None = None
+class Capacity(NamedTuple):
+    """Of an inbox."""
 
-    # The rest is not stored. For each priority, no ready message has an id below `first_ready`,
-    # and None means that none is ready. `leases` counts by owner and priority, once it is needed.
-    first_ready: list[int | None] = field(default_factory=lambda: [0, 0])
-    leases: Counter[tuple[str, bool]] | None = None
+    normal: int
+    steer: int
+    size: int
 
 
 class Session:
-    """A session, and what the open transaction has yet to write for it."""
-
     actor: Inbox
     stamp: int
     stamp_is_used: bool
 
     def __init__(self, db: sqlite3.Connection, settings: Settings, row: tuple[Any, ...]) -> None:
-        self.db, self.settings = db, settings
+        self.db = db
         self.id: int = row[0]
         self.clock: int = row[1]
         self.used: int = row[2]
         self.due: int | None = row[3]
         self.now = self.used
+        self.capacity = Capacity(
+            settings.max_inbox_messages, settings.max_inbox_steer, settings.max_inbox_bytes
+        )
         self.inboxes = {row[1]: Inbox(*row) for row in db.execute(SQL["load_inboxes"], (self.id,))}
         self.tallies = defaultdict[str, Tally](Tally)
         for kind, *numbers in db.execute(SQL["load_tallies"], (self.id,)):
             self.tallies[kind] = Tally(*numbers)
+        self._history = (settings.max_history_events, settings.max_history_bytes)
+        self._emitted = self.tallies[EVENTS]
+        self.events, self.journal = EventLog(db, self.id, self._emitted), Journal(db, self.id)
 
         self.changed_inboxes: set[Inbox] = set()
         self.changed_tallies: set[str] = set()
         self.changed_due = False
-        self.new_events: list[tuple[Any, ...]] = []
-        self.new_messages: list[tuple[Any, ...]] = []
+        self.with_recent: set[Inbox] = set()
+        self.gone_messages: list[tuple[int, bool, int]] = []
         self.new_keys: dict[tuple[int, str], tuple[Any, ...]] = {}
         self.topics: set[str] = set()
 
     def emit(self, kind: str, agent: str | None, data: bytes) -> int:
         """Appends an event, and returns its seq."""
-        self.clock += 1
-        self.new_events.append((self.id, self.clock, self.now, kind, agent, data))
-        return self.clock
+        seq = self.clock = self.clock + 1
+        self.events.unsaved.append(Event(seq, self.now, kind, agent, data))
+        self._emitted.count += 1
+        self._emitted.size += len(data)
+        return seq
 
     def count(self, kind: str, items: int, size: int) -> None:
         tally = self.tallies[kind]
@@ -92,34 +92,52 @@ class Session:
             inbox.due = due
             self.changed_inboxes.add(inbox)
 
-    def write_messages(self) -> None:
-        if self.new_messages:
-            self.db.executemany(SQL["add_message"], self.new_messages)
-            self.new_messages.clear()
+    def wake_if_ready(self, inbox: Inbox) -> None:
+        if inbox.has_ready:
+            self.topics.add(inbox.topic)
+
+    def write_messages(self, inbox: Inbox) -> None:
+        """Leaves an inbox's messages to the table, for a query to find or change."""
+        self._save_messages([inbox])
+        inbox.forget_recent()
+        self.with_recent.discard(inbox)
+
+    def delete_gone_messages(self) -> None:
+        if self.gone_messages:
+            self.db.executemany(SQL["delete_message_by_id"], self.gone_messages)
+            self.gone_messages.clear()
 
     def write_keys(self) -> None:
         if self.new_keys:
             self.db.executemany(SQL["add_key"], self.new_keys.values())
             self.new_keys.clear()
 
-    def write_events(self) -> None:
-        if self.new_events:
-            self.db.executemany(SQL["add_event"], self.new_events)
-            self.count(EVENTS, len(self.new_events), sum([len(row[-1]) for row in self.new_events]))
-            self.new_events.clear()
-            self.topics.add(EVENTS)
+    def free_memory(self, now: int) -> None:
+        """After `save`: lets go of the messages that nobody seems about to read."""
+        for inbox in list(self.with_recent):
+            oldest = min([message.at for message in inbox.recent], default=0)
+            if inbox.size > _RECENT_BYTES or oldest < now - _RECENT_MS:
+                inbox.forget_recent()
+                self.with_recent.remove(inbox)
+
+    def has_too_many_events(self) -> bool:
+        return self._is_past_history(self._emitted, percent=10)
 
     def save(self) -> None:
-        self.write_messages()
+        """Brings the tables up to date."""
+        self.journal.clear()
+        self._save_messages(self.changed_inboxes)
         self.write_keys()
-        self.write_events()
-        if self.changed_inboxes or self.changed_tallies:
-            self.used = self.now
-        elif not self.changed_due:
+        if self.events.unsaved:
+            self.events.save()
+            self.changed_tallies.add(EVENTS)
+        if not (self.changed_inboxes or self.changed_tallies or self.changed_due):
             return
         for kind in self.changed_tallies:
             tally = self.tallies[kind]
-            if kind == EVENTS or kind in HISTORY:
+            if kind == EVENTS and self._is_past_history(tally, percent=1):
+                self.events.trim(*self._history)
+            elif kind in HISTORY and self._is_past_history(tally, percent=1):
                 self._trim(kind, tally)
             row = (self.id, kind, tally.count, tally.size, tally.forgotten)
             self.db.execute(SQL["save_tally"], row)
@@ -128,26 +146,43 @@ class Session:
             for i in self.changed_inboxes
         ]
         self.db.executemany(SQL["save_inbox"], rows)
+        if self.changed_inboxes or self.changed_tallies:
+            self.used = self.now
         self.db.execute(SQL["save_session"], (self.clock, self.used, self.due, self.id))
         self.changed_inboxes.clear()
         self.changed_tallies.clear()
         self.changed_due = False
 
+    def _save_messages(self, inboxes: Iterable[Inbox]) -> None:
+        self.delete_gone_messages()
+        rows = []
+        for inbox in inboxes:
+            for m in inbox.recent:
+                if not m.is_saved:
+                    m.is_saved = m.has_row = True
+                    lease = (m.attempt, m.hidden, m.owner)
+                    rows.append((inbox.id, m.steer, m.id, m.at, *lease, m.expires, m.body))
+        if rows:
+            self.db.executemany(SQL["put_message"], rows)
+
+    def _is_past_history(self, tally: Tally, percent: int) -> bool:
+        most, largest = self._history
+        return (
+            tally.count > most + most * percent // 100
+            or tally.size > largest + largest * percent // 100
+        )
+
     def _trim(self, kind: str, tally: Tally) -> None:
-        """Forgets the oldest of a history, once it is a hundredth past its limits."""
-        most, largest = self.settings.max_history_events, self.settings.max_history_bytes
-        if tally.count <= most + most // 100 and tally.size <= largest + largest // 100:
-            return
-        table, where = ("events", (self.id,)) if kind == EVENTS else ("records", (self.id, kind))
-        oldest = self.db.execute(SQL[f"oldest_{table}"], where)
-        for position, size in oldest:
-            if tally.count <= most and tally.size <= largest and position != tally.forgotten:
+        """Forgets the oldest records of a history."""
+        oldest = self.db.execute(SQL["oldest_records"], (self.id, kind))
+        for version, size in oldest:
+            if not self._is_past_history(tally, percent=0) and version != tally.forgotten:
                 break
             tally.count -= 1
             tally.size -= size
-            tally.forgotten = position
+            tally.forgotten = version
         oldest.close()
-        self.db.execute(SQL[f"forget_{table}"], (*where, tally.forgotten))
+        self.db.execute(SQL["forget_records"], (self.id, kind, tally.forgotten))
 
 
 def page(rows: Iterable[tuple[Any, ...]], size: int = limits.PAGE_BYTES) -> list[tuple[Any, ...]]:

@@ -1,5 +1,6 @@
-"""Running one step inside the open transaction."""
+"""Running steps inside the open transaction."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -7,10 +8,10 @@ import msgspec
 
 from ... import limits
 from .. import steps
-from ..steps import Outcome, Refusal, Step
-from . import inboxes, leases, records, take
+from ..steps import EVENTS, Outcome, Read, Refusal, Step
+from . import inboxes, journal, leases, records, take
 from .database import SQL
-from .session import Refused, Session
+from .session import Capacity, Refused, Session
 
 _RUN: dict[type, Callable[[Session, Any], Any]] = {
     steps.Version: records.check_version,
@@ -48,7 +49,45 @@ _RUN: dict[type, Callable[[Session, Any], Any]] = {
 }
 
 
-def run_step(session: Session, step: Step) -> Outcome:
+_UNLIMITED = Capacity(sys.maxsize, sys.maxsize, sys.maxsize)
+
+
+def run_steps(session: Session, batch: list[Step]) -> list[Outcome]:
+    """Runs them, and writes what they did to the session's journal or else to its tables."""
+    changes, clock = session.db.total_changes, session.clock
+    outcomes, effective = [], []
+    fits_journal = True
+    for step in batch:
+        before = session.clock
+        outcomes.append(_run_step(session, step))
+        for op in step.ops:
+            if type(op) not in journal.OPERATIONS:
+                fits_journal &= isinstance(op, Read) and session.clock == before
+        if session.clock != before:
+            effective.append(step)
+    if session.events.unsaved and session.events.unsaved[-1].seq > clock:
+        session.topics.add(EVENTS)
+    if not fits_journal or session.db.total_changes != changes:
+        session.save()
+    elif effective:
+        session.used = session.now
+        if session.has_too_many_events() or not session.journal.append(session.now, effective):
+            session.save()
+    return outcomes
+
+
+def replay_journal(session: Session) -> None:
+    """What was accepted then is accepted now, even if the limits have been lowered since."""
+    capacity, session.capacity = session.capacity, _UNLIMITED
+    for at, batch in session.journal.read():
+        session.now = at
+        for step in batch:
+            _run_step(session, step)
+    session.capacity = capacity
+    session.save()
+
+
+def _run_step(session: Session, step: Step) -> Outcome:
     stamp = session.stamp = session.clock + 1
     if step.actor is not None:
         actor = session.inboxes.get(step.actor)
@@ -68,7 +107,8 @@ def run_step(session: Session, step: Step) -> Outcome:
         session.clock = stamp
     if step.once is not None:
         _remember(session, step.once, results[0])
-    session.topics.update(step.wakes)
+    if step.wakes:
+        session.topics.update(step.wakes)
     return Outcome(stamp, session.now, results)
 
 

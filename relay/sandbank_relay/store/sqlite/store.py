@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from ..protocol import Listeners, Unavailable
 from ..steps import UNAVAILABLE, Outcome, Refusal, Step
 from .database import SQL, open_database, run_each
 from .session import Session
-from .step import run_step
+from .step import replay_journal, run_steps
 
 _CACHED_FOR_MS = 60_000
 _PURGED_AT_ONCE = 20
@@ -38,16 +39,24 @@ class SqliteStore:
 
     async def commit(self, steps: list[Step]) -> list[Outcome]:
         with suppress(Unavailable):
-            return self._commit(steps)
+            with self._transaction():
+                outcomes, touched = self._run(steps)
+            for name in touched:
+                if (session := self._cache.get(name)) and session.topics:
+                    topics, session.topics = session.topics, set()
+                    self._wake(name, topics)
+            return outcomes
         outcomes = [UNAVAILABLE] * len(steps)
-        for index, step in enumerate(steps):  # a full disk can still be read
-            if step.only_reads:
-                with suppress(Unavailable):
-                    [outcomes[index]] = self._commit([step])
+        reads = [index for index, step in enumerate(steps) if step.only_reads]
+        with suppress(Unavailable), self._transaction(keep=False):  # a full disk can still be read
+            for index, outcome in zip(reads, self._run([steps[i] for i in reads])[0], strict=True):
+                outcomes[index] = outcome
         return outcomes
 
     async def due(self) -> list[str]:
-        return [name for (name,) in self._select("due_sessions", _now())]
+        with self._transaction():
+            self._save_all()
+            return [name for (name,) in self._db.execute(SQL["due_sessions"], (_now(),))]
 
     async def beat(self, node: str) -> dict[str, int]:
         self._select("list_sessions", "", 1)
@@ -58,60 +67,68 @@ class SqliteStore:
 
     async def purge(self) -> None:
         now = _now()
-        self._cache = {k: s for k, s in self._cache.items() if now - s.now < _CACHED_FOR_MS}
         cutoff = now - int(self._settings.session_ttl * 1000)
+        with self._transaction():
+            self._save_all()
+        self._cache = {k: s for k, s in self._cache.items() if now - s.now < _CACHED_FOR_MS}
         for id, name in self._select("unused_sessions", cutoff, _PURGED_AT_ONCE):
             with self._transaction():
                 self._drop(id, name)
 
     async def close(self) -> None:
-        self._resources.close()
+        with self._resources, suppress(Unavailable), self._transaction():
+            self._save_all()
 
-    def _commit(self, steps: list[Step]) -> list[Outcome]:
+    def _run(self, steps: list[Step]) -> tuple[list[Outcome], list[str]]:
+        """The outcomes, and the sessions that the steps were in."""
         now = _now()
-        touched: dict[str, Session] = {}
-        outcomes = []
-        with self._transaction():
-            for step in steps:
-                session = touched.get(step.session) or self._load(step, now, touched)
-                if session:
-                    outcomes.append(run_step(session, step))
-                else:
-                    refusal = Refusal.SESSIONS if step.create else Refusal.REVOKED
-                    outcomes.append(Outcome(0, now, [], refusal))
-            for session in touched.values():
-                session.save()
-        for name, session in touched.items():
-            if session.topics:
-                topics, session.topics = session.topics, set()
-                self._wake(name, topics)
-        return outcomes
+        outcomes = [UNAVAILABLE] * len(steps)
+        batches = defaultdict[str, list[int]](list)
+        for index, step in enumerate(steps):
+            batches[step.session].append(index)
+        for name, indexes in batches.items():
+            session = self._cache.get(name) or self._load(name)
+            while indexes and session is None:
+                create = steps[indexes[0]].create
+                if (session := self._add(name) if create else None) is None:
+                    refusal = Refusal.SESSIONS if create else Refusal.REVOKED
+                    outcomes[indexes.pop(0)] = Outcome(0, now, [], refusal)
+            if session:
+                session.now = now
+                batch = run_steps(session, [steps[index] for index in indexes])
+                for index, outcome in zip(indexes, batch, strict=True):
+                    outcomes[index] = outcome
+        return outcomes, list(batches)
 
-    def _load(self, step: Step, now: int, touched: dict[str, Session]) -> Session | None:
-        name = step.session
-        session = self._cache.get(name)
-        if session is None:
-            row = self._db.execute(SQL["find_session"], (name,)).fetchone()
-            if row is None:
-                if not (step.create and self._make_room(touched)):
-                    return None
-                row = (self._db.execute(SQL["add_session"], (name, now)).lastrowid, 0, now, None)
-            session = self._cache[name] = Session(self._db, self._settings, row)
-        session.now = now
-        touched[name] = session
+    def _load(self, name: str) -> Session | None:
+        row = self._db.execute(SQL["find_session"], (name,)).fetchone()
+        if row is None:
+            return None
+        session = self._cache[name] = Session(self._db, self._settings, row)
+        replay_journal(session)
         return session
 
-    def _make_room(self, touched: dict[str, Session]) -> bool:
+    def _add(self, name: str) -> Session | None:
+        """None if no room can be made."""
         [(count,)] = self._db.execute(SQL["count_sessions"])
-        if count < self._settings.max_sessions:
-            return True
-        for session in touched.values():
-            session.save()
-        vacant = self._db.execute(SQL["oldest_session_without_agents"]).fetchone()
-        if vacant:
-            touched.pop(vacant[1], None)
+        if count >= self._settings.max_sessions:
+            self._save_all()
+            vacant = self._db.execute(SQL["oldest_session_without_agents"]).fetchone()
+            if vacant is None:
+                return None
             self._drop(*vacant)
-        return bool(vacant)
+        self._db.execute(SQL["add_session"], (name, _now()))
+        return self._load(name)
+
+    def _save_all(self) -> None:
+        """Empties the journal, so that the table of sessions tells their deadlines and last use."""
+        for (name,) in self._db.execute(SQL["journalled_sessions"]).fetchall():
+            if session := self._cache.get(name) or self._load(name):
+                session.save()
+        now = _now()
+        for session in self._cache.values():
+            if session.with_recent:
+                session.free_memory(now)
 
     def _drop(self, id: int, name: str) -> None:
         run_each(self._db, "drop_session", id)
@@ -123,11 +140,13 @@ class SqliteStore:
             return self._db.execute(SQL[query], arguments).fetchall()
 
     @contextmanager
-    def _transaction(self) -> Iterator[None]:
+    def _transaction(self, keep: bool = True) -> Iterator[None]:
         try:
             self._db.execute("BEGIN")
             yield
-            self._db.execute("COMMIT")
+            self._db.execute("COMMIT" if keep else "ROLLBACK")
+            if not keep:
+                self._cache.clear()
         except BaseException as error:
             self._cache.clear()  # it is ahead of the file
             with suppress(sqlite3.Error):

@@ -9,6 +9,7 @@ from collections import deque
 from contextlib import suppress
 from functools import partial
 
+from . import _trace
 from ._pending import Pending
 from .errors import ClientClosed, ConfigError, NotFound, SandbankError, Unauthorized
 
@@ -67,6 +68,8 @@ class Envelope:
         self.attempt: int = wire["attempt"]
         #: Whether its sender waits for a `reply`.
         self.ask: bool = wire.get("ask", False)
+        #: The sender's `traceparent` and `tracestate`, if any: a carrier for OpenTelemetry.
+        self.trace: dict[str, str] = {key: wire[key] for key in _trace.FIELDS if key in wire}
 
     def __repr__(self) -> str:
         return f"<Message {self.id} {self.type!r} from {self.sender!r}, attempt {self.attempt}>"

@@ -8,7 +8,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..node.node import Node
 from ..store.protocol import Unavailable
+from . import console
 from .http import RpcEndpoint
+from .metrics import MetricsEndpoint
 
 
 def create_app(node: Node) -> ASGIApp:
@@ -23,6 +25,8 @@ def create_app(node: Node) -> ASGIApp:
 
     rpc = RpcEndpoint(node)
     routes = Starlette(routes=[Route("/rpc", rpc, methods=["POST"]), Route("/healthz", health)])
+    routes.add_route("/metrics", MetricsEndpoint(node).get)
+    routes.router.routes += console.ROUTES
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         is_call = scope["path"] == "/rpc" and scope["method"] == "POST"

@@ -41,6 +41,18 @@ def serve(
         str | None,
         typer.Option(metavar="FILE", help="Its private key, unless the same file holds it."),
     ] = None,
+    log_format: Annotated[
+        str | None,
+        typer.Option(metavar="text|json", help="The log's form.", show_default="text"),
+    ] = None,
+    log_level: Annotated[
+        str | None,
+        typer.Option(
+            metavar="info|warning|error",
+            help="With info, each refused call is logged.",
+            show_default="warning",
+        ),
+    ] = None,
 ) -> None:
     """Run a relay until it is stopped.
 
@@ -49,7 +61,14 @@ def serve(
     from sandbank_relay import StartupError, server
 
     settings = _settings(
-        host=host, port=port, store=store, sync=sync, tls_cert=tls_cert, tls_key=tls_key
+        host=host,
+        port=port,
+        store=store,
+        sync=sync,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        log_format=log_format,
+        log_level=log_level,
     )
 
     def announce(address: server.Address) -> None:

@@ -1,0 +1,127 @@
+// Folds the session's events into rows: one for each message, tool call, or other thing done.
+import { excerpt } from "../ui/format.js";
+import { Crew, ORCHESTRATOR } from "./crew.js";
+
+const MOST_ROWS = 120_000;
+const MOST_BYTES = 96 * 2 ** 20;
+const ROW_BYTES = 300;
+const STEP_BYTES = 60;
+const STEPS = { "message.delivered": "delivered", "message.acked": "acknowledged", "message.dead": "dead" };
+const TELLING_ARGUMENTS = ["command", "file_path", "path", "pattern", "description", "query", "url"];
+
+export const isMail = (row) => row.kind === "message" || row.kind === "reply";
+
+export class History {
+  /** {seq, at, kind, agent, label, text, to?, state?, steps?}, oldest first. */
+  rows = [];
+  crew = new Crew();
+  messages = new Map();
+  /** The questions to the orchestrator that have no answer. */
+  questions = new Set();
+  /** Whether events were missed, so that sums are lower bounds. */
+  hasGap = false;
+  version = 0;
+  #calls = new Map();
+  #bytes = 0;
+
+  add({ events, gap }) {
+    if (gap) this.#markGap(events[0]);
+    for (const event of events) this.#fold(event, Date.parse(event.timestamp));
+    if (this.rows.length > MOST_ROWS || this.#bytes > MOST_BYTES) this.#trim();
+    if (gap || events.length) this.version++;
+  }
+
+  #markGap(next) {
+    this.hasGap = true;
+    const text = "Gap: the relay no longer has the events that belong here";
+    this.#push({ seq: (next?.seq ?? this.version) - 0.5, kind: "gap", label: "", text });
+  }
+
+  #fold({ seq, kind, agent, data }, at) {
+    const row = (kind, label, value, more) =>
+      this.#push({ seq, at, kind, agent, label, text: excerpt(value), ...more });
+    if (kind in STEPS) {
+      for (const id of data.ids) this.#step(id, { at, what: STEPS[kind], agent, reason: data.reason });
+    } else if (kind === "message.sent") {
+      const { from, to, priority, ask } = data;
+      const message = row("message", data.type, data.payload, { agent: from, to, priority, ask, state: "pending", steps: [] });
+      this.messages.set(data.id, message);
+      if (ask && to === ORCHESTRATOR) this.questions.add(message);
+      this.crew.did(message);
+    } else if (kind === "message.replied") {
+      const reply = row("reply", "reply", data.payload, { to: data.to, question: data.id });
+      this.#step(data.id, { at, what: "answered", agent, reply });
+    } else if (kind === "message.refused") {
+      row("message", data.type, data.reason, { to: data.to, state: "refused", steps: [] });
+    } else if (kind === "context.changed") {
+      this.crew.did(row("context", data.key, data.value, { state: data.deleted ? "deleted" : null }));
+    } else if (kind === "activity") {
+      this.#activity(agent, data.type, data.data, row);
+    } else {
+      this.crew.note(kind, agent, data);
+      row(kind.split(".")[0], kind, data.summary || data.name || data.title || data, { state: data.status ?? data.state });
+    }
+  }
+
+  /** Agents choose these shapes, so no field can be relied on. */
+  #activity(speaker, type, data, row) {
+    const agent = (speaker === ORCHESTRATOR && excerpt(data?.subagent, 512)) || speaker;
+    const key = `${agent}\n${excerpt(data?.call, 200)}`;
+    const call = this.#calls.get(key);
+    if (type === "usage") {
+      this.crew.charge(agent, data);
+    } else if (type === "tool-call") {
+      const telling = TELLING_ARGUMENTS.map((name) => data?.args?.[name]).find(Boolean);
+      const state = data?.call ? "running" : null;
+      const made = row("tool", excerpt(data?.name, 100), telling ?? data?.args, { agent, state, key });
+      this.#calls.set(key, made);
+      this.crew.did(made);
+    } else if (call && ["tool-result", "tool-decision", "tool-approval"].includes(type)) {
+      const outcome = excerpt(data?.outcome, 20);
+      if (type === "tool-approval") call.approval = outcome;
+      if (type === "tool-result" || outcome === "refused") {
+        if (call.state === "running") call.state = outcome;
+        call.reason ||= excerpt(data?.reason, 200);
+        call.ms = Number.isFinite(data?.duration_ms) ? data.duration_ms : null;
+      }
+    } else {
+      const text = data?.text ?? (type === "start" ? data?.description : null) ?? data;
+      this.crew.did(row("activity", type, text, { agent }));
+    }
+  }
+
+  #step(id, step) {
+    const message = this.messages.get(id);
+    if (!message) return;
+    message.steps.push(step);
+    this.#bytes += STEP_BYTES;
+    if (step.what === "answered" || step.what === "dead") this.questions.delete(message);
+    if (message.state === "answered" || message.state === "dead") return;
+    const isOwed = message.ask && (step.what === "delivered" || step.what === "acknowledged");
+    message.state = isOwed ? "unanswered" : step.what;
+  }
+
+  #push(row) {
+    this.rows.push(row);
+    this.#bytes += size(row);
+    return row;
+  }
+
+  #trim() {
+    let dropped = 0;
+    while (this.rows.length - dropped > 0.9 * MOST_ROWS || this.#bytes > 0.9 * MOST_BYTES) {
+      const row = this.rows[dropped++];
+      this.#bytes -= size(row);
+      this.messages.delete(String(row.seq));
+      this.questions.delete(row);
+      if (this.#calls.get(row.key) === row) this.#calls.delete(row.key);
+    }
+    this.rows = this.rows.slice(dropped);
+    const marker = { seq: 0, kind: "gap", label: "", text: "Gap: this page has let go of older events" };
+    this.rows.unshift(marker);
+    this.#bytes += size(marker);
+  }
+}
+
+const size = (row) =>
+  ROW_BYTES + 2 * (row.text.length + row.label.length) + STEP_BYTES * (row.steps?.length ?? 0);

@@ -1,0 +1,21 @@
+import { focusIfNew, h, redraw } from "../ui/dom.js";
+
+export function signInScreen(signIn, problem) {
+  async function submit(event) {
+    event.preventDefault();
+    const { token, session } = event.target.elements;
+    problem = await signIn(token.value.trim(), session.value.trim());
+    redraw();
+  }
+
+  const view = () =>
+    h("main.signin", { key: "signin" },
+      h("form", { onsubmit: submit },
+        h("h1", null, "Sign in"),
+        h("p.faint", null, "The admin and viewer tokens open every session. A session token opens its own."),
+        h("label", null, "Token", h("input", { name: "token", type: "password", required: true, autocomplete: "off", after: focusIfNew })),
+        h("label", null, "Session (optional)", h("input", { name: "session", autocomplete: "off" })),
+        problem && h("p.problem", { role: "alert" }, problem),
+        h("button.primary", null, "Sign in")));
+  return { view };
+}

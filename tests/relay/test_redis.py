@@ -206,6 +206,7 @@ def test_expired_sessions_give_their_space_to_new_ones(empty_store_url):
         for _ in range(2):
             team = Team(relay, "ann")
             team.boss.send("ann", "x" * 1_000_000)
+            team.boss("context.set", key="k")  # which moves SQLite's journal to its tables
             sizes.append(size())
             until(lambda: not Caller(relay, None, ADMIN)("ops.sessions")["sessions"])
     assert 1_000_000 < sizes[1] < sizes[0] * 1.2

@@ -18,8 +18,20 @@ _BYTES_FIELD: dict[type, str] = {
 
 
 def encode_steps(batch: list[Step]) -> bytes:
+    """As the arguments of `run_step` in lua/commit.lua. An empty list would cost it a table."""
     return msgpack.encode(
-        [replace(step, session="", ops=[_for_lua(op) for op in step.ops]) for step in batch]
+        [
+            (
+                [_for_lua(op) for op in step.ops],
+                step.guards or None,
+                step.actor,
+                step.nonce,
+                step.once and f"{step.actor}\0{step.once}",
+                step.wakes or None,
+                step.create,
+            )
+            for step in batch
+        ]
     )
 
 
@@ -43,6 +55,11 @@ def _events(rows: list[Any]) -> list[Event]:
     return [Event(seq, at, k.decode(), a.decode() or None, data) for seq, at, k, a, data in rows]
 
 
+def _taken(reply: list[Any]) -> Taken:
+    again, fields = reply[0], iter(reply[1:])
+    return Taken(list(map(Message, fields, fields, fields, fields, fields)), bool(again))
+
+
 def _names(names: list[bytes]) -> list[str]:
     return sorted([name.decode() for name in names])
 
@@ -60,7 +77,7 @@ _DECODERS: dict[type, Callable[[Any], Any]] = {
     steps.Unacked: list,
     steps.Count: lambda numbers: Tally(*numbers),
     steps.Pending: lambda rows: {name.decode(): count for name, count in rows},
-    steps.Take: lambda reply: Taken([Message(*row) for row in reply[0]], bool(reply[1])),
+    steps.Take: _taken,
 }
 
 

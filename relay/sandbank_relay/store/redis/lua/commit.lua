@@ -1,32 +1,37 @@
 -- Runs the steps in ARGV[3] on the session named in ARGV[2]. codec.py reads the reply.
 
-local MOST_FIELDS = 9
+local MOST_FIELDS = 9 -- of an operation
+local NONE = {}
 
 -- An outcome is {stamp, refusal, results}, or the stamp alone if there is nothing else to say.
-local function run_step(_, ops, guards, actor, nonce, key, wakes, create)
+local function run_step(ops, guards, actor, nonce, key, wakes, create)
   exists = exists or create
-  step = { stamp = session.clock + 1, actor = actor and inbox_named(actor) }
+  step.stamp, step.actor, step.stamp_is_used = session.clock + 1, actor and inbox_named(actor), false
   if not exists or actor and not (step.actor and step.actor.nonce == nonce) then
-    return { step.stamp, 'revoked', {} }
+    return { step.stamp, 'revoked', NONE }
   end
   if key then
     local stamp, result = recall(key)
     if stamp then return { stamp, false, { result } } end
   end
-  for _, guard in ipairs(guards) do
+  for _, guard in ipairs(guards or NONE) do
     local details, refusal = run[guard[1]](unpack(guard, 2, MOST_FIELDS))
     if refusal then return { step.stamp, refusal, details } end
   end
-  local results, is_plain = {}, true
+  local results
   for index, op in ipairs(ops) do
     local result, refusal = run[op[1]](unpack(op, 2, MOST_FIELDS))
     if refusal then return { step.stamp, refusal, result } end
-    results[index], is_plain = result or false, is_plain and not result
+    if result or results then
+      results = results or {}
+      for skipped = #results + 1, index - 1 do results[skipped] = false end
+      results[index] = result or false
+    end
   end
   if step.stamp_is_used then session.clock = math.max(session.clock, step.stamp) end
-  if key then remember(key, results[1]) end
-  for _, topic in ipairs(wakes) do topics[topic] = true end
-  return is_plain and step.stamp or { step.stamp, false, results }
+  if key then remember(key, results and results[1] or false) end
+  for _, topic in ipairs(wakes or NONE) do topics[topic] = true end
+  return results and { step.stamp, false, results } or step.stamp
 end
 
 local function save_tallies()
@@ -41,8 +46,9 @@ end
 
 -- Tells the other nodes what was woken. It may fail: they also watch the pulse.
 local function announce()
-  for inbox in pairs(stirred) do
-    if places:under(place_prefix(inbox, READY), '1')[1] then topics[INBOX_TOPIC .. inbox.name] = true end
+  for name, inbox in pairs(loaded_inboxes) do
+    local has_news = inbox and inbox.stirred and inbox.ready[STEER] + inbox.ready[NORMAL] > 0
+    if has_news then topics[INBOX_TOPIC .. name] = true end
   end
   local woken = {}
   for topic in pairs(topics) do woken[#woken + 1] = topic end
@@ -55,15 +61,17 @@ local function announce()
 end
 
 local steps, outcomes, keys = cmsgpack.unpack(ARGV[3]), {}, {}
-for _, fields in ipairs(steps) do
-  if fields[6] then keys[#keys + 1] = fields[4] .. '\0' .. fields[6] end
-end
+for _, fields in ipairs(steps) do keys[#keys + 1] = fields[5] end
 once:prefetch(keys)
-for index, fields in ipairs(steps) do outcomes[index] = run_step(unpack(fields, 1, MOST_FIELDS)) end
+for index, fields in ipairs(steps) do outcomes[index] = run_step(unpack(fields, 1, 7)) end
 if not exists then return { now, outcomes, {}, false } end
 
+save_events()
 save_tallies()
 save_inboxes()
+for _, inbox in pairs(loaded_inboxes) do
+  if inbox then save_keys(inbox) end
+end
 for _, buffer in ipairs({ messages, places, timers, once, once_order, records, by_key, by_version, dues }) do
   buffer:flush()
 end

@@ -1,48 +1,89 @@
--- The log of events.
+-- The log of events. Those of one call share an entry, whose id is the seq of the last.
+
+local FIELDS = 3 -- kind, agent and data
+local BLOCK_EVENTS, BLOCK_BYTES = 256, 128 * 1024
+local BLOCKS_AT_ONCE = 32
+
+local block, block_bytes, seqs = {}, 0, {}
+
+local function save_events()
+  if not seqs[1] then return end
+  local id, size = string.format('%d-0', seqs[#seqs]), cmsgpack.pack(#seqs, block_bytes)
+  redis.call('XADD', EVENT_LOG, id, 'size', size, 'events', cmsgpack.pack(now, seqs, block))
+  count(EVENTS, #seqs, block_bytes)
+  topics[EVENTS] = true
+  block, block_bytes, seqs = {}, 0, {}
+end
 
 local function emit(kind, agent, data)
-  session.clock = session.clock + 1
-  local id, at = string.format('%d-0', session.clock), string.format('%d', now)
-  redis.call('XADD', EVENT_LOG, id, 't', at, 'k', kind, 'a', agent or '', 'd', data)
-  count(EVENTS, 1, #data)
-  topics[EVENTS] = true
-  return session.clock
+  local seq, index = session.clock + 1, #seqs
+  session.clock, seqs[index + 1], block_bytes = seq, seq, block_bytes + #data
+  block[index * FIELDS + 1], block[index * FIELDS + 2], block[index * FIELDS + 3] = kind, agent, data
+  if index + 1 == BLOCK_EVENTS or block_bytes > BLOCK_BYTES then save_events() end
+  return seq
 end
 
 function run.Emit(kind, agent, data)
-  emit(kind, agent, data)
+  emit(kind, agent or '', data)
 end
 
--- Calls `visit(seq, fields)` for at most `limit` events, until it returns true.
-local function each_event(after, limit, visit)
-  local tally = tally_of(EVENTS)
-  local at_once = math.max(1, math.min(256, math.floor(PAGE_BYTES * tally[1] / (tally[2] + 1))))
-  while limit > 0 and after < session.clock do
+function run.Count(kind)
+  if kind == EVENTS then save_events() end
+  return { unpack(tally_of(kind)) }
+end
+
+-- Calls `visit(last seq, size, events)` for the blocks that end past `after`, until it is true.
+local function each_block(after, visit)
+  local at_once = 1 -- a block may be as large as a request
+  while after < session.clock do
     local from = string.format('%d', after + 1)
-    local entries = redis.call('XRANGE', EVENT_LOG, from, '+', 'COUNT', math.min(at_once, limit))
-    if #entries == 0 then return end
+    local entries, bytes = redis.call('XRANGE', EVENT_LOG, from, '+', 'COUNT', at_once), 0
     for _, entry in ipairs(entries) do
-      after = tonumber(entry[1]:sub(1, -3))
-      if visit(after, entry[2]) then return end
+      after, bytes = tonumber(entry[1]:sub(1, -3)), bytes + #entry[2][4]
+      if visit(after, entry[2][2], entry[2][4]) then return end
     end
-    limit = limit - #entries
+    if #entries < at_once then return end
+    at_once = math.max(1, math.min(BLOCKS_AT_ONCE, math.floor(at_once * BLOCK_BYTES / bytes)))
+  end
+end
+
+-- Calls `visit(seq, at, kind, agent, data)` for a block's events past `after`, until it is true.
+local function each_event(packed, after, visit)
+  local at, numbers, fields = cmsgpack.unpack(packed)
+  for index, seq in ipairs(numbers) do
+    local last = index * FIELDS
+    if seq > after and visit(seq, at, unpack(fields, last - 2, last)) then return true end
   end
 end
 
 function run.Events(after, limit)
+  save_events()
+  after = math.max(after, tally_of(EVENTS)[3])
   local found, room = {}, PAGE_BYTES
-  each_event(after, limit, function(seq, fields)
-    found[#found + 1] = { seq, tonumber(fields[2]), fields[4], fields[6], fields[8] }
-    room = room - #fields[8]
-    return room < 0
+  each_block(after, function(_, _, packed)
+    return each_event(packed, after, function(seq, at, kind, agent, data)
+      found[#found + 1], room = { seq, at, kind, agent, data }, room - #data
+      return room < 0 or #found == limit
+    end)
   end)
   return found
 end
 
+-- The oldest block may keep events that count as forgotten.
 local function trim_events(tally)
-  each_event(tally[3], tally[1], function(seq, fields)
-    tally[1], tally[2], tally[3] = tally[1] - 1, tally[2] - #fields[8], seq
-    return is_within_history(tally, 0)
+  local is_whole = false
+  each_block(tally[3], function(last, size, packed)
+    local events, bytes = cmsgpack.unpack(size)
+    local rest = { tally[1] - events, tally[2] - bytes }
+    if is_whole and not is_within_history(rest, 0) then
+      tally[1], tally[2], tally[3] = rest[1], rest[2], last
+      return false
+    end
+    is_whole = true
+    return each_event(packed, tally[3], function(seq, _, _, _, data)
+      tally[1], tally[2], tally[3] = tally[1] - 1, tally[2] - #data, seq
+      return is_within_history(tally, 0)
+    end)
   end)
   redis.call('XTRIM', EVENT_LOG, 'MINID', string.format('%d', tally[3] + 1))
 end

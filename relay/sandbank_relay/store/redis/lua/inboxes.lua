@@ -1,11 +1,10 @@
 -- The operations that make inboxes and fill them.
 
 function run.Open(name, nonce)
-  local inbox = inbox_named(name)
-    or { name = name, sealed = false, n = 0, s = 0, size = 0, keys = 0, budget = false }
+  local inbox = inbox_named(name) or make_inbox(name, '', false, { 0, 0 }, { 0, 0 }, 0, 0, false, NEVER)
   inbox.nonce, loaded_inboxes[name], changed_inboxes[inbox] = nonce, inbox, true
-  for _, message in ipairs(messages_under(inbox, name .. '\0')) do
-    if is_leased(message) then end_lease(message) end
+  for _, message in ipairs(hidden_messages(inbox)) do
+    if is_leased(message) then end_lease(inbox, message) end
   end
 end
 
@@ -21,27 +20,31 @@ end
 
 function run.Close(name)
   local inbox = inbox_named(name)
-  for _, message in ipairs(messages_under(inbox, name .. '\0')) do
-    bury(message, 'recipient_gone')
+  write_fresh(inbox)
+  for _, message in ipairs(oldest_first(messages_at(inbox, places:under(inbox.prefix)))) do
+    bury(inbox, message, 'recipient_gone')
   end
   forget_keys(inbox, inbox.keys)
   inboxes:set(name, false)
-  loaded_inboxes[name], changed_inboxes[inbox], stirred[inbox] = false, nil, nil
+  timers:set(name, false)
+  loaded_inboxes[name], changed_inboxes[inbox] = false, nil
 end
 
 function run.Pending()
   local rows = {}
   for index, name in ipairs(inbox_names()) do
-    rows[index] = { name, inbox_named(name).n + inbox_named(name).s }
+    local counts = inbox_named(name).count
+    rows[index] = { name, counts[STEER] + counts[NORMAL] }
   end
   return rows
 end
 
 -- Looks at the first message of each place and priority.
 function run.Oldest()
+  save_inboxes()
   local member, oldest = places:under('', 1)[1], NEVER
   while member do
-    oldest = math.min(oldest, load_messages(inbox_named(member:match('^%Z*')), { member })[1].at)
+    oldest = math.min(oldest, messages_at(inbox_named(member:match('^%Z*')), { member })[1].at)
     member = places:under('', 1, member:sub(1, -DIGITS - 1) .. '\255')[1]
   end
   return oldest < NEVER and oldest
@@ -58,8 +61,8 @@ function run.Holds(name, ids)
 end
 
 local function has_room(inbox, normal, steer, size)
-  return (normal == 0 or inbox.n + normal <= max_normal)
-    and (steer == 0 or inbox.s + steer <= max_steer)
+  return (normal == 0 or inbox.count[NORMAL] + normal <= max_normal)
+    and (steer == 0 or inbox.count[STEER] + steer <= max_steer)
     and inbox.size + size <= max_inbox_bytes
 end
 
@@ -89,7 +92,7 @@ function run.Enqueue(name, body, steer, strict, ttl, is_free)
   if step.actor.budget == 0 and not is_free then return {}, 'budget' end
   local inbox, refusal = recipient(name, strict, steer and 0 or 1, steer and 1 or 0, #body)
   if refusal then return inbox, refusal end
-  add_message(inbox, send(body, is_free), body, steer and 's' or 'n', ttl)
+  add_message(inbox, send(body, is_free), body, steer and STEER or NORMAL, ttl)
 end
 
 function run.Broadcast(body, steer)
@@ -99,7 +102,7 @@ function run.Broadcast(body, steer)
     local inbox = inbox_named(name)
     if inbox ~= step.actor then
       if has_room(inbox, steer and 0 or 1, steer and 1 or 0, #body) then
-        add_message(inbox, id, body, steer and 's' or 'n')
+        add_message(inbox, id, body, steer and STEER or NORMAL)
       else
         skipped[#skipped + 1] = name
       end

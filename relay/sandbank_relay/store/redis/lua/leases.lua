@@ -1,14 +1,14 @@
 -- How leases end: in an acknowledgement, another attempt or a dead letter.
 
-local TIMERS_AT_ONCE = 5000 -- Redis serves nobody else while a script runs
+local EXPIRED_AT_ONCE = 5000 -- Redis serves nobody else while a script runs
 
-local function bury(m, reason)
-  local body = messages:get(m.field .. 'b')
-  remove_message(m)
-  local seq = emit('message.dead', m.inbox.name, '{"reason":"' .. reason .. '",' .. id_list({ m }))
+local function bury(inbox, m, reason)
+  local body = messages:get(inbox.prefix .. m.digits .. 'b')
+  remove_message(inbox, m)
+  local seq = emit('message.dead', inbox.name, '{"reason":"' .. reason .. '",' .. id_list({ m }))
   local letter = string.format(
     '{"inbox":%s,"reason":"%s","id":%d,"at":%d,"steer":%s,"attempt":%d,"body":',
-    cjson.encode(m.inbox.name), reason, m.id, m.at, tostring(m.priority == 's'), m.attempt
+    cjson.encode(inbox.name), reason, m.id, m.at, tostring(m.priority == STEER), m.attempt
   )
   put(LETTER, string.format('%d', seq), letter .. body .. '}', false, seq)
   make_due(QUESTION, numbered('', m.id))
@@ -19,52 +19,77 @@ local function has_expired(message)
 end
 
 -- Makes a message ready again, unless its attempts or its time are used up.
-local function end_lease(message)
+local function end_lease(inbox, message)
   if message.attempt >= DELIVERY_ATTEMPTS then
-    bury(message, 'attempts')
+    bury(inbox, message, 'attempts')
   elseif has_expired(message) then
-    bury(message, 'expired')
+    bury(inbox, message, 'expired')
   else
-    move(message, READY, message.expires)
-    stirred[message.inbox] = true
+    move(inbox, message, READY, message.expires)
+    inbox.stirred = true
   end
+end
+
+-- Gives how many messages it looked at.
+local function expire_leases(inbox)
+  local hidden = hidden_messages(inbox)
+  inbox.timer, changed_inboxes[inbox] = NEVER, true
+  for _, message in ipairs(hidden) do
+    if message.deadline <= now then
+      end_lease(inbox, message)
+    else
+      inbox.timer = math.min(inbox.timer, message.deadline)
+    end
+  end
+  timers:set(inbox.name, inbox.timer < NEVER and inbox.timer)
+  return #hidden
 end
 
 local function expire_messages()
   if session.timer > now then return end
-  for _, field in ipairs(timers:up_to(now, TIMERS_AT_ONCE)) do
-    end_lease(load_messages(inbox_named(field:sub(1, -DIGITS - 2)), { field })[1])
+  local work = 0
+  for _, member in ipairs(timers:up_to(now, EXPIRED_AT_ONCE)) do
+    local name, digits = member:match('^(%Z*)%z?(.*)$')
+    local inbox = inbox_named(name)
+    if digits == '' then
+      work = work + expire_leases(inbox)
+    else
+      end_lease(inbox, load_messages(inbox, { digits })[1])
+    end
+    if work > EXPIRED_AT_ONCE then break end
   end
   session.timer = timers:lowest_score() or NEVER
 end
 
 function run.Ack(ids)
-  local found = messages_by_id(step.actor, ids)
-  for _, message in ipairs(found) do remove_message(message) end
-  if found[1] then emit('message.acked', step.actor.name, '{' .. id_list(found)) end
+  local inbox = step.actor
+  local found = messages_by_id(inbox, ids)
+  for _, message in ipairs(found) do remove_message(inbox, message) end
+  if found[1] then emit('message.acked', inbox.name, '{' .. id_list(found)) end
 end
 
 function run.Nack(ids, delay)
-  for _, message in ipairs(messages_by_id(step.actor, ids)) do
+  local inbox = step.actor
+  for _, message in ipairs(messages_by_id(inbox, ids)) do
     if is_leased(message) and delay > 0 then
-      move(message, DELAYED, now + delay)
-      stirred[step.actor] = true
+      move(inbox, message, DELAYED, now + delay)
+      inbox.stirred = true
     elseif is_leased(message) then
-      end_lease(message)
+      end_lease(inbox, message)
     end
   end
 end
 
 function run.Extend(ids, lease)
   for _, message in ipairs(messages_by_id(step.actor, ids)) do
-    if is_leased(message) then move(message, message.place, now + lease) end
+    if is_leased(message) then move(step.actor, message, message.place, now + lease) end
   end
 end
 
 function run.Release(owner)
-  for _, message in ipairs(messages_under(step.actor, place_prefix(step.actor, owner))) do
-    end_lease(message)
-  end
+  local inbox = step.actor
+  local owned = messages_at(inbox, places:under(place_prefix(inbox, owner)))
+  for _, message in ipairs(oldest_first(owned)) do end_lease(inbox, message) end
 end
 
 function run.Expire(limit)

@@ -1,10 +1,10 @@
--- Idempotency keys.
+-- Idempotency keys. Those that an inbox used in one call share a member of `once_order`.
 
 local FORGOTTEN_AT_ONCE = 500
 
 -- The stamp and result of the actor's earlier step with this key, if there was one.
-local function recall(key)
-  local packed = once:get(step.actor.name .. '\0' .. key)
+local function recall(field)
+  local packed = once:get(field)
   if not packed then return end
   local number, at, stamp, result = cmsgpack.unpack(packed)
   if number >= step.actor.keys - IDEMPOTENCY_KEYS and at > now - IDEMPOTENCY_MS then
@@ -12,11 +12,20 @@ local function recall(key)
   end
 end
 
+local function save_keys(inbox)
+  if inbox.new_keys then
+    once_order:set(inbox.prefix .. hex(inbox.keys) .. cmsgpack.pack(inbox.new_keys), '0')
+    inbox.new_keys = false
+  end
+end
+
 local function forget_keys(inbox, last_number)
-  local prefix = inbox.name .. '\0'
-  local members, fields = once_order:under(prefix, nil, nil, hex(last_number) .. '\255'), {}
-  for index, member in ipairs(members) do
-    fields[index] = prefix .. member:sub(#prefix + DIGITS + 1)
+  save_keys(inbox)
+  local fields = {}
+  for _, member in ipairs(once_order:under(inbox.prefix, nil, nil, hex(last_number) .. '\255')) do
+    for _, field in ipairs(cmsgpack.unpack(member:sub(#inbox.prefix + DIGITS + 1))) do
+      fields[#fields + 1] = field
+    end
     once_order:set(member, false)
   end
   once:prefetch(fields)
@@ -26,11 +35,11 @@ local function forget_keys(inbox, last_number)
   end
 end
 
-local function remember(key, result)
+local function remember(field, result)
   local actor = step.actor
-  actor.keys, changed_inboxes[actor] = actor.keys + 1, true
-  once:set(actor.name .. '\0' .. key, cmsgpack.pack(actor.keys, now, step.stamp, result))
-  once_order:set(actor.name .. '\0' .. hex(actor.keys) .. key, '0')
+  actor.keys, actor.new_keys, changed_inboxes[actor] = actor.keys + 1, actor.new_keys or {}, true
+  table.insert(actor.new_keys, field)
+  once:set(field, cmsgpack.pack(actor.keys, now, step.stamp, result))
   if actor.keys % FORGOTTEN_AT_ONCE == 0 and actor.keys > IDEMPOTENCY_KEYS then
     forget_keys(actor, actor.keys - IDEMPOTENCY_KEYS - 1)
   end

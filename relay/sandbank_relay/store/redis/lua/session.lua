@@ -4,21 +4,21 @@ local head = hash(KEYS[1]) --        '' -> the counters below; kind -> its tally
 local inboxes = hash(KEYS[2]) --     name -> inbox
 local messages = hash(KEYS[3]) --    inbox \0 id -> message; with a 'b' behind -> its body
 local places = sorted(KEYS[4]) --    inbox \0 place \0 priority id
-local timers = sorted(KEYS[5]) --    inbox \0 id, by the end of its lease or else of its life
+local timers = sorted(KEYS[5]) --    inbox, by its timer; inbox \0 id, by the end of its life
 local once = hash(KEYS[6]) --        inbox \0 key -> the first outcome
-local once_order = sorted(KEYS[7]) -- inbox \0 number key
+local once_order = sorted(KEYS[7]) -- inbox \0 number keys
 local records = hash(KEYS[8]) --     kind \0 key -> record; with a \0 behind -> its value
 local by_key = sorted(KEYS[9]) --    kind \0 key
 local by_version = sorted(KEYS[10]) -- kind \0 version key
 local dues = sorted(KEYS[11]) --     kind \0 key, by when it is due
-local EVENT_LOG = KEYS[12] --        a stream whose ids are the seqs
+local EVENT_LOG = KEYS[12] --        a stream of blocks of events
 
 local NEVER = 2 ^ 53
 local DIGITS = 14
 
 -- A number as text that sorts as the number does.
 local function hex(number)
-  return string.format('%014x', math.min(number, NEVER))
+  return string.format('%014x', number < NEVER and number or NEVER)
 end
 
 local max_normal, max_steer, max_inbox_bytes, max_history, max_history_bytes, origin, channel =
@@ -63,10 +63,6 @@ end
 local function is_within_history(tally, slack)
   return tally[1] <= max_history + math.floor(max_history * slack)
     and tally[2] <= max_history_bytes + math.floor(max_history_bytes * slack)
-end
-
-function run.Count(kind)
-  return { unpack(tally_of(kind)) }
 end
 
 function run.Used()

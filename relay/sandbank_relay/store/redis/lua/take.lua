@@ -1,4 +1,4 @@
--- Handing out messages.
+-- Handing out messages: for each priority those that were written first, then the fresh ones.
 
 -- Moves candidates to `taken` until it has `limit` or passes its room. Gives the room left.
 local function pick(taken, candidates, limit, room)
@@ -13,28 +13,46 @@ end
 
 local function candidates(place, priority, limit, after, upto)
   local prefix = place_prefix(step.actor, place, priority)
-  local members = places:under(prefix, limit, prefix .. hex(after), upto and hex(upto))
-  return load_messages(step.actor, members)
+  return messages_at(step.actor, places:under(prefix, limit, prefix .. hex(after), upto and hex(upto)))
 end
 
-local function with_bodies(taken)
-  local fields, rows = {}, {}
-  for index, message in ipairs(taken) do fields[index] = message.field .. 'b' end
+local function pick_ready(taken, priority, limit, room, after, upto)
+  local inbox, most = step.actor, limit - #taken
+  if inbox.ready[priority] > 0 then
+    room = pick(taken, candidates(READY, priority, most, after, upto), limit, room)
+  end
+  if inbox.fresh and inbox.ready[priority] < most then
+    local fresh, before, left = inbox.fresh[priority], #taken, {}
+    room = pick(taken, fresh, limit, room)
+    for index = #taken - before + 1, #fresh do left[#left + 1] = fresh[index] end
+    inbox.fresh[priority] = left
+  end
+  return room
+end
+
+-- One flat list, which Redis sends much faster than a list of lists.
+local function reply_with(taken, again)
+  local prefix, fields, reply = step.actor.prefix, {}, { again }
+  for _, message in ipairs(taken) do
+    if not message.body then fields[#fields + 1] = prefix .. message.digits .. 'b' end
+  end
   messages:prefetch(fields)
   for index, m in ipairs(taken) do
-    rows[index] = { m.id, m.at, m.priority == 's' and 1 or 0, m.attempt, messages:get(fields[index]) }
+    local last = index * 5 + 1
+    reply[last - 4], reply[last - 3], reply[last - 2] = m.id, m.at, m.priority == STEER and 1 or 0
+    reply[last - 1], reply[last] = m.attempt, m.body or messages:get(prefix .. m.digits .. 'b')
   end
-  return rows
+  return reply
 end
 
 local function take_again(limit, size, lease, owner, after)
-  local owned, held = candidates(owner, 's', limit, after), {}
-  for _, message in ipairs(candidates(owner, 'n', limit, after)) do owned[#owned + 1] = message end
+  local owned, held = candidates(owner, STEER, limit, after), {}
+  for _, message in ipairs(candidates(owner, NORMAL, limit, after)) do owned[#owned + 1] = message end
   pick(held, oldest_first(owned), limit, size)
-  for _, message in ipairs(held) do move(message, owner, now + lease) end
+  for _, message in ipairs(held) do move(step.actor, message, owner, now + lease) end
   table.sort(held, function(a, b)
     if a.priority == b.priority then return a.id < b.id end
-    return a.priority == 's'
+    return a.priority == STEER
   end)
   return held
 end
@@ -43,19 +61,20 @@ function run.Take(limit, size, lease, owner, window, resume, after, upto)
   local inbox = step.actor
   expire_messages()
   local taken = resume and lease and take_again(limit, size, lease, owner, resume) or {}
-  if taken[1] then return { with_bodies(taken), 1 } end
-  for _, priority in ipairs({ 's', 'n' }) do
-    local most = inbox[priority] > 0 and limit - #taken or 0
-    if window and most > 0 then
+  if taken[1] then return reply_with(taken, 1) end
+  if after > 0 or upto then write_fresh(inbox) end
+  for priority = STEER, NORMAL do
+    local most = inbox.count[priority] > 0 and limit - #taken or 0
+    if window and most > 0 and inbox.count[priority] > window then
       most = math.min(most, window - places:count_under(place_prefix(inbox, owner, priority)))
     end
-    if most > 0 then size = pick(taken, candidates(READY, priority, most, after, upto), limit, size) end
+    if most > 0 then size = pick_ready(taken, priority, #taken + most, size, after, upto) end
   end
   for _, message in ipairs(taken) do message.attempt = message.attempt + 1 end
-  local rows = with_bodies(taken)
+  local reply = reply_with(taken, 0)
   for _, message in ipairs(taken) do
-    if lease then move(message, owner, now + lease) else remove_message(message) end
+    if lease then move(inbox, message, owner, now + lease) else remove_message(inbox, message) end
   end
   if taken[1] then emit('message.delivered', inbox.name, '{' .. id_list(taken)) end
-  return { rows, 0 }
+  return reply
 end

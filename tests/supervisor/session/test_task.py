@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from sandbank_supervisor import AgentSpec, Session, SubagentType, SupervisorError, TaskRefused
+from sandbank_supervisor.session import tree
 from support.programs import require
 
 SHELL = {"sh": SubagentType(command="sh")}
@@ -195,6 +196,13 @@ async def test_max_agents_counts_every_agent_ever_started():
         await answer_of(session, f"while {task('true')}; do :; done")
     assert len(session.agents) == 3
     assert "max_agents allows 3" in session.agents[0].completion.summary
+
+
+async def test_without_limits_the_sub_agents_are_still_counted(session, monkeypatch):
+    monkeypatch.setattr(tree, "DEFAULT_SUBAGENTS", 1)
+    await session.task("true", "sh")
+    with pytest.raises(TaskRefused, match="unless max_agents is set"):
+        await session.task("true", "sh")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from contextlib import closing, suppress
 import pytest
 from websockets.frames import Frame, Opcode
 
+from sandbank_relay import limits
+from support.embedded import embedded
 from support.relay import RelayProcess, until
 from support.wire import (
     LONG,
@@ -180,12 +182,15 @@ def test_a_socket_that_falls_too_far_behind_is_closed(team):
         assert bob.close_code() == 1013
 
 
-def test_answers_to_pings_count_as_unsent(team):
-    pings = Frame(Opcode.PING, b"x" * 125).serialize(mask=True) * 20_000
-    with team.bob.socket() as bob:
+def test_answers_to_pings_count_as_unsent(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "UNSENT_BYTES", 100_000)
+    pings = Frame(Opcode.PING, b"x" * 125).serialize(mask=True) * 4_000
+    with embedded(tmp_path, None) as relay, (team := Team(relay, "bob")).bob.socket() as bob:
         for _ in range(4):  # unread answers make the client stop reading
             bob.begin("session.ping")
         with suppress(OSError):
-            for _ in range(18):
+            for _ in range(40):  # more than the system's buffers hold
                 bob.websocket.socket.sendall(pings)
-        until(lambda: not team.agent("bob")["online"], timeout=10)
+                if not team.agent("bob")["online"]:
+                    break
+        until(lambda: not team.agent("bob")["online"])

@@ -71,7 +71,11 @@ class ModelWork(Work):
         inbox, meter = Inbox(client, sandbox), Meter(assignment, activity)
         equipment = Equipment(assignment, sandbox, client, inbox, model, meter)
         async with contextlib.aclosing(equipment), inbox.listening():
-            context, _ = await asyncio.gather(gather(sandbox), asyncio.to_thread(transcript.load))
+            context, _, _ = await asyncio.gather(
+                gather(sandbox),
+                asyncio.to_thread(transcript.load),
+                activity.emit("prompt", text=assignment.spec.prompt),
+            )
             for problem in context.problems:
                 assignment.log.note(problem)
             agent = Agent(

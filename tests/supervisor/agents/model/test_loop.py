@@ -126,6 +126,7 @@ async def test_events_are_bounded_and_hold_no_secret(server):
         replies = [call, Call("TodoWrite", todos=todos), f"It is {KEY}."]
         options = {"env": {"DB_PASSWORD": "hunter2-hunter2"}, "tools": ["Write", "TodoWrite"]}
         agent = await run(session, server, replies, **options)
+    assert seen.pop(0).data == {"text": "Work."}
     assert [event.type for event in seen[:4]] == [
         "usage",
         "tool-call",

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import resource
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,6 @@ from typing import Any, Literal
 
 from sandbank_agent import AsyncClient, Completion, JobInfo, Message, SandbankError
 from sandbank_relay.home import default_home
-from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
 from ..agents.policy import Person
 from ..errors import SessionEnded, SupervisorError
@@ -32,6 +30,7 @@ from .desk import Desk
 from .link import DeadLetter, Link, embedded_relay
 from .listeners import Callbacks, Cancel, Listener, Listeners
 from .mail import Mail
+from .open_files import allow_open_files
 from .plan import JobSpec
 from .profiles import load_profiles
 from .roster import Roster
@@ -39,9 +38,6 @@ from .spec import AgentSpec
 from .subagents import TYPE_RULE, SubagentType, is_type_name
 from .tasks import cancel_and_wait, uninterrupted
 from .tree import Tree
-
-OPEN_FILES = 16 * MAX_AGENTS
-"""An agent costs about ten, and systems start programs with 256 or 1,024."""
 
 Priority = Literal["normal", "steer"]
 
@@ -306,7 +302,7 @@ class Session:
     async def _open(self) -> None:
         """Never cancelled. `_close` undoes it in reverse, as far as it came."""
         resources = self._resources
-        _allow_open_files()
+        allow_open_files()
         for kind in self.subagents.values():
             await self._tree.check(kind.model, [*(kind.tools or ()), *kind.additional_tools])
         choice = await choose(self._providers, home=self._home)
@@ -399,11 +395,3 @@ class Session:
             self._board.final = await link.jobs()
         except SandbankError as error:
             logger.warning("The session could not be closed on the relay: %s", error)
-
-
-def _allow_open_files() -> None:
-    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = OPEN_FILES if most == resource.RLIM_INFINITY else min(OPEN_FILES, most)
-    if 0 <= allowed < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))

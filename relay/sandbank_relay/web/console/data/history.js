@@ -59,6 +59,7 @@ export class History {
       this.#activity(agent, data.type, data.data, row);
     } else {
       this.crew.note(kind, agent, data);
+      if (kind === "agent.completed" || kind === "agent.restarted") this.#abandonCalls(agent);
       row(kind.split(".")[0], kind, data.summary || data.name || data.title || data, { state: data.status ?? data.state });
     }
   }
@@ -71,22 +72,28 @@ export class History {
     if (type === "usage") {
       this.crew.charge(agent, data);
     } else if (type === "tool-call") {
-      const telling = TELLING_ARGUMENTS.map((name) => data?.args?.[name]).find(Boolean);
       const state = data?.call ? "running" : null;
-      const made = row("tool", excerpt(data?.name, 100), telling ?? data?.args, { agent, state, key });
-      this.#calls.set(key, made);
+      const made = row("tool", excerpt(data?.name, 100), gist(data?.args), { agent, state, key });
+      if (state) this.#calls.set(key, made);
       this.crew.did(made);
     } else if (call && ["tool-result", "tool-decision", "tool-approval"].includes(type)) {
       const outcome = excerpt(data?.outcome, 20);
       if (type === "tool-approval") call.approval = outcome;
       if (type === "tool-result" || outcome === "refused") {
-        if (call.state === "running") call.state = outcome;
+        if (call.state !== "refused") call.state = outcome;
         call.reason ||= excerpt(data?.reason, 200);
         call.ms = Number.isFinite(data?.duration_ms) ? data.duration_ms : null;
       }
-    } else {
+      if (type === "tool-result") this.#calls.delete(key);
+    } else if (type !== "done" || agent === speaker) { // A Task's "complete" repeats its "done".
       const text = data?.text ?? (type === "start" ? data?.description : null) ?? data;
       this.crew.did(row("activity", type, text, { agent }));
+    }
+  }
+
+  #abandonCalls(agent) {
+    for (const call of this.#calls.values()) {
+      if (call.agent === agent && call.state === "running") call.state = "unfinished";
     }
   }
 
@@ -121,6 +128,13 @@ export class History {
     this.rows.unshift(marker);
     this.#bytes += size(marker);
   }
+}
+
+/** A tool call's arguments in one line. */
+function gist(args) {
+  if (!args || typeof args !== "object") return args;
+  const telling = TELLING_ARGUMENTS.map((name) => args[name]).find(Boolean);
+  return telling ?? Object.entries(args).map(([name, value]) => `${name}=${excerpt(value)}`).join(" ");
 }
 
 const size = (row) =>

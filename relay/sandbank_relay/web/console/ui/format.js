@@ -5,7 +5,7 @@ const pad = (number, length = 2) => String(number).padStart(length, "0");
 export const count = (number) => whole.format(number);
 export const short = (number) => compact.format(number);
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-export const dollars = (cost) => `$${cost.toFixed(cost > 0 && cost < 0.1 ? 3 : 2)}`;
+export const dollars = (cost) => `$${cost.toFixed(!cost || cost >= 0.1 ? 2 : cost < 0.001 ? 4 : 3)}`;
 export const date = (time) => new Date(time).toLocaleString();
 
 export function clock(time) {

@@ -28,7 +28,7 @@ export class List {
     const active = shown.findIndex((item) => this.identify(item) === this.#active);
     const option = (item, offset) =>
       h("div.row", {
-        id: `${this.#id}-${offset}`,
+        id: `${this.#id}-${start + offset}`,
         role: "option",
         "aria-selected": offset === active,
         "aria-posinset": start + offset + 1,
@@ -41,7 +41,7 @@ export class List {
         role: "listbox",
         tabindex: 0,
         "aria-label": this.label,
-        "aria-activedescendant": active < 0 ? null : `${this.#id}-${active}`,
+        "aria-activedescendant": active < 0 ? null : `${this.#id}-${start + active}`,
         onscroll: ({ target }) => this.#scrolled(target),
         onkeydown: (event) => this.#pressed(event),
         after: (node) => this.#measure(node),

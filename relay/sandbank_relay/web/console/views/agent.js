@@ -42,7 +42,7 @@ export function agentDetails(screen, agent) {
     return [
       facts({
         State: badge(history.crew.stateOf(agent)),
-        [isRunning(agent) ? "Doing" : "Summary"]: doing(agent),
+        [!isRunning(agent) ? "Summary" : live.waitingFor.length ? "Waits" : "Doing"]: doing(agent),
         Parent: agent.parent,
         Inbox: live && `${count(live.pending)} pending`,
         Seen: live && (live.online ? "connected now" : live.lastSeen && date(live.lastSeen)),

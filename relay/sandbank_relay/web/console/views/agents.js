@@ -18,11 +18,11 @@ export function agentsPane(screen) {
     const tokens = agent.usage.input + agent.usage.output;
     const indent = `--depth: ${Math.min(depth, 6)}`;
     return [
-      h("span.who", { style: indent }, h("span.dot", { class: tone(state) }), name(agent.name)),
+      h("span.who", { style: indent }, h("span.dot", { class: `${tone(state)} ${isRunning(agent) ? "" : "hollow"}` }), name(agent.name)),
       h("span.inbox", null, agent.live?.pending ? count(agent.live.pending) : ""),
       h("span.faint", null, tokens ? short(tokens) : ""),
       h("span", null, tokens || agent.usage.cost ? cost(agent.usage) : ""),
-      h("span.doing", { style: indent }, h("span.state", { class: tone(state) }, state), " ", h("bdi", null, doing(agent).slice(0, 200))),
+      h("span.doing", { style: indent }, h("span.state", { class: tone(state) }, state), " ", h("bdi", null, state === "deadlocked" && "waiting ", doing(agent).slice(0, 200))),
     ];
   }
 

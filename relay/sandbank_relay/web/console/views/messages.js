@@ -45,7 +45,7 @@ export function messagesTab(screen) {
       time(item.at),
       h("span.lanes", { "aria-hidden": true }, arrows(item, lane(item.agent), item.to && lane(item.to), lanes.length)),
       h("span.says", null, route(item.agent, item.to), h("b", null, name(item.label)), item.priority === "steer" && item.label !== "steer" && badge("steer"), code(item.text)),
-      h("span.state", { class: tone(item.state) }, item.state),
+      h("span.state", { class: stateTone(item.state) }, item.state),
     ];
     return [
       h("div.toolbar", null,
@@ -61,9 +61,12 @@ export function messagesTab(screen) {
   return { title: "Messages", view };
 }
 
+/** Mail that is settled recedes, so that the rest stands out. */
+const stateTone = (state) => (tone(state) === "good" ? "plain" : tone(state));
+
 /** A broadcast points both ways, to the ends of the diagram. */
 function arrows({ kind, state }, from, to, lanes) {
-  const look = `${kind} ${tone(state)}`;
+  const look = `${kind} ${stateTone(state)}`;
   const ends = to === null ? [0, lanes - 1].filter((end) => end !== from) : [to];
   return [
     ends.map((end) => h("span.arrow", {

@@ -1,0 +1,23 @@
+"""Debian's Chromium, driven by Playwright."""
+
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+from .programs import require
+
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@contextmanager
+def chromium():
+    program = require("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import os
 import random
+import time
 from collections import deque
 
 from . import _json
@@ -58,7 +59,8 @@ class Call(Pending):
         params = {name: value for name, value in params.items() if value is not None}
         self.keyed = method in KEYED or (method == "message.recv" and "lease" in params)
         if self.keyed:
-            params.setdefault("idempotencyKey", f"{_random.getrandbits(96):024x}")
+            key = f"{time.time_ns():016x}{_random.getrandbits(64):016x}"  # rising keys cost less
+            params.setdefault("idempotencyKey", key)
         self.key = params.get("idempotencyKey")
         self.over_http = method.startswith(OVER_HTTP)
         wait = params.get("wait")

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import resource
 import signal
 import socket
@@ -34,6 +35,7 @@ logger = logs.logger_for(__name__)
 _DRAIN_SECONDS = 1.5
 _IDLE_HTTP_SECONDS = 75  # longer than proxies keep a connection, so that they close it first
 _BACKLOG = 4096
+_YOUNG_OBJECTS = 50_000  # at the default of 700, the collector keeps scanning calls in flight
 
 
 class Address(NamedTuple):
@@ -149,6 +151,8 @@ def serve(settings: Settings, started: Callable[[Address], None]) -> None:
     with suppress(ValueError, OSError):  # each connection is a file, and 1,024 is a usual default
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**20) if most > 0 else 10_240, most))
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     uvloop.run(main())
 
 

@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import Struct
 
 from .. import limits
 from ..rpc import errors, frames
@@ -20,7 +22,7 @@ T = TypeVar("T")
 _RETRIES = 100
 
 
-class Plan(NamedTuple):
+class Plan(Struct):
     """What a method returns if it is one step with a small result.
 
     Such a call needs no task and holds back no later one, so a whole batch shares a commit.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from .. import logs
 from ..store.protocol import Store
-from ..store.steps import UNAVAILABLE, Outcome, Refusal, Step
+from ..store.steps import UNAVAILABLE, Outcome, Step
 from .meters import Durations
 
 logger = logs.logger_for(__name__)
@@ -47,9 +47,10 @@ class Committer:
         self._troubled = time.monotonic()
 
     def submit(self, step: Step, then: Then | None = None) -> None:
+        if not self._steps:
+            self._wanted.set()
         self._steps.append(step)
         self._callbacks.append(then)
-        self._wanted.set()
 
     def before_commit(self, submit: Callable[[], None]) -> None:
         """Calls `submit` at the last moment, so that its step follows all the others."""
@@ -77,7 +78,7 @@ class Committer:
             steps, callbacks = self._steps, self._callbacks
             self._steps, self._callbacks = [], []
             for then, outcome in zip(callbacks, await self._commit(steps), strict=True):
-                if outcome.refusal is Refusal.UNAVAILABLE:
+                if outcome is UNAVAILABLE:
                     self.note_trouble()
                 try:
                     if then:

@@ -64,6 +64,7 @@ class Connection:
             str, Callable[[], None]
         ] = {}  # what pushes to the socket: how to stop it
         self._on_wait = on_wait
+        self._allowed: dict[str, Method] = {}  # what this caller is known to be permitted
         self._transport = Transport.SOCKET if outlet else Transport.HTTP
         self._queue: deque[tuple[Request | None, Exchange]] = deque()
         self._holder: Call | None = None  # the call that holds back those in the queue
@@ -76,6 +77,7 @@ class Connection:
         if self.gone:
             return
         self.caller = caller
+        self._allowed.clear()
         self.node.presence.enter(caller, at_once=self.outlet is not None)
         if self.outlet:
             self.node.wakeups.listen(caller.session, revocation_topic(caller.name), self._verify)
@@ -146,7 +148,7 @@ class Connection:
     def _start(self, call: Call, request: Request | None) -> None:
         if request is None:
             raise frames.not_a_request()
-        method = self._permitted(request.method)
+        method = self._allowed.get(request.method) or self._permitted(request.method)
         call.exchange.check_room()
         params = method.params.read(request.params)
         if method.is_plan:
@@ -175,6 +177,7 @@ class Connection:
             if caller.is_viewer:
                 raise errors.refused("forbidden", f"The viewer token may not call {name}")
             raise errors.refused("closed", "The session is closed, and can only be read")
+        self._allowed[name] = method
         return method
 
     def _run_held(self) -> None:

@@ -1,11 +1,10 @@
 """Who on this node wants to hear of which topic."""
 
 from collections.abc import Callable, Collection
-from itertools import islice
 
 Listener = Callable[[], object]
 
-_ONE = "one "
+_ONE = "1"
 
 
 def one_at_a_time(topic: str) -> str:
@@ -40,6 +39,6 @@ class Wakeups:
         """Calls the listeners of these topics, or of all, the oldest first."""
         if listening := self._sessions.get(session):
             for topic in list(listening) if topics is None else topics:
-                most = 1 if topic.startswith(_ONE) else None
-                for listener in tuple(islice(listening.get(topic, ()), most)):
-                    listener()
+                if listeners := listening.get(topic):
+                    for listener in [next(iter(listeners))] if topic[0] == _ONE else [*listeners]:
+                        listener()

@@ -1,7 +1,7 @@
 """From the bytes of a request to calls, and from results to bytes."""
 
 from codecs import BOM_UTF8
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 from msgspec import Raw, Struct
@@ -24,7 +24,7 @@ class Request(Struct, gc=False):
     id: Raw = Raw()
 
 
-class Frame(NamedTuple):
+class Frame(Struct, gc=False):
     """A request body or a WebSocket message. None stands for a member that is not a request."""
 
     requests: list[Request | None]

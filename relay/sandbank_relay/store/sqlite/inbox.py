@@ -33,6 +33,7 @@ class Inbox:
     steer: int = 0
     size: int = 0
     keys: int = 0
+    top_key: str = ""
     due: int | None = None
     budget: int | None = None
 

@@ -106,7 +106,7 @@ SELECT version, length(value) FROM records WHERE session = ? AND kind = ? ORDER 
 DELETE FROM records WHERE session = ? AND kind = ? AND version <= ?;
 
 -- name: load_inboxes
-SELECT id, name, nonce, sealed, normal, steer, size, keys, due, budget FROM inboxes
+SELECT id, name, nonce, sealed, normal, steer, size, keys, top_key, due, budget FROM inboxes
 WHERE session = ?;
 
 -- name: add_inbox
@@ -114,7 +114,8 @@ INSERT INTO inboxes (session, name, nonce) VALUES (?, ?, ?);
 
 -- name: save_inbox
 UPDATE inboxes
-SET nonce = ?, sealed = ?, normal = ?, steer = ?, size = ?, keys = ?, due = ?, budget = ?
+SET nonce = ?, sealed = ?, normal = ?, steer = ?, size = ?, keys = ?, top_key = ?, due = ?,
+    budget = ?
 WHERE id = ?;
 
 -- name: drop_inbox

@@ -57,6 +57,7 @@ CREATE TABLE inboxes (
     steer   INTEGER NOT NULL DEFAULT 0 CHECK (steer >= 0),
     size    INTEGER NOT NULL DEFAULT 0 CHECK (size >= 0),
     keys    INTEGER NOT NULL DEFAULT 0,  -- how many idempotency keys its agent has used
+    top_key TEXT NOT NULL DEFAULT '',   -- the highest of those keys, by length and then by text
     due     INTEGER,
     budget  INTEGER CHECK (budget >= 0),  -- how many more messages its agent may send
     UNIQUE (session, name)

@@ -142,7 +142,7 @@ class Session:
             row = (self.id, kind, tally.count, tally.size, tally.forgotten)
             self.db.execute(SQL["save_tally"], row)
         rows = [
-            (i.nonce, i.sealed, i.normal, i.steer, i.size, i.keys, i.due, i.budget, i.id)
+            (i.nonce, i.sealed, i.normal, i.steer, i.size, i.keys, i.top_key, i.due, i.budget, i.id)
             for i in self.changed_inboxes
         ]
         self.db.executemany(SQL["save_inbox"], rows)

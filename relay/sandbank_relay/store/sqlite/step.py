@@ -96,11 +96,12 @@ def _run_step(session: Session, step: Step) -> Outcome:
         session.actor = actor
     if step.once is not None and (first := _recall(session, step.once)):
         return first
-    session.stamp_is_used = False
+    session.stamp_is_used, results = False, []
     try:
         for guard in step.guards:
             _RUN[type(guard)](session, guard)
-        results = [_RUN[type(op)](session, op) for op in step.ops]
+        for op in step.ops:
+            results.append(_RUN[type(op)](session, op))
     except Refused as refused:
         return Outcome(stamp, session.now, refused.details, refused.refusal)
     if session.stamp_is_used and session.clock < stamp:
@@ -114,6 +115,9 @@ def _run_step(session: Session, step: Step) -> Outcome:
 
 def _recall(session: Session, key: str) -> Outcome | None:
     actor = session.actor
+    if (len(key), key) > (len(actor.top_key), actor.top_key):  # so counters need no look-up
+        actor.top_key = key
+        return None
     if (actor.id, key) in session.new_keys:
         session.write_keys()
     oldest = (actor.keys - limits.IDEMPOTENCY_KEYS - 1, session.now - limits.IDEMPOTENCY_MS)

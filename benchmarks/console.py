@@ -12,7 +12,7 @@ from support.browser import chromium
 from support.relay import RelayProcess
 from support.wire import ADMIN, TOKENS, Team, request
 
-ROUNDS, SECONDS, BATCH = 5, 2, 200
+ROUNDS, SECONDS, BATCH = 9, 2, 200
 TRAFFIC = [
     *[request("message.send", to="bob", type="note", payload="x" * 200)] * BATCH,
     request("message.recv", limit=BATCH),
@@ -34,23 +34,30 @@ def watch(page, team):
     page.get_by_role("status").get_by_text("live").wait_for(timeout=120_000)
 
 
-def rate(team):
-    began, sent = time.perf_counter(), 0
+def processor_ticks(relay):
+    fields = Path(f"/proc/{relay.process.pid}/stat").read_text().rpartition(")")[2].split()
+    return int(fields[11]) + int(fields[12])
+
+
+def rates(team):
+    """Messages for each second, and for each tick of the relay's own processor time."""
+    began, ticks, sent = time.perf_counter(), processor_ticks(team.relay), 0
     while (spent := time.perf_counter() - began) < SECONDS:
         team.bob.post(TRAFFIC)
         sent += BATCH
-    return sent / spent
+    return sent / spent, sent / (processor_ticks(team.relay) - ticks)
 
 
 def compare_rates(relay, page):
     ratios = []
     for _ in range(ROUNDS):
-        alone = rate(Team(relay, "bob"))
+        alone = rates(Team(relay, "bob"))
         watch(page, team := Team(relay, "bob"))
-        ratios.append(rate(team) / alone)
+        ratios.append([watched / base for watched, base in zip(rates(team), alone, strict=True)])
         page.goto("about:blank")
-        print(f"alone {alone:,.0f} messages/s, watched {ratios[-1]:.2f} of that")
-    print(f"median ratio {median(ratios):.2f}")
+        print(f"alone {alone[0]:,.0f} messages/s, watched {ratios[-1][0]:.2f} of that")
+    by_clock, by_processor = map(median, zip(*ratios, strict=True))
+    print(f"median ratio {by_clock:.2f}, and {by_processor:.2f} by the relay's processor time")
 
 
 def open_long_session(relay, page):

@@ -6,6 +6,7 @@ import subprocess
 
 from playwright.sync_api import expect
 
+from sandbank_agent._task import REQUEST as TASK_REQUEST
 from support.programs import require
 from support.relay import RelayProcess, until
 from support.wire import ADMIN, LONG, TOKENS, VIEWER, Caller, Team, payloads, request
@@ -136,6 +137,7 @@ def test_one_message_is_found_by_keyboard_with_its_life_and_whole_payload(page, 
 
 def test_an_admin_requeues_answers_steers_and_cancels(page, watch, team):
     dead_letter(team, "try again")
+    team.ann("message.send", to="orchestrator", type=TASK_REQUEST, ask=True)  # not for a person
     question = team.ann.send("orchestrator", "May I?", ask=True)["id"]
     watch(team)
     button(page, "Dead letters").click()
@@ -236,6 +238,18 @@ def test_it_resumes_after_a_restart_and_marks_what_it_missed(page, watch, tmp_pa
         page.context.set_offline(False)
         expect(rows(page, "Messages")).to_contain_text(["before", "after", "Gap", "later"])
         expect(page.get_by_role("banner")).to_contain_text("≥")
+
+
+def test_past_its_memory_bound_the_page_lets_go_of_the_oldest_and_says_so(page, watch, team):
+    sends = [request("message.send", to="bob", type="big", payload="x" * 2000)] * 1000
+    team.ann.send("bob", "oldest")
+    for _ in range(25):
+        team.bob.batch([*sends, request("message.recv", limit=1000)])
+    team.ann.send("bob", "newest")
+    watch(team)
+    expect(rows(page, "Messages").last).to_contain_text("newest")
+    page.get_by_label("Search messages").fill("oldest")
+    expect(rows(page, "Messages")).to_have_text(["Gap: this page has let go of older events"])
 
 
 def test_of_100_000_events_any_is_in_reach_and_few_are_drawn(page, watch, team):

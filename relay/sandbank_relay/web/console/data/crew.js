@@ -2,6 +2,8 @@
 import { excerpt } from "../ui/format.js";
 
 export const ORCHESTRATOR = "orchestrator";
+/** The type of a question that the supervisor answers itself, with a sub-agent's result. */
+export const TASK_REQUEST = "sandbank.task";
 const MOST_AGENTS = 5000;
 
 const noUsage = () => ({ input: 0, output: 0, cost: 0, isUnpriced: false });

@@ -1,6 +1,6 @@
 // Folds the session's events into rows: one for each message, tool call, or other thing done.
 import { excerpt } from "../ui/format.js";
-import { Crew, ORCHESTRATOR } from "./crew.js";
+import { Crew, ORCHESTRATOR, TASK_REQUEST } from "./crew.js";
 
 const MOST_ROWS = 120_000;
 const MOST_BYTES = 96 * 2 ** 20;
@@ -10,6 +10,8 @@ const STEPS = { "message.delivered": "delivered", "message.acked": "acknowledged
 const TELLING_ARGUMENTS = ["command", "file_path", "path", "pattern", "description", "query", "url"];
 
 export const isMail = (row) => row.kind === "message" || row.kind === "reply";
+/** Filtering can leave gaps side by side, where one says enough. */
+export const joinGaps = (rows) => rows.filter((row, index) => row.kind !== "gap" || rows[index - 1]?.kind !== "gap");
 
 export class History {
   /** {seq, at, kind, agent, label, text, to?, state?, steps?}, oldest first. */
@@ -46,7 +48,7 @@ export class History {
       const { from, to, priority, ask } = data;
       const message = row("message", data.type, data.payload, { agent: from, to, priority, ask, state: "pending", steps: [] });
       this.messages.set(data.id, message);
-      if (ask && to === ORCHESTRATOR) this.questions.add(message);
+      if (ask && to === ORCHESTRATOR && data.type !== TASK_REQUEST) this.questions.add(message);
       this.crew.did(message);
     } else if (kind === "message.replied") {
       const reply = row("reply", "reply", data.payload, { to: data.to, question: data.id });

@@ -8,7 +8,7 @@ const PAGE = 1000;
 const BACKLOG_PAGES = 110;
 const EVENTS_REST_MS = 250;
 const STATE_REST_MS = 1000;
-const LONGEST_REST_MS = 10_000;
+const LONGEST_REST_MS = 5000;
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
@@ -72,7 +72,8 @@ export class Watch {
       } catch (error) {
         this.#failed(error);
       }
-      this.#changed();
+      // While pages come full, drawing each would only slow the reading, and the machine.
+      if (this.status !== "loading" && this.status !== "behind") this.#changed();
       await sleep(rest);
     }
   }
@@ -107,7 +108,7 @@ export class Watch {
         this.#failed(error);
       }
       this.#changed();
-      const rest = Math.min(LONGEST_REST_MS, STATE_REST_MS + 10 * (performance.now() - began));
+      const rest = Math.min(LONGEST_REST_MS, STATE_REST_MS + 5 * (performance.now() - began));
       await Promise.race([sleep(rest), woken]);
     }
   }

@@ -1,6 +1,6 @@
 // Everything but mail, in order: tool calls, what models said, and changes of state.
 import { ORCHESTRATOR } from "../data/crew.js";
-import { isMail } from "../data/history.js";
+import { isMail, joinGaps } from "../data/history.js";
 import { h } from "../ui/dom.js";
 import { date, duration, matcher, plural } from "../ui/format.js";
 import { List } from "../ui/list.js";
@@ -18,8 +18,8 @@ export function activityTab(screen) {
   });
   const select = remembering((_, query, agent, kind) => {
     const matches = matcher(query);
-    return history.rows.filter((row) => row.kind === "gap" ||
-      (!isMail(row) && (!agent || row.agent === agent) && (!kind || row.kind === kind) && matches(row.text, row.label, row.agent)));
+    return joinGaps(history.rows.filter((row) => row.kind === "gap" ||
+      (!isMail(row) && (!agent || row.agent === agent) && (!kind || row.kind === kind) && matches(row.text, row.label, row.agent))));
   });
   const row = (item) => item.kind === "gap" ? gap(item) : [
     time(item.at),

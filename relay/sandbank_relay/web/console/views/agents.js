@@ -1,4 +1,4 @@
-import { isRunning } from "../data/crew.js";
+import { isRunning, TASK_REQUEST } from "../data/crew.js";
 import { h } from "../ui/dom.js";
 import { count, dollars, short } from "../ui/format.js";
 import { List } from "../ui/list.js";
@@ -38,6 +38,7 @@ export function cost({ cost, isUnpriced }, hasGap = false) {
 
 export function waitsFor({ kind, agent, name }) {
   if (kind === "lock") return `for ${agent} to unlock ${name}`;
+  if (name === TASK_REQUEST) return "for a Task to end";
   return kind === "answer" ? `for ${agent} to answer ${name}` : `for ${agent} to complete`;
 }
 

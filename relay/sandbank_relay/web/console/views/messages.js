@@ -1,6 +1,6 @@
 // The sequence diagram: a lane for each agent, and a row for each message.
 import { ORCHESTRATOR } from "../data/crew.js";
-import { isMail } from "../data/history.js";
+import { isMail, joinGaps } from "../data/history.js";
 import { h } from "../ui/dom.js";
 import { matcher, plural } from "../ui/format.js";
 import { List } from "../ui/list.js";
@@ -34,7 +34,7 @@ export function messagesTab(screen) {
     });
     const known = [ORCHESTRATOR, ...history.crew.tree().map(({ agent }) => agent.name)];
     const names = [...new Set([...known, ...involved])].filter((each) => each && involved.has(each));
-    return { rows: rows.filter((row, index) => row.kind !== "gap" || rows[index - 1]?.kind !== "gap"), total, names };
+    return { rows: joinGaps(rows), total, names };
   });
 
   function view() {

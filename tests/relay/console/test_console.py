@@ -241,7 +241,7 @@ def test_it_resumes_after_a_restart_and_marks_what_it_missed(page, watch, tmp_pa
 
 
 def test_past_its_memory_bound_the_page_lets_go_of_the_oldest_and_says_so(page, watch, team):
-    sends = [request("message.send", to="bob", type="big", payload="x" * 2000)] * 1000
+    sends = [request("message.send", to="bob", type="big", payload="x" * 2000)] * 999
     team.ann.send("bob", "oldest")
     for _ in range(25):
         team.bob.batch([*sends, request("message.recv", limit=1000)])

@@ -10,6 +10,7 @@ from sandbank_relay import upkeep
 from sandbank_relay.methods import holdings, questions
 from sandbank_relay.node.committer import Committer
 from sandbank_relay.store.steps import UNAVAILABLE, Seal
+from support.embedded import embedded
 from support.relay import RelayProcess, until
 from support.wire import LONG, TOKENS, Caller, Team, reason, request
 
@@ -54,6 +55,14 @@ def test_a_circle_is_named_with_what_each_waits_for(crew):
         crew.ann("sandbox.complete")
         crew.cy("sandbox.complete")
     until(lambda: not any(row["waitingOn"] for row in crew.boss("session.agents")["agents"]))
+
+
+def test_a_renewed_poll_is_the_same_wait(tmp_path):
+    with embedded(tmp_path, None) as relay, (team := Team(relay, "ann", "bob")).bob.socket() as bob:
+        team.ann("lock.acquire", name="src")
+        assert not bob("lock.acquire", name="src", wait=1050)["acquired"]
+        bob.begin("lock.acquire", name="src", wait=LONG)
+        assert bob("session.agents")["agents"][1]["waitingOn"] == ["ann"]
 
 
 @pytest.mark.parametrize("end", ENDS)

@@ -70,8 +70,8 @@ async def acquire(call: Call, params: Acquire) -> object:
 
         async def attempt() -> dict[str, Any]:
             result = await _try(call, key, int(params.ttl))
-            if not result["acquired"]:
-                wait.is_for(Awaited("lock", result["holder"], _name(key)))
+            holder = result.get("holder")
+            wait.is_for(holder and Awaited("lock", holder, _name(key)))
             return result
 
         return await call.until(attempt, lambda result: result["acquired"], params.wait, topics)

@@ -36,19 +36,24 @@ class Awaited(Struct, frozen=True):
 
 
 class Wait:
-    """A call that may be waiting for another agent."""
+    """A call that may be waiting for another agent. It goes on from a poll that has just ended."""
 
-    def __init__(self) -> None:
-        self._since = time.monotonic()
-        self._awaited: Awaited | None = None
+    def __init__(self, earlier: "list[Wait]") -> None:
+        self._since = self.ended = time.monotonic()
+        self._earlier = earlier
+        self.awaited: Awaited | None = None
         self.stored: Awaited | None = None
 
-    def is_for(self, awaited: Awaited) -> None:
-        self._awaited = awaited
+    def is_for(self, awaited: Awaited | None) -> None:
+        self.awaited = awaited
+        for wait in self._earlier:
+            if wait.awaited == awaited:
+                self._since = min(self._since, wait._since)
+        self._earlier = []
 
     @property
     def notable(self) -> Awaited | None:
-        return self._awaited if time.monotonic() - self._since >= _NOTABLE_WAIT_SECONDS else None
+        return self.awaited if time.monotonic() - self._since >= _NOTABLE_WAIT_SECONDS else None
 
 
 class _Entry(Struct):
@@ -78,6 +83,7 @@ class Presence:
         self._present = Counter[Caller]()
         self._changed: set[Caller] = set()
         self._waits: dict[Caller, list[Wait]] = {}
+        self._timed_out: dict[Caller, dict[Awaited, Wait]] = {}
 
     def enter(self, caller: Caller, *, at_once: bool = False) -> None:
         """Counts a socket or a call in, until `leave`."""
@@ -99,7 +105,8 @@ class Presence:
 
     @contextmanager
     def waiting(self, caller: Caller) -> Iterator[Wait]:
-        key, wait = _identity(caller), Wait()
+        key = _identity(caller)
+        wait = Wait(list(self._timed_out.get(key, {}).values()))
         self._waits.setdefault(key, []).append(wait)
         try:
             yield wait
@@ -107,10 +114,19 @@ class Presence:
             self._waits[key].remove(wait)
             if not self._waits[key]:
                 del self._waits[key]
+            if awaited := wait.notable:
+                wait.ended = time.monotonic()
+                self._timed_out.setdefault(key, {})[awaited] = wait
             if wait.stored:
                 self._changed.add(key)
 
     def flush(self) -> None:
+        recently = time.monotonic() - _NOTABLE_WAIT_SECONDS
+        self._timed_out = {
+            caller: kept
+            for caller, waits in self._timed_out.items()
+            if (kept := {what: wait for what, wait in waits.items() if wait.ended > recently})
+        }
         for caller, waits in self._waits.items():
             for wait in waits:
                 if wait.stored != wait.notable:

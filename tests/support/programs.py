@@ -5,7 +5,12 @@ import shutil
 
 import pytest
 
-DEBIAN_PACKAGES = {"bwrap": "bubblewrap", "ps": "procps", "tinyproxy": "tinyproxy-bin"}
+DEBIAN_PACKAGES = {
+    "bwrap": "bubblewrap",
+    "ps": "procps",
+    "rg": "ripgrep",
+    "tinyproxy": "tinyproxy-bin",
+}
 
 
 def require(program):

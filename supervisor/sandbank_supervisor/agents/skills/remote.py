@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import quote
 
-import httpx
+import httpx2
 from pydantic import BaseModel, ValidationError
 
 from .skill import SkillError, is_name, parse_skill
@@ -52,7 +52,7 @@ async def fetch_skill(
     try:
         async with (
             asyncio.timeout(TIMEOUT),
-            httpx.AsyncClient(headers=headers, follow_redirects=True, timeout=None) as client,
+            httpx2.AsyncClient(headers=headers, follow_redirects=True, timeout=None) as client,
         ):
             tree = await _get(client, f"{api_url}/repos/{repo}/git/trees/main?recursive=1")
             entries = _entries(_Tree.model_validate_json(tree), folder)
@@ -63,7 +63,7 @@ async def fetch_skill(
                     raise SkillError(f"{entry.path} is not what the listing says: try again")
     except ValidationError:
         raise SkillError(f"{reference}: {api_url} did not answer with a git tree") from None
-    except (SkillError, httpx.HTTPError, TimeoutError) as error:
+    except (SkillError, httpx2.HTTPError, TimeoutError) as error:
         raise SkillError(f"{reference}: {str(error) or type(error).__name__}") from None
     parse_skill(files["SKILL.md"], f"{reference}/SKILL.md")
     return Bundle(files, frozenset(path for path in files if entries[path].mode == "100755"))
@@ -91,7 +91,7 @@ def _git_hash(content: bytes) -> str:
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
-async def _get(client: httpx.AsyncClient, url: str) -> bytes:
+async def _get(client: httpx2.AsyncClient, url: str) -> bytes:
     content = bytearray()
     async with client.stream("GET", url) as response:
         if (status := response.status_code) != 200:

@@ -35,8 +35,8 @@ class Place:
         self.sandbox = sandbox
         self.folder = posixpath.join(sandbox.workdir, working_directory or "")
         self.streams = "exec.stream" in sandbox.provider.capabilities
-        self.ripgrep: str | None = None
-        """Where the sandbox has that program, once a search has found out."""
+        self.ripgrep: dict[int, list[str]] = {}
+        """How the sandbox runs at least this version of it, once a search has found out."""
         self._scratch: str | None = None
         self._making_scratch = asyncio.Lock()
 
@@ -114,7 +114,7 @@ class Place:
             return self._scratch
 
     async def close(self) -> None:
-        scratch, self._scratch, self.ripgrep = self._scratch, None, None
+        scratch, self._scratch = self._scratch, None
         if scratch:
             with contextlib.suppress(SandboxError, TimeoutError):  # The sandbox went first.
                 await asyncio.wait_for(self.script('rm -rf "$1"', scratch), CLEANUP_TIMEOUT)

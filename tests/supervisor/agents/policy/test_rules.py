@@ -97,7 +97,7 @@ def test_a_slip_is_an_error_and_not_an_open_policy(bad):
 
 def test_the_settings_import_without_the_extra():
     code = (
-        "import sys; sys.modules.update(pydantic_ai=None, yaml=None, httpx=None)\n"
+        "import sys; sys.modules.update(pydantic_ai=None, yaml=None, httpx2=None)\n"
         "from sandbank_supervisor.agents.policy import Policy, TerminalPerson\n"
         "from sandbank_supervisor.agents.context import ContextOptions"
     )

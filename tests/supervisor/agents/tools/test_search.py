@@ -1,9 +1,20 @@
 import os
-import shutil
 
 import pytest
 
 from sandbank_supervisor.agents.tools import ripgrep
+from support.programs import require
+
+pytestmark = pytest.mark.parametrize(
+    ("sandbox", "program"), [("local", "rg"), ("bubblewrap", "python3")], indirect=True
+)
+
+
+@pytest.fixture(autouse=True)
+def program(request, monkeypatch):
+    require(request.param)
+    if request.param != "rg":
+        monkeypatch.setattr(ripgrep, "FIND", ripgrep.FIND.replace("-v rg", "-v absent"))
 
 
 async def test_glob_finds_the_newest_first(tools, put, sandbox):
@@ -46,7 +57,7 @@ async def test_grep_pages_and_reports_a_bad_regex_in_every_mode(tools, put, mode
     args = {"pattern": "hit$", "output_mode": mode, "offset": 1, "head_limit": 1}
     assert await tools.call("Grep", args) == {key: [entry], "total": 3, "next_offset": 2}
     assert await tools.call("Grep", args | {"pattern": "nowhere"}) == {key: [], "total": 0}
-    assert "unclosed group" in (await tools.call("Grep", args | {"pattern": "("}))["error"]
+    assert "regex parse error" in (await tools.call("Grep", args | {"pattern": "("}))["error"]
 
 
 async def test_grep_options(tools, put):
@@ -67,14 +78,28 @@ async def test_grep_options(tools, put):
     assert "no missing" in (await grep("o", path="missing"))["error"]
 
 
-@pytest.mark.parametrize("sandbox", ["bubblewrap"], indirect=True)
-async def test_a_sandbox_that_cannot_see_ripgrep_gets_a_copy(tools, put, tmp_path, monkeypatch):
-    unseen = tmp_path / "rg"
-    shutil.copy(ripgrep._installed(), unseen)
-    monkeypatch.setattr(ripgrep, "_installed", lambda: unseen)
+async def test_what_a_search_leaves_out(tools, put, workdir):
+    put(".gitignore", "# c\r\n*.log\r\n!keep.log\r\n/top\r\nout/\r\nd/**/x[0-9]\r\n")
+    put("d/.gitignore", "!a.log\nown\n")
+    put(".ignore", "own")
+    found = ["d/a.log", "d/e/xy", "d/out", "d/top", "d.txt", "json.py", "keep.log", "own"]
+    for name in (*found, "a.log", "top", "out/a", "d/own", "d/e/x1", "d/x2", ".git/config"):
+        put(name, "--hit")
+    put("binary", b"\0--hit")
+    put("wide", "--hit".encode("utf-16"))
+    (workdir / "link").symlink_to("own")
+    os.mkfifo(workdir / "pipe")
+
+    async def grep(**args):
+        return (await tools.call("Grep", {"pattern": "^--hit", **args}))["files"]
+
+    assert await grep() == [*found, "wide"]
+    assert await grep(glob="*.log") == ["a.log", "d/a.log", "keep.log"]
+    assert await grep(glob="!d/**", pattern="--") == [*found[4:], "wide"]
+    assert await grep(path="top") == ["top"]
+    assert "error" in await tools.call("Glob", {"pattern": "{a"})
+
+
+async def test_a_sandbox_with_nothing_to_search_with_says_what_to_install(tools, monkeypatch):
     monkeypatch.setattr(ripgrep, "FIND", f"PATH=/nowhere; {ripgrep.FIND}")
-    put("a", "hit")
-    assert (await tools.call("Grep", {"pattern": "hit"}))["files"] == ["a"]
-    await tools.close()
-    unseen.write_bytes(b"\x7fELF for another machine")
     assert "install ripgrep" in (await tools.call("Grep", {"pattern": "hit"}))["error"]

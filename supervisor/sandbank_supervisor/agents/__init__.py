@@ -4,17 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .context import ContextOptions
     from .model.task_tool import tools_with_task
     from .policy import Person, Policy
     from .policy.guard import PolicyToolset
+    from .tool_options import ToolOptions
     from .tools import Tools
 
-__all__ = ["Person", "Policy", "PolicyToolset", "Tools", "tools_with_task"]
+__all__ = [
+    "ContextOptions",
+    "Person",
+    "Policy",
+    "PolicyToolset",
+    "ToolOptions",
+    "Tools",
+    "tools_with_task",
+]
 
 _MODULES = {
+    "ContextOptions": ".context",
     "Person": ".policy",
     "Policy": ".policy",
     "PolicyToolset": ".policy.guard",
+    "ToolOptions": ".tool_options",
     "Tools": ".tools",
     "tools_with_task": ".model.task_tool",
 }

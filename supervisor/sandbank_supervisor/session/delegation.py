@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
+from ..agents.policy import Need
 from ..errors import TaskRefused
 from ..workspace import Conflict
 from .budget import Usage
@@ -11,6 +12,11 @@ from .spec import is_names
 
 MAX_DESCRIPTION = 200
 RESULT_MESSAGE = "task.result"
+
+
+def need_of_task(subagent_type: str | None) -> Need:
+    """What a policy is asked, whether a model or code delegates."""
+    return Need(kind="agent.task", action="start", id=subagent_type)
 
 
 @dataclass(frozen=True)

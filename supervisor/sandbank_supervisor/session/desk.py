@@ -11,10 +11,10 @@ from typing import Any
 from sandbank_agent import SandbankError
 from sandbank_agent._task import CANCEL, REQUEST
 
-from ..agents.policy import Approval
+from ..agents.policy import Approval, Policy
 from ..errors import SupervisorError, TaskRefused
 from .assignment import Surroundings
-from .delegation import TaskRequest
+from .delegation import TaskRequest, need_of_task
 from .roster import Roster
 from .tasks import cancel_and_wait
 
@@ -81,8 +81,13 @@ class Desk:
         if not isinstance(payload, dict) or "prompt" not in payload or payload.keys() - _KEYS:
             raise TaskRefused(f"a Task has a prompt, and may have: {', '.join(_KEYS[1:])}")
         request = TaskRequest(**payload)
-        policy = self._roster[sender].spec.policy
-        must_ask = policy and policy.asks("Task", ())
-        if must_ask and (why := await around.person.objection(Approval(sender, "Task", payload))):
+        policy, need = (
+            self._roster[sender].spec.policy or Policy(),
+            need_of_task(request.subagent_type),
+        )
+        why = policy.objection(need, "/")
+        if not why and policy.asks("Task", [need]):
+            why = await around.person.objection(Approval(sender, "Task", payload, [need]))
+        if why:
             raise TaskRefused(why)
         return (await around.tree.start(sender, request).result()).as_dict()

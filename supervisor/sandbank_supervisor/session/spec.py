@@ -8,8 +8,10 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..agents.model.names import ALL_TOOLS, DEFAULT_TOOLS
+from ..agents.context import ContextOptions
+from ..agents.model.names import ALL_TOOLS, DEFAULT_TOOLS, SANDBOX_TOOLS
 from ..agents.policy import Policy
+from ..agents.tool_options import ToolOptions
 from ..sandboxes import Mount
 
 MAX_NAME = 500
@@ -47,6 +49,9 @@ class AgentSpec:
     tools: Sequence[str] | None = None
     max_steps: int = 50
     policy: Policy | None = None
+    context_options: ContextOptions | None = None
+    tool_options: Mapping[str, ToolOptions] | None = None
+    result_cache: bool = False
 
     files: str | os.PathLike[str] | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -68,7 +73,7 @@ class AgentSpec:
     auto_destroy_minutes: float | None = None
 
     def __post_init__(self) -> None:
-        if problem := self._problem() or self._problem_of_work():
+        if problem := self._problem() or self._problem_of_work() or self._problem_of_options():
             raise ValueError(f"agent {self.name!r}: {problem}")
 
     def _problem(self) -> str | None:
@@ -122,6 +127,26 @@ class AgentSpec:
         if not isinstance(self.policy, Policy | None):
             return "`policy` must be a Policy"
         return None if self.tools is None else problem_of_tools(self.tools)
+
+    def _problem_of_options(self) -> str | None:
+        if not isinstance(self.context_options, ContextOptions | None):
+            return "`context_options` must be a ContextOptions"
+        if self.context_options and not isinstance(
+            self.context_options.summarizer_model, str | None
+        ):
+            return "`summarizer_model` must be a model's name"
+        if not isinstance(self.tool_options, Mapping | None):
+            return "`tool_options` must map a tool's name to a ToolOptions"
+        for name, options in (self.tool_options or {}).items():
+            if name not in SANDBOX_TOOLS:
+                return f"`tool_options` is for {', '.join(SANDBOX_TOOLS)}, not {name!r}"
+            if not isinstance(options, ToolOptions):
+                return f"the `tool_options` of {name} must be a ToolOptions"
+            if options.allowed_paths is not None or options.needs_approval:
+                return (
+                    f"set the paths and approvals of {name} in `policy`, which binds children too"
+                )
+        return None
 
 
 def problem_of_tools(tools: Sequence[str]) -> str | None:

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..agents.context import ContextOptions
 from ..agents.model.names import ALL_TOOLS, DEFAULT_TOOLS
 from ..agents.policy import Policy
+from ..agents.tool_options import ToolOptions
 from ..errors import TaskRefused
 from ..sandboxes import Mount
 from .delegation import TaskRequest
@@ -40,6 +42,9 @@ class SubagentType:
     additional_tools: Sequence[str] = ()
     max_steps: int = AgentSpec.max_steps
     policy: Policy | None = None
+    context_options: ContextOptions | None = None
+    tool_options: Mapping[str, ToolOptions] | None = None
+    result_cache: bool | None = None
     timeout: float = 3600
     setup: str | None = None
     max_messages: int | None = None
@@ -90,7 +95,14 @@ def child_spec(
     if parent:
         _refuse_more(kind, parent)
         keys = ("network", "mounts", "env", "pass_env", "max_messages", *_FOR_ANY_SANDBOX)
-        fields = {key: getattr(parent, key) for key in keys} | fields
+        fields = {key: getattr(parent, key) for key in (*keys, "result_cache")} | fields
+        fields["tool_options"] = {**(parent.tool_options or {}), **(kind.tool_options or {})}
+        if context := parent.context_options:
+            # The size of a window belongs to a model.
+            same = kind.model in (None, parent.model)
+            fields.setdefault(
+                "context_options", context.model_copy(update={} if same else {"max_tokens": None})
+            )
         if kind.command is None:
             fields.setdefault("model", parent.model)
         if parent.policy:

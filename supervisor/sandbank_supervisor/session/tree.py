@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..agents.context import ContextOptions
 from ..agents.model.check import check_model, check_tools
 from ..errors import SupervisorError, TaskRefused
 from ..sandboxes import SandboxError
@@ -41,12 +42,15 @@ class Tree:
         await asyncio.gather(*(c.finished for c in self._live.values()), return_exceptions=True)
         await asyncio.to_thread(shutil.rmtree, self._objects, ignore_errors=True)
 
-    async def check(self, model: str | None, tools: Iterable[str] | None) -> None:
+    async def check(
+        self, model: str | None, tools: Iterable[str] | None, context: ContextOptions | None = None
+    ) -> None:
         """Raise a SupervisorError that says what to install or set, if something is missing."""
         check_tools(tuple(tools or ()))
-        if model and model not in self._usable_models:
-            await check_model(model)
-            self._usable_models.add(model)
+        for name in (model, context and context.summarizer_model):
+            if name and name not in self._usable_models:
+                await check_model(name)
+                self._usable_models.add(name)
 
     def start(
         self,

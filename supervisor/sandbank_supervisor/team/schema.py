@@ -25,7 +25,9 @@ from pydantic import (
 
 from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
+from ..agents.context import ContextOptions
 from ..agents.policy import Policy
+from ..agents.tool_options import ToolOptions
 from ..sandboxes import check_provider_name
 from ..session import budget
 from ..session.plan import JobSpec, faults
@@ -67,6 +69,13 @@ def _profiles(entry: str, info: ValidationInfo) -> str:
     path = Path(str(info.context), os.path.expanduser(entry))
     load_profiles(path)
     return str(path)
+
+
+def _beside_the_file(options: ContextOptions, info: ValidationInfo) -> ContextOptions:
+    if not options.global_path:
+        return options
+    path = Path(str(info.context), os.path.expanduser(options.global_path))
+    return options.model_copy(update={"global_path": str(path)})
 
 
 def _context_key(key: str) -> str:
@@ -117,6 +126,9 @@ class Worker(Table):
     tools: list[str] | None = None
     max_steps: int = AgentSpec.max_steps
     policy: Policy | None = None
+    context_options: Annotated[ContextOptions, AfterValidator(_beside_the_file)] | None = None
+    tool_options: dict[str, ToolOptions] | None = None
+    result_cache: bool = False
     timeout: float | None = None
     max_messages: int | None = None
     env: dict[str, str] = {}

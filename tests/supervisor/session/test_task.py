@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from sandbank_supervisor import AgentSpec, Session, SubagentType, SupervisorError, TaskRefused
+from sandbank_supervisor.agents import Person, Policy
 from sandbank_supervisor.session import tree
 from support.programs import require
 
@@ -53,6 +54,23 @@ async def test_the_prompt_goes_in_and_the_output_comes_back(provider):
     events = [each for each in seen if each.data["subagent"] == "up-1"]
     assert [each.type for each in events] == ["start", "done", "complete"]
     assert {each.data["description"] for each in events} == {"shout"}
+
+
+async def test_a_task_from_a_sandbox_needs_its_grant(session):
+    policy = Policy(grants=[{"kind": "agent.task", "id": "another"}])
+    answer = await answer_of(session, f"! {task('true')} 2>&1", policy=policy)
+    assert "no grant allows start agent.task sh" in answer
+
+
+@pytest.mark.parametrize("rule", [{"tool": "Task"}, {"kind": "agent.task", "id": "sh"}])
+async def test_a_task_from_a_sandbox_waits_for_approval(rule):
+    person = Person(approve=lambda call: (call.agent, call.args["prompt"]) == ("lead", "echo yes"))
+    policy = Policy(require_approval=[rule])
+    async with Session(["local"], subagents=SHELL, person=person) as session:
+        command = f"{task('echo no')} 2>&1; {task('echo yes')} --raw"
+        answer = await answer_of(session, command, policy=policy)
+    assert "approval was denied" in answer and answer.endswith("yes")
+    assert [agent.name for agent in session.agents] == ["lead", "sh-1"]
 
 
 async def test_a_child_has_its_own_inbox_and_may_complete_itself(session):

@@ -35,11 +35,30 @@ def test_a_model_agent_its_types_and_limits_are_read(load):
     assert (team.limits.max_cost, team.limits.max_depth) == (2, 3)
 
 
+def test_a_models_options_are_read(load, tmp_path):
+    team = load(f"""{LEAD}
+        context_options = {{ max_tokens = 8192, global_path = "rules.md", skill_paths = ["s"] }}
+        tool_options.Bash = {{ timeout = 5, blocked_commands = ["rm"] }}
+        [subagents.research]
+        result_cache = true
+    """)
+    (lead,) = team.specs()
+    assert (lead.context_options.max_tokens, lead.tool_options["Bash"].timeout) == (8192, 5)
+    assert lead.context_options.global_path == str(tmp_path / "rules.md")
+    assert team.subagent_types()["research"].result_cache and not lead.result_cache
+
+
 @pytest.mark.parametrize(
     ("more", "complaint"),
     [
         ('command = "true"', "1: agents.lead: give it a `command` or a `model`, not both"),
         ('tools = ["read"]', "4: agents.lead.tools: there is no tool 'read'"),
+        ("context_options.max_token = 1", "4: agents.lead.context_options.max_token: unknown"),
+        ("context_options.summarizer_model = 1", "must be a model's name"),
+        ("tool_options.Bash.timout = 1", "Did you mean 'timeout'?"),
+        ("tool_options.Bash.timeout = 0", "greater than 0"),
+        ("tool_options.bash.timeout = 1", "is for Bash, "),
+        ("tool_options.Read.allowed_paths = []", "in `policy`"),
         ("policy.writeable_paths = []", "Did you mean 'writable_paths'?"),
         ('policy.grants = [{ kind = "a", scop = "b" }]', "Did you mean 'scope'?"),
         ("[subagents.a]\nmax_steps = 0", "5: subagents.a.max_steps: `max_steps` must be"),

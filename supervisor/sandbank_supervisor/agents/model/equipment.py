@@ -15,7 +15,7 @@ from ..context import Context
 from ..policy import Approval, Policy
 from ..policy.guard import PolicyToolset
 from ..skills import skill_toolset
-from ..tools import OutputPolicy, Tool, Tools, Web
+from ..tools import OutputPolicy, ResultCache, Tool, Tools, Web
 from .check import WEB_KEY
 from .hooks import Meter
 from .inbox import Inbox
@@ -50,16 +50,19 @@ class Equipment:
         )
         chosen: list[str | Tool[Any]] = [name for name in names if name in SANDBOX_TOOLS]
         chosen += [t for t in (task, *RelayTools(client, inbox).tools()) if t.name in names]
+        web_url = os.environ.get("PARALLEL_BASE_URL") or Web.base_url
         self.tools: Tools = Tools(
             sandbox,
             chosen,
+            options=assignment.spec.tool_options,
+            cache=ResultCache() if assignment.spec.result_cache else None,
             output=OutputPolicy(stash=set(names) - {"Read"}),
             on_update=lambda todos: self._activity.emit("todos", todos=todos),
             on_ask=partial(person.ask, name),
             on_plan_submit=lambda plan: person.approve(
                 Approval(name, "ExitPlanMode", {"plan": plan})
             ),
-            web=Web(os.environ.get(WEB_KEY, ""), model, meter.charge),
+            web=Web(os.environ.get(WEB_KEY, ""), model, meter.charge, web_url),
         )
 
     def toolset(self, context: Context) -> AbstractToolset[Any]:

@@ -11,6 +11,7 @@ from pydantic_ai.models import ModelRequestContext
 from ...errors import BudgetExhausted
 from ...session.assignment import Assignment
 from ...session.budget import Usage
+from ..tools import Tools
 from .activity import Activity
 from .inbox import Inbox
 from .transcript import Transcript
@@ -59,6 +60,7 @@ class Steps(AbstractCapability[Any]):
     transcript: Transcript
     texts: list[str]
     """Gets all that the model says."""
+    tools: Tools
     taken: int = field(default=0, init=False)
 
     async def process_history(
@@ -73,6 +75,7 @@ class Steps(AbstractCapability[Any]):
         known = self.transcript.mail
         new = [letter for letter in letters if not (letter.message and letter.message.id in known)]
         if new:
+            self.tools.files_changed()  # It may tell of a Task whose edits have been merged.
             *earlier, last = messages
             assert isinstance(last, ModelRequest)
             parts = [UserPromptPart(await self.inbox.text_of(letter)) for letter in new]

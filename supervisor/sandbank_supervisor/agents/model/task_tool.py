@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from ...sandboxes import Sandbox
-from ...session.delegation import TaskRequest, TaskResult
+from ...session.delegation import TaskRequest, TaskResult, need_of_task
 from ...session.subagents import SubagentType, type_for
 from ..policy import Need
 from ..tools import CORE_TOOLS, OutputPolicy, Parameters, Tool, ToolError, Tools
@@ -55,7 +55,7 @@ def task_tool(
             siblings().files_changed()
 
     async def needs(args: TaskInput, _: object) -> list[Need]:
-        return [Need(kind="agent.task", action="start", id=args.subagent_type)]
+        return [need_of_task(args.subagent_type)]
 
     listed = [f"- {name}: {_purpose(kind)}" for name, kind in types.items()]
     return Tool(

@@ -66,13 +66,14 @@ class ModelWork(Work):
 
     async def _converse(self, model: Model, sandbox: Sandbox, client: AsyncClient) -> str:
         assignment, activity = self.assignment, self._activity
+        options = assignment.spec.context_options
         transcript = Transcript(assignment.folder / "conversation.jsonl")
         assignment.transcript = transcript.path
         inbox, meter = Inbox(client, sandbox), Meter(assignment, activity)
         equipment = Equipment(assignment, sandbox, client, inbox, model, meter)
         async with contextlib.aclosing(equipment), inbox.listening():
             context, _, _ = await asyncio.gather(
-                gather(sandbox),
+                gather(sandbox, options=options),
                 asyncio.to_thread(transcript.load),
                 activity.emit("prompt", text=assignment.spec.prompt),
             )
@@ -85,9 +86,9 @@ class ModelWork(Work):
                 toolsets=[equipment.toolset(context)],
                 retries=MALFORMED,
                 capabilities=[
-                    Steps(assignment, activity, inbox, transcript, self._texts),
+                    Steps(assignment, activity, inbox, transcript, self._texts, equipment.tools),
                     *meter.with_retries(),  # The later, the sooner it sees a response.
-                    *context_capabilities(summarizer_capabilities=meter.with_retries()),
+                    *context_capabilities(options, summarizer_capabilities=meter.with_retries()),
                 ],
             )
             history = repair_messages(transcript.messages)

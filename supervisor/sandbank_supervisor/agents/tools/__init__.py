@@ -1,8 +1,9 @@
 """A model's tools for one sandbox, as a pydantic-ai toolset."""
 
+from ..tool_options import ToolOptions
 from .cache import CacheStats, ResultCache
 from .output import OutputPolicy
-from .tool import Parameters, Tool, ToolError, ToolOptions
+from .tool import Parameters, Tool, ToolError
 from .toolset import CORE_TOOLS, TOOL_NAMES, Tools
 from .web import Web
 

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from ..policy import Need
+from ..tool_options import ToolOptions
 from .place import Place
 
 Result = dict[str, Any]
@@ -38,21 +39,6 @@ class Parameters(BaseModel):
 
 
 P = TypeVar("P", bound=Parameters)
-
-
-class ToolOptions(BaseModel):
-    """One tool's settings. docs/tools.md says what each does."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    timeout: float | None = None
-    max_file_size: int | None = None
-    max_output_length: int | None = None
-    allowed_paths: Sequence[str] | None = None
-    blocked_commands: Sequence[str] = ()
-    needs_approval: bool | Callable[[dict[str, Any]], bool | Awaitable[bool]] = False
-    strict: bool | None = None
-    provider_options: Mapping[str, Any] = {}
 
 
 @dataclass

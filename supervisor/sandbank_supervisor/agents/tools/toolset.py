@@ -12,6 +12,7 @@ from pydantic_core import SchemaValidator, core_schema
 
 from ...sandboxes import Sandbox
 from ..policy import Need
+from ..tool_options import ToolOptions
 from .bash import BASH
 from .cache import ResultCache
 from .files import EDIT, READ, WRITE
@@ -19,7 +20,7 @@ from .output import OutputPolicy, bounded
 from .place import Place
 from .planning import OnAsk, OnPlanSubmit, OnUpdate, Planning
 from .search import GLOB, GREP
-from .tool import Call, Parameters, Result, Tool, ToolError, ToolOptions, settled
+from .tool import Call, Parameters, Result, Tool, ToolError, settled
 from .web import Web
 
 CORE_TOOLS = ("Bash", "Read", "Write", "Edit", "Glob", "Grep")

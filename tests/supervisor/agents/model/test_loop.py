@@ -6,11 +6,12 @@ import pytest
 from pydantic_ai import Agent
 
 from sandbank_supervisor import Session, SupervisorError
-from sandbank_supervisor.agents import Person, Policy
+from sandbank_supervisor.agents import ContextOptions, Person, Policy
 from support.model_formats import INPUT_TOKENS, OUTPUT_TOKENS
 from support.models import KEY, MODELS, Call, Failure, turns
 
 CLAUDE = MODELS["anthropic"]
+CALL_COST = (3 * INPUT_TOKENS + 15 * OUTPUT_TOKENS) / 1e6
 
 
 async def run(session, server, replies, model=CLAUDE, **options):
@@ -82,11 +83,43 @@ async def test_max_steps_ends_a_model_that_never_answers(session, server):
     assert "max_steps" in agent.completion.summary
 
 
-async def test_the_budget_is_checked_before_each_request(server):
-    async with Session(["bubblewrap"], max_tokens=INPUT_TOKENS + OUTPUT_TOKENS + 1) as session:
+@pytest.mark.parametrize(
+    "limit", [{"max_tokens": INPUT_TOKENS + OUTPUT_TOKENS + 1}, {"max_cost": 1.5 * CALL_COST}]
+)
+async def test_the_budget_is_checked_before_each_request(server, limit):
+    async with Session(["bubblewrap"], **limit) as session:
         agent = await run(session, server, [["So far.", Call("Glob", pattern="*")] for _ in "12"])
-    assert "max_tokens" in agent.completion.summary and "So far." in agent.completion.summary
+    assert agent.completion.status == "failure"
+    assert min(limit) in agent.completion.summary and "So far." in agent.completion.summary
     assert len(server.requests) == 2
+
+
+async def test_a_model_may_send_200_messages(session, server):
+    def send():
+        return Call("SendMessage", to="orchestrator", message="Hi")
+
+    sends = "[a.send('orchestrator', 'n') for _ in range(199)]"
+    setup = f'python3 -c "import sandbank_agent; a = sandbank_agent.Client(); {sends}"'
+    await run(session, server, [send(), send(), "Done."], setup=setup)
+    last, refused = server.last().results
+    assert "error" not in last and "used up its budget" in refused["error"]
+
+
+async def test_web_tools_pass_the_policy_and_are_paid_for(session, server, parallel, monkeypatch):
+    monkeypatch.setenv("PARALLEL_API_KEY", "made-up")
+    monkeypatch.setenv("PARALLEL_BASE_URL", f"http://127.0.0.1:{parallel.server_port}")
+    parallel.answer = 200, {"results": [{"url": "https://a.example/", "excerpts": ["By Ada."]}]}
+    search = Call("WebSearch", query="q", allowed_domains=["a.example"])
+    fetches = [Call("WebFetch", url=f"https://{host}.example/", prompt="Who?") for host in "ab"]
+    server.script = turns({"Work": [[search, *fetches], "Done."], "By Ada.": ["Ada."]})
+    policy = Policy(grants=[{"kind": "http.egress", "id": "a.example"}])
+    options = {"tools": ["WebSearch", "WebFetch"], "policy": policy}
+    agent = await session.spawn("lead", model=CLAUDE, prompt="Work.", **options)
+    await agent.wait(30)
+    found, fetched, refused = server.last("Work").results
+    assert (found["results"][0]["snippet"], fetched["response"]) == ("By Ada.", "Ada.")
+    assert "policy refused" in refused["error"] and len(parallel.requests) == 2
+    assert agent.usage.input_tokens == 3 * INPUT_TOKENS
 
 
 async def test_policy_covers_relay_tools_and_task_and_asks_the_person(server):
@@ -147,6 +180,7 @@ async def test_events_are_bounded_and_hold_no_secret(server):
     [
         ({"model": "openai:gpt-4.1"}, "Set the `OPENAI_API_KEY` environment variable$"),
         ({"model": "claude"}, "PROVIDER:MODEL"),
+        ({"model": CLAUDE, "context_options": ContextOptions(summarizer_model="x")}, "'x' cannot"),
         ({"model": CLAUDE, "tools": ["WebSearch"]}, "set PARALLEL_API_KEY"),
     ],
 )

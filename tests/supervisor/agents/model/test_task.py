@@ -6,7 +6,7 @@ import pytest
 from pydantic_ai import Agent
 
 from sandbank_supervisor import Session, SubagentType
-from sandbank_supervisor.agents import tools_with_task
+from sandbank_supervisor.agents import ContextOptions, ToolOptions, tools_with_task
 from sandbank_supervisor.agents.tools import ResultCache
 from sandbank_supervisor.sandboxes import provider_named
 from support.models import MODELS, Call, Failure, turns
@@ -106,6 +106,41 @@ async def test_cancelling_a_parent_ends_its_child(session, server):
     await agent.cancel()
     assert [(await each.wait(20)).status for each in session.agents] == ["cancelled"] * 2
     assert session.list_sandboxes() == []
+
+
+async def test_options_reach_a_model_and_its_child(server):
+    options = {
+        "context_options": ContextOptions(max_tokens=1, environment={"team": "payments"}),
+        "tool_options": {"Bash": ToolOptions(blocked_commands=["rm"])},
+    }
+    other = Call("Task", description="d", prompt="Other.", subagent_type="other")
+    same = [Call("Bash", command="rm x"), "No."]
+    server.script = turns({"Lead": [[task("Same."), other], "Done."], "Same": same, "Other": ["."]})
+    types = {**TYPES, "other": SubagentType(model=MODELS["openai"])}
+    async with Session(["bubblewrap"], subagents=types) as session:
+        await lead(session, **options)
+    last = [server.last(prompt) for prompt in ("Lead", "Same", "Other")]
+    assert all("<team>payments</team>" in request.system for request in last)
+    assert ["critical" in request.said for request in last] == [True, True, False]
+    assert "error" in last[1].results[0]
+
+
+async def test_the_cache_answers_until_a_background_task_ends(session, server, project):
+    def read(_=None):
+        return Call("Read", file_path="f")
+
+    def unseen_write(_):
+        (session.agents[0].files / "f").write_text("unseen")
+        return read()
+
+    (project / "f").write_text("first")
+    asked = threading.Event()
+    own = [read, unseen_write, task("Change.", background=True), lambda _: asked.set() or "Soon."]
+    child = [lambda _: asked.wait(20) and Call("Write", file_path="f", content="merged"), "Did."]
+    server.script = turns({"Lead": [*own, read, "Done."], "Change": child})
+    await lead(session, files=project, result_cache=True)
+    first, cached, _, last = server.last("Lead").results
+    assert cached == first and "merged" in last["content"]
 
 
 async def test_plan_mode_blocks_task(session, server):

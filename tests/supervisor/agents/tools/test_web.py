@@ -1,9 +1,5 @@
 """Against a stand-in for Parallel's API, shaped after its SDK, parallel-web 1.3.7."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import pytest
 from pydantic_ai.messages import ModelResponse, TextPart
 from pydantic_ai.models.function import FunctionModel
@@ -12,25 +8,6 @@ from sandbank_supervisor.agents.tools import ResultCache, Web
 
 pytestmark = pytest.mark.parametrize("sandbox", ["local"], indirect=True)
 FETCH = "WebFetch", {"url": "https://a.example/old", "prompt": "Who?"}
-
-
-class Parallel(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.requests.append((self.path, self.headers["x-api-key"], body))
-        status, answer = self.server.answer
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
-
-
-@pytest.fixture
-def parallel():
-    with HTTPServer(("127.0.0.1", 0), Parallel) as server:
-        server.requests, server.responses = [], []
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def _strip(value: object) -> object:
 
 UserPath = Annotated[Path, BeforeValidator(lambda path: Path(path).expanduser())]
 Token = Annotated[SecretStr, Field(min_length=16), BeforeValidator(_strip)]
-_CENTURY_SECONDS = 100 * 365 * 24 * 3600
+CENTURY_SECONDS = 100 * 365 * 24 * 3600
 
 
 class Settings(BaseSettings):
@@ -61,4 +61,4 @@ class Settings(BaseSettings):
     max_sessions: PositiveInt = 10_000
     max_history_events: PositiveInt = 100_000
     max_history_bytes: PositiveInt = 256 * MIB
-    session_ttl: float = Field(default=7 * 24 * 3600, gt=0, le=_CENTURY_SECONDS)
+    session_ttl: float = Field(default=7 * 24 * 3600, gt=0, le=CENTURY_SECONDS)

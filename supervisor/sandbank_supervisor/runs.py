@@ -2,6 +2,7 @@
 
     runs/ID/run.json                  format version, start, process id and the relay's address
     runs/ID/lock                      held while the run is live
+    runs/ID/token                     the session's token, while the run is live
     runs/ID/relay.db                  the embedded relay's store
     runs/ID/agents/NAME/files/        the agent's working folder
     runs/ID/agents/NAME/output.log
@@ -9,6 +10,7 @@
 The kernel frees the lock however its holder dies, which a process id on file could not show.
 """
 
+import contextlib
 import fcntl
 import hashlib
 import json
@@ -28,7 +30,8 @@ from .errors import SupervisorError
 __all__ = ["Run", "list_runs", "remove_dead_sandboxes"]
 
 FORMAT = 1
-_RECORD, _LOCK = "run.json", "lock"
+STORE, LOG = "relay.db", "output.log"
+_RECORD, _LOCK, _TOKEN = "run.json", "lock", "token"
 
 
 @dataclass(frozen=True)
@@ -41,25 +44,13 @@ class Run:
 
     @property
     def live(self) -> bool:
-        try:
-            with open(self.folder / _LOCK, "rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            pass
-        return False
+        return is_locked(self.folder / _LOCK)
 
     def remove(self) -> None:
         """Delete the folder, or raise SupervisorError if the run is live or of a newer format."""
         if self.live:
             raise SupervisorError(f"run {self.id} is still live: end it first")
-        version = _read_record(self.folder).get("format")
-        if isinstance(version, int) and version > FORMAT:
-            raise SupervisorError(
-                f"run {self.id} has format {version}, and this Sandbank knows only {FORMAT}: "
-                f"upgrade it, or delete {self.folder} yourself"
-            )
+        known_record(self)
         # The record goes last, so that a removal which stops halfway can be repeated.
         _remove_tree(self.folder / "agents")
         _remove_tree(self.folder)
@@ -70,6 +61,44 @@ def list_runs(home: Path | None = None) -> list[Run]:
     records = ((home or default_home()) / "runs").glob(f"[!.]*/{_RECORD}")
     runs = [Run(path.parent.name, path.parent, _started(path.parent)) for path in records]
     return sorted(runs, key=lambda run: run.started)
+
+
+def known_record(run: Run) -> dict[str, object]:
+    """Raises SupervisorError if it is of a newer format."""
+    record = _read_record(run.folder)
+    if isinstance(version := record.get("format"), int) and version > FORMAT:
+        raise SupervisorError(
+            f"run {run.id} has format {version}, and this Sandbank knows only {FORMAT}: "
+            f"upgrade it, or delete {run.folder} yourself"
+        )
+    return record
+
+
+def live_token(run: Run) -> str | None:
+    """What opens the run's session and no other, until that closes."""
+    try:
+        return (run.folder / _TOKEN).read_text() or None if run.live else None
+    except FileNotFoundError:
+        return None
+
+
+def agent_folder(run_folder: Path, name: str) -> Path:
+    """A folder of that name's own, also where the file system ignores letter case."""
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,63}", name):
+        readable = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
+        name = f"{readable}+{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}"
+    return run_folder / "agents" / name
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with open(path, "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
 
 
 async def remove_dead_sandboxes(home: Path | None = None) -> None:
@@ -112,14 +141,16 @@ class LiveRun:
         draft.write_text(json.dumps(record, indent=2) + "\n")
         draft.replace(self.folder / _RECORD)
 
+    def keep_token(self, token: str) -> None:
+        (self.folder / _TOKEN).touch(0o600)
+        (self.folder / _TOKEN).write_text(token)
+
     def agent_folder(self, name: str) -> Path:
-        """A folder of that name's own, also where the file system ignores letter case."""
-        if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,63}", name):
-            readable = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
-            name = f"{readable}+{hashlib.sha256(name.encode()).hexdigest()[:12]}"
-        return self.folder / "agents" / name
+        return agent_folder(self.folder, name)
 
     def release(self) -> None:
+        with contextlib.suppress(OSError):  # It opens nothing once the session has closed.
+            (self.folder / _TOKEN).unlink()
         # Closing alone would leave the lock with any process that the user has forked.
         fcntl.flock(self._lock, fcntl.LOCK_UN)
         os.close(self._lock)

@@ -9,8 +9,18 @@ import typer
 from .backup import backup
 from .clean import clean
 from .init import init
+from .join import join
 from .run import run
 from .serve import serve
+from .watch.agents import agents
+from .watch.cancel import cancel
+from .watch.console import console
+from .watch.context import context
+from .watch.dead import dead
+from .watch.logs import logs
+from .watch.send import send
+from .watch.sessions import sessions
+from .watch.tail import tail
 
 __all__ = ["main"]
 
@@ -22,8 +32,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (init, run, clean, serve, backup):
+for command in (init, run, clean, serve, join, backup):
     app.command()(command)
+for watching in (sessions, agents, tail, logs, context, console, send, cancel):
+    app.command()(watching)
+app.add_typer(dead)
 
 
 def _print_version(wanted: bool) -> None:

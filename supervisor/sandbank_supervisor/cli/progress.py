@@ -1,6 +1,8 @@
 """What `sandbank run` shows while the agents work."""
 
 import asyncio
+import os
+import sys
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
@@ -11,7 +13,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from .. import Agent, Session, Usage
+from ..runs import list_runs
 from .terminal import harmless
+from .watch.access import live_access
+from .watch.console import console_address
 
 _REFRESH_SECONDS = 0.2
 _LINES_AROUND_ROWS = 4
@@ -47,6 +52,16 @@ def announce(session: Session, console: Console) -> None:
     style = "bold yellow" if session.provider == "local" else ""
     console.print(Text(f"Provider: {session.provider} ({session.isolation})", style))
     console.print(Text(f"Run {session.id}"))
+    console.print(Text(f"Console: {_way_to_console(session)}"))
+
+
+def _way_to_console(session: Session) -> str:
+    """The address holds a token, so a log gets the command instead. CI may have a terminal too."""
+    if sys.stderr.isatty() and not os.environ.get("CI"):
+        for run in list_runs():
+            if run.id == session.id and (access := live_access(run)):
+                return console_address(access.url, run.id, access.token)
+    return f"sandbank console {session.id}"
 
 
 class Display:

@@ -1,5 +1,6 @@
 """`sandbank serve`."""
 
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -60,6 +61,8 @@ def serve(
     """
     from sandbank_relay import StartupError, server
 
+    from .watch.relays import note_relay
+
     settings = _settings(
         host=host,
         port=port,
@@ -71,13 +74,17 @@ def serve(
         log_level=log_level,
     )
 
+    notes = ExitStack()
+
     def announce(address: server.Address) -> None:
+        notes.enter_context(note_relay(settings.home, address.url, settings.admin_token is None))
         print(f"Listening on {address.url}", f"Storing in {address.store}", sep="\n", flush=True)
         if settings.admin_token is None:
             print(f"The admin token is in {settings.home / 'admin-token'}", flush=True)
 
     try:
-        server.serve(settings, announce)
+        with notes:
+            server.serve(settings, announce)
     except StartupError as error:
         fail(error)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from sandbank_agent import Completion
 
+from ..runs import LOG
 from .budget import Usage
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class Agent:
         """What its own model calls used, without those of its children."""
         self.files = folder / "files"
         """Its working folder, on this machine."""
-        self.log = folder / "output.log"
+        self.log = folder / LOG
         self.state: State = "starting"
         self.attempt = 1
         self.sent = 0

@@ -23,7 +23,7 @@ from .work import Verdict, Work, work_class
 MAX_SUMMARY = 100_000
 """Characters that the relay gets. A longer summary is kept whole in the agent's folder."""
 GRACE = 10.0
-"""Seconds that an agent has to end after it has completed."""
+"""Seconds that an agent has to end after it has completed, unless as `cancelled`."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -54,7 +54,7 @@ class Lifecycle:
     async def register(self) -> None:
         await self._around.link.register(self.agent.name, self._token, self.agent.parent)
         most = self.spec.max_messages
-        if most is None and self.spec.model:
+        if most is None and (self.spec.model or self.spec.runner):
             most = self._around.budget.limits.max_messages
         if most is not None:
             await self._around.link.limit(self.agent.name, most)
@@ -114,7 +114,7 @@ class Lifecycle:
             for child in self._children.values():
                 child.stop("cancelled", f"its parent {self.agent.name!r} ended")
             completion = await self._record(self.verdict)
-            if lingers and not await _first(endings, GRACE):
+            if lingers and completion.status != "cancelled" and not await _first(endings, GRACE):
                 self._log.note(f"still running {GRACE:g} s after it completed; ending it")
         finally:
             await cancel_and_wait(working)

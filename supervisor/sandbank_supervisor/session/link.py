@@ -27,7 +27,7 @@ from sandbank_agent._task import CANCEL, REQUEST
 from sandbank_relay import EmbeddedRelay, Settings, StartupError
 
 from ..errors import SupervisorError
-from ..runs import LiveRun
+from ..runs import STORE, LiveRun
 from ..sandboxes import Sandbox
 from . import presence
 
@@ -35,6 +35,9 @@ PATIENCE = 20.0
 """Seconds for which the supervisor's own calls are retried, so that closing has an end."""
 PING_PATIENCE = 6.0
 FAILURE_NOTICE = "agent.failed"
+CANCEL_SESSION = "session.cancel"
+"""The activity by which whoever may act as the orchestrator has the supervisor end the run."""
+CANCELLED = "cancelled by an operator"
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Address:
 async def embedded_relay(run: LiveRun, home: Path) -> AsyncIterator[Address]:
     """A relay for this run alone. Its token stays in memory, and opens no other relay."""
     token = new_token()
-    store = f"sqlite:///{run.folder / 'relay.db'}"
+    store = f"sqlite:///{run.folder / STORE}"
     try:
         relay = EmbeddedRelay(
             Settings(
@@ -94,6 +97,7 @@ class Link:
     def __init__(self, address: Address, session_id: str) -> None:
         self._address = address
         self._session_id = session_id
+        self.session_token = new_token()
         self._access: dict[str, Any] = {
             "url": address.url,
             "ws_url": address.ws_url,
@@ -105,8 +109,7 @@ class Link:
         async with contextlib.AsyncExitStack() as stack:
             self._client = await stack.enter_async_context(self.orchestrator(retry_for=PATIENCE))
             try:
-                # The token makes the call repeatable. Nobody needs it later, so nobody keeps it.
-                await self._client.call("session.create", token=new_token())
+                await self._client.call("session.create", token=self.session_token)
             except Unauthorized as error:
                 problem = "this token may not create a session: that takes the relay's admin token"
                 raise SupervisorError(problem) from error

@@ -27,7 +27,7 @@ from .context import Context
 from .deadlocks import Deadlocks
 from .delegation import TaskRequest, TaskResult
 from .desk import Desk
-from .link import DeadLetter, Link, embedded_relay
+from .link import CANCEL_SESSION, CANCELLED, DeadLetter, Link, embedded_relay
 from .listeners import Callbacks, Cancel, Listener, Listeners
 from .mail import Mail
 from .open_files import allow_open_files
@@ -180,7 +180,7 @@ class Session:
         self._client()
         specs = list(specs)
         for spec in specs:
-            await self._tree.check(spec.model, spec.tools)
+            await self._tree.check(spec.model, spec.tools, spec.context_options)
         team = self._roster.start(specs, self._surroundings)
         for lifecycle in team:
             await lifecycle.assignment.has_had_sandbox.wait()
@@ -209,7 +209,7 @@ class Session:
         request = TaskRequest(
             prompt, subagent_type, description=description, system_prompt=system_prompt, tools=tools
         )
-        await self._tree.check(model, request.tools)
+        await self._tree.check_request(request, model)
         if merge and not (files and os.path.isdir(files)):
             raise ValueError(f"`merge` needs a folder as `files`, not {files!r}")
         own: dict[str, Any] = {"model": model} if model else {}
@@ -304,24 +304,24 @@ class Session:
         resources = self._resources
         allow_open_files()
         for kind in self.subagents.values():
-            await self._tree.check(kind.model, [*(kind.tools or ()), *kind.additional_tools])
+            tools = [*(kind.tools or ()), *kind.additional_tools]
+            await self._tree.check(kind.model, tools, kind.context_options)
         choice = await choose(self._providers, home=self._home)
         self.provider, self.isolation = choice.provider.name, choice.provider.isolation
         self.passed_over = choice.passed_over
-
         if self._remote:
             await remote.check(self._remote)
 
         run = LiveRun(self._home)
         resources.callback(run.release)
         self.id, self.folder = run.id, run.folder
-
         address = self._remote or await resources.enter_async_context(
             embedded_relay(run, self._home)
         )
         run.record(address.url)
         link = await resources.enter_async_context(Link(address, run.id))
         resources.push_async_callback(self._settle, link)
+        run.keep_token(link.session_token)
 
         # The user's calls have a client of their own, so that they never queue before ours.
         client = await resources.enter_async_context(link.orchestrator())
@@ -359,6 +359,8 @@ class Session:
         if event["kind"] == "activity":
             type, data = event["data"]["type"], event["data"].get("data")
             self._activities.tell(Activity(event["agent"], type, data, event["timestamp"]))
+            if (event["agent"], type) == ("orchestrator", CANCEL_SESSION):
+                self._begin_closing("cancelled", CANCELLED)
 
     def _deadlocked(self, description: str) -> None:
         if self._on_deadlock == "fail":

@@ -1,0 +1,106 @@
+"""The address and the token that open a relay, or a run."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from sandbank_agent import Client
+from sandbank_relay import EmbeddedRelay, Settings, StartupError
+from sandbank_relay.home import default_home, local_admin_token
+from sandbank_relay.settings import CENTURY_SECONDS
+
+from ...errors import SupervisorError
+from ...runs import STORE, Run, known_record, live_token
+from ...session.link import new_token
+from ...session.remote import address_of
+from .relays import LocalRelay
+
+PATIENCE = 3.0
+"""Seconds for which a call is retried."""
+
+
+@dataclass(frozen=True)
+class Access:
+    url: str
+    token: str = field(repr=False)
+    is_copy: bool = False
+    """Whether this is a finished run, which nothing changes any more."""
+    ends_with_run: bool = False
+
+    def client(self, session_id: str) -> Client:
+        return Client(
+            self.url,
+            session_id=session_id,
+            name="orchestrator",
+            token=self.token,
+            transport="http",
+            retry_for=PATIENCE,
+        )
+
+
+def relay_access(url: str) -> Access:
+    given = os.environ.get("SANDBANK_ADMIN_TOKEN") or os.environ.get("SANDBANK_VIEWER_TOKEN")
+    try:
+        address = address_of(url, given, default_home())
+    except ValueError as error:
+        raise SupervisorError(str(error)) from None
+    return Access(address.url, address.admin_token)
+
+
+def local_access(relay: LocalRelay) -> Access:
+    if relay.has_local_token:
+        return Access(relay.url, local_admin_token(default_home()))
+    return relay_access(relay.url)
+
+
+def live_access(run: Run) -> Access | None:
+    token = live_token(run)
+    return Access(str(known_record(run)["relayUrl"]), token, ends_with_run=True) if token else None
+
+
+@contextmanager
+def ended_access(run: Run) -> Iterator[Access]:
+    """The run's own store, or else the relay that it used."""
+    url = known_record(run).get("relayUrl")
+    if (run.folder / STORE).exists():
+        with _copy_served(run) as access:
+            yield access
+    elif url:
+        yield relay_access(str(url))
+    else:
+        raise SupervisorError(f"run {run.id} ended before it had a session")
+
+
+@contextmanager
+def _copy_served(run: Run) -> Iterator[Access]:
+    """A relay locks its store and writes to it, so each reader gets a copy.
+
+    The files are copied as they are, since SQLite leaves side files even where it only reads.
+    """
+    token = new_token()
+    with tempfile.TemporaryDirectory(prefix="sandbank-reading-") as scratch:
+        for name in (STORE, f"{STORE}-wal"):
+            if (run.folder / name).exists():
+                shutil.copyfile(run.folder / name, Path(scratch, name))
+        # Unvalidated, so that it takes nothing from the SANDBANK_* variables of another relay.
+        settings = Settings.model_construct(
+            port=0,
+            home=Path(scratch),
+            admin_token=SecretStr(new_token()),
+            viewer_token=SecretStr(token),
+            session_ttl=CENTURY_SECONDS,
+            max_history_events=sys.maxsize,
+            max_history_bytes=sys.maxsize,
+        )
+        try:
+            with EmbeddedRelay(settings) as relay:
+                yield Access(relay.url, token, is_copy=True)
+        except StartupError as error:
+            raise SupervisorError(f"cannot read {run.folder / STORE}: {error}") from None

@@ -1,0 +1,79 @@
+"""What the commands share: their arguments, and how they begin and end."""
+
+import os
+import select
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...errors import SupervisorError
+from ..terminal import fail
+
+if TYPE_CHECKING:
+    from sandbank_agent import Client
+
+    from .places import Place
+
+_SESSION = "A session's id, or a unique beginning of it."
+SessionId = Annotated[str, typer.Argument(metavar="SESSION", help=_SESSION)]
+OptionalSession = Annotated[
+    str | None, typer.Argument(metavar="[SESSION]", help=_SESSION, show_default="the newest")
+]
+Relay = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL",
+        help="Look at this relay, with SANDBANK_ADMIN_TOKEN or SANDBANK_VIEWER_TOKEN.",
+        show_default="local runs and relays",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on until the session ends.")]
+
+
+@contextmanager
+def plain_endings() -> Iterator[None]:
+    """No tracebacks, and a signal unwinds, so that the copy of a finished run is removed."""
+    from sandbank_agent import SandbankError
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda caught, _: sys.exit(128 + caught))
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        raise typer.Exit(128 + signal.SIGINT) from None
+    except (SandbankError, SupervisorError, OSError) as error:
+        fail(error)
+
+
+@contextmanager
+def found(session: str | None, relay: str | None) -> Iterator["Place"]:
+    with plain_endings():
+        from .places import find
+
+        yield find(session, relay)
+
+
+@contextmanager
+def changing(place: "Place") -> Iterator["Client"]:
+    if not place.live:
+        raise SupervisorError(f"session {place.id} has ended, and can only be read")
+    with place.opened() as (client, _):
+        yield client
+
+
+def rest(seconds: float) -> None:
+    """Sleep, but raise BrokenPipeError as soon as nobody reads the output."""
+    sys.stdout.flush()
+    poller = select.poll()
+    poller.register(sys.stdout, 0)
+    if any(state & (select.POLLERR | select.POLLHUP) for _, state in poller.poll(seconds * 1000)):
+        raise BrokenPipeError

@@ -1,0 +1,75 @@
+"""`sandbank dead`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ...errors import SupervisorError
+from ..terminal import fail
+from .common import AsJson, OptionalSession, Relay, SessionId, changing, found
+from .history import PAGE
+from .output import brief, json_text, print_json, print_table, report
+
+if TYPE_CHECKING:
+    from sandbank_agent import Client
+
+dead = typer.Typer(
+    name="dead", help="List or requeue the messages that nobody handled.", no_args_is_help=True
+)
+
+
+@dead.command("list")
+def list_letters(
+    session: OptionalSession = None, as_json: AsJson = False, relay: Relay = None
+) -> None:
+    """List a session's dead letters, oldest first."""
+    with found(session, relay) as place, place.opened() as (client, _):
+        if as_json:
+            for letter in _letters(client):
+                print_json(letter)
+        else:
+            titles = ("ID", "INBOX", "REASON", "FROM", "TYPE", "PAYLOAD")
+            print_table(titles, map(_as_row, _letters(client)), "No dead letters.")
+
+
+@dead.command()
+def requeue(
+    session: SessionId,
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID]...", help="As `dead list` gives them.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every dead letter.")] = False,
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="AGENT", help="Their new recipient.", show_default="the old one"),
+    ] = None,
+    as_json: AsJson = False,
+    relay: Relay = None,
+) -> None:
+    """Send dead letters again."""
+    if everything == bool(ids):
+        fail("Give either the letters' ids or --all.", status=2)
+    with found(session, relay) as place, changing(place) as client:
+        known = dict.fromkeys(letter["id"] for letter in _letters(client))
+        chosen = list(dict.fromkeys(ids) if ids else known)
+        if unknown := [id for id in chosen if id not in known]:
+            problem = f"there is no dead letter {unknown[0]!r}, so none was requeued"
+            raise SupervisorError(f"{problem}. `sandbank dead list` has their ids")
+        for first in range(0, len(chosen), PAGE):
+            client.call("message.requeue", ids=(batch := chosen[first : first + PAGE]), to=to)
+            for id in batch:
+                report(as_json, {"requeued": id}, f"Requeued letter {id}.")
+
+
+def _letters(client: "Client") -> Iterator[dict[str, Any]]:
+    after = None
+    while page := client.call("message.dead", limit=PAGE, after=after)["letters"]:
+        yield from page
+        after = page[-1]["id"]
+
+
+def _as_row(letter: dict[str, Any]) -> tuple[str, ...]:
+    message = letter["message"]
+    about = (message["from"], message["type"], brief(json_text(message["payload"])))
+    return (letter["id"], letter["inbox"], letter["reason"], *about)

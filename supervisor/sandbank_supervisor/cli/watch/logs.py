@@ -1,0 +1,97 @@
+"""`sandbank logs`."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...errors import SupervisorError
+from ..terminal import harmless
+from .common import AsJson, Follow, OptionalSession, Relay, found, rest
+from .output import print_json
+
+_REST = 0.2
+_CHUNK = 1 << 16
+"""Bytes read at once. A line that grows past this many characters is printed in parts."""
+
+
+def logs(
+    session: OptionalSession = None,
+    agent: Annotated[
+        str | None, typer.Argument(metavar="[AGENT]", help="Its name.", show_default="all")
+    ] = None,
+    follow: Follow = False,
+    as_json: AsJson = False,
+    relay: Relay = None,
+) -> None:
+    """Print what a run's agents wrote to standard output and error."""
+    from ...runs import LOG, agent_folder, list_runs
+
+    with found(session, relay) as place:
+        run = place.run or next((run for run in list_runs() if run.id == place.id), None)
+        if run is None:
+            raise SupervisorError(
+                f"session {place.id} is no run of this machine, and a relay keeps no logs. "
+                "Use `sandbank logs` where its supervisor ran, or `sandbank tail` for its events"
+            )
+        only = None if agent is None else agent_folder(run.folder, agent)
+        if only and not only.is_dir():
+            known = ", ".join(sorted(map(_name, run.folder.glob("agents/*")))) or "none"
+            raise SupervisorError(f"there is no agent {agent!r}; the run has: {known}")
+        readers: dict[Path, _Reader] = {}
+        while True:
+            is_last = not (follow and run.live)
+            for folder in [only] if only else sorted(run.folder.glob("agents/*")):
+                name = agent or _name(folder)
+                for line in readers.setdefault(folder, _Reader(folder / LOG)).lines(is_last):
+                    if as_json:
+                        print_json({"agent": name, "line": line})
+                    else:
+                        print(harmless(line if only else f"{name} | {line}"))
+            if is_last:
+                return
+            rest(_REST)
+
+
+def _name(folder: Path) -> str:
+    """The agent's name where the folder's gives it away, and else the folder's."""
+    from ...runs import agent_folder
+
+    readable = folder.name.partition("+")[0]
+    return readable if agent_folder(folder.parents[1], readable) == folder else folder.name
+
+
+class _Reader:
+    """Reads a log from its start, and across its renaming to `NAME.1`. It keeps no file open."""
+
+    def __init__(self, path: Path) -> None:
+        self._paths = (Path(f"{path}.1"), path)
+        self._offsets: dict[int, int] = {}
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._unfinished = ""
+
+    def lines(self, is_last: bool) -> Iterator[str]:
+        for chunk in self._chunks():
+            *whole, self._unfinished = (self._unfinished + self._decode(chunk)).split("\n")
+            yield from (line.removesuffix("\r") for line in whole)
+            if len(self._unfinished) > _CHUNK:
+                yield self._unfinished
+                self._unfinished = ""
+        if is_last and (end := self._unfinished + self._decode(b"", True)):
+            yield end
+
+    def _chunks(self) -> Iterator[bytes]:
+        offsets: dict[int, int] = {}
+        for path in self._paths:
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                offset = offsets.get(status.st_ino) or self._offsets.get(status.st_ino, 0)
+                file.seek(offset if offset <= status.st_size else 0)  # An inode may be reused.
+                while chunk := file.read(_CHUNK):
+                    yield chunk
+                offsets[status.st_ino] = file.tell()
+        self._offsets = offsets

@@ -1,0 +1,142 @@
+"""`sandbank tail`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..terminal import complain, harmless
+from .common import AsJson, Follow, OptionalSession, Relay, found, rest
+from .history import GAP, Event, History, newest_seq
+from .output import brief, json_text, print_json
+
+if TYPE_CHECKING:
+    from sandbank_agent import Client
+
+    from .places import Place
+
+_REST = 0.25
+"""Seconds between two pages while following, which bounds what a tail can cost the relay."""
+_WAIT = 2.0
+
+
+def tail(
+    session: OptionalSession = None,
+    follow: Follow = False,
+    agent: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Only what this agent did, or was sent."),
+    ] = None,
+    kind: Annotated[
+        list[str] | None,
+        typer.Option("--kind", metavar="KIND", help="Only these: message.sent, or all of message."),
+    ] = None,
+    type: Annotated[
+        list[str] | None,
+        typer.Option("--type", metavar="TYPE", help="Only messages and activities of this type."),
+    ] = None,
+    new: Annotated[
+        bool, typer.Option("--new", help="Skip what has happened so far, and follow.")
+    ] = False,
+    as_json: AsJson = False,
+    relay: Relay = None,
+) -> None:
+    """Print a session's events, one a line. Each filter may be repeated, and may hold a *."""
+    wanted = _Filter(agent or [], kind or [], type or [])
+    with found(session, relay) as place:
+        for event in _events(place, follow or new, new):
+            if not wanted.admits(event):
+                continue
+            if as_json:
+                print_json(event)
+            else:
+                print(harmless(_line(event)))
+
+
+def _events(place: "Place", follow: bool, new: bool) -> Iterator[Event]:
+    """A run's token and relay end with it. Opening it again then leads to its store."""
+    from sandbank_agent import Unauthorized, Unavailable
+
+    history, has_read, is_lost = History(), False, False
+    while True:
+        access = None
+        try:
+            with place.opened() as (client, access):
+                if new and not has_read:
+                    history.cursor = newest_seq(client)
+                is_closed = not place.live
+                for event in history.so_far(client):
+                    is_closed |= event["kind"] == "session.closed"
+                    yield event
+                if is_lost:
+                    complain("The relay is back.")
+                has_read, is_lost = True, False
+                if follow and not (is_closed or access.is_copy):
+                    yield from _until_closed(history, client)
+                return
+        except Unauthorized:
+            if not (access and access.ends_with_run):
+                raise
+        except Unavailable as error:
+            if not ((follow and has_read) or (access and access.ends_with_run)):
+                raise
+            if not is_lost and not (place.run and not place.run.live):
+                complain(f"Waiting for the relay: {error}")
+                is_lost = True
+            rest(_REST)
+
+
+def _until_closed(history: History, client: "Client") -> Iterator[Event]:
+    while True:
+        rest(_REST)
+        for event in history.page(client, _WAIT):
+            yield event
+            if event["kind"] == "session.closed":
+                return
+
+
+@dataclass(frozen=True)
+class _Filter:
+    agents: list[str]
+    kinds: list[str]
+    types: list[str]
+
+    def admits(self, event: Event) -> bool:
+        """A gap may have held anything, so it always passes."""
+        kind, data = event["kind"], event["data"]
+        is_broadcast = kind == "message.sent" and data["to"] is None
+        return kind == GAP or (
+            (is_broadcast or _matches(self.agents, event["agent"], data.get("to")))
+            and _matches(self.kinds, kind, kind.partition(".")[0])
+            and _matches(self.types, data.get("type"))
+        )
+
+
+def _matches(patterns: list[str], *texts: str | None) -> bool:
+    return not patterns or any(
+        text == pattern or fnmatchcase(text, pattern)
+        for text in filter(None, texts)
+        for pattern in patterns
+    )
+
+
+def _line(event: Event) -> str:
+    if event["kind"] == GAP:
+        return "--- gap: the relay has trimmed events here ---"
+    time = f"{datetime.fromisoformat(event['timestamp']).astimezone():%H:%M:%S.%f}"[:-3]
+    return f"{time}  {event['kind']:<18}  {event['agent']}  {_details(event)}".rstrip()
+
+
+def _details(event: Event) -> str:
+    data = event["data"]
+    match event["kind"]:
+        case "message.sent":
+            head = f"-> {data['to'] or 'everyone'}  #{data['id']} {data['type']}"
+            return f"{head} {brief(json_text(data['payload']))}"
+        case "activity":
+            return f"{data['type']} {brief(json_text(data.get('data')))}"
+    shown = {key: value for key, value in data.items() if value is not None}
+    return " ".join(f"{key}={brief(json_text(value))}" for key, value in shown.items())

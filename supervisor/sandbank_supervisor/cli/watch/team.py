@@ -1,0 +1,86 @@
+"""A session's agents. The relay lists none once it has closed, and never knows their cost."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from sandbank_agent import Client
+
+from ...session.budget import Usage
+from .history import GAP, Event, History
+from .places import Opened
+
+_LARGEST_AMOUNT = 1e15
+
+
+@dataclass
+class Member:
+    name: str
+    parent: str | None = None
+    state: str = "running"
+    status: str | None = None
+    summary: str | None = None
+    pending: int = 0
+    waiting_for: list[dict[str, Any]] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
+
+
+class Team:
+    def __init__(self, opened: Opened) -> None:
+        self.members: dict[str, Member] = {}
+        self.partial = False
+        """Whether some events were trimmed, and so may be missing from the sums."""
+        for event in History().so_far(opened.client):
+            self._take_in(event)
+        self._add_registered(opened.client)
+        for member in self.members.values():
+            if opened.access.is_copy and member.state == "running":
+                member.state, member.waiting_for = "interrupted", []
+
+    def as_tree(self) -> Iterator[tuple[int, Member]]:
+        """Each with its depth. A parent that was not listed before its child does not count."""
+        children: dict[str | None, list[Member]] = {None: []}
+        for member in self.members.values():
+            children.get(member.parent, children[None]).append(member)
+            children[member.name] = []
+        stack = [(0, member) for member in reversed(children[None])]
+        while stack:
+            depth, member = stack.pop()
+            yield depth, member
+            stack += [(depth + 1, child) for child in reversed(children[member.name])]
+
+    def _member(self, name: str) -> Member:
+        return self.members.setdefault(name, Member(name))
+
+    def _take_in(self, event: Event) -> None:
+        kind, name, data = event["kind"], event["agent"], event["data"]
+        if kind == GAP:
+            self.partial = True
+        elif kind == "agent.registered":
+            self.members[name] = Member(name, data.get("parent"))
+        elif kind == "agent.completed":
+            member = self._member(name)
+            member.state, member.status = "completed", data["status"]
+            member.summary = data["summary"]
+        elif kind == "agent.unregistered":
+            self._member(name).state = "completed"
+        elif kind == "activity" and data["type"] == "usage" and name != "orchestrator":
+            self._member(name).usage += _usage(data.get("data"))
+
+    def _add_registered(self, client: Client) -> None:
+        for row in client.call("session.agents")["agents"]:
+            member = self._member(row["name"])
+            member.parent, member.state = row["parent"], row["state"]
+            member.status, member.summary = row["status"], row["summary"]
+            member.pending, member.waiting_for = row["pending"], row["waitingFor"]
+
+
+def _usage(data: object) -> Usage:
+    """Any agent may emit one, with anything in it."""
+    amounts = {
+        key: value
+        for key, value in (data.items() if isinstance(data, dict) else ())
+        if type(value) in (int, float) and 0 <= value < _LARGEST_AMOUNT
+    }
+    read, written = (int(amounts.get(key, 0)) for key in ("input_tokens", "output_tokens"))
+    return Usage(read, written, amounts.get("cost"))

@@ -1,0 +1,270 @@
+"""The commands that look into real runs."""
+
+import json
+import os
+import pty
+import re
+import signal
+import sqlite3
+from contextlib import closing, contextmanager
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from sandbank_agent import Client, Forbidden, Unauthorized
+from support.command import Sandbank, finish
+from support.relay import DIRECT, RelayProcess, until
+
+ESCAPE = "\x1b]0;owned\x07\x9b2J"
+TOKEN = "an-admin-token-for-tests"
+TALKER = f"""
+from sandbank_agent import Client
+with Client() as agent:
+    print({ESCAPE!a}, "said", end="")
+    agent.context.set("plan", {ESCAPE!a})
+    agent.call("events.emit", type="usage", data={{"input_tokens": 1200, "cost": 1.5}})
+    agent.call("events.emit", type="usage", data={{"input_tokens": "many"}})
+    agent.call("events.emit", type="session.cancel")
+    agent.send("orchestrator", "note", {ESCAPE!a})
+    agent.complete("success", {ESCAPE!a})
+"""
+
+
+def text_of(result):
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def rows(result):
+    return [json.loads(line) for line in text_of(result).splitlines()]
+
+
+def id_of(sandbank):
+    return next(sandbank.home.glob("runs/*")).name
+
+
+@contextmanager
+def started(sandbank, *arguments, **options):
+    with sandbank.start(*arguments, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def read_until(stream, text):
+    lines = []
+    while text not in (line := stream.readline()):
+        assert line, f"no {text!r} in {lines}"
+        lines.append(line)
+    return [*lines, line]
+
+
+def client_at(address):
+    parts = urlsplit(address)
+    login = {key: value for key, [value] in parse_qs(parts.fragment).items()}
+    return Client(f"http://{parts.netloc}", session_id=login["session"], token=login["token"])
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    sandbank = Sandbank(tmp_path_factory.mktemp("finished"))
+    (sandbank.folder / "talker.py").write_text(TALKER)
+    (sandbank.folder / "team.toml").write_text(
+        'providers = ["local"]\nagents.Talker.command = "python talker.py"'
+    )
+    result = sandbank("run")
+    assert result.returncode == 0, result.stderr
+    assert f"Console: sandbank console {id_of(sandbank)}\n" in result.stderr
+    assert "token" not in result.stderr
+    with closing(sqlite3.connect(next(sandbank.home.glob("runs/*/relay.db")))) as store, store:
+        store.execute("UPDATE sessions SET used = used - 365 * 86400000")  # Long expired.
+    return sandbank
+
+
+def test_many_read_an_expired_run_at_once_and_leave_it_unchanged(finished, tmp_path):
+    def state():
+        return {p: (p.stat().st_mtime_ns, p.stat().st_size) for p in finished.home.rglob("*")}
+
+    before, env = state(), {"SANDBANK_SESSION_TTL": "0.001", "TMPDIR": str(tmp_path)}
+    commands = (["agents"], ["context"], ["dead", "list"], ["logs"], ["tail", "-f", "--type=note"])
+    processes = [finished.start(*command, "20", "--json", env=env) for command in commands]
+    [agent], [entry], [letter], [line], [event] = (rows(finish(each)) for each in processes)
+
+    assert (agent["name"], agent["status"], agent["summary"]) == ("Talker", "success", ESCAPE)
+    assert (agent["tokens"], agent["cost"]) == (1200, 1.5)
+    assert (entry["key"], entry["changedBy"], entry["value"]) == ("plan", "Talker", ESCAPE)
+    assert (letter["inbox"], letter["message"]["payload"]) == ("orchestrator", ESCAPE)
+    assert line == {"agent": "Talker", "line": f"{ESCAPE} said"}
+    assert (event["kind"], event["data"]["payload"]) == ("message.sent", ESCAPE)
+    assert state() == before
+    assert not list(tmp_path.iterdir())
+
+
+def test_escape_sequences_stay_text(finished):
+    commands = (["agents"], ["context"], ["dead", "list"], ["logs"], ["tail"], ["tail", "--json"])
+    for process in [finished.start(*command) for command in commands]:
+        text = text_of(finish(process))
+        assert "owned" in text
+        assert text.replace("\n", "").isprintable()
+
+
+def test_a_finished_run_has_a_console_that_only_reads(finished, tmp_path):
+    with started(finished, "console", env={"TMPDIR": str(tmp_path)}) as console:
+        address = console.stdout.readline().strip()
+        with DIRECT.open(address) as page, client_at(address) as client:
+            assert page.headers.get_content_type() == "text/html"
+            assert client.context.get("plan") == ESCAPE
+            with pytest.raises(Forbidden):
+                client.context.set("plan", 1)
+        console.terminate()
+        assert "Traceback" not in finish(console).stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        (["send", "20", "Talker", "hi"], "has ended, and can only be read"),
+        (["cancel", ""], "id is empty"),
+        (["tail", "nope"], "no session begins with 'nope'"),
+        (["logs", "20", "../x"], "the run has: Talker"),
+    ],
+)
+def test_refusals_say_why(finished, arguments, problem):
+    result = finished(*arguments)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert problem in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_closed_pipe_ends_a_quiet_tail(sandbank, live_run):
+    with started(sandbank, "tail", "--follow", "--kind", "agent.completed") as tail:
+        assert "quick" in tail.stdout.readline()
+        tail.stdout.close()
+        assert (tail.wait(20), tail.stderr.read()) == (0, "")
+
+
+def test_a_run_is_followed_to_its_cancellation(sandbank, live_run):
+    with (
+        started(sandbank, "tail", "--follow", "--json") as tail,
+        started(sandbank, "logs", "--follow") as logs,
+    ):
+        assert logs.stdout.readline() == "quick | finished\n"
+        read_until(tail.stdout, "agent.completed")
+        [sent] = rows(sandbank("send", "20", "slow", "hint", '{"n": 1e400}', "--steer", "--json"))
+        line = read_until(tail.stdout, '"hint"')[-1]
+        assert '"payload":{"n":1E+400}' in line
+        assert json.loads(line)["data"].items() >= {**sent, "priority": "steer"}.items()
+
+        assert sandbank("cancel", id_of(sandbank)).returncode == 0
+        assert not list(sandbank.home.glob("runs/*/token"))
+        assert json.loads(tail.stdout.readlines()[-1])["kind"] == "session.closed"
+        assert (tail.wait(20), logs.wait(20)) == (0, 0)
+    run = finish(live_run)
+    assert run.returncode == 1
+    assert "slow: cancelled" in run.stderr
+
+
+def test_a_killed_run_can_be_read(sandbank, live_run):
+    live_run.send_signal(signal.SIGKILL)
+    live_run.wait()
+    states = {row["name"]: row["state"] for row in rows(sandbank("agents", "--json"))}
+    assert states == {"quick": "completed", "slow": "interrupted"}
+
+
+def test_cancelling_an_agent_ends_its_process_without_grace(sandbank, team):
+    team("""
+        agents.stubborn = {command = "echo $$; exec sleep 600", restarts = 3}
+        agents.other.command = "sleep 600"
+    """)
+    with started(sandbank, "run"):
+        log = until(lambda: next(sandbank.home.glob("runs/*/agents/stubborn/output.log"), None))
+        pid = int(until(log.read_text))
+        assert text_of(sandbank("cancel", "20", "stubborn")) == "Agent stubborn is cancelled.\n"
+        until(lambda: not Path(f"/proc/{pid}").exists())
+        assert "still running" not in log.read_text()
+        statuses = {row["name"]: row["status"] for row in rows(sandbank("agents", "--json"))}
+        assert statuses == {"stubborn": "cancelled", "other": None}
+
+
+def test_a_terminal_gets_an_address_that_opens_only_this_run(sandbank, team):
+    team('agents.slow.command = "sleep 600"')
+    screen, terminal = pty.openpty()
+    with (
+        RelayProcess(sandbank.home.parent, SANDBANK_ADMIN_TOKEN=TOKEN) as relay,
+        open(screen) as shown,
+        started(
+            sandbank,
+            *("run", "--relay", relay.url),
+            env={"SANDBANK_ADMIN_TOKEN": TOKEN, "CI": "", "TERM": "dumb"},
+            stderr=terminal,
+        ),
+    ):
+        os.close(terminal)
+        address = re.search(r"http\S+", read_until(shown, "Console: ")[-1])[0]
+        assert text_of(sandbank("console")) == f"{address}\n"
+        assert next(sandbank.home.glob("runs/*/token")).stat().st_mode & 0o777 == 0o600
+        with client_at(address) as client:
+            until(client.agents)
+            with pytest.raises((Forbidden, Unauthorized)):
+                client.call("ops.sessions")
+
+
+@pytest.fixture
+def served(sandbank):
+    """A plain `sandbank serve` with the session `alpha`, and that session's orchestrator."""
+    sandbank.home.mkdir()
+    with RelayProcess(sandbank.home, SANDBANK_MAX_HISTORY_EVENTS="20") as relay:
+        relay.token = (sandbank.home / "admin-token").read_text().strip()
+        with Client(relay.url, session_id="alpha", token=relay.token, transport="http") as client:
+            client.call("session.create")
+            for name in ("ann", "bob"):
+                client.call("session.register", name=name, sandboxId=name)
+            yield relay, client
+
+
+def test_a_tail_rides_out_a_restart_and_marks_a_gap(sandbank, served):
+    relay, client = served
+    with started(sandbank, "tail", "al", "--follow", "--agent", "bob") as tail:
+        assert "agent.registered" in tail.stdout.readline()
+        relay.kill()
+        read_until(tail.stderr, "Waiting for the relay")
+        tail.send_signal(signal.SIGSTOP)
+        relay.start()
+        for number in range(30):
+            client.send("ann", "noise", number)
+        client.send("bob", "last")
+        tail.send_signal(signal.SIGCONT)
+        gap, last = read_until(tail.stdout, "last")
+        assert gap.startswith("--- gap")
+        assert "orchestrator  -> bob" in last
+        client.call("session.close")
+        assert tail.wait(20) == 0
+
+
+def test_dead_letters_are_requeued(sandbank, served):
+    _, client = served
+    client.send("ann", "work", 7)
+    client.call("session.unregister", name="ann")
+    [letter] = client.call("message.dead")["letters"]
+
+    assert "no dead letter '0'" in sandbank("dead", "requeue", "al", letter["id"], "0").stderr
+    result = sandbank("dead", "requeue", "al", "--all", "--to", "bob", "--json")
+    assert rows(result) == [{"requeued": letter["id"]}]
+    assert client.call("session.agents")["agents"][0]["pending"] == 1
+
+
+def test_sessions_are_found_on_a_relay_and_a_prefix_must_be_unique(sandbank, served, tmp_path):
+    relay, client = served
+    with Client(relay.url, session_id="alps", token=relay.token, transport="http") as other:
+        other.call("session.create")
+    elsewhere = {"SANDBANK_HOME": str(tmp_path / "other"), "SANDBANK_ADMIN_TOKEN": relay.token}
+
+    listed = rows(sandbank("sessions", "--json", "--relay", relay.url, env=elsewhere))
+    assert [(row["sessionId"], row["agents"]) for row in listed] == [("alpha", 2), ("alps", 0)]
+    assert "2 sessions begin with 'alp'" in sandbank("cancel", "alp").stderr
+    assert text_of(sandbank("console", "alph")) == f"{relay.url}/console#session=alpha\n"
+    assert sandbank("cancel", "alph").returncode == 0
+    assert [agent.status for agent in client.agents()] == ["cancelled", "cancelled"]

@@ -1,7 +1,7 @@
 """Times a Task on bubblewrap, from the model's call to the child's first request.
 
 Both ends are clocked by a scripted model on loopback, which the real Anthropic client talks to.
-The same lead calls Glob between its Tasks, to show what any step costs on this machine.
+The same lead calls Grep between its Tasks, to show what any step costs on this machine.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ TARGET_MS = 150
 
 class Script:
     def __init__(self) -> None:
-        self.milliseconds: dict[str, list[float]] = {"Task": [], "Glob": []}
+        self.milliseconds: dict[str, list[float]] = {"Task": [], "Grep": []}
         self._called: tuple[str, float] | None = None
 
     def __call__(self, request: Request) -> object:
@@ -36,7 +36,7 @@ class Script:
         if request.prompt == "Child" or steps == 2 * ROUNDS:
             return "Done."
         task = Call("Task", description="Timed", prompt="Child", subagent_type="coder")
-        call = task if steps % 2 else Call("Glob", pattern="f1.py")
+        call = task if steps % 2 else Call("Grep", pattern="x")
         self._called = call.tool, time.perf_counter()
         return call
 
@@ -60,7 +60,7 @@ async def main(scratch: Path) -> None:
     tasks = script.milliseconds["Task"]
     task, step = map(statistics.median, script.milliseconds.values())
     print(f"Task: median {task:.0f} ms (target {TARGET_MS}), slowest {max(tasks):.0f} ms")
-    print(f"A step with Glob: median {step:.0f} ms. Ratio: {task / step:.1f}")
+    print(f"A step with Grep: median {step:.0f} ms. Ratio: {task / step:.1f}")
 
 
 if __name__ == "__main__":

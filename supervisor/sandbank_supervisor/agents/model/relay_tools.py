@@ -6,9 +6,10 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import asdict
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from sandbank_agent import AsyncClient, Conflict, Job
+from sandbank_agent._task import CANCEL, REQUEST
 
 from ..policy import Need
 from ..tools import Parameters, Tool, ToolError
@@ -25,6 +26,14 @@ class _Waiting(Parameters):
 class _Addressed(Parameters):
     to: str = Field(description="An agent's name, or orchestrator.")
     message: Any = Field(description="Text, or any JSON that the recipient expects.")
+
+    @field_validator("type", check_fields=False)
+    @classmethod
+    def _is_no_task(cls, type: str) -> str:
+        """As a message, a Task would get round plan mode."""
+        if type in (REQUEST, CANCEL):
+            raise ValueError("that type is Sandbank's own; to delegate, use the tool Task")
+        return type
 
 
 class Send(_Addressed):

@@ -5,6 +5,9 @@ import subprocess
 import sys
 import threading
 
+from typer.testing import CliRunner
+
+from sandbank_supervisor.cli import app
 from support.command import ROOT, Sandbank
 from support.models import MODELS, Call, turns
 
@@ -19,7 +22,7 @@ class Test(unittest.TestCase):
 """
 
 
-def test_a_lead_and_two_subagents_repair_a_project(server, model, tmp_path):
+def test_a_lead_and_two_subagents_repair_a_project(server, model, tmp_path, monkeypatch):
     sandbank = Sandbank(tmp_path)
 
     def git(*arguments):
@@ -58,8 +61,9 @@ def test_a_lead_and_two_subagents_repair_a_project(server, model, tmp_path):
             "Mend double": fixer("double", "* 3", "* 2"),
         }
     )
-    done = sandbank("run", "--json", env=server.env)
-    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(sandbank.folder)  # A process of its own would spend seconds on imports.
+    done = CliRunner().invoke(app, ["run", "--json"], catch_exceptions=False)
+    assert done.exit_code == 0, done.stderr
     before, first, second, after = server.last("tests pass").results
     assert (before["exit_code"], after["exit_code"]) == (1, 0)
     assert (first["result"], second["result"]) == ("Mended add.", "Mended double.")

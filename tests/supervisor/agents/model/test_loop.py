@@ -59,7 +59,7 @@ async def test_retries_end(session, server):
 
 
 async def test_a_failure_carries_the_partial_result_and_no_key(session, server, model):
-    replies = [["Found the cause.", Call("Glob", pattern="*")], Failure(401, f"bad key {KEY}")]
+    replies = [["Found the cause.", Call("ListAgents")], Failure(401, f"bad key {KEY}")]
     agent = await run(session, server, replies, model)
     assert agent.completion.status == "failure"
     assert "bad key [secret]" in agent.completion.summary
@@ -78,7 +78,7 @@ async def test_malformed_calls_go_back_to_the_model(session, server, model):
 
 
 async def test_max_steps_ends_a_model_that_never_answers(session, server):
-    agent = await run(session, server, [Call("Glob", pattern="*") for _ in range(3)], max_steps=3)
+    agent = await run(session, server, [Call("ListAgents") for _ in range(3)], max_steps=3)
     assert agent.completion.status == "failure"
     assert "max_steps" in agent.completion.summary
 
@@ -88,7 +88,7 @@ async def test_max_steps_ends_a_model_that_never_answers(session, server):
 )
 async def test_the_budget_is_checked_before_each_request(server, limit):
     async with Session(["bubblewrap"], **limit) as session:
-        agent = await run(session, server, [["So far.", Call("Glob", pattern="*")] for _ in "12"])
+        agent = await run(session, server, [["So far.", Call("ListAgents")] for _ in "12"])
     assert agent.completion.status == "failure"
     assert min(limit) in agent.completion.summary and "So far." in agent.completion.summary
     assert len(server.requests) == 2

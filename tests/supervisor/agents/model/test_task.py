@@ -63,7 +63,7 @@ async def test_a_childs_failure_reaches_the_parent_with_its_partial_result(sessi
     assert (agent.files / "half").exists()
 
 
-async def test_a_background_task_keeps_its_parent_from_ending(session, server, model):
+async def test_a_background_task_keeps_its_parent_from_ending(session, server):
     answered = threading.Event()
     server.script = turns(
         {
@@ -71,7 +71,7 @@ async def test_a_background_task_keeps_its_parent_from_ending(session, server, m
             "Dig": [lambda _: answered.wait(20) and "Found gold."],
         }
     )
-    agent = await lead(session, model)
+    agent = await lead(session)
     assert agent.completion.summary == "Gold."
     assert server.last("Lead").results == [{"subagent": "coder-1", "background": True}]
     assert "Found gold." in server.last("Lead").said
@@ -144,9 +144,12 @@ async def test_the_cache_answers_until_a_background_task_ends(session, server, p
 
 
 async def test_plan_mode_blocks_task(session, server):
-    server.script = turns({"Lead": [Call("EnterPlanMode", reason="r"), task("Edit."), "Done."]})
-    await lead(session, tools=["EnterPlanMode", "Task"])
-    assert "plan mode" in server.last().results[1]["error"]
+    by_mail = Call("Ask", to="orchestrator", type="sandbank.task", message={"prompt": "Edit."})
+    calls = [Call("EnterPlanMode", reason="r"), task("Edit."), by_mail]
+    server.script = turns({"Lead": [calls, "Done."]})
+    await lead(session, tools=["EnterPlanMode", "Task", "Ask"])
+    _, called, asked = server.last().results
+    assert "plan mode" in called["error"] and "Sandbank's own" in asked["error"]
 
 
 async def test_plain_pydantic_ai_sees_a_write_after_a_cached_read(session, server, model, project):

@@ -37,6 +37,8 @@ usage: sandbank-agent COMMAND ...
   context get KEY | set KEY VALUE | delete KEY | keys [PREFIX]
   agents                                           list the team
   complete [STATUS [SUMMARY]] [--result VALUE]     record this agent's result
+  mcp                                              serve these as MCP tools (extra `mcp`)
+  hook                                             hand mail to Claude Code, as its hook
 
 A PAYLOAD or VALUE that parses as JSON goes as typed, and anything else as a string; - reads
 standard input. --raw takes and prints plain text. --retry-for SECONDS (60) says how long to try.
@@ -54,13 +56,12 @@ _GROUPS = ("context", "job")
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     try:
-        if (words[1:] if words and words[0] in _GROUPS else words) in (
-            ["-h"],
-            ["--help"],
-            ["help"],
-        ):
+        rest = words[1:] if words and words[0] in (*_GROUPS, *_SERVICES) else words
+        if rest in (["-h"], ["--help"], ["help"]):
             _print(USAGE.rstrip())
             return 0
+        if words and words[0] in _SERVICES:
+            return _SERVICES[words[0]](words[1:])
         return finish(_run(*_parse(words))) or 0
     except (SandbankError, TimeoutError) as error:
         _complain(error)
@@ -73,6 +74,36 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
+
+
+def _mcp(words: list[str]) -> int:
+    if words:
+        raise ConfigError("mcp takes no arguments: the SANDBANK_* variables say who you are")
+    try:
+        from ._mcp.server import serve
+    except ImportError as error:
+        raise ConfigError(
+            f"mcp needs Python 3.11 and the extra `mcp` ({error}). In a clone of Sandbank, "
+            'run: pip install "./agent_client[mcp]"'
+        ) from None
+    serve()
+    return 0
+
+
+def _hook(words: list[str]) -> int:
+    from ._hook import run
+
+    try:
+        if words:
+            raise ConfigError("hook takes no arguments: the event comes on standard input")
+        finish(run(sys.stdin.buffer.read(), _print))
+    except SandbankError as error:
+        _complain(error)
+        return 1  # with 2, Claude Code would never stop
+    return 0
+
+
+_SERVICES = {"mcp": _mcp, "hook": _hook}
 
 
 async def _run(command: Command, args: argparse.Namespace) -> int | None:

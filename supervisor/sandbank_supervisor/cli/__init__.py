@@ -21,6 +21,7 @@ from .watch.logs import logs
 from .watch.send import send
 from .watch.sessions import sessions
 from .watch.tail import tail
+from .workspace import workspace
 
 __all__ = ["main"]
 
@@ -37,6 +38,7 @@ for command in (init, run, clean, serve, join, backup):
 for watching in (sessions, agents, tail, logs, context, console, send, cancel):
     app.command()(watching)
 app.add_typer(dead)
+app.add_typer(workspace)
 
 
 def _print_version(wanted: bool) -> None:

@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from sandbank_agent._marks import cut
+
 from ...session.assignment import Assignment
-from ..tools.output import cut
 
 MAX_TEXT = 2000
 MAX_EVENT = 16_000

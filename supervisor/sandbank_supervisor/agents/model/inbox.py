@@ -2,18 +2,17 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
-from html import escape
 from secrets import token_hex
 from typing import Any
 
 from sandbank_agent import AsyncClient, Message, SandbankError
+from sandbank_agent._marks import attributes_of, cut, marked, quoted, whole
 
 from ...sandboxes import Sandbox, SandboxError
 from ...session.tasks import cancel_and_wait
-from ..tools.output import STASH, cut
+from ..tools.output import STASH
 
 MAX_HELD = 1000
 MAX_IN_STEP = 20
@@ -99,21 +98,18 @@ class Inbox:
         call.add_done_callback(arrive)
 
     async def text_of(self, letter: Letter) -> str:
-        """The body is one line of JSON without a `<`, so it can neither end nor begin a mark."""
-        body = _quoted(letter.body)
+        body = quoted(letter.body)
         attributes = dict(letter.attributes)
         if len(body) > MAX_SHOWN:
             body = cut(body, MAX_SHOWN)
             with contextlib.suppress(SandboxError):
                 attributes["whole"] = await self._saved(letter.body)
-        listed = "".join(f' {key}="{escape(value)}"' for key, value in attributes.items())
-        return f"<{letter.tag}{listed}>\n{body}\n</{letter.tag}>"
+        return marked(letter.tag, attributes, body)
 
     async def _saved(self, body: Any) -> str:
         path = f"{STASH}/message-{token_hex(4)}.txt"
-        text = body if isinstance(body, str) else json.dumps(body, indent=1, ensure_ascii=False)
         await self._sandbox.write_file(f"{STASH}/.gitignore", "*\n")
-        await self._sandbox.write_file(path, text.encode(errors="backslashreplace"))
+        await self._sandbox.write_file(path, whole(body))
         return path
 
     async def _listen(self) -> None:
@@ -136,14 +132,4 @@ class Inbox:
 
 
 def _letter(message: Message) -> Letter:
-    attributes = {"from": message.sender, "type": message.type}
-    if message.priority == "steer":
-        attributes["priority"] = "steer"
-    if message.ask:
-        attributes["question_id"] = message.id
-    return Letter("message", attributes, message.payload, message=message)
-
-
-def _quoted(body: Any) -> str:
-    text = json.dumps(body, ensure_ascii=False).replace("<", "\\u003c")
-    return text.encode(errors="backslashreplace").decode()
+    return Letter("message", attributes_of(message), message.payload, message=message)

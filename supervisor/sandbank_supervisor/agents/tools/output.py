@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from secrets import token_hex
 from typing import Any
 
+from sandbank_agent._marks import cut
+
 from ...sandboxes import SandboxError
 from .place import Place
 from .tool import Result
@@ -28,14 +30,6 @@ class OutputPolicy:
     redirection_threshold: int = 20_000
     max_output_length: int = 30_000
     stash: Collection[str] = ()
-
-
-def cut(text: str, limit: int) -> str:
-    """The head and the tail, `limit` characters together, around a count of the rest."""
-    if len(text) <= limit:
-        return text
-    tail = len(text) - limit // 2
-    return f"{text[: limit - limit // 2]}\n[{len(text) - limit} characters cut]\n{text[tail:]}"
 
 
 def cut_line(line: str) -> str:

@@ -12,8 +12,9 @@ from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ModelRequest, ModelResponse
 from pydantic_ai.models import Model
 
+from sandbank_agent._marks import cut
+
 from ..policy import Need
-from .output import cut
 from .place import Place
 from .tool import Call, Parameters, Result, Tool, ToolError, settled
 

@@ -1,0 +1,108 @@
+"""`sandbank-agent hook`: Claude Code runs it after each tool call, and before it stops."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+
+from ._client import AsyncClient
+from ._config import Config
+from ._handover import LEASE, take
+from ._pending import block
+from .errors import ConfigError, SandbankError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+AFTER_TOOL = ("PostToolUse", "PostToolUseFailure")
+RETRY_FOR = 1.0
+#: Claude Code overrules a hook after 8 refusals in a row, and would then drop the mail in hand.
+MAX_REFUSALS = 7
+
+
+def hook_settings(command: str) -> dict[str, Any]:
+    """The value of `hooks` in Claude Code's settings. A shell runs `command`."""
+    hooks = [{"type": "command", "command": command, "timeout": 30}]
+    after_tool = {event: [{"matcher": "*", "hooks": hooks}] for event in AFTER_TOOL}
+    return {**after_tool, "Stop": [{"hooks": hooks}]}
+
+
+async def run(given: bytes, write: Callable[[str], None]) -> None:
+    """Answers one event. Mail is acknowledged only once `write` has returned."""
+    event = _event(given)
+    name = event["hook_event_name"]
+    # Claude Code's own sub-agents run the hooks too, but the mail is for the main conversation.
+    if event.get("agent_id") or not os.environ.get("SANDBANK_SESSION_ID"):
+        return
+    config = Config(transport="http", retry_for=RETRY_FOR, lease=LEASE)
+    if name != "Stop":
+        await _deliver(config, lambda text: write(_context(name, text)))
+        return
+    tally = _Tally(config, event)
+    if not (tally.add() and await _deliver(config, lambda text: write(_refusal(text)))):
+        tally.clear()
+
+
+async def _deliver(config: Config, hand_over: Callable[[str], None]) -> bool:
+    """Whether there was mail."""
+    reader = AsyncClient(config, block)
+    try:
+        text, messages = await take(reader, 0)
+        if messages:
+            hand_over(text)
+            reader._inbox.owe(messages)
+    finally:
+        # Claude Code drops the output of a hook that fails. Unacknowledged mail only comes again.
+        with suppress(SandbankError):
+            await reader.close()
+    return bool(messages)
+
+
+def _context(event: str, text: str) -> str:
+    return json.dumps({"hookSpecificOutput": {"hookEventName": event, "additionalContext": text}})
+
+
+def _refusal(text: str) -> str:
+    return json.dumps({"decision": "block", "reason": text})
+
+
+def _event(given: bytes) -> dict[str, Any]:
+    handled = (*AFTER_TOOL, "Stop")
+    with suppress(ValueError, RecursionError):
+        event = json.loads(given.decode("utf-8-sig", "replace"))
+        if isinstance(event, dict) and event.get("hook_event_name") in handled:
+            return event
+    raise ConfigError(
+        f"hook expects one of Claude Code's events {', '.join(handled)} as JSON on standard "
+        "input. `sandbank join --format claude` prints the settings"
+    )
+
+
+class _Tally:
+    """Counts a conversation's attempts to stop, in a file with one byte for each."""
+
+    def __init__(self, config: Config, event: dict[str, Any]) -> None:
+        from hashlib import sha256
+
+        key = sha256(ascii([config.token, event.get("session_id")]).encode()).hexdigest()[:32]
+        self._path = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"sandbank-stops-{key}")
+        self._is_first = not event.get("stop_hook_active")
+
+    def add(self) -> bool:
+        """Whether this attempt may be refused. Where nothing can be counted, only the first."""
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_APPEND
+        try:
+            with open(os.open(self._path, flags, 0o600), "ab", buffering=0) as file:
+                if self._is_first:
+                    file.truncate(0)
+                file.write(b".")
+                return file.tell() <= MAX_REFUSALS
+        except OSError:
+            return self._is_first
+
+    def clear(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._path)

@@ -1,0 +1,139 @@
+"""`sandbank join`."""
+
+import json
+import os
+import shlex
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..errors import SupervisorError
+from .terminal import complain
+from .watch.common import Relay, SessionId, found, plain_endings
+
+if TYPE_CHECKING:
+    from sandbank_agent import Client
+
+_JOINED = "joined"
+"""The `sandboxId` of an agent that no supervisor started."""
+
+
+class Format(StrEnum):
+    SH = "sh"
+    JSON = "json"
+    MCP = "mcp"
+    CLAUDE = "claude"
+
+
+def join(
+    session: SessionId,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The new agent's name.")],
+    format: Annotated[
+        Format,
+        typer.Option(
+            case_sensitive=False,
+            help="Variables for a shell or as JSON, an MCP configuration, or Claude Code's.",
+        ),
+    ] = Format.SH,
+    lost_after: Annotated[
+        int,
+        typer.Option(min=1, metavar="SECONDS", help="The agent fails once it is silent this long."),
+    ] = 300,
+    command: Annotated[
+        str, typer.Option(metavar="PATH", help="sandbank-agent, where the agent runs.")
+    ] = "sandbank-agent",
+    create: Annotated[
+        bool, typer.Option("--create", help="Create SESSION if the relay does not have it.")
+    ] = False,
+    again: Annotated[
+        bool, typer.Option("--again", help="Take the place of the agent that joined as NAME.")
+    ] = False,
+    relay: Relay = None,
+) -> None:
+    """Register an agent that you start yourself, and print what it needs, with its token."""
+    from ..session.link import new_token
+    from ..session.spec import NAME_RULE, is_name
+
+    with plain_endings():
+        if not is_name(name):
+            raise SupervisorError(f"a name has {NAME_RULE}")
+        if create:
+            _create(session, relay)
+    with found(session, relay) as place:
+        if not place.live:
+            raise SupervisorError(f"session {place.id} has ended, so nobody can join it")
+        token = new_token()
+        with place.opened() as (client, access):
+            _register(client, name, token, lost_after, again)
+        variables = _variables(access.url, place.id, name, token)
+        typer.echo(_printed(format, variables, command))
+        complain(f"{name} joined {place.id}. It fails once it is silent for {lost_after} s.")
+
+
+def _create(session: str, relay: str | None) -> None:
+    from contextlib import suppress
+
+    from sandbank_agent import Conflict
+    from sandbank_relay.home import default_home
+
+    from .watch.access import local_access, relay_access
+    from .watch.relays import local_relays
+
+    if relay is not None:
+        access = relay_access(relay)
+    elif len(running := local_relays(default_home())) == 1:
+        access = local_access(running[0])
+    else:
+        raise SupervisorError(
+            f"--create needs one local `sandbank serve`, and {len(running)} are running: "
+            "start one, or give --relay URL"
+        )
+    with access.client(session) as client, suppress(Conflict):
+        client.call("session.create")
+
+
+def _register(client: "Client", name: str, token: str, lost_after: int, again: bool) -> None:
+    if known := next((agent for agent in client.agents() if agent.name == name), None):
+        if known.sandbox_id != _JOINED:
+            raise SupervisorError(f"the session has an agent {name!r}: choose another name")
+        if not again:
+            raise SupervisorError(
+                f"{name!r} has joined already: choose another name, or take its place with --again"
+            )
+        if known.state == "running":
+            client.call("sandbox.restart", name=name, token=token)
+            return
+        client.call("session.unregister", name=name)
+    client.call(
+        "session.register", name=name, sandboxId=_JOINED, token=token, lostAfter=lost_after * 1000
+    )
+
+
+def _variables(url: str, session: str, name: str, token: str) -> dict[str, str]:
+    variables = {
+        "SANDBANK_RELAY_URL": url,
+        "SANDBANK_WS_URL": url.replace("http", "ws", 1),
+        "SANDBANK_SESSION_ID": session,
+        "SANDBANK_SANDBOX_NAME": name,
+        "SANDBANK_AUTH_TOKEN": token,
+    }
+    if authority := os.environ.get("SANDBANK_CA_FILE"):
+        variables["SANDBANK_CA_FILE"] = os.path.abspath(authority)
+    return variables
+
+
+def _printed(format: Format, variables: dict[str, str], command: str) -> str:
+    from sandbank_agent._hook import hook_settings
+
+    if format is Format.SH:
+        return "\n".join(f"export {key}={shlex.quote(value)}" for key, value in variables.items())
+    servers = {"mcpServers": {"sandbank": {"command": command, "args": ["mcp"], "env": variables}}}
+    claude = {
+        **servers,
+        "env": variables,
+        "permissions": {"allow": ["mcp__sandbank"]},
+        "hooks": hook_settings(shlex.join([command, "hook"])),
+    }
+    documents = {Format.JSON: variables, Format.MCP: servers, Format.CLAUDE: claude}
+    return json.dumps(documents[format], indent=2)

@@ -6,7 +6,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check -c co
 
 # System programs, as PROGRAM or PROGRAM:DEBIAN_PACKAGE.
 RUN_PROGRAMS = bwrap:bubblewrap
-TEST_PROGRAMS = $(RUN_PROGRAMS) curl git rg:ripgrep ps:procps tinyproxy:tinyproxy-bin redis-server haproxy docker-compose chromium
+TEST_PROGRAMS = $(RUN_PROGRAMS) curl git rg:ripgrep ps:procps tinyproxy:tinyproxy-bin redis-server pg_ctlcluster:postgresql haproxy docker-compose chromium
 
 .PHONY: run test lint constraints
 

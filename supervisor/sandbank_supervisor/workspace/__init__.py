@@ -2,24 +2,55 @@
 
 A `Place` is a tree of files somewhere, and `Folder` is one on this host. `fork` copies one place
 to another and merges it back. Git never sees a place: it is handed only our own copies of texts.
+A `Workspace` keeps such files durably, with their history.
 """
 
-from .errors import WorkspaceError
+from .changes import Diff, FileEvent
+from .checkout import Checkout, Consistency
+from .errors import (
+    AlreadyExists,
+    InvalidPath,
+    Locked,
+    NotFound,
+    Unsupported,
+    WorkspaceError,
+    WriteConflict,
+)
 from .folder import Folder
 from .forks import Fork, Merged, fork
+from .history import Revision
 from .merge import Conflict, OnConflict
+from .opening import open_workspace
 from .place import LeftOut, Place
+from .state import Stat
 from .store import Store
+from .transaction import Transaction
+from .workspace import Workspace
 
 __all__ = [
+    "AlreadyExists",
+    "Checkout",
     "Conflict",
+    "Consistency",
+    "Diff",
+    "FileEvent",
     "Folder",
     "Fork",
+    "InvalidPath",
     "LeftOut",
+    "Locked",
     "Merged",
+    "NotFound",
     "OnConflict",
     "Place",
+    "Revision",
+    "Stat",
     "Store",
+    "Transaction",
+    "Unsupported",
+    "Workspace",
     "WorkspaceError",
+    "WriteConflict",
     "fork",
+    "open_workspace",
 ]

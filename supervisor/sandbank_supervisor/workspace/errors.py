@@ -4,4 +4,42 @@ from ..errors import SupervisorError
 
 
 class WorkspaceError(SupervisorError):
-    """Files could not be copied or merged. They are still where they were."""
+    """Files could not be copied, merged or stored. They are still where they were."""
+
+    code = "FAILED"
+
+
+class NotFound(WorkspaceError):
+    """No such path, revision, function or workspace."""
+
+    code = "NOT_FOUND"
+
+
+class AlreadyExists(WorkspaceError):
+    """Something is in the way."""
+
+    code = "ALREADY_EXISTS"
+
+
+class Unsupported(WorkspaceError):
+    """The backend lacks the capability."""
+
+    code = "UNSUPPORTED"
+
+
+class InvalidPath(WorkspaceError):
+    """The path is malformed, outside the namespace, or of the wrong kind for the operation."""
+
+    code = "INVALID_PATH"
+
+
+class WriteConflict(WorkspaceError):
+    """Going on would overwrite somebody else's change, so nothing was changed."""
+
+    code = "CONFLICT"
+
+
+class Locked(WorkspaceError):
+    """Somebody else holds the lock."""
+
+    code = "LOCKED"

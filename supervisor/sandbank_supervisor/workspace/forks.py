@@ -1,20 +1,17 @@
 """Copying one place to another, and merging the copy's edits back while both may be edited."""
 
-import os
-import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import get_args
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ..session.tasks import uninterrupted
+from .copies import CONFLICT_ROOT, check_policy, copy_folders, to_keep, with_copies
 from .errors import WorkspaceError
 from .merge import Conflict, OnConflict, merge
 from .place import LeftOut, Place
 from .store import Entry, Store
 from .threads import in_thread
-from .trees import Change, diff, find, graft
+from .trees import Change, diff, graft, is_under, parents
 
-CONFLICT_ROOT = ".sandbank-conflicts"
 _ATTEMPTS = 4
 _SHOWN = 20
 
@@ -75,12 +72,7 @@ class Fork:
         With `fail`, a conflict is reported and nothing is changed. A conflict that arises only
         while the changes are being written keeps both versions.
         """
-        if on_conflict not in get_args(OnConflict):
-            raise WorkspaceError(
-                f"on_conflict is {on_conflict!r}: use one of {get_args(OnConflict)}"
-            )
-        if {"", ".", ".."} & set(conflict_root.split("/")):
-            raise WorkspaceError(f"conflict_root is {conflict_root!r}: use a plain relative path")
+        check_policy(on_conflict, conflict_root)
         return await uninterrupted(self._merge(label, on_conflict, conflict_root))
 
     async def _merge(self, label: str, on_conflict: OnConflict, conflict_root: str) -> Merged:
@@ -121,13 +113,15 @@ class Fork:
             changed |= {change.path for change in changes} - refused
             if not refused or not attempts_left:
                 break
-            again = refused.union(*map(_parents, refused))
+            again = refused.union(*map(parents, refused))
             changes, found = await self._plan(theirs, on_conflict)
-            changes = [item for item in changes if item.path in again or _under(item.path, refused)]
-            conflicts += [
-                item for item in found if item.path in again or _under(item.path, refused)
+            changes = [
+                item for item in changes if item.path in again or is_under(item.path, refused)
             ]
-        blocked = sorted(path for path in refused if not _under(path, refused))
+            conflicts += [
+                item for item in found if item.path in again or is_under(item.path, refused)
+            ]
+        blocked = sorted(path for path in refused if not is_under(path, refused))
         conflicts += [Conflict(path, "blocked", "keep-both") for path in blocked]
         return changed, conflicts
 
@@ -135,34 +129,17 @@ class Fork:
         self, conflicts: Sequence[Conflict], theirs: Entry, root: str, label: str
     ) -> list[Conflict]:
         conflicts = sorted({item.path: item for item in conflicts}.values(), key=lambda c: c.path)
-        kept = {
-            item.path: entry
-            for item in conflicts
-            if item.resolution == "keep-both" and (entry := find(self.store, theirs, item.path))
-        }
-        if not kept:
+        if not (kept := to_keep(self.store, conflicts, theirs)):
             return conflicts
-        name = re.sub(r"[^\w-]", "_", label, flags=re.ASCII)[:64] + "-" + os.urandom(4).hex()
-        for folder in (f"{root}/{name}", f"{CONFLICT_ROOT}-{name}"):  # The root may be a file.
+        for folder in copy_folders(root, label):
             if await self._add({f"{folder}/{path}": entry for path, entry in kept.items()}):
-                return [
-                    replace(item, copy=f"{folder}/{item.path}") if item.path in kept else item
-                    for item in conflicts
-                ]
+                return with_copies(conflicts, kept, folder)
         raise WorkspaceError(f"could not write the copies of {len(kept)} conflicts under {root}")
 
     async def _add(self, entries: dict[str, Entry]) -> bool:
         store = self.store
         changes = await in_thread(lambda _: list(diff(store, None, graft(store, None, entries))))
         return not await self.parent.apply(store, changes)
-
-
-def _parents(path: str) -> list[str]:
-    return [path[:end] for end, character in enumerate(path) if character == "/"]
-
-
-def _under(path: str, folders: Collection[str]) -> bool:
-    return any(parent in folders for parent in _parents(path))
 
 
 def _quoted(path: str) -> str:

@@ -18,6 +18,12 @@ MAX_MERGE_LINES = 200_000
 MAX_IGNORE_BYTES = 128 << 10
 MAX_IGNORE_STARS = 4
 
+# A durable workspace refuses what is over these.
+MAX_NAME_BYTES = 255
+MAX_LABEL_LENGTH = 200
+MAX_LOG_BYTES = 64 << 10
+MAX_ROWS = 10_000
+
 
 def check_total(where: object, entries: int, size: int) -> None:
     if entries > MAX_ENTRIES or size > MAX_BYTES:

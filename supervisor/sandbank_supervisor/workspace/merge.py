@@ -37,7 +37,13 @@ class Conflict:
 
 
 def merge(
-    store: Store, base: Entry, ours: Entry, theirs: Entry, on_conflict: OnConflict
+    store: Store,
+    base: Entry,
+    ours: Entry,
+    theirs: Entry,
+    on_conflict: OnConflict,
+    *,
+    by_line: bool = True,
 ) -> tuple[Entry, list[Conflict]]:
     """The merged tree, which has our side of each conflict unless `on_conflict` is `sandbox`."""
     conflicts = []
@@ -58,7 +64,7 @@ def merge(
             }
             deleted = is_folder(base) and not (ours and theirs)
             return None if deleted and not children else store.add_folder(children)
-        result = _merge_files(store, base, ours, theirs)
+        result = _merge_files(store, base, ours, theirs, by_line)
         if isinstance(result, Entry):
             return result
         conflicts.append(Conflict(path, result, on_conflict))
@@ -68,7 +74,7 @@ def merge(
 
 
 def _merge_files(
-    store: Store, base: Entry | None, ours: Entry | None, theirs: Entry | None
+    store: Store, base: Entry | None, ours: Entry | None, theirs: Entry | None, by_line: bool
 ) -> Entry | Kind:
     if not ours:
         return "delete-modify"
@@ -83,7 +89,7 @@ def _merge_files(
         return Entry(mode, ours.id)
     if ours.id == base.id:
         return Entry(mode, theirs.id)
-    text = _merge_texts(store, ours.id, base.id, theirs.id)
+    text = _merge_texts(store, ours.id, base.id, theirs.id) if by_line else "content"
     return Entry(mode, store.add(text)) if isinstance(text, bytes) else text
 
 

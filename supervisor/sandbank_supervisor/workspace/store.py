@@ -80,6 +80,16 @@ class Store:
     def add(self, content: bytes) -> str:
         return self._add(b"blob %d\0" % len(content) + content)
 
+    def add_commit(self, content: bytes) -> str:
+        return self._add(b"commit %d\0" % len(content) + content)
+
+    def add_packed(self, id_: str, pieces: Iterable[bytes]) -> None:
+        """Store an object as `file` has it in another store."""
+        with self._temporary() as (file, name):
+            with open(file, "wb", closefd=False) as output:
+                output.writelines(pieces)
+            _publish(name, self.file(id_))
+
     def add_stream(self, size: int, pieces: Iterable[bytes]) -> str:
         """Store `pieces`, which add up to `size`. Large files seldom compress, so these are not."""
         digest, packer = hashlib.sha256(), zlib.compressobj(0)
@@ -89,7 +99,7 @@ class Store:
                     digest.update(piece)
                     output.write(packer.compress(piece))
                 output.write(packer.flush())
-            _publish(name, self._file(digest.hexdigest()))
+            _publish(name, self.file(digest.hexdigest()))
         return digest.hexdigest()
 
     def add_folder(self, entries: Mapping[str, Entry]) -> Entry:
@@ -116,7 +126,7 @@ class Store:
 
     def read(self, id_: str) -> Iterator[bytes]:
         """The content, in pieces of at most `PIECE` bytes."""
-        file = os.open(self._file(id_), os.O_RDONLY)
+        file = self._open(id_)
         try:
             unpacker = zlib.decompressobj()
             yield unpacker.decompress(os.read(file, 65536), PIECE).partition(b"\0")[2]
@@ -127,21 +137,39 @@ class Store:
                     raise zlib.error("cut short")
                 yield piece
         except zlib.error as error:
-            raise WorkspaceError(f"{self._file(id_)} is damaged: {error}") from None
+            raise WorkspaceError(f"{self.file(id_)} is damaged: {error}") from None
         finally:
             os.close(file)
+
+    def size(self, id_: str) -> int:
+        with open(self._open(id_), "rb", buffering=0) as file:
+            try:
+                header = zlib.decompressobj().decompress(file.read(1024), 32)
+                return int(header.partition(b"\0")[0].partition(b" ")[2])
+            except (zlib.error, ValueError) as error:
+                raise WorkspaceError(f"{self.file(id_)} is damaged: {error}") from None
+
+    def has(self, id_: str) -> bool:
+        """An empty file does not count: a power cut leaves those, of objects not yet flushed."""
+        try:
+            return os.stat(self.file(id_)).st_size > 0
+        except FileNotFoundError:
+            return False
+
+    def file(self, id_: str) -> str:
+        return f"{self._objects}/{id_[:2]}/{id_[2:]}"
+
+    def _open(self, id_: str) -> int:
+        return os.open(self.file(id_), os.O_RDONLY)
 
     def _parse_folder(self, id_: str) -> Mapping[str, Entry]:
         rows = _TREE_ENTRY.findall(b"".join(self.read(id_)))
         return {os.fsdecode(name): Entry(mode.decode(), raw.hex()) for mode, name, raw in rows}
 
-    def _file(self, id_: str) -> str:
-        return f"{self._objects}/{id_[:2]}/{id_[2:]}"
-
     def _add(self, whole: bytes) -> str:
         id_ = hashlib.sha256(whole).hexdigest()
-        if not os.path.exists(self._file(id_)):
-            self._put(self._file(id_), zlib.compress(whole, 1))
+        if not self.has(id_):
+            self._put(self.file(id_), zlib.compress(whole, 1))
         return id_
 
     def _put(self, path: str, content: bytes) -> None:

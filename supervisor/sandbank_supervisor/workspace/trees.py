@@ -1,6 +1,6 @@
 """Comparing and editing stored trees, at the cost of what differs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple, TypeGuard
 
 from .store import FOLDER, Entry, Store
@@ -20,6 +20,14 @@ def is_folder(entry: Entry | None) -> TypeGuard[Entry]:
 
 def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
+
+
+def parents(path: str) -> list[str]:
+    return [path[:end] for end, character in enumerate(path) if character == "/"]
+
+
+def is_under(path: str, folders: Collection[str]) -> bool:
+    return any(parent in folders for parent in parents(path))
 
 
 def diff(store: Store, old: Entry | None, new: Entry | None, path: str = "") -> Iterator[Change]:
@@ -42,6 +50,15 @@ def diff(store: Store, old: Entry | None, new: Entry | None, path: str = "") -> 
             yield Change(path, old, None)
 
 
+def new_objects(store: Store, old: Entry | None, new: Entry) -> Iterator[str]:
+    """The ids in `new`, but for those that `old` has at the same path."""
+    if old != new:
+        yield new.id
+        before = store.children(old)
+        for name, entry in store.children(new).items():
+            yield from new_objects(store, before.get(name), entry)
+
+
 def find(store: Store, tree: Entry, path: str) -> Entry | None:
     entry: Entry | None = tree
     for name in path.split("/"):
@@ -49,16 +66,18 @@ def find(store: Store, tree: Entry, path: str) -> Entry | None:
     return entry
 
 
-def graft(store: Store, tree: Entry | None, entries: Mapping[str, Entry]) -> Entry:
-    """`tree` with each entry put at its path, and folders made on the way."""
+def graft(store: Store, tree: Entry | None, entries: Mapping[str, Entry | None]) -> Entry:
+    """`tree` with each entry put at its path, and folders made on the way. `None` removes."""
     children = dict(store.children(tree))
-    deeper: dict[str, dict[str, Entry]] = {}
+    deeper: dict[str, dict[str, Entry | None]] = {}
     for path, entry in entries.items():
         name, slash, rest = path.partition("/")
         if slash:
             deeper.setdefault(name, {})[rest] = entry
-        else:
+        elif entry:
             children[name] = entry
+        else:
+            children.pop(name, None)
     for name, inside in deeper.items():
         children[name] = graft(store, children.get(name), inside)
     return store.add_folder(children)

@@ -1,0 +1,140 @@
+"""`sandbank workspace`."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from .terminal import counted, fail, harmless
+
+if TYPE_CHECKING:
+    from ..workspace import Folder, Workspace
+
+T = TypeVar("T")
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The workspace.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_REF = "A revision's number, a checkpoint's label, or current."
+
+workspace = typer.Typer(
+    name="workspace",
+    help="Look at the files that agents left, and get them. Set SANDBANK_WORKSPACE_URL for a "
+    "workspace in PostgreSQL.",
+    no_args_is_help=True,
+)
+
+
+@workspace.command()
+def log(
+    name: Name,
+    limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="Show this many.")] = 50,
+    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Show only those.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the revisions, newest first."""
+    rows = _use(name, lambda it: it.query("checkpoints" if checkpoints else "log", limit=limit))
+    for row in rows:
+        time = datetime.fromtimestamp(row["time"]).strftime("%Y-%m-%d %H:%M:%S")
+        line = f"{row['id']:>5}  {time}  {row['op']:<11}  {_details(row)}".rstrip()
+        typer.echo(json.dumps(row) if as_json else harmless(line))
+
+
+@workspace.command()
+def diff(
+    name: Name,
+    old: Annotated[
+        str | None, typer.Argument(help=_REF, show_default="your folder's last take or apply")
+    ] = None,
+    new: Annotated[str, typer.Argument(help=_REF)] = "current",
+    as_json: AsJson = False,
+) -> None:
+    """List the paths that were added (A), modified (M) or removed (D) between two revisions."""
+
+    async def work(it: "Workspace") -> dict[str, list[str]]:
+        if old is not None:
+            return asdict(await it.diff(old, new))
+        rows = [row for op in ("take", "apply") for row in await it.query("log", op, limit=1)]
+        return asdict(await it.diff(max((row["id"] for row in rows), default=1), new))
+
+    found = _use(name, work)
+    if as_json:
+        typer.echo(json.dumps(found))
+        return
+    letters = {"added": "A", "modified": "M", "removed": "D"}
+    for path, letter in sorted((path, letters[kind]) for kind in found for path in found[kind]):
+        typer.echo(harmless(f"{letter} {path}"))
+
+
+@workspace.command()
+def rollback(name: Name, ref: Annotated[str, typer.Argument(help=_REF)]) -> None:
+    """Bring back the files of an earlier revision. The log keeps the later ones."""
+    done = _use(name, lambda it: it.rollback(ref))
+    typer.echo(
+        f"Rolled back to revision {done.data['to']}. "
+        f"To undo: sandbank workspace rollback {name} {done.id - 1}"
+    )
+
+
+@workspace.command()
+def export(
+    name: Name,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    ref: Annotated[str, typer.Option(help=_REF)] = "current",
+    path: Annotated[str, typer.Option(help="The workspace's folder to copy.")] = "/files",
+) -> None:
+    """Copy the files into a new folder."""
+    _use(name, lambda it: it.export(_folder(folder), path=path, ref=ref))
+    typer.echo(harmless(f"Exported {path} of {name} to {folder}."))
+
+
+@workspace.command()
+def apply(
+    name: Name,
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Your project.")] = Path("."),
+) -> None:
+    """Merge the agents' work into your folder, unless that would overwrite your own changes."""
+    changed = _use(name, lambda it: it.apply(_folder(folder))).changed
+    for path in changed:
+        typer.echo(harmless(path))
+    typer.echo(f"Changed {counted(len(changed), 'path')}." if changed else "Already up to date.")
+
+
+def _use(name: str, work: Callable[["Workspace"], Awaitable[T]]) -> T:
+    import asyncio
+
+    from ..workspace import WorkspaceError, open_workspace
+
+    async def main() -> T:
+        async with await open_workspace(name, create=False) as opened:
+            return await work(opened)
+
+    try:
+        return asyncio.run(main())
+    except WorkspaceError as error:
+        fail(error)
+
+
+def _folder(path: Path) -> "Folder":
+    from ..workspace import Folder
+
+    return Folder(path.resolve())
+
+
+def _details(row: dict[str, Any]) -> str:
+    data = row["data"]
+    match data:
+        case {"changed": int(changed), "checkout": _}:
+            counts = [counted(changed, "change")]
+            if conflicts := data.get("conflicts"):
+                counts.append(counted(conflicts, "conflict"))
+            return f"{row['label'] or ''} ({', '.join(counts)})".strip()
+        case {"terms": {"label": str(label)}}:
+            return f"for {label}"
+        case {"paths": list(paths)}:
+            return " ".join(map(str, paths))
+        case {"to": int(target)}:
+            return f"to {target}"
+    return row["label"] or (json.dumps(data)[:200] if data else "")

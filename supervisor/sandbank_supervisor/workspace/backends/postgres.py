@@ -1,0 +1,166 @@
+"""A workspace in PostgreSQL, with a local cache of the objects that this machine has seen."""
+
+import selectors
+from collections.abc import Callable, Collection, Sequence
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from psycopg import errors
+from psycopg.rows import dict_row
+from psycopg.sql import SQL, Identifier
+from psycopg.types.json import Jsonb
+
+from ..errors import NotFound, WorkspaceError
+from ..store import Entry, Store
+from . import Capability
+from .connections import Connection, Connections
+
+FORMAT = 1
+CHUNK = 1 << 20
+
+_SCHEMA = f"""
+CREATE SCHEMA IF NOT EXISTS sandbank;
+CREATE TABLE sandbank.format (version integer NOT NULL);
+INSERT INTO sandbank.format VALUES ({FORMAT});
+CREATE TABLE sandbank.cells (
+    workspace text, name text, value text NOT NULL, PRIMARY KEY (workspace, name));
+CREATE TABLE sandbank.objects (workspace text, id text, PRIMARY KEY (workspace, id));
+CREATE TABLE sandbank.chunks (
+    workspace text, id text, part integer, data bytea NOT NULL, PRIMARY KEY (workspace, id, part));
+ALTER TABLE sandbank.chunks ALTER data SET STORAGE EXTERNAL;
+"""
+_SCHEMA_LOCK = int.from_bytes(b"sandbank")
+_STATEMENT_TIMEOUT = "SET LOCAL statement_timeout = '60s'"
+
+
+class _Cache(Store):
+    def __init__(self, path: Path, fetch: Callable[[Collection[str]], None]) -> None:
+        super().__init__(path)
+        self._fetch = fetch
+
+    def _open(self, id_: str) -> int:
+        self._fetch([id_])
+        return super()._open(id_)
+
+
+class Postgres:
+    capabilities: frozenset[Capability] = frozenset({"sql", "invoke", "several-machines"})
+
+    def __init__(self, url: str, name: str, cache: Path) -> None:
+        self._connections, self._name = Connections(url), name
+        self.store: Store = _Cache(cache, self._fetch)
+        self.store.prepare()
+        with self._connections.borrow() as connection:
+            if (found := _format(connection)) > FORMAT:
+                raise WorkspaceError(f"the database has the newer format {found}: upgrade Sandbank")
+
+    def keep(self, ids: Collection[str]) -> None:
+        with self._connections.borrow() as connection, connection.transaction():
+            # Whoever inserts an id uploads it. All insert in one order, so none can deadlock.
+            missing = connection.execute(
+                "INSERT INTO sandbank.objects SELECT %s, unnest(%s::text[]) "
+                "ON CONFLICT DO NOTHING RETURNING id",
+                (self._name, sorted(ids)),
+            ).fetchall()
+            with connection.cursor().copy(
+                "COPY sandbank.chunks FROM STDIN (FORMAT BINARY)"
+            ) as copy:
+                copy.set_types(["text", "text", "integer", "bytea"])
+                for (id_,) in missing:
+                    with open(self.store.file(id_), "rb") as file:
+                        part = 0
+                        while data := file.read(CHUNK):
+                            copy.write_row((self._name, id_, part, data))
+                            part += 1
+                            _drain(connection)
+
+    def prefetch(self, tree: Entry) -> None:
+        level = {tree}
+        while level:
+            self._fetch({entry.id for entry in level})
+            level = {child for entry in level for child in self.store.children(entry).values()}
+
+    def get(self, cell: str) -> str | None:
+        with self._connections.borrow() as connection:
+            row = connection.execute(
+                "SELECT value FROM sandbank.cells WHERE workspace = %s AND name = %s",
+                (self._name, cell),
+            ).fetchone()
+        return row[0] if row else None
+
+    def swap(self, cell: str, old: str | None, new: str | None) -> bool:
+        where = "WHERE workspace = %(workspace)s AND name = %(cell)s AND value = %(old)s"
+        if old is None:
+            statement = (
+                "INSERT INTO sandbank.cells VALUES (%(workspace)s, %(cell)s, %(new)s) "
+                "ON CONFLICT DO NOTHING"
+            )
+        elif new is None:
+            statement = f"DELETE FROM sandbank.cells {where}"
+        else:
+            statement = f"UPDATE sandbank.cells SET value = %(new)s {where}"
+        values = {"workspace": self._name, "cell": cell, "old": old, "new": new}
+        with self._connections.borrow() as connection:
+            return connection.execute(statement, values).rowcount == 1
+
+    def now(self) -> float:
+        with self._connections.borrow() as connection:
+            return float(_value(connection, "SELECT extract(epoch FROM clock_timestamp())"))
+
+    def sql(self, statement: str, parameters: Sequence[Any], limit: int) -> list[dict[str, Any]]:
+        with self._connections.borrow() as connection, connection.transaction(force_rollback=True):
+            connection.execute(f"SET TRANSACTION READ ONLY; {_STATEMENT_TIMEOUT}")
+            # A cursor on the server takes one query only, and sends no more rows than we ask for.
+            with connection.cursor("query", row_factory=dict_row) as cursor:
+                return list(islice(cursor.execute(statement, parameters or None), limit))
+
+    def invoke(self, function: str, argument: Any) -> Any:
+        call = SQL("SELECT {}(%s)").format(Identifier(*function.replace("%", "%%").split(".")))
+        with self._connections.borrow() as connection, connection.transaction():
+            connection.execute(_STATEMENT_TIMEOUT)
+            try:
+                return _value(connection, call, Jsonb(argument))
+            except (errors.UndefinedFunction, errors.InvalidSchemaName) as error:
+                if error.diag.context:  # It exists, and called one that does not.
+                    raise
+                raise NotFound(f"the database has no function {function!r} of one jsonb") from None
+
+    def close(self) -> None:
+        self._connections.close()
+
+    def _fetch(self, ids: Collection[str]) -> None:
+        if not (missing := [id_ for id_ in ids if not self.store.has(id_)]):
+            return
+        with self._connections.borrow() as connection:
+            rows = connection.cursor().stream(
+                "SELECT id, data FROM sandbank.chunks WHERE workspace = %s AND id = ANY(%s) "
+                "ORDER BY id, part",
+                (self._name, missing),
+                binary=True,
+            )
+            for id_, chunks in groupby(rows, lambda row: row[0]):
+                self.store.add_packed(id_, (data for _, data in chunks))
+
+
+def _format(connection: Connection) -> int:
+    """The format of the tables, which the first user of a database makes."""
+    with connection.transaction():
+        connection.execute("SELECT pg_advisory_xact_lock(%s)", (_SCHEMA_LOCK,))
+        exists = "SELECT count(*) FROM pg_tables WHERE (schemaname, tablename) = (%s, %s)"
+        if not _value(connection, exists, "sandbank", "format"):
+            connection.execute(_SCHEMA)
+        return int(_value(connection, "SELECT version FROM sandbank.format"))
+
+
+def _value(connection: Connection, query: Any, *parameters: Any) -> Any:
+    row = connection.execute(query, parameters or None).fetchone()
+    return row[0] if row else None
+
+
+def _drain(connection: Connection) -> None:
+    """Wait until what was written has left. libpq would otherwise buffer a whole file."""
+    while connection.pgconn.flush():
+        with selectors.DefaultSelector() as selector:
+            selector.register(connection, selectors.EVENT_WRITE)
+            selector.select(1)

@@ -1,0 +1,147 @@
+"""The operations on files, which are the same in a workspace and in a transaction."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import TypeVar
+
+from . import limits
+from .errors import AlreadyExists, InvalidPath, WorkspaceError, WriteConflict
+from .namespace import parse, parse_inner, shown
+from .state import Edit, Stat, State
+from .store import EXECUTABLE, FILE, FOLDER, LINK, Entry
+from .threads import in_thread
+from .trees import graft, is_folder, is_under
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    paths: tuple[str, ...]
+    edit: Callable[[State], Edit]
+    expected: Mapping[str, int] = field(default_factory=dict)
+
+    def run(self, state: State) -> Edit:
+        for path, version in self.expected.items():
+            if (found := state.version(path)) != version:
+                raise WriteConflict(
+                    f"{shown(path)} is at version {found}, not {version}: read it again"
+                )
+        return self.edit(state)
+
+
+class Files(ABC):
+    @abstractmethod
+    def _view(self, path: str) -> State:
+        """The state in which to read `path`. It blocks."""
+
+    @abstractmethod
+    def _change(self, operation: Operation) -> State:
+        """Carry it out, and return the state that results. It blocks."""
+
+    async def read(self, path: str) -> bytes:
+        """A file's content, or a link's target."""
+
+        def work(state: State, path: str) -> bytes:
+            if (entry := state.need(path)).mode == FOLDER:
+                raise InvalidPath(f"{shown(path)} is a folder: list it")
+            return b"".join(state.store.read(entry.id))
+
+        return await self._look(path, work)
+
+    async def stat(self, path: str) -> Stat:
+        return await self._look(path, State.stat)
+
+    async def list(
+        self, path: str = "/", *, recursive: bool = False, limit: int | None = None
+    ) -> list[Stat]:
+        check_limit(limit)
+        return await self._look(path, lambda state, at: [*islice(state.walk(at, recursive), limit)])
+
+    async def write(
+        self,
+        path: str,
+        content: bytes | str,
+        *,
+        if_match: int | None = None,
+        executable: bool | None = None,
+    ) -> Stat:
+        """Make or replace a file. `if_match` is the version it must have, or 0 for a new one."""
+        path, data = parse_inner(path), _bytes(content)
+
+        def edit(state: State) -> Edit:
+            if (old := state.find(path)) and old.mode == FOLDER:
+                raise InvalidPath(f"{shown(path)} is a folder: remove it first")
+            _check_size(path, len(data))
+            runs = bool(old and old.mode == EXECUTABLE) if executable is None else executable
+            entry = Entry(EXECUTABLE if runs else FILE, state.store.add(data))
+            return Edit(state.put(path, entry), [path])
+
+        expected = {} if if_match is None else {path: if_match}
+        return await self._make(Operation("write", (path,), edit, expected))
+
+    async def append(self, path: str, content: bytes | str) -> Stat:
+        path, data = parse_inner(path), _bytes(content)
+
+        def edit(state: State) -> Edit:
+            store = state.store
+            old = state.find(path) or Entry(FILE, store.add(b""))
+            if old.mode in (FOLDER, LINK):
+                raise InvalidPath(f"{shown(path)} is not a file")
+            _check_size(path, size := store.size(old.id) + len(data))
+            id_ = store.add_stream(size, chain(store.read(old.id), [data]))
+            return Edit(state.put(path, Entry(old.mode, id_)), [path])
+
+        return await self._make(Operation("append", (path,), edit))
+
+    async def remove(self, path: str, *, recursive: bool = False, missing_ok: bool = False) -> None:
+        path = parse_inner(path)
+
+        def edit(state: State) -> Edit:
+            if missing_ok and not state.find(path):
+                return Edit(state.tree)
+            if state.store.children(state.need(path)) and not recursive:
+                raise InvalidPath(f"{shown(path)} is not empty: pass recursive=True")
+            return Edit(graft(state.store, state.tree, {path: None}))
+
+        await in_thread(lambda _: self._change(Operation("remove", (path,), edit)))
+
+    async def move(self, source: str, target: str, *, overwrite: bool = False) -> Stat:
+        source, target = parse_inner(source), parse_inner(target)
+
+        def edit(state: State) -> Edit:
+            entry = state.need(source)
+            if source == target or is_under(target, [source]) or is_under(source, [target]):
+                raise InvalidPath(f"{shown(source)} and {shown(target)} overlap")
+            if state.find(target) and not overwrite:
+                raise AlreadyExists(f"{shown(target)} exists: pass overwrite=True")
+            if is_folder(entry):
+                for inner in state.walk(source, recursive=True):
+                    parse(target + inner.path.removeprefix(f"/{source}"))
+            return Edit(graft(state.store, state.put(target, entry), {source: None}), [target])
+
+        return await self._make(Operation("move", (source, target), edit))
+
+    async def _look(self, path: str, work: Callable[[State, str], T]) -> T:
+        path = parse(path)
+        return await in_thread(lambda _: work(self._view(path), path))
+
+    async def _make(self, operation: Operation) -> Stat:
+        return await in_thread(lambda _: self._change(operation).stat(operation.paths[-1]))
+
+
+def check_limit(limit: int | None) -> None:
+    if limit is not None and limit < 0:
+        raise WorkspaceError(f"limit is {limit}: it cannot be negative")
+
+
+def _bytes(content: bytes | str) -> bytes:
+    return content.encode() if isinstance(content, str) else bytes(memoryview(content))
+
+
+def _check_size(path: str, size: int) -> None:
+    if size > limits.MAX_FILE_BYTES:
+        raise WorkspaceError(f"{shown(path)} would be over {limits.MAX_FILE_BYTES:,} bytes")

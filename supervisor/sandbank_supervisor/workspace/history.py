@@ -1,0 +1,150 @@
+"""A workspace's history: a line of git commits, each a revision.
+
+A revision's objects are made durable first, and then one cell is swapped to name it. So a process
+that dies at any point leaves the old state or the new one, and no writer waits for a dead one.
+"""
+
+import json
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import limits
+from .backends import HEAD, Backend
+from .errors import NotFound, WorkspaceError, WriteConflict
+from .namespace import ROOTS
+from .state import Edit, State
+from .store import FOLDER, Entry
+from .trees import new_objects
+
+Ref = int | str
+CURRENT = "current"
+_PATIENCE = 60
+
+
+@dataclass(frozen=True)
+class Revision:
+    """One line of the log. One with a label is a checkpoint."""
+
+    id: int
+    op: str
+    label: str | None
+    data: Any
+    time: float
+
+
+@dataclass(frozen=True)
+class Commit:
+    id: str
+    parent: str | None
+    revision: Revision
+    state: State
+
+
+@dataclass(frozen=True)
+class Step:
+    """A revision to be. `holds` names another tree to keep, after one like it that is kept."""
+
+    op: str
+    data: Any = field(default_factory=dict)
+    edit: Edit | None = None
+    label: str | None = None
+    holds: tuple[Entry | None, Entry] | None = None
+
+
+class History:
+    """Its methods block."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.store = backend, backend.store
+        self._turn = threading.Lock()
+
+    def create(self) -> None:
+        """Begin with the fixed folders, unless somebody else just has."""
+        empty = self.store.add_folder({})
+        edit = Edit(self.store.add_folder(dict.fromkeys(ROOTS, empty)))
+        self.backend.keep([empty.id])
+        self._attempt(None, State(self.store, empty, empty), Step("create", edit=edit))
+
+    def head(self) -> Commit:
+        if not (id_ := self.backend.get(HEAD)):
+            raise NotFound("the workspace has been deleted")
+        return self._load(id_)
+
+    def commits(self) -> Iterator[Commit]:
+        """Newest first."""
+        commit = self.head()
+        yield commit
+        while commit.parent:
+            commit = self._load(commit.parent)
+            yield commit
+
+    def resolve(self, ref: Ref) -> Commit:
+        """`current`, a revision's id, or the newest checkpoint with that label."""
+        for commit in self.commits():
+            if str(ref) in (CURRENT, str(commit.revision.id), commit.revision.label):
+                return commit
+        raise NotFound(f"there is no revision or checkpoint {ref!r}: the log lists them")
+
+    def commit(self, plan: Callable[[Commit], Step | None]) -> Commit:
+        """Add what `plan` makes of the newest revision, and again if another gets in first."""
+        with self._turn:
+            deadline = time.monotonic() + _PATIENCE
+            while True:
+                head = self.head()
+                if not (step := plan(head)):
+                    return head
+                if commit := self._attempt(head, head.state, step):
+                    return commit
+                if time.monotonic() > deadline:
+                    raise WriteConflict(f"others kept writing first for {_PATIENCE} s: try again")
+                time.sleep(random.uniform(0, 0.02))
+
+    def _attempt(self, head: Commit | None, old: State, step: Step) -> Commit | None:
+        number, parent = (head.revision.id + 1, head.id) if head else (1, None)
+        revision = Revision(number, step.op, step.label, step.data, time.time())
+        new = old.after(step.edit, number) if step.edit else old
+        id_ = self.store.add_commit(_encode(revision, parent, new))
+        pairs = [(old.tree, new.tree), (old.index, new.index), *filter(None, [step.holds])]
+        self.backend.keep({id_}.union(*(new_objects(self.store, *pair) for pair in pairs)))
+        return Commit(id_, parent, revision, new) if self.backend.swap(HEAD, parent, id_) else None
+
+    def _load(self, id_: str) -> Commit:
+        lines = b"".join(self.store.read(id_)).decode().split("\n")
+        tree = Entry(FOLDER, lines[0].removeprefix("tree "))
+        parent = lines[1].removeprefix("parent ") if lines[1].startswith("parent ") else None
+        fields = json.loads(lines[-2])
+        state = State(self.store, tree, Entry(FOLDER, fields.pop("index")))
+        return Commit(id_, parent, Revision(**fields), state)
+
+
+def check_name(what: str, name: str) -> None:
+    if not (0 < len(name) <= limits.MAX_LABEL_LENGTH and name.isprintable()):
+        raise WorkspaceError(
+            f"the {what} must be 1 to {limits.MAX_LABEL_LENGTH} printable characters"
+        )
+
+
+def check_label(label: str) -> None:
+    check_name("label", label)
+    if label == CURRENT or label.isdecimal():
+        raise WorkspaceError(f"the label {label!r} would be taken for a revision: add a word")
+
+
+def _encode(revision: Revision, parent: str | None, state: State) -> bytes:
+    signature = f"Sandbank <> {int(revision.time)} +0000"
+    lines = [
+        f"tree {state.tree.id}",
+        *([f"parent {parent}"] if parent else []),
+        f"author {signature}",
+        f"committer {signature}",
+        "",
+        f"{revision.id} {revision.op}" + (f": {revision.label}" if revision.label else ""),
+        "",
+        json.dumps({**vars(revision), "index": state.index.id}),
+        "",
+    ]
+    return "\n".join(lines).encode()

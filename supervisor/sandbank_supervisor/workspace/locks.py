@@ -1,0 +1,62 @@
+"""Advisory locks that last while their holder lives, and `ttl` seconds longer at most."""
+
+import asyncio
+import contextlib
+import hashlib
+import math
+import time
+
+from ..session.tasks import cancel_and_wait, uninterrupted
+from .backends import Backend
+from .errors import Locked, WorkspaceError
+from .threads import in_thread
+
+POLL = 0.1
+
+
+class Lock:
+    def __init__(self, backend: Backend, resource: str, ttl: float, holder: str) -> None:
+        if not 0 < ttl < math.inf:
+            raise WorkspaceError(f"a lock's ttl is {ttl}: give a positive number of seconds")
+        self._backend, self._resource, self._ttl, self._holder = backend, resource, ttl, holder
+        self._cell = "lock-" + hashlib.sha256(ascii(resource).encode()).hexdigest()
+        self._renewing: asyncio.Task[None] | None = None
+
+    async def acquire(self, wait: float) -> None:
+        deadline = time.monotonic() + wait
+        try:
+            while not await in_thread(lambda _: self._take()):
+                if time.monotonic() >= deadline:
+                    raise Locked(f"{self._resource!r} is locked: wait for its holder to finish")
+                await asyncio.sleep(POLL)
+        except asyncio.CancelledError:
+            await self.release()
+            raise
+        self._renewing = asyncio.create_task(self._renew())
+
+    async def release(self) -> None:
+        async def work() -> None:
+            if self._renewing:
+                await cancel_and_wait(self._renewing)
+            await in_thread(lambda _: self._free())
+
+        await uninterrupted(work())
+
+    async def _renew(self) -> None:
+        held = True
+        while held:
+            await asyncio.sleep(self._ttl / 3)
+            with contextlib.suppress(WorkspaceError):  # The backend may be back by the next turn.
+                held = await in_thread(lambda _: self._take())
+
+    def _take(self) -> bool:
+        found, now = self._backend.get(self._cell), self._backend.now()
+        if found:
+            holder, expires = found.split()
+            if holder != self._holder and float(expires) > now:
+                return False
+        return self._backend.swap(self._cell, found, f"{self._holder} {now + self._ttl}")
+
+    def _free(self) -> None:
+        if (found := self._backend.get(self._cell)) and found.split()[0] == self._holder:
+            self._backend.swap(self._cell, found, None)

@@ -1,0 +1,68 @@
+"""Finding a workspace by its name."""
+
+import os
+import re
+from pathlib import Path
+
+from sandbank_relay.home import default_home
+
+from .backends import HEAD, Backend
+from .backends.embedded import Embedded
+from .errors import NotFound, Unsupported, WorkspaceError
+from .history import History
+from .threads import in_thread
+from .workspace import Workspace
+
+URL_VARIABLE = "SANDBANK_WORKSPACE_URL"
+
+
+async def open_workspace(
+    name: str, *, url: str | None = None, home: Path | None = None, create: bool = True
+) -> Workspace:
+    """The workspace in the PostgreSQL database at `url`, or else the one under `home`.
+
+    They default to `SANDBANK_WORKSPACE_URL` and `SANDBANK_HOME`.
+    """
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
+        # It is not repeated: it may be a URL with a password.
+        raise WorkspaceError(
+            "a workspace's name is 1 to 64 letters, digits, dots, dashes and underscores, and "
+            f"begins with a letter or a digit. A database's URL goes in {URL_VARIABLE}"
+        )
+    url = (os.environ.get(URL_VARIABLE, "") if url is None else url).strip()
+    folder = Path(home or default_home()) / "workspaces"
+
+    def work(_: object) -> Workspace:
+        backend: Backend
+        if url:
+            backend = _postgres(url, name, folder / "cache" / name)
+        elif create or (folder / f"{name}.git").exists():
+            backend = Embedded(folder / f"{name}.git")
+        else:
+            others = ", ".join(sorted(path.stem for path in folder.glob("*.git"))) or "none"
+            raise NotFound(f"there is no workspace {name!r} in {folder}, which has: {others}")
+        try:
+            history = History(backend)
+            if not backend.get(HEAD):
+                if not create:
+                    raise NotFound(f"there is no workspace {name!r}")
+                history.create()
+        except BaseException:
+            backend.close()
+            raise
+        return Workspace(name, history)
+
+    return await in_thread(work)
+
+
+def _postgres(url: str, name: str, cache: Path) -> Backend:
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise WorkspaceError("a workspace's URL must begin with postgresql://")
+    try:
+        from .backends.postgres import Postgres
+    except ImportError as error:
+        raise Unsupported(
+            "a workspace in PostgreSQL needs the extra `postgres`: in Sandbank's source folder, "
+            f"run pip install '.[postgres]' ({error})"
+        ) from None
+    return Postgres(url, name, cache)

@@ -1,0 +1,69 @@
+"""The user's own folder: a checkout that is known by its path, and that work is brought back to."""
+
+import socket
+from collections.abc import Sequence
+
+from .checkout import Checkout, Terms
+from .copies import CONFLICT_ROOT
+from .errors import NotFound, WriteConflict
+from .folder import Folder
+from .forks import Merged
+from .history import History, Step
+from .merge import Conflict, OnConflict, merge
+from .place import Snapshot
+from .store import FOLDER, Entry
+from .threads import in_thread
+from .trees import Change, diff, is_under, parents
+
+
+class Project(Checkout):
+    def __init__(self, history: History, folder: Folder, on_conflict: OnConflict = "fail") -> None:
+        if not folder.path.is_dir():
+            raise NotFound(f"{folder.path} is not a folder")
+        terms = Terms("your edits", "files", "branch-merge", on_conflict, CONFLICT_ROOT, 0)
+        super().__init__(history, folder, terms, f"{socket.gethostname()}:{folder.path.resolve()}")
+
+    async def take(self) -> Merged:
+        return await self._sync("take")
+
+    async def apply(self) -> Merged:
+        history, place = self._history, self._place
+        base = await in_thread(lambda _: self._base())
+        theirs = await in_thread(lambda _: history.head().state.folder(self._terms.path))
+        await in_thread(lambda _: history.backend.prefetch(theirs))
+        async with place.lock:
+            ours = await place.snapshot(history.store, [base, theirs])
+            changes = await in_thread(lambda _: self._plan(base, ours, theirs))
+            if refused := await place.apply(history.store, changes):
+                done = [change for change in reversed(changes) if change not in refused]
+                await place.apply(history.store, [Change(at, new, old) for at, old, new in done])
+                raise _refusal([Conflict(change.path, "blocked", "fail") for change in refused])
+        if theirs != base:
+            step = Step("apply", self._record(theirs) | {"changed": len(changes)})
+            await in_thread(lambda _: history.commit(lambda _: step))
+        return Merged(tuple(sorted({change.path for change in changes})), (), ())
+
+    def _plan(self, base: Entry, ours: Snapshot, theirs: Entry) -> list[Change]:
+        store = self._history.store
+        merged, conflicts = merge(store, base, ours.tree, theirs, "fail")
+        changes = list(diff(store, ours.tree, merged))
+        unseen = {item.path for item in ours.left_out}
+        around_unseen = {parent for path in unseen for parent in parents(path)}
+        conflicts += [
+            Conflict(path, "blocked", "fail")
+            for path, _, new in changes
+            if path in unseen
+            or is_under(path, unseen)
+            or (path in around_unseen and new and new.mode != FOLDER)
+        ]
+        if conflicts:
+            raise _refusal(conflicts)
+        return changes
+
+
+def _refusal(conflicts: Sequence[Conflict]) -> WriteConflict:
+    return WriteConflict(
+        "Nothing was changed: the workspace's files would overwrite yours, or cannot be written.\n"
+        f"{Merged((), tuple(conflicts), ()).summary()}\n"
+        "Undo your edits to these, or export the workspace and copy its version over them."
+    )

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .agents.claude.run import RunResult, run_agent
     from .errors import SessionEnded, SupervisorError, TaskRefused
     from .session.activity import Activity
     from .session.agent import Agent
@@ -24,6 +25,7 @@ __all__ = [
     "AgentSpec",
     "DeadLetter",
     "JobSpec",
+    "RunResult",
     "Session",
     "SessionEnded",
     "SubagentType",
@@ -31,6 +33,7 @@ __all__ = [
     "TaskRefused",
     "TaskResult",
     "Usage",
+    "run_agent",
 ]
 
 _MODULES = {
@@ -39,6 +42,7 @@ _MODULES = {
     "AgentSpec": ".session.spec",
     "DeadLetter": ".session.link",
     "JobSpec": ".session.plan",
+    "RunResult": ".agents.claude.run",
     "Session": ".session.session",
     "SessionEnded": ".errors",
     "SubagentType": ".session.subagents",
@@ -46,6 +50,7 @@ _MODULES = {
     "TaskRefused": ".errors",
     "TaskResult": ".session.delegation",
     "Usage": ".session.budget",
+    "run_agent": ".agents.claude.run",
 }
 
 

@@ -16,6 +16,7 @@ from sandbank_agent import SandbankError
 from sandbank_agent._route import Route
 
 from . import control
+from .key import Key
 
 MAX_CONNECTIONS = 256
 CONNECT_TIMEOUT = 10
@@ -24,6 +25,9 @@ PLAIN_SCHEMES = {"http": "http", "https": "http", "ws": "ws", "wss": "ws"}
 BAD_GATEWAY = (
     b"HTTP/1.1 502 Bad Gateway\r\nConnection: close\r\n\r\n"
     b"The sandbox's gateway could not reach the server: %s\n"
+)
+FORBIDDEN = (
+    b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\n\r\nThe sandbox's gateway refused this: %s\n"
 )
 _HOST = re.compile(rb"(?<=\r\nhost:)[^\r]*", re.IGNORECASE)
 _LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d{1,18})", re.IGNORECASE)
@@ -59,7 +63,9 @@ def url_inside(url: str, port: int) -> str:
     return parts._replace(scheme=PLAIN_SCHEMES[parts.scheme], netloc=netloc).geturl()
 
 
-async def serve(listener: socket.socket, route: Route, keeper: socket.socket) -> None:
+async def serve(
+    listener: socket.socket, route: Route, keeper: socket.socket, key: Key | None = None
+) -> None:
     """Forward connections until the one to the `keeper` closes, as it does with the sandbox."""
     tasks: set[asyncio.Task[None]] = set()
 
@@ -67,7 +73,7 @@ async def serve(listener: socket.socket, route: Route, keeper: socket.socket) ->
         if len(tasks) >= MAX_CONNECTIONS:
             writer.close()
             return
-        task = asyncio.create_task(_forward(reader, writer, route))
+        task = asyncio.create_task(_forward(reader, writer, route, key))
         tasks.add(task)
         task.add_done_callback(tasks.discard)
 
@@ -79,7 +85,7 @@ async def serve(listener: socket.socket, route: Route, keeper: socket.socket) ->
 
 
 async def _forward(
-    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, route: Route
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, route: Route, key: Key | None
 ) -> None:
     with contextlib.closing(writer), contextlib.suppress(OSError):
         try:
@@ -95,18 +101,26 @@ async def _forward(
             return
         with contextlib.closing(far_writer):
             host = urlsplit(route.url).netloc.encode()
-            requests = asyncio.create_task(_copy(_requests(reader, host), far_writer))
+            requests = asyncio.create_task(_copy(_requests(reader, writer, host, key), far_writer))
             try:
                 await _copy(_rest(far_reader), writer)
             finally:
                 requests.cancel()
 
 
-async def _requests(reader: asyncio.StreamReader, host: bytes) -> AsyncIterator[bytes]:
+async def _requests(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, host: bytes, key: Key | None
+) -> AsyncIterator[bytes]:
     """What the sandbox sends, with the server's own name as `Host`, since proxies route by it."""
     with contextlib.suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError):
         while True:
             head = _HOST.sub(lambda _: b" " + host, await reader.readuntil(b"\r\n\r\n"))
+            try:
+                head = key.added_to(head) if key else head
+            except PermissionError as error:
+                writer.write(FORBIDDEN % str(error).encode())
+                writer.write_eof()
+                return
             if b"\r\ntransfer-encoding:" in head.lower():
                 # We do not look for the end of such a body, so no request may follow it.
                 yield head[:-2] + b"Connection: close\r\n\r\n"

@@ -23,6 +23,7 @@ from sandbank_relay.home import default_home
 
 from . import background, control, gateway
 from .errors import ProviderError, SandboxNotFound, UnsupportedOption, WrongState
+from .key import Key
 from .piped import PipedProcess
 from .process import Process
 from .provider import Options, Provider, State
@@ -55,7 +56,7 @@ class HostSandbox(Sandbox):
         super().__init__(provider, sandbox_id, workdir)
         self._control = control_path
         self._network = network
-        self._gateways: dict[gateway.Upstream, int] = {}
+        self._gateways: dict[tuple[gateway.Upstream, Key | None], int] = {}
 
     async def state(self) -> State:
         try:
@@ -82,19 +83,19 @@ class HostSandbox(Sandbox):
                 self._control, argv, folder, env or {}, stdin, merge_stderr
             )
 
-    async def reach(self, url: str) -> str:
+    async def reach(self, url: str, key: Key | None = None) -> str:
         upstream = gateway.Upstream.of(url)
-        if self._network and upstream.is_direct:
+        if self._network and upstream.is_direct and not key:
             return url
-        if upstream not in self._gateways:
+        if (upstream, key) not in self._gateways:
             route = upstream.route()
             with self._keeper_errors("open a gateway"), contextlib.ExitStack() as undo:
                 connection = undo.enter_context(await control.request(self._control, "listen"))
                 listener = await control.receive_socket(connection)
                 undo.pop_all()
-            self._gateways[upstream] = listener.getsockname()[1]
-            background.submit(gateway.serve(listener, route, connection))
-        return gateway.url_inside(url, self._gateways[upstream])
+            self._gateways[upstream, key] = listener.getsockname()[1]
+            background.submit(gateway.serve(listener, route, connection, key))
+        return gateway.url_inside(url, self._gateways[upstream, key])
 
     @contextlib.contextmanager
     def _keeper_errors(self, action: str) -> Iterator[None]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .errors import ExecTimeout, ProviderError
+from .key import Key
 from .process import ExecResult, ExitStatus, Process
 from .provider import Provider, State
 
@@ -57,8 +58,11 @@ class Sandbox(ABC):
         """
 
     @abstractmethod
-    async def reach(self, url: str) -> str:
-        """Let the sandbox reach the server at `url`, and return the URL to use inside."""
+    async def reach(self, url: str, key: Key | None = None) -> str:
+        """Let the sandbox reach the server at `url`, and return the URL to use inside.
+
+        With a `key`, only the requests that it is for pass, and it is added to them on the way.
+        """
 
     async def destroy(self) -> None:
         await self.provider.destroy(self.id)

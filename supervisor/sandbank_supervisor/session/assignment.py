@@ -19,7 +19,7 @@ from ..workspace import Folder
 from .agent import Agent, State
 from .budget import Budget, Usage
 from .delegation import TaskRequest, TaskResult
-from .files import private_copy
+from .files import InPlace, private_copy
 from .link import Link
 from .log import Log
 from .spec import AgentSpec, sandbox_options, tools_of
@@ -67,7 +67,12 @@ class Assignment:
         self.link = around.link
         self.budget = around.budget
         self.person = around.person
+        self._source = None if spec.files is None else Path(spec.files).absolute()
+        if isinstance(spec.files, InPlace):
+            agent.files, self._source = Path(spec.files).resolve(), None
         self.files = Folder(agent.files)
+        self.filling: asyncio.Task[None] | None = None
+        """Copies a parent's files in. Nothing runs in the sandbox before it has ended."""
         self.background_tasks: set[str] = set()
         """The children whose result has yet to be put in the agent's inbox."""
         self.transcript: Path | None = None
@@ -79,7 +84,6 @@ class Assignment:
         self._reporter: AsyncClient | None = None
         self._variables = variables
         self._around = around
-        self._source = None if spec.files is None else Path(spec.files).absolute()
         self._options = sandbox_options(spec)
 
     @property
@@ -132,6 +136,7 @@ class Assignment:
 
     async def prepare_files(self) -> None:
         self.agent.files.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         self.agent.log.touch()
         if self._source:
             home = self._around.home
@@ -139,14 +144,23 @@ class Assignment:
             self.files = Folder(self.agent.files, tracked=copied)
 
     @contextlib.asynccontextmanager
-    async def sandbox(self, token: str) -> AsyncIterator[tuple[Sandbox, dict[str, str]]]:
-        """A new sandbox around the agent's files, set up, and the variables for its processes."""
+    async def sandbox(
+        self, token: str, *, relay: bool = True
+    ) -> AsyncIterator[tuple[Sandbox, dict[str, str]]]:
+        """A new sandbox around the agent's files, set up, and the variables for its processes.
+
+        Without `relay`, the way to the relay is opened only if there is a `setup`.
+        """
         self.current_sandbox = sandbox = await self._around.provider.create(
             workdir=self.agent.files, **self._options
         )
         self.has_had_sandbox.set()
         try:
-            env = await self.link.variables(sandbox, self.agent.name, token) | self._variables
+            env = self._variables
+            if relay or self.spec.setup:
+                env = await self.link.variables(sandbox, self.agent.name, token) | env
+            if self.filling:
+                await asyncio.shield(self.filling)
             if self.spec.setup and self.agent.attempt == 1:
                 status = await self.execute(sandbox, self.spec.setup, env)
                 if not status.ok:

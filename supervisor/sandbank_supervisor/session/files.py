@@ -15,6 +15,16 @@ from ..workspace.ignore import Patterns, withheld
 from ..workspace.threads import in_thread
 
 
+@dataclass(frozen=True)
+class InPlace:
+    """As an agent's `files`: it works in this very folder, and gets no copy."""
+
+    folder: str | os.PathLike[str]
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.folder)
+
+
 async def private_copy(source: Path, target: Path, *, data_folder: Path) -> set[str]:
     """Copy into `target` all but secrets, what git ignores, and Sandbank's own `data_folder`.
 

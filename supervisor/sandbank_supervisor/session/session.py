@@ -180,7 +180,7 @@ class Session:
         self._client()
         specs = list(specs)
         for spec in specs:
-            await self._tree.check(spec.model, spec.tools, spec.context_options)
+            await self._tree.check_work(spec, self._surroundings.provider)
         team = self._roster.start(specs, self._surroundings)
         for lifecycle in team:
             await lifecycle.assignment.has_had_sandbox.wait()
@@ -303,10 +303,9 @@ class Session:
         """Never cancelled. `_close` undoes it in reverse, as far as it came."""
         resources = self._resources
         allow_open_files()
-        for kind in self.subagents.values():
-            tools = [*(kind.tools or ()), *kind.additional_tools]
-            await self._tree.check(kind.model, tools, kind.context_options)
         choice = await choose(self._providers, home=self._home)
+        for kind in self.subagents.values():
+            await self._tree.check_work(kind, choice.provider)
         self.provider, self.isolation = choice.provider.name, choice.provider.isolation
         self.passed_over = choice.passed_over
         if self._remote:

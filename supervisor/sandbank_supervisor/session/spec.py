@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..agents.claude.rules import problem_of_runner
 from ..agents.context import ContextOptions
 from ..agents.model.names import ALL_TOOLS, DEFAULT_TOOLS, SANDBOX_TOOLS
 from ..agents.policy import Policy
@@ -18,6 +19,7 @@ MAX_NAME = 500
 """Leaves room for a replica's number within the relay's 512 characters."""
 MAX_MESSAGES = 10**9
 NAME_RULE = f"1 to {MAX_NAME} characters, no control characters and no space at either end"
+FOR_OUR_LOOP = ("context_options", "tool_options", "result_cache")
 RESERVED_VARIABLES = frozenset(
     {
         "SANDBANK_ADMIN_TOKEN",
@@ -43,6 +45,7 @@ class AgentSpec:
     name: str
     command: str | None = None
     _: KW_ONLY
+    runner: str | None = None
     model: str | None = None
     prompt: str | None = None
     system_prompt: str | None = None
@@ -106,27 +109,35 @@ class AgentSpec:
         return None
 
     def _problem_of_work(self) -> str | None:
-        if self.command is not None and self.model is not None:
-            return "give it a `command` or a `model`, not both"
-        if self.command is None and self.model is None:
+        kind = "model" if self.runner is None else "runner"
+        has_model = getattr(self, kind) is not None
+        if self.command is not None and has_model:
+            return f"give it a `command` or a `{kind}`, not both"
+        if self.command is None and not has_model:
             return "it needs a `command`, or a `model` and a `prompt`"
-        if self.model is None and not _is_shell_line(self.command):
+        if not has_model and not _is_shell_line(self.command):
             return f"`command` must be a shell line, not {self.command!r}"
         for key in ("model", "prompt", "system_prompt"):
             value = getattr(self, key)
             if value is not None and not (isinstance(value, str) and value.strip()):
                 return f"`{key}` must be a text that is not empty"
-        if self.model is None and self.system_prompt is not None:
+        if not has_model and self.system_prompt is not None:
             return "`system_prompt` is for a `model`; a `command` has no use for it"
-        if self.model is not None and self.prompt is None:
-            return "a `model` needs a `prompt` that says what to do"
-        if self.model is not None and self.restarts:
+        if has_model and self.prompt is None:
+            return f"a `{kind}` needs a `prompt` that says what to do"
+        if has_model and self.restarts:
             return "`restarts` is for a `command`; a model's failed requests are retried anyway"
         if not is_count(self.max_steps, least=1):
             return f"`max_steps` must be a whole number from 1, not {self.max_steps!r}"
         if not isinstance(self.policy, Policy | None):
             return "`policy` must be a Policy"
-        return None if self.tools is None else problem_of_tools(self.tools)
+        if self.tools is not None and (problem := problem_of_tools(self.tools)):
+            return problem
+        if self.runner is None:
+            return None
+        if given := [key for key in FOR_OUR_LOOP if getattr(self, key)]:
+            return f"`{given[0]}` is for a model agent; Claude Code has its own tools and context"
+        return problem_of_runner(self.runner, self.model, self.tools or (), self.policy)
 
     def _problem_of_options(self) -> str | None:
         if not isinstance(self.context_options, ContextOptions | None):
@@ -175,10 +186,9 @@ def members(spec: AgentSpec) -> dict[str, dict[str, str]]:
 
 def sandbox_options(spec: AgentSpec) -> dict[str, Any]:
     """The keywords of `Provider.create`, but for the working folder."""
-    passed = {name: os.environ[name] for name in spec.pass_env if name in os.environ}
     return {
         # Output that sits in Python's buffer would be missing from a killed agent's summary.
-        "env": {"PYTHONUNBUFFERED": "1", **passed, **spec.env},
+        "env": {"PYTHONUNBUFFERED": "1", **passed_variables(spec.pass_env), **spec.env},
         "mounts": [as_mount(mount) for mount in spec.mounts],
         "network": spec.network,
         "image": spec.image,
@@ -188,6 +198,10 @@ def sandbox_options(spec: AgentSpec) -> dict[str, Any]:
         "user": spec.user,
         "auto_destroy_minutes": spec.auto_destroy_minutes,
     }
+
+
+def passed_variables(names: Sequence[str]) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def as_mount(mount: str | os.PathLike[str] | Mount) -> Mount:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..agents.claude.rules import CLI_NAMES
 from ..agents.context import ContextOptions
 from ..agents.model.names import ALL_TOOLS, DEFAULT_TOOLS
 from ..agents.policy import Policy
@@ -15,7 +16,7 @@ from ..agents.tool_options import ToolOptions
 from ..errors import TaskRefused
 from ..sandboxes import Mount
 from .delegation import TaskRequest
-from .spec import AgentSpec, as_mount, problem_of_tools, tools_of
+from .spec import FOR_OUR_LOOP, AgentSpec, as_mount, problem_of_tools, tools_of
 
 UNNAMED = "task"
 """What a child is called that has no type."""
@@ -36,6 +37,7 @@ class SubagentType:
 
     description: str = ""
     command: str | None = None
+    runner: str | None = None
     model: str | None = None
     system_prompt: str | None = None
     tools: Sequence[str] | None = None
@@ -103,25 +105,31 @@ def child_spec(
             fields.setdefault(
                 "context_options", context.model_copy(update={} if same else {"max_tokens": None})
             )
-        if kind.command is None:
-            fields.setdefault("model", parent.model)
+        if kind.command is None and kind.model is None and kind.runner in (None, parent.runner):
+            fields |= {"runner": parent.runner, "model": parent.model}
+        if fields.get("runner"):
+            fields = {key: value for key, value in fields.items() if key not in FOR_OUR_LOOP}
         if parent.policy:
             fields["policy"] = parent.policy.narrow(kind.policy)
-    if kind.command is None and fields.get("model") is None:
+    if kind.command is None and not (fields.get("model") or fields.get("runner")):
         raise TaskRefused(
             "there is no model to inherit: name a subagent_type that has a `model` or a `command`"
         )
     if request.system_prompt:
         fields["system_prompt"] = request.system_prompt
-    fields["tools"] = _tools(request, kind, parent)
+    fields["tools"] = _tools(request, kind, parent, fields.get("runner"))
     try:
         return AgentSpec(UNNAMED, prompt=request.prompt, **fields)
     except ValueError as error:
         raise TaskRefused(str(error).removeprefix(f"agent {UNNAMED!r}: ")) from None
 
 
-def _tools(request: TaskRequest, kind: SubagentType, parent: AgentSpec | None) -> list[str]:
+def _tools(
+    request: TaskRequest, kind: SubagentType, parent: AgentSpec | None, runner: str | None
+) -> list[str]:
     available = tools_of(parent) if parent else ALL_TOOLS
+    if runner:
+        available = tuple(name for name in available if name in CLI_NAMES)
     if request.tools is not None:
         if lacking := [name for name in request.tools if name not in available]:
             raise TaskRefused(

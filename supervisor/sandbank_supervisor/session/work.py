@@ -38,6 +38,9 @@ class Work(ABC):
 
 
 async def work_class(spec: AgentSpec) -> type[Work]:
+    if spec.runner:
+        module = await asyncio.to_thread(import_module, "..agents.claude.work", __package__)
+        return cast("type[Work]", module.ClaudeWork)
     if spec.model is None:
         return cast("type[Work]", import_module(".command", __package__).Command)
     # The model's libraries take seconds to load.

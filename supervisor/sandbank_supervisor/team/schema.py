@@ -45,7 +45,7 @@ def _provider(name: str) -> str:
 
 
 def _check_agent(**fields: Any) -> None:
-    is_model = "command" not in fields and fields.keys() & {"model", "system_prompt"}
+    is_model = "command" not in fields and fields.keys() & {"runner", "model", "system_prompt"}
     work = {"model": "any", "prompt": "any"} if is_model else {"command": "true"}
     fields = {"name": "agent", **work, **fields}
     try:
@@ -121,6 +121,7 @@ class Worker(Table):
     """The keys that an agent and a type of sub-agent share."""
 
     command: str | None = None
+    runner: str | None = None
     model: str | None = None
     system_prompt: str | None = None
     tools: list[str] | None = None

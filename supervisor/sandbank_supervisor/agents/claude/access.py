@@ -1,0 +1,96 @@
+"""Finding Claude Code, and its way to a model: through the gateway, or by the user's login."""
+
+import asyncio
+import importlib.util
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from ...errors import SupervisorError
+from ...sandboxes import Provider, Sandbox
+from ...sandboxes.gateway import Upstream
+from ...sandboxes.key import Key
+from ...sandboxes.local import INHERITED, LocalProvider
+
+INSTALL = "install the extra `claude`, with `pip install '.[claude]'` in Sandbank's folder"
+SERVICE = "https://api.anthropic.com"
+PATHS = ("/v1/messages", "/v1/messages/count_tokens")
+KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+FOR_A_LOGIN = (
+    *("ANTHROPIC_BASE_URL", "CLAUDE_CONFIG_DIR", "CLAUDE_CODE_OAUTH_TOKEN"),
+    *("HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy", "NODE_EXTRA_CA_CERTS"),
+)
+QUIET = {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
+LOGIN_TIMEOUT = 60
+
+
+def program() -> Path:
+    """It lies among Python's packages, which a sandbox on this machine sees at the same path."""
+    sdk = importlib.util.find_spec("claude_agent_sdk")
+    if not (sdk and sdk.origin and importlib.util.find_spec("genai_prices")):
+        raise SupervisorError(f"Claude Code is not installed: {INSTALL}")
+    if not (path := Path(sdk.origin).with_name("_bundled") / "claude").is_file():
+        raise SupervisorError(f"{path} is missing: install a wheel of claude-agent-sdk")
+    return path
+
+
+async def check_access(provider: Provider, env: Mapping[str, str]) -> None:
+    """Raise a SupervisorError that says what to install or set. `env` is the agent's own."""
+    claude = program()
+    if _key_variable():
+        try:
+            Upstream.of(_service())
+            _key()
+        except ValueError as error:
+            raise SupervisorError(
+                f"check ANTHROPIC_BASE_URL and {_key_variable()}: {error}"
+            ) from None
+    elif not isinstance(provider, LocalProvider):
+        raise SupervisorError(
+            f"Claude Code needs a key: set {KEYS[0]}, which stays outside the sandbox. "
+            "Your own login works only with the provider `local`"
+        )
+    elif not await asyncio.to_thread(_is_logged_in, claude, env):
+        raise SupervisorError(
+            f"Claude Code is not logged in: run `{claude} auth login`, or set {KEYS[0]}"
+        )
+
+
+async def way_to_model(sandbox: Sandbox) -> dict[str, str]:
+    """Open it, and return the variables that tell Claude Code of it."""
+    if variable := _key_variable():
+        key = _key()
+        url = await sandbox.reach(_service(), key)
+        return {**QUIET, "ANTHROPIC_BASE_URL": url, variable: key.stand_in}
+    return QUIET | (_set(*FOR_A_LOGIN) if isinstance(sandbox.provider, LocalProvider) else {})
+
+
+def _service() -> str:
+    return os.environ.get("ANTHROPIC_BASE_URL", "").strip() or SERVICE
+
+
+def _key_variable() -> str | None:
+    return next((name for name in KEYS if os.environ.get(name, "").strip()), None)
+
+
+def _key() -> Key:
+    return Key.for_paths(os.environ[str(_key_variable())].strip(), _service(), PATHS)
+
+
+def _set(*names: str) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def _is_logged_in(claude: Path, env: Mapping[str, str]) -> bool:
+    try:
+        status = subprocess.run(
+            [claude, "auth", "status"],
+            env={**_set("PATH", *INHERITED, *FOR_A_LOGIN), **QUIET, **env},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=LOGIN_TIMEOUT,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SupervisorError(f"Claude Code could not be asked for its login: {error}") from error
+    return status.returncode == 0

@@ -1,0 +1,87 @@
+"""Claude Code on one folder, in one call."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import SupervisorError
+from ...session.activity import Activity
+from ...session.files import InPlace
+from ...session.listeners import Listener
+from ...session.session import Session
+from ...session.spec import AgentSpec
+from .rules import OWN_TOOLS, RUNNER
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    total_tokens: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+    duration_ms: int
+    tool_calls: int
+    permission_denials: int
+    terminal_reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """docs/claude-code.md describes each field."""
+
+    text: str
+    error: str | None
+    session_id: str | None
+    metrics: Metrics
+
+
+async def run_agent(
+    prompt: str,
+    workdir: str | os.PathLike[str],
+    *,
+    model: str | None = None,
+    system_prompt: str | None = None,
+    max_turns: int = AgentSpec.max_steps,
+    tools: Sequence[str] = OWN_TOOLS,
+    sandbox: str = "local",
+    on_event: Listener[Activity] | None = None,
+) -> RunResult:
+    """Run Claude Code in `workdir` itself, under the provider that `sandbox` names.
+
+    Its tools run without asking. Raises SupervisorError if it cannot start; a later failure is
+    the result's `error`. However the call ends, no process is left.
+    """
+    if not os.path.isdir(workdir):
+        raise ValueError(f"`workdir` must be a folder, and {os.path.abspath(workdir)} is none")
+    spec = AgentSpec(
+        "claude",
+        runner=RUNNER,
+        prompt=prompt,
+        model=model,
+        system_prompt=system_prompt,
+        max_steps=max_turns,
+        tools=tools,
+        files=InPlace(workdir),
+    )
+    figures: dict[str, Any] = {}
+
+    def keep_metrics(activity: Activity) -> None:
+        if (activity.agent, activity.type) == (spec.name, "metrics"):
+            figures.update(activity.data)
+
+    async with Session([sandbox]) as session:
+        session.on_activity(keep_metrics)
+        if on_event:
+            session.on_activity(on_event)
+        (agent,) = await session.spawn_all([spec])
+        completion = await agent.wait()
+    summary, work = completion.summary or "", agent._lifecycle.work
+    if not (figures and work):
+        raise SupervisorError(f"Claude Code did not run to its end: {summary}")
+    return RunResult(
+        text=work.output(),
+        error=None if completion.status == "success" else summary,
+        session_id=figures.pop("session_id"),
+        metrics=Metrics(**figures),
+    )

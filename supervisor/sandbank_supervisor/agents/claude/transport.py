@@ -1,0 +1,59 @@
+"""The SDK's line to a Claude Code that `Sandbox.start` started."""
+
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from claude_agent_sdk import Transport
+
+from ...errors import SupervisorError
+from ...sandboxes import Process
+
+MAX_LINE = 64 << 20
+
+Message = dict[str, Any]
+
+
+class ProcessTransport(Transport):
+    """`observe` sees each message before the SDK does, and so before any hook that follows it."""
+
+    def __init__(self, process: Process, observe: Callable[[Message], Awaitable[None]]) -> None:
+        self._process = process
+        self._observe = observe
+        self.error: Exception | None = None
+        """What ended the reading. The SDK would keep only its text."""
+
+    async def connect(self) -> None:
+        """The process runs already."""
+
+    def is_ready(self) -> bool:
+        return True
+
+    async def write(self, data: str) -> None:
+        await self._process.write(data.encode())
+
+    async def read_messages(self) -> AsyncIterator[Message]:
+        try:
+            async for line in self._lines():
+                if line.startswith(b"{"):
+                    await self._observe(message := json.loads(line))
+                    yield message
+        except Exception as error:
+            self.error = error
+
+    async def end_input(self) -> None:
+        self._process.close_stdin()
+
+    async def close(self) -> None:
+        self._process.close_stdin()
+
+    async def _lines(self) -> AsyncIterator[bytes]:
+        pending = bytearray()
+        while data := await self._process.stdout.read(1 << 16):
+            *ends, rest = data.split(b"\n")
+            for end in ends:
+                yield bytes(pending + end)
+                pending.clear()
+            pending += rest
+            if len(pending) > MAX_LINE:
+                raise SupervisorError(f"Claude Code wrote a line of over {MAX_LINE >> 20} MiB")

@@ -1,0 +1,107 @@
+"""The work of an agent that is Claude Code. All of it runs in the sandbox, but for the key."""
+
+import asyncio
+
+from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient
+
+from sandbank_agent._marks import cut
+
+from ...errors import BudgetExhausted
+from ...sandboxes import Process
+from ...session.assignment import TERMINATION_GRACE, Assignment
+from ...session.tasks import cancel_and_wait, uninterrupted
+from ...session.work import Verdict, Work
+from ..model.activity import MAX_TEXT, Activity
+from .access import way_to_model
+from .guard import Guard
+from .launch import VARIABLES, command_line
+from .observer import Observer
+from .rules import TASK_SERVER
+from .task import task_server
+from .transport import Message, ProcessTransport
+
+
+class ClaudeWork(Work):
+    def __init__(self, assignment: Assignment) -> None:
+        super().__init__(assignment)
+        self._activity = Activity(assignment)
+        self._observer = Observer(assignment, self._activity)
+        self._guard = Guard(assignment, self._activity, self._observer)
+
+    def output(self) -> str:
+        return self._activity.without_secrets("\n\n".join(self._observer.texts))
+
+    async def run(self, token: str) -> Verdict:
+        assignment, reason = self.assignment, "error"
+        assignment.budget.check()
+        try:
+            async with assignment.sandbox(token) as (sandbox, env):
+                env = VARIABLES | env | await way_to_model(sandbox)
+                await self._activity.emit("prompt", text=assignment.spec.prompt)
+                process = await sandbox.start(command_line(assignment), env=env, stdin=True)
+                complaints = await self._see_through(process)
+            if self._guard.exhausted:
+                raise self._guard.exhausted
+            if (result := self._observer.result) is None:
+                return self._failed(f"ended with {await process.wait()}: {complaints}")
+            reason = result.get("terminal_reason") or result["subtype"]
+            return self._verdict(result)
+        except BudgetExhausted:
+            reason = "budget"
+            raise
+        except asyncio.CancelledError:
+            reason = "cancelled"
+            raise
+        finally:
+            await uninterrupted(self._observer.close(reason))
+
+    async def _see_through(self, process: Process) -> str:
+        """Returns the end of its standard error."""
+        tail = b""
+
+        async def follow_stderr() -> None:
+            nonlocal tail
+            while data := await process.stderr.read(1 << 16):
+                self.assignment.log.output(data)
+                tail = (tail + data)[-MAX_TEXT:]
+
+        transport = ProcessTransport(process, self._observer.take_in)
+        talking, ending = map(asyncio.create_task, (self._converse(transport), follow_stderr()))
+        try:
+            await asyncio.wait([talking, ending], return_when=asyncio.FIRST_COMPLETED)
+            if not transport.error:  # It stores its session as it ends.
+                await asyncio.wait([talking, ending], timeout=TERMINATION_GRACE)
+        finally:
+            await uninterrupted(process.kill())
+            await cancel_and_wait(talking, ending)
+        if transport.error:
+            raise transport.error
+        error = None if talking.cancelled() else talking.exception()
+        return tail.decode(errors="replace").strip() or str(error or "it gave no result")
+
+    async def _converse(self, transport: ProcessTransport) -> None:
+        options = ClaudeAgentOptions(
+            hooks=self._guard.hooks(),
+            can_use_tool=self._guard.confirm,
+            mcp_servers={TASK_SERVER: task_server(self.assignment)},
+            verbatim_prompts=True,  # Or `@path` would read a file, and `/name` run a command.
+        )
+        async with ClaudeSDKClient(options, transport) as client:
+            await client.query(str(self.assignment.spec.prompt))
+            async for _ in client.receive_response():
+                pass  # The observer has seen it.
+
+    def _verdict(self, result: Message) -> Verdict:
+        if result["subtype"] == "error_max_turns":
+            steps = self.assignment.spec.max_steps
+            return self.failure(f"it had no answer after {steps} steps, which is its max_steps")
+        if result["subtype"] == "error_max_budget_usd":
+            self.assignment.budget.check()
+        if result["is_error"]:
+            cause = result.get("result") or "; ".join(result.get("errors") or [result["subtype"]])
+            return self._failed(f"failed: {cause}")
+        self._observer.texts[:] = [result.get("result") or ""]
+        return Verdict("success", self.output())
+
+    def _failed(self, how: str) -> Verdict:
+        return self.failure(f"Claude Code {cut(self._activity.without_secrets(how), MAX_TEXT)}")

@@ -79,7 +79,6 @@ class _Window(AbstractCapability[Any]):
                 break
             spared += sum(isinstance(part, ToolReturnPart) for part in message.parts)
         return await ClearToolResults[Any](
-            max_messages=1,  # It demands a trigger, which `compact` does not look at.
             keep_pairs=spared,
             min_clear_tokens=MIN_SAVING,
             exclude_tools=frozenset({"Skill"}),
@@ -93,7 +92,6 @@ class _Window(AbstractCapability[Any]):
             return messages
         summarizer = SummarizingCompaction[Any](
             self.options.summarizer_model,
-            max_messages=1,
             keep_messages=self.options.protect_recent_messages,
             summarization_capabilities=self.summarizer_capabilities,
         )

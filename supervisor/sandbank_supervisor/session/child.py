@@ -53,8 +53,10 @@ class Child:
     def start(self, background: bool, left: Callable[["Child", Usage], None]) -> None:
         if background and self.parent:
             self.parent.assignment.background_tasks.add(self.name)
-        self.prepared = asyncio.create_task(self._prepare())
-        self.lifecycle.start(asyncio.create_task(self._admitted()))
+        registered = asyncio.create_task(self._register())
+        self.prepared = asyncio.create_task(self._prepare(registered))
+        self.lifecycle.assignment.filling = self.prepared
+        self.lifecycle.start(asyncio.create_task(self._admitted(registered)))
         self.finished = asyncio.create_task(self._finish(background, left))
 
     async def result(self) -> TaskResult:
@@ -66,19 +68,24 @@ class Child:
             await uninterrupted(self.finished)
             raise
 
-    async def _prepare(self) -> None:
+    async def _register(self) -> None:
         await self.lifecycle.register()
         await self._emit("start", parent=self.lifecycle.agent.parent)
+
+    async def _prepare(self, registered: asyncio.Task[None]) -> None:
+        """Runs while its sandbox starts."""
+        await registered
         if self._origin:
             self._fork = await fork(self._store, self._origin, self.lifecycle.assignment.files)
 
-    async def _admitted(self) -> None:
-        await self.prepared
+    async def _admitted(self, registered: asyncio.Task[None]) -> None:
+        await registered
         await self.lifecycle.unless_over(self.turn)
 
     async def _finish(self, background: bool, left: Callable[["Child", Usage], None]) -> TaskResult:
         try:
             completion = await self.lifecycle.ended()
+            await asyncio.gather(self.prepared, return_exceptions=True)
             result = await self._merged(self._outcome(completion))
             result = await self._bounded(result)
             result = replace(result, duration_ms=round(1000 * (time.monotonic() - self._began)))

@@ -8,7 +8,8 @@ import pytest
 
 from sandbank_supervisor import AgentSpec, Session, SubagentType, SupervisorError, TaskRefused
 from sandbank_supervisor.agents import Person, Policy
-from sandbank_supervisor.session import tree
+from sandbank_supervisor.session import child, tree
+from sandbank_supervisor.workspace import WorkspaceError
 from support.programs import require
 
 SHELL = {"sh": SubagentType(command="sh")}
@@ -54,6 +55,22 @@ async def test_the_prompt_goes_in_and_the_output_comes_back(provider):
     events = [each for each in seen if each.data["subagent"] == "up-1"]
     assert [each.type for each in events] == ["start", "done", "complete"]
     assert {each.data["description"] for each in events} == {"shout"}
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_nothing_runs_before_the_files_are_there(session, tmp_path, monkeypatch, fails):
+    async def late(*args, fork=child.fork):
+        await until(session.list_sandboxes)
+        if fails:
+            raise WorkspaceError("the disk is full")
+        return await fork(*args)
+
+    monkeypatch.setattr(child, "fork", late)
+    (project := tmp_path / "project").mkdir()
+    (project / "f").write_text("there")
+    ended = await session.task("cat f", "sh", files=project, merge=True)
+    failure = "", "could not be run: the disk is full"
+    assert (ended.result, ended.error) == (failure if fails else ("there", None))
 
 
 async def test_a_task_from_a_sandbox_needs_its_grant(session):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator
 from weakref import WeakKeyDictionary
 
 from pydantic_ai import Agent, UsageLimits
@@ -10,13 +11,14 @@ from pydantic_ai.messages import repair_messages
 from pydantic_ai.models import Model
 
 from sandbank_agent import AsyncClient
+from sandbank_agent._marks import cut
 
 from ...sandboxes import Sandbox
 from ...session.assignment import Assignment
 from ...session.budget import Budget
+from ...session.tasks import cancel_and_wait
 from ...session.work import Verdict, Work
 from ..context import CompactionError, context_capabilities, gather
-from ..tools.output import cut
 from .activity import MAX_TEXT, Activity
 from .check import load_model
 from .equipment import Equipment
@@ -47,9 +49,11 @@ class ModelWork(Work):
         async with (
             await self._model() as model,
             self.assignment.connect(token) as client,
+            self._beginning() as told,
             # The shell gets no token, with which it could get round the policy on relay tools.
-            self.assignment.sandbox(token) as (sandbox, _),
+            self.assignment.sandbox(token, relay=False) as (sandbox, _),
         ):
+            await told
             try:
                 self._texts[:] = [await self._converse(model, sandbox, client)]
             except (AgentRunError, UserError, CompactionError) as error:
@@ -64,6 +68,15 @@ class ModelWork(Work):
         )
         return loaded.get(name) or loaded.setdefault(name, await load_model(name))
 
+    @contextlib.asynccontextmanager
+    async def _beginning(self) -> AsyncIterator[asyncio.Task[None]]:
+        """Announces the prompt while the sandbox starts, which also opens that connection."""
+        told = asyncio.create_task(self._activity.emit("prompt", text=self.assignment.spec.prompt))
+        try:
+            yield told
+        finally:
+            await cancel_and_wait(told)
+
     async def _converse(self, model: Model, sandbox: Sandbox, client: AsyncClient) -> str:
         assignment, activity = self.assignment, self._activity
         options = assignment.spec.context_options
@@ -72,10 +85,8 @@ class ModelWork(Work):
         inbox, meter = Inbox(client, sandbox), Meter(assignment, activity)
         equipment = Equipment(assignment, sandbox, client, inbox, model, meter)
         async with contextlib.aclosing(equipment), inbox.listening():
-            context, _, _ = await asyncio.gather(
-                gather(sandbox, options=options),
-                asyncio.to_thread(transcript.load),
-                activity.emit("prompt", text=assignment.spec.prompt),
+            context, _ = await asyncio.gather(
+                gather(sandbox, options=options), asyncio.to_thread(transcript.load)
             )
             for problem in context.problems:
                 assignment.log.note(problem)

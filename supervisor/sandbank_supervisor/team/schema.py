@@ -121,8 +121,8 @@ class Worker(Table):
     """The keys that an agent and a type of sub-agent share."""
 
     command: str | None = None
-    runner: str | None = None
     model: str | None = None
+    runner: str | None = None
     system_prompt: str | None = None
     tools: list[str] | None = None
     max_steps: int = AgentSpec.max_steps

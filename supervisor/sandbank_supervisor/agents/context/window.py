@@ -8,10 +8,12 @@ from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability, Caching
 from pydantic_ai.exceptions import ModelAPIError, UnexpectedModelBehavior
 from pydantic_ai.messages import ModelMessage, ModelRequest, ToolReturnPart, UserPromptPart
+from pydantic_ai.models import Model
 from pydantic_ai_harness.compaction import (
     DEFAULT_CONTEXT_WINDOW,
     ClearToolResults,
     SummarizingCompaction,
+    compact_now,
     estimate_context_tokens,
     estimate_token_count,
     resolve_context_window,
@@ -78,11 +80,10 @@ class _Window(AbstractCapability[Any]):
             if turns > SPARED_TURNS and tokens > self.options.target_tokens:
                 break
             spared += sum(isinstance(part, ToolReturnPart) for part in message.parts)
-        return await ClearToolResults[Any](
-            keep_pairs=spared,
-            min_clear_tokens=MIN_SAVING,
-            exclude_tools=frozenset({"Skill"}),
-        ).compact(messages, ctx)
+        pruner = ClearToolResults[Any](
+            keep_pairs=spared, min_clear_tokens=MIN_SAVING, exclude_tools=frozenset({"Skill"})
+        )
+        return await _apply(pruner, messages, ctx)
 
     async def _compacted(
         self, messages: list[ModelMessage], ctx: RunContext[Any]
@@ -97,10 +98,17 @@ class _Window(AbstractCapability[Any]):
         )
         for _ in range(2):
             try:
-                return await summarizer.compact(messages, ctx)
+                return await _apply(summarizer, messages, ctx)
             except (ModelAPIError, UnexpectedModelBehavior) as error:
                 failure = error
         raise CompactionError(f"the context is full, and two summaries failed: {failure}")
+
+
+async def _apply(
+    strategy: AbstractCapability[Any], messages: list[ModelMessage], ctx: RunContext[Any]
+) -> list[ModelMessage]:
+    assert isinstance(ctx.model, Model)
+    return await compact_now(strategy, messages, model=ctx.model, deps=ctx.deps, usage=ctx.usage)
 
 
 def _advised(messages: list[ModelMessage], fullness: float) -> list[ModelMessage]:

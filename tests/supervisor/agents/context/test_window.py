@@ -51,11 +51,12 @@ async def test_compaction_folds_the_old_summary_and_keeps_calls_with_results():
     options = {"max_tokens": 10_000, "protect_recent_messages": 3}
     requests = await converse(20, 1000, summarizer_model=summarizer(prompts, 1), **options)
     assert 3 <= len(prompts) <= 4 and "summary-2" in prompts[2]
-    [summary] = contents(requests[-1], "system-prompt")
-    assert summary.endswith(f"summary-{len(prompts)}")
+    texts = [str(getattr(part, "content", "")) for part in requests[-1]]
+    [summary] = [text for text in texts if "summary-" in text]
+    assert f"summary-{len(prompts)}" in summary
     for parts in requests:
         assert len(contents(parts, "tool-return")) <= 8
-        assert contents(parts, "user-prompt")[0] == "the task"
+        assert "the task" in contents(parts, "user-prompt")
         calls, results = (
             [part.tool_call_id for part in parts if part.part_kind == kind]
             for kind in ("tool-call", "tool-return")

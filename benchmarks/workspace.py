@@ -1,12 +1,14 @@
-"""Times copying and merging files against git doing the same, and measures memory.
+"""Times a workspace against git doing the same, and measures memory.
 
 The two alternate, so that a busy machine slows both. Prints the ratios of their medians.
+With SANDBANK_WORKSPACE_URL it measures PostgreSQL, and leaves 2 GiB there: use a scratch database.
 """
 
 import asyncio
 import os
 import random
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
@@ -17,10 +19,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sandbank_supervisor.workspace import Folder, Store, fork
+from sandbank_supervisor.workspace import Folder, Store, fork, open_workspace
 
 FILES = 10_000
 ROUNDS = 5
+NAME = f"benchmark-{os.urandom(4).hex()}"
 GIT_ENV = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
 seconds: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -60,36 +63,44 @@ async def large(home: Path) -> None:
     git(source, "init", "-q", "-b", "main")
     git(source, "add", "-A")
     git(source, "commit", "-qm", "start")
-    store, parent = Store(home / "store"), Folder(source)
-    forked = await fork(store, parent, Folder(home / "child"))
-    for n in range(ROUNDS):
-        with timing("git worktree add"):
-            git(source, "worktree", "add", "-q", "--detach", home / f"git{n}")
-        with timing("materialise"):
-            await Folder(home / f"ours{n}").fill(store, forked.base)
-    for n in range(3 * ROUNDS):
-        for folder in (home / "git0", home / "child"):
-            (folder / "p3/m80/f1600.py").write_text(f"edit = {n}\n")
-        with timing("git add -A && git commit"):
-            git(home / "git0", "add", "-A")
-            git(home / "git0", "commit", "-qm", "edit")
-        with timing("take one change"):
-            await forked.child.snapshot(store, [forked.base])
-        with timing("take one change and merge it into a live folder"):
-            assert (await forked.merge(label="child")).changed == ("p3/m80/f1600.py",)
+    async with await open_workspace(NAME, home=home) as workspace:
+        with timing("first take"):
+            await workspace.take(Folder(source))
+        for n in range(ROUNDS):
+            with timing("git worktree add"):
+                git(source, "worktree", "add", "-q", "--detach", home / f"git{n}")
+            with timing("materialise"):
+                checkout = await workspace.materialize(Folder(home / f"ours{n}"), label="agent")
+        await checkout.sync()
+        for n in range(3 * ROUNDS):
+            for folder in (home / "git0", home / f"ours{ROUNDS - 1}"):
+                (folder / "p3/m80/f1600.py").write_text(f"edit = {n}\n")
+            with timing("git add -A && git commit"):
+                git(home / "git0", "add", "-A")
+                git(home / "git0", "commit", "-qm", "edit")
+            with timing("sync one change"):
+                assert (await checkout.sync()).changed == ("p3/m80/f1600.py",)
+            with timing("write one file"):
+                await workspace.write("/memory/note", str(n))
 
 
 async def gigabyte(home: Path) -> None:
-    (home / "parent").mkdir()
-    with open(home / "parent/big", "wb") as file:
+    (home / "source").mkdir()
+    with open(home / "source/big", "wb") as file:
         file.writelines([os.urandom(1 << 20)] * 1024)
-    forked = await fork(Store(home / "store"), Folder(home / "parent"), Folder(home / "child"))
-    with open(home / "child/big", "ab") as file:
-        file.write(b"more")
-    assert (await forked.merge(label="child")).changed == ("big",)
+    async with await open_workspace(NAME + "-big", home=home) as workspace:
+        await workspace.take(Folder(home / "source"))
+        (home / "source/big").unlink()
+        if "several-machines" in workspace.capabilities:
+            shutil.rmtree(workspace.store.path)  # So that the file comes from the database.
+    async with await open_workspace(NAME + "-big", home=home) as workspace:
+        checkout = await workspace.materialize(Folder(home / "box"), label="agent")
+        with open(home / "box/big", "ab") as file:
+            file.write(b"more")
+        assert (await checkout.sync()).changed == ("big",)
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    print(f"peak memory, forking and merging a 1 GiB file: {peak / 1e6:.0f} MB (target: 200)")
+    print(f"peak memory, materialising and syncing a 1 GiB file: {peak / 1e6:.0f} MB (target: 200)")
 
 
 def main() -> None:
@@ -102,7 +113,7 @@ def main() -> None:
         print(f"{name}: {value * 1000:.0f} ms")
     for ours, theirs, target in [
         ("materialise", "git worktree add", 1.5),
-        ("take one change", "git add -A && git commit", 2),
+        ("sync one change", "git add -A && git commit", 2),
     ]:
         if ours in median:
             print(f"{ours} / {theirs}: {median[ours] / median[theirs]:.2f} (target: {target})")

@@ -7,6 +7,7 @@ import pytest
 
 DEBIAN_PACKAGES = {
     "bwrap": "bubblewrap",
+    "initdb": "postgresql",
     "ps": "procps",
     "rg": "ripgrep",
     "tinyproxy": "tinyproxy-bin",

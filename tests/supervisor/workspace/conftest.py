@@ -1,12 +1,14 @@
 """A tree is written as a dict: bytes or text is a file, and a path that ends in `/` a folder."""
 
 import os
+import secrets
 import shutil
 from pathlib import Path
 
 import pytest
 
-from sandbank_supervisor.workspace import Folder, Store, fork
+from sandbank_supervisor.workspace import Folder, Store, fork, open_workspace
+from support.postgres import PostgresProcess
 
 
 class Dir(Folder):
@@ -61,3 +63,39 @@ def parent(folder):
 @pytest.fixture
 def branch(store, parent, folder):
     return lambda name="child": fork(store, parent, folder(name))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with PostgresProcess() as server:
+        yield server
+
+
+@pytest.fixture(params=["embedded", "postgres"])
+def url(request):
+    return request.getfixturevalue("postgres").url() if request.param == "postgres" else ""
+
+
+@pytest.fixture
+def name():
+    return f"w{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+async def connect(url, name, tmp_path):
+    """Opens the workspace once more. In PostgreSQL that is as another machine, with no cache."""
+    opened = []
+
+    async def connect():
+        home = tmp_path / (f"machine{len(opened)}" if url else "home")
+        opened.append(await open_workspace(name, url=url, home=home))
+        return opened[-1]
+
+    yield connect
+    for workspace in opened:
+        await workspace.close()
+
+
+@pytest.fixture
+async def ws(connect):
+    return await connect()

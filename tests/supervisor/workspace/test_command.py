@@ -1,0 +1,36 @@
+"""`sandbank workspace`."""
+
+import json
+
+from sandbank_supervisor.workspace import open_workspace
+from support.command import Sandbank
+
+
+async def test_a_teams_work_is_inspected_applied_and_rolled_back(tmp_path, folder, name):
+    sandbank = Sandbank(tmp_path)
+
+    def run(command, *arguments, status=0):
+        done = sandbank("workspace", command, name, *arguments)
+        assert done.returncode == status, done.stderr
+        return done.stdout + done.stderr
+
+    assert "no workspace" in run("log", status=1)
+    project = folder("project").write({"a": "old", ".git/HEAD": "mine"})
+    async with await open_workspace(name, url="", home=sandbank.home) as ws:
+        await ws.take(project)
+        checkout = await ws.materialize(box := folder("box"), label="coder")
+        box.write({"a": "new", "b\x1b[2J": ""})
+        await checkout.sync()
+    assert "after coder (2 changes)" in run("log").splitlines()[0]
+    listed = run("diff")
+    assert listed.startswith("M /files/a\nA /files/b") and "\x1b" not in listed
+    project.write({"a": "mine"})
+    assert "'a' (content" in run("apply", status=1)
+    project.write({"a": "old"})
+    assert "Changed 2 paths" in run("apply")
+    assert project.read() == box.read() | {".git/HEAD": "mine"}
+    assert f"rollback {name} 5" in run("rollback", "2")
+    assert json.loads(run("diff", "2", "--json")) == {"added": [], "modified": [], "removed": []}
+    assert "not empty" in run("export", ".", status=1)
+    run("export", tmp_path / "out", "--ref", "after coder")
+    assert folder("out").read() == box.read()

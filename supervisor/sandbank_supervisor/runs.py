@@ -103,9 +103,9 @@ def is_locked(path: Path) -> bool:
 
 async def remove_dead_sandboxes(home: Path | None = None) -> None:
     """Remove the records that providers keep of sandboxes whose supervisor was killed."""
-    from .sandboxes import PROVIDER_NAMES, provider_named
+    from .sandboxes import provider_named
 
-    for name in PROVIDER_NAMES:
+    for name in ("local", "bubblewrap"):
         for sandbox in await provider_named(name, home=home).list(state="terminated"):
             await sandbox.destroy()
 

@@ -1,6 +1,6 @@
 """Sandboxes and their providers. They work without a session."""
 
-from .choice import PROVIDER_NAMES, Choice, check_provider_name, choose, provider_named
+from .choice import Choice, choose
 from .errors import (
     CapabilityNotSupported,
     ExecTimeout,
@@ -15,10 +15,10 @@ from .errors import (
 )
 from .process import ExecResult, ExitStatus, Process
 from .provider import Mount, Options, Provider
+from .registry import check_provider_name, provider_named, provider_names
 from .sandbox import Sandbox
 
 __all__ = [
-    "PROVIDER_NAMES",
     "CapabilityNotSupported",
     "Choice",
     "ExecResult",
@@ -40,4 +40,5 @@ __all__ = [
     "check_provider_name",
     "choose",
     "provider_named",
+    "provider_names",
 ]

@@ -9,6 +9,8 @@ class SandboxError(Exception):
     ) -> None:
         place = f"{provider} sandbox {sandbox_id}" if sandbox_id else provider
         super().__init__(f"{place}: {message}" if place else message)
+        self.reason = message
+        """The message without its place."""
         self.provider = provider
         self.sandbox_id = sandbox_id
 

@@ -19,8 +19,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
 
-from sandbank_relay.home import default_home
-
 from . import background, control, gateway
 from .errors import ProviderError, SandboxNotFound, UnsupportedOption, WrongState
 from .key import Key
@@ -114,7 +112,7 @@ class HostProvider(Provider):
     _sandbox_type = HostSandbox
 
     def __init__(self, home: Path | None = None) -> None:
-        self._home = Path(home or default_home()).resolve()
+        super().__init__(home)
         self._folder = self._home / "sandboxes" / self.name
 
     @abstractmethod

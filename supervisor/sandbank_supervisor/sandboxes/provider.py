@@ -6,7 +6,10 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from sandbank_relay.home import default_home
 
 from .errors import CapabilityNotSupported, UnsupportedOption
 
@@ -55,6 +58,10 @@ class Provider(ABC):
     capabilities: ClassVar[frozenset[Capability]]
     honours: ClassVar[frozenset[str]]
     """The fields of `Options` that it acts on."""
+
+    def __init__(self, home: Path | None = None) -> None:
+        """Cheap, and asks nobody. `home` is Sandbank's data folder."""
+        self._home = Path(home or default_home()).resolve()
 
     def require(self, capability: Capability, sandbox_id: str | None = None) -> None:
         if capability not in self.capabilities:
@@ -113,3 +120,10 @@ class Provider(ABC):
     @abstractmethod
     async def destroy(self, sandbox_id: str) -> None:
         """Return once none of the sandbox's processes is left. What is already gone succeeds."""
+
+    async def leftovers(self) -> builtins.list["Sandbox"]:
+        """What `sandbank clean` may destroy: sandboxes of this home that no live process holds."""
+        return await self.list(state="terminated")
+
+    async def close(self) -> None:  # noqa: B027
+        """Let go of connections. Sandboxes stay as they are."""

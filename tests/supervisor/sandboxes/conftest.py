@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from sandbank_supervisor.sandboxes import PROVIDER_NAMES, provider_named
+from sandbank_supervisor.sandboxes import provider_named
 from support.programs import require
 
 
@@ -16,7 +16,7 @@ def home(tmp_path):
     return tmp_path / "home"
 
 
-@pytest.fixture(params=PROVIDER_NAMES)
+@pytest.fixture(params=["bubblewrap", "local"])
 async def provider(request, home):
     if request.param == "bubblewrap":
         require("bwrap")

@@ -1,4 +1,4 @@
-"""Reaching one server from a sandbox, on every provider."""
+"""Reaching one server from a sandbox, on the providers of this machine."""
 
 import asyncio
 import socket

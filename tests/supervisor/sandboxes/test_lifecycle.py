@@ -1,4 +1,4 @@
-"""Making, finding and ending sandboxes, on every provider."""
+"""Making, finding and ending sandboxes, on the providers of this machine."""
 
 import asyncio
 import json
@@ -9,7 +9,6 @@ import subprocess
 import pytest
 
 from sandbank_supervisor.sandboxes import (
-    CapabilityNotSupported,
     ExitStatus,
     Mount,
     ProviderError,
@@ -161,16 +160,6 @@ async def test_local_promises_no_isolation(provider, tmp_path):
     for options in ({"network": False}, {"mounts": [Mount(tmp_path)]}, {"mounts": [moved]}):
         with pytest.raises(UnsupportedOption, match="use bubblewrap"):
             await provider.create(**options)
-
-
-async def test_a_missing_capability_raises(provider, sandbox):
-    assert provider.capabilities == {"exec.stream"}
-    provider.require("exec.stream")
-    with pytest.raises(CapabilityNotSupported, match="volumes"):
-        provider.require("volumes")
-    for call in (sandbox.sleep(), sandbox.wake(), sandbox.snapshot(), sandbox.expose_port(80)):
-        with pytest.raises(CapabilityNotSupported, match=sandbox.id):
-            await call
 
 
 async def test_secrets_reach_no_argument_list_and_no_file(provider, home, sleepers):

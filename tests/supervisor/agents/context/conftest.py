@@ -1,6 +1,6 @@
 import pytest
 
-from sandbank_supervisor.sandboxes import PROVIDER_NAMES, provider_named
+from sandbank_supervisor.sandboxes import provider_named
 from support.programs import require
 
 
@@ -11,7 +11,7 @@ def workdir(tmp_path):
     return folder
 
 
-@pytest.fixture(params=PROVIDER_NAMES)
+@pytest.fixture(params=["bubblewrap", "local"])
 async def sandbox(request, tmp_path, workdir, monkeypatch):
     if request.param == "bubblewrap":
         require("bwrap")

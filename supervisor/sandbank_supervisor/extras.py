@@ -1,0 +1,5 @@
+"""The optional parts of Sandbank."""
+
+
+def install_command(extra: str) -> str:
+    return f"run pip install '.[{extra}]' in Sandbank's folder"

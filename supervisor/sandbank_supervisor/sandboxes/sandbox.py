@@ -161,14 +161,19 @@ class Sandbox(ABC):
         await self._on_path(script, path, sink=add)
         return content.getvalue()
 
+    async def _pipe(
+        self, argv: Sequence[str], source: BinaryIO | None, out: Sink, err: Sink
+    ) -> ExitStatus:
+        process = await self.start(argv, stdin=source is not None)
+        return await _communicate(process, source, out, err)
+
     async def _on_path(
         self, script: str, path: str, *, source: BinaryIO | None = None, sink: Sink = len
     ) -> None:
         """Run a shell script that gets `path` as $1, and raise if it fails."""
         argv = ["/bin/sh", "-c", script, "sh", self._locate(path)]
-        process = await self.start(argv, stdin=source is not None)
         err = _Tail(2000)
-        status = await _communicate(process, source, sink, err.add)
+        status = await self._pipe(argv, source, sink, err.add)
         if status.code == MISSING:
             raise FileNotFoundError(f"{self.provider.name} sandbox {self.id} has no {path!r}")
         if not status.ok:

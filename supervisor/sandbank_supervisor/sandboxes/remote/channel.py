@@ -1,0 +1,63 @@
+"""The two calls into a remote sandbox that everything else is built on."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ..errors import WrongState
+from ..process import ExecResult
+
+if TYPE_CHECKING:
+    from pydantic_ai.workspaces import WorkspaceBackend
+
+
+class Channel(ABC):
+    """Its calls may overlap, and may raise whatever the provider's `_translate` knows."""
+
+    upload_size = 8 << 20
+    """The most bytes that one `upload` is given."""
+    output_size = 1 << 20
+    """The most bytes of each stream that one `run` fetches. They travel as base64."""
+
+    @abstractmethod
+    async def run(self, script: str) -> ExecResult:
+        """Run a script with `/bin/sh -c`, and leave alive what it puts in a session of its own.
+
+        A script takes 15 s at most, holds no secret and prints ASCII. Stderr may come as stdout.
+        """
+
+    @abstractmethod
+    async def upload(self, path: str, data: bytes) -> None:
+        """Write a new file, at an absolute path whose folder exists. It may hold secrets."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Let go of connections. The sandbox stays."""
+
+
+class BackendChannel(Channel):
+    """A channel over any of pydantic-ai's workspace backends that runs commands."""
+
+    def __init__(self, backend: "WorkspaceBackend") -> None:
+        from pydantic_ai.workspaces import Workspace
+
+        self._workspace = Workspace(backend)
+
+    async def run(self, script: str) -> ExecResult:
+        with self._if_running():
+            result = await self._workspace.run(["/bin/sh", "-c", script])
+        return ExecResult(result.stdout, result.stderr, result.exit_code)
+
+    async def upload(self, path: str, data: bytes) -> None:
+        with self._if_running():
+            await self._workspace.write_bytes(path, data)
+
+    @contextlib.contextmanager
+    def _if_running(self) -> Iterator[None]:
+        from pydantic_ai.workspaces import WorkspaceUnavailableError
+
+        try:
+            yield
+        except WorkspaceUnavailableError as error:
+            # What follows the first sentence is advice on pydantic-ai's own options.
+            raise WrongState(str(error).partition(". ")[0]) from error

@@ -42,6 +42,7 @@ async def open_workspace(
             others = ", ".join(sorted(path.stem for path in folder.glob("*.git"))) or "none"
             raise NotFound(f"there is no workspace {name!r} in {folder}, which has: {others}")
         try:
+            backend.store.sweep()
             history = History(backend)
             if not backend.get(HEAD):
                 if not create:

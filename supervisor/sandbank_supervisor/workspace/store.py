@@ -10,6 +10,7 @@ import hashlib
 import os
 import re
 import tempfile
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -76,6 +77,13 @@ class Store:
             raise WorkspaceError(f"{self.path} is not a store of Sandbank's: choose another folder")
         if int(found[1]) > FORMAT:
             raise WorkspaceError(f"{self.path} has the newer format {found[1]}: upgrade Sandbank")
+
+    def sweep(self) -> None:
+        """Delete the halves of objects that killed processes left a day or more ago."""
+        for file in Path(self._objects).glob("tmp_obj_*"):
+            with contextlib.suppress(OSError):
+                if file.stat().st_mtime < time.time() - 86_400:
+                    file.unlink()
 
     def add(self, content: bytes) -> str:
         return self._add(b"blob %d\0" % len(content) + content)

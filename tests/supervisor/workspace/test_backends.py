@@ -41,6 +41,16 @@ async def test_embedded_has_no_sql_and_refuses_a_newer_format(ws, connect):
         await connect()
 
 
+@embedded
+async def test_only_old_leftovers_are_swept(ws, connect):
+    old, fresh = (ws.store.path / f"objects/tmp_obj_{name}" for name in ("old", "fresh"))
+    old.touch()
+    fresh.touch()
+    os.utime(old, (0, 0))
+    await connect()
+    assert (old.exists(), fresh.exists()) == (False, True)
+
+
 async def test_a_fresh_database_is_set_up_once_and_a_newer_one_refused(postgres, tmp_path):
     url = postgres.new_database()
     for ws in await asyncio.gather(*(open_workspace("w", url=url, home=tmp_path) for _ in "abc")):

@@ -98,7 +98,7 @@ class _Window(AbstractCapability[Any]):
         )
         for _ in range(2):
             try:
-                return await _apply(summarizer, messages, ctx)
+                return _with_task(await _apply(summarizer, messages, ctx), messages)
             except (ModelAPIError, UnexpectedModelBehavior) as error:
                 failure = error
         raise CompactionError(f"the context is full, and two summaries failed: {failure}")
@@ -109,6 +109,15 @@ async def _apply(
 ) -> list[ModelMessage]:
     assert isinstance(ctx.model, Model)
     return await compact_now(strategy, messages, model=ctx.model, deps=ctx.deps, usage=ctx.usage)
+
+
+def _with_task(compacted: list[ModelMessage], before: list[ModelMessage]) -> list[ModelMessage]:
+    """The first user message stays word for word, behind the summary."""
+    task = next((part for part in before[0].parts if isinstance(part, UserPromptPart)), None)
+    first, *rest = compacted
+    if task is None or task in first.parts or not isinstance(first, ModelRequest):
+        return compacted
+    return [replace(first, parts=[*first.parts, task]), *rest]
 
 
 def _advised(messages: list[ModelMessage], fullness: float) -> list[ModelMessage]:

@@ -77,7 +77,7 @@ def send(call: Call, params: Send) -> Plan:
     ttl = None if params.ttl is None else int(params.ttl)
     enqueue = Enqueue(to, body, params.priority == "steer", params.strict or params.ask, ttl)
     call.connection.node.wakeups.wake(caller.session, (subscription.arrival_topic(to),))
-    step = caller.step((enqueue,), once=key and "send " + key)
+    step = caller.step((enqueue,), (), key and "send " + key)
     if params.ask:
         step.guards = (questions.ROOM_FOR_ONE_MORE,)
         step.ops = (enqueue, *questions.opening(caller.name, to, params.type))

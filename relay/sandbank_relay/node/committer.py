@@ -71,6 +71,7 @@ class Committer:
     async def run(self) -> None:
         while True:
             await self._wanted.wait()
+            await asyncio.sleep(0)  # sockets get a turn, and what they bring shares this commit
             latecomers, self._latecomers = self._latecomers, []
             for submit in latecomers:
                 submit()
@@ -85,8 +86,6 @@ class Committer:
                         then(outcome)
                 except Exception:
                     logger.exception("An outcome was not handled")
-            if self._wanted.is_set():
-                await asyncio.sleep(0)  # SQLite never yields, and sockets need their turn
 
     async def _commit(self, steps: list[Step]) -> list[Outcome]:
         began = time.monotonic()

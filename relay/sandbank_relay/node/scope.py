@@ -1,8 +1,9 @@
 """A handle on one session, through which the rules read and write."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar, overload
+
+from msgspec import Struct
 
 from .. import limits
 from ..rpc import errors
@@ -18,8 +19,7 @@ class Stale(Exception):
     """What was read changed before the commit. Whoever catches this starts over."""
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(Struct, frozen=True, gc=False, cache_hash=True):
     """Who is calling. Without a nonce there is no inbox: a viewer, or a session that is closed."""
 
     session: str

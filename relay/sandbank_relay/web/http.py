@@ -15,6 +15,8 @@ from ..rpc.table import Access
 from ..rpc.text import restore_lone_surrogates
 from .headers import Headers, check_origin, credentials_in
 
+_LOGINS = 10_000
+
 
 class _Disconnected(Exception):
     pass
@@ -23,6 +25,7 @@ class _Disconnected(Exception):
 class RpcEndpoint:
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._logins: dict[Credentials, Caller] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         frame = None
@@ -34,17 +37,11 @@ class RpcEndpoint:
         except RpcError as error:
             self._node.meters.note_rejection(error)
             request = frame.requests[0] if frame and not frame.is_batch else None
-            status, body = (
-                error.status,
-                frames.failure((request and request.id) or frames.NULL, error),
-            )
-        except (
-            asyncio.CancelledError
-        ):  # the relay stops; uvicorn would send 500, which nobody retries
-            status, body = (
-                503,
-                frames.failure(frames.NULL, errors.unavailable("The relay is stopping")),
-            )
+            id = (request and request.id) or frames.NULL
+            status, body = error.status, frames.failure(id, error)
+        except asyncio.CancelledError:  # uvicorn would send 500, which nobody retries
+            stopping = errors.unavailable("The relay is stopping")
+            status, body = stopping.status, frames.failure(frames.NULL, stopping)
         except _Disconnected:
             return
         body = restore_lone_surrogates(body)
@@ -72,7 +69,18 @@ class RpcEndpoint:
     async def _serve(
         self, frame: frames.Frame, credentials: Credentials, receive: Receive
     ) -> Exchange:
+        """Each step checks its caller, so a login may be reused until no call gets through."""
+        if (caller := self._logins.get(credentials)) and not _registers_only(frame):
+            exchange = await self._run(frame, credentials, caller, receive)
+            if len(exchange.statuses) < len(frame.requests) or 403 not in exchange.statuses:
+                return exchange
+            self._logins.pop(credentials, None)
         caller = await self._identify(frame, credentials)
+        return await self._run(frame, credentials, caller, receive)
+
+    async def _run(
+        self, frame: frames.Frame, credentials: Credentials, caller: Caller | None, receive: Receive
+    ) -> Exchange:
         answered: asyncio.Future[Exchange] = asyncio.get_running_loop().create_future()
         watcher: asyncio.Task[None] | None = None
 
@@ -98,22 +106,32 @@ class RpcEndpoint:
     async def _identify(self, frame: frames.Frame, credentials: Credentials) -> Caller | None:
         """None only where the first call checks the token itself."""
         node = self._node
-        names = [request.method if request else "" for request in frame.requests]
-        first = node.methods.get(names[0])
+        name = frame.requests[0].method if frame.requests[0] else ""
+        first = node.methods.get(name)
         optional = first is not None and first.access is Access.OWN
         if credentials.session is None:
             if optional:
                 return None
             raise errors.no_session_id()
-        if all(name == "session.register" for name in names):
+        if _registers_only(frame):
             credentials = credentials._replace(name=None)
-        create = names[0] == "session.register" and node.settings.admin_token is None
+        create = name == "session.register" and node.settings.admin_token is None
         try:
-            return (await authenticate(node, credentials, create=create)).caller
+            caller = (await authenticate(node, credentials, create=create)).caller
         except RpcError as error:
             if optional and error.reason == "unauthorized":
                 return None
             raise
+        if caller.nonce:
+            if len(self._logins) >= _LOGINS:
+                self._logins.clear()
+            self._logins[credentials] = caller
+        return caller
+
+
+def _registers_only(frame: frames.Frame) -> bool:
+    """Then the name in the headers does not count."""
+    return all(request and request.method == "session.register" for request in frame.requests)
 
 
 def _response(exchange: Exchange) -> tuple[int, bytes]:

@@ -31,11 +31,15 @@ _BUILT_IN = {
     "docker": _Entry(".docker:DockerProvider", "aiodocker"),
     "e2b": _Entry(".remote.e2b:E2BProvider", "e2b", ("E2B_API_KEY",)),
     "daytona": _Entry(".remote.daytona:DaytonaProvider", "daytona", ("DAYTONA_API_KEY",)),
-    "fly": _Entry(".remote.fly:FlyProvider", "sprites", ("SPRITES_TOKEN",)),
+    "fly": _Entry(".remote.fly:FlyProvider", "sprites", ("SPRITE_TOKEN",)),
     "vercel": _Entry(".remote.vercel:VercelProvider", "vercel", ("VERCEL_TOKEN",)),
     "boxlite": _Entry(".remote.boxlite:BoxLiteProvider", "boxlite"),
-    "cloudflare": _Entry(".remote.cloudflare:CloudflareProvider"),
-    "sandbank-cloud": _Entry(".remote.sandbank_cloud:SandbankCloudProvider"),
+    "cloudflare": _Entry(
+        ".remote.cloudflare:CloudflareProvider", "httpx2", ("CLOUDFLARE_SANDBOX_KEY",)
+    ),
+    "sandbank-cloud": _Entry(
+        ".remote.sandbank_cloud:SandbankCloudProvider", "httpx2", ("SANDBANK_CLOUD_TOKEN",)
+    ),
     "sbx": _Entry(".remote.sbx:SbxProvider"),
 }
 
@@ -76,10 +80,14 @@ def _missing_extra(name: str) -> str | None:
     return None
 
 
+def has_key(name: str) -> bool:
+    return any(map(os.environ.get, _entry(name).keys))
+
+
 def missing_setup(name: str) -> str | None:
     """The extra and the key that the provider still needs. Imports nothing, and asks nobody."""
     missing = [reason] if (reason := _missing_extra(name)) else []
-    if (keys := _entry(name).keys) and not any(map(os.environ.get, keys)):
+    if (keys := _entry(name).keys) and not has_key(name):
         missing.append(f"it has no key: set {' or '.join(keys)}")
     return "; ".join(missing) or None
 

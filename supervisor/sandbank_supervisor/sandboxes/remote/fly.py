@@ -1,0 +1,76 @@
+"""Fly.io's Sprites, through `sprites-py` and pydantic-ai's backend for it."""
+
+import os
+import re
+from functools import cached_property
+
+from pydantic_ai.workspaces import WorkspaceRef
+from pydantic_ai_harness.sprites_sandbox import SpritesSandboxBackend
+from sprites import AsyncSpritesClient, ListOptions, SpriteConfig
+from sprites.exceptions import APIError, AuthenticationError, NotFoundError, SpriteError
+
+from ..errors import ProviderError, RateLimited, SandboxError, SandboxNotFound
+from ..provider import Options
+from .base import ALWAYS_HONOURED, Record, error_for_status
+from .channel import BackendChannel, Channel
+from .names import PREFIX
+from .sized import SizedProvider, size_of
+
+
+class FlyProvider(SizedProvider):
+    name = "fly"
+    isolation = (
+        "A microVM in Fly.io's cloud, with an open network and none of this machine's files."
+    )
+    capabilities = frozenset()
+    honours = ALWAYS_HONOURED | {"resources", "region"}
+    variables = ("SPRITE_TOKEN",)
+    lifetime = None
+
+    @cached_property
+    def _client(self) -> AsyncSpritesClient:
+        url = os.environ.get("SPRITES_API_URL") or "https://api.sprites.dev"
+        return AsyncSpritesClient(os.environ["SPRITE_TOKEN"], url)
+
+    async def _make(self, name: str, options: Options) -> str:
+        size = size_of(options)
+        config = SpriteConfig(size.get("memory_mb"), size.get("cpu"), options.region)
+        await self._client.create_sprite(name, config if size or options.region else None)
+        return name
+
+    async def _records(self) -> list[Record]:
+        records: list[Record] = []
+        asked = ListOptions(prefix=PREFIX, max_results=50)
+        while True:
+            page = await self._client.list_sprites(asked)
+            for sprite in page.sprites:
+                # A warm or cold sprite is only idle: any call wakes it.
+                created = sprite.created_at.timestamp() if sprite.created_at else 0
+                records.append(Record(sprite.name, sprite.name, "running", created))
+            if not (page.has_more and page.next_continuation_token):
+                return records
+            asked.continuation_token = page.next_continuation_token
+
+    async def _connect(self, sandbox_id: str) -> Channel:
+        ref = WorkspaceRef(provider="sprites", id=sandbox_id)
+        return BackendChannel(SpritesSandboxBackend(client=self._client, ref=ref))
+
+    async def _remove(self, sandbox_id: str) -> None:
+        await self._client.destroy_sprite(sandbox_id)
+
+    def _translate(self, error: Exception) -> SandboxError | None:
+        if isinstance(error, NotFoundError):
+            return SandboxNotFound(str(error))
+        if isinstance(error, AuthenticationError):
+            return ProviderError("the token was refused: check SPRITE_TOKEN")
+        if isinstance(error, APIError) and error.is_rate_limit_error():
+            return RateLimited(str(error), retry_after=error.get_retry_after_seconds())
+        # Other refusals have their status only in their text.
+        if isinstance(error, SpriteError) and (found := re.search(r"status (\d+)", str(error))):
+            return error_for_status(int(found[1]), str(error))
+        return None
+
+    async def close(self) -> None:
+        await super().close()
+        if client := vars(self).pop("_client", None):
+            await client.aclose()

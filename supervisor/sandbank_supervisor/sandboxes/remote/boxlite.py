@@ -1,0 +1,156 @@
+"""BoxLite's microVMs through `boxlite`: on the server at BOXLITE_REST_URL, or on this machine."""
+
+import asyncio
+import math
+import os
+import sys
+from collections.abc import AsyncIterator
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import boxlite
+
+from ..errors import ProviderError, RateLimited, SandboxError, SandboxNotFound, WrongState
+from ..process import ExecResult
+from ..provider import Options, State
+from .base import ALWAYS_HONOURED, Record
+from .channel import Channel
+from .sized import SizedProvider, size_of
+
+STATES: dict[str, State] = {
+    "configured": "creating",
+    "running": "running",
+    "stopping": "stopped",
+    "stopped": "stopped",
+    "paused": "stopped",
+}
+FRAME = 1 << 16
+# Input that is on its way when a connection breaks is lost, hence the count.
+RECEIVE = 'umask 077; cat >"$1" && [ $(wc -c <"$1") -eq "$2" ]'
+
+
+class BoxChannel(Channel):
+    output_size = 1 << 18
+    """A box drops output once 1 MiB of it is waiting."""
+
+    def __init__(self, box: Any) -> None:
+        self._box = box
+
+    async def run(self, script: str) -> ExecResult:
+        return await self._shell([script], b"")
+
+    async def upload(self, path: str, data: bytes) -> None:
+        result = await self._shell([RECEIVE, "sh", path, str(len(data))], data)
+        if result.exit_code:
+            raise ProviderError(f"{path!r} did not arrive whole. {result.stderr}".strip())
+
+    async def _shell(self, arguments: list[str], data: bytes) -> ExecResult:
+        execution = await self._box.exec("/bin/sh", ["-c", *arguments])
+        stdin = execution.stdin()
+        for start in range(0, len(data), FRAME):
+            await stdin.send_input(data[start : start + FRAME])
+        await stdin.close()
+        out, err = await asyncio.gather(_read(execution.stdout()), _read(execution.stderr()))
+        end = await execution.wait()
+        if end.error_message:
+            raise ProviderError(end.error_message)
+        return ExecResult(out, err, end.exit_code)
+
+
+async def _read(stream: AsyncIterator[str]) -> str:
+    return "".join([piece async for piece in stream])
+
+
+class BoxLiteProvider(SizedProvider):
+    name = "boxlite"
+    isolation = "A microVM, with an open network and none of this machine's files."
+    capabilities = frozenset()
+    honours = ALWAYS_HONOURED | {"image", "resources", "user"}
+
+    def __init__(self, home: Path | None = None) -> None:
+        super().__init__(home)
+        self._on_server = bool(os.environ.get("BOXLITE_REST_URL"))
+        self._folder = self._home / "boxlite"
+        self._boxes: dict[str, Any] = {}
+        """A box on this machine stops when its last handle goes."""
+        if not self._on_server:
+            self.lifetime = None
+
+    async def why_unusable(self) -> str | None:
+        if self._on_server or sys.platform == "darwin" or os.access("/dev/kvm", os.R_OK | os.W_OK):
+            return None
+        return "it cannot open /dev/kvm: join the group kvm, or set BOXLITE_REST_URL to a server"
+
+    @cached_property
+    def _runtime(self) -> Any:
+        if self._on_server:
+            return boxlite.Boxlite.rest(boxlite.BoxliteRestOptions.from_env())
+        return boxlite.Boxlite(boxlite.Options(home_dir=str(self._folder)))
+
+    async def _make(self, name: str, options: Options) -> str:
+        size = size_of(options)
+        ending: dict[str, int] = {"auto_delete": 1}
+        if self.lifetime:
+            idle = math.ceil(self.lifetime)
+            ending = {"auto_stop": idle, "auto_delete": idle + 1, "auto_resume": False}
+        wanted = boxlite.BoxOptions(
+            image=options.image or "python:slim",
+            cpus=size.get("cpu"),
+            memory_mib=size.get("memory_mb"),
+            user=options.user,
+            **ending,
+        )
+        box = await self._runtime.create(wanted, name=name)
+        self._boxes[box.id] = box
+        await box.start()
+        return str(box.id)
+
+    async def _records(self) -> list[Record]:
+        if not (self._on_server or self._folder.exists()):
+            return []
+        found = {box.id: box for box in await self._runtime.list_info()}
+        for missed in self._boxes.keys() - found.keys():  # The SDK reads only the first page.
+            found[missed] = await self._runtime.get_info(missed)
+        return [
+            Record(
+                box.id,
+                box.name or "",
+                STATES.get(box.state.status, "error"),
+                datetime.fromisoformat(box.created_at).timestamp(),
+            )
+            for box in found.values()
+            if box
+        ]
+
+    async def _connect(self, sandbox_id: str) -> Channel:
+        if box := self._boxes.get(sandbox_id) or await self._runtime.get(sandbox_id):
+            return BoxChannel(box)
+        raise SandboxNotFound("there is no such box")
+
+    async def _renew(self, sandbox_id: str, seconds: int) -> None:
+        """Only calls count as activity, not what runs inside."""
+        await (await self._connect(sandbox_id)).run(":")
+
+    async def _remove(self, sandbox_id: str) -> None:
+        try:
+            await self._runtime.remove(sandbox_id, force=True)
+        finally:
+            self._boxes.pop(sandbox_id, None)
+
+    def _translate(self, error: Exception) -> SandboxError | None:
+        if isinstance(error, boxlite.NotFoundError):
+            return SandboxNotFound(str(error))
+        if isinstance(error, boxlite.StoppedError | boxlite.InvalidStateError):
+            return WrongState(str(error))
+        if isinstance(error, boxlite.ResourceExhaustedError):
+            return RateLimited(str(error))
+        return None
+
+    async def close(self) -> None:
+        await super().close()
+        self._boxes.clear()
+        if vars(self).pop("_runtime", None):
+            # Python aborts if it exits while the SDK's thread is still handing over an answer.
+            await asyncio.sleep(0.1)

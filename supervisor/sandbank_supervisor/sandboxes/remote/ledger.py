@@ -1,0 +1,48 @@
+"""Notes in the data folder, for services that cannot say which sandboxes are ours."""
+
+import json
+import time
+from pathlib import Path
+from urllib.parse import quote
+
+from ..errors import ProviderError
+from .base import Record
+
+FORMAT = 1
+
+
+class Ledger:
+    """One file for each sandbox, so that processes need no lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def add(self, sandbox_id: str, name: str) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        note = {"format": FORMAT, "id": sandbox_id, "name": name, "created": time.time()}
+        partial = self._path(sandbox_id).with_suffix(".part")
+        partial.write_text(json.dumps(note))
+        partial.replace(self._path(sandbox_id))
+
+    def drop(self, sandbox_id: str) -> None:
+        self._path(sandbox_id).unlink(missing_ok=True)
+
+    def __contains__(self, sandbox_id: str) -> bool:
+        return self._path(sandbox_id).exists()
+
+    def records(self) -> list[Record]:
+        records = []
+        for path in self._folder.glob("*.json"):
+            try:
+                note = json.loads(path.read_bytes())
+                if note["format"] > FORMAT:
+                    raise ProviderError(f"a newer Sandbank wrote {path}: upgrade this one")
+                records.append(Record(note["id"], note["name"], "running", note["created"]))
+            except FileNotFoundError:
+                continue  # Its sandbox was destroyed just now.
+            except (ValueError, LookupError, TypeError):
+                raise ProviderError(f"{path} is damaged: delete it") from None
+        return records
+
+    def _path(self, sandbox_id: str) -> Path:
+        return self._folder / f"{quote(sandbox_id, safe='')}.json"

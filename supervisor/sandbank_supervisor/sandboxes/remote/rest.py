@@ -1,0 +1,60 @@
+"""Providers whose service has an HTTP API but no SDK for Python."""
+
+import contextlib
+import hashlib
+import os
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any, ClassVar
+from urllib.parse import quote
+
+import httpx2
+
+from ..errors import ProviderError, SandboxNotFound
+from .base import RemoteProvider, error_for_status
+from .ledger import Ledger
+
+
+class RestProvider(RemoteProvider):
+    key_variable: ClassVar[str]
+    """The variable with the bearer token."""
+    collection: ClassVar[str]
+    """The path below which the sandboxes are."""
+
+    @property
+    @abstractmethod
+    def _url(self) -> str: ...
+
+    @cached_property
+    def _client(self) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(
+            headers={"Authorization": f"Bearer {os.environ[self.key_variable].strip()}"},
+            timeout=httpx2.Timeout(120, connect=10),
+            limits=httpx2.Limits(max_connections=None),  # Each running command holds one.
+        )
+
+    @cached_property
+    def _ledger(self) -> Ledger:
+        service = hashlib.sha256(self._address().encode()).hexdigest()[:12]
+        return Ledger(self._home / "remote" / f"{self.name}-{service}")
+
+    def _address(self, *parts: str) -> str:
+        return self._url.rstrip("/") + self.collection + "".join(f"/{quote(p, '')}" for p in parts)
+
+    async def _call(self, method: str, *parts: str, **request: Any) -> httpx2.Response:
+        response = await self._client.request(method, self._address(*parts), **request)
+        if response.status_code in (401, 402):
+            raise ProviderError(f"the key was refused: check {self.key_variable}")
+        if not response.is_success:
+            raise error_for_status(response.status_code, response.text[:500], response.headers)
+        return response
+
+    async def _remove(self, sandbox_id: str) -> None:
+        with contextlib.suppress(SandboxNotFound):
+            await self._call("DELETE", sandbox_id)
+        self._ledger.drop(sandbox_id)
+
+    async def close(self) -> None:
+        await super().close()
+        if client := vars(self).pop("_client", None):
+            await client.aclose()

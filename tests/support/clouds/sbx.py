@@ -1,0 +1,55 @@
+"""A program `sbx` that follows Docker's reference (data/sbx_cli in github.com/docker/docs)."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+PROGRAM = r"""#!/bin/sh
+cd "${0%/*}/machines" || exit 1
+verb=$1; shift
+case $verb in
+ls) [ "$1" = --quiet ] && exec ls;;
+create)
+  name=${1#--name=}; shift
+  mkdir "$name" && printf '%s\n' "$@" >"$name/.flags" || exit 1
+  [ ! -e ../doomed ] || { rm ../doomed; echo "the image cannot be pulled" >&2; exit 1; };;
+exec)
+  if [ "$1" = --interactive ]; then shift; else exec </dev/null; fi
+  name=$1; shift
+  cd "$name" || exit 1
+  exec env -i PATH=/usr/bin:/bin HOME="$PWD" STAND_IN_MACHINE="$name" "$@";;
+rm)
+  [ "$1" = --force ] && [ -d "$2" ] || exit 1
+  while pids=$(grep -lsxzF "STAND_IN_MACHINE=$2" /proc/[0-9]*/environ | cut -d/ -f3); [ "$pids" ]
+  do kill -9 $pids 2>/dev/null; done
+  rm -rf "$2";;
+*) exit 2;;
+esac
+"""
+
+
+class Sbx:
+    def __init__(self):
+        folder = Path(tempfile.mkdtemp(prefix="sbx-")).resolve()
+        self.program, self.folder = folder / "sbx", folder / "machines"
+        self.program.write_text(PROGRAM)
+        self.program.chmod(0o755)
+        self.folder.mkdir()
+        self.env = {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+    @property
+    def machines(self):
+        return os.listdir(self.folder)
+
+    def doom_next_create(self):
+        self.program.with_name("doomed").touch()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for name in self.machines:
+            subprocess.run([self.program, "rm", "--force", name], check=True)
+        shutil.rmtree(self.program.parent)

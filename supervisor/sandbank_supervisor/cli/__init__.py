@@ -8,6 +8,7 @@ import typer
 
 from .backup import backup
 from .clean import clean
+from .doctor import doctor
 from .init import init
 from .join import join
 from .run import run
@@ -33,7 +34,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (init, run, clean, serve, join, backup):
+for command in (init, run, doctor, clean, serve, join, backup):
     app.command()(command)
 for watching in (sessions, agents, tail, logs, context, console, send, cancel):
     app.command()(watching)

@@ -26,12 +26,12 @@ def clean(
     everything: Annotated[bool, typer.Option("--all", help="Whatever their age.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
 ) -> None:
-    """Remove old runs, with their files and logs. Never removes a live run."""
+    """Remove old runs with their files, and sandboxes left on any provider. Spares live runs."""
     import asyncio
 
     from ..errors import SupervisorError
-    from ..runs import list_runs, remove_dead_sandboxes
-    from ..sandboxes import SandboxError
+    from ..runs import list_runs
+    from ..sandboxes.survey import sweep
 
     age, now = _seconds(older_than), datetime.now(UTC)
     verb = "Would remove" if dry_run else "Removed"
@@ -51,15 +51,14 @@ def clean(
             else:
                 typer.echo(f"{verb} {harmless(str(run.folder))}")
                 tally["removed"] += 1
-    if not dry_run:
-        try:
-            asyncio.run(remove_dead_sandboxes())
-        except (SandboxError, OSError) as error:
-            complain(error)
-            tally["failed"] += 1
+    leftovers, failures = asyncio.run(sweep(dry_run=dry_run))
+    for leftover in leftovers:
+        typer.echo(f"{verb} {harmless(leftover)}")
+    for failure in failures:
+        complain(failure)
 
     typer.echo(f"{verb} {counted(tally['removed'], 'run')}.{_kept(tally)}")
-    if tally["failed"]:
+    if tally["failed"] or failures:
         raise typer.Exit(1)
 
 

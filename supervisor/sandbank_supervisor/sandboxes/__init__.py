@@ -1,6 +1,6 @@
 """Sandboxes and their providers. They work without a session."""
 
-from .choice import Choice, choose
+from .choice import Choice, Needs, Scheduler, choose
 from .errors import (
     CapabilityNotSupported,
     ExecTimeout,
@@ -25,6 +25,7 @@ __all__ = [
     "ExecTimeout",
     "ExitStatus",
     "Mount",
+    "Needs",
     "NoUsableProvider",
     "Options",
     "Process",
@@ -34,6 +35,7 @@ __all__ = [
     "Sandbox",
     "SandboxError",
     "SandboxNotFound",
+    "Scheduler",
     "UnknownProvider",
     "UnsupportedOption",
     "WrongState",

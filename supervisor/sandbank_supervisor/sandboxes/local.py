@@ -54,6 +54,7 @@ class LocalSandbox(HostSandbox):
 class LocalProvider(HostProvider):
     name = "local"
     isolation = "isolates nothing: agents can use your files and the network as you can"
+    isolates = False
     _sandbox_type = LocalSandbox
 
     def validate(self, options: Options) -> None:

@@ -55,6 +55,7 @@ class Provider(ABC):
     name: ClassVar[str]
     isolation: ClassVar[str]
     """One plain sentence on what its sandboxes are kept from."""
+    isolates: ClassVar[bool] = True
     capabilities: ClassVar[frozenset[Capability]]
     honours: ClassVar[frozenset[str]]
     """The fields of `Options` that it acts on."""

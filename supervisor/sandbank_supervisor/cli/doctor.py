@@ -1,0 +1,67 @@
+"""`sandbank doctor`."""
+
+import json
+import shutil
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import typer
+
+from ..extras import install_command
+from .terminal import harmless
+
+_PROGRAMS = {
+    "git": ("git", "Task and workspaces need it"),
+    "rg": ("ripgrep", "the tools Grep and Glob need it"),
+}
+_EXTRAS = {
+    "agents": ("pydantic_ai", "pydantic_ai_harness"),
+    "claude": ("claude_agent_sdk", "genai_prices", "mcp"),
+    "mcp": ("mcp",),
+    "postgres": ("psycopg",),
+}
+
+
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show what works on this machine, and how to mend the rest. Asks no cloud without a key."""
+    import asyncio
+
+    report = {
+        "providers": asyncio.run(_providers()),
+        "programs": [
+            _row(name, None if shutil.which(name) else f"{use}: apt-get install {package}")
+            for name, (package, use) in _PROGRAMS.items()
+        ],
+        "extras": [
+            _row(name, None if all(map(find_spec, modules)) else install_command(name))
+            for name, modules in _EXTRAS.items()
+        ],
+    }
+    if as_json:
+        typer.echo(json.dumps(report))
+        return
+    width = max(len(row["name"]) for rows in report.values() for row in rows)
+    for title, rows in report.items():
+        typer.secho(title.capitalize(), bold=True)
+        for row in rows:
+            mark = typer.style("ok", "green") if row["usable"] else typer.style("no", "yellow")
+            note = harmless(row["reason"] or row.get("isolation", ""))
+            typer.echo(f"  {mark}  {harmless(row['name']):{width}}  {note}".rstrip())
+
+
+def _row(name: str, reason: str | None) -> dict[str, Any]:
+    return {"name": name, "usable": reason is None, "reason": reason}
+
+
+async def _providers() -> list[dict[str, Any]]:
+    from ..sandboxes.survey import survey
+
+    rows = []
+    async with survey() as findings:
+        for found in findings:
+            rows.append(row := _row(found.name, found.reason))
+            if provider := found.provider:
+                row.update(isolation=provider.isolation, capabilities=sorted(provider.capabilities))
+    return rows

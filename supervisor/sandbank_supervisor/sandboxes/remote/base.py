@@ -11,7 +11,7 @@ import re
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -52,6 +52,10 @@ def labels(name: str) -> dict[str, str]:
     return {**LABELS, NAME_LABEL: name}
 
 
+def size_of(options: Options) -> dict[str, int]:
+    return {name: int(value) for name, value in (options.resources or {}).items()}
+
+
 def error_for_status(status: int, text: str, headers: Mapping[str, str] = {}) -> SandboxError:
     """Our error for an HTTP refusal."""
     if status == 429:
@@ -68,6 +72,10 @@ class RemoteProvider(Provider):
     """The top-level modules that the provider's extra installs."""
     variables: ClassVar[tuple[str, ...]] = ()
     """The variables that must be set. Their values are hidden in errors."""
+    resources: ClassVar[tuple[str, ...] | None] = None
+    """If given, the only keys of `Options.resources`. Each takes a whole number."""
+    online: ClassVar[bool] = True
+    """Whether its sandboxes have the internet unasked, which satisfies `network=True`."""
     lifetime: float | None = 300
     """Seconds that a sandbox outlives its supervisor. None if the service has no expiry."""
 
@@ -133,7 +141,13 @@ class RemoteProvider(Provider):
         return None
 
     def validate(self, options: Options) -> None:
-        super().validate(options)
+        super().validate(
+            replace(options, network=None) if options.network and self.online else options
+        )
+        for name, value in (options.resources or {}).items():
+            if self.resources and not (name in self.resources and value > 0 and value % 1 == 0):
+                problem = f"`resources` takes whole numbers above 0 for {', '.join(self.resources)}"
+                raise UnsupportedOption(f"{problem}, and not {name} = {value}", self.name)
         for name in options.env:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 problem = f"name the variable {name!r} with letters, digits and '_' alone"

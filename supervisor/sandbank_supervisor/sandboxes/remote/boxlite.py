@@ -15,9 +15,8 @@ import boxlite
 from ..errors import ProviderError, RateLimited, SandboxError, SandboxNotFound, WrongState
 from ..process import ExecResult
 from ..provider import Options, State
-from .base import ALWAYS_HONOURED, Record
+from .base import ALWAYS_HONOURED, Record, RemoteProvider, size_of
 from .channel import Channel
-from .sized import SizedProvider, size_of
 
 STATES: dict[str, State] = {
     "configured": "creating",
@@ -63,11 +62,12 @@ async def _read(stream: AsyncIterator[str]) -> str:
     return "".join([piece async for piece in stream])
 
 
-class BoxLiteProvider(SizedProvider):
+class BoxLiteProvider(RemoteProvider):
     name = "boxlite"
     isolation = "A microVM, with an open network and none of this machine's files."
     capabilities = frozenset()
     honours = ALWAYS_HONOURED | {"image", "resources", "user"}
+    resources = ("cpu", "memory_mb")
 
     def __init__(self, home: Path | None = None) -> None:
         super().__init__(home)
@@ -146,6 +146,8 @@ class BoxLiteProvider(SizedProvider):
             return WrongState(str(error))
         if isinstance(error, boxlite.ResourceExhaustedError):
             return RateLimited(str(error))
+        if self._on_server and isinstance(error, boxlite.ConfigError):
+            return ProviderError(f"check BOXLITE_API_KEY and BOXLITE_REST_URL: {error}")
         return None
 
     async def close(self) -> None:

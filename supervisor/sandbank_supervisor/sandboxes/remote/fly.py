@@ -11,19 +11,19 @@ from sprites.exceptions import APIError, AuthenticationError, NotFoundError, Spr
 
 from ..errors import ProviderError, RateLimited, SandboxError, SandboxNotFound
 from ..provider import Options
-from .base import ALWAYS_HONOURED, Record, error_for_status
+from .base import ALWAYS_HONOURED, Record, RemoteProvider, error_for_status, size_of
 from .channel import BackendChannel, Channel
 from .names import PREFIX
-from .sized import SizedProvider, size_of
 
 
-class FlyProvider(SizedProvider):
+class FlyProvider(RemoteProvider):
     name = "fly"
     isolation = (
         "A microVM in Fly.io's cloud, with an open network and none of this machine's files."
     )
     capabilities = frozenset()
     honours = ALWAYS_HONOURED | {"resources", "region"}
+    resources = ("cpu", "memory_mb")
     variables = ("SPRITE_TOKEN",)
     lifetime = None
 

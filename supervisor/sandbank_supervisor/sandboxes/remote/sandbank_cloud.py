@@ -7,16 +7,17 @@ import tarfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from types import MappingProxyType
 
+from ..errors import UnsupportedOption
 from ..process import ExecResult
 from ..provider import Options, State
-from .base import ALWAYS_HONOURED, Record
+from .base import ALWAYS_HONOURED, Record, size_of
 from .channel import Channel
 from .rest import RestProvider
-from .sized import SizedProvider, size_of
 
 STATES: dict[str, State] = {"running": "running", "stopped": "stopped", "terminated": "stopped"}
+LARGEST = {"cpu": 2, "memory_mb": 1024}
+"""Asked for more, the service gives this much without a word."""
 
 
 class SandbankCloudChannel(Channel):
@@ -44,19 +45,18 @@ class SandbankCloudChannel(Channel):
         )
 
 
-class SandbankCloudProvider(RestProvider, SizedProvider):
+class SandbankCloudProvider(RestProvider):
     name = "sandbank-cloud"
     isolation = (
         "A microVM in Sandbank Cloud, with an open network and none of this machine's files."
     )
     capabilities = frozenset({"port.expose"})
     honours = ALWAYS_HONOURED | {"image", "resources"}
+    resources = ("cpu", "memory_mb")
     key_variable = "SANDBANK_CLOUD_TOKEN"
     variables = (key_variable,)
     collection = "/v1/boxes"
     lifetime = 600
-    largest = MappingProxyType({"cpu": 2, "memory_mb": 1024})
-    """Asked for more, the service gives this much without a word."""
 
     def __init__(self, home: Path | None = None) -> None:
         super().__init__(home)
@@ -65,6 +65,13 @@ class SandbankCloudProvider(RestProvider, SizedProvider):
     @property
     def _url(self) -> str:
         return os.environ.get("SANDBANK_CLOUD_URL") or "https://cloud.sandbank.dev"
+
+    def validate(self, options: Options) -> None:
+        super().validate(options)
+        for name, value in size_of(options).items():
+            if value > LARGEST[name]:
+                problem = f"`{name}` can be {LARGEST[name]} at most, not {value}"
+                raise UnsupportedOption(problem, self.name)
 
     async def _make(self, name: str, options: Options) -> str:
         size = size_of(options)

@@ -8,9 +8,8 @@ from asyncio.subprocess import PIPE
 from ..errors import ProviderError
 from ..process import ExecResult
 from ..provider import Options
-from .base import ALWAYS_HONOURED, Record
+from .base import ALWAYS_HONOURED, Record, RemoteProvider, size_of
 from .channel import Channel
-from .sized import SizedProvider, size_of
 
 FLAGS = {"cpu": "--cpus={}", "memory_mb": "--memory={}m"}
 CALL_TIMEOUT = 60
@@ -58,11 +57,13 @@ class SbxChannel(Channel):
         await _must("exec", "--interactive", self._name, *receive, data=data)
 
 
-class SbxProvider(SizedProvider):
+class SbxProvider(RemoteProvider):
     name = "sbx"
     isolation = "A microVM on this machine, with none of its files, under sbx's network policy."
     capabilities = frozenset()
     honours = ALWAYS_HONOURED | {"image", "resources"}
+    resources = ("cpu", "memory_mb")
+    online = False
     lifetime = None
 
     async def why_unusable(self) -> str | None:

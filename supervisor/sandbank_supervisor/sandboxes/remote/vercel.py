@@ -14,13 +14,12 @@ from vercel.sandbox import (
     SandboxServiceOptions,
 )
 
-from ..errors import SandboxError, WrongState
+from ..errors import ProviderError, SandboxError, WrongState
 from ..process import ExecResult
 from ..provider import Options, State
-from .base import ALWAYS_HONOURED, Record, error_for_status
+from .base import ALWAYS_HONOURED, Record, RemoteProvider, error_for_status, size_of
 from .channel import Channel
 from .names import PREFIX
-from .sized import SizedProvider, size_of
 
 STATES: dict[str, State] = {
     "pending": "creating",
@@ -45,13 +44,14 @@ class VercelChannel(Channel):
         await self._session.fs.write_bytes(path, data, mode=0o600)
 
 
-class VercelProvider(SizedProvider):
+class VercelProvider(RemoteProvider):
     name = "vercel"
     isolation = (
         "A microVM in Vercel's cloud, with an open network and none of this machine's files."
     )
     capabilities = frozenset({"port.expose"})
     honours = ALWAYS_HONOURED | {"image", "resources", "region"}
+    resources = ("cpu", "memory_mb")
     variables = ("VERCEL_TOKEN", "VERCEL_TEAM_ID", "VERCEL_PROJECT_ID")
 
     @cached_property
@@ -110,6 +110,8 @@ class VercelProvider(SizedProvider):
         refusal = getattr(error, "cause", error)  # A failed write wraps it.
         if not isinstance(refusal, SandboxApiError):
             return None
+        if refusal.status_code in (401, 403):
+            return ProviderError(f"check VERCEL_TOKEN, its team and its project: {refusal}")
         return error_for_status(refusal.status_code, str(refusal), refusal.response.headers)
 
     async def close(self) -> None:

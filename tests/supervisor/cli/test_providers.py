@@ -1,0 +1,50 @@
+"""Providers, as `doctor`, `clean` and `run` show them."""
+
+import asyncio
+import json
+
+from sandbank_supervisor.sandboxes import provider_named, provider_names
+from support.programs import require
+
+
+def test_doctor_says_what_works_and_how_to_mend_the_rest(sandbank, tmp_path):
+    bare = {"PATH": str(tmp_path)}
+    report = json.loads(sandbank("doctor", "--json", env=bare).stdout)
+    assert [row["name"] for row in report["providers"]] == provider_names()
+    rows = {row["name"]: row for part in report.values() for row in part}
+    assert all(row["usable"] == (row["reason"] is None) for row in rows.values())
+    assert rows["local"]["capabilities"] == ["exec.stream"]
+    assert rows["agents"]["usable"]
+    assert "set E2B_API_KEY" in rows["e2b"]["reason"]
+    assert "apt-get install ripgrep" in rows["rg"]["reason"]
+    assert not rows["bubblewrap"]["usable"] and not rows["docker"]["usable"]
+    shown = sandbank("doctor", env=bare)
+    assert shown.returncode == 0
+    assert "ok  local" in shown.stdout and "no  git" in shown.stdout
+
+
+async def test_clean_removes_dead_sandboxes_and_no_others(sandbank, tmp_path):
+    ours, theirs = (provider_named("local", home=h) for h in (sandbank.home, tmp_path / "other"))
+    live = await ours.create()
+    dead, foreign = [await each.create(auto_destroy_minutes=0.001) for each in (ours, theirs)]
+    while "running" in (await dead.state(), await foreign.state()):
+        await asyncio.sleep(0.01)
+    assert f"Would remove local sandbox {dead.id}\n" in sandbank("clean", "--dry-run").stdout
+    assert sandbank("clean").stdout == f"Removed local sandbox {dead.id}\nRemoved 0 runs.\n"
+    assert [sandbox.id for sandbox in await ours.list()] == [live.id]
+    assert await live.state() == "running"
+    assert len(await theirs.list()) == 1
+    await live.destroy()
+
+
+def test_a_run_says_which_agent_goes_elsewhere_and_why(sandbank, team):
+    require("bwrap")
+    agents = """
+        agents.open = { command = "true", image = { docker = "python:3.12" } }
+        agents.shut = { command = "true", network = false }
+    """
+    team(agents, providers='["local", "bubblewrap"]')
+    run = sandbank("run", "team.toml")
+    assert run.returncode == 0
+    assert "shut runs on bubblewrap; not local: isolates nothing, so it cannot" in run.stderr
+    assert "open runs on" not in run.stderr

@@ -1,0 +1,54 @@
+"""The provider that docs/sandboxes.md shows, added as another package would add it."""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from support.command import ROOT, Sandbank, environment
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A folder for PYTHONPATH, with the page's files and the metadata that pip would write."""
+    page = (ROOT / "docs/sandboxes.md").read_text(encoding="utf-8")
+    files = dict(re.findall(r'(?s)```\w+ title="([^"]+)"[^\n]*\n(.*?)```', page))
+    assert files["folders.py"].count("\n") < 60
+    points = tomllib.loads(files.pop("pyproject.toml"))["project"]["entry-points"]
+    [(group, offered)] = points.items()
+    offered |= {"local": "folders:Folders", "misnamed": "folders:Folders"}
+    lines = [f"[{group}]", *(f"{name} = {target}" for name, target in offered.items())]
+    info = "sandbank_folders-1.0.dist-info"
+    files[f"{info}/METADATA"] = "Metadata-Version: 2.1\nName: sandbank-folders\nVersion: 1.0\n"
+    files[f"{info}/entry_points.txt"] = "\n".join(lines)
+    (tmp_path / "site" / info).mkdir(parents=True)
+    for name, text in files.items():
+        (tmp_path / "site" / name).write_text(text, encoding="utf-8")
+    return tmp_path / "site"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["pytest", "check_folders.py", "-k", "usable"],
+        ["sandbank_supervisor.sandboxes.suite", "folders"],
+    ],
+    ids=["imported", "by name"],
+)
+def test_it_passes_the_suite(site, home, command):
+    env = environment(home, PYTHONPATH=str(site))
+    run = subprocess.run(
+        [sys.executable, "-m", *command], cwd=site, env=env, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert re.search(r"\d+ passed", run.stdout) and "skipped" not in run.stdout
+
+
+def test_it_is_listed_and_cannot_replace_one_of_ours(site, tmp_path):
+    report = Sandbank(tmp_path)("doctor", "--json", env={"PYTHONPATH": str(site)})
+    reasons = {row["name"]: row["reason"] for row in json.loads(report.stdout)["providers"]}
+    assert (reasons["folders"], reasons["local"]) == (None, None)
+    assert "whose `name` is 'misnamed'" in reasons["misnamed"]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .session.session import Session
     from .session.spec import AgentSpec
     from .session.subagents import SubagentType
+    from .session.workspace_spec import WorkspaceSpec
 
 __all__ = [
     "Activity",
@@ -33,6 +34,7 @@ __all__ = [
     "TaskRefused",
     "TaskResult",
     "Usage",
+    "WorkspaceSpec",
     "run_agent",
 ]
 
@@ -50,6 +52,7 @@ _MODULES = {
     "TaskRefused": ".errors",
     "TaskResult": ".session.delegation",
     "Usage": ".session.budget",
+    "WorkspaceSpec": ".session.workspace_spec",
     "run_agent": ".agents.claude.run",
 }
 

@@ -2,10 +2,11 @@
 
     runs/ID/run.json                  format version, start, process id and the relay's address
     runs/ID/lock                      held while the run is live
-    runs/ID/token                     the session's token, while the run is live
+    runs/ID/token                     the session's token, until the session is closed
     runs/ID/relay.db                  the embedded relay's store
     runs/ID/agents/NAME/files/        the agent's working folder
     runs/ID/agents/NAME/output.log
+    runs/ID/agents/NAME/state.json    what resuming it takes
 
 The kernel frees the lock however its holder dies, which a process id on file could not show.
 """
@@ -19,6 +20,7 @@ import re
 import secrets
 import shutil
 import subprocess
+import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -32,6 +34,7 @@ __all__ = ["Run", "list_runs", "remove_dead_sandboxes"]
 FORMAT = 1
 STORE, LOG = "relay.db", "output.log"
 _RECORD, _LOCK, _TOKEN = "run.json", "lock", "token"
+_STILL_LIVE = "run {0} is still live, so it cannot be resumed: `sandbank tail {0}` follows it"
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,8 @@ class Run:
             raise SupervisorError(f"run {self.id} is still live: end it first")
         known_record(self)
         # The record goes last, so that a removal which stops halfway can be repeated.
-        _remove_tree(self.folder / "agents")
-        _remove_tree(self.folder)
+        remove_tree(self.folder / "agents")
+        remove_tree(self.folder)
 
 
 def list_runs(home: Path | None = None) -> list[Run]:
@@ -102,21 +105,50 @@ def is_locked(path: Path) -> bool:
 
 
 async def remove_dead_sandboxes(home: Path | None = None) -> None:
-    """Remove the records that providers keep of sandboxes whose supervisor was killed."""
-    from .sandboxes import provider_named
+    """Remove what killed supervisors left on any provider. The first failure is raised at last."""
+    from .sandboxes.survey import sweep
 
-    for name in ("local", "bubblewrap"):
-        for sandbox in await provider_named(name, home=home).list(state="terminated"):
-            await sandbox.destroy()
+    _, errors = await sweep(home)
+    if errors:
+        raise errors[0]
+
+
+def resumable(home: Path, id: str) -> Run:
+    """The run whose supervisor died. Raises SupervisorError for any other."""
+    runs = list_runs(home)
+    if not (run := next((run for run in runs if run.id == id), None)):
+        died = [run.id for run in runs if (run.folder / _TOKEN).exists() and not run.live]
+        raise SupervisorError(
+            f"there is no run {id[:100]!r} in {home}. "
+            f"These can be resumed: {', '.join(died[-10:]) or 'none'}"
+        )
+    known_record(run)
+    if run.live:
+        raise SupervisorError(_STILL_LIVE.format(id))
+    if not (run.folder / _TOKEN).exists():
+        raise SupervisorError(f"run {id} was closed, and has nothing to resume: start a new run")
+    return run
+
+
+def keep_team_file(run_folder: Path, team_file: Path) -> None:
+    _write_record(run_folder, _read_record(run_folder) | {"teamFile": str(team_file)})
 
 
 class LiveRun:
-    """A new run's folder, locked until `release`."""
+    """The folder of a new run, or of the one to `resume`, locked until `release`."""
 
-    def __init__(self, home: Path) -> None:
-        self._started = datetime.now(UTC)
-        self.id = f"{self._started:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+    def __init__(self, home: Path, resume: str | None = None) -> None:
+        self.is_resumed = self.can_be_resumed = resume is not None
+        self.earlier_token: str | None = None
+        self.details: dict[str, object] = {}
+        """What goes into its record."""
+        if resume is not None:
+            self._take_over(resumable(home, resume))
+            return
+        started = datetime.now(UTC)
+        self.id = f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
         self.folder = home / "runs" / self.id
+        self.details = {"format": FORMAT, "sessionId": self.id, "started": started.isoformat()}
         try:
             home.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.folder.mkdir(mode=0o700, parents=True)
@@ -129,17 +161,19 @@ class LiveRun:
                 f"cannot make the run's folder: {error}. Set SANDBANK_HOME to a writable folder"
             ) from error
 
+    def _take_over(self, run: Run) -> None:
+        self.id, self.folder, self.details = run.id, run.folder, known_record(run)
+        self.earlier_token = (self.folder / _TOKEN).read_text()
+        self._lock = os.open(self.folder / _LOCK, os.O_CREAT | os.O_RDWR, 0o600)
+        for _ in range(10):  # Whoever looks whether it is live holds the lock for a moment.
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.01)
+        os.close(self._lock)
+        raise SupervisorError(_STILL_LIVE.format(run.id))
+
     def record(self, relay_url: str | None) -> None:
-        record = {
-            "format": FORMAT,
-            "sessionId": self.id,
-            "started": self._started.isoformat(),
-            "pid": os.getpid(),
-            "relayUrl": relay_url,
-        }
-        draft = self.folder / f".{_RECORD}"
-        draft.write_text(json.dumps(record, indent=2) + "\n")
-        draft.replace(self.folder / _RECORD)
+        _write_record(self.folder, self.details | {"pid": os.getpid(), "relayUrl": relay_url})
 
     def keep_token(self, token: str) -> None:
         (self.folder / _TOKEN).touch(0o600)
@@ -149,11 +183,18 @@ class LiveRun:
         return agent_folder(self.folder, name)
 
     def release(self) -> None:
-        with contextlib.suppress(OSError):  # It opens nothing once the session has closed.
-            (self.folder / _TOKEN).unlink()
+        if not self.can_be_resumed:
+            with contextlib.suppress(OSError):  # It opens nothing once the session has closed.
+                (self.folder / _TOKEN).unlink()
         # Closing alone would leave the lock with any process that the user has forked.
         fcntl.flock(self._lock, fcntl.LOCK_UN)
         os.close(self._lock)
+
+
+def _write_record(folder: Path, record: dict[str, object]) -> None:
+    draft = folder / f".{_RECORD}"
+    draft.write_text(json.dumps(record, indent=2) + "\n")
+    draft.replace(folder / _RECORD)
 
 
 def _read_record(folder: Path) -> dict[str, object]:
@@ -172,7 +213,7 @@ def _started(folder: Path) -> datetime:
         return datetime.fromtimestamp(0, UTC)
 
 
-def _remove_tree(folder: Path) -> None:
+def remove_tree(folder: Path) -> None:
     """Never follows a link."""
     try:
         shutil.rmtree(folder)

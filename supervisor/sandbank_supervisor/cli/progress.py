@@ -51,8 +51,16 @@ def announce(session: Session, console: Console) -> None:
         console.print(Text(f"Not using {name}: {harmless(reason)}", "yellow"))
     style = "bold yellow" if session.provider == "local" else ""
     console.print(Text(f"Provider: {session.provider} ({session.isolation})", style))
+    session.on_sandbox_state(lambda agent: _announce_place(agent, session, console))
     console.print(Text(f"Run {session.id}"))
     console.print(Text(f"Console: {_way_to_console(session)}"))
+
+
+def _announce_place(agent: Agent, session: Session, console: Console) -> None:
+    if (agent.state, agent.attempt) == ("running", 1) and agent.provider != session.provider:
+        reasons = "".join(f"; not {name}: {why}" for name, why in agent.passed_over.items())
+        style = "bold yellow" if agent.provider == "local" else ""
+        console.print(Text(harmless(f"{agent.name} runs on {agent.provider}{reasons}"), style))
 
 
 def _way_to_console(session: Session) -> str:

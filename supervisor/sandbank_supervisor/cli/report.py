@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 
 from rich.text import Text
 
@@ -12,6 +13,7 @@ from sandbank_agent import JobInfo
 from sandbank_agent._json import dumps  # It can write every number that the client can read.
 
 from .. import Agent, DeadLetter, Session, Usage
+from . import report_workspace
 from .progress import as_tree, cost_of, state_of
 from .terminal import counted, harmless, harmless_lines
 
@@ -30,7 +32,7 @@ _JOB_STATES = {
 _FATES = {"attempts": "given up after too many deliveries", "expired": "expired"}
 
 
-def as_json(session: Session, jobs: list[JobInfo]) -> str:
+def as_json(session: Session, jobs: list[JobInfo], folder: Path) -> str:
     agents = [
         {
             "name": agent.name,
@@ -49,12 +51,14 @@ def as_json(session: Session, jobs: list[JobInfo]) -> str:
         {key: getattr(job, key) for key in ("id", "title", "state", "attempt", "holder", "result")}
         for job in jobs
     ]
-    text = dumps({"sessionId": session.id, "agents": agents, "jobs": board}).decode()
+    whole = {"sessionId": session.id, "agents": agents, "jobs": board}
+    workspace = report_workspace.as_data(session, folder)
+    text = dumps({**whole, "workspace": workspace} if workspace else whole).decode()
     # Plain ASCII survives any encoding of the output, and has nothing that a terminal acts on.
     return re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], text)
 
 
-def summary(session: Session, jobs: list[JobInfo]) -> Iterator[Text]:
+def summary(session: Session, jobs: list[JobInfo], folder: Path) -> Iterator[Text]:
     for agent in as_tree(session.agents):
         indent = "  " * agent.depth
         yield Text(indent) + _headline(agent)
@@ -66,6 +70,7 @@ def summary(session: Session, jobs: list[JobInfo]) -> Iterator[Text]:
     if session.unread:
         yield Text(f"\n{counted(len(session.unread), 'message')} that nobody read:", "yellow")
         yield from (Text(f"    {harmless(line)}") for line in _unread(session.unread))
+    yield from report_workspace.summary(session, folder)
     yield Text(f"\nThe agents' files and logs stay in {harmless(str(session.folder))}")
 
 

@@ -10,8 +10,11 @@ from .terminal import fail
 
 def run(
     team_file: Annotated[
-        Path, typer.Argument(metavar="TEAM.toml", help="The team file, or its folder.")
-    ] = Path("team.toml"),
+        Path | None,
+        typer.Argument(
+            metavar="TEAM.toml", help="The team file, or its folder.", show_default="team.toml"
+        ),
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the results as one JSON object.")
     ] = False,
@@ -23,6 +26,10 @@ def run(
             show_default="one for this run alone",
         ),
     ] = None,
+    resume: Annotated[
+        str | None,
+        typer.Option(metavar="SESSION", help="Carry on with a run whose supervisor died."),
+    ] = None,
 ) -> None:
     """Run a team, each agent in a sandbox of its own.
 
@@ -30,6 +37,10 @@ def run(
     """
     from ..team import TeamFileError, load_team
 
+    if resume is not None:
+        earlier_file, earlier_relay = _how_it_began(resume)
+        team_file, relay = team_file or earlier_file, relay or earlier_relay
+    team_file = team_file or Path("team.toml")
     if team_file.is_dir():
         team_file /= "team.toml"
     try:
@@ -39,5 +50,20 @@ def run(
 
     from .runner import run_team
 
-    if not run_team(team, team_file.absolute().parent, as_json, relay):
+    if not run_team(team, team_file.absolute(), as_json, relay, resume):
         raise typer.Exit(1)
+
+
+def _how_it_began(id: str) -> tuple[Path | None, str | None]:
+    """The run's team file and remote relay."""
+    from sandbank_relay.home import default_home
+
+    from ..errors import SupervisorError
+    from ..runs import known_record, resumable
+
+    try:
+        record = known_record(resumable(default_home(), id))
+    except SupervisorError as error:
+        fail(error)
+    file, relay = record.get("teamFile"), record.get("remote")
+    return Path(str(file)) if file else None, str(relay) if relay else None

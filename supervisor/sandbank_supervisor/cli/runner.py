@@ -10,9 +10,10 @@ from sandbank_agent import JobInfo, SandbankError
 
 from .. import Session, SessionEnded, SupervisorError
 from ..agents.policy import TerminalPerson
+from ..runs import keep_team_file
 from ..sandboxes import SandboxError
 from ..team import Team
-from . import report
+from . import report, report_workspace
 from .progress import Display, announce
 from .terminal import complain, fail
 
@@ -20,13 +21,15 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_BEFORE_FORCE = 2
 
 
-def run_team(team: Team, folder: Path, as_json: bool, relay: str | None) -> bool:
+def run_team(team: Team, file: Path, as_json: bool, relay: str | None, resume: str | None) -> bool:
     """Whether the team file's agents succeeded, daemons aside, and all of its jobs."""
     display = Display(Console(stderr=True, soft_wrap=True))
     try:
         session = Session(
             team.providers,
             relay=relay,
+            workspace=team.workspace.spec(file.parent) if team.workspace else None,
+            resume=resume,
             subagents=team.subagent_types(),
             profiles=team.profiles,
             person=TerminalPerson(pause=display.paused),
@@ -35,15 +38,15 @@ def run_team(team: Team, folder: Path, as_json: bool, relay: str | None) -> bool
         )
     except ValueError as error:
         fail(f"--relay: {error}", status=2)
-    return asyncio.run(_run_and_report(session, team, folder, as_json, display))
+    return asyncio.run(_run_and_report(session, team, file, as_json, display))
 
 
 async def _run_and_report(
-    session: Session, team: Team, folder: Path, as_json: bool, display: Display
+    session: Session, team: Team, file: Path, as_json: bool, display: Display
 ) -> bool:
     stderr = display.console
     seeded: set[str] = set()
-    work = asyncio.create_task(_work(session, team, folder, display, seeded))
+    work = asyncio.create_task(_work(session, team, file, display, seeded))
     _cancel_on_signals(work)
     failed = False
     try:
@@ -59,13 +62,14 @@ async def _run_and_report(
     jobs = await _final_jobs(session)
     stderr.line()
     console = stderr if as_json else Console(soft_wrap=True)
-    for line in report.summary(session, jobs):
+    for line in report.summary(session, jobs, file.parent):
         console.print(line)
     if as_json:
-        print(report.as_json(session, jobs))
+        print(report.as_json(session, jobs, file.parent))
     awaited = [agent.completion for agent in session.agents if not (agent.daemon or agent.depth)]
     return (
         not failed
+        and report_workspace.is_whole(session)
         and all(completion and completion.status == "success" for completion in awaited)
         and seeded <= {job.id for job in jobs if job.state == "success"}
     )
@@ -80,16 +84,17 @@ async def _final_jobs(session: Session) -> list[JobInfo]:
 
 
 async def _work(
-    session: Session, team: Team, folder: Path, display: Display, seeded: set[str]
+    session: Session, team: Team, file: Path, display: Display, seeded: set[str]
 ) -> None:
     """Cancelling this closes the session, which gives every agent a result."""
     async with session:
+        keep_team_file(session.folder, file)
         announce(session, display.console)
         async with display.showing(session):
-            for key, value in team.context.items():
+            for key, value in () if session.resumed else team.context.items():
                 await session.context.set(key, value)
             seeded.update(await session.add_jobs(team.job_specs()))
-            await session.spawn_all(team.specs(folder))
+            await session.spawn_all(team.specs(file.parent))
             await session.wait_all()
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from sandbank_agent import Completion
 
 from ..runs import LOG
+from ..workspace import Merged
 from .budget import Usage
 
 if TYPE_CHECKING:
@@ -25,6 +26,10 @@ class Agent:
         """The name of the agent whose Task it is."""
         self.depth = 0
         """0 if it was spawned, and for a sub-agent one more than its parent's."""
+        self.provider: str | None = None
+        """Where it runs, once that is chosen."""
+        self.passed_over: dict[str, str] = {}
+        """For each provider listed before its own, why that was not taken."""
         self.usage = Usage()
         """What its own model calls used, without those of its children."""
         self.files = folder / "files"
@@ -36,6 +41,10 @@ class Agent:
         self.received = 0
         """Messages handed to it. One that is handed over again counts again."""
         self.completion: Completion | None = None
+        self.changes: Merged | None = None
+        """What it brought to the session's workspace. It is final once `wait` has returned."""
+        self.sync_error: str | None = None
+        """Why its last edits are not in the workspace."""
         self._lifecycle = lifecycle
 
     def __repr__(self) -> str:

@@ -13,16 +13,22 @@ from sandbank_agent import AgentCompleted, AsyncClient, Completion, SandbankErro
 
 from ..agents.policy import Person
 from ..errors import SupervisorError
-from ..runs import LiveRun
-from ..sandboxes import ExitStatus, Process, Provider, Sandbox, SandboxError
-from ..workspace import Folder
+from ..runs import LiveRun, remove_tree
+from ..sandboxes import ExitStatus, Process, Sandbox, SandboxError, Scheduler
+from ..sandboxes.remote.batch import batch
+from ..sandboxes.remote.sandbox import RemoteSandbox
+from ..workspace.mirror import Mirror
 from .agent import Agent, State
 from .budget import Budget, Usage
 from .delegation import TaskRequest, TaskResult
 from .files import InPlace, private_copy
+from .journal import Journal
 from .link import Link
 from .log import Log
-from .spec import AgentSpec, sandbox_options, tools_of
+from .outpost import outpost
+from .past import Past
+from .share import Commons, Share
+from .spec import AgentSpec, needs_of, tools_of
 from .tasks import cancel_and_wait, uninterrupted
 
 if TYPE_CHECKING:
@@ -44,13 +50,15 @@ class SetupFailed(SupervisorError):
 class Surroundings:
     """What all the agents of a session share."""
 
-    provider: Provider
+    scheduler: Scheduler
     link: Link
     run: LiveRun
     home: Path
     budget: Budget
     person: Person
     tree: "Tree"
+    past: Past
+    commons: Commons | None
     state_changed: Callable[[Agent], None]
     deliver_mail: Callable[[], Awaitable[None]]
     announce_failure: Callable[["Lifecycle", Completion], Awaitable[None]]
@@ -70,7 +78,7 @@ class Assignment:
         self._source = None if spec.files is None else Path(spec.files).absolute()
         if isinstance(spec.files, InPlace):
             agent.files, self._source = Path(spec.files).resolve(), None
-        self.files = Folder(agent.files)
+        self.files = Mirror(agent.files)
         self.filling: asyncio.Task[None] | None = None
         """Copies a parent's files in. Nothing runs in the sandbox before it has ended."""
         self.background_tasks: set[str] = set()
@@ -84,7 +92,16 @@ class Assignment:
         self._reporter: AsyncClient | None = None
         self._variables = variables
         self._around = around
-        self._options = sandbox_options(spec)
+        self.journal = around.past.journals.get(agent.name) or Journal(agent.name)
+        agent.attempt, agent.usage = self.journal.attempt, self.journal.usage
+        agent.sent, agent.received = around.past.sent[agent.name], around.past.received[agent.name]
+        agent.changes = self.journal.changes
+        self.commons = around.commons
+        self.share = Share(self.commons, self) if self.commons and spec.files is None else None
+        """Its part in the workspace, unless its files come from elsewhere."""
+        self.needs = needs_of(spec)
+        self.isolated = True
+        """Whether its children are kept from providers that isolate nothing."""
 
     @property
     def tools(self) -> tuple[str, ...]:
@@ -112,6 +129,7 @@ class Assignment:
     async def charge(self, usage: Usage) -> None:
         self.budget.charge(usage)
         self.agent.usage += usage
+        self.save_progress()
         await self.emit("usage", asdict(usage))
 
     async def emit(self, type: str, data: Mapping[str, Any]) -> None:
@@ -129,19 +147,45 @@ class Assignment:
             self.agent.state = state
             self._around.state_changed(self.agent)
 
+    def save(self) -> None:
+        """Write down what a supervisor that resumes the run will need."""
+        agent, journal = self.agent, self.journal
+        journal.parent, journal.depth = agent.parent, agent.depth
+        journal.attempt, journal.usage = agent.attempt, agent.usage
+        journal.save(self._around.run.folder)
+
+    def save_progress(self) -> None:
+        """As `save`, where a full disk is no reason to stop."""
+        try:
+            self.save()
+        except OSError as error:
+            logger.warning("The progress of agent %r was not saved: %s", self.agent.name, error)
+
     async def close(self) -> None:
+        if self.share:
+            await uninterrupted(self.share.close())
         self.log.close()
         if self._reporter:
             await self._reporter.close()
 
     async def prepare_files(self) -> None:
+        journal = self.journal
+        if self.agent.name in self._around.past.journals:
+            self.log.note("the run was resumed")
+            if not journal.has_files:
+                journal.checkout = None
+                await asyncio.to_thread(remove_tree, self.folder / "files")
         self.agent.files.mkdir(parents=True, exist_ok=True)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.agent.log.touch()
-        if self._source:
+        if self.share:
+            await self.share.open()
+        elif self._source and not journal.has_files:
             home = self._around.home
             copied = await private_copy(self._source, self.agent.files, data_folder=home)
-            self.files = Folder(self.agent.files, tracked=copied)
+            self.files = Mirror(self.agent.files, tracked=copied)
+        journal.has_files = True
+        self.save()
 
     @contextlib.asynccontextmanager
     async def sandbox(
@@ -151,25 +195,34 @@ class Assignment:
 
         Without `relay`, the way to the relay is opened only if there is a `setup`.
         """
-        self.current_sandbox = sandbox = await self._around.provider.create(
-            workdir=self.agent.files, **self._options
-        )
+        choice = await self._around.scheduler.choose(self.needs)
+        self.agent.provider, self.agent.passed_over = choice.provider.name, choice.passed_over
+        self.isolated = choice.provider.isolates
+        shared = {"workdir": self.agent.files} if "workdir" in choice.provider.honours else {}
+        self.current_sandbox = sandbox = await choice.provider.create(**shared, **choice.options)
         self.has_had_sandbox.set()
-        try:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self._destroy, sandbox)
             env = self._variables
             if relay or self.spec.setup:
                 env = await self.link.variables(sandbox, self.agent.name, token) | env
             if self.filling:
                 await asyncio.shield(self.filling)
-            if self.spec.setup and self.agent.attempt == 1:
+            if isinstance(sandbox, RemoteSandbox):
+                await stack.enter_async_context(outpost(sandbox, self.files, env, self.log))
+                self.journal.is_set_up = False  # What `setup` installed went with the last one.
+            if self.spec.setup and not self.journal.is_set_up:
                 status = await self.execute(sandbox, self.spec.setup, env)
                 if not status.ok:
                     raise SetupFailed(f"setup failed with {status}\n{self.log.tail()}".rstrip())
+                self.journal.is_set_up = True
+                self.save_progress()
             self.set_state("running")
             yield sandbox, env
-        finally:
-            self.current_sandbox = None
-            await uninterrupted(_destroy(sandbox))
+
+    async def _destroy(self, sandbox: Sandbox) -> None:
+        self.current_sandbox = None
+        await uninterrupted(_destroy(sandbox))
 
     async def execute(
         self,
@@ -183,10 +236,16 @@ class Assignment:
         Cancelling asks the process to end, and gives it a moment to.
         """
         self.log.forget_tail()
-        process = await sandbox.start(
-            ["/bin/sh", "-c", line], env=env, stdin=bool(follow), merge_stderr=not follow
-        )
+        argv = ["/bin/sh", "-c", line]
+        if isinstance(sandbox, RemoteSandbox):
+            async with batch(sandbox, argv, env, fed=bool(follow)) as job:
+                return await self._attend(job, follow)
+        process = await sandbox.start(argv, env=env, stdin=bool(follow), merge_stderr=not follow)
+        return await self._attend(process, follow)
 
+    async def _attend(
+        self, process: Process, follow: Callable[[Process], Awaitable[object]] | None
+    ) -> ExitStatus:
         async def to_its_end() -> ExitStatus:
             await (follow(process) if follow else self.log.follow(process.stdout))
             return await process.wait()

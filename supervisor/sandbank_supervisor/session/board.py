@@ -13,6 +13,8 @@ class Board:
     def __init__(self, client: Callable[[], AsyncClient]) -> None:
         self.final: list[JobInfo] | None = None
         """The jobs as the session left them."""
+        self.earlier: list[JobInfo] = []
+        """Those that a resumed run had. Adding one of their titles gives the job that is there."""
         self._client = client
         self._ids: dict[str, str] = {}
         self._turn = asyncio.Lock()
@@ -21,8 +23,9 @@ class Board:
         async with self._turn:
             if fault := next(faults(specs, self._ids), None):
                 raise ValueError(f"job {specs[fault.place[0]].title!r}: {fault.why}")
+            there = {job.title: job.id for job in reversed(self.earlier)}
             for spec in in_order(specs):
-                self._ids[spec.title] = await self._add(spec)
+                self._ids[spec.title] = there.get(spec.title) or await self._add(spec)
             return [self._ids[spec.title] for spec in specs]
 
     async def _add(self, spec: JobSpec) -> str:

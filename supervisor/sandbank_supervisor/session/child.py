@@ -14,12 +14,10 @@ from ..sandboxes import SandboxError
 from ..workspace import Folder, Fork, Store, WorkspaceError, fork
 from .assignment import Surroundings
 from .budget import Usage
-from .delegation import RESULT_MESSAGE, TaskResult
+from .delegation import PREVIEW, RESULT_MESSAGE, TaskResult
 from .lifecycle import Lifecycle
 from .tasks import uninterrupted
 
-PREVIEW = 8000
-"""Characters of a result, or of an error, that go to a parent."""
 MAX_CONFLICTS = 20
 RESULTS = ".sandbank/results"
 
@@ -49,10 +47,13 @@ class Child:
         self._fork: Fork | None = None
         self._began = time.monotonic()
         lifecycle.assignment.labels = {"subagent": self.name, "description": description}
+        if self._origin:
+            lifecycle.assignment.share = None
 
     def start(self, background: bool, left: Callable[["Child", Usage], None]) -> None:
         if background and self.parent:
             self.parent.assignment.background_tasks.add(self.name)
+            self.lifecycle.assignment.journal.owed = self._description
         registered = asyncio.create_task(self._register())
         self.prepared = asyncio.create_task(self._prepare(registered))
         self.lifecycle.assignment.filling = self.prepared
@@ -77,6 +78,8 @@ class Child:
         await registered
         if self._origin:
             self._fork = await fork(self._store, self._origin, self.lifecycle.assignment.files)
+            self.lifecycle.assignment.journal.fork = (str(self._origin.path), self._fork.base.id)
+            self.lifecycle.assignment.save_progress()
 
     async def _admitted(self, registered: asyncio.Task[None]) -> None:
         await registered
@@ -97,6 +100,9 @@ class Child:
                 await self._deliver(self.parent, result)
             return result
         finally:
+            assignment = self.lifecycle.assignment
+            assignment.journal.fork = assignment.journal.owed = None
+            assignment.save_progress()
             if self.parent:
                 self.parent.assignment.background_tasks.discard(self.name)
             left(self, self._usage())

@@ -42,7 +42,10 @@ class Command(Work):
                 return verdict
             log.note(f"ended with {status}{attempts}; restarting")
             agent.attempt += 1
+            assignment.save_progress()
             assignment.set_state("restarting")
+            if assignment.share:
+                await assignment.share.sync()
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
 

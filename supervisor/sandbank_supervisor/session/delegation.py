@@ -11,6 +11,8 @@ from .budget import Usage
 from .spec import is_names
 
 MAX_DESCRIPTION = 200
+PREVIEW = 8000
+"""Characters of a result, or of an error, that go to a parent."""
 RESULT_MESSAGE = "task.result"
 
 

@@ -32,6 +32,7 @@ class Desk:
 
     def open(self, around: Surroundings) -> None:
         self._around = around
+        self._seen |= around.past.requests
 
     async def close(self) -> None:
         self._around = None

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..workspace import limits
+from ..workspace import Folder, limits
 from ..workspace.beneath import open_folder
 from ..workspace.ignore import Patterns, withheld
 from ..workspace.threads import in_thread
@@ -33,6 +33,22 @@ async def private_copy(source: Path, target: Path, *, data_folder: Path) -> set[
     own folder and never an agent's, because git is asked about it.
     """
     return await in_thread(lambda stop: _copy(source, target, data_folder, stop))
+
+
+async def project_folder(source: Path, *, data_folder: Path) -> Folder:
+    """The user's folder, showing just what a private copy of it would have."""
+    source = source.resolve()
+
+    def paths(stop: threading.Event) -> set[str]:
+        found: set[str] = set()
+        for entry in _walk(source, {str(data_folder.resolve())}):
+            if stop.is_set():
+                break
+            found.add(os.path.relpath(entry.path, source))
+            limits.check_total(source, len(found), 0)
+        return found
+
+    return Folder(source, tracked=await in_thread(paths), only_tracked=True)
 
 
 def _copy(source: Path, target: Path, data_folder: Path, stop: threading.Event) -> set[str]:

@@ -5,11 +5,12 @@ first decides. The relay keeps the first result that it is given, so it settles 
 """
 
 import asyncio
+import contextlib
 import logging
 from datetime import UTC, datetime
 from typing import Any
 
-from sandbank_agent import Completion, SandbankError
+from sandbank_agent import AgentCompleted, Completion, SandbankError
 
 from ..errors import BudgetExhausted, SessionEnded, SupervisorError
 from ..sandboxes import SandboxError
@@ -50,14 +51,28 @@ class Lifecycle:
         self._completed: asyncio.Future[None] = loop.create_future()
         self._stopped: asyncio.Future[Verdict] = loop.create_future()
         self._cut_short_by: str | None = None
+        self._earlier_result = around.past.results.get(name)
 
     async def register(self) -> None:
-        await self._around.link.register(self.agent.name, self._token, self.agent.parent)
+        name, link, past = self.agent.name, self._around.link, self._around.past
+        if self._earlier_result:
+            return
+        if name in past.running:  # The relay has its inbox, and what is left of its limit.
+            past.running.remove(name)
+            with contextlib.suppress(AgentCompleted):  # An operator has ended it meanwhile.
+                await link.restart(name, self._token)
+            return
+        self.assignment.save()
+        if name in past.lost:
+            past.lost.remove(name)
+            await link.revive(name, self._token)
+        else:
+            await link.register(name, self._token, self.agent.parent)
         most = self.spec.max_messages
         if most is None and (self.spec.model or self.spec.runner):
             most = self._around.budget.limits.max_messages
         if most is not None:
-            await self._around.link.limit(self.agent.name, most)
+            await link.limit(name, max(0, most - past.sent[name]))
 
     def start(self, team_registered: asyncio.Task[None]) -> None:
         self._task = asyncio.create_task(self._live(team_registered), name=self.agent.name)
@@ -102,6 +117,12 @@ class Lifecycle:
         return completion
 
     async def _live(self, team_registered: asyncio.Task[None]) -> Completion:
+        if completion := self._earlier_result:
+            self.completed()
+            self.agent.completion = completion
+            self.assignment.set_state("completed")
+            await self.assignment.close()
+            return completion
         self._around.state_changed(self.agent)
         await asyncio.wait([team_registered])
         working = asyncio.create_task(self._work(team_registered))

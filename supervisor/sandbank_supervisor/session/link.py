@@ -34,6 +34,7 @@ from . import presence
 PATIENCE = 20.0
 """Seconds for which the supervisor's own calls are retried, so that closing has an end."""
 PING_PATIENCE = 6.0
+PAGE = 1000
 FAILURE_NOTICE = "agent.failed"
 CANCEL_SESSION = "session.cancel"
 """The activity by which whoever may act as the orchestrator has the supervisor end the run."""
@@ -92,12 +93,12 @@ def new_token() -> str:
 
 
 class Link:
-    """A new session on a relay, as an async context manager."""
+    """A session on a relay, as an async context manager. It is new, unless it has a `token`."""
 
-    def __init__(self, address: Address, session_id: str) -> None:
+    def __init__(self, address: Address, session_id: str, token: str | None = None) -> None:
         self._address = address
         self._session_id = session_id
-        self.session_token = new_token()
+        self.session_token = token or new_token()
         self._access: dict[str, Any] = {
             "url": address.url,
             "ws_url": address.ws_url,
@@ -135,7 +136,7 @@ class Link:
 
     async def register(self, name: str, token: str, parent: str | None) -> None:
         """The agent counts as present from now until `complete`."""
-        self._presence.names.add(name)
+        self.vouch_for(name)
         await self._client.call(
             "session.register",
             name=name,
@@ -145,6 +146,21 @@ class Link:
             parent=parent,
             lostAfter=round(presence.LOST_AFTER * 1000),
         )
+
+    def vouch_for(self, name: str) -> None:
+        self._presence.names.add(name)
+
+    async def revive(self, name: str, token: str) -> None:
+        """Register a completed agent anew, with the mail that it had."""
+        await self._client.call("session.unregister", name=name)
+        await self.register(name, token, None)
+        ids = [
+            letter["id"]
+            async for letter in self._dead_letters()
+            if (letter["inbox"], letter["reason"]) == (name, "recipient_gone")
+        ]
+        for first in range(0, len(ids), PAGE):
+            await self._client.call("message.requeue", ids=ids[first : first + PAGE])
 
     async def limit(self, name: str, messages: int) -> None:
         await self._client.call("sandbox.limit", name=name, messages=messages)
@@ -176,6 +192,9 @@ class Link:
         if found := (await self._client.call("sandbox.wait", name=name))["completion"]:
             return Completion(**{f.name: found[f.name] for f in dataclasses.fields(Completion)})
         return None
+
+    async def names(self) -> list[str]:
+        return [agent.name for agent in await self._client.agents()]
 
     async def completed_names(self) -> list[str]:
         return [agent.name for agent in await self._client.agents() if agent.state == "completed"]
@@ -228,11 +247,14 @@ class Link:
     async def close_session(self) -> list[DeadLetter]:
         """Unregister everyone, and return the mail that was never read."""
         await self._client.call("session.close")
-        unread, after = [], None
-        while page := (await self._client.call("message.dead", limit=1000, after=after))["letters"]:
+        return [_dead_letter(letter) async for letter in self._dead_letters() if _is_missed(letter)]
+
+    async def _dead_letters(self) -> AsyncIterator[dict[str, Any]]:
+        after = None
+        while page := (await self._client.call("message.dead", limit=PAGE, after=after))["letters"]:
             after = page[-1]["id"]
-            unread += [_dead_letter(letter) for letter in page if _is_missed(letter)]
-        return unread
+            for letter in page:
+                yield letter
 
 
 def _dead_letter(letter: dict[str, Any]) -> DeadLetter:

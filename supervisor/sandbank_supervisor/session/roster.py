@@ -10,11 +10,10 @@ from typing import Any
 from sandbank_agent import Completion, SandbankError
 
 from ..errors import SessionEnded, SupervisorError
-from ..sandboxes import Options
 from .assignment import Surroundings
 from .lifecycle import Lifecycle
 from .link import Link
-from .spec import AgentSpec, members, sandbox_options
+from .spec import AgentSpec, members, needs_of
 
 POLL = 30.0
 
@@ -32,7 +31,7 @@ class Roster:
         self._max_agents = max_agents
         self._on_event = on_event
         self._on_gap = on_gap
-        self._cursor = 0
+        self.cursor = 0
         self._ending = False
 
     def __getitem__(self, name: str) -> Lifecycle:
@@ -61,24 +60,28 @@ class Roster:
         """Admit a sub-agent, which the caller must start before it yields."""
         spec = replace(spec, name=name)
         self._admit([spec], around)
+        needs = needs_of(spec, isolated=bool(parent and parent.assignment.isolated))
+        around.scheduler.check(needs)
         self.lifecycles[name] = child = Lifecycle(name, spec, {}, around)
+        child.assignment.needs = needs
         child.agent.parent, child.agent.depth = parent.agent.name if parent else None, depth
         return child
 
     def _admit(self, specs: Sequence[AgentSpec], around: Surroundings) -> None:
         if self._ending:
             raise SessionEnded("the session has closed, and starts no more agents")
-        total = len(self.lifecycles) + sum(spec.replicas or 1 for spec in specs)
+        earlier = [child.name for child in around.past.children]
+        total = len(self.lifecycles) + len(earlier) + sum(spec.replicas or 1 for spec in specs)
         if total > self._max_agents:
             raise SupervisorError(
                 f"that would make {total} agents in this session, "
                 f"and max_agents allows {self._max_agents}"
             )
-        names = Counter([*self.lifecycles, *(name for spec in specs for name in members(spec))])
+        names = Counter(
+            [*self.lifecycles, *earlier, *(name for spec in specs for name in members(spec))]
+        )
         if taken := [name for name, uses in names.items() if uses > 1]:
             raise SupervisorError(f"the name {taken[0]!r} is taken; each agent needs its own")
-        for spec in specs:
-            around.provider.validate(Options(**sandbox_options(spec)))
 
     def stop_all(self, status: str, cause: str) -> None:
         self._ending = True
@@ -119,16 +122,16 @@ class Roster:
 
     async def read_events(self, link: Link, wait: float) -> bool:
         """Take in one page of events, and say whether it held any."""
-        page = await link.events(self._cursor, wait)
+        page = await link.events(self.cursor, wait)
         if page.get("gap"):
             for name in self.lifecycles.keys() & await link.completed_names():
                 self.lifecycles[name].completed()
             self._on_gap()
         for event in page["events"]:
-            if event["seq"] > self._cursor:  # Another reader may have been quicker.
+            if event["seq"] > self.cursor:  # Another reader may have been quicker.
                 self._take_in(event)
                 self._on_event(event)
-        self._cursor = max(self._cursor, page["cursor"])
+        self.cursor = max(self.cursor, page["cursor"])
         return bool(page["events"])
 
     def _take_in(self, event: dict[str, Any]) -> None:

@@ -16,7 +16,8 @@ from sandbank_relay.home import default_home
 from ..agents.policy import Person
 from ..errors import SessionEnded, SupervisorError
 from ..runs import LiveRun
-from ..sandboxes import Sandbox, choose
+from ..sandboxes import Sandbox, Scheduler
+from ..workspace import Merged, Workspace
 from . import remote
 from .activity import Activity
 from .agent import Agent
@@ -27,31 +28,35 @@ from .context import Context
 from .deadlocks import Deadlocks
 from .delegation import TaskRequest, TaskResult
 from .desk import Desk
-from .link import CANCEL_SESSION, CANCELLED, DeadLetter, Link, embedded_relay
+from .link import CANCEL_SESSION, CANCELLED, DeadLetter, Link
 from .listeners import Callbacks, Cancel, Listener, Listeners
 from .mail import Mail
+from .messaging import Messaging
 from .open_files import allow_open_files
+from .past import Past
 from .plan import JobSpec
+from .premises import open_premises
 from .profiles import load_profiles
 from .roster import Roster
+from .share import open_commons
 from .spec import AgentSpec
 from .subagents import TYPE_RULE, SubagentType, is_type_name
 from .tasks import cancel_and_wait, uninterrupted
 from .tree import Tree
-
-Priority = Literal["normal", "steer"]
+from .workspace_spec import WorkspaceSpec
 
 logger = logging.getLogger("sandbank.supervisor")
 
 
-class Session:
+class Session(Messaging):
     """Use it once, with `async with`. docs/supervisor.md has the rules of an agent's life.
 
-    It takes the first of `providers` that works here, and never one that is not listed.
+    Each agent gets the first of `providers` that has what it needs, and never an unlisted one.
     docs/task.md has `subagents`, `profiles` and the limits. After `timeout` seconds it closes.
     Without a `person`, approvals and questions are refused.
     It starts a relay of its own, unless `relay` is the URL of one. When agents wait for each
     other in a circle it logs a warning, or with `on_deadlock="fail"` it closes.
+    With `resume`, the id of a run whose supervisor died, spawning a name again carries it on.
     """
 
     id: str
@@ -62,6 +67,11 @@ class Session:
     """One sentence on what the provider keeps its sandboxes from."""
     passed_over: dict[str, str]
     """For each provider listed before the chosen one, why it does not work here."""
+    workspace: Workspace | None = None
+    taken: Merged | None = None
+    """What the workspace took in from its `files` as the session opened."""
+    resumed: tuple[str, ...] = ()
+    """The names that the run's earlier supervisors had spawned."""
 
     def __init__(
         self,
@@ -69,6 +79,8 @@ class Session:
         *,
         relay: str | None = None,
         admin_token: str | None = None,
+        workspace: WorkspaceSpec | None = None,
+        resume: str | None = None,
         subagents: Mapping[str, SubagentType] | None = None,
         profiles: str | os.PathLike[str] | None = None,
         person: Person | None = None,
@@ -101,6 +113,9 @@ class Session:
             raise ValueError(f"`on_deadlock` must be 'warn' or 'fail', not {on_deadlock!r}")
         if admin_token is not None and relay is None:
             raise ValueError("`admin_token` is for a remote relay: give its URL as `relay`")
+        if not isinstance(workspace, WorkspaceSpec | None):
+            raise ValueError("`workspace` must be a WorkspaceSpec")
+        self._workspace_spec, self._resume = workspace, resume
         self._providers = providers
         self._person = person or Person()
         self._home = default_home() if home is None else Path(home).expanduser().absolute()
@@ -180,7 +195,7 @@ class Session:
         self._client()
         specs = list(specs)
         for spec in specs:
-            await self._tree.check_work(spec, self._surroundings.provider)
+            await self._tree.check_work(spec, self._surroundings.scheduler)
         team = self._roster.start(specs, self._surroundings)
         for lifecycle in team:
             await lifecycle.assignment.has_had_sandbox.wait()
@@ -223,33 +238,6 @@ class Session:
     def list_sandboxes(self) -> list[str]:
         """The names of the agents that have a sandbox now."""
         return [name for name in self._roster.lifecycles if self.get_sandbox(name)]
-
-    async def send(
-        self,
-        to: str,
-        type: str,
-        payload: Any = None,
-        *,
-        priority: Priority = "normal",
-        ttl: float | None = None,
-    ) -> str:
-        """Returns the message's id. A refusal raises the client's error for its reason."""
-        return await self._client().send(to, type, payload, priority=priority, ttl=ttl)
-
-    async def ask(
-        self, to: str, type: str, payload: Any = None, *, timeout: float | None = None
-    ) -> Any:
-        """The agent's reply. Raises RecipientGone as soon as none can come, or TimeoutError."""
-        return await self._client().ask(to, type, payload, timeout=timeout)
-
-    async def broadcast(
-        self, type: str, payload: Any = None, *, priority: Priority = "normal"
-    ) -> None:
-        """Send to every agent. If some inboxes are full, the others get it, and this raises."""
-        if full := await self._client().broadcast(type, payload, priority=priority):
-            raise SupervisorError(
-                f"the broadcast reached all but {', '.join(full)}, whose inbox is full"
-            )
 
     async def add_jobs(self, specs: Iterable[JobSpec]) -> list[str]:
         """Put jobs on the board, in any order, and return their ids. Do it before workers start.
@@ -303,24 +291,30 @@ class Session:
         """Never cancelled. `_close` undoes it in reverse, as far as it came."""
         resources = self._resources
         allow_open_files()
-        choice = await choose(self._providers, home=self._home)
+        scheduler = await resources.enter_async_context(Scheduler(self._providers, home=self._home))
+        choice = await scheduler.choose()
         for kind in self.subagents.values():
-            await self._tree.check_work(kind, choice.provider)
+            await self._tree.check_work(kind, scheduler)
         self.provider, self.isolation = choice.provider.name, choice.provider.isolation
         self.passed_over = choice.passed_over
         if self._remote:
             await remote.check(self._remote)
 
-        run = LiveRun(self._home)
-        resources.callback(run.release)
-        self.id, self.folder = run.id, run.folder
-        address = self._remote or await resources.enter_async_context(
-            embedded_relay(run, self._home)
+        spec, commons = self._workspace_spec, None
+        run, link, past = await open_premises(
+            resources, self._home, self._remote, spec.name if spec else None, self._resume
         )
-        run.record(address.url)
-        link = await resources.enter_async_context(Link(address, run.id))
-        resources.push_async_callback(self._settle, link)
-        run.keep_token(link.session_token)
+        self.id, self.folder = run.id, run.folder
+        resources.push_async_callback(self._settle, run, link, past)
+        if not run.is_resumed:
+            run.keep_token(link.session_token)
+        if spec:
+            commons = await resources.enter_async_context(open_commons(spec, run, self._home))
+            self.workspace, self.taken = commons.workspace, commons.taken
+        self.resumed = tuple(name for name, each in past.journals.items() if not each.depth)
+        self._budget.charge(past.spent)
+        self._roster.cursor = past.cursor
+        self._board.earlier = await link.jobs() if run.is_resumed else []
 
         # The user's calls have a client of their own, so that they never queue before ours.
         client = await resources.enter_async_context(link.orchestrator())
@@ -331,18 +325,20 @@ class Session:
             asyncio.create_task(self._deadlocks.watch(link, self._deadlocked)),
         )
         self._surroundings = Surroundings(
-            provider=choice.provider,
+            scheduler=scheduler,
             link=link,
             run=run,
             home=self._home,
             budget=self._budget,
             person=self._person,
             tree=self._tree,
+            past=past,
+            commons=commons,
             state_changed=self._states.tell,
             deliver_mail=partial(self._mail.deliver, client),
             announce_failure=partial(self._roster.announce_failure, link),
         )
-        self._tree.open(self._surroundings)
+        await self._tree.open(self._surroundings)
         self._desk.open(self._surroundings)
         self._orchestrator = client
 
@@ -388,11 +384,15 @@ class Session:
             self._orchestrator = None
             await self.context._close()
 
-    async def _settle(self, link: Link) -> None:
-        """Make the message counts and the jobs final, and close the session on the relay."""
+    async def _settle(self, run: LiveRun, link: Link, past: Past) -> None:
+        """Make the counts and the jobs final. The run stays open for agents not yet resumed."""
         try:
             await self._roster.catch_up(link)
-            self.unread = await link.close_session()
+            if left := ", ".join(sorted(past.running | past.lost)):
+                logger.warning("Run %s can still be resumed, for: %s", run.id, left)
+            else:
+                run.can_be_resumed = False
+                self.unread = await link.close_session()
             self._board.final = await link.jobs()
         except SandbankError as error:
             logger.warning("The session could not be closed on the relay: %s", error)

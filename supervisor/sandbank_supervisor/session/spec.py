@@ -6,20 +6,21 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ..agents.claude.rules import problem_of_runner
 from ..agents.context import ContextOptions
 from ..agents.model.names import ALL_TOOLS, DEFAULT_TOOLS, SANDBOX_TOOLS
 from ..agents.policy import Policy
 from ..agents.tool_options import ToolOptions
-from ..sandboxes import Mount
+from ..sandboxes import Mount, Needs, UnknownProvider, check_provider_name
+from ..sandboxes.provider import Capability
 
 MAX_NAME = 500
 """Leaves room for a replica's number within the relay's 512 characters."""
 MAX_MESSAGES = 10**9
 NAME_RULE = f"1 to {MAX_NAME} characters, no control characters and no space at either end"
-FOR_OUR_LOOP = ("context_options", "tool_options", "result_cache")
+FOR_OUR_LOOP = ("context_options", "tool_options", "result_cache", "code_mode")
 RESERVED_VARIABLES = frozenset(
     {
         "SANDBANK_ADMIN_TOKEN",
@@ -30,6 +31,7 @@ RESERVED_VARIABLES = frozenset(
         "SANDBANK_SANDBOX_NAME",
         "SANDBANK_SESSION_ID",
         "SANDBANK_VIEWER_TOKEN",
+        "SANDBANK_WORKSPACE_URL",
         "SANDBANK_WS_URL",
     }
 )
@@ -55,6 +57,7 @@ class AgentSpec:
     context_options: ContextOptions | None = None
     tool_options: Mapping[str, ToolOptions] | None = None
     result_cache: bool = False
+    code_mode: bool = False
 
     files: str | os.PathLike[str] | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -68,7 +71,10 @@ class AgentSpec:
     daemon: bool = False
     max_messages: int | None = None
 
-    image: str | None = None
+    providers: Sequence[str] | None = None
+    capabilities: Sequence[str] = ()
+    programs: Sequence[str] = ()
+    image: str | Mapping[str, str] | None = None
     resources: Mapping[str, float] | None = None
     region: str | None = None
     volumes: Mapping[str, str] | None = None
@@ -76,7 +82,12 @@ class AgentSpec:
     auto_destroy_minutes: float | None = None
 
     def __post_init__(self) -> None:
-        if problem := self._problem() or self._problem_of_work() or self._problem_of_options():
+        if problem := (
+            self._problem()
+            or self._problem_of_work()
+            or self._problem_of_options()
+            or self._problem_of_place()
+        ):
             raise ValueError(f"agent {self.name!r}: {problem}")
 
     def _problem(self) -> str | None:
@@ -139,6 +150,27 @@ class AgentSpec:
             return f"`{given[0]}` is for a model agent; Claude Code has its own tools and context"
         return problem_of_runner(self.runner, self.model, self.tools or (), self.policy)
 
+    def _problem_of_place(self) -> str | None:
+        for key in ("providers", "capabilities", "programs"):
+            if (value := getattr(self, key)) is not None and not is_names(value):
+                return f"`{key}` must be a list of names"
+        if self.providers is not None and not self.providers:
+            return "`providers` cannot be empty; leave it out for the session's own"
+        known = get_args(Capability)
+        if unknown := [name for name in self.capabilities if name not in known]:
+            return f"there is no capability {unknown[0]!r}; there are {', '.join(known)}"
+        images = self.image if isinstance(self.image, Mapping) else {}
+        if not isinstance(self.image, str | Mapping | None) or not is_names([*images.values()]):
+            return '`image` must be a name, or one for each provider: { docker = "python:3.12" }'
+        if not all(map(is_duration, (self.resources or {}).values())):
+            return "each of `resources` must be a number above 0"
+        try:
+            for name in (*(self.providers or ()), *images):
+                check_provider_name(name)
+        except UnknownProvider as error:
+            return str(error)
+        return None
+
     def _problem_of_options(self) -> str | None:
         if not isinstance(self.context_options, ContextOptions | None):
             return "`context_options` must be a ContextOptions"
@@ -184,7 +216,17 @@ def members(spec: AgentSpec) -> dict[str, dict[str, str]]:
     }
 
 
-def sandbox_options(spec: AgentSpec) -> dict[str, Any]:
+def needs_of(spec: AgentSpec, *, isolated: bool = False) -> Needs:
+    return Needs(
+        providers=spec.providers,
+        capabilities=[*spec.capabilities, *(["exec.stream"] if spec.runner else [])],
+        programs=spec.programs,
+        isolated=isolated,
+        options=_sandbox_options(spec),
+    )
+
+
+def _sandbox_options(spec: AgentSpec) -> dict[str, Any]:
     """The keywords of `Provider.create`, but for the working folder."""
     return {
         # Output that sits in Python's buffer would be missing from a killed agent's summary.

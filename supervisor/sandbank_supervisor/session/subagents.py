@@ -21,7 +21,15 @@ from .spec import FOR_OUR_LOOP, AgentSpec, as_mount, problem_of_tools, tools_of
 UNNAMED = "task"
 """What a child is called that has no type."""
 TYPE_RULE = "a type's name has 1 to 64 letters, digits, '-' or '_'"
-_FOR_ANY_SANDBOX = ("image", "resources", "region", "volumes", "user", "auto_destroy_minutes")
+_FOR_ANY_SANDBOX = (
+    "providers",
+    "image",
+    "resources",
+    "region",
+    "volumes",
+    "user",
+    "auto_destroy_minutes",
+)
 
 
 def is_type_name(name: object) -> bool:
@@ -47,6 +55,7 @@ class SubagentType:
     context_options: ContextOptions | None = None
     tool_options: Mapping[str, ToolOptions] | None = None
     result_cache: bool | None = None
+    code_mode: bool | None = None
     timeout: float = 3600
     setup: str | None = None
     max_messages: int | None = None
@@ -54,6 +63,11 @@ class SubagentType:
     mounts: Sequence[str | os.PathLike[str] | Mount] | None = None
     env: Mapping[str, str] | None = field(default=None, repr=False)
     pass_env: Sequence[str] | None = None
+    providers: Sequence[str] | None = None
+    capabilities: Sequence[str] = ()
+    programs: Sequence[str] = ()
+    image: str | Mapping[str, str] | None = None
+    resources: Mapping[str, float] | None = None
 
     def __post_init__(self) -> None:
         if problem := problem_of_tools(self.additional_tools):
@@ -97,7 +111,9 @@ def child_spec(
     if parent:
         _refuse_more(kind, parent)
         keys = ("network", "mounts", "env", "pass_env", "max_messages", *_FOR_ANY_SANDBOX)
-        fields = {key: getattr(parent, key) for key in (*keys, "result_cache")} | fields
+        fields = {
+            key: getattr(parent, key) for key in (*keys, "result_cache", "code_mode")
+        } | fields
         fields["tool_options"] = {**(parent.tool_options or {}), **(kind.tool_options or {})}
         if context := parent.context_options:
             # The size of a window belongs to a model.

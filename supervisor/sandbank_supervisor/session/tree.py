@@ -11,7 +11,7 @@ from ..agents.claude.access import check_access
 from ..agents.context import ContextOptions
 from ..agents.model.check import check_model, check_tools
 from ..errors import SupervisorError, TaskRefused
-from ..sandboxes import Provider, SandboxError
+from ..sandboxes import Needs, SandboxError, Scheduler
 from ..workspace import Folder, Store
 from .assignment import Surroundings
 from .budget import DEFAULT_SUBAGENTS, Usage
@@ -19,7 +19,7 @@ from .child import Child
 from .delegation import TaskRequest
 from .lifecycle import Lifecycle
 from .roster import Roster
-from .spec import AgentSpec, passed_variables, tools_of
+from .spec import AgentSpec, needs_of, passed_variables, tools_of
 from .subagents import UNNAMED, SubagentType, child_spec, type_for
 
 
@@ -34,10 +34,13 @@ class Tree:
         self._ever_started = 0
         self._usable_models: set[str] = set()
 
-    def open(self, around: Surroundings) -> None:
+    async def open(self, around: Surroundings) -> None:
         self._around = around
         self._objects = around.run.folder / "objects.git"
         self._store = Store(self._objects)
+        self._ever_started = len(around.past.children)
+        workspace = around.commons.workspace if around.commons else None
+        await around.past.end_tasks(around.link, around.run.folder, self._store, workspace)
 
     async def close(self) -> None:
         await asyncio.gather(*(c.finished for c in self._live.values()), return_exceptions=True)
@@ -52,8 +55,13 @@ class Tree:
                 await check_model(name)
                 self._usable_models.add(name)
 
-    async def check_work(self, work: AgentSpec | SubagentType, provider: Provider) -> None:
-        """Raise a SupervisorError that says what to install or set, if something is missing."""
+    async def check_work(self, work: AgentSpec | SubagentType, scheduler: Scheduler) -> None:
+        """Raise an error that says what to install or set, if something is missing."""
+        if isinstance(work, AgentSpec):
+            provider = (await scheduler.choose(needs_of(work))).provider
+        elif work.runner:
+            needs = Needs(providers=work.providers, capabilities=["exec.stream"])
+            provider = (await scheduler.choose(needs)).provider
         if work.runner:
             await check_access(
                 provider, {**passed_variables(work.pass_env or ()), **(work.env or {})}
@@ -117,7 +125,8 @@ class Tree:
 
     def _free_name(self, type: str) -> str:
         names = (f"{type}-{number}" for number in itertools.count(1))
-        return next(name for name in names if name not in self._roster.lifecycles)
+        taken = self._roster.lifecycles.keys() | self._around.past.journals.keys()
+        return next(name for name in names if name not in taken)
 
     def _left(self, child: Child, usage: Usage) -> None:
         del self._live[child.name]

@@ -5,6 +5,7 @@ Validation needs the file's folder as its context. The rules on an agent's value
 place in the file.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -34,6 +35,8 @@ from ..session.plan import JobSpec, faults
 from ..session.profiles import load_profiles
 from ..session.spec import AgentSpec, members
 from ..session.subagents import TYPE_RULE, SubagentType, is_type_name
+from ..session.workspace_spec import WorkspaceSpec
+from ..workspace import Consistency, OnConflict
 from .locate import KeyPath
 
 _VARIABLE = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>[^}]*))?\}")
@@ -130,6 +133,7 @@ class Worker(Table):
     context_options: Annotated[ContextOptions, AfterValidator(_beside_the_file)] | None = None
     tool_options: dict[str, ToolOptions] | None = None
     result_cache: bool = False
+    code_mode: bool = False
     timeout: float | None = None
     max_messages: int | None = None
     env: dict[str, str] = {}
@@ -137,6 +141,11 @@ class Worker(Table):
     mounts: list[Annotated[str, AfterValidator(_mount)]] = []
     setup: str | None = None
     network: bool | None = None
+    providers: list[Annotated[str, AfterValidator(_provider)]] | None = None
+    capabilities: list[str] = []
+    programs: list[str] = []
+    image: Any = None
+    resources: dict[str, float] | None = None
 
     @field_validator("mounts")
     @classmethod
@@ -160,6 +169,10 @@ class Agent(Worker):
     replicas: int | None = None
     restarts: int = 0
     daemon: bool = False
+    region: str | None = None
+    volumes: dict[str, str] | None = None
+    user: str | None = None
+    auto_destroy_minutes: float | None = Field(default=None, gt=0)
 
     @model_validator(mode="after")
     def _keys_agree(self) -> "Agent":
@@ -210,6 +223,29 @@ class Limits(Table):
         return value
 
 
+class Workspace(Table):
+    name: str | None = None
+    consistency: Consistency = WorkspaceSpec.consistency
+    on_conflict: OnConflict = WorkspaceSpec.on_conflict
+    conflict_root: str = WorkspaceSpec.conflict_root
+    lock_ttl: float = WorkspaceSpec.lock_ttl
+    memories: int = WorkspaceSpec.memories
+
+    @field_validator("*")
+    @classmethod
+    def _ask_workspace_spec(cls, value: Any, info: ValidationInfo) -> Any:
+        fields: dict[str, Any] = {"name": "any", str(info.field_name): value}
+        WorkspaceSpec(**fields)
+        return value
+
+    def spec(self, folder: Path) -> WorkspaceSpec:
+        """Without a name it is the folder's own, which no other folder of that name shares."""
+        folder = folder.resolve()
+        words = "-".join(re.findall(r"[a-z0-9]+", folder.name.lower()))[:50] or "team"
+        name = self.name or f"{words}-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:6]}"
+        return WorkspaceSpec(name, files=folder, **self.model_dump(exclude={"name"}))
+
+
 class Team(Table):
     providers: list[Annotated[str, AfterValidator(_provider)]] = Field(["bubblewrap"], min_length=1)
     context: dict[
@@ -221,9 +257,11 @@ class Team(Table):
     jobs: list[Job] = []
     on_deadlock: Literal["warn", "fail"] = "warn"
     limits: Limits = Limits()
+    workspace: Workspace | None = None
 
     def specs(self, folder: Path | None = None) -> list[AgentSpec]:
-        """The agents, each to start in a private copy of `folder`."""
+        """The agents, each to start in a private copy of `folder`, or else from the workspace."""
+        folder = None if self.workspace else folder
         return [
             AgentSpec(name, files=folder, **agent.given()) for name, agent in self.agents.items()
         ]
@@ -240,6 +278,12 @@ class Team(Table):
             yield ("jobs", *fault.place), fault.why
         if all(agent.daemon for agent in self.agents.values()):
             yield ("agents",), "every agent is a daemon, so the run would end at once"
+        if self.workspace and self.workspace.consistency == "exclusive-lock":
+            for name in (name for name, agent in self.agents.items() if agent.daemon):
+                yield (
+                    ("agents", name, "daemon"),
+                    "under exclusive-lock it would keep all others out",
+                )
         size = sum(agent.replicas or 1 for agent in self.agents.values())
         if size > (most := self.limits.max_agents or MAX_AGENTS):
             place = ("limits", "max_agents") if self.limits.max_agents else ("agents",)

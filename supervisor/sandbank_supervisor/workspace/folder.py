@@ -21,12 +21,15 @@ class Folder:
     """A `Place`. Keep one for each folder: it remembers which files it need not read again.
 
     No `.gitignore` hides the relative paths in `tracked`, nor what was last written or read here.
+    With `only_tracked`, all else counts as ignored.
     """
 
-    def __init__(self, path: Path, *, tracked: Collection[str] = ()) -> None:
+    def __init__(
+        self, path: Path, *, tracked: Collection[str] = (), only_tracked: bool = False
+    ) -> None:
         self.path = path
         self.lock = asyncio.Lock()
-        self._tracked = tracked
+        self._tracked, self._only_tracked = tracked, only_tracked
         self._store: Store | None = None
         self._known: Known = {}
         self._last: tuple[Entry, ...] = ()
@@ -51,7 +54,7 @@ class Folder:
         trees = [*tracked, *last] if tracked else [None, *last]
 
         def work(stop: threading.Event) -> tuple[Snapshot, Known]:
-            scan = Scan(store, self.path, self._tracked, known, stop)
+            scan = Scan(store, self.path, self._tracked, known, stop, self._only_tracked)
             return scan.run(list(dict.fromkeys(trees))), scan.learnt
 
         snapshot, self._known = await in_thread(work)

@@ -23,12 +23,7 @@ async def open_workspace(
 
     They default to `SANDBANK_WORKSPACE_URL` and `SANDBANK_HOME`.
     """
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
-        # It is not repeated: it may be a URL with a password.
-        raise WorkspaceError(
-            "a workspace's name is 1 to 64 letters, digits, dots, dashes and underscores, and "
-            f"begins with a letter or a digit. A database's URL goes in {URL_VARIABLE}"
-        )
+    check_workspace_name(name)
     url = (os.environ.get(URL_VARIABLE, "") if url is None else url).strip()
     folder = Path(home or default_home()) / "workspaces"
 
@@ -54,6 +49,15 @@ async def open_workspace(
         return Workspace(name, history)
 
     return await in_thread(work)
+
+
+def check_workspace_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
+        # It is not repeated: it may be a URL with a password.
+        raise WorkspaceError(
+            "a workspace's name is 1 to 64 letters, digits, dots, dashes and underscores, and "
+            f"begins with a letter or a digit. A database's URL goes in {URL_VARIABLE}"
+        )
 
 
 def _postgres(url: str, name: str, cache: Path) -> Backend:

@@ -51,6 +51,7 @@ class Scan:
     tracked_paths: Collection[str]
     known: Known
     stop: threading.Event
+    only_tracked: bool = False
     learnt: Known = field(default_factory=dict)
     _left_out: list[LeftOut] = field(default_factory=list)
     _entries: int = 0
@@ -124,7 +125,7 @@ class Scan:
     ) -> Entry | Reason:
         path, mode = prefix + name, os.lstat(name, dir_fd=folder).st_mode
         is_tracked = any(earlier) or path in self.tracked_paths
-        if not is_tracked and rules.ignores(path, stat.S_ISDIR(mode)):
+        if not is_tracked and (self.only_tracked or rules.ignores(path, stat.S_ISDIR(mode))):
             return "ignored"
         if stat.S_ISDIR(mode):
             if prefix.count("/") >= limits.MAX_DEPTH:

@@ -20,6 +20,7 @@ from .check import WEB_KEY
 from .hooks import Meter
 from .inbox import Inbox
 from .interrupt import Interruptible
+from .memory import Memory
 from .names import SANDBOX_TOOLS
 from .relay_tools import RelayTools
 from .task_tool import task_tool
@@ -41,6 +42,7 @@ class Equipment:
         inbox: Inbox,
         model: Model,
         meter: Meter,
+        memory: Memory | None,
     ) -> None:
         self._assignment, self._sandbox, self._inbox = assignment, sandbox, inbox
         self._activity = meter.activity
@@ -50,6 +52,8 @@ class Equipment:
         )
         chosen: list[str | Tool[Any]] = [name for name in names if name in SANDBOX_TOOLS]
         chosen += [t for t in (task, *RelayTools(client, inbox).tools()) if t.name in names]
+        if memory and (assignment.spec.tools is None or "Remember" in names):
+            chosen.append(memory.tool())
         web_url = os.environ.get("PARALLEL_BASE_URL") or Web.base_url
         self.tools: Tools = Tools(
             sandbox,
@@ -81,13 +85,13 @@ class Equipment:
         )
         return Interruptible(guarded, self._inbox, self.tools)
 
-    def instructions(self, context: Context) -> str:
+    def instructions(self, context: Context, memories: str) -> str:
         agent, spec = self._assignment.agent, self._assignment.spec
         parent = f" You work for the agent {agent.parent}." if agent.parent else ""
         hints = {k: hint for k, hint in self.tools.hints.items() if k in (*SANDBOX_TOOLS, "Task")}
         briefing = BRIEFING.format(name=agent.name, parent=parent)
         return "\n\n".join(
-            filter(None, [spec.system_prompt, briefing, context.system_prompt(hints)])
+            filter(None, [spec.system_prompt, briefing, context.system_prompt(hints), memories])
         )
 
     async def aclose(self) -> None:

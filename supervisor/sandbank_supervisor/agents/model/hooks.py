@@ -1,6 +1,6 @@
 """What happens around each request to the model."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_ai import RunContext
@@ -61,7 +61,6 @@ class Steps(AbstractCapability[Any]):
     texts: list[str]
     """Gets all that the model says."""
     tools: Tools
-    taken: int = field(default=0, init=False)
 
     async def process_history(
         self, ctx: RunContext[Any], messages: list[ModelMessage]
@@ -98,6 +97,6 @@ class Steps(AbstractCapability[Any]):
 
     def _count(self) -> None:
         self.assignment.budget.check()
-        if self.taken >= (most := self.assignment.spec.max_steps):
+        if self.assignment.journal.steps >= (most := self.assignment.spec.max_steps):
             raise BudgetExhausted(f"it had no answer after {most} steps, which is its max_steps")
-        self.taken += 1
+        self.assignment.journal.steps += 1

@@ -10,4 +10,4 @@ RELAY_TOOLS = (
     *("AddJob", "ListJobs", "ClaimJob", "FinishJob"),
 )
 DEFAULT_TOOLS = (*CORE_TOOLS, *RELAY_TOOLS, "Task", "Skill")
-ALL_TOOLS = (*SANDBOX_TOOLS, *RELAY_TOOLS, "Task", "Skill")
+ALL_TOOLS = (*SANDBOX_TOOLS, *RELAY_TOOLS, "Task", "Skill", "Remember")

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from importlib import import_module
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from pydantic_ai import Agent, UsageLimits
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import AgentRunError, UserError
 from pydantic_ai.messages import repair_messages
 from pydantic_ai.models import Model
@@ -13,6 +16,7 @@ from pydantic_ai.models import Model
 from sandbank_agent import AsyncClient
 from sandbank_agent._marks import cut
 
+from ...errors import SupervisorError
 from ...sandboxes import Sandbox
 from ...session.assignment import Assignment
 from ...session.budget import Budget
@@ -24,6 +28,7 @@ from .check import load_model
 from .equipment import Equipment
 from .hooks import Meter, Steps
 from .inbox import Inbox
+from .memory import Memory
 from .transcript import Transcript
 
 MALFORMED = 5
@@ -41,6 +46,11 @@ class ModelWork(Work):
         super().__init__(assignment)
         self._activity = Activity(assignment)
         self._texts: list[str] = []
+        self._memory = None
+        # A sub-agent's name means another one in each run.
+        if (commons := assignment.commons) and commons.spec.memories and not assignment.agent.depth:
+            name, clean = assignment.folder.name, self._activity.without_secrets
+            self._memory = Memory(commons.workspace, name, commons.spec.memories, clean)
 
     def output(self) -> str:
         return self._activity.without_secrets("\n\n".join(self._texts))
@@ -59,6 +69,11 @@ class ModelWork(Work):
             except (AgentRunError, UserError, CompactionError) as error:
                 cause = cut(self._activity.without_secrets(str(error)), MAX_TEXT)
                 return self.failure(f"the model failed: {cause}")
+        if self._memory:
+            try:
+                await self._memory.note_run(str(self.assignment.spec.prompt), self.output())
+            except SupervisorError as error:
+                self.assignment.log.note(f"this run did not enter its memory: {error}")
         return Verdict("success", self.output())
 
     async def _model(self) -> Model:
@@ -83,7 +98,8 @@ class ModelWork(Work):
         transcript = Transcript(assignment.folder / "conversation.jsonl")
         assignment.transcript = transcript.path
         inbox, meter = Inbox(client, sandbox), Meter(assignment, activity)
-        equipment = Equipment(assignment, sandbox, client, inbox, model, meter)
+        equipment = Equipment(assignment, sandbox, client, inbox, model, meter, self._memory)
+        memories = await self._memory.recall(str(assignment.spec.prompt)) if self._memory else ""
         async with contextlib.aclosing(equipment), inbox.listening():
             context, _ = await asyncio.gather(
                 gather(sandbox, options=options), asyncio.to_thread(transcript.load)
@@ -93,13 +109,14 @@ class ModelWork(Work):
             agent = Agent(
                 model,
                 name=assignment.agent.name,
-                instructions=equipment.instructions(context),
+                instructions=equipment.instructions(context, memories),
                 toolsets=[equipment.toolset(context)],
                 retries=MALFORMED,
                 capabilities=[
                     Steps(assignment, activity, inbox, transcript, self._texts, equipment.tools),
                     *meter.with_retries(),  # The later, the sooner it sees a response.
                     *context_capabilities(options, summarizer_capabilities=meter.with_retries()),
+                    *await self._code_mode(),
                 ],
             )
             history = repair_messages(transcript.messages)
@@ -110,6 +127,12 @@ class ModelWork(Work):
                 if not await self._more_to_read(inbox):
                     return result.output
                 prompt, history = MORE_MAIL, result.all_messages()
+
+    async def _code_mode(self) -> list[AbstractCapability[Any]]:
+        if not self.assignment.spec.code_mode:
+            return []
+        module = await asyncio.to_thread(import_module, ".code_mode", __package__)
+        return cast("list[AbstractCapability[Any]]", module.code_mode(MALFORMED))
 
     async def _more_to_read(self, inbox: Inbox) -> bool:
         """After a final answer: waits for what runs in the background, and looks for mail."""

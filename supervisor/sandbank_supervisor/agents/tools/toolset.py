@@ -158,6 +158,7 @@ class Tools(AbstractToolset[Any]):
             name=tool.name,
             description=tool.description,
             parameters_json_schema=tool.schema(),
+            return_schema={"type": "object"},
             strict=options.strict,
             sequential=tool.changes_files or tool.name in PLAN_SWITCHES,
             metadata={"needs": partial(self.needs, tool.name)},

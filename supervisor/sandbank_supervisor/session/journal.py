@@ -1,0 +1,58 @@
+"""What a later supervisor must know of an agent, beyond what the relay knows."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from ..errors import SupervisorError
+from ..runs import agent_folder
+from ..workspace import Merged
+from .budget import Usage
+
+_FILE = "state.json"
+
+
+@dataclass
+class Journal:
+    """Saved before the agent is registered. Its format is that of the run."""
+
+    name: str
+    parent: str | None = None
+    depth: int = 0
+    attempt: int = 1
+    steps: int = 0
+    usage: Usage = field(default_factory=Usage)
+    has_files: bool = False
+    """Until then, its folder holds half a copy at most."""
+    is_set_up: bool = False
+    checkout: str | None = None
+    """The workspace's id for its files."""
+    is_synced: bool = False
+    """Whether it has ended, and the workspace has seen its files as it left them."""
+    changes: Merged | None = None
+    fork: tuple[str, str] | None = None
+    """The folder that its files came from and the tree that they were, until they are merged."""
+    owed: str | None = None
+    """The description of a Task in the background, until its parent has the result."""
+
+    def save(self, run_folder: Path) -> None:
+        folder = agent_folder(run_folder, self.name)
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = folder / f".{_FILE}"
+        draft.write_text(json.dumps(asdict(self)))
+        draft.replace(folder / _FILE)
+
+
+def journals(run_folder: Path) -> dict[str, Journal]:
+    found, adapter = {}, TypeAdapter(Journal)
+    for path in sorted(run_folder.glob(f"agents/*/{_FILE}")):
+        try:
+            journal = adapter.validate_python(json.loads(path.read_bytes()))
+        except ValueError as error:
+            raise SupervisorError(
+                f"{path} is damaged, so the run cannot go on. The agent's files are beside it"
+            ) from error
+        found[journal.name] = journal
+    return found

@@ -1,0 +1,135 @@
+"""What a supervisor that died has left, and putting that in order for the one that resumes."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sandbank_agent import Completion
+from sandbank_agent._task import REQUEST
+
+from ..errors import SupervisorError
+from ..runs import agent_folder
+from ..workspace import Folder, Fork, Store, Workspace, WorkspaceError
+from ..workspace.store import FOLDER, Entry
+from .budget import Usage
+from .delegation import PREVIEW, RESULT_MESSAGE, TaskResult
+from .journal import Journal
+from .link import Link
+
+ORPHANED = "its supervisor died"
+
+logger = logging.getLogger("sandbank.supervisor")
+
+
+@dataclass
+class Past:
+    """It is empty for a new run."""
+
+    journals: dict[str, Journal] = field(default_factory=dict)
+    running: set[str] = field(default_factory=set)
+    """The agents that the relay still holds a place for."""
+    lost: set[str] = field(default_factory=set)
+    """Those that a relay which outlived the supervisor has given up on."""
+    results: dict[str, Completion] = field(default_factory=dict)
+    sent: Counter[str] = field(default_factory=Counter)
+    received: Counter[str] = field(default_factory=Counter)
+    requests: set[str] = field(default_factory=set)
+    """The ids of requests for a Task. Those who made them are gone."""
+    cursor: int = 0
+
+    @property
+    def spent(self) -> Usage:
+        return sum((journal.usage for journal in self.journals.values()), Usage())
+
+    @property
+    def children(self) -> list[Journal]:
+        """The deepest first."""
+        found = [journal for journal in self.journals.values() if journal.depth]
+        return sorted(found, key=lambda journal: -journal.depth)
+
+    async def read(self, link: Link) -> None:
+        """Ask the relay. From here on it counts the unfinished agents as present again."""
+        known = self.journals.keys() & await link.names()
+        if not known and any(journal.has_files for journal in self.journals.values()):
+            raise SupervisorError(
+                "the relay no longer has this run's agents, so it cannot be resumed. "
+                "Their files are still in its folder"
+            )
+        for name in known:
+            if not (completion := await link.completion(name)):
+                link.vouch_for(name)
+                self.running.add(name)
+            elif _is_lost(completion) and not self.journals[name].depth:
+                self.lost.add(name)
+            else:
+                self.results[name] = completion
+        while (page := await link.events(self.cursor, wait=0))["events"]:
+            self.cursor = page["cursor"]
+            for event in page["events"]:
+                self._take_in(event)
+
+    def _take_in(self, event: dict[str, Any]) -> None:
+        data = event["data"]
+        if event["kind"] == "message.sent":
+            self.sent[event["agent"]] += 1
+            if data["type"] == REQUEST:
+                self.requests.add(data["id"])
+        elif event["kind"] == "message.delivered":
+            self.received[event["agent"]] += len(data["ids"])
+
+    async def end_tasks(
+        self, link: Link, run_folder: Path, store: Store, workspace: Workspace | None
+    ) -> None:
+        """Cancel the Tasks that were in flight, and bring their files where they were bound."""
+        for child in self.children:
+            if child.name in self.running:
+                self.results[child.name] = await link.complete(child.name, "cancelled", ORPHANED)
+                self.running.remove(child.name)
+            files = Folder(agent_folder(run_folder, child.name) / "files")
+            try:
+                changes = await _bring_back(child, files, store, workspace)
+            except (WorkspaceError, OSError) as error:
+                changes = f"its files were not merged, and stay in {files.path}: {error}"
+                logger.warning("Task %r: %s", child.name, changes)
+            if child.parent and child.owed is not None:
+                result = _result(child, self.results.get(child.name), changes)
+                await link.tell(child.parent, RESULT_MESSAGE, result.as_dict())
+            child.fork = child.checkout = child.owed = None
+            child.save(run_folder)
+
+
+def _is_lost(completion: Completion) -> bool:
+    """The result that a relay gives an agent which went silent with its supervisor."""
+    return completion.status == "failure" and completion.summary.startswith("Lost: no call and ")
+
+
+async def _bring_back(
+    child: Journal, files: Folder, store: Store, workspace: Workspace | None
+) -> str:
+    if child.fork:
+        origin, base = child.fork
+        fork = Fork(store, Folder(Path(origin)), files, Entry(FOLDER, base))
+        return (await fork.merge(label=child.name)).summary()
+    if child.checkout and workspace and not child.is_synced:
+        checkout = await workspace.reattach(files, child.checkout)
+        try:
+            return (await checkout.sync()).summary()
+        finally:
+            await checkout.close()
+    return ""
+
+
+def _result(child: Journal, completion: Completion | None, changes: str) -> TaskResult:
+    succeeded = completion is not None and completion.status == "success"
+    text = (completion.summary if completion else ORPHANED)[:PREVIEW]
+    return TaskResult(
+        subagent=child.name,
+        description=child.owed or "",
+        result=text if succeeded else "",
+        error=None if succeeded else text or ORPHANED,
+        usage=child.usage,
+        duration_ms=0,
+        changes=changes,
+    )

@@ -25,9 +25,9 @@ from ..errors import (
 )
 from ..provider import Options, Provider, State
 from ..sandbox import Sandbox
-from .channel import Channel
+from .channel import Channel, bounded
 from .names import PREFIX, is_orphan, new_name
-from .sandbox import RemoteSandbox
+from .sandbox import CALL_TIMEOUT, RemoteSandbox
 
 LABELS = {"sandbank": "1"}
 NAME_LABEL = "sandbank-name"
@@ -196,7 +196,7 @@ class RemoteProvider(Provider):
             await asyncio.sleep(self.lifetime / 5)
             try:
                 with self.errors(sandbox_id):
-                    async with asyncio.timeout(max(self.lifetime / 5, 5)):
+                    async with bounded(max(self.lifetime / 5, 5)):
                         await self._renew(sandbox_id, math.ceil(self.lifetime))
             except SandboxNotFound:
                 return
@@ -225,7 +225,8 @@ class RemoteProvider(Provider):
 
     async def _ours(self) -> builtins.list[Record]:
         with self.errors():
-            records = await self._records()
+            async with bounded(CALL_TIMEOUT):
+                records = await self._records()
         return [r for r in records if r.name.startswith(PREFIX) and r.state != "terminated"]
 
     async def record(self, sandbox_id: str) -> Record:
@@ -252,7 +253,8 @@ class RemoteProvider(Provider):
             keeper.cancel()
         try:
             with contextlib.suppress(SandboxNotFound), self.errors(sandbox_id):
-                await self._remove(sandbox_id)
+                async with bounded(CALL_TIMEOUT):
+                    await self._remove(sandbox_id)
         finally:
             if channel := self._channels.pop(sandbox_id, None):
                 with self.errors(sandbox_id):

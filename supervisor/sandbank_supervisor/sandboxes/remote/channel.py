@@ -1,8 +1,9 @@
 """The two calls into a remote sandbox that everything else is built on."""
 
+import asyncio
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING
 
 from ..errors import WrongState
@@ -10,6 +11,23 @@ from ..process import ExecResult
 
 if TYPE_CHECKING:
     from pydantic_ai.workspaces import WorkspaceBackend
+
+
+@contextlib.asynccontextmanager
+async def bounded(seconds: float) -> AsyncIterator[None]:
+    """A timeout around an SDK's call, which also makes good a cancellation that it swallowed.
+
+    Python 3.11's `wait_for` drops one that arrives together with the answer.
+    """
+    task = asyncio.current_task()
+    assert task
+    before = task.cancelling()
+    async with asyncio.timeout(seconds):
+        try:
+            yield
+        finally:
+            if task.cancelling() > before:
+                raise asyncio.CancelledError
 
 
 class Channel(ABC):

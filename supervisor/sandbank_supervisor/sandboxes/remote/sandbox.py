@@ -6,14 +6,14 @@ import os
 import shlex
 from collections.abc import AsyncIterator, Mapping, Sequence
 from secrets import token_hex
-from typing import TYPE_CHECKING, BinaryIO
+from typing import IO, TYPE_CHECKING, BinaryIO
 
 from ..errors import ExecTimeout, SandboxError, SandboxNotFound, UnsupportedOption
 from ..key import Key
 from ..process import ExecResult, ExitStatus, Process
 from ..provider import Options, State
 from ..sandbox import Sandbox, Sink, _Tail
-from .channel import Channel
+from .channel import Channel, bounded
 from .job import Job, ScriptFailed, exports
 
 if TYPE_CHECKING:
@@ -104,18 +104,20 @@ class RemoteSandbox(Sandbox):
         *,
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
-        source: BinaryIO | None = None,
+        source: IO[bytes] | None = None,
         merge_stderr: bool = False,
     ) -> AsyncIterator[Job]:
         """A job to `follow`, with `source` as its input. An error or cancellation kills it."""
         self.provider.validate(Options(env=env or {}))
         await self.attach()
-        channel = await self.provider.channel(self.id)
-        job = Job(f"{self.own_folder}/jobs/{token_hex(8)}", self._run, channel.output_size)
+        async with self._call() as channel:
+            job = Job(f"{self.own_folder}/jobs/{token_hex(8)}", self._run, channel.output_size)
         own, folder = shlex.quote(self.own_folder), shlex.quote(self._locate(cwd or ""))
         preamble = (
             f"[ -e {own}/env ] && . {own}/env\n{exports(env or {})}"
-            f'export PATH={own}/bin:"$PATH"\ncd {folder} || exit 126'
+            f'[ -d {own}/lib ] && export PATH={own}/bin:"$PATH" '
+            f'PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{own}/lib\n'
+            f"cd {folder} || exit 126"
         )
         try:
             parts = 0
@@ -131,6 +133,16 @@ class RemoteSandbox(Sandbox):
             raise
         else:
             self._spent.append(job.prefix)
+
+    async def check_call(
+        self, argv: Sequence[str], source: IO[bytes] | None = None, sink: Sink = len
+    ) -> None:
+        """Run a program in `workdir`, and raise if it fails."""
+        err = _Tail(2000)
+        async with self.job(argv, source=source) as job:
+            status = await job.follow(sink, err.add)
+        if not status.ok:
+            raise ScriptFailed(err.text().strip() or str(status), self.provider.name, self.id)
 
     async def _pipe(
         self, argv: Sequence[str], source: BinaryIO | None, out: Sink, err: Sink
@@ -163,5 +175,5 @@ class RemoteSandbox(Sandbox):
     @contextlib.asynccontextmanager
     async def _call(self) -> AsyncIterator[Channel]:
         with self.provider.errors(self.id):
-            async with asyncio.timeout(CALL_TIMEOUT):
+            async with bounded(CALL_TIMEOUT):
                 yield await self.provider.channel(self.id)

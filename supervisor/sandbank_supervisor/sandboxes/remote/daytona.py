@@ -1,0 +1,111 @@
+"""Daytona's containers. `image` names a snapshot, which also decides their size."""
+
+import math
+import shlex
+from datetime import datetime
+
+import daytona
+
+from ..errors import ProviderError, SandboxError
+from ..process import ExecResult
+from ..provider import Options, State
+from .base import (
+    ALWAYS_HONOURED,
+    LABELS,
+    NAME_LABEL,
+    Record,
+    RemoteProvider,
+    error_for_status,
+    labels,
+)
+from .channel import Channel
+
+SCRIPT_TIMEOUT = 60
+STATES: dict[str, State] = {
+    **dict.fromkeys(("started", "resizing", "snapshotting", "forking"), "running"),
+    **dict.fromkeys(("stopping", "stopped", "pausing", "paused"), "stopped"),
+    **dict.fromkeys(("archiving", "archived"), "stopped"),
+    **dict.fromkeys(("destroying", "destroyed"), "terminated"),
+    **dict.fromkeys(("error", "build_failed", "unknown"), "error"),
+}
+
+
+class Toolbox(Channel):
+    """One request for each script, where pydantic-ai's backend takes seven or more."""
+
+    def __init__(self, sandbox: daytona.AsyncSandbox) -> None:
+        self._sandbox = sandbox
+
+    async def run(self, script: str) -> ExecResult:
+        line = shlex.join(["/bin/sh", "-c", script])
+        answer = await self._sandbox.process.exec(line, timeout=SCRIPT_TIMEOUT)
+        return ExecResult(answer.result, "", answer.exit_code)
+
+    async def upload(self, path: str, data: bytes) -> None:
+        await self._sandbox.fs.upload_file(data, path)
+
+
+class DaytonaProvider(RemoteProvider):
+    name = "daytona"
+    isolation = "A container in Daytona's cloud, with the network that your plan there allows."
+    capabilities = frozenset({"port.expose"})
+    honours = ALWAYS_HONOURED | {"image", "network", "region"}
+    variables = ("DAYTONA_API_KEY",)
+    lifetime: float = 300
+    _open: daytona.AsyncDaytona | None = None
+
+    @property
+    def _client(self) -> daytona.AsyncDaytona:
+        self._open = self._open or daytona.AsyncDaytona()
+        return self._open
+
+    async def close(self) -> None:
+        await super().close()
+        client, self._open = self._open, None
+        if client:
+            await client.close()  # type: ignore[no-untyped-call]
+
+    async def _make(self, name: str, options: Options) -> str:
+        wanted = daytona.CreateSandboxFromSnapshotParams(
+            name=name,
+            labels=labels(name),
+            snapshot=options.image,
+            target=options.region,
+            network_block_all=options.network is False,
+            ttl_minutes=math.ceil(self.lifetime / 60),
+            auto_stop_interval=0,  # A detached command does not count as activity.
+        )
+        return (await self._client.create(wanted, timeout=0)).id
+
+    async def _records(self) -> list[Record]:
+        return [
+            Record(
+                found.id,
+                found.labels.get(NAME_LABEL, ""),
+                STATES.get(found.state.value if found.state else "unknown", "creating"),
+                datetime.fromisoformat(found.created_at).timestamp() if found.created_at else 0,
+            )
+            async for found in self._client.list(daytona.ListSandboxesQuery(labels=LABELS))
+        ]
+
+    async def _connect(self, sandbox_id: str) -> Channel:
+        return Toolbox(await self._client.get(sandbox_id))
+
+    async def _remove(self, sandbox_id: str) -> None:
+        sandbox = await self._client.get(sandbox_id)
+        if not sandbox.state or STATES.get(sandbox.state.value) != "terminated":
+            await sandbox.delete(wait=True)
+
+    async def _renew(self, sandbox_id: str, seconds: int) -> None:
+        await (await self._client.get(sandbox_id)).set_ttl(math.ceil(seconds / 60))
+
+    async def _expose(self, sandbox_id: str, port: int) -> str:
+        sandbox = await self._client.get(sandbox_id)
+        return (await sandbox.create_signed_preview_url(port, expires_in_seconds=3600)).url
+
+    def _translate(self, error: Exception) -> SandboxError | None:
+        if isinstance(error, daytona.DaytonaAuthenticationError):
+            return ProviderError(f"Daytona does not take the key in DAYTONA_API_KEY: {error}")
+        if isinstance(error, daytona.DaytonaError) and error.status_code:
+            return error_for_status(error.status_code, str(error), error.headers)
+        return None

@@ -1,0 +1,113 @@
+"""Agents in sandboxes that share no folder with the host, on a stand-in for E2B."""
+
+import asyncio
+import os
+import socket
+
+import pytest
+
+from sandbank_supervisor import Session, SubagentType
+from sandbank_supervisor.sandboxes.remote.sandbox import RemoteSandbox
+from sandbank_supervisor.session import outpost
+from support.clouds.e2b import E2B
+from support.clouds.guard import loopback_only
+
+
+@pytest.fixture
+def cloud():
+    with E2B() as cloud, loopback_only(cloud.env):
+        yield cloud
+        assert not cloud.machines
+
+
+@pytest.fixture
+def project(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (project / "notes.txt").write_text("one\ntwo\nthree\nfour\n")
+    (project / "old.txt").write_text("old")
+    (project / ".gitignore").write_text("cache/\n")
+    return project
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+async def test_a_team_talks_and_a_task_merges_into_its_running_parent(cloud, project):
+    (project / "lead.py").write_text(
+        "import pathlib, sandbank_agent\n"
+        "notes = pathlib.Path('notes.txt')\n"
+        "notes.write_text(notes.read_text().replace('one', 'ONE'))\n"
+        "with sandbank_agent.Client() as me:\n"
+        "    me.task('FOUR', subagent_type='editor')\n"
+        "    me.send('reader', 'note', notes.read_text().split())\n"
+    )
+    editor = SubagentType(description="Edits", command='sed -i "s/four/$(cat)/" notes.txt')
+    async with Session(["e2b"], subagents={"editor": editor}) as session:
+        reader = await session.spawn("reader", command="sandbank-agent recv --wait 60")
+        lead = await session.spawn("lead", command="python3 lead.py", files=project, tools=["Task"])
+        await until(lambda: cloud.machines)
+        commands = next(iter(cloud.machines.values())).commands
+        assert (await lead.wait()).status == "success", lead.log.read_text()
+        heard = (await reader.wait()).summary
+    assert "ONE" in heard and "FOUR" in heard
+    assert (lead.files / "notes.txt").read_text() == "ONE\ntwo\nthree\nFOUR\n"
+    assert commands and "SANDBANK_AUTH_TOKEN" not in repr(commands)
+
+
+async def test_files_come_back_after_a_crash_and_go_out_with_the_restart(cloud, project):
+    command = """
+        test -e cache/tool || exit 9
+        test -e made && { echo again >> made; exit 0; }
+        echo first > made; chmod +x made; rm old.txt; ln -s /etc out; mkdir -p empty .git/hooks
+        echo x > .git/hooks/post-checkout; echo KEY=1 > .env; mkfifo pipe; kill -9 $$
+    """
+    setup = "mkdir cache && touch cache/tool"
+    async with Session(["e2b"]) as session:
+        agent = await session.spawn("a", command=command, files=project, setup=setup, restarts=1)
+        assert (await agent.wait()).status == "success", agent.log.read_text()
+    assert sorted(os.listdir(agent.files)) == [".gitignore", "empty", "made", "notes.txt", "out"]
+    assert (agent.files / "made").read_text() == "first\nagain\n"
+    assert os.access(agent.files / "made", os.X_OK)
+    assert os.readlink(agent.files / "out") == "/etc"
+
+
+async def test_a_cancelled_agent_may_say_goodbye_and_keeps_its_files(cloud):
+    command = "trap 'echo bye > last; exit' TERM; echo ready; sleep 300 & wait"
+    async with Session(["e2b"]) as session:
+        agent = await session.spawn("a", command=command)
+        await until(lambda: "ready" in agent.log.read_text())
+        await agent.cancel()
+        assert (await agent.wait()).status == "cancelled"
+    assert (agent.files / "last").read_text() == "bye\n"
+
+
+async def test_a_lost_sandbox_fails_its_agent_and_leaves_the_files_last_fetched(cloud, monkeypatch):
+    monkeypatch.setattr(outpost, "REFRESH_EVERY", 0.1)
+    async with Session(["e2b"]) as session:
+        agent = await session.spawn("a", command="touch early; sleep 300")
+        await until((agent.files / "early").exists)
+        cloud.remove(*cloud.machines)
+        result = await agent.wait()
+    assert result.status == "failure"
+    assert "no longer running" in result.summary
+    assert (agent.files / "early").exists()
+
+
+async def test_a_relay_out_of_reach_fails_with_the_remedy(cloud, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+
+        async def elsewhere(self, url):
+            return f"{url.partition(':')[0]}://127.0.0.1:{deaf.getsockname()[1]}"
+
+        monkeypatch.setattr(RemoteSandbox, "reach", elsewhere)
+        monkeypatch.setattr(outpost, "RELAY_PATIENCE", 0.1)
+        async with Session(["e2b"]) as session:
+            agent = await session.spawn("a", command="touch ran")
+            result = await agent.wait()
+    assert result.status == "failure"
+    assert "cannot reach the relay" in result.summary and "--relay" in result.summary
+    assert not (agent.files / "ran").exists()

@@ -1,9 +1,11 @@
 """BoxLite's microVMs through `boxlite`: on the server at BOXLITE_REST_URL, or on this machine."""
 
 import asyncio
+import atexit
 import math
 import os
 import sys
+import time
 from collections.abc import AsyncIterator
 from datetime import datetime
 from functools import cached_property
@@ -28,6 +30,12 @@ STATES: dict[str, State] = {
 FRAME = 1 << 16
 # Input that is on its way when a connection breaks is lost, hence the count.
 RECEIVE = 'umask 077; cat >"$1" && [ $(wc -c <"$1") -eq "$2" ]'
+
+
+@atexit.register
+def _let_the_sdk_finish() -> None:
+    """Python aborts if it exits while the SDK's thread is still handing over an answer."""
+    time.sleep(0.1)
 
 
 class BoxChannel(Channel):
@@ -153,6 +161,4 @@ class BoxLiteProvider(RemoteProvider):
     async def close(self) -> None:
         await super().close()
         self._boxes.clear()
-        if vars(self).pop("_runtime", None):
-            # Python aborts if it exits while the SDK's thread is still handing over an answer.
-            await asyncio.sleep(0.1)
+        vars(self).pop("_runtime", None)

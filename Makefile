@@ -1,4 +1,4 @@
-# `make run` and `make test` do their own set-up. They need Python 3.11 or later and make 3.81.
+# `make run`, `make test` and `make bench` do their own set-up. They need Python 3.11+ and make 3.81.
 
 VENV ?= .venv
 BIN = $(VENV)/bin
@@ -6,9 +6,10 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check -c co
 
 # System programs, as PROGRAM or PROGRAM:DEBIAN_PACKAGE.
 RUN_PROGRAMS = bwrap:bubblewrap
-TEST_PROGRAMS = $(RUN_PROGRAMS) curl git rg:ripgrep ps:procps tinyproxy:tinyproxy-bin redis-server pg_ctlcluster:postgresql haproxy docker-compose chromium
+TEST_PROGRAMS = $(RUN_PROGRAMS) curl git rg:ripgrep ps:procps tinyproxy:tinyproxy-bin redis-server pg_ctlcluster:postgresql haproxy podman runc docker-compose chromium
+BENCH_PROGRAMS = g++ nats-server
 
-.PHONY: run test lint constraints
+.PHONY: run test bench lint constraints
 
 # Reports the most complex functions of the standard library, or with FOLDER=path of that folder.
 run: $(VENV)/installed-run
@@ -19,6 +20,13 @@ run: $(VENV)/installed-run
 test: $(VENV)/installed-dev
 	@sh scripts/install-programs.sh $(TEST_PROGRAMS)
 	$(BIN)/python -m pytest -n auto --dist worksteal --no-fold-skipped $(ARGS)
+
+# Compares the relay with NATS JetStream, on Linux. ARGS goes to benchmarks/compare.py.
+# Debian puts nats-server in /usr/sbin, which only root has on PATH.
+bench: export PATH := $(abspath $(BIN)):$(PATH):/usr/sbin
+bench: $(VENV)/installed-bench
+	@sh scripts/install-programs.sh $(BENCH_PROGRAMS)
+	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -36,6 +44,10 @@ $(BIN)/pip:
 $(VENV)/installed-run: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e .
 	@sh scripts/install-programs.sh $(RUN_PROGRAMS)
+	@touch $@
+
+$(VENV)/installed-bench: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e ".[bench]"
 	@touch $@
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip

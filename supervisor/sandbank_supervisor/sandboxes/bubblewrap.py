@@ -9,14 +9,13 @@ from functools import cached_property
 from pathlib import Path
 
 from . import python
-from .errors import ProviderError, UnsupportedOption
+from .errors import ProviderError
 from .host import HostProvider, Plan
-from .provider import Mount, Options
+from .mounts import PRIVATE, WORKDIR, check_isolation, ends
+from .provider import Options
 
-WORKDIR = Path("/sandbox")
-HOME = Path("/run/sandbank/home")
-LAUNCHERS = Path("/run/sandbank/bin")
-OURS = (WORKDIR, HOME.parent, Path("/proc"), Path("/dev"))
+HOME = PRIVATE / "home"
+LAUNCHERS = PRIVATE / "bin"
 SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32", "nix/store")
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Not all of /etc: run by root, a sandbox could read its passwords and keys.
@@ -40,17 +39,7 @@ class BubblewrapProvider(HostProvider):
 
     def validate(self, options: Options) -> None:
         super().validate(options)
-        for mount in options.mounts:
-            source, target = _ends(mount)
-            if source == self._home or source.is_relative_to(self._folder.parent):
-                problem = "it would show other sandboxes"
-            elif not target.is_absolute():
-                problem = f"its target {target} is not an absolute path"
-            elif any(target.is_relative_to(own) or own.is_relative_to(target) for own in OURS):
-                problem = f"the sandbox needs {target} for itself, so choose another target"
-            else:
-                continue
-            raise UnsupportedOption(f"cannot mount {mount.source}: {problem}", self.name)
+        check_isolation(options, self._home, self.name)
 
     async def why_unusable(self) -> str | None:
         """Tries a real sandbox, since kernels and containers refuse in many ways."""
@@ -80,7 +69,7 @@ class BubblewrapProvider(HostProvider):
         words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", HOME]
         words += ["--symlink", "../tmp", "/var/tmp", *self._programs_and_python]
         words += ["--ro-bind", python.launchers(self._folder), LAUNCHERS]
-        for source, target in sorted(map(_ends, options.mounts), key=lambda ends: ends[1]):
+        for source, target in sorted(map(ends, options.mounts), key=lambda pair: pair[1]):
             words += self._bind(source, target)
         words += [*self._bind(workdir, WORKDIR, "--bind"), "--remount-ro", "/"]
         env = {
@@ -128,11 +117,6 @@ class BubblewrapProvider(HostProvider):
             hidden = target / self._home.relative_to(source)
             words += ["--tmpfs", hidden, "--remount-ro", hidden]
         return words
-
-
-def _ends(mount: Mount) -> tuple[Path, Path]:
-    source = Path(mount.source).expanduser()
-    return source.resolve(), Path(os.path.normpath(mount.target or source.absolute()))
 
 
 def _outermost(paths: Iterable[Path]) -> list[Path]:

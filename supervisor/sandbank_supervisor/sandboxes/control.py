@@ -35,27 +35,41 @@ async def launch(
 
     A failure or cancellation kills the keeper and its wrapper before it is raised.
     """
-    loop = asyncio.get_running_loop()
     with contextlib.ExitStack() as undo:
         lifeline, far_end = socket.socketpair()
         undo.enter_context(lifeline).setblocking(False)
-        with far_end, socket.socket(socket.AF_UNIX) as listener:
-            _at_address(listener.bind, path)
-            listener.listen(socket.SOMAXCONN)
-            settings = _frame((listener.fileno(), env, tracking, lifetime))
+        with far_end, listen(path) as listener:
+            number = listener.fileno()
             # Not awaited: it takes a millisecond, and cancellation must not lose the child.
             child = background.submit(_spawn([*wrapper, *KEEPER_ARGV], far_end, listener)).result()
         undo.callback(child.wait)
         undo.callback(keeper.send_signal, -child.pid, signal.SIGKILL)
-        with contextlib.suppress(ConnectionError):
-            await loop.sock_sendall(lifeline, settings)
-        said = b""
-        while keeper.READY not in said:
-            if not (more := await receive(lifeline, 4096)):
-                raise LaunchFailed(said.decode(errors="replace").strip() or "it gave no reason")
-            said += more
+        await brief(lifeline, number, env, tracking, lifetime)
         undo.pop_all()
     return background.submit(_hold(lifeline, child))
+
+
+async def brief(
+    lifeline: socket.socket, listener: int, env: dict[str, str], tracking: str, life: float | None
+) -> None:
+    """Send a new keeper its settings, and wait until it is ready. It has `listener` open."""
+    with contextlib.suppress(ConnectionError):
+        settings = _frame((listener, env, tracking, life))
+        await asyncio.get_running_loop().sock_sendall(lifeline, settings)
+    said = b""
+    while keeper.READY not in said:
+        if not (more := await receive(lifeline, 4096)):
+            raise LaunchFailed(said.decode(errors="replace").strip() or "it gave no reason")
+        said += more
+
+
+def listen(path: Path) -> socket.socket:
+    with contextlib.ExitStack() as undo:
+        listener = undo.enter_context(socket.socket(socket.AF_UNIX))
+        _at_address(listener.bind, path)
+        listener.listen(socket.SOMAXCONN)
+        undo.pop_all()
+    return listener
 
 
 async def request(path: Path, *message: Any, files: Sequence[int] = ()) -> socket.socket:
@@ -99,8 +113,7 @@ async def receive(connection: socket.socket, size: int = keeper.NUMBER_SIZE) -> 
         return b""
 
 
-async def receive_socket(connection: socket.socket) -> socket.socket:
-    """The socket that comes with the next answer. Raises ConnectionError if the keeper is gone."""
+async def readable(connection: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     arrived = asyncio.Event()
     loop.add_reader(connection.fileno(), arrived.set)
@@ -108,6 +121,11 @@ async def receive_socket(connection: socket.socket) -> socket.socket:
         await arrived.wait()
     finally:
         loop.remove_reader(connection.fileno())
+
+
+async def receive_socket(connection: socket.socket) -> socket.socket:
+    """The socket that comes with the next answer. Raises ConnectionError if the keeper is gone."""
+    await readable(connection)
     if not (files := socket.recv_fds(connection, keeper.NUMBER_SIZE, 1)[1]):
         raise ConnectionResetError
     os.set_inheritable(files[0], False)

@@ -8,8 +8,9 @@ import asyncio
 import contextlib
 import re
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from urllib.parse import urlsplit
 
 from sandbank_agent import SandbankError
@@ -31,6 +32,8 @@ FORBIDDEN = (
 )
 _HOST = re.compile(rb"(?<=\r\nhost:)[^\r]*", re.IGNORECASE)
 _LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d{1,18})", re.IGNORECASE)
+
+Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Coroutine[None, None, None]]
 
 
 @dataclass(frozen=True)
@@ -66,14 +69,18 @@ def url_inside(url: str, port: int) -> str:
 async def serve(
     listener: socket.socket, route: Route, keeper: socket.socket, key: Key | None = None
 ) -> None:
-    """Forward connections until the one to the `keeper` closes, as it does with the sandbox."""
+    await accept_while(keeper, listener, partial(_forward, route=route, key=key))
+
+
+async def accept_while(keeper: socket.socket, listener: socket.socket, handle: Handler) -> None:
+    """Handle connections until the one to the `keeper` closes, as it does with the sandbox."""
     tasks: set[asyncio.Task[None]] = set()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(tasks) >= MAX_CONNECTIONS:
             writer.close()
             return
-        task = asyncio.create_task(_forward(reader, writer, route, key))
+        task = asyncio.create_task(handle(reader, writer))
         tasks.add(task)
         task.add_done_callback(tasks.discard)
 
@@ -101,9 +108,9 @@ async def _forward(
             return
         with contextlib.closing(far_writer):
             host = urlsplit(route.url).netloc.encode()
-            requests = asyncio.create_task(_copy(_requests(reader, writer, host, key), far_writer))
+            requests = asyncio.create_task(copy(_requests(reader, writer, host, key), far_writer))
             try:
-                await _copy(_rest(far_reader), writer)
+                await copy(rest(far_reader), writer)
             finally:
                 requests.cancel()
 
@@ -132,16 +139,16 @@ async def _requests(
             while left and (data := await reader.read(min(left, CHUNK))):
                 left -= len(data)
                 yield data
-        async for data in _rest(reader):
+        async for data in rest(reader):
             yield data
 
 
-async def _rest(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+async def rest(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
     while data := await reader.read(CHUNK):
         yield data
 
 
-async def _copy(source: AsyncIterator[bytes], writer: asyncio.StreamWriter) -> None:
+async def copy(source: AsyncIterator[bytes], writer: asyncio.StreamWriter) -> None:
     """Copy one direction, then pass on its end: that is how a relay sees an abandoned wait."""
     with contextlib.suppress(OSError):
         async for data in source:

@@ -20,8 +20,9 @@ from pathlib import Path
 from secrets import token_hex
 
 from . import background, control, gateway
-from .errors import ProviderError, SandboxNotFound, UnsupportedOption, WrongState
+from .errors import ProviderError, SandboxNotFound, WrongState
 from .key import Key
+from .mounts import check_sources
 from .piped import PipedProcess
 from .process import Process
 from .provider import Options, Provider, State
@@ -34,6 +35,11 @@ ID_PATTERN = re.compile(r"[0-9a-f]{20}")
 
 _keeper_ends: dict[str, Future[None]] = {}
 """For the sandboxes that this process made, and whose keepers still run."""
+
+
+def new_id() -> str:
+    """Ids sort by age."""
+    return f"{time.time_ns() // 1000:013x}{token_hex(4)}"[:20]
 
 
 @dataclass(frozen=True)
@@ -120,15 +126,10 @@ class HostProvider(Provider):
 
     def validate(self, options: Options) -> None:
         super().validate(options)
-        if options.workdir is not None and not Path(options.workdir).is_dir():
-            raise UnsupportedOption(f"`workdir` is not a folder: {options.workdir}", self.name)
-        for mount in options.mounts:
-            if not Path(mount.source).expanduser().exists():
-                message = f"cannot mount {mount.source}: it does not exist"
-                raise UnsupportedOption(message, self.name)
+        check_sources(options, self.name)
 
     async def _create(self, options: Options) -> Sandbox:
-        sandbox_id = f"{time.time_ns() // 1000:013x}{token_hex(4)}"[:20]  # Sorts by age.
+        sandbox_id = new_id()
         timeout = options.timeout or CREATE_TIMEOUT
         try:
             async with asyncio.timeout(timeout):

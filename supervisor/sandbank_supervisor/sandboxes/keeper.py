@@ -1,4 +1,4 @@
-"""The first process of a `local` or `bubblewrap` sandbox: it starts the others, and ends them all.
+"""The first process of a sandbox on this machine: it starts the others, and ends them all.
 
 It runs under `python -I -S` once for every sandbox, so it imports little and nothing of ours.
 Its standard input is a lifeline: the settings arrive there, and when its maker dies, it closes.
@@ -11,6 +11,7 @@ The answers are single numbers:
     ("kill", serial, signal)              0
     ("discard",) + a pipe                 none; the keeper reads the pipe to its end
     ("listen",)                           0 + a socket that listens on the sandbox's loopback
+    ("socket",)                           0 + a socket of the sandbox's network, to connect with
     ("stop",)                             none; the connection closes when every process is gone
 """
 
@@ -62,6 +63,13 @@ class Caller:
             self.connection.send(pack(number))
         except OSError:
             return  # The hang-up is handled when it is read.
+
+    def hand_over(self, made: socket.socket) -> None:
+        with made:
+            try:
+                socket.send_fds(self.connection, [pack(0)], [made.fileno()])
+            except OSError:
+                return
 
 
 class Keeper:
@@ -129,11 +137,9 @@ class Keeper:
             case ("discard",):
                 self.selector.register(caller.files.pop(), selectors.EVENT_READ)
             case ("listen",):
-                with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
-                    try:
-                        socket.send_fds(caller.connection, [pack(0)], [listener.fileno()])
-                    except OSError:
-                        return True
+                caller.hand_over(socket.create_server(("127.0.0.1", 0), backlog=512))
+            case ("socket",):
+                caller.hand_over(socket.socket())
             case ("stop",):
                 return False
             case _:

@@ -1,7 +1,7 @@
 """A process in a sandbox, and how it ended."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from signal import SIGKILL, Signals
 from typing import Protocol
 
@@ -12,6 +12,8 @@ class ExitStatus:
 
     code: int | None = None
     signal: int | None = None
+    cause: str | None = field(default=None, compare=False)
+    """Why it failed, if the provider knows: a memory limit, for instance."""
 
     @property
     def ok(self) -> bool:
@@ -23,10 +25,11 @@ class ExitStatus:
         return 128 + self.signal if self.signal else self.code or 0
 
     def __str__(self) -> str:
+        cause = f" ({self.cause})" if self.cause else ""
         if self.signal is None:
-            return f"exit status {self.code}"
+            return f"exit status {self.code}{cause}"
         names = {known.value: known.name for known in Signals}
-        return f"signal {names.get(self.signal, self.signal)}"
+        return f"signal {names.get(self.signal, self.signal)}{cause}"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,5 @@
+"""The `docker` provider: containers of a Docker or Podman engine on this machine."""
+
+from .provider import DockerProvider
+
+__all__ = ["DockerProvider"]

@@ -1,0 +1,40 @@
+"""What a container runs, on the image's Python: it calls the supervisor and becomes the keeper.
+
+The call is the keeper's lifeline, and brings the socket that it is to listen on. Variables arrive
+the same way, so the engine never sees them.
+"""
+
+import os
+import socket
+import sys
+
+DOOR = "/run/sandbank/door"
+HOME = "/tmp/home"
+PROGRAMS = HOME + "/.local/bin"
+LISTENER = 100
+OLDEST_PYTHON = (3, 10)
+
+
+def main() -> None:
+    if sys.version_info < OLDEST_PYTHON:
+        sys.exit("its Python is " + sys.version.split()[0] + ", and 3.10 or later is needed")
+    if not os.path.exists("/bin/sh"):
+        sys.exit("it has no /bin/sh, which commands need")
+    import keeper  # type: ignore[import-not-found]
+
+    os.makedirs(PROGRAMS, exist_ok=True)
+    with open(PROGRAMS + "/sandbank-agent", "w") as launcher:
+        launcher.write("#!" + sys.executable + "\n")
+        launcher.write("from sandbank_agent.cli import main\nraise SystemExit(main())\n")
+    os.chmod(launcher.name, 0o700)
+    with socket.socket(socket.AF_UNIX) as lifeline:
+        if failure := lifeline.connect_ex(DOOR):
+            sys.exit(
+                "the container cannot call the supervisor (" + os.strerror(failure) + "). The "
+                "engine must run on this machine's kernel, not in a virtual machine"
+            )
+        [listener] = socket.recv_fds(lifeline, 1, 1)[1]
+        os.dup2(listener, LISTENER)
+        os.close(listener)
+        os.dup2(lifeline.fileno(), 0)
+    keeper.main()

@@ -1,0 +1,119 @@
+"""What the engine is asked to make. Anyone who may use the engine can read all of it."""
+
+import importlib.util
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import keeper
+from ..errors import UnsupportedOption
+from ..mounts import PRIVATE, WORKDIR, ends
+from ..provider import Options
+from ..python import ALWAYS_IMPORTABLE
+from . import boot
+from .engine import NAME
+
+FORMAT = 1
+FORMAT_LABEL, HOME_LABEL, ID_LABEL = "sandbank.format", "sandbank.home", "sandbank.id"
+MEGABYTE = 1 << 20
+LIMITS = {
+    "cpu": ("NanoCpus", 10**9, 0.01),
+    "memory_mb": ("Memory", MEGABYTE, 32),
+    "pids": ("PidsLimit", 1, 8),
+}
+"""For each resource: the engine's name for it, the engine's units in one of ours, and the least."""
+EMPTY = "empty"
+LIBRARY, STARTER = PRIVATE / "lib", PRIVATE / "start"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+START = f"import sys; sys.path.append('{STARTER}'); import boot; boot.main()"
+
+
+def name_of(sandbox_id: str) -> str:
+    return f"sandbank-{sandbox_id}"
+
+
+def labels(home: Path) -> dict[str, str]:
+    return {FORMAT_LABEL: str(FORMAT), HOME_LABEL: str(home)}
+
+
+def limits(resources: Mapping[str, float] | None) -> dict[str, int]:
+    """The engine's form of `resources`. Raises UnsupportedOption."""
+    found = {}
+    for resource, amount in (resources or {}).items():
+        if resource not in LIMITS:
+            message = f"`resources` has no {resource!r}, only: {', '.join(LIMITS)}"
+            raise UnsupportedOption(message, NAME)
+        field, unit, least = LIMITS[resource]
+        if not (isinstance(amount, int | float) and least <= amount < math.inf):
+            message = f"{resource} in `resources` must be at least {least}, not {amount!r}"
+            raise UnsupportedOption(message, NAME)
+        found[field] = round(amount * unit)
+    return found
+
+
+def configuration(
+    sandbox_id: str, options: Options, image: str, user: str, home: Path, workdir: Path, door: Path
+) -> dict[str, Any]:
+    shown = [(workdir, WORKDIR), *map(ends, options.mounts)]
+    # Sandbank's home has tokens, sockets and other agents' files.
+    hidden = [at / home.relative_to(source) for source, at in shown if home.is_relative_to(source)]
+    binds = [
+        *shown,
+        *((door.with_name(EMPTY), at) for at in hidden),
+        *_brought_along(),
+        (door, Path(boot.DOOR)),
+    ]
+    asked = limits(options.resources)
+    return {
+        "Image": image,
+        "Entrypoint": ["python3", "-I", "-S", "-B", "-c"],
+        "Cmd": [START],
+        "User": user,
+        "WorkingDir": str(WORKDIR),
+        "Labels": {**labels(home), ID_LABEL: sandbox_id},
+        "StopTimeout": 0,
+        "HostConfig": {
+            **_mounts(binds, options.volumes or {}),
+            "NetworkMode": "host" if options.network else "none",
+            "CapDrop": ["ALL"],
+            # Under SELinux, a labelled container could use neither our folders nor our sockets.
+            "SecurityOpt": ["no-new-privileges", "label=disable"],
+            "Init": False,
+            **asked,
+            **({"MemorySwap": asked["Memory"]} if "Memory" in asked else {}),
+        },
+    }
+
+
+def variables(image: Mapping[str, Any], given: Mapping[str, str]) -> dict[str, str]:
+    """The image's own variables, with what makes the client usable, and then those given."""
+    pairs = (entry.partition("=") for entry in (image.get("Config") or {}).get("Env") or ())
+    env = {"LANG": "C.UTF-8", **{name: value for name, _, value in pairs}, "HOME": boot.HOME}
+    env = {**env, "PATH": f"{boot.PROGRAMS}:{env.get('PATH', SYSTEM_PATH)}", **given}
+    return {**env, "PYTHONPATH": ":".join(filter(None, [env.get("PYTHONPATH"), str(LIBRARY)]))}
+
+
+def _mounts(binds: list[tuple[Path, Path]], volumes: Mapping[str, str]) -> dict[str, Any]:
+    """`Binds` cannot hold a colon, and Podman reads a comma in `Mounts` as the end of a path."""
+    wanted = [("bind", str(source), str(at), at != WORKDIR) for source, at in binds]
+    wanted += [("volume", name, at, False) for name, at in volumes.items()]
+    lines, mounts = [], []
+    for kind, source, at, read_only in wanted:
+        if ":" not in source + at:
+            lines.append(f"{source}:{at}:{'ro' if read_only else 'rw'}")
+        elif "," not in source + at:
+            mounts.append({"Type": kind, "Source": source, "Target": at, "ReadOnly": read_only})
+        else:
+            message = f"cannot mount {source} at {at}: the paths may have ':' or ',', but not both"
+            raise UnsupportedOption(message, NAME)
+    return {"Binds": lines, "Mounts": mounts}
+
+
+def _brought_along() -> Iterator[tuple[Path, Path]]:
+    for module in (boot, keeper):
+        file = Path(str(module.__file__))
+        yield file.resolve(), STARTER / file.name
+    for name in ALWAYS_IMPORTABLE:
+        if (spec := importlib.util.find_spec(name)) and spec.origin:
+            yield Path(spec.origin).parent.resolve(), LIBRARY / name

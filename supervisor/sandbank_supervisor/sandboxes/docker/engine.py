@@ -1,0 +1,115 @@
+"""Finding the engine, and talking to it from any event loop."""
+
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import aiohttp
+from aiodocker import Docker, DockerError
+
+from ..errors import ProviderError
+
+NAME = "docker"
+UNIX = "unix://"
+NO_CONNECTION = 900  # aiodocker's own status.
+REMEDY = (
+    "Start Docker, or Podman's service (systemctl --user start podman.socket), and check that you "
+    "may use its socket. DOCKER_HOST=unix:///PATH names another one"
+)
+
+
+class Engine:
+    def __init__(self, socket: str) -> None:
+        self.socket = socket
+        self._version = "auto"
+        self._owner: str | None = None
+
+    @contextlib.asynccontextmanager
+    async def client(self, action: str, sandbox_id: str | None = None) -> AsyncIterator[Docker]:
+        """Whatever the engine refuses, and the caller lets pass, becomes a ProviderError."""
+        try:
+            async with Docker(UNIX + self.socket, api_version=self._version) as docker:
+                yield docker
+                self._version = docker.api_version
+        except (DockerError, aiohttp.ClientError) as error:
+            if not isinstance(error, DockerError):
+                reason = f"cannot {action}: the engine broke off its answer ({error})"
+            elif error.status == NO_CONNECTION:
+                cause = getattr(error.__context__, "strerror", None) or error.__context__
+                reason = f"no engine answers at {self.socket} ({cause}). {REMEDY}"
+            else:
+                reason = f"cannot {action}: {error.message.strip()}"
+            raise ProviderError(reason, NAME, sandbox_id) from error
+
+    async def owner(self, docker: Docker) -> str:
+        """The user, as a container knows them, whose files are ours outside."""
+        if self._owner is None:
+            rootless = "name=rootless" in ((await docker.system.info())["SecurityOptions"] or ())
+            self._owner = "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
+        return self._owner
+
+    def remove_at_death(self, name: str, files: list[Path]) -> None:
+        """Have the container and `files` removed when this process ends, however it does."""
+        if self.socket not in _reapers or _reapers[self.socket].poll() is not None:
+            script = Path(__file__).with_name("reaper.py")
+            _reapers[self.socket] = subprocess.Popen(
+                [sys.executable, "-I", "-S", script, self.socket],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                env={},
+                cwd="/",
+                start_new_session=True,
+            )
+        self._tell_reaper(name, [str(file) for file in files])
+
+    def forget(self, name: str) -> None:
+        self._tell_reaper(name, None)
+
+    def _tell_reaper(self, name: str, files: list[str] | None) -> None:
+        if (reaper := _reapers.get(self.socket)) and reaper.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                reaper.stdin.write(f"{json.dumps([name, files])}\n".encode())
+
+
+_reapers: dict[str, subprocess.Popen[bytes]] = {}
+_engine_at = functools.cache(Engine)
+
+
+async def find() -> Engine:
+    """The engine of DOCKER_HOST, or else of Docker's context or socket, or else Podman's."""
+    if sys.platform != "linux":
+        raise ProviderError("it needs Linux: an engine in a virtual machine will not do", NAME)
+    address = os.environ.get("DOCKER_HOST") or await _dockers_own() or _podmans_own()
+    if not address.startswith(UNIX):
+        raise ProviderError(
+            "the engine must be on this machine, since containers share folders with it. "
+            "Set DOCKER_HOST=unix:///PATH",
+            NAME,
+        )
+    return _engine_at(os.path.abspath(address.removeprefix(UNIX)))
+
+
+async def _dockers_own() -> str | None:
+    try:
+        async with Docker() as docker:
+            connector = docker.connector
+    except AssertionError:  # How aiodocker says that it found none.
+        return None
+    except (DockerError, ValueError, ImportError) as error:
+        message = f"cannot use Docker's current context ({error}). Set DOCKER_HOST=unix:///PATH"
+        raise ProviderError(message, NAME) from error
+    return UNIX + connector.path if isinstance(connector, aiohttp.UnixConnector) else "tcp://"
+
+
+def _podmans_own() -> str:
+    folder = os.environ.get("XDG_RUNTIME_DIR", "/run") if os.getuid() else "/run"
+    if (socket := Path(folder, "podman", "podman.sock")).is_socket():
+        return f"{UNIX}{socket}"
+    raise ProviderError(f"found no socket of Docker or Podman. {REMEDY}", NAME)

@@ -1,0 +1,111 @@
+"""Starting a container, up to where its keeper is ready, and removing it."""
+
+import asyncio
+import contextlib
+import socket
+from pathlib import Path
+from typing import Any
+
+from aiodocker import Docker, DockerError
+from aiodocker.containers import DockerContainer
+
+from .. import background, control
+from . import boot
+from .container import LIMITS
+
+NOT_FOUND, CONFLICT = 404, 409
+NO_PYTHON = (
+    "the image {} has no python3 on its PATH. Sandbank brings its client along, but needs "
+    "Python 3.10 or later to run it: add that, or use an image such as python:3.13-slim"
+)
+
+
+async def inspect_image(docker: Docker, image: str) -> dict[str, Any]:
+    try:
+        return await docker.images.inspect(image)
+    except DockerError as error:
+        if error.status != NOT_FOUND:
+            raise
+    raise control.LaunchFailed(
+        f"the engine has no image {image}, and Sandbank pulls none unasked. "
+        f"Get it with `docker pull {image}` (or podman), or build it"
+    )
+
+
+async def check_volume(docker: Docker, name: str) -> None:
+    """The engine would make a missing one, and so hide a misspelt name."""
+    try:
+        await docker.volumes.get(name)  # type: ignore[no-untyped-call]
+    except DockerError as error:
+        if error.status != NOT_FOUND:
+            raise
+        message = f"there is no volume {name}. Make it with `docker volume create {name}`"
+        raise control.LaunchFailed(message) from None
+
+
+async def remove(docker: Docker, name: str) -> None:
+    while True:
+        try:
+            return await docker.containers.container(name).delete(force=True, v=True)
+        except DockerError as error:
+            if error.status == NOT_FOUND:
+                return None
+            if error.status != CONFLICT:  # Someone else is removing it.
+                raise
+        await asyncio.sleep(0.05)
+
+
+async def start(docker: Docker, name: str, config: dict[str, Any]) -> DockerContainer:
+    container = await docker.containers.create(config, name=name)
+    granted = (await container.show())["HostConfig"]
+    for resource, (field, _, _) in LIMITS.items():
+        # Docker drops a limit that the kernel cannot keep, with no more than a warning.
+        if field in config["HostConfig"] and not granted.get(field):
+            raise control.LaunchFailed(f"the engine cannot limit {resource} on this machine")
+    try:
+        await container.start()
+    except DockerError as error:
+        if "python3" in error.message and "not found" in error.message:
+            raise control.LaunchFailed(NO_PYTHON.format(config["Image"])) from error
+        raise
+    return container
+
+
+async def meet(
+    container: DockerContainer,
+    door: socket.socket,
+    control_path: Path,
+    env: dict[str, str],
+    lifetime: float | None,
+) -> None:
+    """Take the container's call at `door`, brief its keeper, and hold the lifeline from then on."""
+    with contextlib.ExitStack() as undo:
+        lifeline = undo.enter_context(await _call(container, door))
+        with control.listen(control_path) as listener:
+            socket.send_fds(lifeline, [b"\0"], [listener.fileno()])
+        await control.brief(lifeline, boot.LISTENER, env, "namespace", lifetime)
+        undo.pop_all()
+    background.submit(_hold(lifeline, door.dup()))
+
+
+async def _call(container: DockerContainer, door: socket.socket) -> socket.socket:
+    door.setblocking(False)
+    while True:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.5):
+                await control.readable(door)
+            lifeline = door.accept()[0]
+            lifeline.setblocking(False)
+            return lifeline
+        details = await container.show()
+        if not details["State"]["Running"]:
+            said = "".join(await container.log(stdout=True, stderr=True)).strip()[-2000:]
+            reason = said or f"it ended with exit status {details['State']['ExitCode']}"
+            raise control.LaunchFailed(f"the image {details['Config']['Image']}: {reason}")
+
+
+async def _hold(lifeline: socket.socket, door: socket.socket) -> None:
+    """The door stays open, though nobody answers it, as the sign of a live maker."""
+    with lifeline, door:
+        while await control.receive(lifeline):
+            pass

@@ -1,0 +1,219 @@
+"""Makes, finds and removes containers and volumes. Their labels are the only record of them."""
+
+import asyncio
+import builtins
+import contextlib
+import json
+import re
+import shutil
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aiodocker import Docker, DockerError
+from aiodocker.volumes import DockerVolume
+
+from .. import control, mounts
+from ..errors import ProviderError, SandboxNotFound, UnsupportedOption
+from ..host import CREATE_TIMEOUT, DESTROY_TIMEOUT, ID_PATTERN, new_id
+from ..provider import Options, Provider, State
+from ..sandbox import Sandbox
+from . import container, engine, launch
+from .container import FORMAT, FORMAT_LABEL, HOME_LABEL, ID_LABEL, name_of
+from .launch import NOT_FOUND
+from .sandbox import DockerSandbox
+
+DEFAULT_IMAGE = "python:3.13-slim"
+IMAGE_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][\w.:/@-]*", re.ASCII)
+VOLUME_NAME = re.compile(r"[A-Za-z0-9][\w.-]+", re.ASCII)
+PROBE_TIMEOUT = 10
+T = TypeVar("T")
+
+
+class DockerProvider(Provider):
+    name = engine.NAME
+    isolation = "agents see only their folder and their image; no network unless asked"
+    capabilities = frozenset({"exec.stream", "sleep", "volumes", "snapshot", "port.expose"})
+    honours = frozenset(
+        {"workdir", "env", "network", "mounts", "auto_destroy_minutes", "timeout"}
+        | {"image", "resources", "volumes"}
+    )
+
+    def __init__(self, home: Path | None = None) -> None:
+        super().__init__(home)
+        self._folder = self._home / "sandboxes" / self.name
+        self._ours = {"label": [f"{HOME_LABEL}={self._home}"]}
+
+    def validate(self, options: Options) -> None:
+        super().validate(options)
+        mounts.check_sources(options, self.name)
+        mounts.check_isolation(options, self._home, self.name)
+        container.limits(options.resources)
+        if options.image is not None and not IMAGE_NAME.fullmatch(options.image):
+            raise UnsupportedOption(f"`image` is no image's name: {options.image!r}", self.name)
+        for name, target in (options.volumes or {}).items():
+            self._check_volume_name(name)
+            if problem := mounts.why_not_at(Path(target)):
+                raise UnsupportedOption(f"cannot mount the volume {name}: {problem}", self.name)
+
+    async def why_unusable(self) -> str | None:
+        try:
+            found = await engine.find()
+            async with asyncio.timeout(PROBE_TIMEOUT), found.client("ask the engine") as docker:
+                await found.owner(docker)
+        except ProviderError as error:
+            return error.reason
+        except TimeoutError:
+            return f"the engine gave no answer in {PROBE_TIMEOUT} s. Restart it"
+        return None
+
+    async def _create(self, options: Options) -> Sandbox:
+        found, sandbox_id = await engine.find(), new_id()
+        timeout = options.timeout or CREATE_TIMEOUT
+        try:
+            async with asyncio.timeout(timeout), found.client("start", sandbox_id) as docker:
+                await self._launch(found, docker, sandbox_id, options)
+                return await self._get(found, docker, sandbox_id)
+        except BaseException as error:
+            with contextlib.suppress(ProviderError):  # The first failure is the one to tell of.
+                await self.destroy(sandbox_id)
+            shutil.rmtree(self._folder / sandbox_id, ignore_errors=True)
+            if isinstance(error, OSError | control.LaunchFailed):
+                reason = f"not ready after {timeout} s" if type(error) is TimeoutError else error
+                raise ProviderError(f"could not start: {reason}", self.name, sandbox_id) from error
+            raise
+
+    async def _launch(
+        self, found: engine.Engine, docker: Docker, sandbox_id: str, options: Options
+    ) -> None:
+        image = options.image or DEFAULT_IMAGE
+        env = container.variables(await launch.inspect_image(docker, image), options.env)
+        for volume in options.volumes or ():
+            await launch.check_volume(docker, volume)
+        for folder in (self._home, self._folder, self._folder / container.EMPTY):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        workdir = Path(options.workdir or self._folder / sandbox_id).resolve()
+        workdir.mkdir(exist_ok=True)
+        door_path, user = self._path(sandbox_id, "door"), await found.owner(docker)
+        config = container.configuration(
+            sandbox_id, options, image, user, self._home, workdir, door_path
+        )
+        lifetime = options.auto_destroy_minutes and options.auto_destroy_minutes * 60
+        found.remove_at_death(name_of(sandbox_id), self._files(sandbox_id))
+        with control.listen(door_path) as door:
+            # The engine goes on when its caller hangs up, and would finish after the clean-up.
+            started = await _to_its_end(launch.start(docker, name_of(sandbox_id), config))
+            await launch.meet(started, door, self._path(sandbox_id, "sock"), env, lifetime)
+
+    async def get(self, sandbox_id: str) -> Sandbox:
+        if not ID_PATTERN.fullmatch(sandbox_id):
+            raise SandboxNotFound("that is not an id of this provider", self.name, sandbox_id)
+        found = await engine.find()
+        async with found.client("inspect it", sandbox_id) as docker:
+            return await self._get(found, docker, sandbox_id)
+
+    async def _get(self, found: engine.Engine, docker: Docker, sandbox_id: str) -> Sandbox:
+        try:
+            details = await docker.containers.get(name_of(sandbox_id))
+        except DockerError as error:
+            if error.status != NOT_FOUND:
+                raise
+            raise SandboxNotFound("the engine does not have it", self.name, sandbox_id) from None
+        labels = details["Config"]["Labels"] or {}
+        if labels.get(HOME_LABEL) != str(self._home):
+            raise SandboxNotFound("it belongs to another SANDBANK_HOME", self.name, sandbox_id)
+        if int(labels[FORMAT_LABEL]) > FORMAT:
+            raise ProviderError("a newer Sandbank made it, so upgrade", self.name, sandbox_id)
+        path = self._path(sandbox_id, "sock")
+        return DockerSandbox(self, sandbox_id, found, path, details["HostConfig"])
+
+    async def list(
+        self, state: State | None = None, limit: int | None = None
+    ) -> builtins.list[Sandbox]:
+        found, sandboxes = await engine.find(), []
+        async with found.client("list containers") as docker:
+            rows = await docker.containers.list(all=True, filters=json.dumps(self._ours))
+            # Not a container that someone else ran from a snapshot, which has the same labels.
+            names = {name.lstrip("/") for row in rows for name in row["Names"]}
+            ids = {row["Labels"].get(ID_LABEL, "") for row in rows}
+            for sandbox_id in sorted(each for each in ids if name_of(each) in names):
+                with contextlib.suppress(SandboxNotFound):
+                    sandbox = await self._get(found, docker, sandbox_id)
+                    if state is None or await sandbox.state() == state:
+                        sandboxes.append(sandbox)
+        return sandboxes[:limit]
+
+    async def leftovers(self) -> builtins.list[Sandbox]:
+        """Those that have ended, and those that were asleep or half made when their maker died."""
+        return [sandbox for sandbox in await self.list() if not self._is_held(sandbox.id)]
+
+    def _is_held(self, sandbox_id: str) -> bool:
+        try:
+            control.connect(self._path(sandbox_id, "door")).close()
+        except OSError as error:
+            return not isinstance(error, ConnectionError)
+        return True
+
+    async def destroy(self, sandbox_id: str) -> None:
+        """A cancelled call still removes the container."""
+        if ID_PATTERN.fullmatch(sandbox_id):
+            await _to_its_end(self._remove(sandbox_id))
+
+    async def _remove(self, sandbox_id: str) -> None:
+        found, name = await engine.find(), name_of(sandbox_id)
+        for file in self._files(sandbox_id):  # Should the rest fail, that makes it a leftover.
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                file.unlink()
+        async with found.client("destroy it", sandbox_id) as docker:
+            try:
+                async with asyncio.timeout(DESTROY_TIMEOUT):
+                    await launch.remove(docker, name)
+            except TimeoutError:
+                message = f"cannot destroy it: it is still there after {DESTROY_TIMEOUT} s"
+                raise ProviderError(message, self.name, sandbox_id) from None
+        found.forget(name)
+
+    async def create_volume(self, name: str) -> str:
+        """Make an empty volume, unless it is there, and return its name."""
+        self._check_volume_name(name)
+        if name not in await self.list_volumes():
+            async with (await engine.find()).client(f"create the volume {name}") as docker:
+                config = {"Name": name, "Labels": container.labels(self._home)}
+                await docker.volumes.create(config)  # type: ignore[no-untyped-call]
+            if name not in await self.list_volumes():
+                raise ProviderError(f"the volume {name} is not ours: pick another name", self.name)
+        return name
+
+    async def list_volumes(self) -> builtins.list[str]:
+        async with (await engine.find()).client("list volumes") as docker:
+            listing = await docker.volumes.list(filters=self._ours)  # type: ignore[no-untyped-call]
+        return sorted(volume["Name"] for volume in listing["Volumes"] or ())
+
+    async def delete_volume(self, name: str) -> None:
+        """Remove a volume of ours and its files. One that a sandbox has is refused."""
+        if name in await self.list_volumes():
+            async with (await engine.find()).client(f"delete the volume {name}") as docker:
+                await DockerVolume(docker, name).delete()  # type: ignore[no-untyped-call]
+
+    def _check_volume_name(self, name: str) -> None:
+        if not VOLUME_NAME.fullmatch(name):
+            message = f"a volume's name has two or more letters, digits, '_', '.' or '-': {name!r}"
+            raise UnsupportedOption(message, self.name)
+
+    def _files(self, sandbox_id: str) -> builtins.list[Path]:
+        return [self._path(sandbox_id, kind) for kind in ("door", "sock", "asleep")]
+
+    def _path(self, sandbox_id: str, kind: str) -> Path:
+        return self._folder / f"{sandbox_id}.{kind}"
+
+
+async def _to_its_end(job: Coroutine[Any, Any, T]) -> T:
+    """Let a cancellation wait for `job`, but not for ever."""
+    task = asyncio.create_task(job)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        with contextlib.suppress(Exception):
+            await asyncio.wait_for(asyncio.shield(task), DESTROY_TIMEOUT)
+        task.cancel()
+        raise

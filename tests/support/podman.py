@@ -1,0 +1,155 @@
+"""A real Podman engine, whose socket and storage are in a temporary folder."""
+
+import http.client
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+from .programs import require
+
+IMAGE = "localhost/sandbank-test:latest"
+PROGRAMS = [
+    "sh",
+    "cat",
+    "chmod",
+    "env",
+    "find",
+    "grep",
+    "gzip",
+    "head",
+    "id",
+    "ln",
+    "ls",
+    "mkdir",
+    "readlink",
+    "sleep",
+    "tail",
+    "tar",
+    "touch",
+    "true",
+    "yes",
+]
+UNUSED = re.compile(
+    r"site-packages|dist-packages|tests?|config-.*|idlelib|tkinter|turtledemo|ensurepip|lib2to3|"
+    r"distutils|pydoc_data|unittest|xml|.*\.opt-\d\.pyc|"
+    r"(_test|_tkinter|_curses|_codecs_|_dbm|_gdbm|_sqlite|_decimal|nis\.|readline\.|xx).*"
+)
+CONTAINERS_CONF = """
+[containers]
+default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
+log_driver = "k8s-file"
+[engine]
+runtime = "runc"
+cgroup_manager = "cgroupfs"
+events_logger = "file"
+events_logfile_path = "{folder}/events"
+lock_type = "file"
+tmp_dir = "{folder}/tmp"
+[network]
+network_config_dir = "{folder}/networks"
+"""
+STORAGE_CONF = """
+[storage]
+driver = "overlay"
+graphroot = "{folder}/storage"
+runroot = "{folder}/run"
+rootless_storage_path = "{folder}/storage"
+"""
+
+
+class Podman:
+    """`host` is the value for DOCKER_HOST. Nothing is pulled: `add_image` packs local files."""
+
+    def __enter__(self):
+        if not os.path.exists("/usr/sbin/runc"):  # Only root has that on PATH.
+            require("runc")
+        self._program = require("podman")
+        self.folder = Path(tempfile.mkdtemp(prefix="podman-", dir="/tmp"))  # Sockets need it short.
+        self._socket = str(self.folder / "api.sock")
+        self.host = f"unix://{self._socket}"
+        self._env = dict(os.environ)
+        for variable, text in (
+            ("CONTAINERS_CONF", CONTAINERS_CONF),
+            ("CONTAINERS_STORAGE_CONF", STORAGE_CONF),
+            ("CONTAINERS_REGISTRIES_CONF", ""),
+        ):
+            self._env[variable] = str(self.folder / variable)
+            (self.folder / variable).write_text(text.format(folder=self.folder))
+        self._service = subprocess.Popen(
+            [self._program, "system", "service", "--time=600", self.host],
+            env=self._env,
+            cwd=self.folder,  # Where conmon drops a file when memory runs out.
+        )
+        try:
+            deadline = time.monotonic() + 60
+            while not os.path.exists(self._socket):
+                assert self._service.poll() is None, "podman's service ended"
+                assert time.monotonic() < deadline, "podman's service did not start"
+                time.sleep(0.02)
+        except BaseException:
+            self._service.kill()
+            shutil.rmtree(self.folder, ignore_errors=True)
+            raise
+        return self
+
+    def __exit__(self, *_):
+        try:
+            self("rm", "--all", "--force", "--time=0")
+        finally:
+            self._service.terminate()
+            self._service.wait()
+            if os.path.ismount(overlay := self.folder / "storage" / "overlay"):
+                subprocess.run(["umount", overlay], check=False)
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def __call__(self, *arguments):
+        return subprocess.check_output([self._program, *arguments], env=self._env, text=True)
+
+    def get(self, path):
+        connection = http.client.HTTPConnection("localhost")
+        with socket.socket(socket.AF_UNIX) as connection.sock:
+            connection.sock.connect(self._socket)
+            connection.request("GET", path)
+            return json.load(connection.getresponse())
+
+    def containers(self):
+        return {row["Names"][0].lstrip("/") for row in self.get("/containers/json?all=true")}
+
+    def add_image(self, name, programs=PROGRAMS, python=True):
+        """This machine's `programs`, and its Python without any installed package."""
+        files = {f"/bin/{program}": shutil.which(program) for program in programs}
+        if python:
+            interpreter = os.path.realpath(sys.executable)
+            files[interpreter] = interpreter
+            for folder, folders, names in os.walk(os.path.realpath(sysconfig.get_path("stdlib"))):
+                folders[:] = [each for each in folders if not UNUSED.fullmatch(each)]
+                paths = (f"{folder}/{each}" for each in names if not UNUSED.fullmatch(each))
+                files |= {path: path for path in paths if os.path.exists(path)}
+        binaries = [path for path in files.values() if path.endswith(".so") or "/bin/" in path]
+        needed = subprocess.run(["ldd", *binaries], capture_output=True, text=True).stdout
+        files |= {os.path.normpath(path): path for path in re.findall(r"(/\S+) \(0x", needed)}
+        archive = self.folder / "image.tar"
+        with tarfile.open(archive, "w", dereference=True, format=tarfile.GNU_FORMAT) as tar:
+            tar.addfile(_entry("tmp", type=tarfile.DIRTYPE, mode=0o1777))
+            for inside, path in files.items():
+                tar.add(path, inside)
+            if python:
+                tar.addfile(_entry("sbin/python3", type=tarfile.SYMTYPE, linkname=interpreter))
+        self("import", "--quiet", "--change", "ENV FROM_IMAGE=yes", str(archive), name)
+        archive.unlink()
+
+
+def _entry(name, **fields):
+    entry = tarfile.TarInfo(name)
+    for field, value in fields.items():
+        setattr(entry, field, value)
+    return entry

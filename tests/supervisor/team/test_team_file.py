@@ -98,7 +98,7 @@ def test_files_as_people_save_them_read_like_clean_ones(load, saved):
         ("replicas", "replcias", "10: agents.worker.replcias", "Did you mean 'replicas'?"),
         ("replicas", "REPLICAS", "10: agents.worker.REPLICAS", "Did you mean 'replicas'?"),
         ("replicas", "zzz", "10: agents.worker.zzz", "The keys here are: command, model"),
-        ("replicas", "providers", "10: agents.worker.providers", "top of the file"),
+        ("replicas", "on_deadlock", "10: agents.worker.on_deadlock", "top of the file"),
         ("= 3", '= "3"', "10: agents.worker.replicas", "expected a whole number, found a string"),
         ("= 3", "= true", "10: agents.worker.replicas", "expected a whole number"),
         ("= 3", "= 0", "10: agents.worker.replicas", "replicas"),

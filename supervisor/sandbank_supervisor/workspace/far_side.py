@@ -69,12 +69,16 @@ def list_all(out: gzip.GzipFile, max_ignore: int) -> None:
             continue
         say(out, prefix[:-1], FOLDER, 0, rules)
         for name in names:
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 status = os.lstat(prefix + name)
-                if (mode := mode_of(status)) != FOLDER:
-                    say(out, prefix + name, mode, status.st_size, "")
-                elif name != ".git":
-                    folders.append(f"{prefix}{name}/")
+            except OSError as error:
+                if not isinstance(error, FileNotFoundError):
+                    say(out, prefix + name, None, 0, "")
+                continue
+            if (mode := mode_of(status)) != FOLDER:
+                say(out, prefix + name, mode, status.st_size, "")
+            elif name != ".git":
+                folders.append(f"{prefix}{name}/")
 
 
 def fetch(source: gzip.GzipFile, out: gzip.GzipFile) -> None:

@@ -6,11 +6,12 @@ import socket
 
 import pytest
 
-from sandbank_supervisor import Session, SubagentType
+from sandbank_supervisor import Session, SubagentType, WorkspaceSpec
 from sandbank_supervisor.sandboxes.remote.sandbox import RemoteSandbox
 from sandbank_supervisor.session import outpost
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
+from support.models import MODELS, Call, ModelServer, turns
 
 
 @pytest.fixture
@@ -111,3 +112,20 @@ async def test_a_relay_out_of_reach_fails_with_the_remedy(cloud, monkeypatch):
     assert result.status == "failure"
     assert "cannot reach the relay" in result.summary and "--relay" in result.summary
     assert not (agent.files / "ran").exists()
+
+
+async def test_a_model_works_on_the_workspace_with_its_tools(cloud, project, monkeypatch):
+    calls = [
+        Call("Write", file_path="new.txt", content="written\n"),
+        Call("Bash", command="cat new.txt >> notes.txt && rm old.txt"),
+    ]
+    with ModelServer(turns({"Work": [*calls, "Done."]})) as server:
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        async with Session(["e2b"], workspace=WorkspaceSpec("w", files=project)) as session:
+            agent = await session.spawn(
+                "a", model=MODELS["anthropic"], prompt="Work.", tools=["Write", "Bash"]
+            )
+            assert (await agent.wait()).summary == "Done."
+            assert agent.changes.changed == ("new.txt", "notes.txt", "old.txt")
+            assert (await session.workspace.read("/files/notes.txt")).endswith(b"four\nwritten\n")

@@ -40,10 +40,10 @@ usage: sandbank-agent COMMAND ...
   mcp                                              serve these as MCP tools (extra `mcp`)
   hook                                             hand mail to Claude Code, as its hook
 
-A PAYLOAD or VALUE that parses as JSON goes as typed, and anything else as a string; - reads
+A PAYLOAD or VALUE that parses as JSON goes as that, and anything else as a string; - reads
 standard input. --raw takes and prints plain text. --retry-for SECONDS (60) says how long to try.
 The SANDBANK_* variables say where the relay is and who you are. TRACEPARENT and TRACESTATE, if
-set, go with each message.
+set, go with each message. `sandbank-agent COMMAND --help` lists a command's options.
 """
 
 # What a terminal acts on: control characters, and the marks that reorder a line.
@@ -83,8 +83,8 @@ def _mcp(words: list[str]) -> int:
         from ._mcp.server import serve
     except ImportError as error:
         raise ConfigError(
-            f"mcp needs Python 3.11 and the extra `mcp` ({error}). In a clone of Sandbank, "
-            'run: pip install "./agent_client[mcp]"'
+            f"mcp needs Python 3.11 and the extra `mcp` ({error}): run pip install '.[mcp]' in a "
+            "clone of Sandbank, or pip install './agent_client[mcp]' for the client alone"
         ) from None
     serve()
     return 0
@@ -296,7 +296,7 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
         add("--timeout", type=float, metavar="SECONDS", help="how long to wait (for ever)")
     if command is _add_job:
         add("--after", action="append", default=[], metavar="ID", help="a job to succeed first")
-        add("--max-attempts", dest="attempts", type=int, default=3, metavar="N", help="(3)")
+        add("--max-attempts", dest="attempts", type=int, default=3, metavar="N", help="tries (3)")
     if command is _complete:
         add("--status", dest="status_option", metavar="STATUS", help="success, failure, ...")
         add("--summary", dest="summary_option", metavar="TEXT", help="what happened")

@@ -2,4 +2,4 @@
 
 
 def install_command(extra: str) -> str:
-    return f"run pip install '.[{extra}]' in Sandbank's folder"
+    return f"run pip install '.[{extra}]' in a clone of Sandbank"

@@ -1,14 +1,18 @@
-"""Agents that are a model with tools. These need the extra `agents`."""
+"""The kinds of work that an agent does: a command, a model with tools, or Claude Code.
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+Names load on first use, since a run of plain commands has no need of the extra `agents`.
+"""
+
+from typing import TYPE_CHECKING
+
+from ..lazy import lazy_names
 
 if TYPE_CHECKING:
-    from .context import ContextOptions
+    from ..policy import Person, Policy
+    from ..specs.context_options import ContextOptions
+    from ..specs.tool_options import ToolOptions
+    from .guard import PolicyToolset
     from .model.task_tool import tools_with_task
-    from .policy import Person, Policy
-    from .policy.guard import PolicyToolset
-    from .tool_options import ToolOptions
     from .tools import Tools
 
 __all__ = [
@@ -21,19 +25,15 @@ __all__ = [
     "tools_with_task",
 ]
 
-_MODULES = {
-    "ContextOptions": ".context",
-    "Person": ".policy",
-    "Policy": ".policy",
-    "PolicyToolset": ".policy.guard",
-    "ToolOptions": ".tool_options",
-    "Tools": ".tools",
-    "tools_with_task": ".model.task_tool",
-}
-
-
-def __getattr__(name: str) -> Any:
-    """Imports on first use, since a run of plain commands loads this package without the extra."""
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name], __name__), name)
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "ContextOptions": "..specs.context_options",
+        "Person": "..policy",
+        "Policy": "..policy",
+        "PolicyToolset": ".guard",
+        "ToolOptions": "..specs.tool_options",
+        "Tools": ".tools",
+        "tools_with_task": ".model.task_tool",
+    },
+)

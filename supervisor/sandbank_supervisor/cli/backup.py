@@ -20,7 +20,7 @@ def backup(
         str | None,
         typer.Option(
             metavar="URL",
-            help="sqlite:///PATH",
+            help="The store to copy: sqlite:///PATH.",
             show_default="SANDBANK_STORE, or relay.db in SANDBANK_HOME",
         ),
     ] = None,

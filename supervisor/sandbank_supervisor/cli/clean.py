@@ -26,7 +26,10 @@ def clean(
     everything: Annotated[bool, typer.Option("--all", help="Whatever their age.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
 ) -> None:
-    """Remove old runs with their files, and sandboxes left on any provider. Spares live runs."""
+    """Remove old runs, and sandboxes that a killed run left.
+
+    A run's files and logs go with it. Live runs and workspaces stay.
+    """
     import asyncio
 
     from ..errors import SupervisorError

@@ -12,7 +12,7 @@ from .terminal import harmless
 
 _PROGRAMS = {
     "git": ("git", "Task and workspaces need it"),
-    "rg": ("ripgrep", "the tools Grep and Glob need it"),
+    "rg": ("ripgrep", "Grep and Glob are slower without it"),
 }
 _EXTRAS = {
     "agents": ("pydantic_ai", "pydantic_ai_harness"),

@@ -41,7 +41,7 @@ def join(
         typer.Option(min=1, metavar="SECONDS", help="The agent fails once it is silent this long."),
     ] = 300,
     command: Annotated[
-        str, typer.Option(metavar="PATH", help="sandbank-agent, where the agent runs.")
+        str, typer.Option(metavar="PATH", help="Where the agent finds sandbank-agent.")
     ] = "sandbank-agent",
     create: Annotated[
         bool, typer.Option("--create", help="Create SESSION if the relay does not have it.")
@@ -51,9 +51,12 @@ def join(
     ] = False,
     relay: Relay = None,
 ) -> None:
-    """Register an agent that you start yourself, and print what it needs, with its token."""
-    from ..session.link import new_token
-    from ..session.spec import NAME_RULE, is_name
+    """Register an agent that you start yourself.
+
+    Prints what it needs to connect, with its token.
+    """
+    from ..link.link import new_token
+    from ..specs.agent import NAME_RULE, is_name
 
     with plain_endings():
         if not is_name(name):

@@ -57,7 +57,7 @@ def serve(
 ) -> None:
     """Run a relay until it is stopped.
 
-    Each option can also be set as a variable, such as SANDBANK_PORT. docs/relay.md lists the rest.
+    Each option can also be set as a variable, such as SANDBANK_PORT. More are in docs/relay.md.
     """
     from sandbank_relay import StartupError, server
 

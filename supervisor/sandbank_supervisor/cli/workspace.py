@@ -31,7 +31,9 @@ workspace = typer.Typer(
 def log(
     name: Name,
     limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="Show this many.")] = 50,
-    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Show only those.")] = False,
+    checkpoints: Annotated[
+        bool, typer.Option("--checkpoints", help="Only the checkpoints.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List the revisions, newest first."""
@@ -51,7 +53,10 @@ def diff(
     new: Annotated[str, typer.Argument(help=_REF)] = "current",
     as_json: AsJson = False,
 ) -> None:
-    """List the paths that were added (A), modified (M) or removed (D) between two revisions."""
+    """List the paths that differ between two revisions.
+
+    Each was added (A), modified (M) or removed (D).
+    """
 
     async def work(it: "Workspace") -> dict[str, list[str]]:
         if old is not None:
@@ -95,7 +100,10 @@ def apply(
     name: Name,
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Your project.")] = Path("."),
 ) -> None:
-    """Merge the agents' work into your folder, unless that would overwrite your own changes."""
+    """Merge the agents' work into your folder.
+
+    If it collides with your own changes, nothing is changed.
+    """
     changed = _use(name, lambda it: it.apply(_folder(folder))).changed
     for path in changed:
         typer.echo(harmless(path))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sandbank_relay.home import default_home
 
+from ..extras import install_command
 from .backends import HEAD, Backend
 from .backends.embedded import Embedded
 from .errors import NotFound, Unsupported, WorkspaceError
@@ -67,7 +68,7 @@ def _postgres(url: str, name: str, cache: Path) -> Backend:
         from .backends.postgres import Postgres
     except ImportError as error:
         raise Unsupported(
-            "a workspace in PostgreSQL needs the extra `postgres`: in Sandbank's source folder, "
-            f"run pip install '.[postgres]' ({error})"
+            f"a workspace in PostgreSQL needs the extra `postgres` ({error}): "
+            f"{install_command('postgres')}"
         ) from None
     return Postgres(url, name, cache)

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...errors import SupervisorError
+from ...extras import install_command
 from ...sandboxes import Provider, Sandbox
 from ...sandboxes.gateway import Upstream
 from ...sandboxes.key import Key
 from ...sandboxes.local import INHERITED, LocalProvider
 
-INSTALL = "install the extra `claude`, with `pip install '.[claude]'` in Sandbank's folder"
 SERVICE = "https://api.anthropic.com"
 PATHS = ("/v1/messages", "/v1/messages/count_tokens")
 KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
@@ -29,7 +29,7 @@ def program() -> Path:
     """It lies among Python's packages, which a sandbox on this machine sees at the same path."""
     sdk = importlib.util.find_spec("claude_agent_sdk")
     if not (sdk and sdk.origin and importlib.util.find_spec("genai_prices")):
-        raise SupervisorError(f"Claude Code is not installed: {INSTALL}")
+        raise SupervisorError(f"Claude Code needs the extra `claude`: {install_command('claude')}")
     if not (path := Path(sdk.origin).with_name("_bundled") / "claude").is_file():
         raise SupervisorError(f"{path} is missing: install a wheel of claude-agent-sdk")
     return path

@@ -5,10 +5,10 @@ import json
 import time
 
 from ...errors import SupervisorError
-from ...session.assignment import Assignment
+from ...lifecycle.assignment import Assignment
+from ...specs.claude_code import RELAY_SERVER, our_name
 from ..model.activity import Activity
 from .meter import Meter
-from .rules import RELAY_SERVER, our_name
 from .transport import Message
 
 REFUSALS = 3
@@ -74,7 +74,7 @@ class Observer:
             total_tokens=usage.tokens,
             input_tokens=usage.input_tokens,
             output_tokens=usage.output_tokens,
-            cost_usd=usage.cost,
+            cost=usage.cost,
             duration_ms=_ms_since(self._began),
             tool_calls=self._calls,
             permission_denials=self._denials,

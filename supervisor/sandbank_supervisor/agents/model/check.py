@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ...errors import SupervisorError
-from .names import WEB_TOOLS
+from ...extras import install_command
+from ...specs.tool_names import WEB_TOOLS
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model
 
-INSTALL = "install the extra `agents`, with `pip install '.[agents]'` in Sandbank's folder"
 WEB_KEY = "PARALLEL_API_KEY"
 
 
@@ -39,7 +39,9 @@ def _load(name: str) -> "Model":
     try:
         import_module(".work", __package__)
     except ImportError as error:
-        raise SupervisorError(f"model {name!r} needs {error.name or error}: {INSTALL}") from error
+        raise SupervisorError(
+            f"model {name!r} needs the extra `agents` ({error}): {install_command('agents')}"
+        ) from error
     from pydantic_ai.models import infer_model
 
     try:

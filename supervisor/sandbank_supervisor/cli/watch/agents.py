@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 def agents(session: OptionalSession = None, as_json: AsJson = False, relay: Relay = None) -> None:
-    """List a session's agents, with their state, inbox, cost, and what they wait for."""
+    """List a session's agents.
+
+    Each has its state, inbox and cost, and what it waits for or how it ended.
+    """
     from .team import Team
 
     with found(session, relay) as place, place.opened() as opened:

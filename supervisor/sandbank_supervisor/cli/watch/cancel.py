@@ -27,7 +27,10 @@ def cancel(
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:
-    """End an agent at once, with its sandbox and its sub-agents, or else the whole run."""
+    """End an agent, or else the whole run.
+
+    An agent's sandbox and its sub-agents end with it, at once.
+    """
     with found(session, relay) as place, changing(place) as client:
         if agent is not None:
             status = _cancel_agent(client, agent)
@@ -44,7 +47,7 @@ def cancel(
 
 def _cancel_agent(client: "Client", name: str) -> str:
     """The status that stands."""
-    from ...session.link import CANCELLED
+    from ...link.link import CANCELLED
 
     states = {agent.name: agent.state for agent in client.agents()}
     if name not in states:
@@ -74,7 +77,7 @@ def _ask_supervisor(client: "Client") -> bool:
     """False once the session is gone."""
     from sandbank_agent import SessionClosed, Unauthorized, Unavailable
 
-    from ...session.link import CANCEL_SESSION
+    from ...link.link import CANCEL_SESSION
 
     with suppress(SessionClosed, Unauthorized, Unavailable):
         client.call("events.emit", type=CANCEL_SESSION)
@@ -86,7 +89,7 @@ def _cancel_session(client: "Client") -> None:
     """It may have a supervisor on another machine, which then closes it, or none."""
     from sandbank_agent import SessionClosed, Unauthorized
 
-    from ...session.link import CANCEL_SESSION, CANCELLED
+    from ...link.link import CANCEL_SESSION, CANCELLED
 
     client.call("events.emit", type=CANCEL_SESSION)
     with suppress(SessionClosed, Unauthorized):

@@ -27,7 +27,7 @@ Relay = Annotated[
     str | None,
     typer.Option(
         metavar="URL",
-        help="Look at this relay, with SANDBANK_ADMIN_TOKEN or SANDBANK_VIEWER_TOKEN.",
+        help="Use this relay, with SANDBANK_ADMIN_TOKEN, or SANDBANK_VIEWER_TOKEN to read.",
         show_default="local runs and relays",
     ),
 ]

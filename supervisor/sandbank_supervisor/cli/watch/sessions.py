@@ -5,7 +5,7 @@ from .output import local_time, print_json, print_table
 
 
 def sessions(as_json: AsJson = False, relay: Relay = None) -> None:
-    """List the runs, live or finished, and the sessions of local relays, oldest first."""
+    """List the runs and the sessions of local relays, oldest first."""
     from .places import all_places, where_of
 
     with plain_endings():

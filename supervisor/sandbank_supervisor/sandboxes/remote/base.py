@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
+from ...extras import install_command
 from ..errors import (
     ProviderError,
     RateLimited,
@@ -135,7 +136,7 @@ class RemoteProvider(Provider):
 
     async def why_unusable(self) -> str | None:
         if not all(importlib.util.find_spec(module) for module in self.modules):
-            return f"its SDK is missing: in Sandbank's folder, run pip install '.[{self.name}]'"
+            return f"its extra is not installed: {install_command(self.name)}"
         if unset := [name for name in self.variables if not os.environ.get(name)]:
             return f"set {' and '.join(unset)}"
         return None
@@ -156,7 +157,8 @@ class RemoteProvider(Provider):
     async def _create(self, options: Options) -> Sandbox:
         if reason := await self.why_unusable():
             raise ProviderError(reason, self.name)
-        name, limit = new_name(self._home), options.timeout or CREATE_TIMEOUT
+        with self.errors():
+            name, limit = new_name(self._home), options.timeout or CREATE_TIMEOUT
         making = asyncio.create_task(self._make(name, options))
         try:
             async with asyncio.timeout(limit):

@@ -10,8 +10,8 @@ from sandbank_supervisor.agents import Policy
 from sandbank_supervisor.agents.context import ContextOptions
 from sandbank_supervisor.sandboxes import choose
 from sandbank_supervisor.sandboxes.key import Key
-from sandbank_supervisor.session.delegation import TaskRequest
-from sandbank_supervisor.session.subagents import child_spec
+from sandbank_supervisor.specs.subagents import child_spec
+from sandbank_supervisor.specs.task import TaskRequest
 from support.models import KEY
 from support.programs import require
 
@@ -51,13 +51,13 @@ def test_a_child_inherits_only_what_fits_its_kind():
 
 
 @pytest.mark.parametrize(
-    ("sandbox", "remedy"), [("bubblewrap", "set ANTHROPIC_API_KEY"), ("local", "auth login")]
+    ("provider", "remedy"), [("bubblewrap", "set ANTHROPIC_API_KEY"), ("local", "auth login")]
 )
-async def test_without_a_key_or_a_login_it_says_so(project, monkeypatch, sandbox, remedy):
+async def test_without_a_key_or_a_login_it_says_so(project, monkeypatch, provider, remedy):
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     events = []
     with pytest.raises(SupervisorError, match=remedy):
-        await run_agent("Work.", project, sandbox=sandbox, on_event=events.append)
+        await run_agent("Work.", project, provider=provider, on_activity=events.append)
     assert not events
 
 

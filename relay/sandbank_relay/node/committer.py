@@ -1,30 +1,42 @@
-"""Group commit: the steps that arrive in one turn of the event loop share a commit."""
+"""Group commit: the steps that arrive in one turn of the event loop share a commit.
+
+A session gets only so much of each commit. What it has beyond that waits for the next, so a flood
+holds up its own session, and the others for no longer than one share takes.
+"""
 
 import asyncio
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 
-from .. import logs
+from .. import limits, logs
 from ..store.protocol import Store
-from ..store.steps import UNAVAILABLE, Outcome, Step
+from ..store.steps import UNAVAILABLE, Broadcast, Enqueue, Outcome, Put, Step
 from .meters import Durations
 
 logger = logs.logger_for(__name__)
 
 _FROZEN_SECONDS = 3
+_BYTES_LIKE_A_STEP = 2 * 1024
+_STEPS_LIKE_A_BROADCAST = 250
 
 Then = Callable[[Outcome], object]
 
 
+class _Queue(deque[tuple[Step, Then | None, int]]):
+    """A session's steps, each with its callback and weight."""
+
+    weight = 0
+
+
 class Committer:
-    """Steps take effect, and their callbacks run, in the order of submission."""
+    """A session's steps take effect, and their callbacks run, in the order of submission."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self.durations = Durations()
         self.steps_committed = 0
-        self._steps: list[Step] = []
-        self._callbacks: list[Then | None] = []
+        self._queues = defaultdict[str, _Queue](_Queue)
         self._latecomers: list[Callable[[], None]] = []
         self._wanted = asyncio.Event()
         self._troubled = time.monotonic()
@@ -47,10 +59,14 @@ class Committer:
         self._troubled = time.monotonic()
 
     def submit(self, step: Step, then: Then | None = None) -> None:
-        if not self._steps:
+        if not self._queues:
             self._wanted.set()
-        self._steps.append(step)
-        self._callbacks.append(then)
+        queue, weight = self._queues[step.session], _weight(step)
+        queue.append((step, then, weight))
+        queue.weight += weight
+
+    def is_swamped(self, session: str) -> bool:
+        return session in self._queues and self._queues[session].weight > limits.WAITING_STEPS
 
     def before_commit(self, submit: Callable[[], None]) -> None:
         """Calls `submit` at the last moment, so that its step follows all the others."""
@@ -75,17 +91,37 @@ class Committer:
             latecomers, self._latecomers = self._latecomers, []
             for submit in latecomers:
                 submit()
-            self._wanted.clear()
-            steps, callbacks = self._steps, self._callbacks
-            self._steps, self._callbacks = [], []
-            for then, outcome in zip(callbacks, await self._commit(steps), strict=True):
+            steps, callbacks = self._take_shares()
+            unfinished = set(self._queues)
+            if not unfinished:
+                self._wanted.clear()
+            outcomes = await self._commit(steps)
+            for step, outcome in zip(steps, outcomes, strict=True):
                 if outcome is UNAVAILABLE:
                     self.note_trouble()
+                    if step.session in unfinished:  # its later steps would overtake the retry
+                        callbacks += [then for _, then, _ in self._queues.pop(step.session, ())]
+            outcomes += [UNAVAILABLE] * (len(callbacks) - len(outcomes))
+            for then, outcome in zip(callbacks, outcomes, strict=True):
                 try:
                     if then:
                         then(outcome)
                 except Exception:
                     logger.exception("An outcome was not handled")
+
+    def _take_shares(self) -> tuple[list[Step], list[Then | None]]:
+        steps, callbacks = [], []
+        for session, queue in list(self._queues.items()):
+            share = 0
+            while queue and share < limits.STEPS_OF_SESSION:
+                step, then, weight = queue.popleft()
+                steps.append(step)
+                callbacks.append(then)
+                share += weight
+            queue.weight -= share
+            if not queue:
+                del self._queues[session]
+        return steps, callbacks
 
     async def _commit(self, steps: list[Step]) -> list[Outcome]:
         began = time.monotonic()
@@ -97,3 +133,16 @@ class Committer:
         finally:
             self.durations.add(time.monotonic() - began)
             self.steps_committed += len(steps)
+
+
+def _weight(step: Step) -> int:
+    """About how many small steps cost as much as this one."""
+    weight = 1
+    for op in step.ops:
+        if type(op) is Enqueue:
+            weight += len(op.body) // _BYTES_LIKE_A_STEP
+        elif type(op) is Put:
+            weight += len(op.value) // _BYTES_LIKE_A_STEP
+        elif type(op) is Broadcast:
+            weight += _STEPS_LIKE_A_BROADCAST * (1 + len(op.body) // _BYTES_LIKE_A_STEP)
+    return weight

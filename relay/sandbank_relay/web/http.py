@@ -70,6 +70,9 @@ class RpcEndpoint:
         self, frame: frames.Frame, credentials: Credentials, receive: Receive
     ) -> Exchange:
         """Each step checks its caller, so a login may be reused until no call gets through."""
+        # Nothing else holds back a caller that posts and hangs up.
+        if credentials.session and self._node.committer.is_swamped(credentials.session):
+            raise errors.unavailable("This session's calls come faster than they can be stored")
         if (caller := self._logins.get(credentials)) and not _registers_only(frame):
             exchange = await self._run(frame, credentials, caller, receive)
             if len(exchange.statuses) < len(frame.requests) or 403 not in exchange.statuses:

@@ -31,6 +31,7 @@ _core_logger.setLevel(logging.WARNING)  # below that, `websockets` logs headers 
 _DATA = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
 _CLOSING_SECONDS = 5
 _SHARED_FRAME_BYTES = 64 * 1024
+_LONG_READ_BYTES = 128 * 1024
 
 
 class Socket(asyncio.Protocol):
@@ -86,6 +87,9 @@ class Socket(asyncio.Protocol):
             self._hang_up_if_behind()
         if self._overloaded():
             self._transport.pause_reading()
+        elif len(data) >= _LONG_READ_BYTES:  # else uvloop reads up to 8 MB before it serves others
+            self._transport.pause_reading()
+            self._loop.call_soon(self._read_on)
 
     def resume_writing(self) -> None:
         self._notify_drained()
@@ -163,6 +167,11 @@ class Socket(asyncio.Protocol):
             self._open_bytes += frame.size
             self._connection.receive(frame, self._answer)
 
+    def _read_on(self) -> None:
+        transport = self._transport
+        if not (transport.is_reading() or transport.is_closing() or self._overloaded()):
+            transport.resume_reading()
+
     def _overloaded(self) -> bool:
         return (
             self._connection.open_calls > limits.OPEN_CALLS_OF_SOCKET
@@ -176,9 +185,7 @@ class Socket(asyncio.Protocol):
         if exchange.responses:
             is_batch = exchange.frame.is_batch
             self.send(frames.array(exchange.responses) if is_batch else exchange.responses[0])
-        transport = self._transport
-        if not (transport.is_reading() or transport.is_closing() or self._overloaded()):
-            transport.resume_reading()
+        self._read_on()
 
     def _flush(self) -> None:
         items, self._outbox, self._outbox_bytes = self._outbox, [], 0

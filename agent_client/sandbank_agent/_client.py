@@ -64,6 +64,7 @@ class AsyncClient:
         self._driver = Driver(config, wait)
         self._inbox = Inbox(self._driver)
         self._holds = Holds(self._driver)
+        self._inherited_trace = _trace.inherited()
         self._failed = False
         self._error: object = None
         self.context = Context(self._driver)
@@ -76,7 +77,7 @@ class AsyncClient:
     async def call(self, method: str, /, **params: Any) -> Any:
         """Calls any relay method, with retries. Names and milliseconds are those of the wire."""
         if method in ("message.send", "message.broadcast") and "traceparent" not in params:
-            params.update(_trace.current())
+            params.update(_trace.current() or self._inherited_trace)
         return await self._driver.call(method, params)
 
     async def send(
@@ -95,8 +96,11 @@ class AsyncClient:
         an unread message becomes a dead letter.
         """
         params = {"to": to, "type": type, "payload": payload, "priority": priority}
-        params.update(strict=strict, ttl=None if ttl is None else milliseconds(ttl))
-        return str((await self.call("message.send", **params))["id"])
+        params["strict"] = strict
+        if ttl is not None:
+            params["ttl"] = milliseconds(ttl)
+        params.update(_trace.current() or self._inherited_trace)
+        return str((await self._driver.call("message.send", params))["id"])
 
     async def ask(
         self,

@@ -50,6 +50,8 @@ class Call(Pending):
     alone = False
     attempts = 0
     failing_since: float | None = None
+    waits = False
+    wait_until = 0.0
     #: Runs on the I/O thread with the result, or None, before any waiter wakes.
     then: Callable[[Any], None] | None = None
 
@@ -59,13 +61,12 @@ class Call(Pending):
         params = {name: value for name, value in params.items() if value is not None}
         self.keyed = method in KEYED or (method == "message.recv" and "lease" in params)
         if self.keyed:
-            key = f"{time.time_ns():016x}{_random.getrandbits(64):016x}"  # rising keys cost less
-            params.setdefault("idempotencyKey", key)
+            key = time.time_ns() << 64 | _random.getrandbits(64)  # rising keys cost less
+            params.setdefault("idempotencyKey", key.to_bytes(16, "big").hex())
         self.key = params.get("idempotencyKey")
         self.over_http = method.startswith(OVER_HTTP)
-        wait = params.get("wait")
-        self.waits = isinstance(wait, (int, float)) and wait > 0
-        self.wait_until = now + (min(params.pop("wait") / 1000, MAX_WAIT) if self.waits else 0)
+        if "wait" in params and isinstance(params["wait"], (int, float)) and params["wait"] > 0:
+            self.waits, self.wait_until = True, now + min(params.pop("wait") / 1000, MAX_WAIT)
         self.body = _json.dumps(
             {"jsonrpc": "2.0", "id": self.id, "method": method, "params": params}
         )

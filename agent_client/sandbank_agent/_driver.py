@@ -41,7 +41,7 @@ class Driver:
         self._routed = self._routing = self._tidy = False
         self._tasks: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
-        self._stopping = self._rung = False
+        self._stopping = False
         self._stopped = Pending()
         self._pid: int | None = None
 
@@ -80,15 +80,14 @@ class Driver:
         """Takes no lock, so a finalizer may call it."""
         if self._pid == os.getpid():
             self._next_tick = 0.0
-            with suppress(OSError):
-                self._bell.send(b"!")
+            self._ring()
 
     def stop(self) -> Pending:
         with self._lock:
             self._stopping = True
             if self._pid != os.getpid():
                 self._stopped.resolve()
-            elif not self._stopped.done:
+            else:
                 self._ring()
         return self._stopped
 
@@ -98,17 +97,19 @@ class Driver:
                 return False
             if self._pid is None:
                 self._bell, self._ear = socket.socketpair()
+                self._bell.setblocking(False)
                 self._selector = selectors.DefaultSelector()
                 self._selector.register(self._ear, selectors.EVENT_READ)
                 threading.Thread(target=self._run, name="sandbank-agent", daemon=True).start()
                 self._pid = os.getpid()
             self._tasks.append(task)
-            self._ring()
+            is_first = len(self._tasks) == 1
+        if is_first:
+            self._ring()  # not under the lock, which is the first thing the woken thread needs
         return True
 
     def _ring(self) -> None:
-        if not self._rung:
-            self._rung = True
+        with suppress(OSError):  # the thread has ended, or has plenty to wake it
             self._bell.send(b"!")
 
     def _run(self) -> None:
@@ -126,22 +127,23 @@ class Driver:
                 timeout = (min(tick, resume) if resume > now else tick) - now
                 for key, _ in self._selector.select(timeout):
                     if key.fileobj is self._ear:
-                        self._run_tasks()
+                        self._ear.recv(1024)
                     else:
                         self._on_socket(self._read)
+                if self._tasks:  # rung for or not: Ctrl-C can come between a task and its ring
+                    self._run_tasks()
         finally:
             self._shut_down()
 
     def _run_tasks(self) -> None:
-        self._ear.recv(1)
         with self._lock:
-            tasks, self._tasks, self._rung = self._tasks, deque(), False
+            tasks, self._tasks = self._tasks, deque()
         for task in tasks:
             task()
 
     def _shut_down(self) -> None:
         with self._lock:
-            self._stopping = self._rung = True
+            self._stopping = True
         for task in self._tasks:
             task()
         self._http.close()

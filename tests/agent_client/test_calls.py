@@ -10,6 +10,7 @@ from decimal import Decimal
 import pytest
 
 import sandbank_agent as sa
+from sandbank_relay.rpc import frames
 from support.relay import until
 
 
@@ -50,6 +51,28 @@ async def test_a_bad_call_does_not_harm_its_neighbours(sandbank, transport):
         assert isinstance(too_deep, sa.RelayError)
         assert isinstance(too_large, sa.TooLarge)
         assert [message.payload for message in await agent.recv()] == [1, 2]
+
+
+async def test_calls_made_at_the_same_time_share_a_frame(sandbank, transport, monkeypatch):
+    sizes, parse = [], frames.parse
+
+    def counting(data):
+        frame = parse(data)
+        sizes.append(sum(request.method == "message.send" for request in frame.requests))
+        all_made.wait()  # the first frame is not answered until then
+        return frame
+
+    async def note_all_made():
+        all_made.set()
+
+    async with sandbank.connect("a", transport=transport) as agent:
+        await agent.agents()
+        all_made = threading.Event()
+        monkeypatch.setattr(frames, "parse", counting)
+        await asyncio.gather(*(agent.send("a", "t", n) for n in range(100)), note_all_made())
+        assert sum(sizes) == 100
+        assert len(sizes) <= 2  # the first calls do not wait for company
+        assert [message.payload for message in await agent.recv()] == list(range(100))
 
 
 def test_sends_are_strict_unless_told_otherwise(sandbank, lead):

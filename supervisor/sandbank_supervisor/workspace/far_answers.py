@@ -12,6 +12,7 @@ from . import limits
 from .errors import WorkspaceError
 from .far_side import say
 from .ignore import Patterns, withheld
+from .place import LeftOut, Reason
 from .store import EXECUTABLE, FILE, FOLDER, LINK, PIECE, Entry, Store
 from .trees import Change, is_folder, parents
 
@@ -45,19 +46,29 @@ def read_refusals(file: IO[bytes]) -> set[str]:
 
 def read_listing(
     file: IO[bytes], store: Store, known: Mapping[str, Entry], tracked: Collection[str]
-) -> tuple[Entries, set[str]]:
-    """What travels, with each file as it was last known, and the files to ask for."""
+) -> tuple[Entries, set[str], list[LeftOut]]:
+    """What travels, with each file as it was last known; the files to ask for; and the rest."""
     rules: dict[str, Patterns] = {}
     entries: Entries = {}
     files, unreadable, total, empty = set(), set(), 0, store.add_folder({})
+    left_out: list[LeftOut] = []
+
+    def leave_out(path: str, reason: Reason) -> None:
+        if len(left_out) < limits.MAX_ENTRIES:
+            left_out.append(LeftOut(path, reason))
+
     with _reading(file) as source:
         for path, mode, size, ignore in _lines(source):
             parent, _, name = path.rpartition("/")
             if path:
-                if parent not in rules or path.startswith("/") or not _travels(path, name):
+                if parent not in rules or path.startswith("/") or not _is_name(name):
+                    continue
+                if withheld(name) or path.count("/") >= limits.MAX_DEPTH:
+                    leave_out(path, withheld(name) or "too-deep")
                     continue
                 is_tracked = path in known or path in tracked
                 if not is_tracked and rules[parent].ignores(path, mode == FOLDER):
+                    leave_out(path, "ignored")
                     continue
             if mode == FOLDER:
                 own = ((path and f"{path}/", ignore.encode("latin-1")),) if ignore else ()
@@ -68,6 +79,7 @@ def read_listing(
                 total += size
             else:
                 unreadable.add(path)
+                leave_out(path, "too-large" if mode else "unreadable")
             limits.check_total(WHERE, len(entries) + len(files) + len(unreadable), total)
     if entries.pop("", None) is None:
         raise WorkspaceError(f"{WHERE} cannot be read")
@@ -76,7 +88,7 @@ def read_listing(
         is_hidden = unreadable and not unreadable.isdisjoint([path, *parents(path)])
         if is_hidden or (path in files and not is_folder(entry)):
             entries[path] = entry
-    return entries, files - {""}
+    return entries, files - {""}, left_out
 
 
 def read_files(file: IO[bytes], store: Store, wanted: Collection[str]) -> Entries:
@@ -99,14 +111,9 @@ def read_files(file: IO[bytes], store: Store, wanted: Collection[str]) -> Entrie
     return entries
 
 
-def _travels(path: str, name: str) -> bool:
-    return not (
-        name in ("", ".", "..")
-        or "\0" in name
-        or withheld(name)
-        or len(os.fsencode(name)) > limits.MAX_NAME_BYTES
-        or path.count("/") >= limits.MAX_DEPTH
-    )
+def _is_name(name: str) -> bool:
+    fits = len(os.fsencode(name)) <= limits.MAX_NAME_BYTES
+    return fits and name not in ("", ".", "..") and "\0" not in name
 
 
 @contextmanager

@@ -75,9 +75,9 @@ def list_all(out: gzip.GzipFile, max_ignore: int) -> None:
                 if not isinstance(error, FileNotFoundError):
                     say(out, prefix + name, None, 0, "")
                 continue
-            if (mode := mode_of(status)) != FOLDER:
+            if (mode := mode_of(status)) != FOLDER or name == ".git":
                 say(out, prefix + name, mode, status.st_size, "")
-            elif name != ".git":
+            else:
                 folders.append(f"{prefix}{name}/")
 
 

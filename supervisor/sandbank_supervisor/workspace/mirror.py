@@ -10,7 +10,7 @@ from typing import IO
 from . import far_answers, limits, write
 from .errors import WorkspaceError
 from .folder import Folder
-from .place import Snapshot
+from .place import LeftOut, Snapshot
 from .store import Entry, Store
 from .threads import in_thread
 from .trees import Change, diff, graft
@@ -26,6 +26,8 @@ class Mirror(Folder):
     """
 
     _far: "_Far | None" = None
+    _left_there: Sequence[LeftOut] = ()
+    """What the last pull did not bring back."""
 
     async def connect(self, far_side: FarSide, scratch: Path) -> None:
         """Send the files to an empty sandbox. The folder `scratch` lasts till `disconnect`."""
@@ -36,20 +38,19 @@ class Mirror(Folder):
 
     async def refresh(self) -> None:
         async with self.lock:
-            if self._far:
-                await self._far.pull()
+            await self._pull(self._far)
 
     async def disconnect(self) -> None:
         """Bring the files back for the last time."""
         async with self.lock:
             far, self._far = self._far, None
-            if far:
-                await far.pull()
+            await self._pull(far)
 
     async def snapshot(self, store: Store, tracked: Sequence[Entry] = ()) -> Snapshot:
-        if self._far:
-            await self._far.pull()
-        return await super().snapshot(store, tracked)
+        await self._pull(self._far)
+        here = await super().snapshot(store, tracked)
+        by_path = {item.path: item for item in (*here.left_out, *self._left_there)}
+        return Snapshot(here.tree, tuple(by_path[path] for path in sorted(by_path)))
 
     async def apply(self, store: Store, changes: Sequence[Change]) -> list[Change]:
         if not self._far:
@@ -59,6 +60,10 @@ class Mirror(Folder):
         done = [change for change in changes if change.path not in refused]
         await self._far.note(done, await super().apply(store, done))
         return [change for change in changes if change.path in refused]
+
+    async def _pull(self, far: "_Far | None") -> None:
+        if far:
+            self._left_there = await far.pull()
 
 
 class _Far:
@@ -96,11 +101,11 @@ class _Far:
             else:
                 self._known.pop(path, None)
 
-    async def pull(self) -> None:
+    async def pull(self) -> list[LeftOut]:
         store, known = self._store, self._known
         with self._file() as listing, self._file() as question, self._file() as answer:
             await self._ask(["list", str(limits.MAX_IGNORE_BYTES)], None, listing)
-            entries, files = await in_thread(
+            entries, files, left_out = await in_thread(
                 lambda _: far_answers.read_listing(listing, store, known, self._tracked)
             )
             if files:
@@ -117,6 +122,7 @@ class _Far:
                 self._known.update({path: known[path]} if old else {})
 
         await in_thread(settle)
+        return left_out
 
     async def _ask(
         self, arguments: Sequence[str], question: IO[bytes] | None, answer: IO[bytes]

@@ -106,3 +106,20 @@ async def test_a_garbled_listing_deletes_nothing(mirror, far, answer):
     with pytest.raises(WorkspaceError):
         await mirror.refresh()
     assert sorted(os.listdir(mirror.path)) == ["large", "sub"]
+
+
+async def test_what_stays_in_the_sandbox_is_reported_after_it_has_gone(mirror, far, store):
+    (far.folder / ".gitignore").write_text("dist/\n")
+    for name in ("dist/app", "sub/.git/HEAD", ".env"):
+        (far.folder / name).parent.mkdir(exist_ok=True)
+        (far.folder / name).touch()
+    with open(far.folder / "weights", "wb") as sparse:
+        sparse.truncate(3 << 30)
+    await mirror.disconnect()
+    store.prepare()
+    assert {item.path: item.reason for item in (await mirror.snapshot(store)).left_out} == {
+        ".env": "secret",
+        "dist": "ignored",
+        "sub/.git": "repository",
+        "weights": "too-large",
+    }

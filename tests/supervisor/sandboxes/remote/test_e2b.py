@@ -112,7 +112,7 @@ async def test_leftovers_are_those_whose_maker_is_dead(e2b, cloud, tmp_path):
         "print(*(new_name(pathlib.Path(home)) for home in sys.argv[1:]))"
     )
     names = subprocess.check_output(
-        [sys.executable, "-c", script, tmp_path, "/elsewhere"], text=True
+        [sys.executable, "-c", script, tmp_path, tmp_path / "elsewhere"], text=True
     )
     orphan, _ = (
         cloud.create({"sandbank": "1", "sandbank-name": name}, 60, templateID="base")

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-import subprocess
+import os
 import time
 
 import pytest
@@ -67,11 +67,10 @@ async def test_the_lifetime_is_renewed_but_never_far_ahead(name, tmp_path, monke
 
 @pytest.mark.parametrize("name", STAND_INS)
 async def test_leftovers_are_those_of_a_dead_supervisor(name, tmp_path, monkeypatch):
-    with subprocess.Popen(["true"]) as dead:
-        pass
+    reused = os.getppid()  # The dead one's process id has gone to a program that runs.
     async with serving(name, tmp_path) as (cloud, maker):
         kept = [await maker.create(), await maker.create()]  # They fill a page.
-        orphan = f"{names.new_name(tmp_path).rsplit('-', 2)[0]}-{dead.pid:x}-00"
+        orphan = f"{names.new_name(tmp_path).rsplit('-', 2)[0]}-{reused:x}-00"
         monkeypatch.setattr(base, "new_name", lambda home: orphan)
         left = await maker.create()
         cleaner = provider_named(name, home=tmp_path)

@@ -3,22 +3,23 @@
 Names load on first use, so that the command line does not pay for a relay it may not start.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .lazy import lazy_names
+
 if TYPE_CHECKING:
-    from .agents.claude.run import RunResult, run_agent
     from .errors import SessionEnded, SupervisorError, TaskRefused
+    from .lifecycle.agent import Agent
+    from .link.link import DeadLetter
     from .session.activity import Activity
-    from .session.agent import Agent
-    from .session.budget import Usage
-    from .session.delegation import TaskResult
-    from .session.link import DeadLetter
-    from .session.plan import JobSpec
+    from .session.run_agent import RunResult, run_agent
     from .session.session import Session
-    from .session.spec import AgentSpec
-    from .session.subagents import SubagentType
-    from .session.workspace_spec import WorkspaceSpec
+    from .specs.agent import AgentSpec
+    from .specs.budget import Usage
+    from .specs.jobs import JobSpec
+    from .specs.subagents import SubagentType
+    from .specs.task import TaskResult
+    from .specs.workspace import WorkspaceSpec
 
 __all__ = [
     "Activity",
@@ -38,29 +39,26 @@ __all__ = [
     "run_agent",
 ]
 
-_MODULES = {
-    "Activity": ".session.activity",
-    "Agent": ".session.agent",
-    "AgentSpec": ".session.spec",
-    "DeadLetter": ".session.link",
-    "JobSpec": ".session.plan",
-    "RunResult": ".agents.claude.run",
-    "Session": ".session.session",
-    "SessionEnded": ".errors",
-    "SubagentType": ".session.subagents",
-    "SupervisorError": ".errors",
-    "TaskRefused": ".errors",
-    "TaskResult": ".session.delegation",
-    "Usage": ".session.budget",
-    "WorkspaceSpec": ".session.workspace_spec",
-    "run_agent": ".agents.claude.run",
-}
-
-
-def __getattr__(name: str) -> object:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name], __name__), name)
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "Activity": ".session.activity",
+        "Agent": ".lifecycle.agent",
+        "AgentSpec": ".specs.agent",
+        "DeadLetter": ".link.link",
+        "JobSpec": ".specs.jobs",
+        "RunResult": ".session.run_agent",
+        "Session": ".session.session",
+        "SessionEnded": ".errors",
+        "SubagentType": ".specs.subagents",
+        "SupervisorError": ".errors",
+        "TaskRefused": ".errors",
+        "TaskResult": ".specs.task",
+        "Usage": ".specs.budget",
+        "WorkspaceSpec": ".specs.workspace",
+        "run_agent": ".session.run_agent",
+    },
+)
 
 
 def __dir__() -> list[str]:

@@ -9,7 +9,7 @@ from rich.console import Console
 from sandbank_agent import JobInfo, SandbankError
 
 from .. import Session, SessionEnded, SupervisorError
-from ..agents.policy import TerminalPerson
+from ..policy import TerminalPerson
 from ..runs import keep_team_file
 from ..sandboxes import SandboxError
 from ..team import Team

@@ -1,1 +1,1 @@
-"""A session and the life of its agents. The public names are in `sandbank_supervisor`."""
+"""`Session` and its parts: what the user does and hears as the orchestrator."""

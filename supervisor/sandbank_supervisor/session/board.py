@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from sandbank_agent import AsyncClient, InvalidParams, JobInfo, LimitReached, TooLarge
 
 from ..errors import SupervisorError
-from .plan import JobSpec, faults, in_order
+from ..specs.jobs import JobSpec, faults, in_order
 
 
 class Board:

@@ -7,8 +7,8 @@ from typing import Any
 
 from sandbank_agent import AsyncClient, Change, SandbankError
 
+from ..waiting import cancel_and_wait
 from .listeners import Callbacks, Cancel, Listener
-from .tasks import cancel_and_wait
 
 logger = logging.getLogger("sandbank.supervisor")
 

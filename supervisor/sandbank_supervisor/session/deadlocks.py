@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from sandbank_agent import SandbankError
 
-from .link import Link
+from ..link.link import Link
 
 POLL = 1.0
 CONFIRMATION = 2.0

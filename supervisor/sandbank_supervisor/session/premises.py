@@ -4,10 +4,10 @@ import contextlib
 from pathlib import Path
 
 from ..errors import SupervisorError
+from ..lifecycle.journal import journals
+from ..lifecycle.past import Past
+from ..link.link import Address, Link, embedded_relay
 from ..runs import LiveRun
-from .journal import journals
-from .link import Address, Link, embedded_relay
-from .past import Past
 
 
 async def open_premises(

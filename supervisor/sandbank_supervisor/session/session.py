@@ -13,37 +13,38 @@ from typing import Any, Literal
 from sandbank_agent import AsyncClient, Completion, JobInfo, Message, SandbankError
 from sandbank_relay.home import default_home
 
-from ..agents.policy import Person
+from ..agents.kinds import Preflight, work_class
 from ..errors import SessionEnded, SupervisorError
+from ..lifecycle.agent import Agent
+from ..lifecycle.assignment import Surroundings
+from ..lifecycle.desk import Desk
+from ..lifecycle.past import Past
+from ..lifecycle.roster import Roster
+from ..lifecycle.share import open_commons
+from ..lifecycle.tree import Tree
+from ..link import remote
+from ..link.link import CANCEL_SESSION, CANCELLED, DeadLetter, Link
+from ..policy import Person
 from ..runs import LiveRun
 from ..sandboxes import Sandbox, Scheduler
+from ..specs.agent import AgentSpec
+from ..specs.budget import Budget, Limits, Usage
+from ..specs.jobs import JobSpec
+from ..specs.profiles import load_profiles
+from ..specs.subagents import TYPE_RULE, SubagentType, is_type_name
+from ..specs.task import TaskRequest, TaskResult
+from ..specs.workspace import WorkspaceSpec
+from ..waiting import cancel_and_wait, uninterrupted
 from ..workspace import Merged, Workspace
-from . import remote
 from .activity import Activity
-from .agent import Agent
-from .assignment import Surroundings
 from .board import Board
-from .budget import Budget, Limits, Usage
 from .context import Context
 from .deadlocks import Deadlocks
-from .delegation import TaskRequest, TaskResult
-from .desk import Desk
-from .link import CANCEL_SESSION, CANCELLED, DeadLetter, Link
 from .listeners import Callbacks, Cancel, Listener, Listeners
 from .mail import Mail
 from .messaging import Messaging
 from .open_files import allow_open_files
-from .past import Past
-from .plan import JobSpec
 from .premises import open_premises
-from .profiles import load_profiles
-from .roster import Roster
-from .share import open_commons
-from .spec import AgentSpec
-from .subagents import TYPE_RULE, SubagentType, is_type_name
-from .tasks import cancel_and_wait, uninterrupted
-from .tree import Tree
-from .workspace_spec import WorkspaceSpec
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -124,6 +125,7 @@ class Session(Messaging):
         self._deadlocks = Deadlocks()
         self._roster = Roster(self._budget.max_agents, self._take_in, lambda: self._mail.search())
         self._tree = Tree(self._roster, {**shared, **(subagents or {})})
+        self._preflight = Preflight()
         self._desk = Desk(self._roster)
         self._board = Board(self._client)
         self._callbacks = Callbacks()
@@ -195,7 +197,7 @@ class Session(Messaging):
         self._client()
         specs = list(specs)
         for spec in specs:
-            await self._tree.check_work(spec, self._surroundings.scheduler)
+            await self._preflight.check_work(spec, self._surroundings.scheduler)
         team = self._roster.start(specs, self._surroundings)
         for lifecycle in team:
             await lifecycle.assignment.has_had_sandbox.wait()
@@ -224,7 +226,7 @@ class Session(Messaging):
         request = TaskRequest(
             prompt, subagent_type, description=description, system_prompt=system_prompt, tools=tools
         )
-        await self._tree.check_request(request, model)
+        await self._preflight.check_request(request, self.subagents.get(subagent_type or ""), model)
         if merge and not (files and os.path.isdir(files)):
             raise ValueError(f"`merge` needs a folder as `files`, not {files!r}")
         own: dict[str, Any] = {"model": model} if model else {}
@@ -294,7 +296,7 @@ class Session(Messaging):
         scheduler = await resources.enter_async_context(Scheduler(self._providers, home=self._home))
         choice = await scheduler.choose()
         for kind in self.subagents.values():
-            await self._tree.check_work(kind, scheduler)
+            await self._preflight.check_work(kind, scheduler)
         self.provider, self.isolation = choice.provider.name, choice.provider.isolation
         self.passed_over = choice.passed_over
         if self._remote:
@@ -334,6 +336,7 @@ class Session(Messaging):
             tree=self._tree,
             past=past,
             commons=commons,
+            work_class=work_class,
             state_changed=self._states.tell,
             deliver_mail=partial(self._mail.deliver, client),
             announce_failure=partial(self._roster.announce_failure, link),

@@ -26,16 +26,16 @@ from pydantic import (
 
 from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
-from ..agents.context import ContextOptions
-from ..agents.policy import Policy
-from ..agents.tool_options import ToolOptions
+from ..policy import Policy
 from ..sandboxes import check_provider_name
-from ..session import budget
-from ..session.plan import JobSpec, faults
-from ..session.profiles import load_profiles
-from ..session.spec import AgentSpec, members
-from ..session.subagents import TYPE_RULE, SubagentType, is_type_name
-from ..session.workspace_spec import WorkspaceSpec
+from ..specs import budget
+from ..specs.agent import AgentSpec, members
+from ..specs.context_options import ContextOptions
+from ..specs.jobs import JobSpec, faults
+from ..specs.profiles import load_profiles
+from ..specs.subagents import TYPE_RULE, SubagentType, is_type_name
+from ..specs.tool_options import ToolOptions
+from ..specs.workspace import WorkspaceSpec
 from ..workspace import Consistency, OnConflict
 from .locate import KeyPath
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Literal, get_args
 
-from ..session.tasks import uninterrupted
+from ..waiting import uninterrupted
 from .copies import check_policy, copy_folders, to_keep, with_copies
 from .errors import WorkspaceError
 from .forks import Merged

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..session.tasks import uninterrupted
+from ..waiting import uninterrupted
 from .copies import CONFLICT_ROOT, check_policy, copy_folders, to_keep, with_copies
 from .errors import WorkspaceError
 from .merge import Conflict, OnConflict, merge

@@ -6,7 +6,7 @@ import hashlib
 import math
 import time
 
-from ..session.tasks import cancel_and_wait, uninterrupted
+from ..waiting import cancel_and_wait, uninterrupted
 from .backends import Backend
 from .errors import Locked, WorkspaceError
 from .threads import in_thread

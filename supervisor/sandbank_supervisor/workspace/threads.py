@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..session.tasks import uninterrupted
+from ..waiting import uninterrupted
 from .errors import WorkspaceError
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, Literal, Self
 
-from ..session.tasks import uninterrupted
+from ..waiting import uninterrupted
 from . import limits
 from .backends import Capability
 from .changes import Diff, FileEvent, compare, follow

@@ -12,7 +12,7 @@ import pytest
 from sandbank_agent import Client
 from sandbank_relay import EmbeddedRelay, Settings
 from sandbank_supervisor import AgentSpec, Session, SupervisorError
-from sandbank_supervisor.session import remote
+from sandbank_supervisor.link import remote
 from support.agents import AWAIT_MAIL, python
 from support.programs import require
 from support.relay import RelayProcess, free_port, until
@@ -157,7 +157,7 @@ def test_a_plain_serve_needs_no_token_and_may_be_killed_during_the_run(sandbank,
 KILLED = """
 import asyncio, os, sys
 from sandbank_supervisor import AgentSpec, Session
-from sandbank_supervisor.session import presence
+from sandbank_supervisor.link import presence
 
 async def main():
     presence.LOST_AFTER = 2

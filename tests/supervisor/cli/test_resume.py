@@ -125,7 +125,7 @@ def test_a_model_goes_on_from_its_last_step_with_its_memory_and_budget(sandbank,
 FIRST = """
 import asyncio, sys
 from sandbank_supervisor import Session
-from sandbank_supervisor.session import presence
+from sandbank_supervisor.link import presence
 
 async def main():
     presence.LOST_AFTER = 1

@@ -14,7 +14,7 @@ from sandbank_supervisor.sandboxes import (
     registry,
 )
 from sandbank_supervisor.sandboxes.local import LocalProvider
-from sandbank_supervisor.session.spec import needs_of
+from sandbank_supervisor.specs.agent import needs_of
 from support.programs import require
 
 

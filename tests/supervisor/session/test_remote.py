@@ -7,8 +7,8 @@ import socket
 import pytest
 
 from sandbank_supervisor import Session, SubagentType, WorkspaceSpec
+from sandbank_supervisor.lifecycle import outpost
 from sandbank_supervisor.sandboxes.remote.sandbox import RemoteSandbox
-from sandbank_supervisor.session import outpost
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
 from support.models import MODELS, Call, ModelServer, turns

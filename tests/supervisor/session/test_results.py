@@ -10,8 +10,9 @@ import pytest
 
 from sandbank_agent import Unavailable
 from sandbank_supervisor import AgentSpec, Session
+from sandbank_supervisor.lifecycle import assignment, lifecycle, log
+from sandbank_supervisor.link import link, presence
 from sandbank_supervisor.sandboxes import ProviderError, provider_named
-from sandbank_supervisor.session import assignment, lifecycle, link, log, presence
 from support.agents import AWAIT_MAIL, eventually, python
 from support.relay import until
 

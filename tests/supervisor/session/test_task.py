@@ -8,7 +8,7 @@ import pytest
 
 from sandbank_supervisor import AgentSpec, Session, SubagentType, SupervisorError, TaskRefused
 from sandbank_supervisor.agents import Person, Policy
-from sandbank_supervisor.session import child, tree
+from sandbank_supervisor.lifecycle import child, tree
 from sandbank_supervisor.workspace import WorkspaceError
 from support.programs import require
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbank_supervisor.session.files import private_copy
+from sandbank_supervisor.lifecycle.files import private_copy
 from sandbank_supervisor.workspace import WorkspaceError, fork, limits, scan
 
 NAMES = [

@@ -10,11 +10,11 @@ from claude_agent_sdk import (
 )
 
 from ...errors import BudgetExhausted
-from ...session.assignment import Assignment
+from ...lifecycle.assignment import Assignment
+from ...policy import Approval, Policy
+from ...specs.claude_code import CLI_NAMES, our_name
 from ..model.activity import Activity
-from ..policy import Approval, Policy
 from .observer import Observer
-from .rules import CLI_NAMES, our_name
 
 PATIENCE = 7 * 24 * 3600
 """Seconds that Claude Code waits for a person or a Task. The agent's `timeout` is the limit."""

@@ -5,12 +5,12 @@ from typing import Any
 
 from sandbank_agent._hook import hook_settings
 
-from ...session.assignment import Assignment
-from ..model.names import RELAY_TOOLS
+from ...lifecycle.assignment import Assignment
+from ...specs.claude_code import CLI_NAMES, OWN_TOOLS, RELAY_SERVER, TASK_SERVER, cli_model
+from ...specs.tool_names import RELAY_TOOLS
 from .access import program
 from .guard import PATIENCE
 from .meter import SMALLEST_COST
-from .rules import CLI_NAMES, OWN_TOOLS, RELAY_SERVER, TASK_SERVER, cli_model
 
 VARIABLES = {
     "CLAUDE_CODE_ENTRYPOINT": "sdk-py",

@@ -4,8 +4,8 @@ from typing import Any
 
 import genai_prices
 
-from ...session.assignment import Assignment
-from ...session.budget import Usage
+from ...lifecycle.assignment import Assignment
+from ...specs.budget import Usage
 from .transport import Message
 
 INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")

@@ -6,9 +6,9 @@ from typing import Any
 from claude_agent_sdk import McpSdkServerConfig, ToolAnnotations, create_sdk_mcp_server, tool
 
 from ...errors import TaskRefused
-from ...session.assignment import Assignment
-from ...session.delegation import TaskRequest
-from .rules import TASK_SERVER
+from ...lifecycle.assignment import Assignment
+from ...specs.claude_code import TASK_SERVER
+from ...specs.task import TaskRequest
 
 DESCRIPTION = """\
 Hand a piece of work to a sub-agent, and wait for its result. It gets a copy of your files and \

@@ -7,16 +7,16 @@ from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient
 from sandbank_agent._marks import cut
 
 from ...errors import BudgetExhausted
+from ...lifecycle.assignment import TERMINATION_GRACE, Assignment
+from ...lifecycle.work import Verdict, Work
 from ...sandboxes import Process
-from ...session.assignment import TERMINATION_GRACE, Assignment
-from ...session.tasks import cancel_and_wait, uninterrupted
-from ...session.work import Verdict, Work
+from ...specs.claude_code import TASK_SERVER
+from ...waiting import cancel_and_wait, uninterrupted
 from ..model.activity import MAX_TEXT, Activity
 from .access import way_to_model
 from .guard import Guard
 from .launch import VARIABLES, command_line
 from .observer import Observer
-from .rules import TASK_SERVER
 from .task import task_server
 from .transport import Message, ProcessTransport
 

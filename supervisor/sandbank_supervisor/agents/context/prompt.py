@@ -8,10 +8,10 @@ from pathlib import Path
 from sandbank_relay.home import default_home
 
 from ...sandboxes import Sandbox
+from ...specs.context_options import ContextOptions
 from ..skills.skill import MAX_BYTES as MAX_SKILL_BYTES
 from ..skills.skill import Skill, encoding_of, select
 from ..skills.tool import listing
-from .options import ContextOptions
 from .survey import File, survey
 
 

@@ -20,7 +20,7 @@ from pydantic_ai_harness.compaction import (
 )
 
 from ...errors import SupervisorError
-from .options import ContextOptions
+from ...specs.context_options import ContextOptions
 
 MIN_SAVING = 20_000
 """Tokens that pruning must save to be worth the prompt cache that it spoils."""

@@ -1,1 +1,1 @@
-"""The model loop as an agent's work. `names` and `check` load without the extra `agents`."""
+"""The model loop as an agent's work. `check` loads without the extra `agents`."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from sandbank_agent._marks import cut
 
-from ...session.assignment import Assignment
+from ...lifecycle.assignment import Assignment
 
 MAX_TEXT = 2000
 MAX_EVENT = 16_000

@@ -9,11 +9,12 @@ from pydantic_ai.toolsets import AbstractToolset, CombinedToolset
 
 from sandbank_agent import AsyncClient
 
+from ...lifecycle.assignment import Assignment
+from ...policy import Approval, Policy
 from ...sandboxes import Sandbox
-from ...session.assignment import Assignment
+from ...specs.tool_names import SANDBOX_TOOLS
 from ..context import Context
-from ..policy import Approval, Policy
-from ..policy.guard import PolicyToolset
+from ..guard import PolicyToolset
 from ..skills import skill_toolset
 from ..tools import OutputPolicy, ResultCache, Tool, Tools, Web
 from .check import WEB_KEY
@@ -21,7 +22,6 @@ from .hooks import Meter
 from .inbox import Inbox
 from .interrupt import Interruptible
 from .memory import Memory
-from .names import SANDBOX_TOOLS
 from .relay_tools import RelayTools
 from .task_tool import task_tool
 

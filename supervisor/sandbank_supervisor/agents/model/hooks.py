@@ -9,8 +9,8 @@ from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, User
 from pydantic_ai.models import ModelRequestContext
 
 from ...errors import BudgetExhausted
-from ...session.assignment import Assignment
-from ...session.budget import Usage
+from ...lifecycle.assignment import Assignment
+from ...specs.budget import Usage
 from ..tools import Tools
 from .activity import Activity
 from .inbox import Inbox

@@ -11,7 +11,7 @@ from sandbank_agent import AsyncClient, Message, SandbankError
 from sandbank_agent._marks import attributes_of, cut, marked, quoted, whole
 
 from ...sandboxes import Sandbox, SandboxError
-from ...session.tasks import cancel_and_wait
+from ...waiting import cancel_and_wait
 from ..tools.output import STASH
 
 MAX_HELD = 1000

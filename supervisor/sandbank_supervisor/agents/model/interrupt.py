@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_ai import RunContext
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 
-from ...session.tasks import cancel_and_wait
+from ...waiting import cancel_and_wait
 from ..tools import Tools
 from .inbox import Inbox
 

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, ValidationError
 from sandbank_agent._marks import cut, marked, quoted
 
 from ...errors import SupervisorError
+from ...policy import Need
 from ...workspace import NotFound, Workspace, WriteConflict
-from ..policy import Need
 from ..tools import Tool
 from ..tools.place import Place
 from ..tools.tool import Call, Parameters, Result

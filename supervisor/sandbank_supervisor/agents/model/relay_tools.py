@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from sandbank_agent import AsyncClient, Conflict, Job
 from sandbank_agent._task import CANCEL, REQUEST
 
-from ..policy import Need
+from ...policy import Need
 from ..tools import Parameters, Tool, ToolError
 from ..tools.tool import Result
 from .inbox import Inbox

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from ...policy import Need
 from ...sandboxes import Sandbox
-from ...session.delegation import TaskRequest, TaskResult, need_of_task
-from ...session.subagents import SubagentType, type_for
-from ..policy import Need
+from ...specs.subagents import SubagentType, type_for
+from ...specs.task import TaskRequest, TaskResult, need_of_task
 from ..tools import CORE_TOOLS, OutputPolicy, Parameters, Tool, ToolError, Tools
 from ..tools.tool import Result
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelRequest
 
 from ...errors import SupervisorError
-from ...session.tasks import uninterrupted
+from ...waiting import uninterrupted
 
 FORMAT = 1
 

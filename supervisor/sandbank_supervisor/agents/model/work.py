@@ -17,11 +17,11 @@ from sandbank_agent import AsyncClient
 from sandbank_agent._marks import cut
 
 from ...errors import SupervisorError
+from ...lifecycle.assignment import Assignment
+from ...lifecycle.work import Verdict, Work
 from ...sandboxes import Sandbox
-from ...session.assignment import Assignment
-from ...session.budget import Budget
-from ...session.tasks import cancel_and_wait
-from ...session.work import Verdict, Work
+from ...specs.budget import Budget
+from ...waiting import cancel_and_wait
 from ..context import CompactionError, context_capabilities, gather
 from .activity import MAX_TEXT, Activity
 from .check import load_model

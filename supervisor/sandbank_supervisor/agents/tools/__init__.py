@@ -1,6 +1,6 @@
 """A model's tools for one sandbox, as a pydantic-ai toolset."""
 
-from ..tool_options import ToolOptions
+from ...specs.tool_options import ToolOptions
 from .cache import CacheStats, ResultCache
 from .output import OutputPolicy
 from .tool import Parameters, Tool, ToolError

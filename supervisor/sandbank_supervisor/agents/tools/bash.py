@@ -8,8 +8,8 @@ from secrets import token_hex
 
 from pydantic import Field
 
+from ...policy import Need
 from ...sandboxes import SandboxError
-from ..policy import Need
 from .capture import Capture
 from .place import CLEANUP_TIMEOUT, Place
 from .tool import Call, Parameters, Result, Tool, ToolError

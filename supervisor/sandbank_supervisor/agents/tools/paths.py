@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from ..policy import Need
-from ..policy.paths import within
+from ...policy import Need
+from ...policy.paths import within
 from .place import Place
 from .tool import Call, ToolError
 

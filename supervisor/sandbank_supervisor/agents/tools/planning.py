@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import Field, field_validator
 
-from ..policy import Question
+from ...policy import Question
 from .tool import Call, Parameters, Result, Tool, ToolError, settled
 
 Status = Literal["pending", "in_progress", "completed"]

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from ..policy import Need
-from ..tool_options import ToolOptions
+from ...policy import Need
+from ...specs.tool_options import ToolOptions
 from .place import Place
 
 Result = dict[str, Any]

@@ -10,9 +10,9 @@ from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
 
+from ...policy import Need
 from ...sandboxes import Sandbox
-from ..policy import Need
-from ..tool_options import ToolOptions
+from ...specs.tool_options import ToolOptions
 from .bash import BASH
 from .cache import ResultCache
 from .files import EDIT, READ, WRITE

@@ -14,7 +14,7 @@ from pydantic_ai.models import Model
 
 from sandbank_agent._marks import cut
 
-from ..policy import Need
+from ...policy import Need
 from .place import Place
 from .tool import Call, Parameters, Result, Tool, ToolError, settled
 

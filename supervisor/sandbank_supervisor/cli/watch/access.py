@@ -17,9 +17,9 @@ from sandbank_relay.home import default_home, local_admin_token
 from sandbank_relay.settings import CENTURY_SECONDS
 
 from ...errors import SupervisorError
+from ...link.link import new_token
+from ...link.remote import address_of
 from ...runs import STORE, Run, known_record, live_token
-from ...session.link import new_token
-from ...session.remote import address_of
 from .relays import LocalRelay
 
 PATIENCE = 3.0

@@ -6,7 +6,7 @@ from typing import Any
 
 from sandbank_agent import Client
 
-from ...session.budget import Usage
+from ...specs.budget import Usage
 from .history import GAP, Event, History
 from .places import Opened
 

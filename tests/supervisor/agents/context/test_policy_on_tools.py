@@ -2,9 +2,9 @@ from pydantic_ai import Agent
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
-from sandbank_supervisor.agents.policy import Policy
-from sandbank_supervisor.agents.policy.guard import PolicyToolset
+from sandbank_supervisor.agents.guard import PolicyToolset
 from sandbank_supervisor.agents.tools import Tools
+from sandbank_supervisor.policy import Policy
 
 
 async def test_paths_are_judged_by_where_they_lead(sandbox, workdir):

@@ -5,8 +5,8 @@ from pydantic_ai import Agent, FunctionToolset
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
-from sandbank_supervisor.agents.policy import Need, Person, Policy
-from sandbank_supervisor.agents.policy.guard import PolicyToolset
+from sandbank_supervisor.agents.guard import PolicyToolset
+from sandbank_supervisor.policy import Need, Person, Policy
 
 
 def broken(*args):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sandbank_supervisor.agents.policy import (
+from sandbank_supervisor.policy import (
     Approval,
     NobodyThere,
     Person,
@@ -101,7 +101,7 @@ async def test_questions_take_turns_and_a_cancelled_one_makes_way(screen):
 
 async def test_the_controlling_terminal_works_on_uvloop(screen):
     code = (
-        "import os, uvloop; from sandbank_supervisor.agents.policy import *\n"
+        "import os, uvloop; from sandbank_supervisor.policy import *\n"
         "os.login_tty(0)\n"
         "print('said', uvloop.run(TerminalPerson().approve(Approval('a', 'Bash', {}))))"
     )

@@ -5,7 +5,7 @@ import sys
 import pytest
 from pydantic import ValidationError
 
-from sandbank_supervisor.agents.policy import Need, Policy
+from sandbank_supervisor.policy import Need, Policy
 
 
 def file(path, action="read"):
@@ -98,7 +98,7 @@ def test_a_slip_is_an_error_and_not_an_open_policy(bad):
 def test_the_settings_import_without_the_extra():
     code = (
         "import sys; sys.modules.update(pydantic_ai=None, yaml=None, httpx2=None)\n"
-        "from sandbank_supervisor.agents.policy import Policy, TerminalPerson\n"
-        "from sandbank_supervisor.agents.context import ContextOptions"
+        "from sandbank_supervisor.policy import Policy, TerminalPerson\n"
+        "from sandbank_supervisor.agents import ContextOptions"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

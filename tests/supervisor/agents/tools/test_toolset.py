@@ -3,9 +3,9 @@ from pydantic_ai import Agent
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
-from sandbank_supervisor.agents.policy import Need, Policy
-from sandbank_supervisor.agents.policy.guard import PolicyToolset
+from sandbank_supervisor.agents.guard import PolicyToolset
 from sandbank_supervisor.agents.tools import CORE_TOOLS, TOOL_NAMES, ToolOptions, Tools, Web
+from sandbank_supervisor.policy import Need, Policy
 
 PLANNING = [*CORE_TOOLS, "EnterPlanMode", "ExitPlanMode"]
 OPTIONS = [{"label": label, "description": ""} for label in ("red", "blue")]

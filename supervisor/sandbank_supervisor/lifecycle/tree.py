@@ -3,24 +3,21 @@
 import asyncio
 import itertools
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..agents.claude.access import check_access
-from ..agents.context import ContextOptions
-from ..agents.model.check import check_model, check_tools
 from ..errors import SupervisorError, TaskRefused
-from ..sandboxes import Needs, SandboxError, Scheduler
+from ..sandboxes import SandboxError
+from ..specs.agent import tools_of
+from ..specs.budget import DEFAULT_SUBAGENTS, Usage
+from ..specs.subagents import UNNAMED, SubagentType, child_spec, type_for
+from ..specs.task import TaskRequest
 from ..workspace import Folder, Store
 from .assignment import Surroundings
-from .budget import DEFAULT_SUBAGENTS, Usage
 from .child import Child
-from .delegation import TaskRequest
 from .lifecycle import Lifecycle
 from .roster import Roster
-from .spec import AgentSpec, needs_of, passed_variables, tools_of
-from .subagents import UNNAMED, SubagentType, child_spec, type_for
 
 
 class Tree:
@@ -32,7 +29,6 @@ class Tree:
         self._live: dict[str, Child] = {}
         self._folders: dict[Path, Folder] = {}
         self._ever_started = 0
-        self._usable_models: set[str] = set()
 
     async def open(self, around: Surroundings) -> None:
         self._around = around
@@ -45,36 +41,6 @@ class Tree:
     async def close(self) -> None:
         await asyncio.gather(*(c.finished for c in self._live.values()), return_exceptions=True)
         await asyncio.to_thread(shutil.rmtree, self._objects, ignore_errors=True)
-
-    async def _check(
-        self, model: str | None, tools: Iterable[str] | None, context: ContextOptions | None = None
-    ) -> None:
-        check_tools(tuple(tools or ()))
-        for name in (model, context and context.summarizer_model):
-            if name and name not in self._usable_models:
-                await check_model(name)
-                self._usable_models.add(name)
-
-    async def check_work(self, work: AgentSpec | SubagentType, scheduler: Scheduler) -> None:
-        """Raise an error that says what to install or set, if something is missing."""
-        if isinstance(work, AgentSpec):
-            provider = (await scheduler.choose(needs_of(work))).provider
-        elif work.runner:
-            needs = Needs(providers=work.providers, capabilities=["exec.stream"])
-            provider = (await scheduler.choose(needs)).provider
-        if work.runner:
-            await check_access(
-                provider, {**passed_variables(work.pass_env or ()), **(work.env or {})}
-            )
-        else:
-            more = work.additional_tools if isinstance(work, SubagentType) else ()
-            await self._check(work.model, [*(work.tools or ()), *more], work.context_options)
-
-    async def check_request(self, request: TaskRequest, model: str | None) -> None:
-        """As `check_work`, for the orchestrator's Task. A runner has its own names for models."""
-        kind = self.types.get(request.subagent_type or "")
-        if not (kind and kind.runner):
-            await self._check(model, request.tools)
 
     def start(
         self,

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..agents.claude.rules import CLI_NAMES
-from ..agents.context import ContextOptions
-from ..agents.model.names import ALL_TOOLS, DEFAULT_TOOLS
-from ..agents.policy import Policy
-from ..agents.tool_options import ToolOptions
 from ..errors import TaskRefused
+from ..policy import Policy
 from ..sandboxes import Mount
-from .delegation import TaskRequest
-from .spec import FOR_OUR_LOOP, AgentSpec, as_mount, problem_of_tools, tools_of
+from .agent import FOR_OUR_LOOP, AgentSpec, as_mount, problem_of_tools, tools_of
+from .claude_code import CLI_NAMES
+from .context_options import ContextOptions
+from .task import TaskRequest
+from .tool_names import ALL_TOOLS, DEFAULT_TOOLS
+from .tool_options import ToolOptions
 
 UNNAMED = "task"
 """What a child is called that has no type."""

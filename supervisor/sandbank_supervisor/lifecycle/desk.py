@@ -11,12 +11,12 @@ from typing import Any
 from sandbank_agent import SandbankError
 from sandbank_agent._task import CANCEL, REQUEST
 
-from ..agents.policy import Approval, Policy
 from ..errors import SupervisorError, TaskRefused
+from ..policy import Approval, Policy
+from ..specs.task import TaskRequest, need_of_task
+from ..waiting import cancel_and_wait
 from .assignment import Surroundings
-from .delegation import TaskRequest, need_of_task
 from .roster import Roster
-from .tasks import cancel_and_wait
 
 _KEYS = ("prompt", "subagent_type", "description", "system_prompt", "tools")
 

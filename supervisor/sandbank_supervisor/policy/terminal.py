@@ -8,7 +8,7 @@ import sys
 import termios
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from ...harmless import harmless, harmless_lines
+from ..harmless import harmless, harmless_lines
 from .person import Answers, Approval, NobodyThere, Person, Question
 
 MAX_SHOWN = 20_000

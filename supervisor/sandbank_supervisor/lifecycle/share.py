@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from sandbank_agent._json import dumps
 
 from ..runs import LiveRun
+from ..specs.workspace import WorkspaceSpec
 from ..workspace import Checkout, Merged, Workspace, WorkspaceError, open_workspace
 from .files import project_folder
-from .workspace_spec import WorkspaceSpec
 
 if TYPE_CHECKING:
     from .assignment import Assignment

@@ -1,4 +1,4 @@
-"""What an agent may do, and whom it asks. Only `guard` needs the extra `agents`."""
+"""What an agent may do, and whom it asks. `agents.guard` holds a model's tools to it."""
 
 from .person import Approval, NobodyThere, Option, Person, Question
 from .rules import ApprovalRule, Grant, Need, Policy

@@ -16,10 +16,10 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import to_jsonable_python
 
-from ..tools.tool import ToolError
-from .hooks import call
-from .person import Approval, Person
-from .rules import Need, Policy
+from ..policy.hooks import call
+from ..policy.person import Approval, Person
+from ..policy.rules import Need, Policy
+from .tools.tool import ToolError
 
 log = logging.getLogger(__name__)
 

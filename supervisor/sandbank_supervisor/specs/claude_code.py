@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from ..model.names import CORE_TOOLS, RELAY_TOOLS
 from ..policy import Policy
+from .tool_names import CORE_TOOLS, RELAY_TOOLS
 
 RUNNER = "claude-code"
 OWN_TOOLS = (*CORE_TOOLS, "TodoWrite", "Skill")

@@ -10,13 +10,13 @@ from sandbank_agent import Completion
 from sandbank_agent._task import REQUEST
 
 from ..errors import SupervisorError
+from ..link.link import Link
 from ..runs import agent_folder
+from ..specs.budget import Usage
+from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
 from ..workspace import Folder, Fork, Store, Workspace, WorkspaceError
 from ..workspace.store import FOLDER, Entry
-from .budget import Usage
-from .delegation import PREVIEW, RESULT_MESSAGE, TaskResult
 from .journal import Journal
-from .link import Link
 
 ORPHANED = "its supervisor died"
 

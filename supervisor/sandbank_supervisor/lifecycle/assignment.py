@@ -11,30 +11,31 @@ from typing import TYPE_CHECKING, Any
 
 from sandbank_agent import AgentCompleted, AsyncClient, Completion, SandbankError
 
-from ..agents.policy import Person
 from ..errors import SupervisorError
+from ..link.link import Link
+from ..policy import Person
 from ..runs import LiveRun, remove_tree
 from ..sandboxes import ExitStatus, Process, Sandbox, SandboxError, Scheduler
 from ..sandboxes.remote.batch import batch
 from ..sandboxes.remote.sandbox import RemoteSandbox
+from ..specs.agent import AgentSpec, needs_of, tools_of
+from ..specs.budget import Budget, Usage
+from ..specs.task import TaskRequest, TaskResult
+from ..waiting import cancel_and_wait, uninterrupted
 from ..workspace.mirror import Mirror
 from .agent import Agent, State
-from .budget import Budget, Usage
-from .delegation import TaskRequest, TaskResult
 from .files import InPlace, private_copy
 from .journal import Journal
-from .link import Link
 from .log import Log
 from .outpost import outpost
 from .past import Past
 from .share import Commons, Share
-from .spec import AgentSpec, needs_of, tools_of
-from .tasks import cancel_and_wait, uninterrupted
 
 if TYPE_CHECKING:
+    from ..specs.subagents import SubagentType
     from .lifecycle import Lifecycle
-    from .subagents import SubagentType
     from .tree import Tree
+    from .work import Work
 
 TERMINATION_GRACE = 2.0
 """Seconds between SIGTERM and the end of the sandbox."""
@@ -59,6 +60,7 @@ class Surroundings:
     tree: "Tree"
     past: Past
     commons: Commons | None
+    work_class: Callable[[AgentSpec], Awaitable[type["Work"]]]
     state_changed: Callable[[Agent], None]
     deliver_mail: Callable[[], Awaitable[None]]
     announce_failure: Callable[["Lifecycle", Completion], Awaitable[None]]

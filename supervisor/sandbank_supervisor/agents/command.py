@@ -5,10 +5,10 @@ import contextlib
 
 from sandbank_agent import AgentCompleted
 
+from ..lifecycle.assignment import Assignment
+from ..lifecycle.work import Verdict, Work
+from ..link.link import new_token
 from ..sandboxes import Process
-from .assignment import Assignment
-from .link import new_token
-from .work import Verdict, Work
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
 """Seconds before a restart. They double, so that a crash at start does not spin."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
 from ..errors import BudgetExhausted
-from .spec import MAX_MESSAGES, is_count, is_duration
+from .agent import MAX_MESSAGES, is_count, is_duration
 
 DEFAULT_SUBAGENTS = 50
 """Sub-agents that a session may start if it has no `max_agents`."""

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
-from ..agents.policy import Need
 from ..errors import TaskRefused
+from ..policy import Need
 from ..workspace import Conflict
+from .agent import is_names
 from .budget import Usage
-from .spec import is_names
 
 MAX_DESCRIPTION = 200
 PREVIEW = 8000

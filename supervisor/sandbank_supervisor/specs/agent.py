@@ -8,13 +8,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
-from ..agents.claude.rules import problem_of_runner
-from ..agents.context import ContextOptions
-from ..agents.model.names import ALL_TOOLS, DEFAULT_TOOLS, SANDBOX_TOOLS
-from ..agents.policy import Policy
-from ..agents.tool_options import ToolOptions
+from ..policy import Policy
 from ..sandboxes import Mount, Needs, UnknownProvider, check_provider_name
 from ..sandboxes.provider import Capability
+from .claude_code import problem_of_runner
+from .context_options import ContextOptions
+from .tool_names import ALL_TOOLS, DEFAULT_TOOLS, SANDBOX_TOOLS
+from .tool_options import ToolOptions
 
 MAX_NAME = 500
 """Leaves room for a replica's number within the relay's 512 characters."""

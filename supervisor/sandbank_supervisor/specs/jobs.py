@@ -11,7 +11,7 @@ from sandbank_agent import InvalidPayload
 from sandbank_agent._json import dumps
 from sandbank_relay import limits
 
-from .spec import NAME_RULE, is_count, is_name
+from .agent import NAME_RULE, is_count, is_name
 
 _TITLES_SHOWN = 10
 _TITLES_FOR_ADVICE = 200

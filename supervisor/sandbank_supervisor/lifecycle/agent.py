@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Literal
 from sandbank_agent import Completion
 
 from ..runs import LOG
+from ..specs.budget import Usage
 from ..workspace import Merged
-from .budget import Usage
 
 if TYPE_CHECKING:
     from .lifecycle import Lifecycle

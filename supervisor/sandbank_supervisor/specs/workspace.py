@@ -7,7 +7,7 @@ from ..workspace import Consistency, OnConflict, WorkspaceError
 from ..workspace.checkout import Terms
 from ..workspace.copies import CONFLICT_ROOT
 from ..workspace.opening import check_workspace_name
-from .spec import is_count, is_duration
+from .agent import is_count, is_duration
 
 MAX_RECALLED = 50
 

@@ -13,13 +13,13 @@ from typing import Any
 from sandbank_agent import AgentCompleted, Completion, SandbankError
 
 from ..errors import BudgetExhausted, SessionEnded, SupervisorError
+from ..link.link import new_token
 from ..sandboxes import SandboxError
+from ..specs.agent import AgentSpec
+from ..waiting import cancel_and_wait
 from .agent import Agent
 from .assignment import Assignment, SetupFailed, Surroundings
-from .link import new_token
-from .spec import AgentSpec
-from .tasks import cancel_and_wait
-from .work import Verdict, Work, work_class
+from .work import Verdict, Work
 
 MAX_SUMMARY = 100_000
 """Characters that the relay gets. A longer summary is kept whole in the agent's folder."""
@@ -149,7 +149,7 @@ class Lifecycle:
         try:
             team_registered.result()
             await self.assignment.prepare_files()
-            self.work = (await work_class(self.spec))(self.assignment)
+            self.work = (await self._around.work_class(self.spec))(self.assignment)
             return await self.work.run(self._token)
         except SetupFailed as error:
             return Verdict("failure", str(error))

@@ -16,10 +16,10 @@ import sandbank_agent
 from ..errors import SupervisorError
 from ..sandboxes import SandboxError
 from ..sandboxes.remote.sandbox import RemoteSandbox
+from ..waiting import cancel_and_wait, uninterrupted
 from ..workspace import WorkspaceError, far_side
 from ..workspace.mirror import Mirror
 from .log import Log
-from .tasks import cancel_and_wait, uninterrupted
 
 REFRESH_EVERY = 60.0
 """Seconds of an agent's edits that can be lost with its sandbox, or with the supervisor."""

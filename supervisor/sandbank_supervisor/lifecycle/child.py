@@ -11,12 +11,12 @@ from sandbank_agent import Completion, SandbankError
 from sandbank_agent._json import dumps
 
 from ..sandboxes import SandboxError
+from ..specs.budget import Usage
+from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
+from ..waiting import uninterrupted
 from ..workspace import Folder, Fork, Store, WorkspaceError, fork
 from .assignment import Surroundings
-from .budget import Usage
-from .delegation import PREVIEW, RESULT_MESSAGE, TaskResult
 from .lifecycle import Lifecycle
-from .tasks import uninterrupted
 
 MAX_CONFLICTS = 20
 RESULTS = ".sandbank/results"

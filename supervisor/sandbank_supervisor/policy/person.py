@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from ...errors import SupervisorError
+from ..errors import SupervisorError
 from .hooks import call
 from .rules import Need
 

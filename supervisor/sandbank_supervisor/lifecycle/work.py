@@ -1,12 +1,9 @@
 """What an agent does between its start and its result. `Lifecycle` sees to everything else."""
 
-import asyncio
 from abc import ABC, abstractmethod
-from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 from .log import MAX_TAIL
-from .spec import AgentSpec
 
 if TYPE_CHECKING:
     from .assignment import Assignment
@@ -35,14 +32,3 @@ class Work(ABC):
         output = self.output()
         tail = output if len(output) <= MAX_TAIL else f"…{output[-MAX_TAIL:]}"
         return Verdict("failure", f"{cause}\n{tail}".rstrip())
-
-
-async def work_class(spec: AgentSpec) -> type[Work]:
-    if spec.runner:
-        module = await asyncio.to_thread(import_module, "..agents.claude.work", __package__)
-        return cast("type[Work]", module.ClaudeWork)
-    if spec.model is None:
-        return cast("type[Work]", import_module(".command", __package__).Command)
-    # The model's libraries take seconds to load.
-    module = await asyncio.to_thread(import_module, "..agents.model.work", __package__)
-    return cast("type[Work]", module.ModelWork)

@@ -10,10 +10,10 @@ from typing import Any
 from sandbank_agent import Completion, SandbankError
 
 from ..errors import SessionEnded, SupervisorError
+from ..link.link import Link
+from ..specs.agent import AgentSpec, members, needs_of
 from .assignment import Surroundings
 from .lifecycle import Lifecycle
-from .link import Link
-from .spec import AgentSpec, members, needs_of
 
 POLL = 30.0
 

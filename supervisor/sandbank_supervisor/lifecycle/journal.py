@@ -8,8 +8,8 @@ from pydantic import TypeAdapter
 
 from ..errors import SupervisorError
 from ..runs import agent_folder
+from ..specs.budget import Usage
 from ..workspace import Merged
-from .budget import Usage
 
 _FILE = "state.json"
 

@@ -1,0 +1,87 @@
+"""Claude Code on one folder, in one call."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import SupervisorError
+from ..lifecycle.files import InPlace
+from ..specs.agent import AgentSpec
+from ..specs.claude_code import OWN_TOOLS, RUNNER
+from .activity import Activity
+from .listeners import Listener
+from .session import Session
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    total_tokens: int
+    input_tokens: int
+    output_tokens: int
+    cost: float | None
+    duration_ms: int
+    tool_calls: int
+    permission_denials: int
+    terminal_reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """docs/claude-code.md describes each field."""
+
+    text: str
+    error: str | None
+    session_id: str | None
+    metrics: Metrics
+
+
+async def run_agent(
+    prompt: str,
+    workdir: str | os.PathLike[str],
+    *,
+    model: str | None = None,
+    system_prompt: str | None = None,
+    max_steps: int = AgentSpec.max_steps,
+    tools: Sequence[str] = OWN_TOOLS,
+    provider: str = "local",
+    on_activity: Listener[Activity] | None = None,
+) -> RunResult:
+    """Run Claude Code in `workdir` itself, in a sandbox of that provider.
+
+    Its tools run without asking. Raises SupervisorError if it cannot start; a later failure is
+    the result's `error`. However the call ends, no process is left.
+    """
+    if not os.path.isdir(workdir):
+        raise ValueError(f"`workdir` must be a folder, and {os.path.abspath(workdir)} is none")
+    spec = AgentSpec(
+        "claude",
+        runner=RUNNER,
+        prompt=prompt,
+        model=model,
+        system_prompt=system_prompt,
+        max_steps=max_steps,
+        tools=tools,
+        files=InPlace(workdir),
+    )
+    figures: dict[str, Any] = {}
+
+    def keep_metrics(activity: Activity) -> None:
+        if (activity.agent, activity.type) == (spec.name, "metrics"):
+            figures.update(activity.data)
+
+    async with Session([provider]) as session:
+        session.on_activity(keep_metrics)
+        if on_activity:
+            session.on_activity(on_activity)
+        (agent,) = await session.spawn_all([spec])
+        completion = await agent.wait()
+    summary, work = completion.summary or "", agent._lifecycle.work
+    if not (figures and work):
+        raise SupervisorError(f"Claude Code did not run to its end: {summary}")
+    return RunResult(
+        text=work.output(),
+        error=None if completion.status == "success" else summary,
+        session_id=figures.pop("session_id"),
+        metrics=Metrics(**figures),
+    )

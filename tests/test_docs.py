@@ -18,6 +18,7 @@ and `lead`:
 """
 
 import ast
+import itertools
 import json
 import os
 import re
@@ -173,8 +174,34 @@ def test_no_block_has_a_mistyped_option():
     assert [str(block) for block in BLOCKS if set(block.options) - known] == []
 
 
+def links_of(page):
+    """Those that stay within the repository."""
+    inline = (child for token in parse(page) for child in token.children or ())
+    links = (token.attrs["href"] for token in inline if token.type == "link_open")
+    return [link for link in links if ":" not in link]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=os.path.basename)
 def test_links_to_files_lead_somewhere(page):
-    inline = (child for token in parse(page) for child in token.children or ())
-    links = [token.attrs["href"].partition("#")[0] for token in inline if token.type == "link_open"]
-    assert [link for link in links if ":" not in link and not (page.parent / link).exists()] == []
+    files = (link.partition("#")[0] for link in links_of(page))
+    assert [file for file in files if not (page.parent / file).exists()] == []
+
+
+def anchors(page):
+    titles = (b.content for a, b in itertools.pairwise(parse(page)) if a.type == "heading_open")
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=os.path.basename)
+def test_links_to_sections_lead_somewhere(page):
+    targets = (link.partition("#") for link in links_of(page) if "#" in link)
+    assert [
+        f"{file}#{anchor}"
+        for file, _, anchor in targets
+        if anchor not in anchors(page.parent / (file or page.name))
+    ] == []
+
+
+def test_the_readme_lists_every_page():
+    readme, *others = PAGES
+    assert {f"docs/{page.name}" for page in others} - set(links_of(readme)) == set()

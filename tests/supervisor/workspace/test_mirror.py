@@ -30,7 +30,7 @@ class Far:
 
 def packed(*parts):
     lines = (p if isinstance(p, bytes) else json.dumps(p).encode() + b"\n" for p in parts)
-    return gzip.compress(b"".join(lines))
+    return gzip.compress(b"".join(lines), mtime=0)
 
 
 @pytest.fixture

@@ -18,8 +18,6 @@ import json
 import os
 import re
 import secrets
-import shutil
-import subprocess
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -27,6 +25,7 @@ from pathlib import Path
 
 from sandbank_relay.home import default_home
 
+from .disk import is_locked, remove_tree, too_new, write_durably
 from .errors import SupervisorError
 
 __all__ = ["Run", "list_runs", "remove_dead_sandboxes"]
@@ -69,11 +68,9 @@ def list_runs(home: Path | None = None) -> list[Run]:
 def known_record(run: Run) -> dict[str, object]:
     """Raises SupervisorError if it is of a newer format."""
     record = _read_record(run.folder)
-    if isinstance(version := record.get("format"), int) and version > FORMAT:
-        raise SupervisorError(
-            f"run {run.id} has format {version}, and this Sandbank knows only {FORMAT}: "
-            f"upgrade it, or delete {run.folder} yourself"
-        )
+    version = record.get("format")
+    if isinstance(version, int) and (why := too_new(f"run {run.id}", version, FORMAT)):
+        raise SupervisorError(f"{why}, or delete {run.folder} yourself")
     return record
 
 
@@ -91,17 +88,6 @@ def agent_folder(run_folder: Path, name: str) -> Path:
         readable = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
         name = f"{readable}+{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}"
     return run_folder / "agents" / name
-
-
-def is_locked(path: Path) -> bool:
-    try:
-        with open(path, "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
 
 
 async def remove_dead_sandboxes(home: Path | None = None) -> None:
@@ -176,8 +162,7 @@ class LiveRun:
         _write_record(self.folder, self.details | {"pid": os.getpid(), "relayUrl": relay_url})
 
     def keep_token(self, token: str) -> None:
-        (self.folder / _TOKEN).touch(0o600)
-        (self.folder / _TOKEN).write_text(token)
+        write_durably(self.folder / _TOKEN, token)
 
     def agent_folder(self, name: str) -> Path:
         return agent_folder(self.folder, name)
@@ -192,9 +177,7 @@ class LiveRun:
 
 
 def _write_record(folder: Path, record: dict[str, object]) -> None:
-    draft = folder / f".{_RECORD}"
-    draft.write_text(json.dumps(record, indent=2) + "\n")
-    draft.replace(folder / _RECORD)
+    write_durably(folder / _RECORD, json.dumps(record, indent=2) + "\n")
 
 
 def _read_record(folder: Path) -> dict[str, object]:
@@ -211,19 +194,3 @@ def _started(folder: Path) -> datetime:
         return datetime.fromisoformat(str(_read_record(folder).get("started"))).astimezone(UTC)
     except ValueError:
         return datetime.fromtimestamp(0, UTC)
-
-
-def remove_tree(folder: Path) -> None:
-    """Never follows a link."""
-    try:
-        shutil.rmtree(folder)
-    except (OSError, RecursionError):
-        if not folder.exists():
-            return
-        # Agents leave read-only folders, and trees deeper than rmtree can descend.
-        if not folder.is_symlink():
-            subprocess.run(["chmod", "-R", "u+rwX", folder.absolute()], capture_output=True)
-        removal = subprocess.run(["rm", "-rf", folder.absolute()], capture_output=True)
-        if removal.returncode:
-            cause = removal.stderr.decode(errors="replace").partition("\n")[0]
-            raise SupervisorError(f"cannot remove {folder}: {cause}") from None

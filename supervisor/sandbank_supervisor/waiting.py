@@ -1,6 +1,7 @@
-"""Waiting for work that must not be left half done."""
+"""Ways to wait that asyncio lacks."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
@@ -26,3 +27,8 @@ async def cancel_and_wait(*tasks: asyncio.Task[Any]) -> None:
     for task in tasks:
         task.cancel()
     await uninterrupted(asyncio.gather(*tasks, return_exceptions=True))
+
+
+async def settled(value: T | Awaitable[T]) -> T:
+    """What a callback gave, whether it is a plain function or a coroutine function."""
+    return await value if inspect.isawaitable(value) else value

@@ -36,4 +36,5 @@ __getattr__ = lazy_names(
         "Tools": ".tools",
         "tools_with_task": ".model.task_tool",
     },
+    extra="agents",
 )

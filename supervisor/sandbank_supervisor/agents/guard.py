@@ -16,12 +16,12 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from pydantic_core import to_jsonable_python
 
-from ..policy.hooks import call
 from ..policy.person import Approval, Person
 from ..policy.rules import Need, Policy
+from ..waiting import settled
 from .tools.tool import ToolError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger("sandbank.supervisor")
 
 NOT_ALLOWED = "it is not in allowed_tools"
 
@@ -62,7 +62,7 @@ class PolicyToolset(WrapperToolset[Any]):
             await trail.note("decision", "refused", reason="the call is malformed")
             return {"error": str(error)}
         except Exception as error:
-            log.exception("The policy check of %s failed", name)
+            logger.exception("The policy check of %s failed", name)
             reason = f"its check raised {type(error).__name__}"
         if reason is not None:
             await trail.note("decision", "refused", reason=reason)
@@ -95,7 +95,7 @@ class PolicyToolset(WrapperToolset[Any]):
             return reason
         wish = metadata.get("needs_approval")
         if not (
-            self.policy.asks(name, needs) or (await call(wish, args) if callable(wish) else wish)
+            self.policy.asks(name, needs) or (await settled(wish(args)) if callable(wish) else wish)
         ):
             return None
         approval = Approval(self.agent, name, to_jsonable_python(args, fallback=repr), needs)
@@ -108,7 +108,7 @@ class PolicyToolset(WrapperToolset[Any]):
 
     @staticmethod
     async def _needs(metadata: Mapping[str, Any], args: dict[str, Any]) -> list[Need]:
-        declared: Any = await call(metadata["needs"], args) if "needs" in metadata else ()
+        declared: Any = await settled(metadata["needs"](args)) if "needs" in metadata else ()
         return [Need.model_validate(need) for need in declared]
 
     def _ungranted(self, needs: list[Need]) -> str | None:
@@ -132,8 +132,10 @@ class _Trail:
         known = {key: value for key, value in details.items() if value is not None}
         try:
             if self.audit:
-                await call(self.audit, {"event": event, **self.about, "outcome": outcome, **known})
+                await settled(
+                    self.audit({"event": event, **self.about, "outcome": outcome, **known})
+                )
         except Exception:
-            log.exception("The audit callback failed")
+            logger.exception("The audit callback failed")
             return False
         return True

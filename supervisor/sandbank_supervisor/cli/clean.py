@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -24,6 +25,9 @@ def clean(
         str, typer.Option(metavar="AGE", help="Time since a run began, such as 30m or 12h.")
     ] = "7d",
     everything: Annotated[bool, typer.Option("--all", help="Whatever their age.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also those with edits that were never merged.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
 ) -> None:
     """Remove old runs, and sandboxes that a killed run left.
@@ -44,6 +48,8 @@ def clean(
             tally["live"] += 1
         elif not everything and (now - run.started).total_seconds() < age:
             tally["newer"] += 1
+        elif not force and (why := _why_precious(run.folder)):
+            typer.echo(harmless(f"Kept {run.folder}: {why}. --force removes it."))
         else:
             try:
                 if not dry_run:
@@ -63,6 +69,17 @@ def clean(
     typer.echo(f"{verb} {counted(tally['removed'], 'run')}.{_kept(tally)}")
     if tally["failed"] or failures:
         raise typer.Exit(1)
+
+
+def _why_precious(folder: Path) -> str | None:
+    from ..errors import SupervisorError
+    from ..lifecycle.journal import journals
+
+    try:
+        names = [name for name, journal in journals(folder).items() if journal.has_unmerged_edits]
+    except (SupervisorError, OSError):
+        return "it does not say whether its agents' edits were merged"
+    return f"edits of {', '.join(names[:10])} were never merged" if names else None
 
 
 def _kept(tally: Counter[str]) -> str:

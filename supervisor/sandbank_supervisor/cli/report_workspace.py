@@ -8,14 +8,14 @@ from typing import Any
 
 from rich.text import Text
 
-from .. import Session
+from .. import Agent, Session
 from ..workspace import Merged
 from .terminal import counted, harmless, harmless_lines
 
 
 def is_whole(session: Session) -> bool:
     """Whether the work of every agent reached the workspace."""
-    return not any(agent.sync_error or _is_refused(agent.changes) for agent in session.agents)
+    return not any(map(_why_not_merged, session.agents))
 
 
 def as_data(session: Session, folder: Path) -> dict[str, Any] | None:
@@ -42,17 +42,18 @@ def summary(session: Session, folder: Path) -> Iterator[Text]:
     for agent in session.agents:
         if agent.changes:
             yield from _merge(agent.name, agent.changes)
-        if agent.sync_error or _is_refused(agent.changes):
-            why = agent.sync_error or "on_conflict is fail, so its edits were not merged"
-            yield Text(harmless(f"    {agent.name}: {why}. They stay in {agent.files}"), "red")
+        if why := _why_not_merged(agent):
+            yield Text(harmless(f"    {agent.name}: {why}"), "red")
     commands = _commands(session.workspace.name, session.id, folder)
     purposes = {"diff": "To list the work", "apply": "To bring it in", "export": "To copy it out"}
     for key, purpose in purposes.items():
         yield Text(harmless(f"{purpose}: {commands[key]}"))
 
 
-def _is_refused(merged: Merged | None) -> bool:
-    return bool(merged and any(item.resolution == "fail" for item in merged.conflicts))
+def _why_not_merged(agent: Agent) -> str | None:
+    if not agent.sync_error and agent.changes and agent.changes.is_refused:
+        return f"on_conflict is fail, so its edits were not merged. They stay in {agent.files}"
+    return agent.sync_error
 
 
 def _merge(who: str, merged: Merged) -> Iterator[Text]:

@@ -14,7 +14,7 @@ from sandbank_agent import AgentCompleted, AsyncClient, Completion, SandbankErro
 from ..errors import SupervisorError
 from ..link.link import Link
 from ..policy import Person
-from ..runs import LiveRun, remove_tree
+from ..runs import LiveRun
 from ..sandboxes import ExitStatus, Process, Sandbox, SandboxError, Scheduler
 from ..sandboxes.remote.batch import batch
 from ..sandboxes.remote.sandbox import RemoteSandbox
@@ -24,7 +24,7 @@ from ..specs.task import TaskRequest, TaskResult
 from ..waiting import cancel_and_wait, uninterrupted
 from ..workspace.mirror import Mirror
 from .agent import Agent, State
-from .files import InPlace, private_copy
+from .files import InPlace, private_copy, set_aside
 from .journal import Journal
 from .log import Log
 from .outpost import outpost
@@ -92,6 +92,7 @@ class Assignment:
         self.current_sandbox: Sandbox | None = None
         self.has_had_sandbox = asyncio.Event()
         self._reporter: AsyncClient | None = None
+        self._lost_edits: str | None = None
         self._variables = variables
         self._around = around
         self.journal = around.past.journals.get(agent.name) or Journal(agent.name)
@@ -166,6 +167,7 @@ class Assignment:
     async def close(self) -> None:
         if self.share:
             await uninterrupted(self.share.close())
+        self.agent.sync_error = self.agent.sync_error or self._lost_edits
         self.log.close()
         if self._reporter:
             await self._reporter.close()
@@ -174,9 +176,11 @@ class Assignment:
         journal = self.journal
         if self.agent.name in self._around.past.journals:
             self.log.note("the run was resumed")
-            if not journal.has_files:
-                journal.checkout = None
-                await asyncio.to_thread(remove_tree, self.folder / "files")
+        if self._around.run.is_resumed and not (journal.has_files or self.agent.depth):
+            journal.checkout = None
+            if kept := set_aside(self.folder / "files"):
+                self.log.note(note := f"its files are made anew; what it had is now in {kept}")
+                logger.warning("Agent %r: %s", self.agent.name, note)
         self.agent.files.mkdir(parents=True, exist_ok=True)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.agent.log.touch()
@@ -205,13 +209,18 @@ class Assignment:
         self.has_had_sandbox.set()
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._destroy, sandbox)
+            if isinstance(sandbox, RemoteSandbox):
+                self.journal.sandbox, self._lost_edits = (sandbox.provider.name, sandbox.id), None
+                self.save_progress()
             env = self._variables
             if relay or self.spec.setup:
                 env = await self.link.variables(sandbox, self.agent.name, token) | env
             if self.filling:
                 await asyncio.shield(self.filling)
             if isinstance(sandbox, RemoteSandbox):
-                await stack.enter_async_context(outpost(sandbox, self.files, env, self.log))
+                await stack.enter_async_context(
+                    outpost(sandbox, self.files, env, self.log, self._note_loss)
+                )
                 self.journal.is_set_up = False  # What `setup` installed went with the last one.
             if self.spec.setup and not self.journal.is_set_up:
                 status = await self.execute(sandbox, self.spec.setup, env)
@@ -222,9 +231,16 @@ class Assignment:
             self.set_state("running")
             yield sandbox, env
 
+    def _note_loss(self, problem: str) -> None:
+        """A result that the agent has given itself stands, and must not hide this."""
+        self._lost_edits = problem
+        self.log.note(problem)
+
     async def _destroy(self, sandbox: Sandbox) -> None:
         self.current_sandbox = None
-        await uninterrupted(_destroy(sandbox))
+        if await uninterrupted(_destroy(sandbox)) and self.journal.sandbox:
+            self.journal.sandbox = None
+            self.save_progress()
 
     async def execute(
         self,
@@ -264,9 +280,11 @@ class Assignment:
             await cancel_and_wait(following)
 
 
-async def _destroy(sandbox: Sandbox) -> None:
+async def _destroy(sandbox: Sandbox) -> bool:
     """A sandbox that will not go is the user's to know of, but no part of the agent's result."""
     try:
         await sandbox.destroy()
     except (SandboxError, OSError) as error:
         logger.warning("Sandbox %s could not be destroyed: %s", sandbox.id, error)
+        return False
+    return True

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from ..disk import write_durably
 from ..errors import SupervisorError
 from ..runs import agent_folder
 from ..specs.budget import Usage
@@ -36,13 +37,22 @@ class Journal:
     """The folder that its files came from and the tree that they were, until they are merged."""
     owed: str | None = None
     """The description of a Task in the background, until its parent has the result."""
+    sandbox: tuple[str, str] | None = None
+    """The provider and id of a remote sandbox, which does not end with the supervisor."""
+
+    @property
+    def awaits_sync(self) -> bool:
+        return bool(self.checkout) and not self.is_synced
+
+    @property
+    def has_unmerged_edits(self) -> bool:
+        """Whether its folder may be the only place of work that was bound for another."""
+        return self.awaits_sync or bool(self.fork) or bool(self.changes and self.changes.is_refused)
 
     def save(self, run_folder: Path) -> None:
         folder = agent_folder(run_folder, self.name)
         folder.mkdir(parents=True, exist_ok=True)
-        draft = folder / f".{_FILE}"
-        draft.write_text(json.dumps(asdict(self)))
-        draft.replace(folder / _FILE)
+        write_durably(folder / _FILE, json.dumps(asdict(self)))
 
 
 def journals(run_folder: Path) -> dict[str, Journal]:

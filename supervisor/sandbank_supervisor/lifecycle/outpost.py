@@ -50,7 +50,11 @@ logger = logging.getLogger("sandbank.supervisor")
 
 @contextlib.asynccontextmanager
 async def outpost(
-    sandbox: RemoteSandbox, files: Mirror, env: Mapping[str, str], log: Log
+    sandbox: RemoteSandbox,
+    files: Mirror,
+    env: Mapping[str, str],
+    log: Log,
+    on_loss: Callable[[str], None],
 ) -> AsyncIterator[None]:
     """Equip the sandbox. On leaving, however that comes about, its files are brought back."""
     await sandbox.check_call(["/bin/sh", "-c", INSTALL, sandbox.own_folder], io.BytesIO(_kit()))
@@ -62,7 +66,7 @@ async def outpost(
         try:
             yield
         finally:
-            await uninterrupted(_leave(sandbox, files, refreshing, log))
+            await uninterrupted(_leave(sandbox, files, refreshing, on_loss))
 
 
 async def _check_relay(sandbox: RemoteSandbox, env: Mapping[str, str]) -> None:
@@ -97,21 +101,24 @@ async def _refresh(files: Mirror, log: Log) -> None:
         await asyncio.sleep(REFRESH_EVERY)
         try:
             await files.refresh()
-        except WorkspaceError as error:
+        except (WorkspaceError, OSError) as error:
             log.note(f"its files were not fetched: {error}")
 
 
 async def _leave(
-    sandbox: RemoteSandbox, files: Mirror, refreshing: asyncio.Task[None], log: Log
+    sandbox: RemoteSandbox,
+    files: Mirror,
+    refreshing: asyncio.Task[None],
+    on_loss: Callable[[str], None],
 ) -> None:
     """Files that cannot come back fail the agent. If the sandbox is gone, it may yet restart."""
     await cancel_and_wait(refreshing)
     try:
         async with asyncio.timeout(LAST_PULL_TIMEOUT):
             await files.disconnect()
-    except (WorkspaceError, TimeoutError) as error:
+    except (WorkspaceError, OSError) as error:
         cause = str(error) or f"that took over {LAST_PULL_TIMEOUT:g} s"
-        log.note(problem := f"its latest edits did not come back: {cause}")
+        on_loss(problem := f"its latest edits did not come back: {cause}")
         logger.warning("Sandbox %s: %s", sandbox.id, problem)
         if await sandbox.state() == "running":
             raise SupervisorError(problem) from error

@@ -1,5 +1,7 @@
 """What a supervisor that died has left, and putting that in order for the one that resumes."""
 
+import asyncio
+import contextlib
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,6 +14,7 @@ from sandbank_agent._task import REQUEST
 from ..errors import SupervisorError
 from ..link.link import Link
 from ..runs import agent_folder
+from ..sandboxes import SandboxError, provider_named
 from ..specs.budget import Usage
 from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
 from ..workspace import Folder, Fork, Store, Workspace, WorkspaceError
@@ -37,6 +40,8 @@ class Past:
     received: Counter[str] = field(default_factory=Counter)
     requests: set[str] = field(default_factory=set)
     """The ids of requests for a Task. Those who made them are gone."""
+    unmerged: dict[str, str] = field(default_factory=dict)
+    """For each Task whose files could not be brought back, why."""
     cursor: int = 0
 
     @property
@@ -48,6 +53,34 @@ class Past:
         """The deepest first."""
         found = [journal for journal in self.journals.values() if journal.depth]
         return sorted(found, key=lambda journal: -journal.depth)
+
+    @property
+    def unfinished(self) -> list[str]:
+        """Those that have yet to be carried on, or to have their files synced."""
+        unsynced = {name for name, journal in self.journals.items() if journal.awaits_sync}
+        return sorted(self.running | self.lost | unsynced)
+
+    async def end_sandboxes(self, run_folder: Path, home: Path) -> None:
+        """Remote ones may still work, and be billed, beside those that take their place."""
+
+        async def end(journal: Journal, name: str, sandbox_id: str) -> None:
+            try:
+                async with contextlib.AsyncExitStack() as stack:
+                    provider = provider_named(name, home=home)
+                    stack.push_async_callback(provider.close)
+                    if reason := await provider.why_unusable():
+                        raise SandboxError(reason, name)
+                    await provider.destroy(sandbox_id)
+            except SandboxError as error:
+                logger.warning(
+                    "Sandbox %s may be left; run `sandbank clean`: %s", sandbox_id, error
+                )
+            else:
+                journal.sandbox = None
+                journal.save(run_folder)
+
+        left = [(each, *each.sandbox) for each in self.journals.values() if each.sandbox]
+        await asyncio.gather(*(end(*each) for each in left))
 
     async def read(self, link: Link) -> None:
         """Ask the relay. From here on it counts the unfinished agents as present again."""
@@ -93,6 +126,7 @@ class Past:
             except (WorkspaceError, OSError) as error:
                 changes = f"its files were not merged, and stay in {files.path}: {error}"
                 logger.warning("Task %r: %s", child.name, changes)
+                self.unmerged[child.name] = changes
             if child.parent and child.owed is not None:
                 result = _result(child, self.results.get(child.name), changes)
                 await link.tell(child.parent, RESULT_MESSAGE, result.as_dict())
@@ -112,8 +146,8 @@ async def _bring_back(
         origin, base = child.fork
         fork = Fork(store, Folder(Path(origin)), files, Entry(FOLDER, base))
         return (await fork.merge(label=child.name)).summary()
-    if child.checkout and workspace and not child.is_synced:
-        checkout = await workspace.reattach(files, child.checkout)
+    if workspace and child.awaits_sync:
+        checkout = await workspace.reattach(files, str(child.checkout))
         try:
             return (await checkout.sync()).summary()
         finally:

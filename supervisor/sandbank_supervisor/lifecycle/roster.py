@@ -67,10 +67,21 @@ class Roster:
         child.agent.parent, child.agent.depth = parent.agent.name if parent else None, depth
         return child
 
+    def recall(self, around: Surroundings) -> None:
+        """List the sub-agents of earlier supervisors. They have their results, and never run."""
+        past = around.past
+        for child in reversed(past.children):
+            if child.name in past.results:
+                ended = Lifecycle(child.name, AgentSpec(child.name, "true"), {}, around)
+                ended.agent.parent, ended.agent.depth = child.parent, child.depth
+                ended.agent.sync_error = past.unmerged.get(child.name)
+                self.lifecycles[child.name] = ended
+                ended.start(asyncio.create_task(ended.register()))
+
     def _admit(self, specs: Sequence[AgentSpec], around: Surroundings) -> None:
         if self._ending:
             raise SessionEnded("the session has closed, and starts no more agents")
-        earlier = [child.name for child in around.past.children]
+        earlier = {child.name for child in around.past.children} - self.lifecycles.keys()
         total = len(self.lifecycles) + len(earlier) + sum(spec.replicas or 1 for spec in specs)
         if total > self._max_agents:
             raise SupervisorError(

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 
 from sandbank_agent._json import dumps
 
+from ..errors import SupervisorError
 from ..runs import LiveRun
 from ..specs.workspace import WorkspaceSpec
 from ..workspace import Checkout, Merged, Workspace, WorkspaceError, open_workspace
 from .files import project_folder
+from .past import Past
 
 if TYPE_CHECKING:
     from .assignment import Assignment
@@ -30,14 +32,21 @@ class Commons:
 
 
 @contextlib.asynccontextmanager
-async def open_commons(spec: WorkspaceSpec, run: LiveRun, home: Path) -> AsyncIterator[Commons]:
+async def open_commons(
+    spec: WorkspaceSpec, run: LiveRun, past: Past, home: Path
+) -> AsyncIterator[Commons]:
     """Takes in the user's edits, and marks the state from which the run begins."""
     async with await open_workspace(spec.name, home=home) as workspace:
+        label = f"before-{run.id}"
+        marked = await workspace.query("checkpoints", label, limit=1) if run.is_resumed else []
+        if past.journals and not marked:
+            raise SupervisorError(
+                f"run {run.id} did not begin in this workspace {spec.name!r}: "
+                "set SANDBANK_WORKSPACE_URL as it was then, and resume again"
+            )
         taken = None
         if spec.files is not None:
             taken = await workspace.take(await project_folder(Path(spec.files), data_folder=home))
-        label = f"before-{run.id}"
-        marked = await workspace.query("checkpoints", label, limit=1) if run.is_resumed else []
         checkpoint = marked[0]["id"] if marked else (await workspace.checkpoint(label)).id
         yield Commons(spec, workspace, run.id, taken, checkpoint)
 
@@ -75,7 +84,8 @@ class Share:
         try:
             merged = await (await self._attached(wait=0)).sync()
         except (WorkspaceError, OSError) as error:
-            self._agent.sync_error = f"its files were not synced: {error}"
+            where = self._agent.files
+            self._agent.sync_error = f"its files were not synced, and stay in {where}: {error}"
             self._assignment.log.note(self._agent.sync_error)
             return
         self._agent.sync_error = None
@@ -84,7 +94,7 @@ class Share:
 
     async def close(self) -> None:
         """Once nothing writes to its files any more."""
-        if not self._journal.checkout or self._journal.is_synced:
+        if not self._journal.awaits_sync:
             return
         await self.sync()
         try:

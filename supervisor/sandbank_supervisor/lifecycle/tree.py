@@ -37,6 +37,7 @@ class Tree:
         self._ever_started = len(around.past.children)
         workspace = around.commons.workspace if around.commons else None
         await around.past.end_tasks(around.link, around.run.folder, self._store, workspace)
+        self._roster.recall(around)
 
     async def close(self) -> None:
         await asyncio.gather(*(c.finished for c in self._live.values()), return_exceptions=True)

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from ..errors import SupervisorError
-from .hooks import call
+from ..waiting import settled
 from .rules import Need
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger("sandbank.supervisor")
 
 Answers = Mapping[str, str | list[str]]
 
@@ -62,11 +62,11 @@ class Person:
         try:
             if self._approve is None:
                 raise NobodyThere
-            return None if await call(self._approve, approval) is True else "approval was denied"
+            return None if await settled(self._approve(approval)) is True else "approval was denied"
         except NobodyThere:
             return "it needs approval, and nobody is there to give it"
         except Exception as error:
-            log.exception("The approval callback failed")
+            logger.exception("The approval callback failed")
             return f"the approval callback raised {type(error).__name__}"
 
     async def ask(self, agent: str, questions: Sequence[Question]) -> dict[str, str | list[str]]:
@@ -74,11 +74,11 @@ class Person:
         try:
             if self._ask is None:
                 raise NobodyThere
-            answers: Answers = await call(self._ask, agent, questions)
+            answers: Answers = await settled(self._ask(agent, questions))
             return {question.id: answers[question.id] for question in questions}
         except Exception as error:
             if not isinstance(error, NobodyThere):
-                log.exception("The question callback failed, or left a question out")
+                logger.exception("The question callback failed, or left a question out")
             raise NobodyThere(
                 "Nobody is there to answer. Use your own judgement, and say what you assumed."
             ) from error

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
 
+from ..disk import too_new
 from . import background, control, gateway
 from .errors import ProviderError, SandboxNotFound, WrongState
 from .key import Key
@@ -170,8 +171,8 @@ class HostProvider(Provider):
             raise SandboxNotFound("that is not an id of this provider", self.name, sandbox_id)
         try:
             record = json.loads(path.read_bytes())
-            if record["format"] > FORMAT:
-                raise ValueError("a newer Sandbank wrote it, so upgrade")
+            if why := too_new("it", record["format"], FORMAT):
+                raise ValueError(why)
             workdir, network = record["workdir"], record["network"]
         except FileNotFoundError:
             raise SandboxNotFound(f"not found in {self._folder}", self.name, sandbox_id) from None

@@ -26,6 +26,7 @@ async def open_premises(
             raise SupervisorError(f"run {run.id} began with {had}: resume it with the same")
     run.details |= terms
     past = Past(journals(run.folder))
+    await past.end_sandboxes(run.folder, home)
     address = remote or await resources.enter_async_context(embedded_relay(run, home))
     run.record(address.url)
     link = await resources.enter_async_context(Link(address, run.id, run.earlier_token))

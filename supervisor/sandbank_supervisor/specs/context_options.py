@@ -1,4 +1,4 @@
-"""The settings of an agent's context. They load without the extra `agents`."""
+"""The settings of an agent's context."""
 
 from typing import Any
 

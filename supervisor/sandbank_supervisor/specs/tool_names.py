@@ -1,8 +1,9 @@
-"""The names of a model agent's tools. They load without the extra `agents`."""
+"""The names of a model agent's tools."""
 
 CORE_TOOLS = ("Bash", "Read", "Write", "Edit", "Glob", "Grep")
+PLAN_SWITCHES = ("EnterPlanMode", "ExitPlanMode")
 WEB_TOOLS = ("WebSearch", "WebFetch")
-SANDBOX_TOOLS = (*CORE_TOOLS, "TodoWrite", "AskUser", "EnterPlanMode", "ExitPlanMode", *WEB_TOOLS)
+SANDBOX_TOOLS = (*CORE_TOOLS, "TodoWrite", "AskUser", *PLAN_SWITCHES, *WEB_TOOLS)
 RELAY_TOOLS = (
     *("SendMessage", "Ask", "Reply", "Wait", "ListAgents"),
     *("ContextGet", "ContextSet", "ContextKeys"),

@@ -1,4 +1,4 @@
-"""The settings of one tool. They load without the extra `agents`."""
+"""The settings of one tool."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any

@@ -22,6 +22,11 @@ class Merged:
     conflicts: tuple[Conflict, ...]
     left_out: tuple[LeftOut, ...]
 
+    @property
+    def is_refused(self) -> bool:
+        """Whether a conflict under `fail` kept all of the edits out."""
+        return any(item.resolution == "fail" for item in self.conflicts)
+
     def summary(self) -> str:
         """A few lines for a person or a model. Paths are quoted: a sandbox chose them."""
         conflicts = [

@@ -17,6 +17,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from ..disk import too_new
 from . import git, limits
 from .errors import WorkspaceError
 
@@ -75,8 +76,8 @@ class Store:
         found = re.search(r"\[sandbank\]\s+format = (\d+)", config.read_text())
         if not found:
             raise WorkspaceError(f"{self.path} is not a store of Sandbank's: choose another folder")
-        if int(found[1]) > FORMAT:
-            raise WorkspaceError(f"{self.path} has the newer format {found[1]}: upgrade Sandbank")
+        if why := too_new(self.path, int(found[1]), FORMAT):
+            raise WorkspaceError(why)
 
     def sweep(self) -> None:
         """Delete the halves of objects that killed processes left a day or more ago."""

@@ -111,6 +111,8 @@ async def test_only_an_ended_run_of_a_known_format_is_removed(session, tmp_path)
     (run.folder / "run.json").write_text(json.dumps({**record, "format": 2}))
     with pytest.raises(SupervisorError, match="has format 2"):
         run.remove()
+    with pytest.raises(SupervisorError, match="has format 2"):  # It covers the agents' journals.
+        await Session(["local"], resume=run.id).__aenter__()
     (run.folder / "run.json").write_text("damaged")
     list_runs()[0].remove()
     run.remove()

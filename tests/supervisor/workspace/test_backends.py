@@ -37,7 +37,7 @@ async def test_embedded_has_no_sql_and_refuses_a_newer_format(ws, connect):
             await call
     config = ws.store.path / "config"
     config.write_text(config.read_text().replace("\tformat = 1", "\tformat = 2"))
-    with pytest.raises(WorkspaceError, match="newer format 2"):
+    with pytest.raises(WorkspaceError, match="has format 2"):
         await connect()
 
 
@@ -59,7 +59,7 @@ async def test_a_fresh_database_is_set_up_once_and_a_newer_one_refused(postgres,
     with pytest.raises(NotFound):
         await open_workspace("other", url=url, home=tmp_path, create=False)
     execute(url, "UPDATE sandbank.format SET version = 2")
-    with pytest.raises(WorkspaceError, match="newer format 2"):
+    with pytest.raises(WorkspaceError, match="has format 2"):
         await open_workspace("w", url=url, home=tmp_path)
 
 

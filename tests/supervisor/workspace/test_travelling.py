@@ -224,7 +224,7 @@ async def test_a_newer_store_is_refused(store, branch):
     await branch()
     config = store.path / "config"
     config.write_text(config.read_text().replace("\tformat = 1", "\tformat = 2"))
-    with pytest.raises(WorkspaceError, match="upgrade Sandbank"):
+    with pytest.raises(WorkspaceError, match="upgrade it"):
         await branch("next")
 
 

@@ -13,7 +13,7 @@ from ...errors import BudgetExhausted
 from ...lifecycle.assignment import Assignment
 from ...policy import Approval, Policy
 from ...specs.claude_code import CLI_NAMES, our_name
-from ..model.activity import Activity
+from ..reporter import Reporter
 from .observer import Observer
 
 PATIENCE = 7 * 24 * 3600
@@ -21,8 +21,8 @@ PATIENCE = 7 * 24 * 3600
 
 
 class Guard:
-    def __init__(self, assignment: Assignment, activity: Activity, observer: Observer) -> None:
-        self._assignment, self._activity, self._observer = assignment, activity, observer
+    def __init__(self, assignment: Assignment, reporter: Reporter, observer: Observer) -> None:
+        self._assignment, self._reporter, self._observer = assignment, reporter, observer
         self.exhausted: BudgetExhausted | None = None
 
     def hooks(self) -> dict[Any, list[HookMatcher]]:
@@ -48,7 +48,7 @@ class Guard:
             reason = f"The policy refused this call of {name}: {objection}."
             decision |= {"permissionDecision": "deny", "permissionDecisionReason": reason}
         elif name == "TodoWrite":
-            await self._activity.emit("todos", todos=args.get("todos"))
+            await self._reporter.emit("todos", todos=args.get("todos"))
         return {"hookSpecificOutput": decision}
 
     async def _objection(self, call: str, cli_name: str, args: dict[str, Any]) -> str | None:
@@ -59,7 +59,7 @@ class Guard:
             return None
         reason = await assignment.person.objection(Approval(assignment.agent.name, name, args))
         outcome = {"outcome": "refused", "reason": reason} if reason else {"outcome": "approved"}
-        await self._activity.emit("tool-approval", call=call, name=name, **outcome)
+        await self._reporter.emit("tool-approval", call=call, name=name, **outcome)
         return reason
 
     async def _before_request(self, *_: object) -> Any:

@@ -7,7 +7,7 @@ import time
 from ...errors import SupervisorError
 from ...lifecycle.assignment import Assignment
 from ...specs.claude_code import RELAY_SERVER, our_name
-from ..model.activity import Activity
+from ..reporter import Reporter
 from .meter import Meter
 from .transport import Message
 
@@ -16,10 +16,10 @@ REFUSALS = 3
 
 
 class Observer:
-    def __init__(self, assignment: Assignment, activity: Activity) -> None:
+    def __init__(self, assignment: Assignment, reporter: Reporter) -> None:
         self.texts: list[str] = []
         self.result: Message | None = None
-        self._assignment, self._activity = assignment, activity
+        self._assignment, self._reporter = assignment, reporter
         self._meter = Meter(assignment)
         self._transcript = assignment.transcript = assignment.folder / "claude-code.jsonl"
         self._running: dict[str, tuple[str, float]] = {}
@@ -39,7 +39,7 @@ class Observer:
             case "system", "api_retry":
                 if message.get("error_status") == 401 and message["attempt"] >= REFUSALS:
                     raise SupervisorError("the model's service refuses the key or the login (401)")
-                await self._activity.emit("retry", attempt=message["attempt"] + 1)
+                await self._reporter.emit("retry", attempt=message["attempt"] + 1)
             case "assistant" | "user", _:
                 self._store(message)
                 content = message["message"]["content"]
@@ -52,10 +52,10 @@ class Observer:
     async def decided(self, call: str, name: str, objection: str | None) -> None:
         if objection is None:
             self._running[call] = name, time.monotonic()
-            await self._activity.emit("tool-decision", call=call, name=name, outcome="allowed")
+            await self._reporter.emit("tool-decision", call=call, name=name, outcome="allowed")
         else:
             self._denials += 1
-            await self._activity.emit(
+            await self._reporter.emit(
                 "tool-decision", call=call, name=name, outcome="refused", reason=objection
             )
 
@@ -68,7 +68,7 @@ class Observer:
         for call in list(self._running):
             await self._ended(call, "cancelled")
         usage = self._assignment.agent.usage
-        await self._activity.emit(
+        await self._reporter.emit(
             "metrics",
             session_id=self._session_id,
             total_tokens=usage.tokens,
@@ -85,17 +85,17 @@ class Observer:
         match message["type"], block["type"]:
             case "assistant", "text" if not message.get("error"):
                 self.texts.append(block["text"])
-                await self._activity.emit("text", text=block["text"])
+                await self._reporter.emit("text", text=block["text"])
             case "assistant", "tool_use":
                 self._calls += 1
                 name, args = our_name(block["name"]), block["input"]
-                await self._activity.emit("tool-call", call=block["id"], name=name, args=args)
+                await self._reporter.emit("tool-call", call=block["id"], name=name, args=args)
             case "user", "tool_result" if self.is_running(call := block["tool_use_id"]):
                 await self._ended(call, "failed" if block.get("is_error") else "ok")
 
     async def _ended(self, call: str, outcome: str) -> None:
         name, began = self._running.pop(call)
-        await self._activity.emit(
+        await self._reporter.emit(
             "tool-result", call=call, name=name, outcome=outcome, duration_ms=_ms_since(began)
         )
 

@@ -12,7 +12,7 @@ from ...lifecycle.work import Verdict, Work
 from ...sandboxes import Process
 from ...specs.claude_code import TASK_SERVER
 from ...waiting import cancel_and_wait, uninterrupted
-from ..model.activity import MAX_TEXT, Activity
+from ..reporter import MAX_TEXT, Reporter
 from .access import way_to_model
 from .guard import Guard
 from .launch import VARIABLES, command_line
@@ -24,12 +24,12 @@ from .transport import Message, ProcessTransport
 class ClaudeWork(Work):
     def __init__(self, assignment: Assignment) -> None:
         super().__init__(assignment)
-        self._activity = Activity(assignment)
-        self._observer = Observer(assignment, self._activity)
-        self._guard = Guard(assignment, self._activity, self._observer)
+        self._reporter = Reporter(assignment)
+        self._observer = Observer(assignment, self._reporter)
+        self._guard = Guard(assignment, self._reporter, self._observer)
 
     def output(self) -> str:
-        return self._activity.without_secrets("\n\n".join(self._observer.texts))
+        return self._reporter.without_secrets("\n\n".join(self._observer.texts))
 
     async def run(self, token: str) -> Verdict:
         assignment, reason = self.assignment, "error"
@@ -37,7 +37,7 @@ class ClaudeWork(Work):
         try:
             async with assignment.sandbox(token) as (sandbox, env):
                 env = VARIABLES | env | await way_to_model(sandbox)
-                await self._activity.emit("prompt", text=assignment.spec.prompt)
+                await self._reporter.emit("prompt", text=assignment.spec.prompt)
                 process = await sandbox.start(command_line(assignment), env=env, stdin=True)
                 complaints = await self._see_through(process)
             if self._guard.exhausted:
@@ -104,4 +104,4 @@ class ClaudeWork(Work):
         return Verdict("success", self.output())
 
     def _failed(self, how: str) -> Verdict:
-        return self.failure(f"Claude Code {cut(self._activity.without_secrets(how), MAX_TEXT)}")
+        return self.failure(f"Claude Code {cut(self._reporter.without_secrets(how), MAX_TEXT)}")

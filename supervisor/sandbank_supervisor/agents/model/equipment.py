@@ -45,7 +45,7 @@ class Equipment:
         memory: Memory | None,
     ) -> None:
         self._assignment, self._sandbox, self._inbox = assignment, sandbox, inbox
-        self._activity = meter.activity
+        self._reporter = meter.reporter
         names, name, person = assignment.tools, assignment.agent.name, assignment.person
         task = task_tool(
             assignment.types, lambda: self.tools, assignment.task, assignment.start_task
@@ -61,7 +61,7 @@ class Equipment:
             options=assignment.spec.tool_options,
             cache=ResultCache() if assignment.spec.result_cache else None,
             output=OutputPolicy(stash=set(names) - {"Read"}),
-            on_update=lambda todos: self._activity.emit("todos", todos=todos),
+            on_update=lambda todos: self._reporter.emit("todos", todos=todos),
             on_ask=partial(person.ask, name),
             on_plan_submit=lambda plan: person.approve(
                 Approval(name, "ExitPlanMode", {"plan": plan})
@@ -80,7 +80,7 @@ class Equipment:
             assignment.spec.policy or Policy(),
             working_directory=self._sandbox.workdir,
             person=assignment.person,
-            audit=self._activity.audit,
+            audit=self._reporter.audit,
             agent=assignment.agent.name,
         )
         return Interruptible(guarded, self._inbox, self.tools)

@@ -11,8 +11,8 @@ from pydantic_ai.models import ModelRequestContext
 from ...errors import BudgetExhausted
 from ...lifecycle.assignment import Assignment
 from ...specs.budget import Usage
+from ..reporter import Reporter
 from ..tools import Tools
-from .activity import Activity
 from .inbox import Inbox
 from .transcript import Transcript
 
@@ -25,7 +25,7 @@ class Meter(AbstractCapability[Any]):
     """The budget before each attempt, and the bill after it."""
 
     assignment: Assignment
-    activity: Activity
+    reporter: Reporter
 
     def with_retries(self) -> list[AbstractCapability[Any]]:
         return [self, RetryOnModelErrors(max_attempts=ATTEMPTS, max_delay=LONGEST_PAUSE)]
@@ -35,7 +35,7 @@ class Meter(AbstractCapability[Any]):
     ) -> ModelRequestContext:
         self.assignment.budget.check()
         if request_context.attempt > 1:
-            await self.activity.emit("retry", attempt=request_context.attempt)
+            await self.reporter.emit("retry", attempt=request_context.attempt)
         return request_context
 
     async def after_model_request(
@@ -55,7 +55,7 @@ class Steps(AbstractCapability[Any]):
     """Brings mail into the conversation, stores each step, and only then acknowledges the mail."""
 
     assignment: Assignment
-    activity: Activity
+    reporter: Reporter
     inbox: Inbox
     transcript: Transcript
     texts: list[str]
@@ -88,11 +88,11 @@ class Steps(AbstractCapability[Any]):
     ) -> ModelResponse:
         if response.text:
             self.texts.append(response.text)
-            await self.activity.emit("text", text=response.text)
+            await self.reporter.emit("text", text=response.text)
         await self.transcript.store([*ctx.messages, response])
         for call in response.tool_calls:
             about = {"call": call.tool_call_id, "name": call.tool_name}
-            await self.activity.emit("tool-call", **about, args=call.args_as_dict())
+            await self.reporter.emit("tool-call", **about, args=call.args_as_dict())
         return response
 
     def _count(self) -> None:

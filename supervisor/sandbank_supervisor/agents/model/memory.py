@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from sandbank_agent._marks import cut, marked, quoted
 
+from ...disk import too_new
 from ...errors import SupervisorError
 from ...policy import Need
 from ...workspace import NotFound, Workspace, WriteConflict
@@ -110,10 +111,8 @@ class Memory:
         try:
             version = (await self._workspace.stat(self._path)).version
             data = (await self._workspace.read(self._path)).removeprefix(b"\xef\xbb\xbf")
-            if (found := _Head.model_validate_json(data).format) > FORMAT:
-                raise SupervisorError(
-                    f"{self._path} has format {found}, and this Sandbank reads {FORMAT}: upgrade it"
-                )
+            if why := too_new(self._path, _Head.model_validate_json(data).format, FORMAT):
+                raise SupervisorError(why)
             return _Stored.model_validate_json(data).entries, version
         except NotFound:
             return [], 0

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelRequest
 
+from ...disk import flush_folder, too_new
 from ...errors import SupervisorError
 from ...waiting import uninterrupted
 
@@ -34,10 +35,8 @@ class Transcript:
         data = self.path.read_bytes() if self.path.exists() else b""
         lines = data.split(b"\n")[:-1]
         try:
-            if lines and (found := json.loads(lines[0])["format"]) > FORMAT:
-                raise SupervisorError(
-                    f"{self.path} has format {found}, and this Sandbank reads {FORMAT}: upgrade it"
-                )
+            if lines and (why := too_new(self.path, json.loads(lines[0])["format"], FORMAT)):
+                raise SupervisorError(why)
             for step in map(json.loads, lines[1:]):
                 added = ModelMessagesTypeAdapter.validate_python(step["messages"])
                 self.messages[step["keep"] :] = added
@@ -69,9 +68,5 @@ class Transcript:
             file.flush()
             os.fsync(file.fileno())
         if head:
-            folder = os.open(self.path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            flush_folder(self.path.parent)
         self._size += written

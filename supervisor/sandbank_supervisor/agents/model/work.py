@@ -23,7 +23,7 @@ from ...sandboxes import Sandbox
 from ...specs.budget import Budget
 from ...waiting import cancel_and_wait
 from ..context import CompactionError, context_capabilities, gather
-from .activity import MAX_TEXT, Activity
+from ..reporter import MAX_TEXT, Reporter
 from .check import load_model
 from .equipment import Equipment
 from .hooks import Meter, Steps
@@ -44,16 +44,16 @@ _models: WeakKeyDictionary[Budget, dict[str, Model]] = WeakKeyDictionary()
 class ModelWork(Work):
     def __init__(self, assignment: Assignment) -> None:
         super().__init__(assignment)
-        self._activity = Activity(assignment)
+        self._reporter = Reporter(assignment)
         self._texts: list[str] = []
         self._memory = None
         # A sub-agent's name means another one in each run.
         if (commons := assignment.commons) and commons.spec.memories and not assignment.agent.depth:
-            name, clean = assignment.folder.name, self._activity.without_secrets
+            name, clean = assignment.folder.name, self._reporter.without_secrets
             self._memory = Memory(commons.workspace, name, commons.spec.memories, clean)
 
     def output(self) -> str:
-        return self._activity.without_secrets("\n\n".join(self._texts))
+        return self._reporter.without_secrets("\n\n".join(self._texts))
 
     async def run(self, token: str) -> Verdict:
         async with (
@@ -67,7 +67,7 @@ class ModelWork(Work):
             try:
                 self._texts[:] = [await self._converse(model, sandbox, client)]
             except (AgentRunError, UserError, CompactionError) as error:
-                cause = cut(self._activity.without_secrets(str(error)), MAX_TEXT)
+                cause = cut(self._reporter.without_secrets(str(error)), MAX_TEXT)
                 return self.failure(f"the model failed: {cause}")
         if self._memory:
             try:
@@ -86,18 +86,18 @@ class ModelWork(Work):
     @contextlib.asynccontextmanager
     async def _beginning(self) -> AsyncIterator[asyncio.Task[None]]:
         """Announces the prompt while the sandbox starts, which also opens that connection."""
-        told = asyncio.create_task(self._activity.emit("prompt", text=self.assignment.spec.prompt))
+        told = asyncio.create_task(self._reporter.emit("prompt", text=self.assignment.spec.prompt))
         try:
             yield told
         finally:
             await cancel_and_wait(told)
 
     async def _converse(self, model: Model, sandbox: Sandbox, client: AsyncClient) -> str:
-        assignment, activity = self.assignment, self._activity
+        assignment, reporter = self.assignment, self._reporter
         options = assignment.spec.context_options
         transcript = Transcript(assignment.folder / "conversation.jsonl")
         assignment.transcript = transcript.path
-        inbox, meter = Inbox(client, sandbox), Meter(assignment, activity)
+        inbox, meter = Inbox(client, sandbox), Meter(assignment, reporter)
         equipment = Equipment(assignment, sandbox, client, inbox, model, meter, self._memory)
         memories = await self._memory.recall(str(assignment.spec.prompt)) if self._memory else ""
         async with contextlib.aclosing(equipment), inbox.listening():
@@ -113,7 +113,7 @@ class ModelWork(Work):
                 toolsets=[equipment.toolset(context)],
                 retries=MALFORMED,
                 capabilities=[
-                    Steps(assignment, activity, inbox, transcript, self._texts, equipment.tools),
+                    Steps(assignment, reporter, inbox, transcript, self._texts, equipment.tools),
                     *meter.with_retries(),  # The later, the sooner it sees a response.
                     *context_capabilities(options, summarizer_capabilities=meter.with_retries()),
                     *await self._code_mode(),

@@ -7,7 +7,8 @@ from typing import Any, Literal, get_args
 from pydantic import Field, field_validator
 
 from ...policy import Question
-from .tool import Call, Parameters, Result, Tool, ToolError, settled
+from ...waiting import settled
+from .tool import Call, Parameters, Result, Tool, ToolError
 
 Status = Literal["pending", "in_progress", "completed"]
 OnUpdate = Callable[[list[dict[str, str]]], object]

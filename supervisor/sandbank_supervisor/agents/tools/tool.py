@@ -1,6 +1,5 @@
 """What a tool is, and what one call of it is given."""
 
-import inspect
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -14,7 +13,6 @@ from ...specs.tool_options import ToolOptions
 from .place import Place
 
 Result = dict[str, Any]
-T = TypeVar("T")
 
 
 class ToolError(Exception):
@@ -94,8 +92,3 @@ class Tool(Generic[P]):
 def _schema_of(parameters: type[Parameters]) -> str:
     """Every agent needs the same ones, and each takes a millisecond to make."""
     return json.dumps(parameters.model_json_schema())
-
-
-async def settled(value: T | Awaitable[T]) -> T:
-    """What a callback gave, whether it is a plain function or a coroutine function."""
-    return await value if inspect.isawaitable(value) else value

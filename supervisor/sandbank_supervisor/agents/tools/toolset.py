@@ -12,7 +12,9 @@ from pydantic_core import SchemaValidator, core_schema
 
 from ...policy import Need
 from ...sandboxes import Sandbox
+from ...specs.tool_names import CORE_TOOLS, PLAN_SWITCHES, SANDBOX_TOOLS, WEB_TOOLS
 from ...specs.tool_options import ToolOptions
+from ...waiting import settled
 from .bash import BASH
 from .cache import ResultCache
 from .files import EDIT, READ, WRITE
@@ -20,13 +22,9 @@ from .output import OutputPolicy, bounded
 from .place import Place
 from .planning import OnAsk, OnPlanSubmit, OnUpdate, Planning
 from .search import GLOB, GREP
-from .tool import Call, Parameters, Result, Tool, ToolError, settled
+from .tool import Call, Parameters, Result, Tool, ToolError
 from .web import Web
 
-CORE_TOOLS = ("Bash", "Read", "Write", "Edit", "Glob", "Grep")
-PLAN_SWITCHES = ("EnterPlanMode", "ExitPlanMode")
-WEB_TOOLS = ("WebSearch", "WebFetch")
-TOOL_NAMES = (*CORE_TOOLS, "TodoWrite", "AskUser", *PLAN_SWITCHES, *WEB_TOOLS)
 MAX_INTERRUPTED = 16
 JSON_RETRIES = 5
 """How often in a row a model may send one tool something that is not a JSON object."""
@@ -66,7 +64,7 @@ class Tools(AbstractToolset[Any]):
         self._planning = Planning(on_update, on_ask, on_plan_submit)
         offered: list[Tool[Any]] = [BASH, READ, WRITE, EDIT, GLOB, GREP, *self._planning.tools()]
         self._tools = _choose(names, offered + (web.tools() if web else []))
-        if strays := set(options or ()) - {*TOOL_NAMES, *self._tools}:
+        if strays := set(options or ()) - {*SANDBOX_TOOLS, *self._tools}:
             raise ValueError(f"`options` names no tool with {', '.join(sorted(strays))}")
         self._options = dict.fromkeys(self._tools, ToolOptions()) | dict(options or {})
         self._definitions = [self._define(tool) for tool in self._tools.values()]
@@ -229,5 +227,5 @@ def _choose(names: Iterable[str | Tool[Any]], offered: list[Tool[Any]]) -> dict[
         elif name in WEB_TOOLS:
             raise ValueError(f"{name} needs web=Web(api_key), and WebFetch a model in it too")
         else:
-            raise ValueError(f"there is no tool {name!r}; there are {', '.join(TOOL_NAMES)}")
+            raise ValueError(f"there is no tool {name!r}; there are {', '.join(SANDBOX_TOOLS)}")
     return chosen

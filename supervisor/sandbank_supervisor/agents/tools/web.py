@@ -15,8 +15,9 @@ from pydantic_ai.models import Model
 from sandbank_agent._marks import cut
 
 from ...policy import Need
+from ...waiting import settled
 from .place import Place
-from .tool import Call, Parameters, Result, Tool, ToolError, settled
+from .tool import Call, Parameters, Result, Tool, ToolError
 
 MAX_RESULTS = 10
 MAX_SNIPPET = 1500

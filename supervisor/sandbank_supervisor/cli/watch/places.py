@@ -89,7 +89,8 @@ def find(wanted: str | None, relay: str | None) -> Place:
     if not places:
         which = f"no session begins with {wanted!r}" if wanted else "there is no session"
         where = f"at {relay}" if relay else f"in {default_home()} or on a local relay"
-        raise SupervisorError(f"{which} {where}. `sandbank sessions` lists what there is")
+        hint = "`sandbank sessions` lists what there is" if wanted else "`sandbank run` starts one"
+        raise SupervisorError(f"{which} {where}. {hint}")
     if wanted is None:
         newest = max(places, key=lambda place: (place.live, place.started))
         if len(places) > 1:

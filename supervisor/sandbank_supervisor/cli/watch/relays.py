@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ...runs import is_locked
+from ...disk import is_locked
 
 FORMAT = 1
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from aiodocker import Docker, DockerError
 from aiodocker.volumes import DockerVolume
 
+from ...disk import too_new
 from .. import control, mounts
 from ..errors import ProviderError, SandboxNotFound, UnsupportedOption
 from ..host import CREATE_TIMEOUT, DESTROY_TIMEOUT, ID_PATTERN, new_id
@@ -122,8 +123,8 @@ class DockerProvider(Provider):
         labels = details["Config"]["Labels"] or {}
         if labels.get(HOME_LABEL) != str(self._home):
             raise SandboxNotFound("it belongs to another SANDBANK_HOME", self.name, sandbox_id)
-        if int(labels[FORMAT_LABEL]) > FORMAT:
-            raise ProviderError("a newer Sandbank made it, so upgrade", self.name, sandbox_id)
+        if why := too_new("it", int(labels[FORMAT_LABEL]), FORMAT):
+            raise ProviderError(why, self.name, sandbox_id)
         path = self._path(sandbox_id, "sock")
         return DockerSandbox(self, sandbox_id, found, path, details["HostConfig"])
 

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from urllib.parse import quote
 
+from ...disk import too_new, write_durably
 from ..errors import ProviderError
 from .base import Record
 
@@ -20,9 +21,7 @@ class Ledger:
     def add(self, sandbox_id: str, name: str) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         note = {"format": FORMAT, "id": sandbox_id, "name": name, "created": time.time()}
-        partial = self._path(sandbox_id).with_suffix(".part")
-        partial.write_text(json.dumps(note))
-        partial.replace(self._path(sandbox_id))
+        write_durably(self._path(sandbox_id), json.dumps(note))
 
     def drop(self, sandbox_id: str) -> None:
         self._path(sandbox_id).unlink(missing_ok=True)
@@ -35,8 +34,8 @@ class Ledger:
         for path in self._folder.glob("*.json"):
             try:
                 note = json.loads(path.read_bytes())
-                if note["format"] > FORMAT:
-                    raise ProviderError(f"a newer Sandbank wrote {path}: upgrade this one")
+                if why := too_new(path, note["format"], FORMAT):
+                    raise ProviderError(why)
                 records.append(Record(note["id"], note["name"], "running", note["created"]))
             except FileNotFoundError:
                 continue  # Its sandbox was destroyed just now.

@@ -11,6 +11,7 @@ from psycopg.rows import dict_row
 from psycopg.sql import SQL, Identifier
 from psycopg.types.json import Jsonb
 
+from ...disk import too_new
 from ..errors import NotFound, WorkspaceError
 from ..store import Entry, Store
 from . import Capability
@@ -52,8 +53,8 @@ class Postgres:
         self.store: Store = _Cache(cache, self._fetch)
         self.store.prepare()
         with self._connections.borrow() as connection:
-            if (found := _format(connection)) > FORMAT:
-                raise WorkspaceError(f"the database has the newer format {found}: upgrade Sandbank")
+            if why := too_new("the database", _format(connection), FORMAT):
+                raise WorkspaceError(why)
 
     def keep(self, ids: Collection[str]) -> None:
         with self._connections.borrow() as connection, connection.transaction():

@@ -4,8 +4,9 @@ from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
 from sandbank_supervisor.agents.guard import PolicyToolset
-from sandbank_supervisor.agents.tools import CORE_TOOLS, TOOL_NAMES, ToolOptions, Tools, Web
+from sandbank_supervisor.agents.tools import CORE_TOOLS, ToolOptions, Tools, Web
 from sandbank_supervisor.policy import Need, Policy
+from sandbank_supervisor.specs.tool_names import SANDBOX_TOOLS
 
 PLANNING = [*CORE_TOOLS, "EnterPlanMode", "ExitPlanMode"]
 OPTIONS = [{"label": label, "description": ""} for label in ("red", "blue")]
@@ -60,8 +61,8 @@ async def test_the_policy_sees_where_a_path_really_leads(tools, sandbox, put, wo
 
 async def test_nothing_starts_before_the_first_call(sandbox, monkeypatch):
     monkeypatch.setattr(sandbox, "start", lambda *args, **options: pytest.fail("it started"))
-    tools = Tools(sandbox, TOOL_NAMES, web=Web("made-up", model="test"))
-    assert tuple(tools.hints) == TOOL_NAMES
+    tools = Tools(sandbox, SANDBOX_TOOLS, web=Web("made-up", model="test"))
+    assert tuple(tools.hints) == SANDBOX_TOOLS
     assert all(hint and "\n" not in hint for hint in tools.hints.values())
     await tools.close()
 

@@ -1,4 +1,4 @@
-"""What a model agent does, as `activity` events and as lines of its log."""
+"""What a model or Claude Code does, as `activity` events and as lines of its log."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 from sandbank_agent._marks import cut
 
-from ...lifecycle.assignment import Assignment
+from ..lifecycle.assignment import Assignment
 
 MAX_TEXT = 2000
 MAX_EVENT = 16_000
@@ -17,7 +17,7 @@ SHORTEST_SECRET = 8
 AUDITED = {"decision": "tool-decision", "approval": "tool-approval", "call": "tool-result"}
 
 
-class Activity:
+class Reporter:
     """Hides the value of each variable, the supervisor's or the agent's, named as a secret."""
 
     def __init__(self, assignment: Assignment) -> None:

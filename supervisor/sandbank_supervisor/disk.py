@@ -1,0 +1,63 @@
+"""What everything that the supervisor keeps on disk has in common."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from .errors import SupervisorError
+
+
+def too_new(what: object, found: int, known: int) -> str | None:
+    """Why `what`, whose format version is `found`, must be left alone, if it must."""
+    if found > known:
+        return f"{what} has format {found}, and this Sandbank reads only {known}: upgrade it"
+    return None
+
+
+def write_durably(path: Path, text: str) -> None:
+    """Replace a private file. A power cut leaves the old text or, once this returns, the new."""
+    draft = path.with_name(f".{path.name}.draft")
+    with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    flush_folder(path.parent)
+
+
+def flush_folder(path: Path) -> None:
+    """Make the names in it survive a power cut."""
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with open(path, "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def remove_tree(folder: Path) -> None:
+    """Never follows a link."""
+    try:
+        shutil.rmtree(folder)
+    except (OSError, RecursionError):
+        if not folder.exists():
+            return
+        # Agents leave read-only folders, and trees deeper than rmtree can descend.
+        if not folder.is_symlink():
+            subprocess.run(["chmod", "-R", "u+rwX", folder.absolute()], capture_output=True)
+        removal = subprocess.run(["rm", "-rf", folder.absolute()], capture_output=True)
+        if removal.returncode:
+            cause = removal.stderr.decode(errors="replace").partition("\n")[0]
+            raise SupervisorError(f"cannot remove {folder}: {cause}") from None

@@ -17,8 +17,9 @@ from ..runs import agent_folder
 from ..sandboxes import SandboxError, provider_named
 from ..specs.budget import Usage
 from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
-from ..workspace import Folder, Fork, Store, Workspace, WorkspaceError
-from ..workspace.store import FOLDER, Entry
+from ..workspace import Folder, Workspace, WorkspaceError
+from ..workspace.forks import Fork
+from ..workspace.store import FOLDER, Entry, Store
 from .journal import Journal
 
 ORPHANED = "its supervisor died"

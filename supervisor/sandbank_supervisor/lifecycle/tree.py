@@ -13,7 +13,8 @@ from ..specs.agent import tools_of
 from ..specs.budget import DEFAULT_SUBAGENTS, Usage
 from ..specs.subagents import UNNAMED, SubagentType, child_spec, type_for
 from ..specs.task import TaskRequest
-from ..workspace import Folder, Store
+from ..workspace import Folder
+from ..workspace.store import Store
 from .assignment import Surroundings
 from .child import Child
 from .lifecycle import Lifecycle

@@ -9,10 +9,13 @@ import threading
 import pytest
 
 from sandbank_agent import Client
-from sandbank_supervisor import Session, SupervisorError
+from sandbank_supervisor import Session, SupervisorError, WorkspaceSpec
 from sandbank_supervisor.runs import list_runs
+from support.clouds.e2b import E2B
+from support.clouds.guard import loopback_only
 from support.model_formats import INPUT_TOKENS
 from support.models import MODELS, Call, ModelServer, turns
+from support.postgres import PostgresProcess
 from support.programs import require
 from support.relay import RelayProcess, until
 
@@ -61,6 +64,7 @@ def test_a_run_goes_on_under_another_provider_with_results_files_and_mail(sandba
         refused = sandbank("run", "--resume", run.id)
         assert refused.returncode == 1 and "still live" in refused.stderr
 
+    assert "edits of busy, done, helper-1 were never merged" in sandbank("clean", "--all").stdout
     team(TEAM.replace('"w"', '"other"'))
     assert "began with the workspace w" in sandbank("run", "--resume", run.id).stderr
     team(TEAM, providers='["bubblewrap"]')
@@ -68,7 +72,9 @@ def test_a_run_goes_on_under_another_provider_with_results_files_and_mail(sandba
     resumed = sandbank("run", "--resume", run.id, "--json")
     assert resumed.returncode == 0, resumed.stderr
     report = json.loads(resumed.stdout)
-    done, busy = report["agents"]
+    helper, done, busy = report["agents"]
+    assert (helper["name"], helper["parent"], helper["status"]) == ("helper-1", "busy", "cancelled")
+    assert "  helper-1: cancelled" in resumed.stderr
     assert (report["sessionId"], done["summary"], done["result"]) == (run.id, "first", 7)
     mail, phase = busy["summary"].splitlines()
     assert (json.loads(mail)[0]["payload"], phase) == ("kept", '"changed"')
@@ -114,7 +120,7 @@ def test_a_model_goes_on_from_its_last_step_with_its_memory_and_budget(sandbank,
         team(text, providers='["bubblewrap"]')
         resumed = sandbank("run", "--resume", run.id, "--json", env=api.env)
     assert resumed.returncode == 0, resumed.stderr
-    [lead] = json.loads(resumed.stdout)["agents"]
+    _, lead = json.loads(resumed.stdout)["agents"]
     assert (lead["summary"], lead["usage"]["input_tokens"]) == ("Done.", 3 * INPUT_TOKENS)
     assert f"In all: {3 * INPUT_TOKENS:,} tokens in" in resumed.stderr
     last = api.last()
@@ -157,3 +163,53 @@ async def test_an_agent_that_a_remote_relay_has_given_up_on_gets_its_mail(tmp_pa
         async with Session(["local"], relay=relay.url, admin_token=token, resume=id) as session:
             agent = await session.spawn("a", "cat f; sandbank-agent recv --raw")
             assert (await agent.wait(20)).summary == "filekept"
+
+
+def killed_run(sandbank, pattern, env=None):
+    with killed_afterwards(sandbank.start("run", env=env)):
+        file = written(sandbank, pattern)
+    [run] = list_runs(sandbank.home)
+    return run, file
+
+
+async def test_a_run_in_postgresql_is_resumed_only_there_and_stays_open_till_synced(
+    sandbank, team, monkeypatch
+):
+    team("""
+        workspace.name = "w"
+        agents.a.command = "echo work > f; sandbank-agent complete success ok; touch z; sleep 600"
+    """)
+    with PostgresProcess() as server:
+        env = {"SANDBANK_WORKSPACE_URL": server.url()}
+        run, _ = killed_run(sandbank, "a/files/z", env)
+        terms = {"home": sandbank.home, "workspace": WorkspaceSpec("w"), "resume": run.id}
+        with pytest.raises(SupervisorError, match="set SANDBANK_WORKSPACE_URL as it was"):
+            await Session(["local"], **terms).__aenter__()
+        monkeypatch.setenv("SANDBANK_WORKSPACE_URL", server.url())
+        async with Session(["local"], **terms) as session:
+            assert (await (await session.spawn("a", "false")).wait(20)).summary == "ok"
+        assert sandbank("workspace", "apply", "w", env=env).returncode == 0
+    assert (sandbank.folder / "f").read_text() == "work\n"
+
+
+async def test_files_that_a_stale_state_does_not_know_of_are_kept(sandbank, team, caplog):
+    team('agents.a.command = "touch work; sleep 600"')
+    run, work = killed_run(sandbank, "a/files/work")
+    (work.parents[1] / "state.json").write_text('{"name": "a"}')
+    async with Session(["local"], home=sandbank.home, resume=run.id) as session:
+        assert (await (await session.spawn("a", "test ! -e work")).wait(20)).status == "success"
+    [kept] = run.folder.glob("agents/a/files-*/work")
+    assert str(kept.parent) in caplog.text
+
+
+async def test_resuming_ends_the_earlier_remote_sandbox_and_clean_finds_others(sandbank, team):
+    team('agents.a.command = "echo up; sleep 600"', providers='["e2b"]')
+    with E2B() as cloud, loopback_only(cloud.env):
+        with killed_afterwards(sandbank.start("run", env=cloud.env)):
+            until(written(sandbank, "a/output.log").read_text, 40)
+        [run], [machine] = list_runs(sandbank.home), cloud.machines.values()
+        other = cloud.create(dict(machine.labels), 60, templateID="base")
+        async with Session(["local"], home=sandbank.home, resume=run.id):
+            assert list(cloud.machines) == [other.id]
+        assert f"Removed e2b sandbox {other.id}" in sandbank("clean", env=cloud.env).stdout
+        assert not cloud.machines

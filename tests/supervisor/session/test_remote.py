@@ -1,6 +1,5 @@
 """Agents in sandboxes that share no folder with the host, on a stand-in for E2B."""
 
-import asyncio
 import os
 import socket
 
@@ -9,9 +8,11 @@ import pytest
 from sandbank_supervisor import Session, SubagentType, WorkspaceSpec
 from sandbank_supervisor.lifecycle import outpost
 from sandbank_supervisor.sandboxes.remote.sandbox import RemoteSandbox
+from sandbank_supervisor.workspace import limits
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
 from support.models import MODELS, Call, ModelServer, turns
+from support.waiting import eventually
 
 
 @pytest.fixture
@@ -30,12 +31,6 @@ def project(tmp_path):
     return project
 
 
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.02)
-
-
 async def test_a_team_talks_and_a_task_merges_into_its_running_parent(cloud, project):
     (project / "lead.py").write_text(
         "import pathlib, sandbank_agent\n"
@@ -49,7 +44,7 @@ async def test_a_team_talks_and_a_task_merges_into_its_running_parent(cloud, pro
     async with Session(["e2b"], subagents={"editor": editor}) as session:
         reader = await session.spawn("reader", command="sandbank-agent recv --wait 60")
         lead = await session.spawn("lead", command="python3 lead.py", files=project, tools=["Task"])
-        await until(lambda: cloud.machines)
+        await eventually(lambda: cloud.machines)
         commands = next(iter(cloud.machines.values())).commands
         assert (await lead.wait()).status == "success", lead.log.read_text()
         heard = (await reader.wait()).summary
@@ -79,7 +74,7 @@ async def test_a_cancelled_agent_may_say_goodbye_and_keeps_its_files(cloud):
     command = "trap 'echo bye > last; exit' TERM; echo ready; sleep 300 & wait"
     async with Session(["e2b"]) as session:
         agent = await session.spawn("a", command=command)
-        await until(lambda: "ready" in agent.log.read_text())
+        await eventually(lambda: "ready" in agent.log.read_text())
         await agent.cancel()
         assert (await agent.wait()).status == "cancelled"
     assert (agent.files / "last").read_text() == "bye\n"
@@ -89,7 +84,7 @@ async def test_a_lost_sandbox_fails_its_agent_and_leaves_the_files_last_fetched(
     monkeypatch.setattr(outpost, "REFRESH_EVERY", 0.1)
     async with Session(["e2b"]) as session:
         agent = await session.spawn("a", command="touch early; sleep 300")
-        await until((agent.files / "early").exists)
+        await eventually((agent.files / "early").exists)
         cloud.remove(*cloud.machines)
         result = await agent.wait()
     assert result.status == "failure"
@@ -129,3 +124,11 @@ async def test_a_model_works_on_the_workspace_with_its_tools(cloud, project, mon
             assert (await agent.wait()).summary == "Done."
             assert agent.changes.changed == ("new.txt", "notes.txt", "old.txt")
             assert (await session.workspace.read("/files/notes.txt")).endswith(b"four\nwritten\n")
+
+
+async def test_edits_that_cannot_come_back_are_reported_even_after_a_success(cloud, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ENTRIES", 3)
+    async with Session(["e2b"], workspace=WorkspaceSpec("w")) as session:
+        agent = await session.spawn("a", "touch a b c d e; sandbank-agent complete success ok")
+        assert (await agent.wait()).status == "success"
+    assert "did not come back" in agent.sync_error

@@ -19,7 +19,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sandbank_supervisor.workspace import Folder, Store, fork, open_workspace
+from sandbank_supervisor.workspace import Folder, open_workspace
+from sandbank_supervisor.workspace.forks import fork
+from sandbank_supervisor.workspace.store import Store
 
 FILES = 10_000
 ROUNDS = 5

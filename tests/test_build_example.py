@@ -14,7 +14,7 @@ import pytest
 
 from sandbank_agent import Client
 from sandbank_supervisor import Session
-from sandbank_supervisor.team import load_team
+from sandbank_supervisor.team.load import load_team
 from support.command import ROOT, Sandbank
 from support.processes import reader_of
 from support.programs import require

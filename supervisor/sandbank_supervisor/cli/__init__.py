@@ -24,8 +24,6 @@ from .watch.sessions import sessions
 from .watch.tail import tail
 from .workspace import workspace
 
-__all__ = ["main"]
-
 app = typer.Typer(
     name="sandbank",
     no_args_is_help=True,

@@ -12,7 +12,7 @@ from .. import Session, SessionEnded, SupervisorError
 from ..policy import TerminalPerson
 from ..runs import keep_team_file
 from ..sandboxes import SandboxError
-from ..team import Team
+from ..team.schema import Team
 from . import report, report_workspace
 from .progress import Display, announce
 from .terminal import complain, fail

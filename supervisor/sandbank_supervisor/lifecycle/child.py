@@ -14,7 +14,9 @@ from ..sandboxes import SandboxError
 from ..specs.budget import Usage
 from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
 from ..waiting import uninterrupted
-from ..workspace import Folder, Fork, Store, WorkspaceError, fork
+from ..workspace import Folder, WorkspaceError
+from ..workspace.forks import Fork, fork
+from ..workspace.store import Store
 from .assignment import Surroundings
 from .lifecycle import Lifecycle
 

@@ -15,7 +15,7 @@ from .errors import (
 )
 from .process import ExecResult, ExitStatus, Process
 from .provider import Mount, Options, Provider
-from .registry import check_provider_name, provider_named, provider_names
+from .registry import provider_named, provider_names
 from .sandbox import Sandbox
 
 __all__ = [
@@ -39,7 +39,6 @@ __all__ = [
     "UnknownProvider",
     "UnsupportedOption",
     "WrongState",
-    "check_provider_name",
     "choose",
     "provider_named",
     "provider_names",

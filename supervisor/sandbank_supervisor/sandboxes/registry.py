@@ -28,7 +28,7 @@ class _Entry:
 _BUILT_IN = {
     "local": _Entry(".local:LocalProvider"),
     "bubblewrap": _Entry(".bubblewrap:BubblewrapProvider"),
-    "docker": _Entry(".docker:DockerProvider", "aiodocker"),
+    "docker": _Entry(".docker.provider:DockerProvider", "aiodocker"),
     "e2b": _Entry(".remote.e2b:E2BProvider", "e2b", ("E2B_API_KEY",)),
     "daytona": _Entry(".remote.daytona:DaytonaProvider", "daytona", ("DAYTONA_API_KEY",)),
     "fly": _Entry(".remote.fly:FlyProvider", "sprites", ("SPRITE_TOKEN",)),

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ..policy import Policy
-from ..sandboxes import Mount, Needs, UnknownProvider, check_provider_name
+from ..sandboxes import Mount, Needs, UnknownProvider
 from ..sandboxes.provider import Capability
+from ..sandboxes.registry import check_provider_name
 from .claude_code import problem_of_runner
 from .context_options import ContextOptions
 from .tool_names import ALL_TOOLS, DEFAULT_TOOLS, SANDBOX_TOOLS

@@ -27,7 +27,7 @@ from pydantic import (
 from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
 from ..policy import Policy
-from ..sandboxes import check_provider_name
+from ..sandboxes.registry import check_provider_name
 from ..specs import budget
 from ..specs.agent import AgentSpec, members
 from ..specs.context_options import ContextOptions

@@ -17,13 +17,12 @@ from .errors import (
     WriteConflict,
 )
 from .folder import Folder
-from .forks import Fork, Merged, fork
+from .forks import Merged
 from .history import Revision
 from .merge import Conflict, OnConflict
 from .opening import open_workspace
-from .place import LeftOut, Place
+from .place import LeftOut
 from .state import Stat
-from .store import Store
 from .transaction import Transaction
 from .workspace import Workspace
 
@@ -35,22 +34,18 @@ __all__ = [
     "Diff",
     "FileEvent",
     "Folder",
-    "Fork",
     "InvalidPath",
     "LeftOut",
     "Locked",
     "Merged",
     "NotFound",
     "OnConflict",
-    "Place",
     "Revision",
     "Stat",
-    "Store",
     "Transaction",
     "Unsupported",
     "Workspace",
     "WorkspaceError",
     "WriteConflict",
-    "fork",
     "open_workspace",
 ]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import sandbank_agent
-from sandbank_supervisor.team import TeamFileError, load_team
+from sandbank_supervisor.team.load import TeamFileError, load_team
 from support.programs import require
 from support.relay import until
 

@@ -21,6 +21,7 @@ from sandbank_supervisor.sandboxes.suite import ProviderSuite
 from support.command import Sandbank
 from support.podman import IMAGE, Podman
 from support.programs import require
+from support.waiting import eventually
 
 NO_PYTHON = "localhost/no-python:latest"
 
@@ -72,12 +73,6 @@ async def post(sandbox, url, key="none"):
     request = f"u.Request('{url}/v1', b'', {{'x-api-key': '{key}'}})"
     code = f"import urllib.request as u; print(u.urlopen({request}).read().decode())"
     return await sandbox.exec(f'python3 -c "{code}"')
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.05)
 
 
 class TestSuite(ProviderSuite):
@@ -197,7 +192,7 @@ async def test_containers_go_when_their_maker_is_killed(
     assert (len(podman.containers()), sleepers.count()) == (2, 2)
     assert await provider.leftovers() == []
     maker.send_signal(signal.SIGKILL)
-    await until(lambda: not podman.containers())
+    await eventually(lambda: not podman.containers())
     assert sleepers.count() == 0
     assert list(home.glob("*/docker/*.*")) == []
 

@@ -11,6 +11,7 @@ from sandbank_supervisor.agents import Person, Policy
 from sandbank_supervisor.lifecycle import child, tree
 from sandbank_supervisor.workspace import WorkspaceError
 from support.programs import require
+from support.waiting import eventually
 
 SHELL = {"sh": SubagentType(command="sh")}
 """The prompt is the script."""
@@ -23,12 +24,6 @@ def python(code):
 
 def task(script, type="sh"):
     return f"sandbank-agent task {type} {shlex.quote(script)}"
-
-
-async def until(condition):
-    async with asyncio.timeout(15):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def answer_of(session, command, **options):
@@ -60,7 +55,7 @@ async def test_the_prompt_goes_in_and_the_output_comes_back(provider):
 @pytest.mark.parametrize("fails", [False, True])
 async def test_nothing_runs_before_the_files_are_there(session, tmp_path, monkeypatch, fails):
     async def late(*args, fork=child.fork):
-        await until(session.list_sandboxes)
+        await eventually(session.list_sandboxes)
         if fails:
             raise WorkspaceError("the disk is full")
         return await fork(*args)
@@ -93,7 +88,7 @@ async def test_a_task_from_a_sandbox_waits_for_approval(rule):
 async def test_a_child_has_its_own_inbox_and_may_complete_itself(session):
     script = python("agent.complete(result={'got': agent.recv(wait=20)[0].payload})")
     running = asyncio.create_task(session.task(script, "sh"))
-    await until(session.list_sandboxes)
+    await eventually(session.list_sandboxes)
     await session.send("sh-1", "hint", "left", priority="steer")
     assert json.loads((await running).result) == {"got": "left"}
 
@@ -171,7 +166,7 @@ print(agent.call('message.await', id=id, wait=20000)['reply']['payload']['result
 async def test_cancelling_an_agent_cancels_its_descendants(provider, sleepers):
     async with Session([provider], subagents=SHELL) as session:
         lead = await session.spawn("lead", task(task(f"touch begun; {sleepers.line}")))
-        await until(sleepers.pids)
+        await eventually(sleepers.pids)
         await lead.cancel()
         assert not sleepers.pids()
         assert [(a.name, a.parent, a.completion.status) for a in session.agents] == [
@@ -184,7 +179,7 @@ async def test_cancelling_an_agent_cancels_its_descendants(provider, sleepers):
 
 async def test_cancelling_the_call_cancels_the_child(session, sleepers):
     running = asyncio.create_task(session.task(sleepers.line, "sh"))
-    await until(sleepers.pids)
+    await eventually(sleepers.pids)
     running.cancel()
     with pytest.raises(asyncio.CancelledError):
         await running
@@ -202,7 +197,7 @@ async def test_cancelling_the_call_cancels_the_child(session, sleepers):
 )
 async def test_a_task_that_nobody_waits_for_is_cancelled(session, lead):
     lead = await session.spawn("lead", lead, restarts=1)
-    await until(lambda: len(session.agents) == 2)
+    await eventually(lambda: len(session.agents) == 2)
     assert (await session.wait_for("sh-1", 10)).status == "cancelled"
     assert lead.completion is None
 

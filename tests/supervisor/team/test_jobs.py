@@ -1,7 +1,7 @@
 import pytest
 
 from sandbank_supervisor import JobSpec
-from sandbank_supervisor.team import TeamFileError, load_team
+from sandbank_supervisor.team.load import TeamFileError, load_team
 
 AGENT = '\n[agents.a]\ncommand = "true"\n'
 

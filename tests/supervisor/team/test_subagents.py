@@ -3,7 +3,7 @@ import json
 import pytest
 
 from sandbank_supervisor import Session
-from sandbank_supervisor.team import TeamFileError, load_team
+from sandbank_supervisor.team.load import TeamFileError, load_team
 
 LEAD = '[agents.lead]\nmodel = "anthropic:any"\nprompt = "Go."\n'
 PROFILES = {"subagentTypes": {"review": {"systemPrompt": "Prüfe.", "tools": ["Read"]}}}

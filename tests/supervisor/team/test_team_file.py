@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from sandbank_supervisor.team import TeamFileError, load_team
+from sandbank_supervisor.team.load import TeamFileError, load_team
 
 WHOLE = '''\
 providers = ["bubblewrap", "local"]

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from sandbank_supervisor.workspace import Folder, Store, fork, open_workspace
+from sandbank_supervisor.workspace import Folder, open_workspace
+from sandbank_supervisor.workspace.forks import fork
+from sandbank_supervisor.workspace.store import Store
 from support.postgres import PostgresProcess
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from sandbank_supervisor.workspace import Conflict, WorkspaceError, fork, limits
+from sandbank_supervisor.workspace import Conflict, WorkspaceError, limits
+from sandbank_supervisor.workspace.forks import fork
 
 
 def text(**edits):

@@ -8,8 +8,10 @@ import sys
 
 import pytest
 
-from sandbank_supervisor.workspace import Folder, Store, WorkspaceError, far_side, fork
+from sandbank_supervisor.workspace import Folder, WorkspaceError, far_side
+from sandbank_supervisor.workspace.forks import fork
 from sandbank_supervisor.workspace.mirror import Mirror
+from sandbank_supervisor.workspace.store import Store
 
 
 class Far:

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from sandbank_supervisor.lifecycle.files import private_copy
-from sandbank_supervisor.workspace import WorkspaceError, fork, limits, scan
+from sandbank_supervisor.workspace import WorkspaceError, limits, scan
+from sandbank_supervisor.workspace.forks import fork
 
 NAMES = [
     "é",

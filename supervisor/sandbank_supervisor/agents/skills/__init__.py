@@ -2,7 +2,7 @@
 
 from .install import install_skills
 from .remote import fetch_skill
-from .skill import Skill, SkillError, parse_skill
+from .skill import Skill, SkillError
 from .tool import skill_toolset
 
-__all__ = ["Skill", "SkillError", "fetch_skill", "install_skills", "parse_skill", "skill_toolset"]
+__all__ = ["Skill", "SkillError", "fetch_skill", "install_skills", "skill_toolset"]

@@ -1,5 +1,1 @@
 """The `docker` provider: containers of a Docker or Podman engine on this machine."""
-
-from .provider import DockerProvider
-
-__all__ = ["DockerProvider"]

@@ -7,14 +7,9 @@ from pydantic_ai.messages import ModelRequest
 from sandbank_supervisor import SupervisorError
 from sandbank_supervisor.agents.model.transcript import Transcript
 from support.models import MODELS, Call, turns
+from support.waiting import eventually
 
 CLAUDE = MODELS["anthropic"]
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 def after(sending, reply):
@@ -36,7 +31,7 @@ async def test_a_steer_interrupts_a_long_call(session, server, model):
     long = Call("Bash", command="echo begun; touch begun; sleep 100")
     server.script = turns({"Work": [long, Call("Bash", command="echo alive"), "Stopped."]})
     agent = await spawn(session, model=model)
-    await until((agent.files / "begun").exists)
+    await eventually((agent.files / "begun").exists)
     await session.send("lead", "note", "Leave that.", priority="steer")
     assert (await agent.wait(20)).summary == "Stopped."
     interrupted, next_call = server.last().results
@@ -79,7 +74,7 @@ async def test_a_long_message_is_cut_and_kept_whole(session, server):
 async def test_mail_is_acknowledged_only_once_it_is_stored(session, server, disk_fails):
     server.script = turns({"Work": [Call("Wait"), "Done."]})
     agent = await spawn(session)
-    await until(lambda: "tool-decision" in agent.log.read_text())
+    await eventually(lambda: "tool-decision" in agent.log.read_text())
     transcript = Transcript(agent.log.with_name("conversation.jsonl"))
     if disk_fails:
         transcript.path.unlink()
@@ -98,7 +93,7 @@ async def test_mail_is_acknowledged_only_once_it_is_stored(session, server, disk
 async def test_a_stored_conversation_goes_on_after_a_torn_line(session, server, project):
     server.script = turns({"Work": [Call("Bash", command="touch begun; sleep 100"), "Went on."]})
     first = await spawn(session, "first")
-    await until((first.files / "begun").exists)
+    await eventually((first.files / "begun").exists)
     await first.cancel()
     second = await spawn(session, "second", setup="until test -e go; do sleep 0.02; done")
     stored = first.log.with_name("conversation.jsonl").read_bytes()

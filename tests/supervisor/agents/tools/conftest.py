@@ -1,4 +1,3 @@
-import asyncio
 import copy
 
 import pytest
@@ -67,13 +66,3 @@ def put(workdir):
         return path
 
     return put
-
-
-@pytest.fixture
-def until():
-    async def until(condition):
-        async with asyncio.timeout(20):
-            while not condition():
-                await asyncio.sleep(0.01)
-
-    return until

@@ -6,6 +6,7 @@ import pytest
 
 from sandbank_supervisor.agents.tools import ToolOptions
 from support.programs import require
+from support.waiting import eventually
 
 everywhere = pytest.mark.parametrize("sandbox", ["local", "bubblewrap", "no-stream"], indirect=True)
 
@@ -62,36 +63,36 @@ async def test_no_command_breaks_the_shell(tools, command):
     assert (result["stdout"], result["stderr"], result["exit_code"]) == ("yes\n", "", 0)
 
 
-async def test_a_timeout_kills_children_but_not_earlier_background_jobs(tools, until):
+async def test_a_timeout_kills_children_but_not_earlier_background_jobs(tools):
     server, child = sleeper(), sleeper()
     await sh(tools, f"{server} & pid=$!")
     command = f"echo begun; ({child} &); setsid {child} & timeout 99 {child}"
     result = await sh(tools, command, timeout=500)
     assert (result["stdout"], result["interrupted"]) == ("begun\n", True)
-    await until(lambda: running(child) == 0)
+    await eventually(lambda: running(child) == 0)
     assert running(server) == 1
     await sh(tools, "kill $pid")
-    await until(lambda: running(server) == 0)
+    await eventually(lambda: running(server) == 0)
 
 
 @everywhere
-async def test_the_timeout_option_caps_what_the_model_asks_for(make, until):
+async def test_the_timeout_option_caps_what_the_model_asks_for(make):
     tools, child = make(options={"Bash": ToolOptions(timeout=0.5)}), sleeper()
     result = await sh(tools, f"echo begun; {child} & while :; do :; done", timeout=10**9)
     assert (result["stdout"], result["interrupted"]) == ("begun\n", True)
-    await until(lambda: running(child) == 0)
+    await eventually(lambda: running(child) == 0)
 
 
-async def test_cancelling_kills_the_command_and_keeps_its_output_and_the_shell(tools, until):
+async def test_cancelling_kills_the_command_and_keeps_its_output_and_the_shell(tools):
     child = sleeper()
     await sh(tools, "kept=yes")
     call = asyncio.create_task(tools.call("Bash", {"command": f"echo begun; {child}"}, "call-1"))
-    await until(lambda: running(child))
+    await eventually(lambda: running(child))
     call.cancel()
     with pytest.raises(asyncio.CancelledError):
         await call
     assert tools.output_so_far("call-1")["stdout"] == "begun\n"
-    await until(lambda: running(child) == 0)
+    await eventually(lambda: running(child) == 0)
     assert (await sh(tools, "echo $kept"))["stdout"] == "yes\n"
 
 
@@ -131,9 +132,9 @@ async def test_a_destroyed_sandbox_is_an_error_and_not_an_exception(tools, sandb
 
 
 @pytest.mark.parametrize("sandbox", ["no-stream"], indirect=True)
-async def test_cancelling_kills_the_command_without_streams_too(tools, until):
+async def test_cancelling_kills_the_command_without_streams_too(tools):
     child = sleeper()
     call = asyncio.create_task(sh(tools, f"setsid {child} & wait"))
-    await until(lambda: running(child))
+    await eventually(lambda: running(child))
     call.cancel()
-    await until(lambda: running(child) == 0 and call.cancelled())
+    await eventually(lambda: running(child) == 0 and call.cancelled())

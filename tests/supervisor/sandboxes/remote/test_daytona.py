@@ -6,9 +6,9 @@ import pytest
 import pytest_asyncio
 
 from sandbank_supervisor.sandboxes import RateLimited, provider_named
-from sandbank_supervisor.sandboxes.suite import ProviderSuite
 from support.clouds.daytona import PAGE, Daytona
 from support.clouds.guard import loopback_only
+from support.clouds.suite import StandInSuite
 
 
 @pytest.fixture(scope="module")
@@ -33,18 +33,8 @@ async def daytona(cloud, tmp_path):
         cloud.remove(machine_id)
 
 
-class TestDaytona(ProviderSuite):
-    @pytest.fixture
-    def doomed(self, cloud):
-        cloud.fail_next_create = True
-        return {}
-
-    @pytest.fixture
-    def census(self, cloud):
-        async def held():
-            return set(cloud.machines)
-
-        return held
+class TestDaytona(StandInSuite):
+    """With the suite's own settings."""
 
 
 async def test_options_reach_the_service_and_the_lifetime_is_renewed(daytona, cloud):

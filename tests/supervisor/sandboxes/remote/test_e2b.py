@@ -1,6 +1,5 @@
 """E2B's real SDK against a stand-in, and through it what all remote providers share."""
 
-import asyncio
 import subprocess
 import sys
 
@@ -13,9 +12,10 @@ from sandbank_supervisor.sandboxes import (
     UnsupportedOption,
     provider_named,
 )
-from sandbank_supervisor.sandboxes.suite import ProviderSuite
 from support.clouds.e2b import E2B, PAGE
 from support.clouds.guard import loopback_only
+from support.clouds.suite import StandInSuite
+from support.waiting import eventually
 
 
 @pytest.fixture(scope="module")
@@ -41,26 +41,8 @@ async def e2b(cloud, tmp_path):
         cloud.remove(machine_id)
 
 
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.02)
-
-
-class TestE2B(ProviderSuite):
+class TestE2B(StandInSuite):
     large = 9_000_000
-
-    @pytest.fixture
-    def doomed(self, cloud):
-        cloud.fail_next_create = True
-        return {}
-
-    @pytest.fixture
-    def census(self, cloud):
-        async def held():
-            return set(cloud.machines)
-
-        return held
 
 
 async def test_options_reach_the_service(e2b, cloud):
@@ -89,14 +71,14 @@ async def test_a_sandbox_lives_while_it_is_renewed_and_no_longer(e2b, cloud):
     e2b.lifetime = 2
     machine = cloud.machines[(await e2b.create()).id]
     first = machine.expires
-    await until(lambda: machine.expires > first)
+    await eventually(lambda: machine.expires > first)
     await e2b.close()
-    await until(lambda: not cloud.machines)
+    await eventually(lambda: not cloud.machines)
 
 
 async def test_a_sandbox_is_destroyed_when_its_time_is_up(e2b, cloud):
     await e2b.create(auto_destroy_minutes=0.02)
-    await until(lambda: not cloud.machines)
+    await eventually(lambda: not cloud.machines)
 
 
 async def test_every_page_is_listed_but_only_ours(e2b, cloud):

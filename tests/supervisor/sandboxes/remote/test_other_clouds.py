@@ -3,13 +3,13 @@
 import pytest
 
 from sandbank_supervisor.sandboxes import provider_named
-from sandbank_supervisor.sandboxes.suite import ProviderSuite
 from support.clouds.boxlite import BoxLite
 from support.clouds.cloudflare import Cloudflare
 from support.clouds.fly import Fly
 from support.clouds.guard import loopback_only
 from support.clouds.sandbank_cloud import SandbankCloud
 from support.clouds.sbx import Sbx
+from support.clouds.suite import StandInSuite
 from support.clouds.vercel import Vercel
 
 
@@ -24,20 +24,8 @@ def provider(request, cloud, tmp_path_factory):
     return provider_named(request.cls.name, home=tmp_path_factory.mktemp("home"))
 
 
-class OnStandIn(ProviderSuite):
+class OnStandIn(StandInSuite):
     large = 1_200_000
-
-    @pytest.fixture
-    def doomed(self, cloud):
-        cloud.fail_next_create = True
-        return {}
-
-    @pytest.fixture
-    def census(self, cloud):
-        async def held():
-            return set(cloud.machines)
-
-        return held
 
 
 class TestFly(OnStandIn):

@@ -23,6 +23,7 @@ from support.clouds.guard import loopback_only
 from support.clouds.sandbank_cloud import SandbankCloud
 from support.clouds.sbx import Sbx
 from support.clouds.vercel import Vercel
+from support.waiting import eventually
 
 SERVED = {
     "fly": Fly,
@@ -45,12 +46,6 @@ async def serving(name, home):
             await provider.close()
 
 
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.05)
-
-
 @pytest.mark.parametrize("name", [name for name in SERVED if name != "fly"])
 async def test_the_lifetime_is_renewed_but_never_far_ahead(name, tmp_path, monkeypatch):
     async with serving(name, tmp_path) as (cloud, provider):
@@ -61,7 +56,7 @@ async def test_the_lifetime_is_renewed_but_never_far_ahead(name, tmp_path, monke
             await provider.create()
             (machine,) = cloud.machines.values()
             first = machine.expires
-            await until(lambda: time.time() > first and machine.expires > first + 0.5)
+            await eventually(lambda: time.time() > first and machine.expires > first + 0.5)
             assert machine.expires - time.time() < 2 + machine.created - asked
 
 
@@ -161,7 +156,7 @@ async def test_a_running_command_does_not_bring_back_a_cloudflare_sandbox(tmp_pa
         sandbox = await provider.create()
         (machine,) = cloud.machines.values()
         running = asyncio.create_task(sandbox.exec("touch up; sleep 100"))
-        await until(machine.path("workspace/up").exists)
+        await eventually(machine.path("workspace/up").exists)
         await sandbox.destroy()
         with pytest.raises(SandboxError):
             await running

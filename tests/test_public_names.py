@@ -1,0 +1,70 @@
+"""The public names. They are kept for ever, so each is added on purpose: here and to `__all__`."""
+
+import re
+from importlib import import_module
+
+import pytest
+
+from support.command import ROOT
+
+PUBLIC = {
+    "sandbank_agent": """
+        AgentCompleted AgentInfo AsyncClient BlockingContext BlockingJob BlockingMessage BudgetSpent
+        CertificateError Change ClaimLost Client ClientClosed Completion ConfigError Conflict
+        Context DeadLetter Forbidden HeldLock InboxFull InvalidParams InvalidPayload Job JobInfo
+        LimitReached LockLost Message MethodNotFound NotFound ProtocolError ProxyError RecipientGone
+        RelayError Reserved SandbankError SessionClosed TaskRefused TooLarge Unauthorized
+        Unavailable UnknownRecipient connect
+    """,
+    "sandbank_relay": "EmbeddedRelay Settings StartupError",
+    "sandbank_supervisor": """
+        Activity Agent AgentSpec DeadLetter JobSpec RunResult Session SessionEnded SubagentType
+        SupervisorError TaskRefused TaskResult Usage WorkspaceSpec run_agent
+    """,
+    "sandbank_supervisor.agents": """
+        ContextOptions Person Policy PolicyToolset ToolOptions Tools tools_with_task
+    """,
+    "sandbank_supervisor.agents.context": """
+        CompactionError Context ContextOptions context_capabilities gather
+    """,
+    "sandbank_supervisor.agents.skills": """
+        Skill SkillError fetch_skill install_skills skill_toolset
+    """,
+    "sandbank_supervisor.agents.tools": """
+        CORE_TOOLS CacheStats OutputPolicy Parameters ResultCache Tool ToolError ToolOptions Tools
+        Web
+    """,
+    "sandbank_supervisor.policy": """
+        Approval ApprovalRule Grant Need NobodyThere Option Person Policy Question TerminalPerson
+    """,
+    "sandbank_supervisor.pytest_plugin": "Team sandbank sandbank_relay",
+    "sandbank_supervisor.runs": "Run list_runs remove_dead_sandboxes",
+    "sandbank_supervisor.sandboxes": """
+        CapabilityNotSupported Choice ExecResult ExecTimeout ExitStatus Mount Needs NoUsableProvider
+        Options Process Provider ProviderError RateLimited Sandbox SandboxError SandboxNotFound
+        Scheduler UnknownProvider UnsupportedOption WrongState choose provider_named provider_names
+    """,
+    "sandbank_supervisor.sandboxes.remote": "Channel Record RemoteProvider",
+    "sandbank_supervisor.sandboxes.suite": "ProviderSuite",
+    "sandbank_supervisor.workspace": """
+        AlreadyExists Checkout Conflict Consistency Diff FileEvent Folder InvalidPath LeftOut Locked
+        Merged NotFound OnConflict Revision Stat Transaction Unsupported Workspace WorkspaceError
+        WriteConflict open_workspace
+    """,
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_module_exports_just_these(name):
+    module = import_module(name)
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    assert [each for each in module.__all__ if not hasattr(module, each)] == []
+
+
+def test_docs_and_examples_import_only_public_names():
+    patterns = ("README.md", "docs/*.md", "examples/**/*.py")
+    text = "\n".join(file.read_text() for pattern in patterns for file in ROOT.glob(pattern))
+    lines = re.findall(r"from (sandbank_[\w.]+) import (\([^)]*\)|\w+(?:, \w+)*)", text)
+    used = {(module, name) for module, names in lines for name in re.findall(r"\w+", names)}
+    assert ("sandbank_supervisor", "Session") in used
+    assert used <= {(module, name) for module, names in PUBLIC.items() for name in names.split()}

@@ -1,6 +1,6 @@
 """Runs the same verified load against the relay and NATS JetStream, and prints the medians.
 
-Needs Linux, with util-linux, g++, nats-server and sandbank on PATH. load.cpp defines the scenarios.
+Needs Linux, with util-linux, g++, nats-server and sandbank on PATH. load/ defines the scenarios.
 """
 
 import argparse
@@ -26,7 +26,7 @@ BOTH = ("relay", "nats")
 SCENARIOS = {"single": BOTH, "pipelined": BOTH, "latency": BOTH, "http": ("relay",), "idle": BOTH}
 CORES = sorted(os.sched_getaffinity(0))
 SERVER_CORE, GENERATOR_CORE = CORES[-1], CORES[0]
-TOKEN = "benchmark-session-token"  # as in load.cpp
+TOKEN = "benchmark-session-token"  # as in load/client.hpp
 
 
 class Server(NamedTuple):
@@ -92,7 +92,7 @@ def usage(group: int) -> tuple[float, int]:
 @contextmanager
 def built_generator() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as build:
-        generator, source = f"{build}/load", Path(__file__).with_name("load.cpp")
+        generator, source = f"{build}/load", Path(__file__).parent / "load/main.cpp"
         subprocess.run(["g++", "-std=c++17", "-O2", "-o", generator, source], check=True)
         yield generator
 

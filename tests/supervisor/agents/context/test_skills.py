@@ -12,9 +12,9 @@ from sandbank_supervisor.agents.skills import (
     SkillError,
     fetch_skill,
     install_skills,
-    parse_skill,
     skill_toolset,
 )
+from sandbank_supervisor.agents.skills.skill import parse_skill
 from support.canned import canned
 from support.programs import require
 

@@ -121,7 +121,7 @@ def _use(name: str, work: Callable[["Workspace"], Awaitable[T]]) -> T:
 
     try:
         return asyncio.run(main())
-    except (WorkspaceError, OSError) as error:
+    except WorkspaceError as error:
         fail(error)
 
 

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Sequence
+from itertools import pairwise
 
 from .checkout import Checkout, Terms
 from .copies import CONFLICT_ROOT
@@ -58,12 +59,40 @@ class Project(Checkout):
         ]
         if conflicts:
             raise _refusal(conflicts)
+        undone = self._rolled_back()
+        if lost := [
+            Conflict(path, "content" if new else "modify-delete", "fail")
+            for path, old, new in changes
+            if path in undone and old and old.mode != FOLDER
+        ]:
+            raise _refusal(lost, "a rollback has undone edits that were taken in from this folder")
         return changes
 
+    def _rolled_back(self) -> set[str]:
+        """The paths of the user's own edits that rollbacks since the last `apply` went past."""
+        paths: set[str] = set()
+        back_to, was_applied = None, False
+        for commit, before in pairwise(self._history.commits()):
+            op, data = commit.revision.op, commit.revision.data
+            is_undone = back_to is not None and commit.revision.id > back_to
+            if was_applied and not is_undone:
+                break
+            if op == "apply" and data["checkout"] == self.id:
+                was_applied = True
+            elif op == "take" and data["checkout"] == self.id and is_undone:
+                old, new = (each.state.folder(self._terms.path) for each in (before, commit))
+                paths.update(change.path for change in diff(self._history.store, old, new))
+            elif op == "rollback" and not is_undone:
+                back_to = data["to"]
+        return paths
 
-def _refusal(conflicts: Sequence[Conflict]) -> WriteConflict:
+
+def _refusal(
+    conflicts: Sequence[Conflict],
+    cause: str = "the workspace's files would overwrite yours, or cannot be written",
+) -> WriteConflict:
     return WriteConflict(
-        "Nothing was changed: the workspace's files would overwrite yours, or cannot be written.\n"
+        f"Nothing was changed: {cause}.\n"
         f"{Merged((), tuple(conflicts), ()).summary()}\n"
         "Undo your edits to these, or export the workspace and copy its version over them."
     )

@@ -77,7 +77,7 @@ class Workspace(Files):
     async def log(self, op: str, data: Any = None) -> int:
         """Add a line of your own to the log, and return its id."""
         check_name("op", op)
-        if op in RECORDING:
+        if op in (*RECORDING, "rollback"):
             raise WorkspaceError(f"the op {op!r} is the workspace's own: choose another word")
         if len(_json(data)) > limits.MAX_LOG_BYTES:
             raise WorkspaceError(f"log data is over {limits.MAX_LOG_BYTES:,} bytes: write a file")

@@ -165,3 +165,22 @@ async def test_apply_backs_out_if_the_user_saves_meanwhile(ws, folder, monkeypat
     with pytest.raises(WriteConflict, match="'z'"):
         await ws.apply(mine)
     assert mine.read() == {"a": "base", "z": "mine"}
+
+
+async def test_applying_a_rollback_undoes_agents_work_and_never_the_users_own(ws, folder):
+    project = folder("project").write({"mine": "one"})
+    await ws.take(project)
+    await ws.checkpoint("first")
+    await ws.take(project.write({"mine": "two", "new": "mine too"}))
+    await ws.checkpoint("second")
+    await ws.write("/files/theirs", "an agent's")
+    await ws.apply(project)
+
+    too_far = await ws.rollback("first")
+    with pytest.raises(WriteConflict, match=r"(?s)a rollback has undone.*'new'.*'mine'"):
+        await ws.apply(project)
+    await ws.rollback(too_far.id - 1)
+    await ws.rollback("second")
+    await ws.write("/files/new", "changed by an agent")
+    await ws.apply(project)
+    assert project.read() == {"mine": "two", "new": "changed by an agent"}

@@ -3,13 +3,22 @@
 VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# A sandbox sees our source read-only, so it cannot cache the bytecode itself.
+COMPILE = $(BIN)/python -m compileall -q relay agent_client supervisor
 
 # System programs, as PROGRAM or PROGRAM:DEBIAN_PACKAGE.
 RUN_PROGRAMS = bwrap:bubblewrap
-TEST_PROGRAMS = $(RUN_PROGRAMS) curl git rg:ripgrep ps:procps tinyproxy:tinyproxy-bin redis-server pg_ctlcluster:postgresql haproxy podman runc docker-compose chromium
+TEST_PROGRAMS = $(RUN_PROGRAMS) curl git rg:ripgrep ps:procps tinyproxy:tinyproxy-bin redis-server \
+	pg_ctlcluster:postgresql haproxy podman runc docker-compose chromium
 BENCH_PROGRAMS = g++ nats-server
 
-.PHONY: run test bench lint constraints
+# Most tests wait for other processes, so there are more workers than a small machine has cores.
+WORKERS ?= 4
+
+# Hundreds of Pythons start. Without cached bytecode, each would compile our source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-programs bench lint constraints
 
 # Reports the most complex functions of the standard library, or with FOLDER=path of that folder.
 run: $(VENV)/installed-run
@@ -17,9 +26,11 @@ run: $(VENV)/installed-run
 	exec $(BIN)/sandbank run examples/complexity/team.toml
 
 # ARGS goes to pytest. A test that lacks a program is listed with the command that installs it.
-test: $(VENV)/installed-dev
+test: $(VENV)/installed-dev test-programs
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal --no-fold-skipped $(ARGS)
+
+test-programs:
 	@sh scripts/install-programs.sh $(TEST_PROGRAMS)
-	$(BIN)/python -m pytest -n auto --dist worksteal --no-fold-skipped $(ARGS)
 
 # Compares the relay with NATS JetStream, on Linux. ARGS goes to benchmarks/compare.py.
 # Debian puts nats-server in /usr/sbin, which only root has on PATH.
@@ -43,13 +54,16 @@ $(BIN)/pip:
 
 $(VENV)/installed-run: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e .
+	@$(COMPILE)
 	@sh scripts/install-programs.sh $(RUN_PROGRAMS)
 	@touch $@
 
 $(VENV)/installed-bench: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e ".[bench]"
+	@$(COMPILE)
 	@touch $@
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e ".[dev]"
+	@$(COMPILE)
 	@touch $@

@@ -43,8 +43,8 @@ class Config:
             needed = {"RELAY_URL": url, "SESSION_ID": self.session_id, "AUTH_TOKEN": self.token}
             if missing := [f"SANDBANK_{key}" for key, value in needed.items() if not value]:
                 raise ConfigError(
-                    f"not set: {', '.join(missing)}. `sandbank run` sets these in every sandbox; "
-                    "elsewhere set them yourself, or give connect() url, session_id and token"
+                    f"not set: {', '.join(missing)}. `sandbank run` sets these in every sandbox, "
+                    "and `sandbank join` prints them. Or give connect() url, session_id and token"
                 )
         if transport not in ("auto", "http", "websocket"):
             raise ConfigError(f"transport must be auto, http or websocket, not {transport!r}")

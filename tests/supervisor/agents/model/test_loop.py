@@ -206,6 +206,15 @@ def test_without_the_extra_the_error_says_what_to_install(project):
     assert ".[agents]" in done.stderr and "Traceback" not in done.stderr
 
 
+def test_without_the_extra_an_import_says_what_to_install():
+    program = (
+        "import sys; sys.modules['pydantic_ai'] = None;"
+        "from sandbank_supervisor.agents import Policy, Tools"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "Tools needs the extra" in done.stderr and ".[agents]" in done.stderr
+
+
 @pytest.mark.parametrize("model", MODELS.values())
 async def test_the_scripted_server_streams(server, model):
     server.script = turns({"Work": [["Adding.", Call("add", a=1, b=2)], "It is three."]})

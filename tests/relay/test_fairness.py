@@ -4,11 +4,14 @@ import asyncio
 import json
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from sandbank_relay import limits
 from sandbank_relay.node.committer import Committer
+from sandbank_relay.node.turns import Turns
 from sandbank_relay.store.steps import UNAVAILABLE, Broadcast, Enqueue
 from support.relay import until
 from support.wire import Team, payloads, reason, request
@@ -105,3 +108,32 @@ def test_a_swamped_session_refuses_requests_until_it_has_caught_up(crew, monkeyp
         loud.finish(999)
     crew.cy.send("ann")
     assert crew.agent("ann")["pending"] == 1_001
+
+
+def test_a_socket_that_brings_much_is_not_read_until_its_turn(crew, monkeypatch):
+    waiting, wait = [], Turns.wait
+
+    def hold_back(self, callback):
+        loop = asyncio.get_running_loop()
+        waiting.append(lambda: loop.call_soon_threadsafe(wait, self, callback))
+
+    with crew.cy.socket(push=False) as loud, ThreadPoolExecutor() as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(Turns, "wait", hold_back)
+            sent = pool.submit(loud.send, "ann", "x" * 7_000_000)
+            until(lambda: waiting)
+            crew.bob.send("ann", "small")
+            assert payloads(crew.ann.recv()) == ["small"]
+        [give_turn] = waiting
+        give_turn()
+        sent.result()
+    assert crew.agent("ann")["pending"] == 1
+
+
+async def test_turns_come_one_in_each_turn_of_the_loop():
+    turns, order = Turns(), []
+    for number in range(3):
+        turns.wait(partial(order.append, number))
+    for count in range(1, 4):
+        await asyncio.sleep(0)
+        assert order == list(range(count))

@@ -13,6 +13,7 @@ from ..store.protocol import Store
 from .committer import Committer
 from .meters import Meters
 from .presence import Presence
+from .turns import Turns
 from .wakeups import Wakeups
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Node:
         self.store, self.wakeups = store, wakeups
         self.committer = Committer(store)
         self.meters = Meters(methods)
+        self.long_reads = Turns()
         self.presence = Presence(self.committer)
         self.connections: set[Connection] = set()
         self.feeds: dict[str, Feed] = {}

@@ -51,7 +51,7 @@ class Socket(asyncio.Protocol):
         self._heard = self._loop.time()
         self._outbox: list[bytes] = []
         self._outbox_bytes = 0
-        self._sharing = False
+        self._sharing = self._awaits_turn = False
         self._on_drained: list[Callable[[], object]] = []
 
     # The transport's side
@@ -85,11 +85,11 @@ class Socket(asyncio.Protocol):
         if core.writes:  # such as the answers to pings
             self._write()
             self._hang_up_if_behind()
-        if self._overloaded():
+        if len(data) >= _LONG_READ_BYTES:  # else uvloop reads 8 MB of each socket in one turn
+            self._awaits_turn = True
+            self._node.long_reads.wait(self._take_turn)
+        if self._must_pause():
             self._transport.pause_reading()
-        elif len(data) >= _LONG_READ_BYTES:  # else uvloop reads up to 8 MB before it serves others
-            self._transport.pause_reading()
-            self._loop.call_soon(self._read_on)
 
     def resume_writing(self) -> None:
         self._notify_drained()
@@ -167,14 +167,19 @@ class Socket(asyncio.Protocol):
             self._open_bytes += frame.size
             self._connection.receive(frame, self._answer)
 
+    def _take_turn(self) -> None:
+        self._awaits_turn = False
+        self._read_on()
+
     def _read_on(self) -> None:
         transport = self._transport
-        if not (transport.is_reading() or transport.is_closing() or self._overloaded()):
+        if not (transport.is_reading() or transport.is_closing() or self._must_pause()):
             transport.resume_reading()
 
-    def _overloaded(self) -> bool:
+    def _must_pause(self) -> bool:
         return (
-            self._connection.open_calls > limits.OPEN_CALLS_OF_SOCKET
+            self._awaits_turn
+            or self._connection.open_calls > limits.OPEN_CALLS_OF_SOCKET
             or self._open_bytes > limits.OPEN_BYTES_OF_SOCKET
         )
 

@@ -84,6 +84,10 @@ class Line:
     def send(self, data: bytes) -> None:
         self.socket.sendall(self.framed(data))
 
+    def pong(self) -> None:
+        """Shows that it lives. The relay drops a socket that is silent for 40 s."""
+        self.socket.sendall(b"\x8a\x80" + bytes(4))
+
     def read(self) -> Any:
         first, length = self._input.read(2)
         if length >= 126:

@@ -49,14 +49,34 @@ def deliver(boss: Line, send: bytes, readers: list[Line]) -> None:
         assert reader.read()["result"]
 
 
+def keep_alive(lines: list[Line]) -> None:
+    """Until their relay ends. The list may still grow."""
+
+    def run() -> None:
+        with suppress(OSError):
+            while True:
+                time.sleep(20)
+                for line in lines:
+                    line.pong()
+
+    threading.Thread(target=run, daemon=True).start()
+
+
 def idle(relay: Server, connections: int) -> Turn:
-    teams = cycle([subscribers(relay, f"s{n}", 100) for n in range(connections // 100)])
+    everyone: list[Line] = []
+    keep_alive(everyone)
+    pairs = []
+    for number in range(connections // 100):
+        boss, lines = subscribers(relay, f"s{number}", 100)
+        everyone += [boss, *lines]
+        pairs.append((boss, lines[:1]))
+    teams = cycle(pairs)
     send = request("message.send", to="a0", type="t", payload=TEXT)
 
     def turn() -> int:
         for _ in range(300):
-            boss, lines = next(teams)
-            deliver(boss, send, lines[:1])
+            boss, readers = next(teams)
+            deliver(boss, send, readers)
         return 300
 
     return turn
@@ -80,7 +100,9 @@ def waiting(relay: Server, messages: int) -> Turn:
     for send in [*sends.values()] * 10:
         boss.ask(batch([send] * 1_000))
     assert sum(agent["pending"] for agent in boss.call("session.agents")["agents"]) == messages
-    readers = cycle([(Line(relay, "s", name), sends[name]) for name in names])
+    lines = [Line(relay, "s", name) for name in names]
+    keep_alive([boss, *lines])
+    readers = cycle(zip(lines, sends.values(), strict=True))
 
     def turn() -> int:
         for _ in range(200):

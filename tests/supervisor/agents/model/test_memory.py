@@ -26,3 +26,12 @@ async def test_the_best_memories_of_that_agent_enter_its_next_run_as_facts(serve
 
     without = await run(server, "Mend billing.", ["No."], memories=0)
     assert "<memory" not in without.system and "Remember" not in without.tools
+
+
+async def test_memories_of_a_newer_format_are_refused_and_left_alone(server):
+    async with Session(["local"], workspace=WorkspaceSpec("w")) as session:
+        await session.workspace.write("/memory/lead.json", b'{"format": 2}')
+        agent = await session.spawn("lead", model=MODELS["anthropic"], prompt="Go on.")
+        completion = await agent.wait(30)
+        assert completion.status == "failure" and "has format 2" in completion.summary
+        assert await session.workspace.read("/memory/lead.json") == b'{"format": 2}'

@@ -150,8 +150,11 @@ class Assignment:
             self.agent.state = state
             self._around.state_changed(self.agent)
 
-    def save(self) -> None:
+    async def save(self) -> None:
         """Write down what a supervisor that resumes the run will need."""
+        await uninterrupted(asyncio.to_thread(self._save))
+
+    def _save(self) -> None:
         agent, journal = self.agent, self.journal
         journal.parent, journal.depth = agent.parent, agent.depth
         journal.attempt, journal.usage = agent.attempt, agent.usage
@@ -160,7 +163,7 @@ class Assignment:
     def save_progress(self) -> None:
         """As `save`, where a full disk is no reason to stop."""
         try:
-            self.save()
+            self._save()
         except OSError as error:
             logger.warning("The progress of agent %r was not saved: %s", self.agent.name, error)
 
@@ -191,7 +194,7 @@ class Assignment:
             copied = await private_copy(self._source, self.agent.files, data_folder=home)
             self.files = Mirror(self.agent.files, tracked=copied)
         journal.has_files = True
-        self.save()
+        await self.save()
 
     @contextlib.asynccontextmanager
     async def sandbox(

@@ -1,6 +1,7 @@
 """What a later supervisor must know of an agent, beyond what the relay knows."""
 
 import json
+import threading
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -40,6 +41,9 @@ class Journal:
     sandbox: tuple[str, str] | None = None
     """The provider and id of a remote sandbox, which does not end with the supervisor."""
 
+    def __post_init__(self) -> None:
+        self._saving = threading.Lock()
+
     @property
     def awaits_sync(self) -> bool:
         return bool(self.checkout) and not self.is_synced
@@ -52,7 +56,8 @@ class Journal:
     def save(self, run_folder: Path) -> None:
         folder = agent_folder(run_folder, self.name)
         folder.mkdir(parents=True, exist_ok=True)
-        write_durably(folder / _FILE, json.dumps(asdict(self)))
+        with self._saving:
+            write_durably(folder / _FILE, json.dumps(asdict(self)))
 
 
 def journals(run_folder: Path) -> dict[str, Journal]:

@@ -62,7 +62,7 @@ class Lifecycle:
             with contextlib.suppress(AgentCompleted):  # An operator has ended it meanwhile.
                 await link.restart(name, self._token)
             return
-        self.assignment.save()
+        await self.assignment.save()
         if name in past.lost:
             past.lost.remove(name)
             await link.revive(name, self._token)

@@ -97,7 +97,7 @@ def test_wrong_settings_are_named_and_tokens_are_not_shown(sandbank):
 def test_a_token_may_come_with_the_line_end_of_its_file_and_none_is_stored(tmp_path):
     with RelayProcess(tmp_path, SANDBANK_ADMIN_TOKEN=ADMIN + "\r\n") as relay:
         team = Team(relay, "ann")
-    written = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert team.id.encode() in written
     assert [
         each for each in (team.admin, team.boss, team.ann) if each.token.encode() in written

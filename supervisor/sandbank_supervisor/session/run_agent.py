@@ -19,7 +19,7 @@ class Metrics:
     total_tokens: int
     input_tokens: int
     output_tokens: int
-    cost: float | None
+    cost_usd: float | None
     duration_ms: int
     tool_calls: int
     permission_denials: int
@@ -42,12 +42,12 @@ async def run_agent(
     *,
     model: str | None = None,
     system_prompt: str | None = None,
-    max_steps: int = AgentSpec.max_steps,
+    max_turns: int = AgentSpec.max_steps,
     tools: Sequence[str] = OWN_TOOLS,
-    provider: str = "local",
-    on_activity: Listener[Activity] | None = None,
+    sandbox: str = "local",
+    on_event: Listener[Activity] | None = None,
 ) -> RunResult:
-    """Run Claude Code in `workdir` itself, in a sandbox of that provider.
+    """Run Claude Code in `workdir` itself, under the provider that `sandbox` names.
 
     Its tools run without asking. Raises SupervisorError if it cannot start; a later failure is
     the result's `error`. However the call ends, no process is left.
@@ -60,7 +60,7 @@ async def run_agent(
         prompt=prompt,
         model=model,
         system_prompt=system_prompt,
-        max_steps=max_steps,
+        max_steps=max_turns,
         tools=tools,
         files=InPlace(workdir),
     )
@@ -70,10 +70,10 @@ async def run_agent(
         if (activity.agent, activity.type) == (spec.name, "metrics"):
             figures.update(activity.data)
 
-    async with Session([provider]) as session:
+    async with Session([sandbox]) as session:
         session.on_activity(keep_metrics)
-        if on_activity:
-            session.on_activity(on_activity)
+        if on_event:
+            session.on_activity(on_event)
         (agent,) = await session.spawn_all([spec])
         completion = await agent.wait()
     summary, work = completion.summary or "", agent._lifecycle.work

@@ -74,7 +74,7 @@ class Observer:
             total_tokens=usage.tokens,
             input_tokens=usage.input_tokens,
             output_tokens=usage.output_tokens,
-            cost=usage.cost,
+            cost_usd=usage.cost,
             duration_ms=_ms_since(self._began),
             tool_calls=self._calls,
             permission_denials=self._denials,

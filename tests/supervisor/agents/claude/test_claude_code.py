@@ -108,7 +108,7 @@ async def test_jailed_it_edits_is_steered_messages_a_peer_and_never_has_the_key(
     ]
     (metrics,) = of_type(events, "metrics")
     assert (metrics["total_tokens"], metrics["tool_calls"]) == (660, 4)
-    assert metrics["cost"] == session.usage.cost == pytest.approx(6 * (300 + 150) / 1e6)
+    assert metrics["cost_usd"] == session.usage.cost == pytest.approx(6 * (300 + 150) / 1e6)
     assert metrics["terminal_reason"] == "completed"
 
 
@@ -175,7 +175,7 @@ async def test_run_agent_works_in_the_folder_itself_with_the_users_login(
     monkeypatch.setenv("CLAUDE_CODE_OAUTH_TOKEN", KEY)
     server.script = in_turn(Failure(529), Call("Bash", command="pwd >where"), "Done.")
     events = []
-    result = await run_agent("Say where.", project, on_activity=events.append)
+    result = await run_agent("Say where.", project, on_event=events.append)
     assert (result.text, result.error) == ("Done.", None)
     assert (project / "where").read_text() == f"{project}\n"
     assert (result.metrics.total_tokens, result.metrics.tool_calls) == (220, 1)
@@ -202,14 +202,14 @@ async def test_run_agent_works_in_the_folder_itself_with_the_users_login(
 )
 async def test_a_failure_names_its_cause(server, project, reply, cause):
     server.script = lambda _: reply
-    result = await run_agent("Work.", project, max_steps=1, provider="bubblewrap")
+    result = await run_agent("Work.", project, max_turns=1, sandbox="bubblewrap")
     assert cause in result.error
 
 
 async def test_cancelling_leaves_no_process(server, project):
     mark, events = f"MARK={project}", []
     server.script = in_turn(Call("Bash", command=f"touch begun; {mark} setsid -w sleep 100"))
-    running = asyncio.create_task(run_agent("Wait.", project, on_activity=events.append))
+    running = asyncio.create_task(run_agent("Wait.", project, on_event=events.append))
     await asyncio.to_thread(until, lambda: marked(mark))
     running.cancel()
     with pytest.raises(asyncio.CancelledError):

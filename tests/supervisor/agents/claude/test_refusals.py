@@ -57,7 +57,7 @@ async def test_without_a_key_or_a_login_it_says_so(project, monkeypatch, provide
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     events = []
     with pytest.raises(SupervisorError, match=remedy):
-        await run_agent("Work.", project, provider=provider, on_activity=events.append)
+        await run_agent("Work.", project, sandbox=provider, on_event=events.append)
     assert not events
 
 

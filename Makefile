@@ -64,6 +64,6 @@ $(VENV)/installed-bench: pyproject.toml constraints.txt | $(BIN)/pip
 	@touch $@
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) -e ".[dev]"
-	@$(COMPILE)
+	$(INSTALL) --no-compile -e ".[dev]"
+	@$(COMPILE) -j 0 $(VENV)/lib
 	@touch $@

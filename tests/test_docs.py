@@ -67,7 +67,7 @@ class Block:
     def command(self):
         """What runs this block when given its file, or None if it does not run."""
         if self.options.get("title", "").startswith("test_"):
-            return [sys.executable, "-m", "pytest", "-q"]
+            return [sys.executable, "-m", "pytest", "-q", "--basetemp=scratch"]
         if self.language == "python" and not {"title", "fragment"} & set(self.options):
             return [sys.executable, "-c", RUN_PYTHON]
         return ["bash", "-e", "-o", "pipefail"] if "run" in self.options else None

@@ -72,6 +72,7 @@ def test_the_measure(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_the_standard_library(sandbank):
     process = sandbank.start("run", "--json", env={"FOLDER": ""})
     expected = in_one_process()

@@ -44,7 +44,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.parametrize("package", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_a_team(package, tmp_path):
     source, programs = tmp_path / "source", tmp_path / "venv/bin"
     shutil.copytree(

@@ -1,5 +1,7 @@
 """The `sandbank` command. Each subcommand has a module, and imports what is heavy when it runs."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -61,6 +63,9 @@ def _options(
 
 
 def main() -> None:
+    # By default the collector takes a third of the time to load the libraries, and again to exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A character that the terminal's encoding lacks must not cost the user a run's results.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -4,6 +4,7 @@ import re
 import socket
 import subprocess
 
+import pytest
 from playwright.sync_api import expect
 
 from sandbank_agent._task import REQUEST as TASK_REQUEST
@@ -240,6 +241,7 @@ def test_it_resumes_after_a_restart_and_marks_what_it_missed(page, watch, tmp_pa
         expect(page.get_by_role("banner")).to_contain_text("≥")
 
 
+@pytest.mark.slow
 def test_past_its_memory_bound_the_page_lets_go_of_the_oldest_and_says_so(page, watch, team):
     sends = [request("message.send", to="bob", type="big", payload="x" * 2000)] * 999
     team.ann.send("bob", "oldest")

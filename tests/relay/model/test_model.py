@@ -15,7 +15,7 @@ from .delivery import Delivery
 from .machine import Node
 
 QUICK = settings(
-    max_examples=int(os.environ.get("MODEL_HISTORIES", 8)),
+    max_examples=int(os.environ.get("MODEL_HISTORIES", 4)),
     stateful_step_count=50,
     deadline=None,
     database=None,

@@ -172,6 +172,7 @@ def killed_run(sandbank, pattern, env=None):
     return run, file
 
 
+@pytest.mark.slow
 async def test_a_run_in_postgresql_is_resumed_only_there_and_stays_open_till_synced(
     sandbank, team, monkeypatch
 ):

@@ -16,9 +16,9 @@ from sandbank_supervisor import AgentSpec, Session
 COUNT = 100
 TARGET = 3
 AGENT = f"""
-import os, sandbank_agent
+import os, sys, sandbank_agent
 me = int(os.environ["SANDBANK_REPLICA"])
-with sandbank_agent.Client() as agent:
+with sandbank_agent.Client(transport=sys.argv[1]) as agent:
     agent.send(f"ring-{{me % {COUNT} + 1}}", "hello", me)
     [message] = agent.recv(wait=120)
     assert message.payload % {COUNT} + 1 == me
@@ -33,10 +33,11 @@ def bare() -> None:
             sys.exit("A bare Python failed.")
 
 
-async def team() -> None:
+async def team(transport: str) -> None:
     with tempfile.TemporaryDirectory() as home:
         async with Session(["bubblewrap"], home=home) as session:
-            await session.spawn_all([AgentSpec("ring", f"python3 -c '{AGENT}'", replicas=COUNT)])
+            command = f"python3 -c '{AGENT}' {transport}"
+            await session.spawn_all([AgentSpec("ring", command, replicas=COUNT)])
             failed = [done for done in await session.wait_all() if done.status != "success"]
     if failed:
         sys.exit(f"{len(failed)} agents failed, such as: {failed[0].summary}")
@@ -51,7 +52,8 @@ def measure(work: Callable[[], object]) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    measures = zip(measure(bare), measure(lambda: asyncio.run(team())), strict=True)
+    transport = sys.argv[1] if sys.argv[1:] else "auto"  # or http
+    measures = zip(measure(bare), measure(lambda: asyncio.run(team(transport))), strict=True)
     for title, (pythons, agents) in zip(("Clock", "Processor"), measures, strict=True):
         ratio = f"ratio {agents / pythons:.1f} (target {TARGET})"
         print(f"{title}: bare Pythons {pythons:.1f} s, agents {agents:.1f} s, {ratio}")

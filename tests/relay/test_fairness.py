@@ -45,12 +45,15 @@ def commits(monkeypatch):
 @pytest.mark.parametrize(
     ("count", "size", "method", "most"),
     [
-        (1_000, 0, "message.send", limits.STEPS_OF_SESSION),
+        (1_000, 0, "message.send", 500),
         (4, 1_000_000, "message.send", 2),
         (20, 0, "message.broadcast", 2),
     ],
 )
-def test_a_flood_is_spread_over_commits_in_order(crew, commits, count, size, method, most):
+def test_a_flood_is_spread_over_commits_in_order(
+    crew, commits, monkeypatch, count, size, method, most
+):
+    monkeypatch.setattr(limits, "STEPS_OF_SESSION", 500)
     crew.cy.batch(sends(count, size, method))
     assert max(mail[crew.id] for mail in commits) == most
     assert [n for n, _ in payloads(crew.ann.recv(limit=count))] == list(range(count))

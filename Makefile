@@ -65,5 +65,7 @@ $(VENV)/installed-bench: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --no-compile -e ".[dev]"
-	@$(COMPILE) -j 0 $(VENV)/lib
+	@$(COMPILE)
+	@# As pip would, but on every core. Like pip, it passes over files that do not compile.
+	@$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 	@touch $@

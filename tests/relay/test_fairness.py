@@ -102,6 +102,7 @@ def test_a_swamped_session_refuses_requests_until_it_has_caught_up(crew, monkeyp
         return await commit(self, steps)
 
     monkeypatch.setattr(Committer, "_commit", slow)
+    monkeypatch.setattr(limits, "STEPS_OF_SESSION", 500)
     monkeypatch.setattr(limits, "WAITING_STEPS", 100)
     with crew.cy.socket(push=False) as loud:
         loud.websocket.send(json.dumps(sends(1_000)))

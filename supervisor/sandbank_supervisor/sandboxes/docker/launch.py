@@ -13,7 +13,7 @@ from .. import background, control
 from . import boot
 from .container import LIMITS
 
-NOT_FOUND, CONFLICT = 404, 409
+NOT_FOUND, CONFLICT, ENGINE_ERROR = 404, 409, 500
 NO_PYTHON = (
     "the image {} has no python3 on its PATH. Sandbank brings its client along, but needs "
     "Python 3.10 or later to run it: add that, or use an image such as python:3.13-slim"
@@ -44,13 +44,15 @@ async def check_volume(docker: Docker, name: str) -> None:
 
 
 async def remove(docker: Docker, name: str) -> None:
+    """Returns once the engine no longer knows the container. The caller limits the time."""
     while True:
         try:
-            return await docker.containers.container(name).delete(force=True, v=True)
+            await docker.containers.container(name).delete(force=True, v=True)
+            continue
         except DockerError as error:
             if error.status == NOT_FOUND:
-                return None
-            if error.status != CONFLICT:  # Someone else is removing it.
+                return
+            if error.status not in (CONFLICT, ENGINE_ERROR):  # It is starting or ending just now.
                 raise
         await asyncio.sleep(0.05)
 

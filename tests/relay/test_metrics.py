@@ -106,9 +106,14 @@ def test_no_series_comes_with_a_name_and_scraping_uses_no_session(relay):
         return set(scrape(relay))
 
     assert series_after_a_team("ann") == series_after_a_team("bob")
-    listed = Caller(relay, token=VIEWER)("ops.sessions")
-    scrape(relay)
-    assert Caller(relay, token=VIEWER)("ops.sessions") == listed
+    viewer = Caller(relay, token=VIEWER)
+
+    def scraping_changes_nothing():
+        listed = viewer("ops.sessions")
+        scrape(relay)
+        return viewer("ops.sessions") == listed
+
+    until(scraping_changes_nothing)  # the callers' presence is written a moment after their calls
 
 
 def test_counting_takes_few_sessions_at_a_time_and_is_shared(relay, monkeypatch):

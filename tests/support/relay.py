@@ -1,6 +1,8 @@
 """A relay in a process of its own, which a test may kill and start again."""
 
+import itertools
 import os
+import random
 import signal
 import socket
 import ssl
@@ -8,15 +10,29 @@ import subprocess
 import sysconfig
 import time
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 SANDBANK = str(Path(sysconfig.get_path("scripts"), "sandbank"))
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def _own_ports():
+    """This worker's share of a range from which the system hands out none."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = list(range(10_000 + worker, 32_000, int(os.getenv("PYTEST_XDIST_WORKER_COUNT", "1"))))
+    random.shuffle(ports)  # so that two runs at once seldom meet
+    return itertools.cycle(ports)
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port that stays free while a server starts on it, or is down between two starts."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def clean_environment(**extra):

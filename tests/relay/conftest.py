@@ -45,6 +45,16 @@ def embedded_nodes(store_url, tmp_path_factory):
 
 
 @pytest.fixture
+def relay(embedded_nodes):
+    return embedded_nodes[0]
+
+
+@pytest.fixture
+def team(relay):
+    return Team(relay, "ann", "bob")
+
+
+@pytest.fixture
 def crew(embedded_nodes):
     """A team in which Bob calls the second node, and everyone else the first."""
     near, far = embedded_nodes

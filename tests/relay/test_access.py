@@ -5,12 +5,10 @@ import json
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from support.relay import RelayProcess
 from support.wire import (
     ADMIN,
     LONG,
     OK,
-    TOKENS,
     Caller,
     Team,
     open_socket,
@@ -18,17 +16,6 @@ from support.wire import (
     refusal,
     request,
 )
-
-
-@pytest.fixture(scope="module")
-def relay(store_url, tmp_path_factory):
-    with RelayProcess(tmp_path_factory.mktemp("home"), store_url, **TOKENS) as relay:
-        yield relay
-
-
-@pytest.fixture
-def team(relay):
-    return Team(relay, "ann", "bob")
 
 
 def test_every_wrong_credential_gets_the_same_answer(relay, team):

@@ -4,26 +4,12 @@ import json
 
 import pytest
 
-from support.relay import RelayProcess
 from support.wire import (
     LONG,
-    TOKENS,
-    Team,
     reason,
     refusal,
     request,
 )
-
-
-@pytest.fixture(scope="module")
-def relay(store_url, tmp_path_factory):
-    with RelayProcess(tmp_path_factory.mktemp("home"), store_url, **TOKENS) as relay:
-        yield relay
-
-
-@pytest.fixture
-def team(relay):
-    return Team(relay, "ann", "bob")
 
 
 @pytest.mark.parametrize(

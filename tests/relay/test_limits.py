@@ -3,7 +3,7 @@
 import pytest
 
 from support.relay import RelayProcess
-from support.wire import TOKENS, Team, payloads, reason, refusal, request
+from support.wire import TOKENS, payloads, reason, refusal, request
 
 LOW = {
     "SANDBANK_MAX_REQUEST_BYTES": "100000",
@@ -18,11 +18,6 @@ LOW = {
 def relay(store_url, tmp_path_factory):
     with RelayProcess(tmp_path_factory.mktemp("home"), store_url, **TOKENS, **LOW) as relay:
         yield relay
-
-
-@pytest.fixture
-def team(relay):
-    return Team(relay, "ann", "bob")
 
 
 def forget_deletions(caller):

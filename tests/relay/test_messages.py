@@ -3,33 +3,20 @@
 import json
 from contextlib import closing, suppress
 
-import pytest
 from websockets.frames import Frame, Opcode
 
 from sandbank_relay import limits
 from support.embedded import embedded
-from support.relay import RelayProcess, until
+from support.relay import until
 from support.wire import (
     LONG,
     OK,
-    TOKENS,
     Team,
     payloads,
     reason,
     refusal,
     request,
 )
-
-
-@pytest.fixture(scope="module")
-def relay(store_url, tmp_path_factory):
-    with RelayProcess(tmp_path_factory.mktemp("home"), store_url, **TOKENS) as relay:
-        yield relay
-
-
-@pytest.fixture
-def team(relay):
-    return Team(relay, "ann", "bob")
 
 
 def test_steer_comes_first_and_each_priority_keeps_its_order(team):

@@ -14,4 +14,4 @@ def embedded(home, store):
     """Gives what `Team` and `Caller` need of a relay."""
     settings = Settings(port=0, home=home, store=store, admin_token=ADMIN, viewer_token=VIEWER)
     with EmbeddedRelay(settings) as relay:
-        yield SimpleNamespace(port=urlsplit(relay.url).port, ws_url=relay.ws_url)
+        yield SimpleNamespace(port=urlsplit(relay.url).port, url=relay.url, ws_url=relay.ws_url)

@@ -1,6 +1,5 @@
 """A relay in a process of its own, which a test may kill and start again."""
 
-import itertools
 import os
 import random
 import signal
@@ -22,7 +21,7 @@ def _own_ports():
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     ports = list(range(10_000 + worker, 32_000, int(os.getenv("PYTEST_XDIST_WORKER_COUNT", "1"))))
     random.shuffle(ports)  # so that two runs at once seldom meet
-    return itertools.cycle(ports)
+    return iter(ports)
 
 
 _PORTS = _own_ports()
@@ -33,6 +32,7 @@ def free_port():
     for port in _PORTS:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
+    raise OSError("No port is free")
 
 
 def clean_environment(**extra):

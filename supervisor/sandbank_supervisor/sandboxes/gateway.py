@@ -17,7 +17,6 @@ from sandbank_agent import SandbankError
 from sandbank_agent._route import Route
 
 from . import control
-from .key import Key
 
 MAX_CONNECTIONS = 256
 CONNECT_TIMEOUT = 10
@@ -26,9 +25,6 @@ PLAIN_SCHEMES = {"http": "http", "https": "http", "ws": "ws", "wss": "ws"}
 BAD_GATEWAY = (
     b"HTTP/1.1 502 Bad Gateway\r\nConnection: close\r\n\r\n"
     b"The sandbox's gateway could not reach the server: %s\n"
-)
-FORBIDDEN = (
-    b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\n\r\nThe sandbox's gateway refused this: %s\n"
 )
 _HOST = re.compile(rb"(?<=\r\nhost:)[^\r]*", re.IGNORECASE)
 _LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d{1,18})", re.IGNORECASE)
@@ -66,10 +62,8 @@ def url_inside(url: str, port: int) -> str:
     return parts._replace(scheme=PLAIN_SCHEMES[parts.scheme], netloc=netloc).geturl()
 
 
-async def serve(
-    listener: socket.socket, route: Route, keeper: socket.socket, key: Key | None = None
-) -> None:
-    await accept_while(keeper, listener, partial(_forward, route=route, key=key))
+async def serve(listener: socket.socket, route: Route, keeper: socket.socket) -> None:
+    await accept_while(keeper, listener, partial(_forward, route=route))
 
 
 async def accept_while(keeper: socket.socket, listener: socket.socket, handle: Handler) -> None:
@@ -91,43 +85,56 @@ async def accept_while(keeper: socket.socket, listener: socket.socket, handle: H
         task.cancel()
 
 
+@contextlib.asynccontextmanager
+async def connect(
+    route: Route, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
+    """A connection to the server. Without one, it tells the caller and raises ConnectionError."""
+    try:
+        async with asyncio.timeout(CONNECT_TIMEOUT):
+            far_reader, far_writer = await asyncio.open_connection(
+                sock=await asyncio.to_thread(route.dial, CONNECT_TIMEOUT),
+                ssl=route.tls,
+                server_hostname=route.host if route.tls else None,
+            )
+    except (OSError, SandbankError) as error:
+        await turn_away(reader, writer, BAD_GATEWAY % repr(error).encode())
+        raise ConnectionError from error
+    with contextlib.closing(far_writer):
+        yield far_reader, far_writer
+
+
+async def turn_away(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, answer: bytes
+) -> None:
+    writer.write(answer)
+    writer.write_eof()
+    async with asyncio.timeout(CONNECT_TIMEOUT):
+        async for _ in rest(reader):
+            pass  # Closing on an unread request would lose the answer.
+
+
+def authority_of(route: Route) -> bytes:
+    return urlsplit(route.url).netloc.encode()
+
+
 async def _forward(
-    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, route: Route, key: Key | None
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, route: Route
 ) -> None:
     with contextlib.closing(writer), contextlib.suppress(OSError):
-        try:
-            async with asyncio.timeout(CONNECT_TIMEOUT):
-                far_reader, far_writer = await asyncio.open_connection(
-                    sock=await asyncio.to_thread(route.dial, CONNECT_TIMEOUT),
-                    ssl=route.tls,
-                    server_hostname=route.host if route.tls else None,
-                )
-        except (OSError, SandbankError) as error:
-            await reader.read(CHUNK)  # Closing on an unread request would lose the answer.
-            writer.write(BAD_GATEWAY % repr(error).encode())
-            return
-        with contextlib.closing(far_writer):
-            host = urlsplit(route.url).netloc.encode()
-            requests = asyncio.create_task(copy(_requests(reader, writer, host, key), far_writer))
+        async with connect(route, reader, writer) as (far_reader, far_writer):
+            requests = asyncio.create_task(copy(_requests(reader, authority_of(route)), far_writer))
             try:
                 await copy(rest(far_reader), writer)
             finally:
                 requests.cancel()
 
 
-async def _requests(
-    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, host: bytes, key: Key | None
-) -> AsyncIterator[bytes]:
+async def _requests(reader: asyncio.StreamReader, host: bytes) -> AsyncIterator[bytes]:
     """What the sandbox sends, with the server's own name as `Host`, since proxies route by it."""
     with contextlib.suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError):
         while True:
             head = _HOST.sub(lambda _: b" " + host, await reader.readuntil(b"\r\n\r\n"))
-            try:
-                head = key.added_to(head) if key else head
-            except PermissionError as error:
-                writer.write(FORBIDDEN % str(error).encode())
-                writer.write_eof()
-                return
             if b"\r\ntransfer-encoding:" in head.lower():
                 # We do not look for the end of such a body, so no request may follow it.
                 yield head[:-2] + b"Connection: close\r\n\r\n"

@@ -20,7 +20,7 @@ from pathlib import Path
 from secrets import token_hex
 
 from ..disk import too_new
-from . import background, control, gateway
+from . import background, control, gateway, key_gateway
 from .errors import ProviderError, SandboxNotFound, WrongState
 from .key import Key
 from .mounts import check_sources
@@ -99,7 +99,10 @@ class HostSandbox(Sandbox):
                 listener = await control.receive_socket(connection)
                 undo.pop_all()
             self._gateways[upstream, key] = listener.getsockname()[1]
-            background.submit(gateway.serve(listener, route, connection, key))
+            if key:
+                key_gateway.start(listener, route, connection, key)
+            else:
+                background.submit(gateway.serve(listener, route, connection))
         return gateway.url_inside(url, self._gateways[upstream, key])
 
     @contextlib.contextmanager

@@ -6,6 +6,8 @@ import os
 import re
 import signal
 import urllib.request
+from contextlib import nullcontext
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -19,7 +21,7 @@ from sandbank_supervisor.sandboxes import (
 from sandbank_supervisor.sandboxes.key import Key
 from sandbank_supervisor.sandboxes.suite import ProviderSuite
 from support.command import Sandbank
-from support.podman import IMAGE, Podman
+from support.podman import IMAGE, Podman, SlowToCreate
 from support.programs import require
 from support.waiting import eventually
 
@@ -35,13 +37,9 @@ def podman():
         yield podman
 
 
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    return tmp_path_factory.mktemp("user") / "home"
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture
 def provider(home):
+    """Each test has a home of its own, and so sees no container that another has left."""
     return provider_named("docker", home=home)
 
 
@@ -78,21 +76,42 @@ async def post(sandbox, url, key="none"):
 class TestSuite(ProviderSuite):
     options = {"image": IMAGE}  # noqa: RUF012
 
+    @pytest.fixture(scope="class")
+    @classmethod
+    def provider(cls, tmp_path_factory):
+        return provider_named("docker", home=tmp_path_factory.mktemp("home"))
+
     @pytest.fixture
     def doomed(self):
         """The engine makes this container, and then cannot start it."""
         return {"image": NO_PYTHON}
 
     @pytest.fixture
-    def census(self, podman, home):
+    def census(self, podman, provider):
         async def census():
-            return podman.containers() | {path.name for path in home.glob("*/docker/*.*")}
+            files = provider._home.glob("*/docker/*.*")
+            return podman.containers(provider._home) | {path.name for path in files}
 
         return census
 
 
+async def test_a_creation_that_the_engine_finishes_late_is_undone(provider, podman, home):
+    async with SlowToCreate(podman) as slow:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("DOCKER_HOST", slow.host)
+            creating = asyncio.create_task(provider.create(image=IMAGE))
+            await slow.asked.wait()
+            while creating.cancel():  # As when a timeout is followed by Ctrl-C.
+                await asyncio.wait([creating], timeout=0.2)
+        slow.go_on.set()
+        await slow.answered.wait()
+        await eventually(lambda: not podman.containers(home))
+        await eventually(lambda: os.listdir(home / "sandboxes" / "docker") == ["empty"])
+
+
 async def test_it_sees_only_what_it_is_given(create, podman, home, workdir, server):
-    secret, key = os.urandom(16).hex(), Key.for_paths("made-up-key", server, ["/v1"])
+    key = Key.for_paths("made-up-key", server, ["/v1"], lambda: nullcontext(AsyncMock()))
+    secret = os.urandom(16).hex()
     (home.parent / "notes").write_text("shown\n")
     mounts = [Mount(home.parent, "/shown, here"), Mount(home.parent / "notes", "/a:b")]
     sandbox = await create(workdir=workdir, env={"KEY": secret}, mounts=mounts)
@@ -189,10 +208,10 @@ async def test_containers_go_when_their_maker_is_killed(
         await asyncio.sleep(100)
     """)
     assert await maker.stdout.readline() == b"ready\n"
-    assert (len(podman.containers()), sleepers.count()) == (2, 2)
+    assert (len(podman.containers(home)), sleepers.count()) == (2, 2)
     assert await provider.leftovers() == []
     maker.send_signal(signal.SIGKILL)
-    await eventually(lambda: not podman.containers())
+    await eventually(lambda: not podman.containers(home))
     assert sleepers.count() == 0
     assert list(home.glob("*/docker/*.*")) == []
 
@@ -214,10 +233,10 @@ async def test_a_container_whose_time_is_up_is_a_leftover(provider, create):
     ],
     ids=["python", "image", "volume"],
 )
-async def test_what_is_missing_is_named(provider, podman, options, message):
+async def test_what_is_missing_is_named(provider, podman, home, options, message):
     with pytest.raises(ProviderError, match=message):
         await provider.create(**options)
-    assert podman.containers() == set()
+    assert podman.containers(home) == set()
 
 
 @pytest.mark.parametrize(
@@ -292,7 +311,7 @@ def test_one_team_across_three_providers_shares_messages_and_a_workspace(podman,
     for name in ("local", "bubblewrap", "docker"):
         assert f"{name}: success (sent 2" in run.stdout, run.stdout + run.stderr
     assert re.search(r"greedy: failure.*\n.*it exceeded its memory limit of 48 MB", run.stdout)
-    assert podman.containers() == set()
+    assert podman.containers(sandbank.home) == set()
 
     assert sandbank("workspace", "export", "shared", tmp_path / "out").returncode == 0
     assert {path.stem: path.read_text() for path in (tmp_path / "out").glob("*.txt")} == {

@@ -11,7 +11,7 @@ from ...errors import SupervisorError
 from ...extras import install_command
 from ...sandboxes import Provider, Sandbox
 from ...sandboxes.gateway import Upstream
-from ...sandboxes.key import Key
+from ...sandboxes.key import Key, Toll, check_secret
 from ...sandboxes.local import INHERITED, LocalProvider
 
 SERVICE = "https://api.anthropic.com"
@@ -38,10 +38,10 @@ def program() -> Path:
 async def check_access(provider: Provider, env: Mapping[str, str]) -> None:
     """Raise a SupervisorError that says what to install or set. `env` is the agent's own."""
     claude = program()
-    if _key_variable():
+    if has_key():
         try:
             Upstream.of(_service())
-            _key()
+            check_secret(_secret())
         except ValueError as error:
             raise SupervisorError(
                 f"check ANTHROPIC_BASE_URL and {_key_variable()}: {error}"
@@ -57,10 +57,15 @@ async def check_access(provider: Provider, env: Mapping[str, str]) -> None:
         )
 
 
-async def way_to_model(sandbox: Sandbox) -> dict[str, str]:
+def has_key() -> bool:
+    """With a key, the way to the model leads through the gateway."""
+    return _key_variable() is not None
+
+
+async def way_to_model(sandbox: Sandbox, toll: Toll) -> dict[str, str]:
     """Open it, and return the variables that tell Claude Code of it."""
     if variable := _key_variable():
-        key = _key()
+        key = Key.for_paths(_secret(), _service(), PATHS, toll)
         url = await sandbox.reach(_service(), key)
         return {**QUIET, "ANTHROPIC_BASE_URL": url, variable: key.stand_in}
     return QUIET | (_set(*FOR_A_LOGIN) if isinstance(sandbox.provider, LocalProvider) else {})
@@ -74,8 +79,8 @@ def _key_variable() -> str | None:
     return next((name for name in KEYS if os.environ.get(name, "").strip()), None)
 
 
-def _key() -> Key:
-    return Key.for_paths(os.environ[str(_key_variable())].strip(), _service(), PATHS)
+def _secret() -> str:
+    return os.environ[str(_key_variable())].strip()
 
 
 def _set(*names: str) -> dict[str, str]:

@@ -1,59 +1,73 @@
-"""Charging Claude Code's requests to the budget, as each is answered."""
+"""Charging the model's answers to the budget: at the gateway, or else as Claude Code shows them."""
 
-from typing import Any
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
-import genai_prices
-
+from ...errors import BudgetExhausted
 from ...lifecycle.assignment import Assignment
+from ...sandboxes.key import Reading
 from ...specs.budget import Usage
+from .access import has_key
+from .answer import Answer
 from .transport import Message
 
-INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 INPUTS_IN_TOTALS = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
 SMALLEST_COST = 1e-6
+AT_ONCE = 8
+"""Requests of one sandbox. More wait their turn, so only so many can overdraw the budget."""
 
 
 class Meter:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
-        self._model = ""
-        self._counts: dict[str, Any] = {}
+        self._has_gateway = has_key()
+        self._places = asyncio.Semaphore(AT_ONCE)
+        self._passing: set[Answer] = set()
+        self._shown = Answer()
+
+    @asynccontextmanager
+    async def toll(self) -> AsyncIterator[Reading]:
+        """One request at the gateway, from whichever program in the sandbox."""
+        answer = Answer()
+
+        async def read(data: bytes) -> None:
+            answer.read(data)
+            if answer.has_ended:
+                await self._charge(answer)
+
+        async with self._places:
+            try:
+                self._assignment.budget.check()
+            except BudgetExhausted as error:
+                raise PermissionError(str(error)) from None
+            self._passing.add(answer)
+            try:
+                yield read
+            finally:
+                self._passing.remove(answer)
+                await self._charge(answer)
 
     async def take_in(self, event: Message) -> None:
-        """An event of the model's stream."""
-        match event["type"]:
-            case "message_start":
-                await self.flush()
-                self._model = event["message"]["model"]
-                self._counts = dict(event["message"]["usage"])
-                self._assignment.budget.check()
-            case "message_delta":
-                self._counts |= {key: count for key, count in event["usage"].items() if count}
-            case "message_stop":
-                await self.flush()
+        """An event of the model's stream, as Claude Code shows it."""
+        if self._has_gateway:
+            return
+        if is_new := event["type"] == "message_start":
+            await self._charge(self._shown)
+            self._shown = Answer()
+        self._shown.take_in(event)
+        if is_new:
+            self._assignment.budget.check()
+        elif self._shown.has_ended:
+            await self._charge(self._shown)
 
     async def flush(self) -> None:
-        """Charge the response that is under way, as far as it has come."""
-        counts, self._counts = self._counts, {}
-        if not counts:
-            return
-        plain, read, written = (counts.get(key) or 0 for key in INPUTS)
-        inputs, outputs = plain + read + written, counts.get("output_tokens") or 0
-        used = genai_prices.Usage(
-            input_tokens=inputs,
-            cache_read_tokens=read,
-            cache_write_tokens=written,
-            output_tokens=outputs,
-        )
-        try:
-            price = genai_prices.calc_price(used, self._model, provider_id="anthropic")
-            cost = float(price.total_price)
-        except LookupError:
-            cost = None
-        await self._assignment.charge(Usage(inputs, outputs, cost))
+        """Charge the answers that are under way, as far as they have come."""
+        for answer in [self._shown, *self._passing]:
+            await self._charge(answer)
 
     async def settle(self, result: Message) -> None:
-        """Charge what Claude Code counted beyond the streams that we saw, such as compaction."""
+        """Charge what Claude Code counted beyond us, such as the price of a model we lack."""
         await self.flush()
         totals, seen = (result.get("modelUsage") or {}).values(), self._assignment.agent.usage
         inputs = sum(total.get(key, 0) for total in totals for key in INPUTS_IN_TOTALS)
@@ -66,3 +80,7 @@ class Meter:
         )
         if rest != Usage():
             await self._assignment.charge(rest)
+
+    async def _charge(self, answer: Answer) -> None:
+        if usage := answer.take_usage():
+            await self._assignment.charge(usage)

@@ -16,11 +16,10 @@ REFUSALS = 3
 
 
 class Observer:
-    def __init__(self, assignment: Assignment, reporter: Reporter) -> None:
+    def __init__(self, assignment: Assignment, reporter: Reporter, meter: Meter) -> None:
         self.texts: list[str] = []
         self.result: Message | None = None
-        self._assignment, self._reporter = assignment, reporter
-        self._meter = Meter(assignment)
+        self._assignment, self._reporter, self._meter = assignment, reporter, meter
         self._transcript = assignment.transcript = assignment.folder / "claude-code.jsonl"
         self._running: dict[str, tuple[str, float]] = {}
         self._began = time.monotonic()

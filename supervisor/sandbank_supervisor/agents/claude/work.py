@@ -16,6 +16,7 @@ from ..reporter import MAX_TEXT, Reporter
 from .access import way_to_model
 from .guard import Guard
 from .launch import VARIABLES, command_line
+from .meter import Meter
 from .observer import Observer
 from .task import task_server
 from .transport import Message, ProcessTransport
@@ -25,7 +26,8 @@ class ClaudeWork(Work):
     def __init__(self, assignment: Assignment) -> None:
         super().__init__(assignment)
         self._reporter = Reporter(assignment)
-        self._observer = Observer(assignment, self._reporter)
+        self._meter = Meter(assignment)
+        self._observer = Observer(assignment, self._reporter, self._meter)
         self._guard = Guard(assignment, self._reporter, self._observer)
 
     def output(self) -> str:
@@ -36,7 +38,7 @@ class ClaudeWork(Work):
         assignment.budget.check()
         try:
             async with assignment.sandbox(token) as (sandbox, env):
-                env = VARIABLES | env | await way_to_model(sandbox)
+                env = VARIABLES | env | await way_to_model(sandbox, self._meter.toll)
                 await self._reporter.emit("prompt", text=assignment.spec.prompt)
                 process = await sandbox.start(command_line(assignment), env=env, stdin=True)
                 complaints = await self._see_through(process)
@@ -95,9 +97,8 @@ class ClaudeWork(Work):
         if result["subtype"] == "error_max_turns":
             steps = self.assignment.spec.max_steps
             return self.failure(f"it had no answer after {steps} steps, which is its max_steps")
-        if result["subtype"] == "error_max_budget_usd":
-            self.assignment.budget.check()
         if result["is_error"]:
+            self.assignment.budget.check()  # It has stopped by itself, or the gateway has refused.
             cause = result.get("result") or "; ".join(result.get("errors") or [result["subtype"]])
             return self._failed(f"failed: {cause}")
         self._observer.texts[:] = [result.get("result") or ""]

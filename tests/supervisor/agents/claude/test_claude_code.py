@@ -102,7 +102,7 @@ async def test_jailed_it_edits_is_steered_messages_a_peer_and_never_has_the_key(
     seen = (coder.files / "seen").read_text()
     assert "ANTHROPIC_API_KEY=sandbank-" in seen and KEY not in seen + sent[-1]
 
-    assert [event.type for event in events[:2]] == ["prompt", "text"]
+    assert [event.type for event in events if event.type != "usage"][:2] == ["prompt", "text"]
     assert [(each["name"], each["outcome"]) for each in of_type(events, "tool-result")] == [
         *[("Read", "ok"), ("Edit", "ok"), ("Bash", "failed"), ("SendMessage", "ok")]
     ]
@@ -220,12 +220,33 @@ async def test_cancelling_leaves_no_process(server, project):
     assert of_type(events, "metrics")[0]["terminal_reason"] == "cancelled"
 
 
-@pytest.mark.parametrize("model", ["claude-sonnet-4-6", "a-model-with-no-list-price"])
-async def test_it_stops_at_max_cost(server, model):
+async def test_its_programs_are_charged_too_and_all_stop_at_max_cost(server):
+    """Its Stop hook makes it ask again, with no tool call at which the supervisor could end it."""
+    require("curl")
+    body = {"model": CLAUDE["model"], "messages": [{"role": "user", "content": "On the side."}]}
+    curl = (
+        f"curl -s -H \"x-api-key: $ANTHROPIC_API_KEY\" -d '{json.dumps(body)}' "
+        "$ANTHROPIC_BASE_URL/v1/messages"
+    )
+    loop = asyncio.get_running_loop()
+
+    def last_words(_):
+        asyncio.run_coroutine_threadsafe(session.send("coder", "more"), loop).result()
+        return "Done."
+
+    server.script = in_turn(Call("Bash", command=curl), "Aside.", last_words)
+    async with Session(max_cost=0.001) as session:
+        agent = await session.spawn("coder", **CLAUDE, prompt="Go.", tools=["Bash"])
+        assert "max_cost allows $0.001" in (await agent.wait()).summary
+    assert len(server.requests) == 3 and "Aside." in everything(server.last())
+    assert (session.usage.tokens, session.usage.cost) == (330, pytest.approx(3 * 450 / 1e6))
+
+
+async def test_it_stops_at_max_cost_with_a_model_that_has_no_list_price(server):
     server.script = lambda _: Call("Glob", pattern="*")
     async with Session(max_cost=0.0001) as session:
         agent = await session.spawn(
-            "coder", **CLAUDE | {"model": model}, prompt="Go.", tools=["Glob"]
+            "coder", **CLAUDE | {"model": "unlisted"}, prompt="Go.", tools=["Glob"]
         )
         assert "max_cost allows $0.0001" in (await agent.wait()).summary
     assert len(server.requests) == 1

@@ -1,6 +1,5 @@
-"""What is refused before Claude Code starts, and what its gateway does not pass on."""
+"""What is refused before Claude Code starts."""
 
-import json
 import sys
 
 import pytest
@@ -8,12 +7,8 @@ import pytest
 from sandbank_supervisor import AgentSpec, Session, SubagentType, SupervisorError, run_agent
 from sandbank_supervisor.agents import Policy
 from sandbank_supervisor.agents.context import ContextOptions
-from sandbank_supervisor.sandboxes import choose
-from sandbank_supervisor.sandboxes.key import Key
 from sandbank_supervisor.specs.subagents import child_spec
 from sandbank_supervisor.specs.task import TaskRequest
-from support.models import KEY
-from support.programs import require
 
 CLAUDE = {"runner": "claude-code", "prompt": "Work."}
 
@@ -65,26 +60,3 @@ async def test_without_the_extra_no_session_opens(monkeypatch):
     monkeypatch.setitem(sys.modules, "claude_agent_sdk", None)
     with pytest.raises(SupervisorError, match=r"pip install '\.\[claude\]'"):
         await Session(subagents={"coder": SubagentType(runner="claude-code")}).__aenter__()
-
-
-@pytest.mark.parametrize("provider", ["bubblewrap", "local"])
-async def test_the_gateway_adds_the_key_only_to_the_requests_that_it_is_for(server, provider):
-    require("curl")
-    server.script = lambda _: "Hello."
-    key = Key.for_paths(KEY, server.url, ["/v1/messages"])
-    sandbox = await (await choose([provider])).provider.create()
-    body = json.dumps({"model": "any", "messages": [{"role": "user", "content": "Hi."}]})
-
-    async def post(path, given):
-        return (
-            await sandbox.exec(f"curl -s -H 'x-api-key: {given}' -d '{body}' {url}{path}")
-        ).stdout
-
-    try:
-        url = await sandbox.reach(server.url, key)
-        assert "Hello." in await post("/v1/messages?beta=true", key.stand_in)
-        assert "only POST to /v1/messages" in await post("/v1/files", key.stand_in)
-        assert "lacks this sandbox's stand-in" in await post("/v1/messages", "another")
-    finally:
-        await sandbox.destroy()
-    assert len(server.requests) == 1

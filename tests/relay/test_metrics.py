@@ -96,6 +96,9 @@ def test_mail_is_measured(relay):
     expected = {"sessions": 2, "agents": 2, "pending_messages": 3, "deepest_inbox_messages": 2}
     expected |= {"dead_letters": 1, "deliveries_total": 2, "redeliveries_total": 1, "store_up": 1}
     assert {key: seen[key] for key in expected} == expected
+    team.boss("message.requeue", ids=[letter["id"] for letter in team.letters()], to="ann")
+    seen = scrape(relay)
+    assert (seen["dead_letters"], seen["dead_messages_total"]) == (0, 1)
 
 
 def test_no_series_comes_with_a_name_and_scraping_uses_no_session(relay):

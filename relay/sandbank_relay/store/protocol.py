@@ -26,6 +26,9 @@ class Store(Protocol):
     location: str
     """Where the data is, fit to be printed."""
 
+    buried: int
+    """How many messages have become dead letters in this node's commits."""
+
     async def commit(self, steps: list[Step]) -> list[Outcome]:
         """Runs the steps in order, and returns once they are stored.
 

@@ -88,6 +88,7 @@ def _of_node(node: Node) -> list[Metric]:
         _gauge("waiting_calls", "Calls that are waiting.", node.waits.total()),
         _counter("deliveries", "Messages handed out.", meters.deliveries),
         _counter("redeliveries", "Those with an attempt above 1.", meters.redeliveries),
+        _counter("dead_messages", "Messages that became dead letters.", node.store.buried),
         _counter("commit_steps", "Steps given to the store.", node.committer.steps_committed),
         HistogramMetricFamily(
             "sandbank_commit_seconds", "Time for one commit.", _buckets(commits), commits.seconds

@@ -45,7 +45,7 @@ class RedisStore:
         return store
 
     def __init__(self, server: Server, settings: Settings, listeners: Listeners) -> None:
-        self.location = server.location
+        self.location, self.buried = server.location, 0
         self._settings, self._listeners = settings, listeners
         self._link = Link(server)
         self._index = Index(self._link)
@@ -128,7 +128,8 @@ class RedisStore:
                 self._complaints.log(str(reply))
                 refused.add(session)
                 continue
-            now, results, topics, summary = reply
+            now, results, topics, summary, buried = reply
+            self.buried += buried
             for index, result in zip(indexes, results, strict=True):
                 outcomes[index] = decode_outcome(steps[index], result, now)
             if summary:

@@ -148,3 +148,4 @@ def bury(session: Session, inbox: Inbox, entry: Entry, reason: str) -> None:
     letter = Letter(inbox.name, reason, entry.id, at, bool(entry.steer), entry.attempt, Raw(body))
     records.put(session, Put(LETTER, str(seq), encode(letter)), version=seq)
     records.make_due(session, QUESTION, numbered("", entry.id))
+    session.buried += 1

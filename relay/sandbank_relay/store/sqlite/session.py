@@ -62,6 +62,7 @@ class Session:
         self.gone_messages: list[tuple[int, bool, int]] = []
         self.new_keys: dict[tuple[int, str], tuple[Any, ...]] = {}
         self.topics: set[str] = set()
+        self.buried = 0
 
     def emit(self, kind: str, agent: str | None, data: bytes) -> int:
         """Appends an event, and returns its seq."""

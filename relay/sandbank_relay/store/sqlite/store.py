@@ -29,7 +29,7 @@ class SqliteStore:
 
     def __init__(self, path: Path, settings: Settings, listeners: Listeners) -> None:
         path = path.resolve()
-        self.location = str(path)
+        self.location, self.buried = str(path), 0
         self._settings, self._wake = settings, listeners.wake
         with ExitStack() as resources:
             self._db = open_database(path, settings.sync, resources)
@@ -42,9 +42,11 @@ class SqliteStore:
             with self._transaction():
                 outcomes, touched = self._run(steps)
             for name in touched:
-                if (session := self._cache.get(name)) and session.topics:
-                    topics, session.topics = session.topics, set()
-                    self._wake(name, topics)
+                if session := self._cache.get(name):
+                    self.buried, session.buried = self.buried + session.buried, 0
+                    if topics := session.topics:
+                        session.topics = set()
+                        self._wake(name, topics)
             return outcomes
         outcomes = [UNAVAILABLE] * len(steps)
         reads = [index for index, step in enumerate(steps) if step.only_reads]
@@ -106,6 +108,7 @@ class SqliteStore:
             return None
         session = self._cache[name] = Session(self._db, self._settings, row)
         replay_journal(session)
+        session.buried = 0  # those were counted the first time
         return session
 
     def _add(self, name: str) -> Session | None:

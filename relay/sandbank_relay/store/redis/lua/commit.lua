@@ -64,7 +64,7 @@ local steps, outcomes, keys = cmsgpack.unpack(ARGV[3]), {}, {}
 for _, fields in ipairs(steps) do keys[#keys + 1] = fields[5] end
 once:prefetch(keys)
 for index, fields in ipairs(steps) do outcomes[index] = run_step(unpack(fields, 1, 7)) end
-if not exists then return { now, outcomes, {}, false } end
+if not exists then return { now, outcomes, {}, false, 0 } end
 
 save_events()
 save_tallies()
@@ -82,4 +82,4 @@ head:flush()
 
 local due = math.min(session.timer, session.due)
 local agents = redis.call('HLEN', inboxes.key) - (inbox_named(ORCHESTRATOR) and 1 or 0)
-return { now, outcomes, woken, { session.pulse, session.used, due < NEVER and due, agents } }
+return { now, outcomes, woken, { session.pulse, session.used, due < NEVER and due, agents }, buried }

@@ -2,7 +2,10 @@
 
 local EXPIRED_AT_ONCE = 5000 -- Redis serves nobody else while a script runs
 
+local buried = 0
+
 local function bury(inbox, m, reason)
+  buried = buried + 1
   local body = messages:get(inbox.prefix .. m.digits .. 'b')
   remove_message(inbox, m)
   local seq = emit('message.dead', inbox.name, '{"reason":"' .. reason .. '",' .. id_list({ m }))

@@ -14,7 +14,7 @@ from functools import partial
 from ._core import Call, Core, Exchange
 from ._http import Http
 from ._pending import Pending
-from .errors import ClientClosed, ConfigError, SandbankError, _from_wire
+from .errors import ClientClosed, SandbankError, _from_wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -199,18 +199,17 @@ class Driver:
                 ws.close()
 
     def _choose(self) -> WebSocket | None:
-        """Asks over HTTP first, which tells a relay that is down from a path without WebSocket.
+        """Asks over HTTP first, which tells a relay that is down from a path without WebSocket."""
+        from ._websocket import WebSocket  # which a command never needs
 
-        It also keeps a mistyped session from being created, as `session.auth` would do.
-        """
         now = time.monotonic()
         for reply in self._http.post(Exchange([Call("session.ping", {}, now)], now)).values():
             if "result" not in reply:
                 raise _from_wire(reply["error"])
         if self.config.transport == "websocket":
-            return _open_websocket(self.config)
+            return WebSocket(self.config)
         with suppress(SandbankError):
-            return _open_websocket(self.config)
+            return WebSocket(self.config)
         return None
 
     def _route_failed(self, error: Exception) -> None:
@@ -243,10 +242,10 @@ class Driver:
             self._core.answered(exchange, replies, time.monotonic())
 
     def _write(self, ws: WebSocket) -> None:
-        was_behind = bool(ws.unsent)
+        was_behind = ws.behind
         ws.flush()
-        if bool(ws.unsent) != was_behind:
-            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if ws.unsent else 0)
+        if ws.behind != was_behind:
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if ws.behind else 0)
             self._selector.modify(ws.sock, events)
 
     def _hang_up(self, ws: WebSocket) -> list[Exchange]:
@@ -256,14 +255,3 @@ class Driver:
         ws.close()
         self._soon(lambda: None)  # another turn, for the calls that were queued behind these
         return list(ws.exchanges.values())
-
-
-def _open_websocket(config: Config) -> WebSocket:
-    try:
-        from ._websocket import WebSocket
-    except Exception as error:  # a copy made for a newer Python fails in all sorts of ways
-        raise ConfigError(
-            f"transport='websocket' needs the websockets package, which cannot be imported "
-            f"({error}): install it, or use transport='auto'"
-        ) from error
-    return WebSocket(config)

@@ -28,7 +28,12 @@ class Http:
         # A proxy takes plain HTTP as it is, and many open tunnels only for TLS.
         self._forwarder = None if self._route.secure else self._route.proxy
         self._path = self._route.url if self._forwarder else self._route.path
-        self._headers = {**config.headers, **(self._forwarder.headers if self._forwarder else {})}
+        self._headers = {
+            **self._route.headers,
+            **config.headers,
+            "Content-Type": b"application/json",
+        }
+        self._headers |= self._forwarder.headers if self._forwarder else {}
         self._idle: list[http.client.HTTPConnection] = []
         self._busy: dict[Exchange, socket.socket] = {}
         self._closed = self._answered = False
@@ -87,7 +92,6 @@ class Http:
             connection = self._idle.pop()
         except IndexError:
             connection = http.client.HTTPConnection(self._route.host, self._route.port)
-            connection.default_port = self._route.default_port  # which the Host header leaves out
             connection.auto_open = False  # only the route connects
         if connection.sock and not _still_open(connection.sock):
             connection.close()

@@ -48,9 +48,7 @@ class Proxy:
 
     def tunnel(self, sock: socket.socket, target: str) -> None:
         """Turns a connection to the proxy into one to `target`, which is HOST:PORT."""
-        lines = [f"CONNECT {target} HTTP/1.1".encode(), f"Host: {target}".encode()]
-        lines += [b"%s: %s" % (name.encode(), value) for name, value in self.headers.items()]
-        sock.sendall(b"\r\n".join([*lines, b"", b""]))
+        sock.sendall(request_head(f"CONNECT {target}", {"Host": target.encode(), **self.headers}))
         with http.client.HTTPResponse(sock, method="CONNECT") as response:
             try:
                 response.begin()
@@ -71,6 +69,11 @@ class Proxy:
             f"{self} refused to connect to {target}, with status {status}: "
             f"{remedy}, or add the relay's host to NO_PROXY"
         )
+
+
+def request_head(line: str, headers: dict[str, bytes]) -> bytes:
+    fields = [b"%s: %s\r\n" % (name.encode(), value) for name, value in headers.items()]
+    return b"%s HTTP/1.1\r\n%s\r\n" % (line.encode(), b"".join(fields))
 
 
 def proxy_for(host: str, port: int, secure: bool) -> Proxy | None:

@@ -37,9 +37,9 @@ class Route:
         try:
             parts = urlsplit(url)
             self.secure = parts.scheme in ("https", "wss")
-            self.default_port = 443 if self.secure else 80
+            default_port = 443 if self.secure else 80
             self.host = (parts.hostname or "").encode("idna").decode()
-            self.port = parts.port or self.default_port
+            self.port = parts.port or default_port
             usable = parts.scheme in schemes and self.host
         except ValueError:
             usable = False
@@ -51,6 +51,7 @@ class Route:
             )
         name = f"[{self.host}]" if ":" in self.host else self.host
         self.target = f"{name}:{self.port}"
+        self.headers = {"Host": (name if self.port == default_port else self.target).encode()}
         self.path = quote(parts.path.rstrip("/").removesuffix("/rpc"), "/%:+,;=") + "/rpc"
         self.url = f"{parts.scheme}://{self.target if parts.port else name}{self.path}"
         self.proxy = proxy_for(self.host, self.port, self.secure)

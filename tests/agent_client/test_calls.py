@@ -1,7 +1,6 @@
 """Sending, context, results and configuration, against a real relay."""
 
 import asyncio
-import logging
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -145,8 +144,7 @@ async def test_closing_ends_calls_and_threads(sandbank, transport):
     until(lambda: not any("sandbank-agent" in t.name for t in set(threading.enumerate()) - before))
 
 
-def test_the_environment_configures_it_and_proxies_are_ignored(sandbank, monkeypatch, caplog):
-    caplog.set_level(logging.DEBUG, "websockets.client")
+def test_the_environment_configures_it_and_proxies_are_ignored(sandbank, monkeypatch):
     sandbank.become("worker")
     monkeypatch.setenv("SANDBANK_RELAY_URL", f"{sandbank.url}/rpc/")
     for variable in ("http_proxy", "HTTP_PROXY", "ws_proxy", "ALL_PROXY"):
@@ -154,7 +152,6 @@ def test_the_environment_configures_it_and_proxies_are_ignored(sandbank, monkeyp
     with sa.Client(retry_for=0) as agent:
         agent.send("orchestrator", "hello")
         assert (agent.name, agent.transport) == ("worker", "websocket")
-    assert not [record for record in caplog.records if record.name == "websockets.client"]
     assert sa.Client(sandbank.url).name is None
 
 

@@ -94,7 +94,7 @@ def test_sending_loads_nothing_heavy(cli):
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert loaded[0] == "OK"
-    assert not {"asyncio", "dataclasses", "logging", "typing", "websockets"} & set(loaded)
+    assert not {"asyncio", "dataclasses", "logging", "typing"} & set(loaded)
 
 
 def find_python(version):
@@ -127,11 +127,10 @@ with Client() as agent:
 def test_it_runs_alone_on_other_pythons(sandbank, tmp_path, version):
     python = find_python(version)
     shutil.copytree(Path(sandbank_agent.__file__).parent, tmp_path / "sandbank_agent")
-    (tmp_path / "websockets.py").write_text("written for a newer Python")
     for words in (["-m", "sandbank_agent", "send", "worker", "job", "7"], ["-c", AGENT]):
         command = [python, "-S", "-W", "error", *words]
         subprocess.run(command, cwd=tmp_path, env=sandbank.env("worker"), check=True)
-    assert sandbank.orchestrator.wait_for("worker").result == ["http", "worker"]
+    assert sandbank.orchestrator.wait_for("worker").result == ["websocket", "worker"]
 
 
 def test_ask_and_reply(cli, sandbank):

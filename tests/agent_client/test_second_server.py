@@ -17,7 +17,7 @@ from sandbank_agent import Client, connect, errors
 
 @pytest.fixture
 def server(transport):
-    methods = {"session.ping": lambda: Success({"ok": True}), "session.auth": lambda **_: Success()}
+    methods = {"session.ping": lambda: Success({"ok": True})}
     requests = []
 
     def answer(text):

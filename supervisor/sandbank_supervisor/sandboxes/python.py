@@ -1,7 +1,8 @@
 """The supervisor's own Python, as sandboxes on this machine get it."""
 
+import compileall
+import functools
 import hashlib
-import importlib.util
 import os
 import shlex
 import site
@@ -10,7 +11,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-ALWAYS_IMPORTABLE = ("sandbank_agent", "websockets")
+import sandbank_agent
+
+CLIENT = Path(sandbank_agent.__file__).parent
 INSTALLATION_PARTS = ("bin", "lib", "lib64", "include", "ssl", "pyvenv.cfg")
 NAMESPACE_DEPTH = 2
 NOT_NAMESPACES = {"__pycache__", "build", "dist", "docs", "examples", "node_modules", "tests"}
@@ -21,12 +24,13 @@ def launchers(parent: Path) -> Path:
 
     They are scripts, because a link to a virtual environment's Python would leave the environment.
     """
+    _compile_client()
     lines = ["#!/bin/sh"]
     if site.ENABLE_USER_SITE:
         lines.append(f"export PYTHONUSERBASE={shlex.quote(site.getuserbase())}")
-    known = {*_site_folders(), *_editable_roots()}
-    for folder in sorted({package.parent for package in _our_packages()} - known):
-        lines.append(f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(str(folder))}')
+    if CLIENT.parent not in {*_site_folders(), *_editable_roots()}:
+        root = shlex.quote(str(CLIENT.parent))
+        lines.append(f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{root}')
     python = "\n".join([*lines, f"exec {shlex.quote(sys.executable)}"])
     agent = "import sys; from sandbank_agent.cli import main; sys.exit(main())"
     scripts = {
@@ -68,7 +72,7 @@ def interpreter_links() -> Iterator[Path]:
 
 def sources() -> list[Path]:
     """The packages and modules of editable installs, without the projects around them."""
-    found = [*_our_packages(), Path(__file__).parent]
+    found = [CLIENT, Path(__file__).parent]
     for root in _editable_roots():
         found += _importable(root, 0 if Path.home().is_relative_to(root) else NAMESPACE_DEPTH)
     for name, module in list(sys.modules.items()):
@@ -78,9 +82,11 @@ def sources() -> list[Path]:
     return [path for path in found if path.exists()]
 
 
-def _our_packages() -> list[Path]:
-    specs = (importlib.util.find_spec(name) for name in ALWAYS_IMPORTABLE)
-    return [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+@functools.cache
+def _compile_client() -> None:
+    """Not every installer does, and a sandbox cannot keep bytecode: each would compile it anew."""
+    if os.access(CLIENT, os.W_OK):
+        compileall.compile_dir(CLIENT, quiet=2, optimize=0)
 
 
 def _site_folders() -> list[Path]:

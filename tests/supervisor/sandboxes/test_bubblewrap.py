@@ -1,5 +1,6 @@
 """What a bubblewrap sandbox can and cannot see."""
 
+import shutil
 import site
 import sys
 import venv
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandbank_supervisor.sandboxes import Mount, UnsupportedOption
+from sandbank_supervisor.sandboxes.python import CLIENT
 
 pytestmark = pytest.mark.parametrize("provider", ["bubblewrap"], indirect=True)
 
@@ -64,13 +66,16 @@ async def test_an_editable_install_shows_its_code_and_not_its_project(elsewhere,
     [packages] = project.glob(".venv/lib/*/site-packages")
     (packages / "project.pth").write_text(f"{project}\n")
     line = (
-        "python3 -c 'import app, single, space.part, sandbank_agent, websockets' 2>&1; "
+        "python3 -c 'import app, single, space.part, sandbank_agent._blocking as client; "
+        "open(client.__cached__)' 2>&1; "
         f"cat {project}/app/table.csv; grep -rs private {project}"
     )
-    ours = ":".join(path for path in sys.path if Path(path).is_absolute())
+    uncompiled = tmp_path / "client"  # for which the sandbox must still find bytecode
+    shutil.copytree(CLIENT, uncompiled / CLIENT.name, ignore=shutil.ignore_patterns("*.pyc"))
+    ours = ":".join(path for path in [str(uncompiled), *sys.path] if Path(path).is_absolute())
     supervisor = await elsewhere(
         f"print((await (await provider.create()).exec({line!r})).stdout)",
         python=project / ".venv/bin/python",
-        env={"PYTHONPATH": ours},
+        env={"PYTHONPATH": ours, "PYTHONDONTWRITEBYTECODE": "1"},
     )
     assert await supervisor.stdout.read() == b"'code'\n"

@@ -1,6 +1,5 @@
 """What the engine is asked to make. Anyone who may use the engine can read all of it."""
 
-import importlib.util
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from .. import keeper
 from ..errors import UnsupportedOption
 from ..mounts import PRIVATE, WORKDIR, ends
 from ..provider import Options
-from ..python import ALWAYS_IMPORTABLE
+from ..python import CLIENT
 from . import boot
 from .engine import NAME
 
@@ -114,6 +113,4 @@ def _brought_along() -> Iterator[tuple[Path, Path]]:
     for module in (boot, keeper):
         file = Path(str(module.__file__))
         yield file.resolve(), STARTER / file.name
-    for name in ALWAYS_IMPORTABLE:
-        if (spec := importlib.util.find_spec(name)) and spec.origin:
-            yield Path(spec.origin).parent.resolve(), LIBRARY / name
+    yield CLIENT.resolve(), LIBRARY / CLIENT.name

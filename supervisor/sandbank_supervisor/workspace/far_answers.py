@@ -11,8 +11,9 @@ from typing import IO, Any
 from . import limits
 from .errors import WorkspaceError
 from .far_side import say
-from .ignore import Patterns, withheld
+from .ignore import Patterns, size_limit, why_withheld
 from .place import LeftOut, Reason
+from .scan import add_file
 from .store import EXECUTABLE, FILE, FOLDER, LINK, PIECE, Entry, Store
 from .trees import Change, is_folder, parents
 
@@ -63,8 +64,9 @@ def read_listing(
             if path:
                 if parent not in rules or path.startswith("/") or not _is_name(name):
                     continue
-                if withheld(name) or path.count("/") >= limits.MAX_DEPTH:
-                    leave_out(path, withheld(name) or "too-deep")
+                if (why := why_withheld(path, mode)) or path.count("/") >= limits.MAX_DEPTH:
+                    unreadable.add(path)
+                    leave_out(path, why or "too-deep")
                     continue
                 is_tracked = path in known or path in tracked
                 if not is_tracked and rules[parent].ignores(path, mode == FOLDER):
@@ -74,7 +76,7 @@ def read_listing(
                 own = ((path and f"{path}/", ignore.encode("latin-1")),) if ignore else ()
                 rules[path] = Patterns(own + (rules[parent].files if path else ()))
                 entries[path], total = empty, total + len(ignore)
-            elif mode and 0 <= size <= limits.MAX_FILE_BYTES:
+            elif mode and 0 <= size <= size_limit(path):
                 files.add(path)
                 total += size
             else:
@@ -91,12 +93,15 @@ def read_listing(
     return entries, files - {""}, left_out
 
 
-def read_files(file: IO[bytes], store: Store, wanted: Collection[str]) -> Entries:
+def read_files(
+    file: IO[bytes], store: Store, wanted: Collection[str]
+) -> tuple[Entries, list[LeftOut]]:
     entries: Entries = {}
+    left_out: dict[str, LeftOut] = {}
     total = 0
     with _reading(file) as source:
         for path, mode, size in _lines(source):
-            largest = MAX_LINK if mode == LINK else limits.MAX_FILE_BYTES
+            largest = MAX_LINK if mode == LINK else size_limit(path)
             if path not in wanted or mode not in (FILE, EXECUTABLE, LINK) or size < 0:
                 raise ValueError("a file that was not asked for")
             if size > largest:
@@ -105,10 +110,13 @@ def read_files(file: IO[bytes], store: Store, wanted: Collection[str]) -> Entrie
             pieces = _pieces(source, size)
             if mode == LINK and (not size or b"\0" in source.peek(size)[:size]):
                 raise ValueError("a link that cannot be")
-            small = size <= PIECE
-            blob = store.add(b"".join(pieces)) if small else store.add_stream(size, pieces)
-            entries[path] = Entry(mode, blob)
-    return entries
+            if why_withheld(path, mode):
+                raise ValueError("a link that was listed as a file")
+            if blob := add_file(store, path, size, pieces):
+                entries[path] = Entry(mode, blob)
+            else:
+                left_out[path] = LeftOut(path, "repository")
+    return entries, [*left_out.values()]
 
 
 def _is_name(name: str) -> bool:

@@ -7,13 +7,15 @@ lines of JSON, of which one that has a size is followed by that many bytes.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gzip
 import hashlib
 import json
 import os
+import re
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 FILE, EXECUTABLE, LINK, FOLDER = "100644", "100755", "120000", "40000"
@@ -49,6 +51,21 @@ def entry(path: str) -> list[str] | None:
     return [str(mode), digest.hexdigest()]
 
 
+def is_portable(read: Callable[[str], bytes]) -> bool:
+    """Whether a repository works without its settings. `read` gives the start of a file in it."""
+    borrows = read("commondir") or read("objects/info/alternates")
+    is_unusual = re.search(rb"(?im)=\s*(sha256|reftable)\s*$|^\s*promisor\b", read("config"))
+    return bool(read("HEAD")) and not (borrows or is_unusual)
+
+
+def start_of(prefix: str, size: int, name: str) -> bytes:
+    with contextlib.suppress(OSError):
+        if mode_of(os.lstat(prefix + name)) in (FILE, EXECUTABLE):
+            with open(prefix + name, "rb") as file:
+                return file.read(size)
+    return b""
+
+
 def say(out: gzip.GzipFile, *values: Any) -> None:
     out.write(json.dumps(values).encode() + b"\n")
 
@@ -57,11 +74,8 @@ def list_all(out: gzip.GzipFile, max_ignore: int) -> None:
     """[path, mode, size, a folder's .gitignore], each folder before its contents."""
     folders = [""]
     while folders:
-        prefix, rules = folders.pop(), ""
-        with contextlib.suppress(OSError):
-            if mode_of(os.lstat(prefix + ".gitignore")) in (FILE, EXECUTABLE):
-                with open(prefix + ".gitignore", "rb") as file:
-                    rules = file.read(max_ignore).decode("latin-1")
+        prefix = folders.pop()
+        rules = start_of(prefix, max_ignore, ".gitignore").decode("latin-1")
         try:
             names = os.listdir(prefix or ".")
         except OSError:
@@ -75,10 +89,15 @@ def list_all(out: gzip.GzipFile, max_ignore: int) -> None:
                 if not isinstance(error, FileNotFoundError):
                     say(out, prefix + name, None, 0, "")
                 continue
-            if (mode := mode_of(status)) != FOLDER or name == ".git":
-                say(out, prefix + name, mode, status.st_size, "")
+            mode, inside = mode_of(status), f"{prefix}{name}/"
+            if name == ".git" and not (
+                prefix and is_portable(functools.partial(start_of, inside, PIECE))
+            ):
+                mode = None
+            if mode == FOLDER:
+                folders.append(inside)
             else:
-                folders.append(f"{prefix}{name}/")
+                say(out, prefix + name, mode, status.st_size, "")
 
 
 def fetch(source: gzip.GzipFile, out: gzip.GzipFile) -> None:
@@ -130,12 +149,19 @@ def change(path: str, old: list[str] | None, mode: str | None, draft: str) -> No
     elif mode == FOLDER:
         if os.path.islink(path) or not os.path.isdir(path):
             os.mkdir(path)
-    elif entry(path) != old if old else os.path.lexists(path):
+    elif has_changed(path, old):
         raise FileExistsError(path)
     elif mode:
         os.replace(draft, path)
     else:
         os.unlink(path)
+
+
+def has_changed(path: str, old: list[str] | None) -> bool:
+    if not old:
+        return os.path.lexists(path)
+    # The host knows an index only without its times and caches.
+    return not path.endswith("/.git/index") and entry(path) != old
 
 
 def main(action: str, *arguments: str) -> None:

@@ -1,6 +1,6 @@
 """Copying one place to another, and merging the copy's edits back while both may be edited."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..waiting import uninterrupted
@@ -8,6 +8,7 @@ from .copies import CONFLICT_ROOT, check_policy, copy_folders, to_keep, with_cop
 from .errors import WorkspaceError
 from .merge import Conflict, OnConflict, merge
 from .place import LeftOut, Place
+from .repositories import is_index, repository_of, sparing_history
 from .store import Entry, Store
 from .threads import in_thread
 from .trees import Change, diff, graft, is_under, parents
@@ -35,9 +36,9 @@ class Merged:
             for item in self.conflicts
         ]
         lists = {
-            "Changed": [_quoted(path) for path in self.changed],
+            "Changed": [_quoted(path) for path in in_brief(self.changed)],
             "Conflicts": conflicts,
-            "Left out": [f"{_quoted(item.path)} ({item.reason})" for item in self.left_out],
+            "Left out": list(dict.fromkeys(map(_described, self.left_out))),
         }
         return "\n".join(
             f"{title}: {', '.join(items[:_SHOWN])}"
@@ -99,11 +100,12 @@ class Fork:
     async def _plan(
         self, theirs: Entry, on_conflict: OnConflict
     ) -> tuple[list[Change], list[Conflict]]:
-        ours = (await self.parent.snapshot(self.store, [self.base, theirs])).tree
+        ours = await self.parent.snapshot(self.store, [self.base, theirs])
 
         def work(_: object) -> tuple[list[Change], list[Conflict]]:
-            merged, conflicts = merge(self.store, self.base, ours, theirs, on_conflict)
-            return list(diff(self.store, ours, merged)), conflicts
+            merged, conflicts = merge(self.store, self.base, ours.tree, theirs, on_conflict)
+            changes = list(diff(self.store, ours.tree, merged))
+            return sparing_history(changes, {item.path for item in ours.left_out})[0], conflicts
 
         return await in_thread(work)
 
@@ -145,6 +147,19 @@ class Fork:
         store = self.store
         changes = await in_thread(lambda _: list(diff(store, None, graft(store, None, entries))))
         return not await self.parent.apply(store, changes)
+
+
+def in_brief(paths: Iterable[str]) -> list[str]:
+    """With each nested `.git` in place of the paths in it."""
+    return list(dict.fromkeys(repository_of(path) or path for path in paths))
+
+
+def _described(item: LeftOut) -> str:
+    path, reason = item.path, item.reason
+    repository = repository_of(path)
+    if repository and repository != path and reason == "repository" and not is_index(path):
+        return f"{_quoted(repository)} (all but its history)"
+    return f"{_quoted(path)} ({reason})"
 
 
 def _quoted(path: str) -> str:

@@ -1,4 +1,4 @@
-"""What does not travel: secrets, `.git`, and what `.gitignore` files name."""
+"""What does not travel: secrets, most of `.git`, and what `.gitignore` files name."""
 
 import os
 import re
@@ -10,12 +10,13 @@ from pathspec import GitIgnoreSpec
 
 from . import limits
 from .beneath import open_file
+from .repositories import is_history, is_vetted, repository_of
 
 _ENV_TEMPLATES = (".example", ".sample", ".template")
 
 
 def withheld(name: str) -> Literal["secret", "repository"] | None:
-    """Why nothing of this name ever travels, in either direction.
+    """Why nothing of this name travels in either direction, but for a nested repository's history.
 
     `.git` may hold credentials on the way in, and hooks that the host would run on the way out.
     """
@@ -23,6 +24,17 @@ def withheld(name: str) -> Literal["secret", "repository"] | None:
     if name == ".env" or (name.startswith(".env.") and not name.endswith(_ENV_TEMPLATES)):
         return "secret"
     return "repository" if name == ".git" else None
+
+
+def why_withheld(path: str, mode: str | None) -> Literal["secret", "repository"] | None:
+    """As `withheld`, for an entry of a folder that travels."""
+    if repository := repository_of(path):
+        return None if is_history(path.removeprefix(repository), mode) else "repository"
+    return withheld(path.rpartition("/")[2])
+
+
+def size_limit(path: str) -> int:
+    return limits.MAX_VETTED_BYTES if is_vetted(path) else limits.MAX_FILE_BYTES
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,8 @@ class Patterns:
         return Patterns(((prefix, text), *self.files))
 
     def ignores(self, path: str, is_folder: bool) -> bool:
+        if repository_of(path) not in (None, path):
+            return False  # Half a history is of no use.
         for prefix, text in self.files:
             match = _compile(text).check_file(path[len(prefix) :] + ("/" if is_folder else ""))
             if match.include is not None:

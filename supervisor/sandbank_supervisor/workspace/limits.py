@@ -9,6 +9,7 @@ MAX_BYTES = 4 << 30
 # A file or folder over these is left out, and reported.
 MAX_FILE_BYTES = 2 << 30
 MAX_DEPTH = 100
+MAX_VETTED_BYTES = 32 << 20  # A repository's index, and a file named HEAD, are read whole.
 
 # A longer text that both sides changed is a conflict: git merges in memory.
 MAX_MERGE_BYTES = 8 << 20

@@ -12,8 +12,9 @@ from typing import Literal
 
 from . import git, limits
 from .errors import WorkspaceError
+from .repositories import repository_of
 from .store import EXECUTABLE, FILE, FOLDER, Entry, Store
-from .trees import is_folder, join
+from .trees import graft, is_folder, join
 
 OnConflict = Literal["keep-both", "fail", "workspace", "sandbox"]
 Kind = Literal[
@@ -55,7 +56,11 @@ def merge(
             return ours
         if ours == base:
             return theirs
-        if all(side.mode == FOLDER for side in (ours, theirs) if side):
+        is_repository = path == repository_of(path)
+        if is_repository and ours and theirs:  # Each side may need what the other has pruned.
+            base = graft(store, base, {"objects": None})
+        is_half_gone = is_repository and not (ours and theirs)
+        if not is_half_gone and all(side.mode == FOLDER for side in (ours, theirs) if side):
             sides = [store.children(side) for side in (base, ours, theirs)]
             children = {
                 name: entry

@@ -111,7 +111,10 @@ class _Far:
             if files:
                 await in_thread(lambda _: far_answers.write_wishes(question, files, known))
                 await self._ask(["fetch"], question, answer)
-                entries |= await in_thread(lambda _: far_answers.read_files(answer, store, files))
+                fetched, unfit = await in_thread(
+                    lambda _: far_answers.read_files(answer, store, files)
+                )
+                entries, left_out = entries | fetched, left_out + unfit
 
         def settle(_: object) -> None:
             changes = list(diff(store, graft(store, None, known), graft(store, None, entries)))

@@ -19,20 +19,26 @@ def parse(path: str) -> str:
 
 def parse_inner(path: str) -> str:
     """As `parse`, for a path that is to be written, moved or removed."""
-    if "/" not in (plain := parse(path)):
+    if "/" not in (plain := _writable(path)):
         raise InvalidPath(f"{path!r} is a fixed folder: name something in it")
     return plain
 
 
 def parse_subtree(path: str) -> str:
     """As `parse`, for a folder that is copied out and merged back."""
-    if not (plain := parse(path)):
+    if not (plain := _writable(path)):
         raise InvalidPath("the whole workspace cannot be merged: name a folder such as /files")
     return plain
 
 
 def shown(path: str) -> str:
     return repr(f"/{path}")
+
+
+def _writable(path: str) -> str:
+    for name in filter(withheld, path.split("/")):
+        raise InvalidPath(f"{path[:300]!r} has {name!r} in it, which cannot be written by name")
+    return parse(path)
 
 
 def _problem(names: list[str]) -> str | None:
@@ -49,6 +55,4 @@ def _problem(names: list[str]) -> str | None:
             return "has '..' or a NUL in it"
         if size > limits.MAX_NAME_BYTES:
             return f"has a name of more than {limits.MAX_NAME_BYTES} bytes"
-        if withheld(name):
-            return f"has {name!r} in it, which a workspace never holds"
     return None

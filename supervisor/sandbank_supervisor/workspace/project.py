@@ -11,7 +11,8 @@ from .folder import Folder
 from .forks import Merged
 from .history import History, Step
 from .merge import Conflict, OnConflict, merge
-from .place import Snapshot
+from .place import LeftOut, Snapshot
+from .repositories import obeyed, sparing_history
 from .store import FOLDER, Entry
 from .threads import in_thread
 from .trees import Change, diff, is_under, parents
@@ -34,7 +35,7 @@ class Project(Checkout):
         await in_thread(lambda _: history.backend.prefetch(theirs))
         async with place.lock:
             ours = await place.snapshot(history.store, [base, theirs])
-            changes = await in_thread(lambda _: self._plan(base, ours, theirs))
+            changes, spared = await in_thread(lambda _: self._plan(base, ours, theirs))
             if refused := await place.apply(history.store, changes):
                 done = [change for change in reversed(changes) if change not in refused]
                 await place.apply(history.store, [Change(at, new, old) for at, old, new in done])
@@ -42,19 +43,23 @@ class Project(Checkout):
         if theirs != base:
             step = Step("apply", self._record(theirs) | {"changed": len(changes)})
             await in_thread(lambda _: history.commit(lambda _: step))
-        return Merged(tuple(sorted({change.path for change in changes})), (), ())
+        return Merged(tuple(sorted({change.path for change in changes})), (), spared)
 
-    def _plan(self, base: Entry, ours: Snapshot, theirs: Entry) -> list[Change]:
+    def _plan(
+        self, base: Entry, ours: Snapshot, theirs: Entry
+    ) -> tuple[list[Change], tuple[LeftOut, ...]]:
         store = self._history.store
         merged, conflicts = merge(store, base, ours.tree, theirs, "fail")
-        changes = list(diff(store, ours.tree, merged))
         unseen = {item.path for item in ours.left_out}
+        changes, spared = sparing_history([*diff(store, ours.tree, merged)], unseen)
         around_unseen = {parent for path in unseen for parent in parents(path)}
+        settings = obeyed(unseen)
         conflicts += [
             Conflict(path, "blocked", "fail")
             for path, _, new in changes
             if path in unseen
             or is_under(path, unseen)
+            or (new and not settings.isdisjoint([path.lower(), *parents(path.lower())]))
             or (path in around_unseen and new and new.mode != FOLDER)
         ]
         if conflicts:
@@ -66,7 +71,7 @@ class Project(Checkout):
             if path in undone and old and old.mode != FOLDER
         ]:
             raise _refusal(lost, "a rollback has undone edits that were taken in from this folder")
-        return changes
+        return changes, spared
 
     def _rolled_back(self) -> set[str]:
         """The paths of the user's own edits that rollbacks since the last `apply` went past."""

@@ -1,27 +1,31 @@
 """Reading a live host folder into the store."""
 
 import errno
+import functools
 import io
 import os
 import stat
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import limits
 from .beneath import CHANGED, Stamp, open_file, open_folder, stamp
 from .errors import WorkspaceError
-from .ignore import Patterns, withheld
+from .far_side import is_portable
+from .ignore import Patterns, size_limit, why_withheld
 from .place import LeftOut, Reason, Snapshot
-from .store import EXECUTABLE, FILE, LINK, PIECE, Entry, Store
+from .repositories import is_vetted, repository_of, vet
+from .store import EXECUTABLE, FILE, FOLDER, LINK, PIECE, Entry, Store
 from .trees import is_folder
 
 # For each folder's prefix, the files that need no reading while their stamp stays the same.
 Known = dict[str, dict[str, tuple[Stamp, Entry]]]
 
 _ATTEMPTS = 3
+_KINDS = {stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK, stat.S_IFREG: FILE}
 
 
 def is_settled(status: Stamp, now: int) -> bool:
@@ -42,6 +46,14 @@ def pieces(file: io.FileIO, size: int) -> Iterator[bytes]:
             raise OSError(errno.EINVAL, "Shrank while it was read")
         size -= len(piece)
         yield piece
+
+
+def add_file(store: Store, path: str, size: int, content: Iterable[bytes]) -> str | None:
+    """Store what travels of a file, if anything does."""
+    if is_vetted(path):
+        vetted = vet(path, b"".join(content))
+        return None if vetted is None else store.add(vetted)
+    return store.add(b"".join(content)) if size <= PIECE else store.add_stream(size, content)
 
 
 @dataclass
@@ -105,7 +117,7 @@ class Scan:
         found: Entry | Reason = "unreadable"
         for _ in range(_ATTEMPTS):
             try:
-                found = withheld(name) or self._read(folder, prefix, name, rules, earlier)
+                found = self._read(folder, prefix, name, rules, earlier)
                 break
             except OSError as error:
                 if error.filename not in (name, None) or error.errno not in {
@@ -124,16 +136,24 @@ class Scan:
         self, folder: int, prefix: str, name: str, rules: Patterns, earlier: Sequence[Entry | None]
     ) -> Entry | Reason:
         path, mode = prefix + name, os.lstat(name, dir_fd=folder).st_mode
+        if why := why_withheld(path, _KINDS.get(stat.S_IFMT(mode))):
+            return why
+        repository = repository_of(path)
         is_tracked = any(earlier) or path in self.tracked_paths
-        if not is_tracked and (self.only_tracked or rules.ignores(path, stat.S_ISDIR(mode))):
+        is_unlisted = self.only_tracked and not repository  # Git lists nothing of a `.git`.
+        if not is_tracked and (is_unlisted or rules.ignores(path, stat.S_ISDIR(mode))):
             return "ignored"
         if stat.S_ISDIR(mode):
             if prefix.count("/") >= limits.MAX_DEPTH:
                 return "too-deep"
             with open_folder(folder, name) as inner:
+                if path == repository and not is_portable(functools.partial(_start_of, inner)):
+                    return "repository"
                 return self._folder(inner, path + "/", rules, earlier)
         if stat.S_ISLNK(mode):
-            return Entry(LINK, self.store.add(os.fsencode(os.readlink(name, dir_fd=folder))))
+            target = os.fsencode(os.readlink(name, dir_fd=folder))
+            id_ = add_file(self.store, path, len(target), [target])
+            return Entry(LINK, id_) if id_ else "repository"
         return self._file(folder, prefix, name) if stat.S_ISREG(mode) else "special"
 
     def _file(self, folder: int, prefix: str, name: str) -> Entry | Reason:
@@ -142,13 +162,11 @@ class Scan:
             with open_file(folder, name) as file:
                 now, status = time.time_ns(), os.fstat(file.fileno())
                 size = status.st_size
-                if size > limits.MAX_FILE_BYTES:
+                if size > size_limit(prefix + name):
                     return "too-large"
                 limits.check_total(self.root, self._entries, self._size + size)
-                if size <= PIECE:
-                    id_ = self.store.add(b"".join(pieces(file, size)))
-                else:
-                    id_ = self.store.add_stream(size, pieces(file, size))
+                if not (id_ := add_file(self.store, prefix + name, size, pieces(file, size))):
+                    return "repository"
                 entry = Entry(mode_of(status), id_)
                 if stamp(os.fstat(file.fileno())) == stamp(status):
                     if is_settled(stamp(status), now):
@@ -156,3 +174,12 @@ class Scan:
                     break
         self._size += size
         return entry
+
+
+def _start_of(folder: int, path: str) -> bytes:
+    *parents, name = path.split("/")
+    try:
+        with open_folder(folder, *parents) as inner, open_file(inner, name) as file:
+            return file.read(PIECE)
+    except OSError:
+        return b""

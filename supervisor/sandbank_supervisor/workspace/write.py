@@ -8,11 +8,13 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from . import limits
 from .beneath import CHANGED, Stamp, open_file, open_folder, stamp, write_all
-from .ignore import withheld
+from .ignore import why_withheld
+from .repositories import is_index, vet
 from .scan import Known, mode_of, pieces
 from .store import EXECUTABLE, FOLDER, LINK, Entry, Store, blob_id
-from .trees import Change, is_folder
+from .trees import Change, is_folder, parents
 
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 _REFUSED = CHANGED | {errno.EACCES, errno.EPERM, errno.ENAMETOOLONG}
@@ -38,11 +40,11 @@ def apply(store: Store, root: Path, changes: Sequence[Change]) -> list[Change]:
     refused = []
     with open_folder(root) as top:
         for change in changes:
-            *parents, name = names = change.path.split("/")
+            *folders, name = change.path.split("/")
             try:
-                if any(part in ("", ".", "..") or withheld(part) for part in names):
+                if not _travels(change):
                     raise PermissionError(errno.EPERM, "Not a path that travels")
-                with open_folder(top, *parents) as folder:
+                with open_folder(top, *folders) as folder:
                     _change(store, change, folder, name)
             except OSError as error:
                 if error.errno not in _REFUSED:
@@ -51,8 +53,17 @@ def apply(store: Store, root: Path, changes: Sequence[Change]) -> list[Change]:
     return refused
 
 
+def _travels(change: Change) -> bool:
+    path, old, new = change
+    return not (
+        any(name in ("", ".", "..") for name in path.split("/"))
+        or any(why_withheld(parent, FOLDER) for parent in parents(path))
+        or any(why_withheld(path, entry.mode) for entry in (old, new) if entry)
+    )
+
+
 def _change(store: Store, change: Change, folder: int, name: str) -> None:
-    _, old, new = change
+    path, old, new = change
     if old and old.mode == FOLDER:
         try:
             os.rmdir(name, dir_fd=folder)
@@ -60,20 +71,20 @@ def _change(store: Store, change: Change, folder: int, name: str) -> None:
             if error.errno not in (errno.ENOTEMPTY, errno.ENOENT):
                 raise
     elif new and not is_folder(new):
-        _replace(store, old, new, folder, name)
+        _replace(store, path, old, new, folder)
     elif new:
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, dir_fd=folder)
         with open_folder(folder, name):  # Fails if something else has the name.
             pass
     elif old:
-        _expect(old, folder, name)
+        _expect(old, folder, path)
         os.unlink(name, dir_fd=folder)
 
 
-def _replace(store: Store, old: Entry | None, new: Entry, folder: int, name: str) -> None:
+def _replace(store: Store, path: str, old: Entry | None, new: Entry, folder: int) -> None:
     """A reader sees the old file or the new one, and never a part."""
-    temporary = f".sandbank-{os.urandom(8).hex()}.tmp"
+    name, temporary = os.path.basename(path), f".sandbank-{os.urandom(8).hex()}.tmp"
     try:
         permissions = None
         if old and LINK not in (old.mode, new.mode):
@@ -83,7 +94,7 @@ def _replace(store: Store, old: Entry | None, new: Entry, folder: int, name: str
                 permissions |= (permissions & 0o444) >> 2 if new.mode == EXECUTABLE else 0
         _create(store, new, folder, temporary, permissions)
         if old:
-            _expect(old, folder, name)
+            _expect(old, folder, path)
             os.rename(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
         else:  # Unlike a rename, this fails if the name has been taken meanwhile.
             os.link(temporary, name, src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=False)
@@ -92,16 +103,20 @@ def _replace(store: Store, old: Entry | None, new: Entry, folder: int, name: str
             os.unlink(temporary, dir_fd=folder)
 
 
-def _expect(entry: Entry, folder: int, name: str) -> None:
-    """Raise unless `name` holds `entry`.
+def _expect(entry: Entry, folder: int, path: str) -> None:
+    """Raise unless `path`, which ends in the open `folder`, holds `entry`.
 
     No system call replaces a file only if it is unchanged. So this comes last: a write can be
     missed only in the instant after it, or through a descriptor that stays open on the old file.
     """
-    status = os.lstat(name, dir_fd=folder)
+    status = os.lstat(name := os.path.basename(path), dir_fd=folder)
     if stat.S_ISLNK(status.st_mode):
         target = os.fsencode(os.readlink(name, dir_fd=folder))
         found = Entry(LINK, blob_id(len(target), [target]))
+    elif is_index(path):
+        with open_file(folder, name) as file:
+            index = vet(path, file.read(limits.MAX_VETTED_BYTES)) or b""
+        found = Entry(mode_of(status), blob_id(len(index), [index]))
     else:
         with open_file(folder, name) as file:
             found = Entry(mode_of(status), blob_id(status.st_size, pieces(file, status.st_size)))

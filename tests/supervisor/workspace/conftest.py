@@ -3,11 +3,13 @@
 import os
 import secrets
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from sandbank_supervisor.workspace import Folder, open_workspace
+from sandbank_supervisor.workspace import Folder, far_side, open_workspace
 from sandbank_supervisor.workspace.forks import fork
 from sandbank_supervisor.workspace.store import Store
 from support.postgres import PostgresProcess
@@ -45,6 +47,28 @@ class Dir(Folder):
             elif path.is_dir() and not any(path.iterdir()):
                 found[name + "/"] = ""
         return found
+
+
+class Far:
+    def __init__(self, folder):
+        self.folder = folder
+        self.bytes = 0
+        self.answers = {}
+
+    async def __call__(self, arguments, source, sink):
+        question = source.read() if source else b""
+        argv = [sys.executable, "-I", "-S", far_side.__file__, *arguments]
+        answer = self.answers.get(arguments[0]) or subprocess.check_output(
+            argv, input=question, cwd=self.folder
+        )
+        self.bytes += len(question) + len(answer)
+        sink(answer)
+
+
+@pytest.fixture
+def far(tmp_path):
+    (tmp_path / "far").mkdir()
+    return Far(tmp_path / "far")
 
 
 @pytest.fixture

@@ -3,42 +3,18 @@
 import gzip
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 
-from sandbank_supervisor.workspace import Folder, WorkspaceError, far_side
+from sandbank_supervisor.workspace import Folder, WorkspaceError
 from sandbank_supervisor.workspace.forks import fork
 from sandbank_supervisor.workspace.mirror import Mirror
 from sandbank_supervisor.workspace.store import Store
 
 
-class Far:
-    def __init__(self, folder):
-        self.folder = folder
-        self.bytes = 0
-        self.answers = {}
-
-    async def __call__(self, arguments, source, sink):
-        question = source.read() if source else b""
-        argv = [sys.executable, "-I", "-S", far_side.__file__, *arguments]
-        answer = self.answers.get(arguments[0]) or subprocess.check_output(
-            argv, input=question, cwd=self.folder
-        )
-        self.bytes += len(question) + len(answer)
-        sink(answer)
-
-
 def packed(*parts):
     lines = (p if isinstance(p, bytes) else json.dumps(p).encode() + b"\n" for p in parts)
     return gzip.compress(b"".join(lines), mtime=0)
-
-
-@pytest.fixture
-def far(tmp_path):
-    (tmp_path / "far").mkdir()
-    return Far(tmp_path / "far")
 
 
 @pytest.fixture
@@ -112,7 +88,7 @@ async def test_a_garbled_listing_deletes_nothing(mirror, far, answer):
 
 async def test_what_stays_in_the_sandbox_is_reported_after_it_has_gone(mirror, far, store):
     (far.folder / ".gitignore").write_text("dist/\n")
-    for name in ("dist/app", "sub/.git/HEAD", ".env"):
+    for name in ("dist/app", "sub/.git/config", ".env"):
         (far.folder / name).parent.mkdir(exist_ok=True)
         (far.folder / name).touch()
     with open(far.folder / "weights", "wb") as sparse:

@@ -90,7 +90,7 @@ async def test_quick_edits_that_keep_size_and_time_are_seen(parent, branch):
 
 
 async def test_what_is_left_out_is_reported_and_stays(parent, branch):
-    private = {".env": "key", "lib/.git/HEAD": "x", "build/out": "x", "lib/a.log": "x"}
+    private = {".env": "key", "lib/.git": "x", "build/out": "x", "lib/a.log": "x"}
     shared = {
         ".gitignore": "\ufeffbuild/\r\n*.log\r\n",
         "lib/.gitignore": "!b.log",

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 MAX_REQUEST = 8 * 1024 * 1024
 MAX_BATCH_CALLS = 500
+#: So few calls gain more from sharing a commit than from being split.
+SMALL_BATCH = 16
 MAX_BATCH_BYTES = 256 * 1024
 MAX_WAIT = 300.0
 FIRST_DELAY, MAX_DELAY = 0.05, 2.0
@@ -128,6 +130,7 @@ class Core:
         self._waiting: list[Call] = []
         self._under_way: set[Exchange] = set()
         self._delay = FIRST_DELAY
+        self._last_size = 0
         #: The batch of ordered calls that is under way.
         self.batch: Exchange | None = None
         self.not_before = 0.0
@@ -223,13 +226,20 @@ class Core:
         return not self.batch and bool(self._ordered) and self._ordered[0].over_http == over_http
 
     def _next_batch(self) -> list[Call]:
+        """Half of what is in circulation: one half's callers go on while the relay has the other.
+
+        Taking all would settle into turns of one call and all the rest, in which each side waits.
+        """
+        half = (len(self._ordered) + self._last_size + 1) // 2
+        most = min(max(half, SMALL_BATCH), MAX_BATCH_CALLS)
         first = self._ordered.popleft()
         calls, size = [first], len(first.body)
         while not (first.alone or first.over_http) and self._next_is(over_http=False):
             size += len(self._ordered[0].body)
-            if len(calls) == MAX_BATCH_CALLS or size > MAX_BATCH_BYTES:
+            if len(calls) == most or size > MAX_BATCH_BYTES:
                 break
             calls.append(self._ordered.popleft())
+        self._last_size = len(calls)
         return calls
 
     def _end(self, exchange: Exchange) -> None:

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import sandbank_agent
 
+from . import keeper
+
 CLIENT = Path(sandbank_agent.__file__).parent
 INSTALLATION_PARTS = ("bin", "lib", "lib64", "include", "ssl", "pyvenv.cfg")
 NAMESPACE_DEPTH = 2
@@ -24,7 +26,7 @@ def launchers(parent: Path) -> Path:
 
     They are scripts, because a link to a virtual environment's Python would leave the environment.
     """
-    _compile_client()
+    _compile_once()
     lines = ["#!/bin/sh"]
     if site.ENABLE_USER_SITE:
         lines.append(f"export PYTHONUSERBASE={shlex.quote(site.getuserbase())}")
@@ -83,10 +85,11 @@ def sources() -> list[Path]:
 
 
 @functools.cache
-def _compile_client() -> None:
+def _compile_once() -> None:
     """Not every installer does, and a sandbox cannot keep bytecode: each would compile it anew."""
     if os.access(CLIENT, os.W_OK):
         compileall.compile_dir(CLIENT, quiet=2, optimize=0)
+        compileall.compile_file(keeper.__file__, quiet=2, optimize=0)
 
 
 def _site_folders() -> list[Path]:

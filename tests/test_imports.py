@@ -22,7 +22,7 @@ FOLDERS = {CLIENT: "agent_client", RELAY: "relay", SUPERVISOR: "supervisor"}
 LAYERS = {
     RELAY: [
         "errors home limits",
-        "settings",
+        "circles settings",
         "store tls",
         "rpc shapes",
         "logs",
@@ -52,7 +52,7 @@ UPWARD = {
 }
 
 # For all else, the supervisor is a client of the relay like any other.
-SHARED = ("home", "limits", "settings.CENTURY_SECONDS", "web.headers.is_loopback")
+SHARED = ("circles", "home", "limits", "settings.CENTURY_SECONDS", "web.headers.is_loopback")
 TO_RUN_IT = ("EmbeddedRelay", "Settings", "StartupError")
 USES_OF_THE_RELAY = {
     "link.link": TO_RUN_IT,

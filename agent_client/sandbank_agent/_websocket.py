@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 #: A wait cannot be withdrawn from a socket, and the relay allows a caller only 100.
 MAX_ABANDONED = 20
+#: The first would take mail. The others would tell the relay that this agent still waits.
+NOT_TO_BE_LEFT = {"message.recv", "message.await", "lock.acquire", "sandbox.wait"}
 #: A peer that answers pings but not calls is given up after this many times `Config.silence`.
 PATIENCE = 6
 #: Any more, and each read would map fresh memory.
@@ -115,9 +117,9 @@ class WebSocket:
             self._queue(PING, b"")
 
     def cluttered(self) -> bool:
-        """Whether to hang up in order to end abandoned waits. One that reads mail would take it."""
+        """Whether to hang up in order to end abandoned waits."""
         methods = [e.first.method for e in self.exchanges.values() if e.first.abandoned]
-        return "message.recv" in methods or len(methods) >= MAX_ABANDONED
+        return not NOT_TO_BE_LEFT.isdisjoint(methods) or len(methods) >= MAX_ABANDONED
 
     def close(self) -> None:
         with suppress(OSError), self.sock:

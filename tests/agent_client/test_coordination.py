@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sandbank_agent as sa
+from sandbank_agent import _inbox
 from sandbank_relay import limits
+from sandbank_relay.node import presence
 from support.faults import FaultProxy
 from support.relay import RelayProcess, until
 
@@ -37,6 +39,27 @@ async def test_ask_and_reply(sandbank, lead, pending):
         worker.complete("failure")
         with pytest.raises(sa.RecipientGone):
             await asked
+
+
+async def test_a_cancelled_wait_is_no_wait(sandbank, lead, monkeypatch):
+    def kinds():
+        agents = sandbank.orchestrator.call("session.agents")["agents"]
+        return [wait["kind"] for agent in agents for wait in agent["waitingFor"]]
+
+    async def lock():
+        async with asker.lock("src"):
+            pass
+
+    monkeypatch.setattr(presence, "_NOTABLE_WAIT_SECONDS", 0)
+    monkeypatch.setattr(_inbox, "POLL", 300)
+    waits = {"answer": lambda: asker.ask("lead", "q"), "completion": lambda: asker.wait_for("lead")}
+    with lead.lock("src"):
+        async with sandbank.connect("asker") as asker:
+            for kind, wait in {**waits, "lock": lock}.items():
+                waiting = asyncio.ensure_future(wait())
+                assert await asyncio.to_thread(until, kinds) == [kind]
+                waiting.cancel()
+                await asyncio.to_thread(until, lambda: not kinds())
 
 
 def test_a_spent_budget_has_its_own_error(sandbank, lead):

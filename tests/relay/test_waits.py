@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from sandbank_relay import upkeep
+from sandbank_relay import limits, upkeep
 from sandbank_relay.methods import holdings, questions
 from sandbank_relay.node.committer import Committer
 from sandbank_relay.store.steps import UNAVAILABLE, Seal
@@ -41,12 +41,14 @@ def at_full_speed(caller, calls):
 
 def test_a_circle_is_named_with_what_each_waits_for(crew):
     crew.cy("lock.acquire", name="src")
-    crew.ann.send("bob", ask=True)
+    question = crew.ann.send("bob", ask=True)["id"]
     with (
+        crew.ann.waiting("message.await", id=question),
         crew.bob.waiting("lock.acquire", name="src/a.py"),
         crew.cy.waiting("sandbox.wait", name="ann"),
     ):
-        assert until(lambda: crew.boss("session.agents")["cycles"]) == [["ann", "bob", "cy"]]
+        until(lambda: all(crew.agent(name)["waitingFor"] for name in ("ann", "bob", "cy")))
+        assert crew.boss("session.agents")["cycles"] == [["ann", "bob", "cy"]]
         assert [crew.agent(name)["waitingFor"] for name in ("ann", "bob", "cy")] == [
             [{"kind": "answer", "agent": "bob", "name": "note"}],
             [{"kind": "lock", "agent": "cy", "name": "src/a.py"}],
@@ -54,7 +56,19 @@ def test_a_circle_is_named_with_what_each_waits_for(crew):
         ]
         crew.ann("sandbox.complete")
         crew.cy("sandbox.complete")
+        crew.bob("message.reply", id=question)
     until(lambda: not any(row["waitingOn"] for row in crew.boss("session.agents")["agents"]))
+
+
+def test_a_question_that_nobody_awaits_counts_only_while_it_is_new(crew, monkeypatch):
+    monkeypatch.setattr(limits, "NEW_QUESTION_MS", LONG)
+    for asker in (crew.ann, crew.cy):
+        asker.send("bob", ask=True)
+    assert (crew.agent("ann")["waitingOn"], crew.agent("ann")["waitingFor"]) == (["bob"], [])
+    crew.boss("sandbox.restart", name="cy", token=NEW_TOKEN)
+    assert crew.agent("cy")["waitingOn"] == []
+    monkeypatch.setattr(limits, "NEW_QUESTION_MS", 0)
+    assert crew.agent("ann")["waitingOn"] == []
 
 
 def test_a_renewed_poll_is_the_same_wait(tmp_path):
@@ -93,7 +107,8 @@ def test_a_stream_of_questions_does_not_keep_a_silent_agent_alive(crew, monkeypa
     crew.add("mute", lostAfter=1)
     assert crew.boss("sandbox.wait", name="mute", wait=LONG)["completion"]
     assert asked
-    until(lambda: not crew.agent("ann")["waitingOn"])
+    question = str(asked[0].stamp)
+    assert reason(crew.ann, "message.await", id=question, wait=LONG) == "recipient_gone"
 
 
 def test_what_is_left_for_the_sweep_is_of_no_more_use(crew, monkeypatch):

@@ -5,6 +5,14 @@ import json
 INPUT_TOKENS, OUTPUT_TOKENS = 100, 10
 
 
+class CutOff(str):
+    """A text that ends because the output tokens have run out."""
+
+
+def _cut_off(parts):
+    return any(isinstance(part, CutOff) for part in parts)
+
+
 def parsed(text):
     try:
         return json.loads(text)
@@ -64,7 +72,7 @@ class Messages:
             "role": "assistant",
             "model": model,
             "content": content,
-            "stop_reason": "tool_use" if calls else "end_turn",
+            "stop_reason": "tool_use" if calls else "max_tokens" if _cut_off(parts) else "end_turn",
             "stop_sequence": None,
             "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS},
         }
@@ -112,7 +120,8 @@ class Responses:
             "object": "response",
             "created_at": 1_700_000_000,
             "model": model,
-            "status": "completed",
+            "status": "incomplete" if _cut_off(parts) else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if _cut_off(parts) else None,
             "output": [
                 {"id": f"{id}_{n}", "status": "completed", **item(part)}
                 for n, part in enumerate(parts)
@@ -162,7 +171,7 @@ class Chat:
         ]
         text = "".join(part for part in parts if isinstance(part, str))
         message = {"role": "assistant", "content": text or None, "tool_calls": calls or None}
-        finish = "tool_calls" if calls else "stop"
+        finish = "tool_calls" if calls else "length" if _cut_off(parts) else "stop"
         return {
             "id": id,
             "object": "chat.completion",

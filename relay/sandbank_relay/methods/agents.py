@@ -5,6 +5,7 @@ from collections import defaultdict
 from msgspec.json import decode, encode
 
 from .. import limits, shapes
+from ..circles import circles
 from ..node import presence
 from ..node.call import Call
 from ..node.scope import Caller, Scope, Stale, revocation_topic
@@ -29,7 +30,7 @@ from ..store.steps import (
     Unchanged,
     Version,
 )
-from . import completions, holdings, tokens, waits
+from . import completions, holdings, questions, tokens
 from .change import Change
 from .records import (
     AGENT,
@@ -207,16 +208,16 @@ async def list_agents(call: Call, params: Params) -> object:
     for entry in await call.scan(presence.KIND):
         sightings[presence.name_in(entry)].append(entry)
     [pending] = await call.read(Pending())
-    unanswered = await waits.unanswered(call, roster)
+    asked = await questions.just_asked(call, roster)
     watch = call.connection.node.presence
     rows, waiting_on = [], {}
     for name, _, _, record in roster:
         agent = Caller(call.caller.session, name, record.nonce)
         seen = watch.sighting(agent, sightings[name], call.now)
-        awaited = unanswered.get(name, []) + watch.awaited(agent, sightings[name])
+        awaited = watch.awaited(agent, sightings[name])
+        waiting_on[name] = sorted(asked[name] | {wait.agent for wait in awaited})
         if record.status is not None:
-            awaited.clear()
-        waiting_on[name] = sorted({wait.agent for wait in awaited})
+            awaited, waiting_on[name] = [], []
         rows.append(
             {
                 "name": name,
@@ -232,4 +233,4 @@ async def list_agents(call: Call, params: Params) -> object:
                 "waitingFor": awaited,
             }
         )
-    return {"agents": rows, "cycles": waits.circles(waiting_on)}
+    return {"agents": rows, "cycles": circles(waiting_on)}

@@ -1,5 +1,6 @@
 """Questions: messages whose sender learns of an answer, or that none can come."""
 
+from collections import defaultdict
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -8,6 +9,7 @@ from msgspec.json import decode, encode
 from .. import limits, shapes
 from ..node.call import Call
 from ..node.node import Node
+from ..node.presence import Awaited
 from ..node.scope import Scope
 from ..rpc import errors
 from ..rpc.frames import NULL, OK
@@ -16,6 +18,7 @@ from ..rpc.table import Access
 from ..store.steps import ANSWER, QUESTION, Ack, Below, Delete, Get, Op, Put, Record, Version
 from .change import Change
 from .members import Member, hold, let_go
+from .records import Agent
 from .table import method
 
 ROOM_FOR_ONE_MORE = Below(QUESTION, "", limits.OPEN_QUESTIONS)
@@ -115,10 +118,25 @@ async def await_reply(call: Call, params: Await) -> object:
     async def look() -> dict[str, object] | None:
         stored, question = await _find(call, params.id, "asker")
         if stored.kind == QUESTION:
+            wait.is_for(Awaited("answer", question.to, question.type))
             return None
         if reason := question.failure:
             raise errors.refused(reason, _FAILURES[reason].format(to=question.to))
         timestamp = shapes.timestamp(stored.written)
         return {"from": question.to, "payload": question.reply, "timestamp": timestamp}
 
-    return {"reply": await call.until(look, bool, params.wait, [_topic(serial_key(params.id))])}
+    topics = [_topic(serial_key(params.id))]
+    with call.connection.node.presence.waiting(call.caller) as wait:
+        return {"reply": await call.until(look, bool, params.wait, topics)}
+
+
+async def just_asked(scope: Scope, roster: list[Agent]) -> defaultdict[str, set[str]]:
+    """For each agent, who has its open questions that are so new that it may yet begin to wait."""
+    since = {agent.name: agent.version for agent in roster}
+    asked = defaultdict[str, set[str]](set)
+    for stored in await scope.scan(QUESTION):
+        if stored.written > scope.now - limits.NEW_QUESTION_MS:
+            question = decode(stored.value, type=Question)
+            if stored.version > since.get(question.asker, 0):
+                asked[question.asker].add(question.to)
+    return asked

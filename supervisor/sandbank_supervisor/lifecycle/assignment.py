@@ -16,7 +16,6 @@ from ..link.link import Link
 from ..policy import Person
 from ..runs import LiveRun
 from ..sandboxes import ExitStatus, Process, Sandbox, SandboxError, Scheduler
-from ..sandboxes.remote.batch import batch
 from ..sandboxes.remote.sandbox import RemoteSandbox
 from ..specs.agent import AgentSpec, needs_of, tools_of
 from ..specs.budget import Budget, Usage
@@ -29,6 +28,7 @@ from .journal import Journal
 from .log import Log
 from .outpost import outpost
 from .past import Past
+from .place import Place
 from .share import Commons, Share
 
 if TYPE_CHECKING:
@@ -85,6 +85,7 @@ class Assignment:
         """Copies a parent's files in. Nothing runs in the sandbox before it has ended."""
         self.background_tasks: set[str] = set()
         """The children whose result has yet to be put in the agent's inbox."""
+        self.place = Place()
         self.transcript: Path | None = None
         """Where the work keeps its conversation, if it has one."""
         self.labels: dict[str, str] = {}
@@ -222,7 +223,9 @@ class Assignment:
                 await asyncio.shield(self.filling)
             if isinstance(sandbox, RemoteSandbox):
                 await stack.enter_async_context(
-                    outpost(sandbox, self.files, env, self.log, self._note_loss)
+                    outpost(
+                        sandbox, self.files, env, self.log, self._note_loss, self._note_mirrored
+                    )
                 )
                 self.journal.is_set_up = False  # What `setup` installed went with the last one.
             if self.spec.setup and not self.journal.is_set_up:
@@ -238,6 +241,11 @@ class Assignment:
         """A result that the agent has given itself stands, and must not hide this."""
         self._lost_edits = problem
         self.log.note(problem)
+
+    def _note_mirrored(self, is_mirrored: bool) -> None:
+        # A folder of the user's own may have moved on by the time that the run is resumed.
+        self.journal.is_mirrored = is_mirrored and not isinstance(self.spec.files, InPlace)
+        self.save_progress()
 
     async def _destroy(self, sandbox: Sandbox) -> None:
         self.current_sandbox = None
@@ -259,7 +267,7 @@ class Assignment:
         self.log.forget_tail()
         argv = ["/bin/sh", "-c", line]
         if isinstance(sandbox, RemoteSandbox):
-            async with batch(sandbox, argv, env, fed=bool(follow)) as job:
+            async with sandbox.batch(argv, env, fed=bool(follow)) as job:
                 return await self._attend(job, follow)
         process = await sandbox.start(argv, env=env, stdin=bool(follow), merge_stderr=not follow)
         return await self._attend(process, follow)

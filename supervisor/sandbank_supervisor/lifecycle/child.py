@@ -39,8 +39,7 @@ class Child:
         self.lifecycle = lifecycle
         self.name = lifecycle.agent.name
         self.parent = parent
-        self.turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        """Done once there is room for it among the agents that work at once."""
+        self.place = lifecycle.assignment.place
         self.usage_below = Usage()
         self._description = description
         self._link = around.link
@@ -61,6 +60,12 @@ class Child:
         self.lifecycle.assignment.filling = self.prepared
         self.lifecycle.start(asyncio.create_task(self._admitted(registered)))
         self.finished = asyncio.create_task(self._finish(background, left))
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether its parent stands still until it ends."""
+        above = self.parent and self.parent.assignment
+        return bool(above and above.place.is_waiting and self.name not in above.background_tasks)
 
     async def result(self) -> TaskResult:
         """Cancelling cancels the child, and takes effect once nothing of it is left."""
@@ -85,7 +90,7 @@ class Child:
 
     async def _admitted(self, registered: asyncio.Task[None]) -> None:
         await registered
-        await self.lifecycle.unless_over(self.turn)
+        await self.lifecycle.unless_over(self.place.turn)
 
     async def _finish(self, background: bool, left: Callable[["Child", Usage], None]) -> TaskResult:
         try:

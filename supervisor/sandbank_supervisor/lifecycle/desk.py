@@ -82,13 +82,12 @@ class Desk:
         if not isinstance(payload, dict) or "prompt" not in payload or payload.keys() - _KEYS:
             raise TaskRefused(f"a Task has a prompt, and may have: {', '.join(_KEYS[1:])}")
         request = TaskRequest(**payload)
-        policy, need = (
-            self._roster[sender].spec.policy or Policy(),
-            need_of_task(request.subagent_type),
-        )
+        assignment = self._roster[sender].assignment
+        policy, need = assignment.spec.policy or Policy(), need_of_task(request.subagent_type)
         why = policy.objection(need, "/")
         if not why and policy.asks("Task", [need]):
             why = await around.person.objection(Approval(sender, "Task", payload, [need]))
         if why:
             raise TaskRefused(why)
-        return (await around.tree.start(sender, request).result()).as_dict()
+        async with assignment.place.waiting():
+            return (await assignment.task(request)).as_dict()

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sandbank_agent._task import REQUEST
+
 from ..errors import SupervisorError, TaskRefused
 from ..sandboxes import SandboxError
 from ..specs.agent import tools_of
@@ -18,12 +20,11 @@ from ..workspace.store import Store
 from .assignment import Surroundings
 from .child import Child
 from .lifecycle import Lifecycle
+from .place import Wait
 from .roster import Roster
 
 
 class Tree:
-    """A sub-agent holds one of the `max_concurrent` places only while it has no children."""
-
     def __init__(self, roster: Roster, types: Mapping[str, SubagentType]) -> None:
         self.types = types
         self._roster = roster
@@ -68,11 +69,31 @@ class Tree:
         origin = self._folders.setdefault(merge_into, Folder(merge_into)) if merge_into else None
         child = Child(lifecycle, parent, request.description, self._around, self._store, origin)
         self._live[name] = child
+        child.place.queue(self._fill_places)
         child.start(background, self._left)
         if parent:
             parent.adopt(lifecycle, child.finished)
-        self._fill_places()
+            if not background:
+                parent.assignment.place.step_aside()
         return child
+
+    def take_in_waits(self, reported: list[Wait]) -> list[Wait]:
+        """Free the places of those who wait at the relay, and say who can do nothing but wait."""
+        places = {name: each.assignment.place for name, each in self._roster.lifecycles.items()}
+        waits = [
+            wait
+            for wait in reported
+            if wait[1:] != ("answer", "orchestrator", REQUEST)  # The desk knows better.
+            # A model's question may stay open while it attends to something else.
+            and not ((p := places.get(wait.waiter)) and p.knows_every_wait and not p.is_waiting)
+        ]
+        waiters = {wait.waiter for wait in waits}
+        for name, child in self._live.items():
+            child.place.waits_at_the_relay = name in waiters and not child.place.knows_every_wait
+            if child.parent and child.is_awaited:
+                waits.append(Wait(child.parent.agent.name, "task", name))
+        self._fill_places()
+        return waits
 
     def _admit(self, parent: Lifecycle | None, depth: int) -> None:
         budget = self._around.budget
@@ -98,16 +119,18 @@ class Tree:
 
     def _left(self, child: Child, usage: Usage) -> None:
         del self._live[child.name]
+        child.place.leave()
         if child.parent and (above := self._live.get(child.parent.agent.name)):
             above.usage_below += usage
         self._fill_places()
 
     def _fill_places(self) -> None:
         children = self._live.values()
-        parents = {child.parent for child in children}
-        working = sum(child.turn.done() and child.lifecycle not in parents for child in children)
-        waiting = [child for child in children if not child.turn.done()]
-        # The deepest first: their end lets a parent go on, which keeps few sandboxes alive.
-        waiting.sort(key=lambda child: -child.lifecycle.agent.depth)
-        for child in waiting[: max(0, self._around.budget.limits.max_concurrent - working)]:
-            child.turn.set_result(None)
+        room = self._around.budget.limits.max_concurrent - sum(c.place.is_taken for c in children)
+        queued = [child for child in children if not child.place.turn.done()]
+        # Those that have begun go first, and then the deepest, which keeps few sandboxes alive.
+        queued.sort(key=lambda child: (child.lifecycle.work is None, -child.lifecycle.agent.depth))
+        for child in queued:
+            if room > 0:
+                child.place.turn.set_result(None)
+                room -= child.place.is_taken

@@ -157,7 +157,7 @@ class SessionBase:
             cancel_and_wait,
             asyncio.create_task(self._roster.follow(link, self._mail.wake)),
             asyncio.create_task(self._mail.serve(client)),
-            asyncio.create_task(self._deadlocks.watch(link, self._deadlocked)),
+            asyncio.create_task(self._deadlocks.watch(link, self._tree, self._deadlocked)),
         )
         self._surroundings = Surroundings(
             scheduler=scheduler,

@@ -7,11 +7,16 @@ none in it answers the one before it, frees a lock or restarts.
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 from sandbank_agent import SandbankError
+from sandbank_relay.circles import circles
 
+from ..lifecycle.place import Wait
+from ..lifecycle.tree import Tree
 from ..link.link import Link
 
 POLL = 1.0
@@ -22,29 +27,13 @@ _WORDS = {
     "answer": "{waiter!r} waits for {agent!r} to answer {name!r}",
     "lock": "{waiter!r} waits for {agent!r} to free the lock {name!r}",
     "completion": "{waiter!r} waits for {agent!r} to complete",
+    "task": "{waiter!r} waits for its Task {agent!r}",
 }
 
 logger = logging.getLogger("sandbank.supervisor")
 
 
-class _Wait(NamedTuple):
-    waiter: str
-    kind: str
-    agent: str
-    name: str | None
-
-    def may_be_ended_by(self, event: dict[str, Any]) -> bool:
-        if event["agent"] != self.agent:
-            return False
-        match event["kind"]:
-            case "message.replied":
-                return self.kind == "answer" and event["data"]["to"] == self.waiter
-            case "lock.released":
-                return self.kind == "lock"
-        return bool(event["kind"] == "agent.restarted")
-
-
-_Circle = tuple[_Wait, ...]
+_Circle = tuple[Wait, ...]
 
 
 class Deadlocks:
@@ -53,23 +42,23 @@ class Deadlocks:
 
     def take_in(self, event: dict[str, Any]) -> None:
         for circle in list(self._suspected_since):
-            if any(wait.may_be_ended_by(event) for wait in circle):
+            if any(_may_end(wait, event) for wait in circle):
                 del self._suspected_since[circle]
 
-    async def watch(self, link: Link, found: Callable[[str], object]) -> None:
+    async def watch(self, link: Link, tree: Tree, found: Callable[[str], object]) -> None:
         """Tell `found` of each deadlock once, in a sentence, until cancelled."""
         told: set[_Circle] = set()
         while True:
             await asyncio.sleep(POLL)
             asked_at = time.monotonic()
             try:
-                circles = list(_circles(await link.waits()))
+                standing = list(_circles(tree.take_in_waits(_reported(await link.waits()))))
             except SandbankError as error:
                 logger.debug("Who waits for whom could not be read: %s", error)
-                circles = []
+                standing = []
             now, known = time.monotonic(), self._suspected_since
-            self._suspected_since = {circle: known.get(circle, now) for circle in circles}
-            told.intersection_update(circles)
+            self._suspected_since = {circle: known.get(circle, now) for circle in standing}
+            told.intersection_update(standing)
             for circle, since in self._suspected_since.items():
                 if asked_at - since >= CONFIRMATION and circle not in told:
                     told.add(circle)
@@ -77,12 +66,28 @@ class Deadlocks:
                     found(f"agents wait in a circle: {'; '.join(waits)}")
 
 
-def _circles(listing: dict[str, Any]) -> Iterator[_Circle]:
-    waits_of = {agent["name"]: agent["waitingFor"] for agent in listing["agents"]}
-    for names in listing["cycles"]:
-        yield tuple(
-            _Wait(waiter, wait["kind"], awaited, wait.get("name"))
-            for waiter, awaited in zip(names, names[1:] + names[:1], strict=True)
-            for wait in waits_of[waiter]
-            if wait["agent"] == awaited
-        )
+def _reported(listing: dict[str, Any]) -> list[Wait]:
+    return [
+        Wait(agent["name"], wait["kind"], wait["agent"], wait.get("name"))
+        for agent in listing["agents"]
+        for wait in agent["waitingFor"]
+    ]
+
+
+def _circles(waits: list[Wait]) -> Iterator[_Circle]:
+    between = defaultdict[str, dict[str, Wait]](dict)
+    for wait in waits:
+        between[wait.waiter].setdefault(wait.agent, wait)
+    for names in circles(between):
+        yield tuple(between[name][other] for name, other in pairwise([*names, names[0]]))
+
+
+def _may_end(wait: Wait, event: dict[str, Any]) -> bool:
+    if event["agent"] != wait.agent:
+        return False
+    match event["kind"]:
+        case "message.replied":
+            return wait.kind == "answer" and event["data"]["to"] == wait.waiter
+        case "lock.released":
+            return wait.kind == "lock"
+    return bool(event["kind"] == "agent.restarted")

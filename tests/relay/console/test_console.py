@@ -8,7 +8,9 @@ import pytest
 from playwright.sync_api import expect
 
 from sandbank_agent._task import REQUEST as TASK_REQUEST
+from support.embedded import embedded
 from support.programs import require
+from support.redis import RedisProcess
 from support.relay import RelayProcess, until
 from support.wire import ADMIN, LONG, TOKENS, VIEWER, Caller, Team, payloads, request
 
@@ -61,9 +63,17 @@ def test_signing_in_by_form_lasts_until_signing_out(page, team):
     expect(rows(page, "Agents")).to_contain_text(["ann", "bob"])
     page.reload()
     expect(rows(page, "Agents")).to_have_count(2)
+    expect(button(page, "Sessions")).to_be_visible()
     button(page, "Sign out").click()
     page.reload()
     expect(button(page, "Sign in")).to_be_visible()
+
+    page.goto(f"{team.relay.url}/console#session={team.id}")
+    expect(page.get_by_label("Session")).to_have_value(team.id)
+    page.get_by_label("Token").fill(team.boss.token)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("status")).to_have_text("live")
+    expect(button(page, "Sessions")).to_have_count(0)
 
 
 def test_an_address_signs_in_behind_a_prefix_and_its_token_goes_nowhere(
@@ -92,6 +102,8 @@ def test_live_traffic_shows_work_cost_and_waits_and_consumes_nothing(page, watch
     team.ann.send("bob", "first")
     team.ann("context.set", key="plan", value="small steps")
     team.boss("job.add", title="compile")
+    team.bob("job.claim", lease=LONG)
+    expect(rows(page, "Agents").last).to_contain_text("claimed compile")
     emit(team.ann, "usage", input_tokens=1000, output_tokens=500, cost=0.25)
     emit(team.bob, "usage", input_tokens=100, output_tokens=0, cost=None)
     emit(team.ann, "tool-call", call="1", name="Bash", args={"command": "make test"})
@@ -100,18 +112,19 @@ def test_live_traffic_shows_work_cost_and_waits_and_consumes_nothing(page, watch
     expect(page.get_by_role("banner")).to_contain_text("≥ $0.25 spent")
     emit(team.ann, "tool-result", call="1", name="Bash", outcome="failed", duration_ms=1500)
     team.ann("lock.acquire", name="src")
-    team.ann.send("bob", ask=True)
-    team.bob.send("ann", ask=True)
-    for tab, label, text in [
-        ("Activity", "Activity", "make test1.5 sfailed"),
-        ("Context", "Context", "plansmall stepsann"),
-        ("Jobs", "Jobs", "compileready"),
-        ("Waits and locks", "Locks", "srcann"),
-        ("Waits and locks", "Waits", "annfor bob to answer note"),
-    ]:
-        button(page, tab).click()
-        expect(rows(page, label)).to_contain_text([text])
-    expect(page.get_by_role("button", name="Circle of waits")).to_contain_text("ann → bob")
+    with team.ann.socket(push=False) as ann, team.bob.socket(push=False) as bob:
+        for asker, other in [(ann, "bob"), (bob, "ann")]:
+            asker.begin("message.await", id=asker.send(other, ask=True)["id"], wait=LONG)
+        for tab, label, text in [
+            ("Activity", "Activity", "make test1.5 sfailed"),
+            ("Context", "Context", "plansmall stepsann"),
+            ("Jobs", "Jobs", "compileclaimedbob"),
+            ("Waits and locks", "Locks", "srcann"),
+            ("Waits and locks", "Waits", "annfor bob to answer note"),
+        ]:
+            button(page, tab).click()
+            expect(rows(page, label)).to_contain_text([text])
+        expect(page.get_by_role("button", name="Circle of waits")).to_contain_text("ann → bob")
     assert payloads(team.bob.recv()) == ["first", None]
 
 
@@ -136,11 +149,23 @@ def test_one_message_is_found_by_keyboard_with_its_life_and_whole_payload(page, 
     expect(page.get_by_role("listbox", name="Messages")).to_be_focused()
 
 
-def test_an_admin_requeues_answers_steers_and_cancels(page, watch, team):
+@pytest.fixture
+def two_nodes(tmp_path):
+    with (
+        RedisProcess(tmp_path) as redis,
+        embedded(tmp_path, redis.url) as near,
+        embedded(tmp_path, redis.url) as far,
+    ):
+        yield near, far
+
+
+def test_an_admin_requeues_answers_steers_and_cancels_from_another_node(two_nodes, page, watch):
+    near, far = two_nodes
+    team = Team(near, "ann", "bob")
     dead_letter(team, "try again")
     team.ann("message.send", to="orchestrator", type=TASK_REQUEST, ask=True)  # not for a person
     question = team.ann.send("orchestrator", "May I?", ask=True)["id"]
-    watch(team)
+    watch(team, url=far.url)
     button(page, "Dead letters").click()
     rows(page, "Dead letters").click()
     button(page, "Requeue").click()

@@ -6,18 +6,11 @@ import pytest
 
 from sandbank_agent import RecipientGone
 from sandbank_supervisor import AgentSpec, JobSpec, Session, SessionEnded
-from sandbank_supervisor.session import deadlocks
 
 
 def python(body):
     start = "from sandbank_agent import *\nagent = Client()\n"
     return f"python3 -c {shlex.quote(start + textwrap.dedent(body))}"
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(deadlocks, "POLL", 0.05)
-    monkeypatch.setattr(deadlocks, "CONFIRMATION", 0.5)
 
 
 async def test_jobs_run_after_those_they_need_and_stay_readable_after_closing():
@@ -111,20 +104,39 @@ async def test_a_deadlock_can_fail_the_session(impatient):
     assert [agent.completion.status for agent in session.agents] == ["failure", "failure"]
 
 
+async def test_a_question_that_was_given_up_closes_no_circle(impatient):
+    asker = python("""
+        import time
+        try:
+            agent.ask("b", "hello", timeout=0.05)
+        except TimeoutError:
+            agent.recv(wait=30)
+            time.sleep(1)
+    """)
+    waiter = python("agent.send('a', 'waiting'); agent.wait_for('a')")
+    async with Session(["local"], on_deadlock="fail") as session:
+        await session.spawn_all([AgentSpec("a", asker), AgentSpec("b", waiter)])
+        assert [each.status for each in await session.wait_all(30)] == ["success", "success"]
+
+
 async def test_a_circle_that_keeps_moving_is_no_deadlock(impatient):
     # Each asks again before it answers, so every look at the relay shows the same circle.
     busy = """
         import time
-        for _ in range(30):
-            agent.call("message.send", to={!r}, type="more", ask=True)
+        from concurrent.futures import ThreadPoolExecutor
+        askers = ThreadPoolExecutor(20)
+        agent.send({0!r}, "here")
+        agent.recv(wait=30, limit=1)
+        askers.submit(agent.ask, {0!r}, "more")
+        for _ in range(18):
+            askers.submit(agent.ask, {0!r}, "more")
             (question,) = agent.recv(wait=30, limit=1)
             time.sleep(0.05)
             question.reply()
+        agent.complete()
     """
-    opening = "agent.call('message.send', to={!r}, type='more', ask=True)\n"
-    script = opening + "try:" + busy.rstrip(" ") + "except RecipientGone:\n    pass"
     async with Session(["local"], on_deadlock="fail") as session:
         await session.spawn_all(
-            AgentSpec(me, python(script.format(other, other))) for me, other in ("ab", "ba")
+            AgentSpec(me, python(busy.format(other))) for me, other in ("ab", "ba")
         )
         assert [each.status for each in await session.wait_all(30)] == ["success", "success"]

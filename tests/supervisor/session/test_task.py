@@ -221,6 +221,25 @@ async def test_no_more_than_max_concurrent_work_at_once():
     assert [each.error for each in ended] == [None] * 5
 
 
+async def test_one_that_waits_for_a_queued_sibling_makes_room_for_it(impatient):
+    script = python("""
+while len(agent.agents()) < 2:
+    pass
+print(agent.wait_for('sh-2').summary)
+""")
+    async with Session(["local"], subagents=SHELL, max_concurrent=1) as session:
+        both = asyncio.gather(session.task(script, "sh"), session.task("echo 2", "sh"))
+        ended = await asyncio.wait_for(both, 30)
+    assert [each.result for each in ended] == ["2", "2"]
+
+
+async def test_a_result_waits_until_its_parent_has_a_place_again():
+    async with Session(["local"], subagents=SHELL, max_concurrent=1) as session:
+        await asyncio.gather(session.task(task("true"), "sh"), session.task("sleep .3", "sh"))
+    ends = sorted(session.agents, key=lambda agent: agent.completion.timestamp)
+    assert [agent.name for agent in ends] == ["sh-3", "sh-2", "sh-1"]
+
+
 async def test_max_agents_counts_every_agent_ever_started():
     async with Session(["local"], subagents=SHELL, max_agents=3) as session:
         await answer_of(session, f"while {task('true')}; do :; done")

@@ -37,7 +37,8 @@ def task_server(assignment: Assignment) -> McpSdkServerConfig:
     @tool("Task", description, SCHEMA, annotations=AT_ONCE)
     async def task(args: dict[str, Any]) -> dict[str, Any]:
         try:
-            result = (await assignment.task(TaskRequest(**args))).as_dict()
+            async with assignment.place.waiting():
+                result = (await assignment.task(TaskRequest(**args))).as_dict()
         except TaskRefused as error:
             result = {"error": str(error)}
         text = json.dumps(result, ensure_ascii=False)

@@ -1,12 +1,15 @@
-"""Tool calls that give way to urgent mail."""
+"""Tool calls that give way: to urgent mail, and while they wait, to other sub-agents."""
 
 import asyncio
+from collections.abc import Coroutine
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 
+from ...lifecycle.place import Place
 from ...waiting import cancel_and_wait
 from ..tools import Tools
 from .inbox import Inbox
@@ -17,20 +20,28 @@ UNBROKEN = ("Write", "Edit")
 """Half of one of these would leave half a file."""
 GO_ON = ("Task", "Ask")
 """These wait for another agent, which may be waiting for an answer from this one."""
+WAITS = (*GO_ON, "Wait", "Lock", "ClaimJob")
 
 
 @dataclass
 class Interruptible(WrapperToolset[Any]):
     inbox: Inbox
     tools: Tools
+    place: Place
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        call_id = ctx.tool_call_id or ""
         running = self.wrapped.call_tool(name, tool_args, ctx, tool)
         if name in UNBROKEN:
             return await running
+        waits = name in WAITS and not tool_args.get("background")
+        async with self.place.waiting() if waits else nullcontext():
+            return await self._unless_urgent(running, name, ctx.tool_call_id or "")
+
+    async def _unless_urgent(
+        self, running: Coroutine[Any, Any, Any], name: str, call_id: str
+    ) -> Any:
         call = asyncio.create_task(running)
         urgent = asyncio.create_task(self._urgent_mail(questions_too=name in GO_ON))
         try:

@@ -25,6 +25,7 @@ from ...waiting import cancel_and_wait
 from ..context import CompactionError, context_capabilities, gather
 from ..reporter import MAX_TEXT, Reporter
 from .check import load_model
+from .ending import FAIL, GivingUp, check_whole
 from .equipment import Equipment
 from .hooks import Meter, Steps
 from .inbox import Inbox
@@ -44,6 +45,7 @@ _models: WeakKeyDictionary[Budget, dict[str, Model]] = WeakKeyDictionary()
 class ModelWork(Work):
     def __init__(self, assignment: Assignment) -> None:
         super().__init__(assignment)
+        assignment.place.knows_every_wait = True
         self._reporter = Reporter(assignment)
         self._texts: list[str] = []
         self._memory = None
@@ -65,16 +67,21 @@ class ModelWork(Work):
         ):
             await told
             try:
-                self._texts[:] = [await self._converse(model, sandbox, client)]
+                answer = await self._converse(model, sandbox, client)
             except (AgentRunError, UserError, CompactionError) as error:
-                cause = cut(self._reporter.without_secrets(str(error)), MAX_TEXT)
-                return self.failure(f"the model failed: {cause}")
+                return self._failed("the model failed", str(error))
+        if isinstance(answer, GivingUp):
+            return self._failed("the model gave up", answer.reason)
+        self._texts[:] = [answer]
         if self._memory:
             try:
                 await self._memory.note_run(str(self.assignment.spec.prompt), self.output())
             except SupervisorError as error:
                 self.assignment.log.note(f"this run did not enter its memory: {error}")
         return Verdict("success", self.output())
+
+    def _failed(self, how: str, cause: str) -> Verdict:
+        return self.failure(f"{how}: {cut(self._reporter.without_secrets(cause), MAX_TEXT)}")
 
     async def _model(self) -> Model:
         name, loaded = (
@@ -92,7 +99,9 @@ class ModelWork(Work):
         finally:
             await cancel_and_wait(told)
 
-    async def _converse(self, model: Model, sandbox: Sandbox, client: AsyncClient) -> str:
+    async def _converse(
+        self, model: Model, sandbox: Sandbox, client: AsyncClient
+    ) -> str | GivingUp:
         assignment, reporter = self.assignment, self._reporter
         options = assignment.spec.context_options
         transcript = Transcript(assignment.folder / "conversation.jsonl")
@@ -106,11 +115,12 @@ class ModelWork(Work):
             )
             for problem in context.problems:
                 assignment.log.note(problem)
-            agent = Agent(
+            agent = Agent[None, str | GivingUp](
                 model,
                 name=assignment.agent.name,
                 instructions=equipment.instructions(context, memories),
                 toolsets=[equipment.toolset(context)],
+                output_type=[str, FAIL],
                 retries=MALFORMED,
                 capabilities=[
                     Steps(assignment, reporter, inbox, transcript, self._texts, equipment.tools),
@@ -124,6 +134,9 @@ class ModelWork(Work):
             while True:
                 unlimited = UsageLimits(request_limit=None)  # `Steps` counts over all these runs.
                 result = await agent.run(prompt, message_history=history, usage_limits=unlimited)
+                if isinstance(result.output, GivingUp):
+                    return result.output
+                check_whole(result.response)
                 if not await self._more_to_read(inbox):
                     return result.output
                 prompt, history = MORE_MAIL, result.all_messages()
@@ -136,7 +149,7 @@ class ModelWork(Work):
 
     async def _more_to_read(self, inbox: Inbox) -> bool:
         """After a final answer: waits for what runs in the background, and looks for mail."""
-        while self.assignment.background_tasks or inbox.late_calls:
-            if await inbox.until(lambda: inbox.unread, LOOK_AGAIN):
-                return True
+        async with self.assignment.place.waiting():
+            while (self.assignment.background_tasks or inbox.late_calls) and not inbox.unread:
+                await inbox.until(lambda: inbox.unread, LOOK_AGAIN)
         return await inbox.has_mail()

@@ -22,7 +22,7 @@ async def test_code_calls_tools_through_the_policy(session, server):
     agent, [result] = await run(session, server, code, policy=policy, tools=tools)
     assert "The policy refused" in result and "a log line" in result
     assert (agent.files / "out/a").read_text() == "fine" and not (agent.files / "b").exists()
-    assert sorted(server.last().tools) == ["AskUser", "run_code"]
+    assert sorted(server.last().tools) == ["AskUser", "Fail", "run_code"]
 
 
 async def test_code_is_kept_from_the_host_and_within_limits(session, server, project, monkeypatch):

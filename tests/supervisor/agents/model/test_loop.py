@@ -5,9 +5,9 @@ import sys
 import pytest
 from pydantic_ai import Agent
 
-from sandbank_supervisor import Session, SupervisorError
+from sandbank_supervisor import AgentSpec, Session, SupervisorError
 from sandbank_supervisor.agents import ContextOptions, Person, Policy
-from support.model_formats import INPUT_TOKENS, OUTPUT_TOKENS
+from support.model_formats import INPUT_TOKENS, OUTPUT_TOKENS, CutOff
 from support.models import KEY, MODELS, Call, Failure, turns
 
 CLAUDE = MODELS["anthropic"]
@@ -75,6 +75,20 @@ async def test_malformed_calls_go_back_to_the_model(session, server, model):
     assert "json" in broken.lower()
     assert "file_path" in misnamed
     assert "Fly" in unknown
+
+
+@pytest.mark.parametrize("model", MODELS.values())
+async def test_an_answer_that_is_cut_off_or_never_comes_is_a_failure(session, server, model):
+    silent = [["I will look.", Call("ListAgents")], *[[], ""] * 3]
+    server.script = turns({"Long": [CutOff("The cause is")], "Silent": silent})
+    team = [AgentSpec(name, model=model, prompt=name) for name in ("Long", "Silent")]
+    await session.spawn_all(team[:1])
+    [cut] = await session.wait_all(30)
+    await session.spawn_all(team[1:])
+    _, mute = await session.wait_all(30)
+    assert (cut.status, mute.status) == ("failure", "failure")
+    assert "cut off" in cut.summary and cut.summary.endswith("The cause is")
+    assert mute.summary.endswith("I will look.")
 
 
 async def test_max_steps_ends_a_model_that_never_answers(session, server):
@@ -147,7 +161,7 @@ async def test_a_question_to_nobody_is_refused(session, server):
     options = [{"label": label, "description": label} for label in "ab"]
     question = {"id": "q", "header": "h", "question": "Which?", "options": options}
     await run(session, server, [Call("AskUser", questions=[question]), "Done."], tools=["AskUser"])
-    assert server.last().tools == ["AskUser"]
+    assert server.last().tools == ["AskUser", "Fail"]
     assert "Nobody is there" in server.last().results[0]["error"]
 
 

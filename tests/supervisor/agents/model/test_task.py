@@ -1,14 +1,19 @@
 import asyncio
 import json
 import threading
+import time
 
 import pytest
 from pydantic_ai import Agent
+from typer.testing import CliRunner
 
-from sandbank_supervisor import Session, SubagentType
+from sandbank_supervisor import AgentSpec, Session, SessionEnded, SubagentType
 from sandbank_supervisor.agents import ContextOptions, ToolOptions, tools_with_task
+from sandbank_supervisor.agents.model import interrupt
 from sandbank_supervisor.agents.tools import ResultCache
+from sandbank_supervisor.cli import app
 from sandbank_supervisor.sandboxes import provider_named
+from sandbank_supervisor.session import deadlocks
 from support.models import MODELS, Call, Failure, turns
 
 CLAUDE = MODELS["anthropic"]
@@ -17,6 +22,11 @@ TYPES = {"coder": SubagentType(description="Changes code.")}
 
 def task(prompt, **more):
     return Call("Task", description="a task", prompt=prompt, subagent_type="coder", **more)
+
+
+def reply(request):
+    id = request.said.split('question_id="')[1].split('"')[0]
+    return Call("Reply", question_id=id, message="Blue.")
 
 
 @pytest.fixture
@@ -59,8 +69,78 @@ async def test_a_childs_failure_reaches_the_parent_with_its_partial_result(sessi
     agent = await lead(session)
     [result] = server.last("Lead").results
     assert result["result"] == "Half done." and "refused" in result["error"]
-    assert server.last("Try").tools == ["Write"]
+    assert server.last("Try").tools == ["Write", "Fail"]
     assert (agent.files / "half").exists()
+
+
+def test_a_model_that_gives_up_fails_its_task_and_the_run(server, tmp_path):
+    (tmp_path / "team").mkdir()
+    (file := tmp_path / "team/team.toml").write_text(f"""
+        agents.lead = {{ model = "{CLAUDE}", prompt = "Lead." }}
+        subagents.coder = {{ policy.allowed_tools = [] }}
+    """)
+    child = [Call("Fail", why="?"), ["Looked.", Call("Fail", reason="No compiler.")]]
+    server.script = turns({"Lead": [task("Try."), Call("Fail", reason="Nor can I.")], "Try": child})
+    done = CliRunner().invoke(app, ["run", str(file), "--json"], catch_exceptions=False)
+    [result] = server.last("Lead").results
+    assert (result["result"], result["error"]) == ("Looked.", "the model gave up: No compiler.")
+    ended = json.loads(done.stdout)["agents"][0]
+    assert (done.exit_code, ended["summary"]) == (1, "the model gave up: Nor can I.")
+
+
+async def test_a_parent_counts_while_it_works_and_not_while_it_waits(server, impatient):
+    """The parent works, waits for its child, is asked by it, and waits again: in one place."""
+    at_work, crowds = set(), []
+
+    def alone(request):
+        at_work.add(request.prompt)
+        time.sleep(0.05)
+        crowds.append(len(at_work))
+        at_work.remove(request.prompt)
+        return script(request)
+
+    def look(_):
+        states.append(session.agents[1].state)
+        return Call("Wait")
+
+    states = []
+    parent = [task("Dig.", background=True), Call("Bash", command="sleep .5"), look, reply]
+    child = [Call("Ask", to="coder-1", message="Where?"), Call("ListAgents"), "Gold."]
+    script = turns({"Lead": [*parent, "Soon.", "Rich."], "Dig": child})
+    server.script = alone
+    async with Session(["bubblewrap"], subagents=TYPES, max_concurrent=1) as session:
+        ended = await asyncio.wait_for(session.task("Lead.", "coder", model=CLAUDE), 60)
+    assert (ended.result, states, max(crowds)) == ("Rich.", ["starting"], 1)
+
+
+async def test_a_child_that_waits_for_its_waiting_parents_lock_is_a_deadlock(server, impatient):
+    def lock():
+        return Call("Lock", path="src")
+
+    server.script = turns({"Lead": [lock(), task("Edit.")], "Edit": [lock()]})
+    async with Session(["bubblewrap"], subagents=TYPES, on_deadlock="fail") as session:
+        why = "'coder-1' waits for 'lead' to free the lock 'src'; 'lead' waits for its Task"
+        with pytest.raises(SessionEnded, match=why):
+            await lead(session)
+
+
+async def test_models_that_ask_each_other_and_take_their_time_are_no_deadlock(
+    server, impatient, monkeypatch
+):
+    def talk(request):
+        if not request.results:
+            both.wait()
+            return Call("Ask", to=request.prompt, message="Well?")
+        if len(request.results) > 1:
+            return "Done."
+        time.sleep(2 * deadlocks.CONFIRMATION)
+        return reply(request)
+
+    monkeypatch.setattr(interrupt, "LONG", 0)
+    server.script, both = talk, threading.Barrier(2, timeout=30)
+    async with Session(["bubblewrap"], on_deadlock="fail") as session:
+        await session.spawn_all(AgentSpec(a, model=CLAUDE, prompt=b) for a, b in ("ab", "ba"))
+        assert [each.summary for each in await session.wait_all(40)] == ["Done."] * 2
 
 
 async def test_a_background_task_keeps_its_parent_from_ending(session, server):
@@ -78,10 +158,6 @@ async def test_a_background_task_keeps_its_parent_from_ending(session, server):
 
 
 async def test_a_parent_that_waits_for_its_child_still_answers_it(session, server):
-    def reply(request):
-        id = request.said.split('question_id="')[1].split('"')[0]
-        return Call("Reply", question_id=id, message="Blue.")
-
     answered = threading.Event()
     server.script = turns(
         {
@@ -173,4 +249,4 @@ async def test_plain_pydantic_ai_sees_a_write_after_a_cached_read(session, serve
     reads = [str(server.last("Lead").results[n]) for n in (0, 1, 3, 5)]
     assert all(map(str.__contains__, reads, ["first", "first", "second", "third"]))
     assert cache.stats().hits == 1
-    assert server.last("Change").tools == ["Read", "Write"]
+    assert server.last("Change").tools == ["Read", "Write", "Fail"]

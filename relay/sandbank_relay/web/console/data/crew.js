@@ -52,7 +52,9 @@ export class Crew {
   }
 
   update({ agents, cycles }) {
-    this.cycles = cycles;
+    // The relay also counts a new question that nobody waits for.
+    const waits = (name, other) => agents.find((agent) => agent.name === name).waitingFor.some((wait) => wait.agent === other);
+    this.cycles = cycles.filter((cycle) => cycle.every((name, index) => waits(name, cycle[(index + 1) % cycle.length])));
     for (const agent of this.agents.values()) agent.live = null;
     for (const { name, parent, status, summary, ...live } of agents) {
       Object.assign(this.#get(name), { parent, live: { ...live, status, summary: excerpt(summary) } });

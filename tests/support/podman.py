@@ -1,5 +1,7 @@
 """A real Podman engine, whose socket and storage are in a temporary folder."""
 
+import asyncio
+import contextlib
 import http.client
 import json
 import os
@@ -121,8 +123,10 @@ class Podman:
             connection.request("GET", path)
             return json.load(connection.getresponse())
 
-    def containers(self):
-        return {row["Names"][0].lstrip("/") for row in self.get("/containers/json?all=true")}
+    def containers(self, home):
+        """The names of those that belong to one SANDBANK_HOME."""
+        rows = self.get("/containers/json?all=true")
+        return {row["Names"][0][1:] for row in rows if row["Labels"]["sandbank.home"] == str(home)}
 
     def add_image(self, name, programs=PROGRAMS, python=True):
         """This machine's `programs`, and its Python without any installed package."""
@@ -146,6 +150,48 @@ class Podman:
                 tar.addfile(_entry("sbin/python3", type=tarfile.SYMTYPE, linkname=interpreter))
         self("import", "--quiet", "--change", "ENV FROM_IMAGE=yes", str(archive), name)
         archive.unlink()
+
+
+class SlowToCreate:
+    """A way to `podman` that holds back a creation until `go_on` is set, as a busy engine does.
+
+    The request goes through even if its caller has hung up by then.
+    """
+
+    def __init__(self, podman):
+        self._podman = podman
+        self.asked, self.go_on, self.answered = (asyncio.Event() for _ in range(3))
+
+    async def __aenter__(self):
+        path = self._podman.folder / "slow.sock"
+        self.host, self._server = (
+            f"unix://{path}",
+            await asyncio.start_unix_server(self._pass, path),
+        )
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+
+    async def _pass(self, reader, writer):
+        far_reader, far_writer = await asyncio.open_unix_connection(self._podman._socket)
+
+        async def answer():
+            while data := await far_reader.read(1 << 16):
+                if data.startswith(b"HTTP/1.1 201"):
+                    self.answered.set()
+                writer.write(data)
+
+        answering = asyncio.create_task(answer())
+        with contextlib.closing(writer), contextlib.closing(far_writer):
+            while data := await reader.read(1 << 16):
+                if b"/containers/create" in data:
+                    self.asked.set()
+                    await self.go_on.wait()
+                far_writer.write(data)
+            if self.go_on.is_set():
+                await self.answered.wait()
+            answering.cancel()
 
 
 def _entry(name, **fields):

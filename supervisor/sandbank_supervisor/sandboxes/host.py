@@ -27,7 +27,7 @@ from .mounts import check_sources
 from .piped import PipedProcess
 from .process import Process
 from .provider import Options, Provider, State
-from .sandbox import Sandbox
+from .sandbox import Sandbox, check_argv
 
 FORMAT = 1
 CREATE_TIMEOUT = 60
@@ -79,8 +79,7 @@ class HostSandbox(Sandbox):
         stdin: bool = False,
         merge_stderr: bool = False,
     ) -> Process:
-        if isinstance(argv, str) or not argv:
-            raise ValueError("start takes a list of a program and its arguments; exec takes a line")
+        check_argv(argv)
         self.provider.validate(Options(env=env or {}))
         folder = str(Path(self.workdir, cwd or ""))
         with self._keeper_errors(f"start {argv[0]!r} in {folder}"):

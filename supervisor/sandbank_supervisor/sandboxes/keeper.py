@@ -218,23 +218,45 @@ def is_our_child(pid: str) -> bool:
         return False
 
 
+def split_off_warden(control: int) -> None:
+    """Return in a child. The parent stays as a subreaper, to end what a killed keeper leaves.
+
+    If the warden is the one to die, that is the keeper's signal to end.
+    """
+    for number in (signal.SIGCHLD, *STOP_SIGNALS):
+        signal.signal(number, signal.SIG_DFL)
+    adopt_orphans(b"sandbank-warden")
+    if child := os.fork():
+        os.close(control)
+        os.waitpid(child, 0)
+        Keeper({}, "subreaper").end_all()
+        os._exit(0)
+    adopt_orphans(b"sandbank-keeper")
+
+
+def adopt_orphans(name: bytes) -> None:
+    prctl(PR_SET_NAME, name)  # Outlives `killall -9 python`.
+    prctl(PR_SET_PDEATHSIG, signal.SIGTERM)  # A fork of the maker may hold the lifeline open.
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def prctl(option: int, value: int | bytes) -> None:
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
 def main() -> None:
     with open(0, "rb", closefd=False) as lifeline:
         control, env, tracking, lifetime = marshal.loads(
             lifeline.read(unpack(lifeline.read(NUMBER_SIZE)))
         )
     os.set_inheritable(control, False)
-    if tracking == "namespace" and os.getpid() != 1:
-        sys.exit("the keeper is not the first process of a namespace")
-    if sys.platform == "linux":
-        prctl = ctypes.CDLL(None).prctl
-        prctl(PR_SET_NAME, b"sandbank-keeper", 0, 0, 0)  # Outlives `killall -9 python`.
-        if tracking == "namespace":
-            prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # Nothing inside may trace it or take its files.
-        else:
-            # A fork of the maker may hold the lifeline open.
-            prctl(PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
-            prctl(PR_SET_CHILD_SUBREAPER, tracking == "subreaper", 0, 0, 0)
+    if tracking == "namespace":
+        if os.getpid() != 1:
+            sys.exit("the keeper is not the first process of a namespace")
+        prctl(PR_SET_NAME, b"sandbank-keeper")
+        prctl(PR_SET_DUMPABLE, 0)  # Nothing inside may trace it or take its files.
+    elif tracking == "subreaper":
+        split_off_warden(control)
     keeper = Keeper(env, tracking)
     listener = socket.socket(fileno=control)
     try:

@@ -122,6 +122,17 @@ class Provider(ABC):
     async def destroy(self, sandbox_id: str) -> None:
         """Return once none of the sandbox's processes is left. What is already gone succeeds."""
 
+    async def create_volume(self, name: str) -> str:
+        """Make an empty volume, unless it is there, and return its name."""
+        raise self.lacks("volumes")
+
+    async def list_volumes(self) -> builtins.list[str]:
+        raise self.lacks("volumes")
+
+    async def delete_volume(self, name: str) -> None:
+        """Remove a volume and its files. One that is already gone succeeds."""
+        raise self.lacks("volumes")
+
     async def leftovers(self) -> builtins.list["Sandbox"]:
         """What `sandbank clean` may destroy: sandboxes of this home that no live process holds."""
         return await self.list(state="terminated")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from .errors import ExecTimeout, ProviderError
+from .errors import ExecTimeout, ProviderError, UnsupportedOption
 from .key import Key
 from .process import ExecResult, ExitStatus, Process
 from .provider import Provider, State
@@ -28,6 +28,11 @@ MUST_EXIST = f'[ -e "$1" ] || exit {MISSING}; '
 REFUSE_SPECIAL = '[ -f "$1" ] || [ ! -e "$1" ] || { echo "not a regular file" >&2; exit 1; }; '
 
 Sink = Callable[[bytes], object]
+
+
+def check_argv(argv: Sequence[str]) -> None:
+    if isinstance(argv, str) or not argv:
+        raise ValueError("start takes a list of a program and its arguments; exec takes a line")
 
 
 class Sandbox(ABC):
@@ -138,6 +143,11 @@ class Sandbox(ABC):
             partial.replace(archive)
         finally:
             partial.unlink(missing_ok=True)
+
+    def _check_port(self, port: int) -> None:
+        if not 0 < port < 1 << 16:
+            message = f"a port is from 1 to 65535, not {port}"
+            raise UnsupportedOption(message, self.provider.name, self.id)
 
     def _locate(self, path: str) -> str:
         """The absolute form of `path`, which no program can take for an option."""

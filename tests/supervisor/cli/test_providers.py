@@ -23,18 +23,13 @@ def test_doctor_says_what_works_and_how_to_mend_the_rest(sandbank, tmp_path):
     assert "ok  local" in shown.stdout and "no  git" in shown.stdout
 
 
-async def test_clean_removes_dead_sandboxes_and_no_others(sandbank, tmp_path):
+async def test_clean_leaves_the_sandboxes_of_another_home(sandbank, tmp_path):
     ours, theirs = (provider_named("local", home=h) for h in (sandbank.home, tmp_path / "other"))
-    live = await ours.create()
     dead, foreign = [await each.create(auto_destroy_minutes=0.001) for each in (ours, theirs)]
     while "running" in (await dead.state(), await foreign.state()):
         await asyncio.sleep(0.01)
-    assert f"Would remove local sandbox {dead.id}\n" in sandbank("clean", "--dry-run").stdout
     assert sandbank("clean").stdout == f"Removed local sandbox {dead.id}\nRemoved 0 runs.\n"
-    assert [sandbox.id for sandbox in await ours.list()] == [live.id]
-    assert await live.state() == "running"
     assert len(await theirs.list()) == 1
-    await live.destroy()
 
 
 def test_a_run_says_which_agent_goes_elsewhere_and_why(sandbank, team):

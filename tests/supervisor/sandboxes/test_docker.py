@@ -19,10 +19,10 @@ from sandbank_supervisor.sandboxes import (
     provider_named,
 )
 from sandbank_supervisor.sandboxes.key import Key
-from sandbank_supervisor.sandboxes.suite import ProviderSuite
 from support.command import Sandbank
 from support.podman import IMAGE, Podman, SlowToCreate
 from support.programs import require
+from support.providers import OurSuite
 from support.waiting import eventually
 
 NO_PYTHON = "localhost/no-python:latest"
@@ -73,13 +73,8 @@ async def post(sandbox, url, key="none"):
     return await sandbox.exec(f'python3 -c "{code}"')
 
 
-class TestSuite(ProviderSuite):
-    options = {"image": IMAGE}  # noqa: RUF012
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def provider(cls, tmp_path_factory):
-        return provider_named("docker", home=tmp_path_factory.mktemp("home"))
+class TestSuite(OurSuite):
+    name, options = "docker", {"image": IMAGE}
 
     @pytest.fixture
     def doomed(self):
@@ -214,14 +209,6 @@ async def test_containers_go_when_their_maker_is_killed(
     await eventually(lambda: not podman.containers(home))
     assert sleepers.count() == 0
     assert list(home.glob("*/docker/*.*")) == []
-
-
-async def test_a_container_whose_time_is_up_is_a_leftover(provider, create):
-    sandbox = await create(auto_destroy_minutes=0.001)
-    async with asyncio.timeout(30):
-        while await sandbox.state() != "terminated":
-            await asyncio.sleep(0.05)
-    assert [found.id for found in await provider.leftovers()] == [sandbox.id]
 
 
 @pytest.mark.parametrize(

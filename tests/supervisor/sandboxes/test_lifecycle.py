@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +62,21 @@ async def test_daemons_are_found_without_a_subreaper(provider, sleepers, monkeyp
     sandbox = await provider.create()
     await sandbox.exec(sleepers.daemons)
     await sleepers.reach(3)
+    await sandbox.destroy()
+    assert sleepers.count() == 0
+
+
+@only_local
+@pytest.mark.parametrize("victim", ["keeper", "warden"])
+async def test_nothing_outlives_a_killed_keeper(sandbox, sleepers, victim):
+    unmarked = f"env -i setsid {sleepers.command} &"
+    found = await sandbox.exec(f"{sleepers.daemons}; {unmarked} echo $PPID; ps -o ppid= -p $PPID")
+    pid = int(found.stdout.split()[victim == "warden"])
+    assert Path(f"/proc/{pid}/comm").read_text() == f"sandbank-{victim}\n"
+    process = await sandbox.start(sleepers.command.split())
+    await sleepers.reach(5)
+    os.kill(pid, signal.SIGKILL)
+    assert await process.wait() == ExitStatus(signal=signal.SIGKILL)
     await sandbox.destroy()
     assert sleepers.count() == 0
 

@@ -2,22 +2,19 @@
 
 import pytest
 
-from sandbank_supervisor.sandboxes import provider_named
-from sandbank_supervisor.sandboxes.suite import ProviderSuite
 from support.programs import require
+from support.providers import OurSuite
 
 
-@pytest.fixture(scope="class")
-def provider(request, tmp_path_factory):
-    if request.cls.name == "bubblewrap":
-        require("bwrap")
-    return provider_named(request.cls.name, home=tmp_path_factory.mktemp("home"))
-
-
-class TestLocal(ProviderSuite):
+class TestLocal(OurSuite):
     name = "local"
 
 
-class TestBubblewrap(ProviderSuite):
+class TestBubblewrap(OurSuite):
     name = "bubblewrap"
     large = 20_000_000
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def _installed(cls):
+        require("bwrap")

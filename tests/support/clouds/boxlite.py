@@ -10,6 +10,7 @@ from .service import TOKEN, Service, born
 
 CODES = {401: "unauthenticated", 404: "not_found", 429: "resource_exhausted"}
 BUFFER = 1 << 20
+PAGE = 2
 
 
 class BoxLite(Service):
@@ -52,7 +53,10 @@ class BoxLite(Service):
         return await self.get(request)
 
     async def list(self, request):
-        return JSONResponse({"boxes": [self.describe(m) for m in self.machines.values()]})
+        """The SDK never asks for a later page."""
+        boxes = [self.describe(machine) for machine in self.machines.values()]
+        more = "2" if boxes[PAGE:] else None
+        return JSONResponse({"boxes": boxes[:PAGE], "next_page_token": more})
 
     async def get(self, request):
         return JSONResponse(self.describe(self.find(request)))

@@ -1,6 +1,7 @@
 """What every stand-in shares: machines that run commands in a folder, and a loopback server."""
 
 import asyncio
+import base64
 import contextlib
 import os
 import shutil
@@ -30,6 +31,8 @@ class Machine:
         self.facts = facts
         self.created = time.time()
         self.commands = []
+        self.fed = {}
+        """By id, the processes whose input is a stream of the service."""
         self.renew(lifetime)
         home.mkdir()
 
@@ -85,6 +88,20 @@ class Machine:
         shutil.rmtree(self.home, ignore_errors=True)
 
 
+async def feed(process, encoded, close):
+    """Write base64 to a process, and say whether it took that."""
+    if process.returncode is not None:
+        return False
+    try:
+        process.stdin.write(base64.b64decode(encoded or ""))
+        await process.stdin.drain()
+    except ConnectionError:
+        return False
+    if close:
+        process.stdin.close()
+    return True
+
+
 class StandIn:
     """Subclass it with `app()`, an ASGI application, and `env`, which points the SDK at `url`.
 
@@ -93,6 +110,9 @@ class StandIn:
 
     def __init__(self):
         self.machines = {}
+        self.volumes = {}
+        self.refuse_with = None
+        """A status that every request to the control plane gets."""
         self.fail_next_create = False
         """The next machine is made, but its creator gets an error: see `create_fails`."""
 

@@ -9,7 +9,7 @@ import json
 from datetime import UTC, datetime
 
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from .core import StandIn
@@ -23,9 +23,6 @@ def refusal(status, message, **headers):
 
 
 class Daytona(StandIn):
-    busy = False
-    """Whether it answers 429."""
-
     @property
     def env(self):
         return {"DAYTONA_API_KEY": KEY, "DAYTONA_API_URL": self.url, "DAYTONA_OTEL_ENABLED": "no"}
@@ -35,8 +32,8 @@ class Daytona(StandIn):
             async def endpoint(request):
                 if request.headers.get("authorization") != f"Bearer {KEY}":
                     return refusal(401, "Invalid credentials")
-                if self.busy:
-                    return refusal(429, "Too many requests", **{"Retry-After": "7"})
+                if self.refuse_with:
+                    return refusal(self.refuse_with, "Refused", **{"Retry-After": "7"})
                 if "id" not in request.path_params:
                     return await handler(request)
                 if machine := self.machines.get(request.path_params["id"]):
@@ -53,6 +50,10 @@ class Daytona(StandIn):
                 route("/sandbox/{id}", "DELETE", self._delete),
                 route("/sandbox/{id}/ttl/{minutes:int}", "POST", self._renew),
                 route("/sandbox/{id}/ports/{port:int}/signed-preview-url", "GET", self._preview),
+                route("/volumes", "GET", self._volumes),
+                route("/volumes", "POST", self._make_volume),
+                route("/volumes/by-name/{volume}", "GET", self._volume),
+                route("/volumes/{volume}", "DELETE", self._delete_volume),
                 route("/toolbox/{id}/process/execute", "POST", self._execute),
                 route("/toolbox/{id}/files/bulk-upload", "POST", self._upload),
             ]
@@ -109,6 +110,22 @@ class Daytona(StandIn):
         port = request.path_params["port"]
         url = f"https://{port}-token.daytona.invalid"
         return {"sandboxId": machine.id, "port": port, "token": "token", "url": url}
+
+    async def _volumes(self, request):
+        return JSONResponse(list(self.volumes.values()))
+
+    async def _make_volume(self, request):
+        name = (await request.json())["name"]
+        blank = dict.fromkeys(["organizationId", "createdAt", "updatedAt", "errorReason"], "")
+        self.volumes[name] = {"id": f"id-{name}", "name": name, "state": "ready", **blank}
+        return JSONResponse({**self.volumes[name], "state": "pending_create"})
+
+    async def _volume(self, request):
+        return JSONResponse(self.volumes[request.path_params["volume"]])
+
+    async def _delete_volume(self, request):
+        self.volumes[request.path_params["volume"].removeprefix("id-")]["state"] = "pending_delete"
+        return Response(status_code=204)
 
     async def _execute(self, request, machine):
         code, out, err = await machine.run(["/bin/sh", "-c", (await request.json())["command"]])

@@ -12,13 +12,14 @@ import json
 import shutil
 import struct
 from datetime import UTC, datetime
+from secrets import token_hex
 from urllib.parse import parse_qsl
 
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from .core import StandIn
+from .core import StandIn, feed
 
 KEY = "e2b_" + "0123456789" * 4
 PAGE = 2
@@ -38,7 +39,7 @@ def describe(machine):
         "sandboxID": machine.id,
         "templateID": machine.facts["templateID"],
         "clientID": "client",
-        "envdVersion": "0.5.0",
+        "envdVersion": "0.5.2",
         "domain": "e2b.invalid",
         "startedAt": datetime.fromtimestamp(machine.created, UTC).isoformat(),
         "endAt": datetime.fromtimestamp(machine.expires, UTC).isoformat(),
@@ -53,8 +54,6 @@ def describe(machine):
 
 
 class E2B(StandIn):
-    busy = False
-    """Whether the control plane answers 429."""
     hitches = 0
     """How many of the next commands get a 500."""
 
@@ -67,8 +66,8 @@ class E2B(StandIn):
             async def endpoint(request):
                 if request.headers.get("x-api-key") != KEY:
                     return refusal(401, f"Invalid API key {request.headers.get('x-api-key')}")
-                if self.busy:
-                    return refusal(429, "too many sandboxes")
+                if self.refuse_with:
+                    return refusal(self.refuse_with, "refused")
                 if "id" not in request.path_params:
                     return await handler(request)
                 machine = self.machines.get(request.path_params["id"])
@@ -92,6 +91,11 @@ class E2B(StandIn):
                 control("/v2/sandboxes/{id}/connect", "POST", self._connect),
                 control("/sandboxes/{id}/timeout", "POST", self._renew),
                 control("/sandboxes/{id}", "DELETE", self._kill),
+                control("/volumes", "GET", self._volumes),
+                control("/volumes", "POST", self._make_volume),
+                control("/volumes/{volume}", "DELETE", self._delete_volume),
+                daemon("/process.Process/SendInput", "POST", self._input),
+                daemon("/process.Process/CloseStdin", "POST", self._input),
                 daemon("/health", "GET", self._health),
                 daemon("/files", "POST", self._upload),
                 daemon("/process.Process/Start", "POST", self._start),
@@ -124,6 +128,25 @@ class E2B(StandIn):
         self.remove(machine.id)
         return Response(status_code=204)
 
+    async def _volumes(self, request):
+        return JSONResponse(list(self.volumes.values()))
+
+    async def _make_volume(self, request):
+        volume = {"volumeID": token_hex(4), "name": (await request.json())["name"], "token": "t"}
+        self.volumes[volume["volumeID"]] = volume
+        return JSONResponse(volume, 201)
+
+    async def _delete_volume(self, request):
+        del self.volumes[request.path_params["volume"]]
+        return Response(status_code=204)
+
+    async def _input(self, request, machine):
+        body = await request.json()
+        process = machine.fed[body["process"]["pid"]]
+        if not await feed(process, body.get("input", {}).get("stdin"), close="input" not in body):
+            return JSONResponse({"code": "not_found", "message": "no such process"}, 404)
+        return JSONResponse({})
+
     async def _health(self, request, machine):
         return Response(status_code=204)
 
@@ -146,18 +169,23 @@ class E2B(StandIn):
         return text.replace("/tmp/pydantic-e2b-", f"{machine.home}/.pydantic-e2b-")
 
     async def _start(self, request, machine):
-        wanted = json.loads((await request.body())[5:])["process"]
+        body = json.loads((await request.body())[5:])
+        wanted = body["process"]
         if self.hitches:
             self.hitches -= 1
             return refusal(500, "a hitch")
         # A login shell would read this host's profile.
         args = [self._inside(machine, arg) for arg in wanted["args"] if arg != "-l"]
         process = await machine.start([wanted["cmd"], *args], wanted.get("envs"), wanted.get("cwd"))
-        ending = asyncio.ensure_future(process.communicate(b""))
+        if body.get("stdin"):
+            machine.fed[process.pid] = process
+        else:
+            process.stdin.close()
+        ending = asyncio.gather(process.stdout.read(), process.stderr.read(), process.wait())
 
         async def events():
             yield frame({"event": {"start": {"pid": process.pid}}})
-            for name, data in zip(("stdout", "stderr"), await asyncio.shield(ending), strict=True):
+            for name, data in zip(("stdout", "stderr"), await asyncio.shield(ending), strict=False):
                 for start in range(0, len(data), 32 << 10):
                     piece = base64.b64encode(data[start : start + (32 << 10)]).decode()
                     yield frame({"event": {"data": {name: piece}}})

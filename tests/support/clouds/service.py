@@ -21,11 +21,6 @@ def born(machine):
 class Service(StandIn):
     """Subclass it with `routes()`, `env`, and `refusal(status, message)`, an error's JSON."""
 
-    def __init__(self):
-        super().__init__()
-        self.refuse_with = None
-        """A status that every request gets."""
-
     def app(self):
         app = Starlette(routes=self.routes(), exception_handlers={HTTPException: self._answer})
 

@@ -1,5 +1,6 @@
 """Follows vercel-sandbox 0.10.0: vercel/sandbox/_internal/api_client.py."""
 
+import base64
 import io
 import json
 import tarfile
@@ -8,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from .core import feed
 from .service import TOKEN, Service
 
 PAGE = 2
@@ -35,6 +37,7 @@ class Vercel(Service):
             Route("/v2/sandboxes", self.list),
             Route("/v2/sandboxes/{id}", self.one, methods=["GET", "PATCH", "DELETE"]),
             Route(f"{session}/cmd", self.command, methods=["POST"]),
+            Route(f"{session}/cmd/{{pid}}/stdin", self.stdin, methods=["POST"]),
             Route(f"{session}/fs/write", self.write, methods=["POST"]),
             Route(f"{session}/extend-timeout", self.extend, methods=["POST"]),
         ]
@@ -76,8 +79,13 @@ class Vercel(Service):
 
     async def command(self, request):
         machine, body = self.find(request), await request.json()
-        code, out, err = await machine.run([body["command"], *body["args"]])
+        argv = [body["command"], *body["args"]]
         command = {"id": "c", "name": "sh", "args": [], "cwd": "/", "sessionId": machine.id}
+        if body.get("attachStdin"):
+            process = await machine.start(argv)
+            process.written, machine.fed[str(process.pid)] = 0, process
+            return JSONResponse({"command": {**command, "id": str(process.pid), "startedAt": 0}})
+        code, out, err = await machine.run(argv)
         records = [
             {"command": {**command, "startedAt": 0}},
             {"stream": "stdout", "data": out.decode()},
@@ -85,6 +93,14 @@ class Vercel(Service):
             {"command": {**command, "startedAt": 0, "exitCode": code}},
         ]
         return Response("".join(json.dumps(record) + "\n" for record in records))
+
+    async def stdin(self, request):
+        process, body = self.find(request).fed[request.path_params["pid"]], await request.json()
+        assert body.get("offset", process.written) == process.written
+        if not await feed(process, body.get("data"), body.get("close")):
+            raise HTTPException(404)
+        process.written += len(base64.b64decode(body.get("data", "")))
+        return JSONResponse({"bytesWritten": process.written})
 
     async def write(self, request):
         machine = self.find(request)

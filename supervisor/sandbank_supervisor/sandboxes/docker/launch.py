@@ -11,7 +11,8 @@ from aiodocker.containers import DockerContainer
 
 from .. import background, control
 from . import boot
-from .container import LIMITS
+from .container import LIMITS, name_of
+from .engine import Engine
 
 NOT_FOUND, CONFLICT, ENGINE_ERROR = 404, 409, 500
 NO_PYTHON = (
@@ -43,34 +44,38 @@ async def check_volume(docker: Docker, name: str) -> None:
         raise control.LaunchFailed(message) from None
 
 
-async def remove(docker: Docker, name: str) -> None:
-    """Returns once the engine no longer knows the container. The caller limits the time."""
+async def remove(docker: Docker, name: str) -> bool:
+    """Go on until the engine does not know the container, and say whether it ever did."""
+    known, container = False, docker.containers.container(name)
+    with contextlib.suppress(DockerError):
+        await container.unpause()  # Podman waits 5 s for a frozen container to die.
     while True:
         try:
-            await docker.containers.container(name).delete(force=True, v=True)
-            continue
+            await container.delete(force=True, v=True)
         except DockerError as error:
             if error.status == NOT_FOUND:
-                return
+                return known
             if error.status not in (CONFLICT, ENGINE_ERROR):  # It is starting or ending just now.
                 raise
-        await asyncio.sleep(0.05)
+            await asyncio.sleep(0.05)
+        known = True
 
 
-async def start(docker: Docker, name: str, config: dict[str, Any]) -> DockerContainer:
-    container = await docker.containers.create(config, name=name)
-    granted = (await container.show())["HostConfig"]
-    for resource, (field, _, _) in LIMITS.items():
-        # Docker drops a limit that the kernel cannot keep, with no more than a warning.
-        if field in config["HostConfig"] and not granted.get(field):
-            raise control.LaunchFailed(f"the engine cannot limit {resource} on this machine")
-    try:
-        await container.start()
-    except DockerError as error:
-        if "python3" in error.message and "not found" in error.message:
-            raise control.LaunchFailed(NO_PYTHON.format(config["Image"])) from error
-        raise
-    return container
+async def start(engine: Engine, sandbox_id: str, config: dict[str, Any]) -> None:
+    """It has a connection of its own, so as to hear the answer when its caller has gone."""
+    async with engine.client("start", sandbox_id) as docker:
+        container = await docker.containers.create(config, name=name_of(sandbox_id))
+        granted = (await container.show())["HostConfig"]
+        for resource, (field, _, _) in LIMITS.items():
+            # Docker drops a limit that the kernel cannot keep, with no more than a warning.
+            if field in config["HostConfig"] and not granted.get(field):
+                raise control.LaunchFailed(f"the engine cannot limit {resource} on this machine")
+        try:
+            await container.start()
+        except DockerError as error:
+            if "python3" in error.message and "not found" in error.message:
+                raise control.LaunchFailed(NO_PYTHON.format(config["Image"])) from error
+            raise
 
 
 async def meet(

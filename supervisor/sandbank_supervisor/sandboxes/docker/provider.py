@@ -4,17 +4,18 @@ import asyncio
 import builtins
 import contextlib
 import json
+import logging
 import re
 import shutil
-from collections.abc import Coroutine
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from aiodocker import Docker, DockerError
 from aiodocker.volumes import DockerVolume
 
 from ...disk import too_new
-from .. import control, mounts
+from .. import background, control, mounts
 from ..errors import ProviderError, SandboxNotFound, UnsupportedOption
 from ..host import CREATE_TIMEOUT, DESTROY_TIMEOUT, ID_PATTERN, new_id
 from ..provider import Options, Provider, State
@@ -28,7 +29,8 @@ DEFAULT_IMAGE = "python:3.13-slim"
 IMAGE_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][\w.:/@-]*", re.ASCII)
 VOLUME_NAME = re.compile(r"[A-Za-z0-9][\w.-]+", re.ASCII)
 PROBE_TIMEOUT = 10
-T = TypeVar("T")
+
+logger = logging.getLogger("sandbank.supervisor")
 
 
 class DockerProvider(Provider):
@@ -71,22 +73,30 @@ class DockerProvider(Provider):
     async def _create(self, options: Options) -> Sandbox:
         found, sandbox_id = await engine.find(), new_id()
         timeout = options.timeout or CREATE_TIMEOUT
+        starting = None
         try:
             async with asyncio.timeout(timeout), found.client("start", sandbox_id) as docker:
-                await self._launch(found, docker, sandbox_id, options)
+                config, env = await self._prepare(found, docker, sandbox_id, options)
+                lifetime = options.auto_destroy_minutes and options.auto_destroy_minutes * 60
+                found.remove_at_death(name_of(sandbox_id), self._files(sandbox_id))
+                with control.listen(self._path(sandbox_id, "door")) as door:
+                    starting = background.submit(launch.start(found, sandbox_id, config))
+                    await asyncio.shield(asyncio.wrap_future(starting))
+                    started = docker.containers.container(name_of(sandbox_id))
+                    await launch.meet(started, door, self._path(sandbox_id, "sock"), env, lifetime)
                 return await self._get(found, docker, sandbox_id)
         except BaseException as error:
-            with contextlib.suppress(ProviderError):  # The first failure is the one to tell of.
-                await self.destroy(sandbox_id)
-            shutil.rmtree(self._folder / sandbox_id, ignore_errors=True)
+            undoing = background.submit(self._undo(found, sandbox_id, starting))
+            await asyncio.wait([asyncio.wrap_future(undoing)], timeout=DESTROY_TIMEOUT)
             if isinstance(error, OSError | control.LaunchFailed):
                 reason = f"not ready after {timeout} s" if type(error) is TimeoutError else error
                 raise ProviderError(f"could not start: {reason}", self.name, sandbox_id) from error
             raise
 
-    async def _launch(
+    async def _prepare(
         self, found: engine.Engine, docker: Docker, sandbox_id: str, options: Options
-    ) -> None:
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """The container's configuration, and the variables for its keeper."""
         image = options.image or DEFAULT_IMAGE
         env = container.variables(await launch.inspect_image(docker, image), options.env)
         for volume in options.volumes or ():
@@ -95,16 +105,27 @@ class DockerProvider(Provider):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         workdir = Path(options.workdir or self._folder / sandbox_id).resolve()
         workdir.mkdir(exist_ok=True)
-        door_path, user = self._path(sandbox_id, "door"), await found.owner(docker)
+        door, user = self._path(sandbox_id, "door"), await found.owner(docker)
         config = container.configuration(
-            sandbox_id, options, image, user, self._home, workdir, door_path
+            sandbox_id, options, image, user, self._home, workdir, door
         )
-        lifetime = options.auto_destroy_minutes and options.auto_destroy_minutes * 60
-        found.remove_at_death(name_of(sandbox_id), self._files(sandbox_id))
-        with control.listen(door_path) as door:
-            # The engine goes on when its caller hangs up, and would finish after the clean-up.
-            started = await _to_its_end(launch.start(docker, name_of(sandbox_id), config))
-            await launch.meet(started, door, self._path(sandbox_id, "sock"), env, lifetime)
+        return config, env
+
+    async def _undo(
+        self, found: engine.Engine, sandbox_id: str, starting: Future[None] | None
+    ) -> None:
+        """Until the engine has answered a creation, it denies the container that it is making.
+
+        So the removal waits for that answer, in the background, where nothing cancels either.
+        """
+        if starting:
+            with contextlib.suppress(Exception):
+                await asyncio.wrap_future(starting)
+            try:
+                await self._remove(found, sandbox_id)
+            except ProviderError as error:
+                logger.warning("A container may be left; run `sandbank clean`: %s", error)
+        shutil.rmtree(self._folder / sandbox_id, ignore_errors=True)
 
     async def get(self, sandbox_id: str) -> Sandbox:
         if not ID_PATTERN.fullmatch(sandbox_id):
@@ -157,25 +178,28 @@ class DockerProvider(Provider):
 
     async def destroy(self, sandbox_id: str) -> None:
         """A cancelled call still removes the container."""
-        if ID_PATTERN.fullmatch(sandbox_id):
-            await _to_its_end(self._remove(sandbox_id))
 
-    async def _remove(self, sandbox_id: str) -> None:
-        found, name = await engine.find(), name_of(sandbox_id)
+        async def remove() -> None:
+            await self._remove(await engine.find(), sandbox_id)
+
+        if ID_PATTERN.fullmatch(sandbox_id):
+            await asyncio.shield(asyncio.wrap_future(background.submit(remove())))
+
+    async def _remove(self, found: engine.Engine, sandbox_id: str) -> None:
+        name = name_of(sandbox_id)
         for file in self._files(sandbox_id):  # Should the rest fail, that makes it a leftover.
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 file.unlink()
         async with found.client("destroy it", sandbox_id) as docker:
             try:
                 async with asyncio.timeout(DESTROY_TIMEOUT):
-                    await launch.remove(docker, name)
+                    if await launch.remove(docker, name):  # Or else it may yet appear.
+                        found.forget(name)
             except TimeoutError:
                 message = f"cannot destroy it: it is still there after {DESTROY_TIMEOUT} s"
                 raise ProviderError(message, self.name, sandbox_id) from None
-        found.forget(name)
 
     async def create_volume(self, name: str) -> str:
-        """Make an empty volume, unless it is there, and return its name."""
         self._check_volume_name(name)
         if name not in await self.list_volumes():
             async with (await engine.find()).client(f"create the volume {name}") as docker:
@@ -206,15 +230,3 @@ class DockerProvider(Provider):
 
     def _path(self, sandbox_id: str, kind: str) -> Path:
         return self._folder / f"{sandbox_id}.{kind}"
-
-
-async def _to_its_end(job: Coroutine[Any, Any, T]) -> T:
-    """Let a cancellation wait for `job`, but not for ever."""
-    task = asyncio.create_task(job)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        with contextlib.suppress(Exception):
-            await asyncio.wait_for(asyncio.shield(task), DESTROY_TIMEOUT)
-        task.cancel()
-        raise

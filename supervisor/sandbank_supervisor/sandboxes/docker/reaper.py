@@ -18,12 +18,17 @@ PAUSES = (0, 1, 4)
 
 
 def remove(engine: str, name: str) -> bool:
+    ask(engine, "POST", f"/containers/{name}/unpause")  # Frozen, it would be slow to die.
+    return ask(engine, "DELETE", f"/containers/{name}?force=true&v=true")
+
+
+def ask(engine: str, method: str, path: str) -> bool:
     connection = http.client.HTTPConnection("localhost")
     with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
         connection.sock = socket.socket(socket.AF_UNIX)
         connection.sock.settimeout(60)
         connection.sock.connect(engine)
-        connection.request("DELETE", f"/containers/{name}?force=true&v=true")
+        connection.request(method, path)
         return connection.getresponse().status == http.HTTPStatus.NO_CONTENT
     return False
 

@@ -15,7 +15,7 @@ from typing import Any
 from aiodocker import DockerError
 
 from .. import background, control, gateway
-from ..errors import SandboxError, UnsupportedOption, WrongState
+from ..errors import SandboxError, WrongState
 from ..host import HostSandbox
 from ..key import Key
 from ..mounts import WORKDIR
@@ -94,8 +94,7 @@ class DockerSandbox(HostSandbox):
 
     async def expose_port(self, port: int) -> str:
         """A URL on this machine's loopback, which works with the network off too."""
-        if not 0 < port < 1 << 16:
-            raise UnsupportedOption(f"a port is from 1 to 65535, not {port}", NAME, self.id)
+        self._check_port(port)
         if port not in self._ports:
             with self._keeper_errors("expose a port"):
                 keeper = control.connect(self._control)

@@ -10,12 +10,13 @@ import os
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
 from ...extras import install_command
+from ...waiting import cancel_and_wait
 from ..errors import (
     ProviderError,
     RateLimited,
@@ -28,13 +29,15 @@ from ..provider import Options, Provider, State
 from ..sandbox import Sandbox
 from .channel import Channel, bounded
 from .names import PREFIX, is_orphan, new_name
-from .sandbox import CALL_TIMEOUT, RemoteSandbox
+from .sandbox import RemoteSandbox
 
 LABELS = {"sandbank": "1"}
 NAME_LABEL = "sandbank-name"
 ALWAYS_HONOURED = frozenset({"env", "timeout", "auto_destroy_minutes"})
+CALL_TIMEOUT = 120
 CREATE_TIMEOUT = 300
 CLEANUP_TIMEOUT = 30
+CLEANUP_PAUSE = 5.0
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -134,6 +137,16 @@ class RemoteProvider(Provider):
                 raise
             raise ours from error
 
+    @contextlib.asynccontextmanager
+    async def calling(self, sandbox_id: str | None = None) -> AsyncIterator[None]:
+        """Around a call to the service: `errors`, and a limit on its time."""
+        with self.errors(sandbox_id):
+            try:
+                async with bounded(CALL_TIMEOUT):
+                    yield
+            except TimeoutError as error:
+                raise ProviderError(str(error) or "the service did not answer in time") from error
+
     async def why_unusable(self) -> str | None:
         if not all(importlib.util.find_spec(module) for module in self.modules):
             return f"its extra is not installed: {install_command(self.name)}"
@@ -176,20 +189,25 @@ class RemoteProvider(Provider):
         return sandbox
 
     async def _abandon(self, name: str, making: asyncio.Task[str]) -> None:
-        """The service may have made the sandbox although its answer never came."""
-        await asyncio.wait([making], timeout=CLEANUP_TIMEOUT / 6)
-        making.cancel()
+        """The service may have made the sandbox although its answer never came, or may yet."""
         try:
             async with asyncio.timeout(CLEANUP_TIMEOUT):
-                await asyncio.wait([making])
-                if not making.cancelled() and not making.exception():
-                    await self.destroy(making.result())
-                    return
-                for record in await self._ours():
-                    if record.name == name:
-                        await self.destroy(record.id)
+                while True:
+                    answered, _ = await asyncio.wait([making], timeout=CLEANUP_PAUSE)
+                    if answered and not making.cancelled() and not making.exception():
+                        found = [making.result()]
+                    else:
+                        found = [each.id for each in await self._ours() if each.name == name]
+                    if found or answered:
+                        break
+                await cancel_and_wait(making)
+                for sandbox_id in found:
+                    await self.destroy(sandbox_id)
         except (SandboxError, TimeoutError) as error:
-            logger.warning("Sandbox %s may be left; run `sandbank clean`: %s", name, error)
+            reason = str(error) or f"the service gave no answer in {CLEANUP_TIMEOUT} s"
+            logger.warning("Sandbox %s may be left; run `sandbank clean`: %s", name, reason)
+        finally:
+            await cancel_and_wait(making)
 
     async def _keep(self, sandbox_id: str, minutes: float | None) -> None:
         """Renew the lifetime while this process lives, but for no more than `minutes`."""
@@ -226,9 +244,8 @@ class RemoteProvider(Provider):
         return self._channels[sandbox_id]
 
     async def _ours(self) -> builtins.list[Record]:
-        with self.errors():
-            async with bounded(CALL_TIMEOUT):
-                records = await self._records()
+        async with self.calling():
+            records = await self._records()
         return [r for r in records if r.name.startswith(PREFIX) and r.state != "terminated"]
 
     async def record(self, sandbox_id: str) -> Record:
@@ -254,8 +271,8 @@ class RemoteProvider(Provider):
         if keeper := self._keepers.pop(sandbox_id, None):
             keeper.cancel()
         try:
-            with contextlib.suppress(SandboxNotFound), self.errors(sandbox_id):
-                async with bounded(CALL_TIMEOUT):
+            with contextlib.suppress(SandboxNotFound):
+                async with self.calling(sandbox_id):
                     await self._remove(sandbox_id)
         finally:
             if channel := self._channels.pop(sandbox_id, None):

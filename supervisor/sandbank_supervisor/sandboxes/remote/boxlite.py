@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import contextlib
 import math
 import os
 import sys
@@ -19,6 +20,8 @@ from ..process import ExecResult
 from ..provider import Options, State
 from .base import ALWAYS_HONOURED, Record, RemoteProvider, size_of
 from .channel import Channel
+from .ledger import Ledger
+from .names import is_orphan
 
 STATES: dict[str, State] = {
     "configured": "creating",
@@ -39,6 +42,8 @@ def _let_the_sdk_finish() -> None:
 
 
 class BoxChannel(Channel):
+    """pydantic-ai's backend refuses a box on a server, or in any home but BoxLite's default."""
+
     output_size = 1 << 18
     """A box drops output once 1 MiB of it is waiting."""
 
@@ -79,7 +84,10 @@ class BoxLiteProvider(RemoteProvider):
 
     def __init__(self, home: Path | None = None) -> None:
         super().__init__(home)
-        self._on_server = bool(os.environ.get("BOXLITE_REST_URL"))
+        server = os.environ.get("BOXLITE_REST_URL", "")
+        self._on_server = bool(server)
+        self._ledger = Ledger(self._home, self.name, server)
+        """The SDK reads only the first page of a server's list."""
         self._folder = self._home / "boxlite"
         self._boxes: dict[str, Any] = {}
         """A box on this machine stops when its last handle goes."""
@@ -110,25 +118,27 @@ class BoxLiteProvider(RemoteProvider):
             user=options.user,
             **ending,
         )
-        box = await self._runtime.create(wanted, name=name)
-        self._boxes[box.id] = box
+        self._ledger.add(name, name)
+        box = self._boxes[name] = await self._runtime.create(wanted, name=name)
         await box.start()
-        return str(box.id)
+        return name
 
     async def _records(self) -> list[Record]:
         if not (self._on_server or self._folder.exists()):
             return []
-        found = {box.id: box for box in await self._runtime.list_info()}
-        for missed in self._boxes.keys() - found.keys():  # The SDK reads only the first page.
-            found[missed] = await self._runtime.get_info(missed)
+        found = {box.name: box for box in await self._runtime.list_info() if box.name}
+        for name in {note.name for note in self._ledger.records()} - found.keys():
+            found[name] = await self._runtime.get_info(name)
+            if not found[name] and is_orphan(name, self._home):
+                self._ledger.drop(name)
         return [
             Record(
-                box.id,
-                box.name or "",
+                name,
+                name,
                 STATES.get(box.state.status, "error"),
                 datetime.fromisoformat(box.created_at).timestamp(),
             )
-            for box in found.values()
+            for name, box in found.items()
             if box
         ]
 
@@ -143,7 +153,9 @@ class BoxLiteProvider(RemoteProvider):
 
     async def _remove(self, sandbox_id: str) -> None:
         try:
-            await self._runtime.remove(sandbox_id, force=True)
+            with contextlib.suppress(boxlite.NotFoundError):
+                await self._runtime.remove(sandbox_id, force=True)
+            self._ledger.drop(sandbox_id)
         finally:
             self._boxes.pop(sandbox_id, None)
 

@@ -1,10 +1,10 @@
-"""The two calls into a remote sandbox that everything else is built on."""
+"""The calls into a remote sandbox that everything else is built on."""
 
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from ..errors import WrongState
 from ..process import ExecResult
@@ -30,6 +30,14 @@ async def bounded(seconds: float) -> AsyncIterator[None]:
                 raise asyncio.CancelledError
 
 
+class Feed(Protocol):
+    """The input of a script that runs. `send` may wait for the script to read."""
+
+    async def send(self, data: bytes, /) -> None: ...
+
+    async def aclose(self) -> None: ...
+
+
 class Channel(ABC):
     """Its calls may overlap, and may raise whatever the provider's `_translate` knows."""
 
@@ -48,6 +56,13 @@ class Channel(ABC):
     @abstractmethod
     async def upload(self, path: str, data: bytes) -> None:
         """Write a new file, at an absolute path whose folder exists. It may hold secrets."""
+
+    async def feed(self, script: str) -> Feed:
+        """Start a script with the service's own stream as its input, for `exec.stream`.
+
+        It may run for hours, and its output is of no interest.
+        """
+        raise NotImplementedError
 
     async def close(self) -> None:  # noqa: B027
         """Let go of connections. The sandbox stays."""

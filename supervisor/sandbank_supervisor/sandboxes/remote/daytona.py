@@ -1,5 +1,6 @@
 """Daytona's containers. `image` names a snapshot, which also decides their size."""
 
+import asyncio
 import math
 import shlex
 from datetime import datetime
@@ -14,13 +15,14 @@ from .base import (
     LABELS,
     NAME_LABEL,
     Record,
-    RemoteProvider,
     error_for_status,
     labels,
 )
 from .channel import Channel
+from .volumes import ProviderWithVolumes
 
 SCRIPT_TIMEOUT = 60
+VOLUME_GONE = ("pending_delete", "deleting", "deleted")
 STATES: dict[str, State] = {
     **dict.fromkeys(("started", "resizing", "snapshotting", "forking"), "running"),
     **dict.fromkeys(("stopping", "stopped", "pausing", "paused"), "stopped"),
@@ -31,7 +33,10 @@ STATES: dict[str, State] = {
 
 
 class Toolbox(Channel):
-    """One request for each script, where pydantic-ai's backend takes seven or more."""
+    """pydantic-ai's backend ends each command by deleting its session, which kills what runs in it.
+
+    Ours must live on. It also takes seven requests or more for a script, where this takes one.
+    """
 
     def __init__(self, sandbox: daytona.AsyncSandbox) -> None:
         self._sandbox = sandbox
@@ -45,11 +50,11 @@ class Toolbox(Channel):
         await self._sandbox.fs.upload_file(data, path)
 
 
-class DaytonaProvider(RemoteProvider):
+class DaytonaProvider(ProviderWithVolumes):
     name = "daytona"
     isolation = "A container in Daytona's cloud, with the network that your plan there allows."
-    capabilities = frozenset({"port.expose"})
-    honours = ALWAYS_HONOURED | {"image", "network", "region"}
+    capabilities = frozenset({"volumes", "port.expose"})
+    honours = ALWAYS_HONOURED | {"image", "network", "region", "volumes"}
     variables = ("DAYTONA_API_KEY",)
     lifetime: float = 300
     _open: daytona.AsyncDaytona | None = None
@@ -72,6 +77,10 @@ class DaytonaProvider(RemoteProvider):
             snapshot=options.image,
             target=options.region,
             network_block_all=options.network is False,
+            volumes=[
+                daytona.VolumeMount(volume_id=volume, mount_path=path)
+                for volume, path in (options.volumes or {}).items()
+            ],
             ttl_minutes=math.ceil(self.lifetime / 60),
             auto_stop_interval=0,  # A detached command does not count as activity.
         )
@@ -102,6 +111,20 @@ class DaytonaProvider(RemoteProvider):
     async def _expose(self, sandbox_id: str, port: int) -> str:
         sandbox = await self._client.get(sandbox_id)
         return (await sandbox.create_signed_preview_url(port, expires_in_seconds=3600)).url
+
+    async def _volumes(self) -> list[str]:
+        return [v.name for v in await self._client.volume.list() if v.state not in VOLUME_GONE]
+
+    async def _make_volume(self, name: str) -> None:
+        volume = await self._client.volume.create(name)
+        while volume.state in ("pending_create", "creating"):
+            await asyncio.sleep(0.25)
+            volume = await self._client.volume.get(name)
+        if volume.state != "ready":
+            raise ProviderError(f"the volume {name} was not made: {volume.error_reason}")
+
+    async def _remove_volume(self, name: str) -> None:
+        await self._client.volume.delete(await self._client.volume.get(name))
 
     def _translate(self, error: Exception) -> SandboxError | None:
         if isinstance(error, daytona.DaytonaAuthenticationError):

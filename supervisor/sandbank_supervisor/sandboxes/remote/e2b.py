@@ -1,25 +1,55 @@
 """E2B's microVMs. `image` names a template."""
 
+import shlex
+
 import e2b
 from pydantic_ai_harness.e2b_sandbox import E2BSandboxBackend
 
 from ..errors import ProviderError, RateLimited, SandboxError, SandboxNotFound
 from ..provider import Options
-from .base import ALWAYS_HONOURED, LABELS, NAME_LABEL, Record, RemoteProvider, labels
-from .channel import BackendChannel, Channel
+from .base import ALWAYS_HONOURED, LABELS, NAME_LABEL, Record, labels, size_of
+from .channel import BackendChannel, Channel, Feed
+from .volumes import ProviderWithVolumes
+
+USER = "user"
+"""The one that the backend runs commands as."""
 
 
-class E2BProvider(RemoteProvider):
+class Input:
+    def __init__(self, command: e2b.AsyncCommandHandle[str]) -> None:
+        self._command = command
+
+    async def send(self, data: bytes) -> None:
+        await self._command.send_stdin(data)
+
+    async def aclose(self) -> None:
+        await self._command.close_stdin()
+
+
+class E2BChannel(BackendChannel):
+    def __init__(self, sandbox: e2b.AsyncSandbox) -> None:
+        super().__init__(E2BSandboxBackend(sandbox=sandbox))
+        self._commands = sandbox.commands
+
+    async def feed(self, script: str) -> Feed:
+        """The backend has no input. The SDK's own output is no use: it comes decoded as text."""
+        line = shlex.join(["exec", "/bin/sh", "-c", script])
+        command = await self._commands.run(line, background=True, stdin=True, timeout=0, user=USER)
+        await command.disconnect()
+        return Input(command)
+
+
+class E2BProvider(ProviderWithVolumes):
     name = "e2b"
     isolation = "A Firecracker microVM in E2B's cloud, with the internet unless it is switched off."
-    capabilities = frozenset({"port.expose"})
-    honours = ALWAYS_HONOURED | {"image", "network", "resources"}
+    capabilities = frozenset({"exec.stream", "volumes", "port.expose"})
+    honours = ALWAYS_HONOURED | {"image", "network", "resources", "volumes"}
     resources = ("cpu", "memory_mb")
     variables = ("E2B_API_KEY",)
     lifetime: float = 300
 
     async def _make(self, name: str, options: Options) -> str:
-        sizes = {key: int(value) for key, value in (options.resources or {}).items()}
+        sizes = size_of(options)
         sandbox = await e2b.AsyncSandbox.create(
             template=options.image,
             timeout=int(self.lifetime),
@@ -28,6 +58,7 @@ class E2BProvider(RemoteProvider):
             lifecycle={"on_timeout": "kill"},
             cpu_count=sizes.get("cpu"),
             memory_mb=sizes.get("memory_mb"),
+            volume_mounts={path: name for name, path in (options.volumes or {}).items()},
             retries=0,
         )
         return sandbox.sandbox_id
@@ -48,10 +79,13 @@ class E2BProvider(RemoteProvider):
         return records
 
     async def _attach(self, sandbox_id: str) -> e2b.AsyncSandbox:
-        return await e2b.AsyncSandbox.connect(sandbox_id, timeout=int(self.lifetime), retries=0)
+        """Our own limits do for the SDK's, which leave a failed task behind a cancellation."""
+        return await e2b.AsyncSandbox.connect(
+            sandbox_id, timeout=int(self.lifetime), retries=0, request_timeout=0
+        )
 
     async def _connect(self, sandbox_id: str) -> Channel:
-        return BackendChannel(E2BSandboxBackend(sandbox=await self._attach(sandbox_id)))
+        return E2BChannel(await self._attach(sandbox_id))
 
     async def _remove(self, sandbox_id: str) -> None:
         await e2b.AsyncSandbox.kill(sandbox_id, retries=0)
@@ -61,6 +95,17 @@ class E2BProvider(RemoteProvider):
 
     async def _expose(self, sandbox_id: str, port: int) -> str:
         return f"https://{(await self._attach(sandbox_id)).get_host(port)}"
+
+    async def _volumes(self) -> list[str]:
+        return [volume.name for volume in await e2b.AsyncVolume.list(retries=0)]
+
+    async def _make_volume(self, name: str) -> None:
+        await e2b.AsyncVolume.create(name, retries=0)
+
+    async def _remove_volume(self, name: str) -> None:
+        for volume in await e2b.AsyncVolume.list(retries=0):
+            if volume.name == name:
+                await e2b.AsyncVolume.destroy(volume.volume_id, retries=0)
 
     def _translate(self, error: Exception) -> SandboxError | None:
         if isinstance(error, e2b.SandboxNotFoundException):

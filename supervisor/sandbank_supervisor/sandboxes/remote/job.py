@@ -14,25 +14,26 @@ from signal import SIGKILL, Signals
 from ..errors import ProviderError, RateLimited
 from ..process import ExitStatus
 from ..sandbox import Sink
+from .channel import Channel, Feed
 
 PATIENCE = 8
 """Looks at a running job that may fail in a row, with growing pauses: about two minutes."""
 
-# The second setsid leads a group, so it forks and returns. The third gives the program a group of
-# its own, which can be killed without the shell that notes its status.
-LAUNCH = """
-if mkdir "$J.once" 2>/dev/null; then
-  : >"$J.out"; : >"$J.err"
-  setsid setsid sh -c 'setsid sh "$0.run"
-    echo $? $(wc -c <"$0.out") $(wc -c <"$0.err") >"$0.end"' "$J" </dev/null >/dev/null 2>&1
-fi
-"""
+# The program gets a group of its own, which can be killed without the shell that notes its status.
+ATTEND = 'setsid sh "$0.run"; echo $? $(wc -c <"$0.out") $(wc -c <"$0.err") >"$0.end"'
+OPEN = ': >>"$J.out"; : >>"$J.err"'
+# The second setsid leads a group, so it forks and returns.
+DETACH = f"""setsid setsid sh -c '{ATTEND}' "$J" </dev/null >/dev/null 2>&1"""
 # Waits about 10 s for the end or for new output. Prints the status, then a piece of each stream.
+# A program that is lost together with its shell counts as killed.
 LOOK = """
 news() {{ [ $(wc -c <"$J.out") -gt {out} ] || [ $(wc -c <"$J.err") -gt {err} ]; }}
+gone() {{ ! kill -0 $1 || {{ read -r _ _ state _ </proc/$1/stat && [ "$state" = Z ]; }}; }}
+lost() {{ read pid shell <"$J.pid" && gone $pid && gone $shell && [ ! -s "$J.end" ]; }}
 for pause in .01 .02 .03 .05 .1 .1 .2 .2 .3 .5 .5 .5 .5 1 1 1 1 1 1 1; do
   [ -s "$J.end" ] && break
   case $pause in .0*) ;; *) news && break;; esac
+  lost 2>/dev/null && echo 137 $(wc -c <"$J.out") $(wc -c <"$J.err") >"$J.end"
   sleep $pause
 done
 [ -e "$J.out" ] || exit 1
@@ -43,7 +44,7 @@ printf @
 printf @
 """
 # The script notes its id and then looks for this mark, so a kill that comes first still counts.
-KILL = ': >"$J.stop"; [ -s "$J.pid" ] && kill -s {signal} -- "-$(cat "$J.pid")" 2>/dev/null; true'
+KILL = ': >"$J.stop"; {{ read pid _ <"$J.pid" && kill -s {signal} -- -$pid; }} 2>/dev/null; true'
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -58,6 +59,7 @@ class Job:
         self._run = run
         self._piece = piece
         self._named = f"J={shlex.quote(prefix)}\n"
+        self._launch = DETACH
 
     def script(self, preamble: str, argv: Sequence[str], *, fed: bool, merge_stderr: bool) -> bytes:
         """What belongs in the file `PREFIX.run`. If `fed`, the files `PREFIX.in.*` are input."""
@@ -65,18 +67,26 @@ class Job:
         return "\n".join(
             [
                 f"exec >>{here}.out 2>{'&1' if merge_stderr else f'>{here}.err'}",
-                f"echo $$ >{here}.pid; rm -f {here}.run; [ -e {here}.stop ] && exit 137",
+                f"echo $$ $PPID >{here}.pid; rm -f {here}.run; [ -e {here}.stop ] && exit 137",
                 preamble,
                 f"cat {here}.in.* | {shlex.join(argv)}" if fed else f"exec {shlex.join(argv)}",
             ]
         ).encode(errors="surrogateescape")
 
-    async def follow(self, out: Sink, err: Sink) -> ExitStatus:
-        """Start the program, and hand on its output until it has ended."""
+    async def start_fed(self, channel: Channel) -> Feed:
+        """Start the program now, on the service's stream of input."""
+        self._launch = ""
+        return await channel.feed(f"""{self._named}{OPEN}; exec sh -c '{ATTEND}' "$J" """)
+
+    async def follow(
+        self, out: Sink, err: Sink, room: Callable[[], Awaitable[object]] | None = None
+    ) -> ExitStatus:
+        """Start the program, and hand on its output until it has ended, while there is `room`."""
+        launch = f'if mkdir "$J.once" 2>/dev/null; then {OPEN}; {self._launch}\nfi'
         seen = [0, 0]
         while True:
             look = LOOK.format(out=seen[0], err=seen[1], size=self._piece)
-            end, pieces = _parse(await self._insist(self._named + LAUNCH + look))
+            end, pieces = _parse(await self._insist(self._named + launch + look))
             for index, sink in enumerate((out, err)):
                 # What its children write after its end is dropped.
                 piece = pieces[index][: max(0, end[index + 1] - seen[index]) if end else None]
@@ -85,6 +95,8 @@ class Job:
                     sink(piece)
             if end and (not any(pieces) or (seen[0] >= end[1] and seen[1] >= end[2])):
                 return ExitStatus(end[0])
+            if room:
+                await room()
 
     async def kill(self, signal: int = SIGKILL) -> None:
         await self._run(self._named + KILL.format(signal=Signals(signal).name[3:]))

@@ -1,5 +1,6 @@
 """Notes in the data folder, for services that cannot say which sandboxes are ours."""
 
+import hashlib
 import json
 import time
 from pathlib import Path
@@ -15,8 +16,9 @@ FORMAT = 1
 class Ledger:
     """One file for each sandbox, so that processes need no lock."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, home: Path, provider: str, address: str) -> None:
+        service = hashlib.sha256(address.encode()).hexdigest()[:12]
+        self._folder = home / "remote" / f"{provider}-{service}"
 
     def add(self, sandbox_id: str, name: str) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,7 +1,6 @@
 """Providers whose service has an HTTP API but no SDK for Python."""
 
 import contextlib
-import hashlib
 import os
 from abc import abstractmethod
 from functools import cached_property
@@ -35,8 +34,7 @@ class RestProvider(RemoteProvider):
 
     @cached_property
     def _ledger(self) -> Ledger:
-        service = hashlib.sha256(self._address().encode()).hexdigest()[:12]
-        return Ledger(self._home / "remote" / f"{self.name}-{service}")
+        return Ledger(self._home, self.name, self._address())
 
     def _address(self, *parts: str) -> str:
         return self._url.rstrip("/") + self.collection + "".join(f"/{quote(p, '')}" for p in parts)

@@ -5,21 +5,25 @@ import contextlib
 import os
 import shlex
 from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import partial
 from secrets import token_hex
-from typing import IO, TYPE_CHECKING, BinaryIO
+from typing import IO, TYPE_CHECKING, Any, BinaryIO
 
-from ..errors import ExecTimeout, SandboxError, SandboxNotFound, UnsupportedOption
+from ...waiting import cancel_and_wait
+from .. import gateway
+from ..errors import ExecTimeout, SandboxError, SandboxNotFound
 from ..key import Key
 from ..process import ExecResult, ExitStatus, Process
 from ..provider import Options, State
-from ..sandbox import Sandbox, Sink, _Tail
-from .channel import Channel, bounded
+from ..sandbox import Sandbox, Sink, _Tail, check_argv
+from . import tunnel
+from .channel import Channel
 from .job import Job, ScriptFailed, exports
+from .process import Batch, Streamed
 
 if TYPE_CHECKING:
     from .base import RemoteProvider
 
-CALL_TIMEOUT = 120
 KILL_TIMEOUT = 15
 SETTLE_IN = """
 for program in setsid base64 tail head tar gzip; do
@@ -39,7 +43,9 @@ class RemoteSandbox(Sandbox):
         super().__init__(provider, sandbox_id, ".")
         self.own_folder = ""
         """Where Sandbank keeps its files in the sandbox, outside `workdir`."""
+        self.place = provider.name, sandbox_id
         self._spent: list[str] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     async def attach(self, env: Mapping[str, str] | None = None) -> None:
         """Find the working folder. With `env`, give a new sandbox its variables."""
@@ -64,17 +70,57 @@ class RemoteSandbox(Sandbox):
         stdin: bool = False,
         merge_stderr: bool = False,
     ) -> Process:
-        raise self.provider.lacks("exec.stream", self.id)
+        self.provider.require("exec.stream", self.id)
+        check_argv(argv)
+        job = partial(self.job, argv, cwd=cwd, env=env, merge_stderr=merge_stderr)
+        process = Streamed(job, self, stdin)
+        self._own(process.running)
+        await process.started()
+        return process
+
+    @contextlib.asynccontextmanager
+    async def batch(
+        self, argv: Sequence[str], env: Mapping[str, str], *, fed: bool
+    ) -> AsyncIterator[Process]:
+        """A process that needs no `exec.stream`. Leaving kills it.
+
+        Unless it is `fed`, it has no input and one stream of output.
+        """
+        process = Batch(partial(self.job, argv, env=env, merge_stderr=not fed))
+        if not fed:
+            process.close_stdin()
+        try:
+            yield process
+        finally:
+            await cancel_and_wait(process.running)
 
     async def reach(self, url: str, key: Key | None = None) -> str:
-        if key:
-            problem = "a key cannot be kept from a remote sandbox: use bubblewrap or docker"
-            raise UnsupportedOption(problem, self.provider.name, self.id)
-        return url
+        """Only what needs a key goes by way of this machine."""
+        if not key:
+            return url
+        route = gateway.Upstream.of(url).route()
+        process = await self.start(["python3", "-I", "-S", "-c", tunnel.FAR_END], stdin=True)
+        if not (port := (await process.stdout.readline()).strip()).isdigit():
+            await process.kill()
+            said = (await process.stderr.read(2000)).decode(errors="replace").strip()
+            raise ScriptFailed(f"cannot open a gateway: {said}", *self.place)
+        self._own(asyncio.create_task(tunnel.serve(process, route, key)))
+        return gateway.url_inside(url, int(port))
+
+    async def destroy(self) -> None:
+        try:
+            await cancel_and_wait(*self._tasks)
+        finally:
+            await super().destroy()
+
+    def _own(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     async def expose_port(self, port: int) -> str:
         self.provider.require("port.expose", self.id)
-        with self.provider.errors(self.id):
+        self._check_port(port)
+        async with self.provider.calling(self.id):
             return await self.provider._expose(self.id, port)
 
     async def exec(
@@ -92,7 +138,7 @@ class RemoteSandbox(Sandbox):
                     status = await job.follow(out.add, err.add)
         except TimeoutError:
             problem = f"the command was killed after {timeout} s"
-            error = ExecTimeout(problem, self.provider.name, self.id)
+            error = ExecTimeout(problem, *self.place)
             error.stdout, error.stderr = out.text(), err.text()
             raise error from None
         return ExecResult(out.text(), err.text(), status.shell_code)
@@ -110,7 +156,7 @@ class RemoteSandbox(Sandbox):
         """A job to `follow`, with `source` as its input. An error or cancellation kills it."""
         self.provider.validate(Options(env=env or {}))
         await self.attach()
-        async with self._call() as channel:
+        async with self.call() as channel:
             job = Job(f"{self.own_folder}/jobs/{token_hex(8)}", self._run, channel.output_size)
         own, folder = shlex.quote(self.own_folder), shlex.quote(self._locate(cwd or ""))
         preamble = (
@@ -142,7 +188,7 @@ class RemoteSandbox(Sandbox):
         async with self.job(argv, source=source) as job:
             status = await job.follow(sink, err.add)
         if not status.ok:
-            raise ScriptFailed(err.text().strip() or str(status), self.provider.name, self.id)
+            raise ScriptFailed(err.text().strip() or str(status), *self.place)
 
     async def _pipe(
         self, argv: Sequence[str], source: BinaryIO | None, out: Sink, err: Sink
@@ -160,20 +206,19 @@ class RemoteSandbox(Sandbox):
         # Finished jobs are cleared by the next call, which saves one of their own.
         spent, self._spent = self._spent, []
         clearing = "".join(f"rm -rf {shlex.quote(prefix)}.*\n" for prefix in spent)
-        async with self._call() as channel:
+        async with self.call() as channel:
             result = await channel.run(clearing + script)
         if result.exit_code:
             said = (result.stdout + result.stderr).strip()[-2000:]
             problem = said or f"a command of ours ended with status {result.exit_code}"
-            raise ScriptFailed(problem, self.provider.name, self.id)
+            raise ScriptFailed(problem, *self.place)
         return result.stdout
 
     async def _upload(self, path: str, data: bytes) -> None:
-        async with self._call() as channel:
+        async with self.call() as channel:
             await channel.upload(path, data)
 
     @contextlib.asynccontextmanager
-    async def _call(self) -> AsyncIterator[Channel]:
-        with self.provider.errors(self.id):
-            async with bounded(CALL_TIMEOUT):
-                yield await self.provider.channel(self.id)
+    async def call(self) -> AsyncIterator[Channel]:
+        async with self.provider.calling(self.id):
+            yield await self.provider.channel(self.id)

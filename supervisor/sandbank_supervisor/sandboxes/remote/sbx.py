@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import shutil
-from asyncio.subprocess import PIPE
+from asyncio.subprocess import DEVNULL, PIPE
 
 from ..errors import ProviderError
 from ..process import ExecResult
 from ..provider import Options
 from .base import ALWAYS_HONOURED, Record, RemoteProvider, size_of
-from .channel import Channel
+from .channel import Channel, Feed
 
 FLAGS = {"cpu": "--cpus={}", "memory_mb": "--memory={}m"}
 CALL_TIMEOUT = 60
@@ -45,6 +45,18 @@ async def _names() -> list[str]:
     return (await _must("ls", "--quiet")).split()
 
 
+class Input:
+    def __init__(self, pipe: asyncio.StreamWriter) -> None:
+        self._pipe = pipe
+
+    async def send(self, data: bytes) -> None:
+        self._pipe.write(data)
+        await self._pipe.drain()
+
+    async def aclose(self) -> None:
+        self._pipe.close()
+
+
 class SbxChannel(Channel):
     def __init__(self, name: str) -> None:
         self._name = name
@@ -56,11 +68,19 @@ class SbxChannel(Channel):
         receive = ["/bin/sh", "-c", 'umask 077; cat >"$1"', "sh", path]
         await _must("exec", "--interactive", self._name, *receive, data=data)
 
+    async def feed(self, script: str) -> Feed:
+        line = "sbx", "exec", "--interactive", self._name, "/bin/sh", "-c", script
+        process = await asyncio.create_subprocess_exec(
+            *line, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+        )
+        assert process.stdin
+        return Input(process.stdin)
+
 
 class SbxProvider(RemoteProvider):
     name = "sbx"
     isolation = "A microVM on this machine, with none of its files, under sbx's network policy."
-    capabilities = frozenset()
+    capabilities = frozenset({"exec.stream"})
     honours = ALWAYS_HONOURED | {"image", "resources"}
     resources = ("cpu", "memory_mb")
     online = False

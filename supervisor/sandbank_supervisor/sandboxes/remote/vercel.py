@@ -4,6 +4,7 @@ import math
 import os
 import time
 from functools import cached_property
+from subprocess import DEVNULL, PIPE
 
 from vercel.sandbox import (
     SandboxApiError,
@@ -18,7 +19,7 @@ from ..errors import ProviderError, SandboxError, WrongState
 from ..process import ExecResult
 from ..provider import Options, State
 from .base import ALWAYS_HONOURED, Record, RemoteProvider, error_for_status, size_of
-from .channel import Channel
+from .channel import Channel, Feed
 from .names import PREFIX
 
 STATES: dict[str, State] = {
@@ -43,13 +44,20 @@ class VercelChannel(Channel):
     async def upload(self, path: str, data: bytes) -> None:
         await self._session.fs.write_bytes(path, data, mode=0o600)
 
+    async def feed(self, script: str) -> Feed:
+        process = await self._session.create_process(
+            "/bin/sh", ["-c", script], stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL
+        )
+        assert process.stdin
+        return process.stdin
+
 
 class VercelProvider(RemoteProvider):
     name = "vercel"
     isolation = (
         "A microVM in Vercel's cloud, with an open network and none of this machine's files."
     )
-    capabilities = frozenset({"port.expose"})
+    capabilities = frozenset({"exec.stream", "port.expose"})
     honours = ALWAYS_HONOURED | {"image", "resources", "region"}
     resources = ("cpu", "memory_mb")
     variables = ("VERCEL_TOKEN", "VERCEL_TEAM_ID", "VERCEL_PROJECT_ID")

@@ -19,8 +19,6 @@ PATIENCE = 30
 class Base:
     options: ClassVar[Mapping[str, Any]] = {}
     """Keywords for every `create`, such as an image."""
-    separate_stderr: ClassVar[bool] = True
-    """False where the service gives both streams as `stdout`."""
     large: ClassVar[int] = 3_000_000
     """The bytes of a large file."""
 

@@ -9,13 +9,12 @@ import pytest
 from ..errors import CapabilityNotSupported, ExecTimeout
 from ..process import ExecResult
 from ..sandbox import Sandbox
-from .base import AWKWARD, Base, until, until_ended
+from .base import AWKWARD, PATIENCE, Base, until, until_ended
 
 
 class Commands(Base):
     async def test_exec_gives_the_output_and_the_exit_code(self, sandbox: Sandbox) -> None:
-        streams = ("é\n", "no\n") if self.separate_stderr else ("é\nno\n", "")
-        assert await sandbox.exec("echo é; echo no >&2; exit 3") == ExecResult(*streams, 3)
+        assert await sandbox.exec("echo é; echo no >&2; exit 3") == ExecResult("é\n", "no\n", 3)
         assert (await sandbox.exec("kill -TERM $$")).exit_code == 143
         assert await sandbox.exec("cat") == ExecResult("", "", 0)
         assert (await sandbox.exec("yes | head -1")).stdout == "y\n"
@@ -31,10 +30,13 @@ class Commands(Base):
         assert (await sandbox.exec(line)).stdout == f"{AWKWARD}|old|"
 
     async def test_a_timeout_kills_the_command(self, sandbox: Sandbox, folder: str) -> None:
-        with pytest.raises(ExecTimeout, match=sandbox.id) as caught:
-            await sandbox.exec(f"echo so far; sleep 100 & echo $! > {folder}; wait", timeout=1)
-        if "exec.stream" in sandbox.provider.capabilities:
-            assert caught.value.stdout == "so far\n"
+        line = f"sleep 100 & echo $! > {folder}; echo so far; wait"
+        for timeout in (0.4, 3, PATIENCE):  # It may take a busy machine longer to begin.
+            with pytest.raises(ExecTimeout, match=sandbox.id) as caught:
+                await sandbox.exec(line, timeout=timeout)
+            if caught.value.stdout:
+                break
+        assert caught.value.stdout == "so far\n"
         await until_ended(sandbox, folder)
 
     async def test_cancelling_kills_the_command(self, sandbox: Sandbox, folder: str) -> None:

@@ -111,10 +111,27 @@ class Lifecycle(Base):
                 with pytest.raises(CapabilityNotSupported, match=sandbox.id):
                     await call()
 
+    async def test_a_volume_is_made_listed_and_deleted(
+        self, provider: Provider, folder: str
+    ) -> None:
+        if "volumes" not in provider.capabilities:
+            with pytest.raises(CapabilityNotSupported, match="volumes"):
+                await provider.create_volume(folder)
+            return
+        try:
+            assert [await provider.create_volume(folder) for _ in range(2)] == [folder, folder]
+            assert (await provider.list_volumes()).count(folder) == 1
+        finally:
+            await provider.delete_volume(folder)
+        await provider.delete_volume(folder)
+        assert folder not in await provider.list_volumes()
+        with pytest.raises(SandboxError, match=f"no volume {folder}"):
+            await provider.create(**self.options, volumes={folder: "/data"})
+
     async def test_the_declared_capabilities_work(
         self, provider: Provider, sandbox: Sandbox, folder: str
     ) -> None:
-        """But for snapshots and volumes, which outlive a sandbox: test those with the provider."""
+        """But for snapshots, which outlive a sandbox: test those with the provider."""
         await sandbox.write_file(folder, "kept")
         if "port.expose" in provider.capabilities:
             assert (await sandbox.expose_port(8000)).startswith(("http://", "https://"))

@@ -14,4 +14,4 @@ def provider() -> Provider:
 
 
 class TestProvider(ProviderSuite):
-    separate_stderr = os.environ["SANDBANK_SUITE_PROVIDER"] != "daytona"
+    """With the suite's own settings."""

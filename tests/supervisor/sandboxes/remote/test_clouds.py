@@ -1,0 +1,220 @@
+"""Each remote provider, through its real SDK, on a stand-in for its service."""
+
+import asyncio
+import json
+import os
+import time
+
+import pytest
+
+from sandbank_supervisor.sandboxes import (
+    ProviderError,
+    RateLimited,
+    SandboxError,
+    UnsupportedOption,
+    provider_named,
+)
+from sandbank_supervisor.sandboxes.remote import base, names
+from support.clouds.boxlite import BoxLite
+from support.clouds.cloudflare import Cloudflare
+from support.clouds.daytona import Daytona
+from support.clouds.e2b import E2B
+from support.clouds.fly import Fly
+from support.clouds.guard import loopback_only
+from support.clouds.sandbank_cloud import SandbankCloud
+from support.clouds.sbx import Sbx
+from support.clouds.vercel import Vercel
+from support.providers import OurSuite
+from support.waiting import eventually
+
+# ruff: noqa: RUF012
+pytestmark = pytest.mark.asyncio(loop_scope="class")
+SIZE = {"cpu": 2, "memory_mb": 1024}
+
+
+@pytest.fixture(scope="class", autouse=True)
+def cloud(request):
+    with request.cls.stand_in() as cloud, loopback_only(cloud.env):
+        yield cloud
+
+
+async def with_machine(provider, cloud, **options):
+    """A new sandbox, and what the stand-in has for it."""
+    before = set(cloud.machines)
+    sandbox = await provider.create(**options)
+    (made,) = set(cloud.machines) - before
+    return sandbox, cloud.machines[made]
+
+
+class OnStandIn(OurSuite):
+    large = 1_200_000
+
+    @pytest.fixture
+    def doomed(self, cloud):
+        cloud.fail_next_create = True
+        return {}
+
+    @pytest.fixture
+    def census(self, cloud):
+        async def held():
+            return set(cloud.machines)
+
+        return held
+
+    async def leave_behind(self, provider):
+        """The shared sandbox and the first of these fill a page of the service's list."""
+        reused = os.getppid()  # The dead maker's process id has gone to a program that runs.
+        maker = f"{names.new_name(provider._home).rsplit('-', 2)[0]}-{reused:x}"
+        orphans = iter([f"{maker}-00", f"{maker}-01"])
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(base, "new_name", lambda home: next(orphans))
+            return [(await provider.create()).id for _ in range(2)]
+
+
+class OnService(OnStandIn):
+    """Given `asked`, the service gets `sent`."""
+
+    asked, sent = {}, {}
+    retry_after = 7
+
+    async def test_options_reach_the_service_and_secrets_no_argument(self, provider, cloud):
+        env = {"FIRST": "s3cret-one"}
+        sandbox, machine = await with_machine(provider, cloud, env=env, **self.asked)
+        assert {key: machine.facts[key] for key in self.sent} == self.sent
+        result = await sandbox.exec('echo "$FIRST $SECOND"', env={"SECOND": "s3cret-two"})
+        assert result.stdout == "s3cret-one s3cret-two\n"
+        assert "s3cret" not in repr(machine.commands)
+        await sandbox.destroy()
+
+    async def test_refusals_are_raised_and_lose_no_sandbox(self, provider, cloud, monkeypatch):
+        sandbox = await provider.create()
+        monkeypatch.setattr(cloud, "refuse_with", 429)
+        with pytest.raises(RateLimited, match=f"^{self.name}: ") as caught:
+            await provider.create()
+        assert caught.value.retry_after == self.retry_after
+        cloud.refuse_with = 401
+        with pytest.raises(ProviderError, match=r"[A-Z_]+(TOKEN|KEY)"):
+            await sandbox.destroy()
+        cloud.refuse_with = None
+        assert await sandbox.state() == "running"
+        await sandbox.destroy()
+
+
+class Expiring(OnService):
+    least_lifetime = 1
+
+    async def test_the_lifetime_is_renewed_but_never_far_ahead(self, cloud, tmp_path, monkeypatch):
+        provider = provider_named(self.name, home=tmp_path)
+        provider.lifetime = 1
+        with monkeypatch.context() as patch:
+            patch.setattr(cloud, "lifetime", 1, raising=False)
+            patch.setattr(cloud, "remove", lambda _: None)  # A busy machine may renew too late.
+            asked = time.time()
+            sandbox, machine = await with_machine(provider, cloud)
+            first = machine.expires
+            await eventually(lambda: machine.expires > first + 0.5)
+            assert machine.expires - time.time() < self.least_lifetime + 1 + machine.created - asked
+            machine.renew(None)
+            await provider.close()
+        await sandbox.destroy()
+        await provider.close()
+
+
+class WithVolumes(Expiring):
+    async def test_a_volume_is_mounted(self, provider, cloud):
+        volumes = {await provider.create_volume("cache"): "/cache"}
+        sandbox, machine = await with_machine(provider, cloud, volumes=volumes)
+        assert self.mounted.items() <= machine.facts.items()
+        await sandbox.destroy()
+
+
+class TestE2B(WithVolumes):
+    name, stand_in, retry_after = "e2b", E2B, None
+    asked = {"image": "mine", "network": False, "resources": SIZE}
+    sent = {"templateID": "mine", "allow_internet_access": False, "cpuCount": 2, "memoryMB": 1024}
+    mounted = {"volumeMounts": [{"name": "cache", "path": "/cache"}]}
+
+
+class TestDaytona(WithVolumes):
+    name, stand_in, least_lifetime = "daytona", Daytona, 60
+    asked = {"image": "mine", "network": False, "region": "eu"}
+    sent = {"snapshot": "mine", "networkBlockAll": True, "target": "eu", "ttlMinutes": 5}
+    mounted = {"volumes": [{"volumeId": "cache", "mountPath": "/cache"}]}
+
+
+class TestFly(OnService):
+    name, stand_in, retry_after = "fly", Fly, None
+    asked = {"region": "ams", "resources": SIZE, "network": True}
+    sent = {"config": {"cpus": 2, "ram_mb": 1024, "region": "ams"}}
+
+
+class TestVercel(Expiring):
+    name, stand_in = "vercel", Vercel
+    asked = {"image": "i", "region": "iad1", "resources": SIZE}
+    sent = {**asked, "resources": {"vcpus": 2, "memory": 1024}, "persistent": False}
+
+    async def test_the_ports_that_are_open_stay_open(self, provider, cloud):
+        sandbox, machine = await with_machine(provider, cloud)
+        for port in (8000, 9000, 8000):
+            assert await sandbox.expose_port(port) == f"https://p{port}.invalid"
+        assert machine.facts["ports"] == [8000, 9000]
+        with pytest.raises(UnsupportedOption, match="65535"):
+            await sandbox.expose_port(80000)
+        await sandbox.destroy()
+
+
+class TestBoxLite(Expiring):
+    name, stand_in, retry_after = "boxlite", BoxLite, None
+    asked = {"image": "i", "user": "u", "resources": SIZE}
+    sent = {"image": "i", "user": "u", "cpus": 2, "memory_mib": 1024, "auto_delete": 301}
+
+
+class TestSandbankCloud(Expiring):
+    name, stand_in = "sandbank-cloud", SandbankCloud
+    asked, sent = {"resources": SIZE}, {"image": "codebox", **SIZE}
+
+    async def test_a_size_that_it_would_not_get_is_refused(self, provider):
+        with pytest.raises(UnsupportedOption, match="1024 at most"):
+            await provider.create(resources={"memory_mb": 2048})
+
+
+class TestCloudflare(Expiring):
+    name, stand_in = "cloudflare", Cloudflare
+
+    async def test_a_running_command_does_not_bring_back_a_sandbox(self, provider, cloud):
+        before = set(cloud.machines)
+        sandbox, machine = await with_machine(provider, cloud)
+        running = asyncio.create_task(sandbox.exec("touch up; sleep 100"))
+        await eventually(machine.path("workspace/up").exists)
+        await sandbox.destroy()
+        with pytest.raises(SandboxError):
+            await running
+        assert set(cloud.machines) == before
+
+    async def test_a_note_that_cannot_be_read_is_named(self, tmp_path):
+        provider = provider_named(self.name, home=tmp_path)
+        sandbox = await provider.create()
+        (note,) = tmp_path.glob("remote/*/*.json")
+        for text, remedy in [(json.dumps({"format": 2}), "upgrade"), ("{", "delete it")]:
+            note.write_text(text)
+            with pytest.raises(ProviderError, match=f"{note.name}.*{remedy}"):
+                await provider.list()
+        await sandbox.destroy()
+        await provider.close()
+
+
+class TestSbx(OnStandIn):
+    name, stand_in = "sbx", Sbx
+
+    @pytest.fixture
+    def doomed(self, cloud):
+        cloud.doom_next_create()
+        return {}
+
+    async def test_it_gets_its_options_and_no_folder_of_the_host(self, provider, cloud):
+        sandbox = await provider.create(resources=SIZE, image="i")
+        flags = (cloud.folder / sandbox.id / ".flags").read_text().split()
+        assert flags == ["--cpus=2", "--memory=1024m", "--template=i", "shell"]
+        await sandbox.destroy()
+        with pytest.raises(UnsupportedOption, match="network"):
+            await provider.create(network=True)

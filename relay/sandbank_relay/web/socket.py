@@ -23,6 +23,7 @@ from ..node.node import Node
 from ..rpc import errors, frames
 from ..rpc.errors import RpcError
 from ..rpc.text import restore_lone_surrogates
+from .framing import Splitter, text_frame
 from .headers import check_origin, credentials_in
 
 _core_logger = logs.logger_for(__name__)
@@ -44,7 +45,10 @@ class Socket(asyncio.Protocol):
         self._node = node
         self._registry: set[Any] = server_state.connections
         self._loop = asyncio.get_running_loop()
-        self._core = ServerProtocol(max_size=node.settings.max_request_bytes, logger=_core_logger)
+        largest = node.settings.max_request_bytes
+        self._core = ServerProtocol(max_size=largest, logger=_core_logger)
+        self._splitter = Splitter(self._receive, self._parse, largest)
+        self._feed: Callable[[bytes], None] = self._parse  # until the upgrade request has been read
         self._connection = Connection(node, Credentials(), self)
         self._fragments = bytearray()
         self._open_bytes = 0  # of the frames whose calls have not all ended
@@ -69,22 +73,7 @@ class Socket(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._heard = self._loop.time()
-        core = self._core
-        core.receive_data(data)
-        for event in core.events_received():
-            if isinstance(event, Request):
-                self._node.spawn(self._upgrade(event))
-            elif isinstance(event, Frame) and event.opcode in _DATA:
-                if not event.fin:
-                    self._fragments += event.data
-                elif self._fragments:
-                    whole, self._fragments = self._fragments + event.data, bytearray()
-                    self._receive(bytes(whole))
-                else:
-                    self._receive(bytes(event.data))
-        if core.writes:  # such as the answers to pings
-            self._write()
-            self._hang_up_if_behind()
+        self._feed(data)
         if len(data) >= _LONG_READ_BYTES:  # else uvloop reads 8 MB of each socket in one turn
             self._awaits_turn = True
             self._node.long_reads.wait(self._take_turn)
@@ -124,6 +113,22 @@ class Socket(asyncio.Protocol):
         self._hang_up(code, reason)
 
     # In
+
+    def _parse(self, data: bytes) -> None:
+        core = self._core
+        core.receive_data(data)
+        for event in core.events_received():
+            if isinstance(event, Request):
+                self._feed = self._splitter.feed
+                self._node.spawn(self._upgrade(event))
+            elif isinstance(event, Frame) and event.opcode in _DATA:
+                self._fragments += event.data
+                if event.fin:
+                    whole, self._fragments = bytes(self._fragments), bytearray()
+                    self._receive(whole)
+        if core.writes:  # such as the answers to pings
+            self._write()
+            self._hang_up_if_behind()
 
     async def _upgrade(self, request: Request) -> None:
         core = self._core
@@ -197,10 +202,11 @@ class Socket(asyncio.Protocol):
         self._hang_up_if_behind()
         if not items or self._core.state is not State.OPEN or self._connection.gone:
             return
-        for frame in _shared_frames(items) if self._sharing and len(items) > 1 else items:
-            self._core.send_text(restore_lone_surrogates(frame))
+        if self._sharing and len(items) > 1:
+            items = _shared_frames(items)
         self._sharing = self._connection.batching  # the answer to session.auth has now left alone
-        self._write()
+        if not self._transport.is_closing():
+            self._transport.write(b"".join(map(text_frame, map(restore_lone_surrogates, items))))
         if self._on_drained:
             self._notify_drained()
 

@@ -7,6 +7,7 @@ CALLS_IN_BATCH = 1_000
 BATCH_RESPONSE_BYTES = 32 * MIB
 STEPS_OF_SESSION = 1_000  # in one commit
 WAITING_STEPS = 100_000  # past this many of one session, its HTTP requests are refused
+BROADCAST_BYTES = 128 * MIB  # of all its copies, which are written in one commit
 IDS_IN_CALL = 100_000
 NAME_LENGTH = 512
 TRACE_LENGTH = 512

@@ -14,7 +14,7 @@ from sandbank_relay.node.committer import Committer
 from sandbank_relay.node.turns import Turns
 from sandbank_relay.store.steps import UNAVAILABLE, Broadcast, Enqueue
 from support.relay import until
-from support.wire import Team, payloads, reason, request
+from support.wire import Team, payloads, reason, refusal, request
 
 
 def sends(count, size=0, method="message.send"):
@@ -75,6 +75,15 @@ def test_another_session_does_not_wait_for_the_end_of_a_flood(crew, commits, mon
         loud.websocket.send(json.dumps(sends(300)))
         loud.finish(299)
     assert Counter({crew.id: 1, other.id: 1}) in commits
+
+
+def test_a_broadcast_that_would_hold_up_everyone_is_refused_whole(crew):
+    crew.boss.batch(
+        [request("session.register", name=f"a{n}", sandboxId="box") for n in range(130)]
+    )
+    error = refusal(crew.cy, "message.broadcast", type="t", payload="x" * limits.MIB)
+    assert error.data["reason"] == "limit" and "broadcast its key" in error.message
+    assert crew.ann.recv() == []
 
 
 def test_the_rest_of_a_batch_fails_with_its_first_share(crew, monkeypatch):

@@ -92,7 +92,13 @@ def _sent(call: Call, params: Send, outcome: Outcome) -> object:
 
 
 def _note_refusal(call: Call, to: str | None, type: str, outcome: Outcome) -> RpcError:
-    error = undeliverable(call, outcome)
+    if to is None and outcome.refusal is Refusal.LIMIT:
+        remedy = "put the payload into the shared context, and broadcast its key"
+        error = errors.over_limit(
+            "bytes in the copies of a broadcast", limits.BROADCAST_BYTES, remedy
+        )
+    else:
+        error = undeliverable(call, outcome)
     data = encode({"to": to, "type": type, "reason": error.reason})
     call.committer.submit(call.caller.step([Emit("message.refused", call.caller.name, data)]))
     return error

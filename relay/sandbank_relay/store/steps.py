@@ -368,7 +368,7 @@ class Refusal(enum.Enum):
     SESSIONS = "sessions"
     STALE = "stale"  # a `Version`, an `Unchanged` or a `Holds`
     MISSING = "missing"  # an `Exists`
-    LIMIT = "limit"  # a `Below` or a `Room`
+    LIMIT = "limit"  # a `Below`, a `Room`, or a `Broadcast` that is too large
     UNKNOWN_RECIPIENT = "unknown_recipient"
     RECIPIENT_GONE = "recipient_gone"
     INBOX_FULL = "inbox_full"

@@ -1,5 +1,6 @@
 """The operations that make inboxes and fill them."""
 
+from ... import limits
 from ..steps import (
     ORCHESTRATOR,
     Broadcast,
@@ -99,6 +100,8 @@ def enqueue(session: Session, op: Enqueue) -> None:
 
 def broadcast(session: Session, op: Broadcast) -> list[str]:
     _check_budget(session.actor)
+    if len(op.body) * (len(session.inboxes) - 1) > limits.BROADCAST_BYTES:
+        raise Refused(Refusal.LIMIT)
     id = _send(session, op.body)
     skipped = []
     for inbox in session.inboxes.values():

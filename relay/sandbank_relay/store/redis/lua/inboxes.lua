@@ -97,8 +97,10 @@ end
 
 function run.Broadcast(body, steer)
   if step.actor.budget == 0 then return {}, 'budget' end
+  local names = inbox_names()
+  if #body * (#names - 1) > BROADCAST_BYTES then return {}, 'limit' end
   local id, skipped = send(body), {}
-  for _, name in ipairs(inbox_names()) do
+  for _, name in ipairs(names) do
     local inbox = inbox_named(name)
     if inbox ~= step.actor then
       if has_room(inbox, steer and 0 or 1, steer and 1 or 0, #body) then

@@ -4,15 +4,17 @@ import asyncio
 import importlib.util
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ...errors import SupervisorError
 from ...extras import install_command
 from ...sandboxes import Provider, Sandbox
 from ...sandboxes.gateway import Upstream
+from ...sandboxes.host import HostProvider
 from ...sandboxes.key import Key, Toll, check_secret
 from ...sandboxes.local import INHERITED, LocalProvider
+from ...specs.tool_names import RELAY_TOOLS
 
 SERVICE = "https://api.anthropic.com"
 PATHS = ("/v1/messages", "/v1/messages/count_tokens")
@@ -23,6 +25,7 @@ FOR_A_LOGIN = (
 )
 QUIET = {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
 LOGIN_TIMEOUT = 60
+HAS_MCP = """python3 -c 'import importlib.util as u; raise SystemExit(not u.find_spec("mcp"))'"""
 
 
 def program() -> Path:
@@ -33,6 +36,22 @@ def program() -> Path:
     if not (path := Path(sdk.origin).with_name("_bundled") / "claude").is_file():
         raise SupervisorError(f"{path} is missing: install a wheel of claude-agent-sdk")
     return path
+
+
+async def program_in(sandbox: Sandbox, env: Mapping[str, str], tools: Iterable[str]) -> str:
+    """Ours, unless the sandbox has an image. Then that must bring what Claude Code needs."""
+    if isinstance(sandbox.provider, HostProvider):
+        return str(program())
+    needs = {"command -v claude": "the program `claude`"}
+    if set(tools).intersection(RELAY_TOOLS):
+        needs[HAS_MCP] = "the Python package `mcp` for the relay tools"
+    for line, need in needs.items():
+        if (await sandbox.exec(line, env=env)).exit_code:
+            raise SupervisorError(
+                f"Claude Code on {sandbox.provider.name} needs {need}: "
+                "put it in the `image`, or install it in `setup`"
+            )
+    return "claude"
 
 
 async def check_access(provider: Provider, env: Mapping[str, str]) -> None:

@@ -13,7 +13,7 @@ from ...sandboxes import Process
 from ...specs.claude_code import TASK_SERVER
 from ...waiting import cancel_and_wait, uninterrupted
 from ..reporter import MAX_TEXT, Reporter
-from .access import way_to_model
+from .access import program_in, way_to_model
 from .guard import Guard
 from .launch import VARIABLES, command_line
 from .meter import Meter
@@ -38,9 +38,10 @@ class ClaudeWork(Work):
         assignment.budget.check()
         try:
             async with assignment.sandbox(token) as (sandbox, env):
+                argv = command_line(await program_in(sandbox, env, assignment.tools), assignment)
                 env = VARIABLES | env | await way_to_model(sandbox, self._meter.toll)
                 await self._reporter.emit("prompt", text=assignment.spec.prompt)
-                process = await sandbox.start(command_line(assignment), env=env, stdin=True)
+                process = await sandbox.start(argv, env=env, stdin=True)
                 complaints = await self._see_through(process)
             if self._guard.exhausted:
                 raise self._guard.exhausted

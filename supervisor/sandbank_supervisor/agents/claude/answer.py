@@ -4,13 +4,14 @@ import json
 from contextlib import suppress
 from typing import Any
 
-import genai_prices
+from genai_prices.data_snapshot import get_snapshot
 
 from ...specs.budget import Usage
 from .transport import MAX_LINE, Message
 
 INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 CHARACTERS_IN_TOKEN = 4
+PROVIDER = "anthropic"
 
 
 class Answer:
@@ -54,21 +55,23 @@ class Answer:
         if self._is_taken or not (counts := self._counts):
             return None
         self._is_taken = True
-        plain, read, written = (counts.get(key, 0) for key in INPUTS)
-        inputs = plain + read + written
+        inputs = sum(counts.get(key, 0) for key in INPUTS)
         outputs = counts.get("output_tokens", 0) + self._uncounted // CHARACTERS_IN_TOKEN
-        used = genai_prices.Usage(
-            input_tokens=inputs,
-            cache_read_tokens=read,
-            cache_write_tokens=written,
-            output_tokens=outputs,
-        )
-        try:
-            price = genai_prices.calc_price(used, self._model, provider_id="anthropic")
-        except LookupError:
-            return Usage(inputs, outputs)
-        return Usage(inputs, outputs, float(price.total_price))
+        usage = {"input_tokens": 0, **counts, "output_tokens": outputs}
+        return Usage(inputs, outputs, _cost(self._model, usage))
 
     def _take_in_json(self, text: bytearray) -> None:
         with suppress(ValueError):
             self.take_in(json.loads(text))
+
+
+def _cost(model: str, usage: dict[str, Any]) -> float | None:
+    """Claude Code's models can be newer than the price list. Their family's latest stands in."""
+    prices = get_snapshot()
+    family = "-".join(model.split("-")[:2]) + "-"
+    listed = prices.find_provider(None, PROVIDER, None).models
+    for name in (model, max((m.id for m in listed if m.id.startswith(family)), default="")):
+        with suppress(LookupError, ValueError):
+            used = prices.extract_usage({"model": name, "usage": usage}, PROVIDER)
+            return float(used.calc_price().total_price)
+    return None

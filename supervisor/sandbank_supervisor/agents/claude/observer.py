@@ -36,9 +36,11 @@ class Observer:
                 if states.get(RELAY_SERVER) == "failed":  # It would work on, unable to answer.
                     raise SupervisorError("`sandbank-agent mcp` did not start in the sandbox")
             case "system", "api_retry":
-                if message.get("error_status") == 401 and message["attempt"] >= REFUSALS:
+                status = message.get("error_status")
+                if status == 401 and message["attempt"] >= REFUSALS:
                     raise SupervisorError("the model's service refuses the key or the login (401)")
-                await self._reporter.emit("retry", attempt=message["attempt"] + 1)
+                reason = f"HTTP {status}" if status else "no answer"
+                await self._reporter.emit("retry", attempt=message["attempt"] + 1, reason=reason)
             case "assistant" | "user", _:
                 self._store(message)
                 content = message["message"]["content"]

@@ -180,7 +180,7 @@ async def test_run_agent_works_in_the_folder_itself_with_the_users_login(
     assert (project / "where").read_text() == f"{project}\n"
     assert (result.metrics.total_tokens, result.metrics.tool_calls) == (220, 1)
     assert list(Path.home().glob(f".claude/projects/*/{result.session_id}.jsonl"))
-    assert of_type(events, "retry") == [{"attempt": 2}]
+    assert of_type(events, "retry") == [{"attempt": 2, "reason": "HTTP 529"}]
     assert set(server.last().tools) >= {
         "Bash",
         "Read",

@@ -15,7 +15,7 @@ from sandbank_supervisor.specs.budget import Budget, Limits
 from support.models import KEY
 from support.waiting import eventually
 
-MESSAGE = {"type": "message", "model": "any", "usage": {"input_tokens": 100, "output_tokens": 1}}
+MESSAGE = {"type": "message", "model": "claude-opus-99", "usage": {"input_tokens": 100, "output_tokens": 1}}
 
 
 @pytest.fixture
@@ -96,6 +96,7 @@ async def test_a_caller_that_hangs_up_is_charged(gateway):
         _, writer = await gateway.next_call()
     answer_whole(writer)
     await eventually(lambda: gateway.budget.spent.tokens == 101)
+    assert gateway.budget.spent.cost > 0  # though no list has this model
 
     async with gateway.post() as reader:
         _, writer = await gateway.next_call()

@@ -54,13 +54,13 @@ async def test_two_clients_converse_and_use_every_tool(serve, sandbank):
         team = await ann("ListAgents")
         assert (team["you"], [a["name"] for a in team["agents"]]) == ("ann", ["ann", "bob"])
         assert "bob" in await ann("SendMessage", to="bop", message="hi", fails=True)
-        await ann("SendMessage", to="bob", message="hello")
+        await ann("SendMessage", to="bob", message="hello", type=None, steer=None)
         await ann("SendMessage", to="bob", message={"n": 1}, steer=True)
         assert re.findall(r">\n(.*)\n</", await bob("Wait")) == ['{"n":1}', '"hello"']
 
         asking = asyncio.create_task(ann("Ask", to="bob", message="which port?"))
         [id] = re.findall('question_id="(.*?)"', await bob("Wait", timeout=9999))
-        await bob("Reply", question_id=id, message=8080)
+        await bob("Reply", question_id=int(id), message=8080)
         assert await asking == '<reply from="bob">\n8080\n</reply>'
         assert await bob("Wait", timeout=0) == "No mail yet."
 
@@ -79,7 +79,7 @@ async def test_two_clients_converse_and_use_every_tool(serve, sandbank):
         await ann("Lock", path="src/a.py", timeout=0)
         assert "'ann' holds it" in await bob("Lock", path="src/b.py", timeout=0, fails=True)
         await ann("Unlock", path="src")
-        await bob("Lock", path="src/b.py")
+        await bob("Lock", path="src/b.py", timeout=None)
         assert "src/a.py" in await ann("Unlock", path="src", fails=True)
 
         first = (await ann("AddJob", title="build", payload={"n": 1}))["id"]
@@ -94,6 +94,7 @@ async def test_two_clients_converse_and_use_every_tool(serve, sandbank):
         assert await ann("ClaimJob") == {"job": None}
 
         await bob("Complete", summary="done", result=7)
+        assert "stands: success" in await bob("Complete", status="failure", fails=True)
         assert sandbank.orchestrator.wait_for("bob").result == 7
         assert "completed" in await ann("Ask", to="bob", message="more?", fails=True)
         listed = (await ann.client.list_tools()).tools

@@ -11,10 +11,10 @@ from pydantic import Field
 
 from .._client import AsyncClient, connect
 from .._handover import LEASE, shown, take
-from .._inbox import milliseconds
 from .._marks import quoted
+from .._times import milliseconds
 from ..errors import DeadLetter, RecipientGone, SandbankError
-from .arguments import LONGEST_WAIT, RETRY_FOR, Json, Timeout
+from .arguments import LONGEST_WAIT, RETRY_FOR, Id, Json, OrNull, Timeout
 from .receipts import Receipts
 
 MAX_QUESTIONS = 100
@@ -33,8 +33,10 @@ class MailTools:
         self,
         to: Recipient,
         message: Json,
-        type: str = "message",
-        steer: Annotated[bool, Field(description="Put it ahead of their other mail.")] = False,
+        type: OrNull[str] = "message",
+        steer: Annotated[
+            OrNull[bool], Field(description="Put it ahead of their other mail.")
+        ] = False,
     ) -> object:
         """Send a message to another agent, without waiting for an answer."""
         id = await self._agent.send(to, type, message, priority="steer" if steer else "normal")
@@ -45,7 +47,7 @@ class MailTools:
         call: Context[Any, Any],
         to: Recipient,
         message: Json,
-        type: str = "question",
+        type: OrNull[str] = "question",
         timeout: Timeout = LONGEST_WAIT,
     ) -> object:
         """Ask another agent a question, and wait for its reply. If none has come yet, call this
@@ -77,7 +79,7 @@ class MailTools:
         self._receipts.expect(call.request_id).add_done_callback(keep_if_unseen)
         return shown("reply", {"from": reply["from"]}, reply["payload"])
 
-    async def reply(self, question_id: str, message: Json) -> object:
+    async def reply(self, question_id: Id, message: Json) -> object:
         """Answer a message that has a question_id. Its sender waits until you do."""
         await self._agent.call("message.reply", id=question_id, payload=message)
         return {"replied": True}

@@ -17,8 +17,8 @@ from mcp.types import ToolAnnotations
 
 from .._client import connect
 from .._handover import MAX_SHOWN, shown
-from .._inbox import FAREWELL
 from .._marks import cut, quoted
+from .._times import FAREWELL
 from ..errors import SandbankError
 from .arguments import LONGEST_CALL, RETRY_FOR
 from .mail import MailTools

@@ -16,7 +16,7 @@ from .._client import AsyncClient
 from .._jobs import Job
 from .._locks import HeldLock, Lock, key_of
 from ..errors import ClaimLost, Conflict
-from .arguments import LONGEST_WAIT, Json, Timeout
+from .arguments import LONGEST_WAIT, Id, Json, OrNull, Timeout
 
 
 class TeamTools:
@@ -88,7 +88,9 @@ class TeamTools:
         self,
         title: str,
         payload: Json = None,
-        after: Annotated[tuple[str, ...], Field(description="Ids of jobs to succeed first.")] = (),
+        after: Annotated[
+            OrNull[tuple[Id, ...]], Field(description="Ids of jobs to succeed first.")
+        ] = (),
     ) -> object:
         """Put a job on the team's board, for any agent to claim."""
         return {"id": await self._agent.add_job(title, payload, after=after)}
@@ -112,7 +114,9 @@ class TeamTools:
         return {"job": self._claim and {field: getattr(self._claim[0], field) for field in fields}}
 
     async def finish_job(
-        self, status: Literal["success", "failure", "retry"] = "success", result: Json = None
+        self,
+        status: OrNull[Literal["success", "failure", "retry"]] = "success",
+        result: Json = None,
     ) -> object:
         """End the job that you hold. A failure is final; retry offers it to the team again."""
         if not (claim := self._claim):
@@ -130,12 +134,14 @@ class TeamTools:
 
     async def complete(
         self,
-        status: Literal["success", "failure"] = "success",
-        summary: Annotated[str, Field(description="What happened, in a few lines.")] = "",
+        status: OrNull[Literal["success", "failure"]] = "success",
+        summary: Annotated[OrNull[str], Field(description="What happened, in a few lines.")] = "",
         result: Json = None,
     ) -> object:
         """Record your one result when all your work is done. It cannot be changed. It frees your
         locks and your job, and nobody can ask you anything afterwards."""
         await self._agent.complete(status, summary, result)
         self._locks, self._claim = {}, None
+        if (first := (await self._agent.wait_for(str(self._agent.name))).status) != status:
+            raise ToolError(f"You had already ended, and that result stands: {first}.")
         return {"completed": True}

@@ -22,10 +22,10 @@ function enter(token, session) {
   show(session ? new SessionScreen(token, session) : new SessionsScreen(token, (id) => enter(token, id)));
 }
 
-function signOut(problem) {
+function signOut(problem, session) {
   sessionStorage.removeItem("sandbank");
   document.title = "Sandbank console";
-  show(signInScreen(signIn, problem));
+  show(signInScreen(signIn, problem, session));
 }
 
 /** Gives what is wrong, if anything is. */
@@ -45,11 +45,12 @@ async function start() {
   const fragment = new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B"));
   history.replaceState(null, "", location.pathname);
   const kept = JSON.parse(sessionStorage.getItem("sandbank"));
+  const session = fragment.get("session");
   if (fragment.get("token")) {
-    const problem = await signIn(fragment.get("token"), fragment.get("session"));
-    if (problem) signOut(problem);
-  } else if (kept) enter(kept.token, fragment.get("session") ?? kept.session);
-  else signOut();
+    const problem = await signIn(fragment.get("token"), session);
+    if (problem) signOut(problem, session);
+  } else if (kept) enter(kept.token, session ?? kept.session);
+  else signOut(null, session);
 }
 
 function switchTheme() {

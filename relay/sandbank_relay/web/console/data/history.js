@@ -9,6 +9,13 @@ const STEP_BYTES = 60;
 const STEPS = { "message.delivered": "delivered", "message.acked": "acknowledged", "message.dead": "dead" };
 const TELLING_ARGUMENTS = ["command", "file_path", "path", "pattern", "description", "query", "url"];
 
+const GISTS = new Map([
+  ["start", (data) => data?.description],
+  ["complete", (data) => data?.error ?? data?.status],
+  ["retry", (data) => data?.reason],
+  ["todos", (data) => (Array.isArray(data?.todos) ? data.todos.map((todo) => excerpt(todo?.content)).join(" · ") : null)],
+]);
+
 export const isMail = (row) => row.kind === "message" || row.kind === "reply";
 /** Filtering can leave gaps side by side, where one says enough. */
 export const joinGaps = (rows) => rows.filter((row, index) => row.kind !== "gap" || rows[index - 1]?.kind !== "gap");
@@ -24,6 +31,7 @@ export class History {
   hasGap = false;
   version = 0;
   #calls = new Map();
+  #jobTitles = new Map();
   #bytes = 0;
 
   add({ events, gap }) {
@@ -62,8 +70,16 @@ export class History {
     } else {
       this.crew.note(kind, agent, data);
       if (kind === "agent.completed" || kind === "agent.restarted") this.#abandonCalls(agent);
-      row(kind.split(".")[0], kind, data.summary || data.name || data.title || data, { state: data.status ?? data.state });
+      const made = row(kind.split(".")[0], kind, this.#subject(kind, data), { state: data.status ?? data.state });
+      if (kind === "job.added") this.#jobTitles.set(String(seq), made.text);
+      if (kind === "job.claimed") this.crew.did(made);
     }
+  }
+
+  #subject(kind, data) {
+    if (kind.startsWith("job.")) return data.title ?? this.#jobTitles.get(data.id) ?? `job ${data.id}`;
+    if (kind === "agent.registered") return data.parent && `under ${data.parent}`;
+    return data.summary ?? data.name;
   }
 
   /** Agents choose these shapes, so no field can be relied on. */
@@ -88,7 +104,7 @@ export class History {
       }
       if (type === "tool-result") this.#calls.delete(key);
     } else if (type !== "done" || agent === speaker) { // A Task's "complete" repeats its "done".
-      const text = data?.text ?? (type === "start" ? data?.description : null) ?? data;
+      const text = data?.text ?? GISTS.get(type)?.(data) ?? data;
       this.crew.did(row("activity", type, text, { agent }));
     }
   }
@@ -122,6 +138,7 @@ export class History {
       const row = this.rows[dropped++];
       this.#bytes -= size(row);
       this.messages.delete(String(row.seq));
+      this.#jobTitles.delete(String(row.seq));
       this.questions.delete(row);
       if (this.#calls.get(row.key) === row) this.#calls.delete(row.key);
     }

@@ -18,6 +18,7 @@ export class Watch {
   status = "loading";
   problem = "";
   mayAct = false;
+  mayList = false;
   isClosed = false;
   /** The rows of each table, once read. */
   rows = {};
@@ -80,6 +81,7 @@ export class Watch {
 
   /** Requeueing no letters changes nothing, and is refused to whoever may only look. */
   async #learnRights() {
+    this.mayList = await this.call("ops.sessions", { limit: 1 }).then(() => true, () => false);
     try {
       await this.call("message.requeue", { ids: [] });
       this.mayAct = true;
@@ -131,7 +133,7 @@ export class Watch {
     this.status = error instanceof Refusal ? "ended" : "reconnecting";
     if (this.status !== "ended") return;
     this.problem = error.reason === "unauthorized"
-      ? "This token does not open this session, or no longer does. A closed session needs the admin or the viewer token."
+      ? "This token does not open this session, or no longer does. Once a run has ended, `sandbank console` opens it again; so do the admin and viewer tokens."
       : explain(error);
     this.mayAct = false;
     this.stop();

@@ -72,6 +72,7 @@ export class List {
     if (!node.clientHeight) return;
     const row = parseFloat(getComputedStyle(node).getPropertyValue("--row"));
     if (row !== this.#row || node.clientHeight !== this.#height) redraw();
+    this.#top *= row / this.#row; // The same rows stay in sight when they get taller.
     [this.#row, this.#height] = [row, node.clientHeight];
     if (Math.abs(node.scrollTop - this.#top) > 1) node.scrollTop = this.#top;
     this.#top = node.scrollTop;

@@ -48,5 +48,6 @@ export function doing(agent) {
   if (live.waitingFor.length) return live.waitingFor.slice(0, 3).map(waitsFor).join(", ");
   if (last?.kind === "message") return `sent ${last.label} to ${last.to ?? "everyone"}`;
   if (last?.kind === "context") return `changed ${last.label}`;
+  if (last?.kind === "job") return `claimed ${last.text}`;
   return last ? `${last.label}: ${last.text}` : "";
 }

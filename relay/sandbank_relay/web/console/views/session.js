@@ -57,12 +57,12 @@ export class SessionScreen {
   }
 
   heading(listSessions) {
-    const { session, status, isClosed, mayAct, history } = this.watch;
+    const { session, status, isClosed, mayAct, mayList, history } = this.watch;
     const { usage, agents } = history.crew;
     const figure = (value, label) => h("span", null, h("b", null, value), ` ${label}`);
     return [
-      h("button.quiet", { onclick: listSessions }, "Sessions"),
-      h("span.faint", null, "/"),
+      mayList && h("button.quiet", { onclick: listSessions }, "Sessions"),
+      mayList && h("span.faint", null, "/"),
       h("h1", null, name(session)),
       h("span", { role: "status" }, badge(isClosed && status === "live" ? "closed" : status)),
       !mayAct && !isClosed && status === "live" && badge("read-only"),
@@ -99,7 +99,7 @@ export class SessionScreen {
     const others = ({ length }) => length > 0 && ` (and ${count(length)} more)`;
     return [
       problem && h("p.notice.bad", { role: "alert" }, problem),
-      status === "reconnecting" && h("p.notice.warn", null, "The relay cannot be reached. Trying again; what you see may be out of date."),
+      status === "reconnecting" && h("p.notice.warn", null, "The relay cannot be reached, so this may be out of date. Trying again. If the run has ended, `sandbank console` opens it again."),
       cycle && notice("bad", () => this.showTab("Waits and locks"), h("b", null, "Circle of waits "), circle(cycle), others(moreCycles)),
       question && notice("warn", () => this.open(messageDetails(this, question)),
         h("b", null, name(question.agent), " asks "), (question.text || question.label).slice(0, 90), others(moreQuestions)),

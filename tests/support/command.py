@@ -1,6 +1,8 @@
 """The `sandbank` command, run as a user runs it."""
 
+import contextlib
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -38,6 +40,21 @@ class Sandbank:
 
     def __call__(self, *arguments, env=None):
         return finish(self.start(*arguments, env=env))
+
+    def here(self, *arguments, env=None):
+        """As a call, but in this process, which saves a start. Not from within an event loop."""
+        from typer.testing import CliRunner
+
+        from sandbank_supervisor.cli import app
+
+        variables = dict.fromkeys(os.environ) | environment(self.home, **env or {})
+        with contextlib.chdir(self.folder), contextlib.ExitStack() as undo:
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                undo.callback(signal.signal, number, signal.getsignal(number))
+            done = CliRunner().invoke(
+                app, [*map(str, arguments)], env=variables, catch_exceptions=False
+            )
+        return subprocess.CompletedProcess(arguments, done.exit_code, done.stdout, done.stderr)
 
 
 def finish(process, timeout=90):

@@ -3,6 +3,8 @@
 import json
 import os
 import shlex
+import shutil
+import sysconfig
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
@@ -41,8 +43,8 @@ def join(
         typer.Option(min=1, metavar="SECONDS", help="The agent fails once it is silent this long."),
     ] = 300,
     command: Annotated[
-        str, typer.Option(metavar="PATH", help="Where the agent finds sandbank-agent.")
-    ] = "sandbank-agent",
+        str | None, typer.Option(metavar="PATH", help="Where the agent finds sandbank-agent.")
+    ] = None,
     create: Annotated[
         bool, typer.Option("--create", help="Create SESSION if the relay does not have it.")
     ] = False,
@@ -70,7 +72,7 @@ def join(
         with place.opened() as (client, access):
             _register(client, name, token, lost_after, again)
         variables = _variables(access.url, place.id, name, token)
-        typer.echo(_printed(format, variables, command))
+        typer.echo(_printed(format, variables, command or _client_command()))
         complain(f"{name} joined {place.id}. It fails once it is silent for {lost_after} s.")
 
 
@@ -124,6 +126,13 @@ def _variables(url: str, session: str, name: str, token: str) -> dict[str, str]:
     if authority := os.environ.get("SANDBANK_CA_FILE"):
         variables["SANDBANK_CA_FILE"] = os.path.abspath(authority)
     return variables
+
+
+def _client_command() -> str:
+    """The bare name suits other machines too, but an environment that is not active hides it."""
+    name = "sandbank-agent"
+    beside_us = shutil.which(name, path=sysconfig.get_path("scripts"))
+    return name if shutil.which(name) else beside_us or name
 
 
 def _printed(format: Format, variables: dict[str, str], command: str) -> str:

@@ -64,12 +64,14 @@ def _announce_place(agent: Agent, session: Session, console: Console) -> None:
 
 
 def _way_to_console(session: Session) -> str:
-    """The address holds a token, so a log gets the command instead. CI may have a terminal too."""
-    if sys.stderr.isatty() and not os.environ.get("CI"):
-        for run in list_runs():
-            if run.id == session.id and (access := live_access(run)):
+    """A log gets the address without its token. CI may have a terminal too."""
+    command = f"sandbank console {session.id}"
+    for run in list_runs():
+        if run.id == session.id and (access := live_access(run)):
+            if sys.stderr.isatty() and not os.environ.get("CI"):
                 return console_address(access.url, run.id, access.token)
-    return f"sandbank console {session.id}"
+            return f"{console_address(access.url, run.id, None)} (`{command}` adds the token)"
+    return command
 
 
 class Display:

@@ -9,9 +9,10 @@ import pytest
 
 from sandbank_agent import Client, Unauthorized
 from support.command import environment
+from support.embedded import embedded
 from support.models import Call, ModelServer, turns
 from support.relay import RelayProcess
-from support.wire import ADMIN, TOKENS
+from support.wire import ADMIN
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def served(sandbank):
 
 
 def join(sandbank, *arguments, env=None):
-    done = sandbank("join", *arguments, env=env)
+    done = sandbank.here("join", *arguments, env=env)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -42,17 +43,19 @@ def test_a_shell_joins_a_live_run(sandbank, live_run):
     [message] = json.loads(subprocess.check_output(["sh", "-c", script], **options).split("\n")[1])
     assert message["from"] == name
     assert not (sandbank.folder / "made").exists()
-    assert "choose another name" in sandbank("join", run.name, "slow", "--again").stderr
+    assert "choose another name" in sandbank.here("join", run.name, "slow", "--again").stderr
     assert live_run.poll() is None
 
 
 def test_a_silent_agent_fails_on_a_remote_relay_and_can_join_again(sandbank, tmp_path):
-    with RelayProcess(tmp_path, **TOKENS) as relay:
+    with embedded(tmp_path, f"sqlite:///{tmp_path}/relay.db") as relay:
 
         def joined(*more):
             words = ["team", "ci", "--relay", relay.url, "--format", "mcp", *more]
-            printed = join(sandbank, *words, env={"SANDBANK_ADMIN_TOKEN": ADMIN})
-            return client(json.loads(printed)["mcpServers"]["sandbank"]["env"])
+            printed = join(sandbank, *words, env={"SANDBANK_ADMIN_TOKEN": ADMIN, "PATH": "/none"})
+            server = json.loads(printed)["mcpServers"]["sandbank"]
+            assert Path(server["command"]).is_file()
+            return client(server["env"])
 
         with Client(relay.url, session_id="team", token=ADMIN, transport="http") as boss:
             joined("--create", "--lost-after", "1")

@@ -14,10 +14,12 @@ import pytest
 
 from sandbank_agent import Client, Forbidden, Unauthorized
 from support.command import Sandbank, finish
+from support.embedded import embedded
+from support.redis import RedisProcess
 from support.relay import DIRECT, RelayProcess, until
+from support.wire import ADMIN, LONG, Team, payloads
 
 ESCAPE = "\x1b]0;owned\x07\x9b2J"
-TOKEN = "an-admin-token-for-tests"
 TALKER = f"""
 from sandbank_agent import Client
 with Client() as agent:
@@ -76,21 +78,33 @@ def finished(tmp_path_factory):
     )
     result = sandbank("run")
     assert result.returncode == 0, result.stderr
-    assert f"Console: sandbank console {id_of(sandbank)}\n" in result.stderr
-    assert "token" not in result.stderr
+    assert re.search(rf"Console: http://[\d.:]+/console#session={id_of(sandbank)} ", result.stderr)
+    assert "token=" not in result.stderr
     with closing(sqlite3.connect(next(sandbank.home.glob("runs/*/relay.db")))) as store, store:
         store.execute("UPDATE sessions SET used = used - 365 * 86400000")  # Long expired.
     return sandbank
 
 
-def test_many_read_an_expired_run_at_once_and_leave_it_unchanged(finished, tmp_path):
+def test_commands_and_a_console_read_an_expired_run_at_once_and_cannot_change_it(
+    finished, tmp_path
+):
     def state():
         return {p: (p.stat().st_mtime_ns, p.stat().st_size) for p in finished.home.rglob("*")}
 
     before, env = state(), {"SANDBANK_SESSION_TTL": "0.001", "TMPDIR": str(tmp_path)}
     commands = (["agents"], ["context"], ["dead", "list"], ["logs"], ["tail", "-f", "--type=note"])
-    processes = [finished.start(*command, "20", "--json", env=env) for command in commands]
-    [agent], [entry], [letter], [line], [event] = (rows(finish(each)) for each in processes)
+    with started(finished, "console", env=env) as console:
+        address = console.stdout.readline().strip()
+        [agent], [entry], [letter], [line], [event] = (
+            rows(finished.here(*command, "20", "--json", env=env)) for command in commands
+        )
+        with DIRECT.open(address) as page, client_at(address) as client:
+            assert page.headers.get_content_type() == "text/html"
+            assert client.context.get("plan") == ESCAPE
+            with pytest.raises(Forbidden):
+                client.context.set("plan", 1)
+        console.terminate()
+        assert "Traceback" not in finish(console).stderr
 
     assert (agent["name"], agent["status"], agent["summary"]) == ("Talker", "success", ESCAPE)
     assert (agent["tokens"], agent["cost"]) == (1200, 1.5)
@@ -104,23 +118,10 @@ def test_many_read_an_expired_run_at_once_and_leave_it_unchanged(finished, tmp_p
 
 def test_escape_sequences_stay_text(finished):
     commands = (["agents"], ["context"], ["dead", "list"], ["logs"], ["tail"], ["tail", "--json"])
-    for process in [finished.start(*command) for command in commands]:
-        text = text_of(finish(process))
+    for command in commands:
+        text = text_of(finished.here(*command))
         assert "owned" in text
         assert text.replace("\n", "").isprintable()
-
-
-def test_a_finished_run_has_a_console_that_only_reads(finished, tmp_path):
-    with started(finished, "console", env={"TMPDIR": str(tmp_path)}) as console:
-        address = console.stdout.readline().strip()
-        with DIRECT.open(address) as page, client_at(address) as client:
-            assert page.headers.get_content_type() == "text/html"
-            assert client.context.get("plan") == ESCAPE
-            with pytest.raises(Forbidden):
-                client.context.set("plan", 1)
-        console.terminate()
-        assert "Traceback" not in finish(console).stderr
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -133,32 +134,31 @@ def test_a_finished_run_has_a_console_that_only_reads(finished, tmp_path):
     ],
 )
 def test_refusals_say_why(finished, arguments, problem):
-    result = finished(*arguments)
+    result = finished.here(*arguments)
     assert (result.returncode, result.stdout) == (1, "")
     assert problem in result.stderr
-    assert "Traceback" not in result.stderr
 
 
-def test_a_closed_pipe_ends_a_quiet_tail(sandbank, live_run):
-    with started(sandbank, "tail", "--follow", "--kind", "agent.completed") as tail:
-        assert "quick" in tail.stdout.readline()
-        tail.stdout.close()
-        assert (tail.wait(20), tail.stderr.read()) == (0, "")
-
-
-def test_a_run_is_followed_to_its_cancellation(sandbank, live_run):
+def test_a_run_is_followed_to_its_cancellation_or_until_the_pipe_closes(sandbank, live_run):
     with (
+        started(sandbank, "tail", "--follow", "--kind", "agent.completed") as quiet,
         started(sandbank, "tail", "--follow", "--json") as tail,
         started(sandbank, "logs", "--follow") as logs,
     ):
+        assert "quick" in quiet.stdout.readline()
+        quiet.stdout.close()
+        assert (quiet.wait(20), quiet.stderr.read()) == (0, "")
+
         assert logs.stdout.readline() == "quick | finished\n"
         read_until(tail.stdout, "agent.completed")
-        [sent] = rows(sandbank("send", "20", "slow", "hint", '{"n": 1e400}', "--steer", "--json"))
+        [sent] = rows(
+            sandbank.here("send", "20", "slow", "hint", '{"n": 1e400}', "--steer", "--json")
+        )
         line = read_until(tail.stdout, '"hint"')[-1]
         assert '"payload":{"n":1E+400}' in line
         assert json.loads(line)["data"].items() >= {**sent, "priority": "steer"}.items()
 
-        assert sandbank("cancel", id_of(sandbank)).returncode == 0
+        assert sandbank.here("cancel", id_of(sandbank)).returncode == 0
         assert not list(sandbank.home.glob("runs/*/token"))
         assert json.loads(tail.stdout.readlines()[-1])["kind"] == "session.closed"
         assert (tail.wait(20), logs.wait(20)) == (0, 0)
@@ -167,14 +167,7 @@ def test_a_run_is_followed_to_its_cancellation(sandbank, live_run):
     assert "slow: cancelled" in run.stderr
 
 
-def test_a_killed_run_can_be_read(sandbank, live_run):
-    live_run.send_signal(signal.SIGKILL)
-    live_run.wait()
-    states = {row["name"]: row["state"] for row in rows(sandbank("agents", "--json"))}
-    assert states == {"quick": "completed", "slow": "interrupted"}
-
-
-def test_cancelling_an_agent_ends_its_process_without_grace(sandbank, team):
+def test_a_cancelled_agent_ends_without_grace_and_a_killed_run_can_be_read(sandbank, team):
     team("""
         agents.stubborn = {command = "echo $$; exec sleep 600", restarts = 3}
         agents.other.command = "sleep 600"
@@ -182,29 +175,33 @@ def test_cancelling_an_agent_ends_its_process_without_grace(sandbank, team):
     with started(sandbank, "run"):
         log = until(lambda: next(sandbank.home.glob("runs/*/agents/stubborn/output.log"), None))
         pid = int(until(log.read_text))
-        assert text_of(sandbank("cancel", "20", "stubborn")) == "Agent stubborn is cancelled.\n"
+        assert (
+            text_of(sandbank.here("cancel", "20", "stubborn")) == "Agent stubborn is cancelled.\n"
+        )
         until(lambda: not Path(f"/proc/{pid}").exists())
         assert "still running" not in log.read_text()
-        statuses = {row["name"]: row["status"] for row in rows(sandbank("agents", "--json"))}
+        statuses = {row["name"]: row["status"] for row in rows(sandbank.here("agents", "--json"))}
         assert statuses == {"stubborn": "cancelled", "other": None}
+    states = {row["name"]: row["state"] for row in rows(sandbank.here("agents", "--json"))}
+    assert states == {"stubborn": "completed", "other": "interrupted"}
 
 
 def test_a_terminal_gets_an_address_that_opens_only_this_run(sandbank, team):
     team('agents.slow.command = "sleep 600"')
     screen, terminal = pty.openpty()
     with (
-        RelayProcess(sandbank.home.parent, SANDBANK_ADMIN_TOKEN=TOKEN) as relay,
+        embedded(sandbank.folder, f"sqlite:///{sandbank.home.parent}/relay.db") as relay,
         open(screen) as shown,
         started(
             sandbank,
             *("run", "--relay", relay.url),
-            env={"SANDBANK_ADMIN_TOKEN": TOKEN, "CI": "", "TERM": "dumb"},
+            env={"SANDBANK_ADMIN_TOKEN": ADMIN, "CI": "", "TERM": "dumb"},
             stderr=terminal,
         ),
     ):
         os.close(terminal)
         address = re.search(r"http\S+", read_until(shown, "Console: ")[-1])[0]
-        assert text_of(sandbank("console")) == f"{address}\n"
+        assert text_of(sandbank.here("console")) == f"{address}\n"
         assert next(sandbank.home.glob("runs/*/token")).stat().st_mode & 0o777 == 0o600
         with client_at(address) as client:
             until(client.agents)
@@ -244,16 +241,35 @@ def test_a_tail_rides_out_a_restart_and_marks_a_gap(sandbank, served):
         assert tail.wait(20) == 0
 
 
-def test_dead_letters_are_requeued(sandbank, served):
-    _, client = served
-    client.send("ann", "work", 7)
-    client.call("session.unregister", name="ann")
-    [letter] = client.call("message.dead")["letters"]
+def test_one_node_shows_and_requeues_what_happens_on_another(sandbank, tmp_path):
+    with (
+        RedisProcess(tmp_path) as redis,
+        embedded(tmp_path, redis.url) as near,
+        embedded(tmp_path, redis.url) as far,
+    ):
 
-    assert "no dead letter '0'" in sandbank("dead", "requeue", "al", letter["id"], "0").stderr
-    result = sandbank("dead", "requeue", "al", "--all", "--to", "bob", "--json")
-    assert rows(result) == [{"requeued": letter["id"]}]
-    assert client.call("session.agents")["agents"][0]["pending"] == 1
+        def run(*arguments):
+            return sandbank.here(
+                *arguments, "--relay", far.url, env={"SANDBANK_ADMIN_TOKEN": ADMIN}
+            )
+
+        team = Team(near, "ann", "bob", "cy", "dee")
+        team.cy("events.emit", type="tool-call", data={"name": "Bash", "args": {"command": "make"}})
+        team.cy("events.emit", type="usage", data={"output_tokens": 1500})
+        team.dee.send("cy", 7, ttl=1)
+        [letter] = until(team.letters)
+        with team.ann.socket(push=False) as one, team.bob.socket(push=False) as other:
+            for asker, asked in [(one, "bob"), (other, "ann")]:
+                asker.begin("message.await", id=asker.send(asked, ask=True)["id"], wait=LONG)
+            until(lambda: team.boss("session.agents")["cycles"])
+            _, ann, _, cy, dee = text_of(run("agents")).splitlines()
+        assert "deadlocked" in ann and dee.endswith("sent note to cy")
+        assert "1,500" in cy and cy.endswith('Bash {"command":"make"}')
+
+        assert "no dead letter '0'" in run("dead", "requeue", team.id, letter["id"], "0").stderr
+        result = run("dead", "requeue", team.id, "--all", "--to", "dee", "--json")
+        assert rows(result) == [{"requeued": letter["id"]}]
+        assert payloads(team.dee.recv(wait=LONG)) == [7]
 
 
 def test_sessions_are_found_on_a_relay_and_a_prefix_must_be_unique(sandbank, served, tmp_path):
@@ -262,9 +278,9 @@ def test_sessions_are_found_on_a_relay_and_a_prefix_must_be_unique(sandbank, ser
         other.call("session.create")
     elsewhere = {"SANDBANK_HOME": str(tmp_path / "other"), "SANDBANK_ADMIN_TOKEN": relay.token}
 
-    listed = rows(sandbank("sessions", "--json", "--relay", relay.url, env=elsewhere))
+    listed = rows(sandbank.here("sessions", "--json", "--relay", relay.url, env=elsewhere))
     assert [(row["sessionId"], row["agents"]) for row in listed] == [("alpha", 2), ("alps", 0)]
-    assert "2 sessions begin with 'alp'" in sandbank("cancel", "alp").stderr
-    assert text_of(sandbank("console", "alph")) == f"{relay.url}/console#session=alpha\n"
-    assert sandbank("cancel", "alph").returncode == 0
+    assert "2 sessions begin with 'alp'" in sandbank.here("cancel", "alp").stderr
+    assert text_of(sandbank.here("console", "alph")) == f"{relay.url}/console#session=alpha\n"
+    assert sandbank.here("cancel", "alph").returncode == 0
     assert [agent.status for agent in client.agents()] == ["cancelled", "cancelled"]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from ..terminal import complain
 from .common import AsJson, OptionalSession, Relay, found
-from .output import brief, print_json, print_table
+from .output import brief, json_text, print_json, print_table
 
 if TYPE_CHECKING:
     from .team import Member
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def agents(session: OptionalSession = None, as_json: AsJson = False, relay: Relay = None) -> None:
     """List a session's agents.
 
-    Each has its state, inbox and cost, and what it waits for or how it ended.
+    Each has its state, inbox and cost, and what it did last, waits for or ended with.
     """
     from .team import Team
 
@@ -38,6 +38,8 @@ def _as_object(member: "Member") -> dict[str, object]:
         "summary": member.summary,
         "pending": member.pending,
         "waitingFor": member.waiting_for,
+        "deadlocked": member.is_deadlocked,
+        "latest": member.latest,
         "tokens": member.usage.tokens,
         "cost": member.usage.cost,
     }
@@ -46,12 +48,32 @@ def _as_object(member: "Member") -> dict[str, object]:
 def _as_row(depth: int, member: "Member") -> tuple[object, ...]:
     from ..progress import cost_of
 
-    waits = ", ".join(f"{wait['agent']} ({wait['kind']})" for wait in member.waiting_for)
+    waiting = "deadlocked" if member.is_deadlocked else "waiting" if member.waiting_for else None
     return (
         "  " * depth + member.name,
-        brief(member.status or member.state),
+        brief(member.status or waiting or member.state),
         member.pending,
-        f"{member.usage.tokens:,}",
+        f"{member.usage.tokens:,}" if member.usage.tokens else "",
         cost_of(member.usage),
-        brief(f"waits for {waits}" if waits else (member.summary or "").partition("\n")[0]),
+        brief(_detail(member).partition("\n")[0]),
     )
+
+
+def _detail(member: "Member") -> str:
+    if member.state == "completed":
+        return member.summary or ""
+    if member.waiting_for:
+        waits = (f"{wait['agent']} ({wait['kind']})" for wait in member.waiting_for)
+        return f"waits for {', '.join(waits)}"
+    match member.latest:
+        case {"kind": "message.sent", "data": data}:
+            return f"sent {data['type']} to {data['to'] or 'everyone'}"
+        case {"kind": "context.changed", "data": data}:
+            return f"changed {data['key']}"
+        case {"kind": "job.claimed", "data": data}:
+            return f"claimed job {data['id']}"
+        case {"data": {"type": "tool-call", "data": {"name": tool, "args": args}}}:
+            return f"{tool} {json_text(args)}"
+        case {"data": {"type": type, "data": data}}:
+            return f"{type} {json_text(data)}"
+    return ""

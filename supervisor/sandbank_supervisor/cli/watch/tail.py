@@ -136,6 +136,9 @@ def _details(event: Event) -> str:
         case "message.sent":
             head = f"-> {data['to'] or 'everyone'}  #{data['id']} {data['type']}"
             return f"{head} {brief(json_text(data['payload']))}"
+        case "context.changed":
+            value = "deleted" if data["deleted"] else f"= {brief(json_text(data['value']))}"
+            return f"{data['key']} {value}"
         case "activity":
             return f"{data['type']} {brief(json_text(data.get('data')))}"
     shown = {key: value for key, value in data.items() if value is not None}

@@ -11,6 +11,8 @@ from .history import GAP, Event, History
 from .places import Opened
 
 _LARGEST_AMOUNT = 1e15
+_DEEDS = ("activity", "message.sent", "context.changed", "job.claimed")
+_BOOKKEEPING = ("tool-approval", "tool-decision", "tool-result")
 
 
 @dataclass
@@ -22,6 +24,9 @@ class Member:
     summary: str | None = None
     pending: int = 0
     waiting_for: list[dict[str, Any]] = field(default_factory=list)
+    is_deadlocked: bool = False
+    latest: Event | None = None
+    """The last thing that it did."""
     usage: Usage = field(default_factory=Usage)
 
 
@@ -35,7 +40,7 @@ class Team:
         self._add_registered(opened.client)
         for member in self.members.values():
             if opened.access.is_copy and member.state == "running":
-                member.state, member.waiting_for = "interrupted", []
+                member.state, member.waiting_for, member.is_deadlocked = "interrupted", [], False
 
     def as_tree(self) -> Iterator[tuple[int, Member]]:
         """Each with its depth. A parent that was not listed before its child does not count."""
@@ -66,13 +71,20 @@ class Team:
             self._member(name).state = "completed"
         elif kind == "activity" and data["type"] == "usage" and name != "orchestrator":
             self._member(name).usage += _usage(data.get("data"))
+        elif kind == "activity" and data["type"] in _BOOKKEEPING:
+            pass
+        elif kind in _DEEDS and name in self.members:
+            self.members[name].latest = event
 
     def _add_registered(self, client: Client) -> None:
-        for row in client.call("session.agents")["agents"]:
+        roster = client.call("session.agents")
+        in_circles = {name for circle in roster["cycles"] for name in circle}
+        for row in roster["agents"]:
             member = self._member(row["name"])
             member.parent, member.state = row["parent"], row["state"]
             member.status, member.summary = row["status"], row["summary"]
             member.pending, member.waiting_for = row["pending"], row["waitingFor"]
+            member.is_deadlocked = member.name in in_circles
 
 
 def _usage(data: object) -> Usage:

@@ -49,7 +49,7 @@ PUBLIC = {
     "sandbank_supervisor.workspace": """
         AlreadyExists Checkout Conflict Consistency Diff FileEvent Folder InvalidPath LeftOut Locked
         Merged NotFound OnConflict Revision Stat Transaction Unsupported Workspace WorkspaceError
-        WriteConflict open_workspace
+        WriteConflict open_workspace Pruned prune_workspace
     """,
 }
 

@@ -48,6 +48,11 @@ class Run:
     def live(self) -> bool:
         return is_locked(self.folder / _LOCK)
 
+    @property
+    def is_closed(self) -> bool:
+        """If not, it is live or can be resumed."""
+        return not (self.folder / _TOKEN).exists()
+
     def remove(self) -> None:
         """Delete the folder, or raise SupervisorError if the run is live or of a newer format."""
         if self.live:
@@ -103,7 +108,7 @@ def resumable(home: Path, id: str) -> Run:
     """The run whose supervisor died. Raises SupervisorError for any other."""
     runs = list_runs(home)
     if not (run := next((run for run in runs if run.id == id), None)):
-        died = [run.id for run in runs if (run.folder / _TOKEN).exists() and not run.live]
+        died = [run.id for run in runs if not (run.is_closed or run.live)]
         raise SupervisorError(
             f"there is no run {id[:100]!r} in {home}. "
             f"These can be resumed: {', '.join(died[-10:]) or 'none'}"
@@ -111,7 +116,7 @@ def resumable(home: Path, id: str) -> Run:
     known_record(run)
     if run.live:
         raise SupervisorError(_STILL_LIVE.format(id))
-    if not (run.folder / _TOKEN).exists():
+    if run.is_closed:
         raise SupervisorError(f"run {id} was closed, and has nothing to resume: start a new run")
     return run
 

@@ -1,7 +1,7 @@
 """`sandbank workspace`."""
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -58,19 +58,14 @@ def diff(
     Each was added (A), modified (M) or removed (D).
     """
 
-    async def work(it: "Workspace") -> dict[str, list[str]]:
-        if old is not None:
-            return asdict(await it.diff(old, new))
-        rows = [row for op in ("take", "apply") for row in await it.query("log", op, limit=1)]
-        return asdict(await it.diff(max((row["id"] for row in rows), default=1), new))
-
-    found = _use(name, work)
+    found = asdict(_use(name, lambda it: it.diff(old, new)))
     if as_json:
         typer.echo(json.dumps(found))
         return
     letters = {"added": "A", "modified": "M", "removed": "D"}
-    for path, letter in sorted((path, letters[kind]) for kind in found for path in found[kind]):
-        typer.echo(harmless(f"{letter} {path}"))
+    listed = {path: letters[kind] for kind in found for path in found[kind]}
+    for path in sorted(_in_brief(listed)):
+        typer.echo(harmless(f"{listed.get(path, 'M')} {path}"))
 
 
 @workspace.command()
@@ -104,23 +99,45 @@ def apply(
 
     If it collides with your own changes, nothing is changed.
     """
-    changed = _use(name, lambda it: it.apply(_folder(folder))).changed
-    for path in changed:
+    applied = _use(name, lambda it: it.apply(_folder(folder)))
+    for path in (changed := _in_brief(applied.changed)):
         typer.echo(harmless(path))
+    for item in applied.left_out:
+        typer.echo(harmless(f"Left your {item.path} as it is."))
     typer.echo(f"Changed {counted(len(changed), 'path')}." if changed else "Already up to date.")
 
 
-def _use(name: str, work: Callable[["Workspace"], Awaitable[T]]) -> T:
-    import asyncio
+@workspace.command()
+def prune(name: Name, ref: Annotated[str, typer.Argument(help=_REF)]) -> None:
+    """Forget the revisions before REF for good, and free their space.
 
-    from ..workspace import WorkspaceError, open_workspace
+    The files stay as they are.
+    """
+    from ..runs import list_runs
+    from ..workspace import prune_workspace
+
+    unfinished = {f"before-{run.id}" for run in list_runs() if not run.is_closed}
+    done = _run(prune_workspace(name, ref, sparing=unfinished))
+    typer.echo(f"Forgot {counted(done.revisions, 'revision')} before revision {done.first}.")
+
+
+def _use(name: str, work: Callable[["Workspace"], Awaitable[T]]) -> T:
+    from ..workspace import open_workspace
 
     async def main() -> T:
         async with await open_workspace(name, create=False) as opened:
             return await work(opened)
 
+    return _run(main())
+
+
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    import asyncio
+
+    from ..workspace import WorkspaceError
+
     try:
-        return asyncio.run(main())
+        return asyncio.run(work)
     except WorkspaceError as error:
         fail(error)
 
@@ -129,6 +146,12 @@ def _folder(path: Path) -> "Folder":
     from ..workspace import Folder
 
     return Folder(path.resolve())
+
+
+def _in_brief(paths: Iterable[str]) -> list[str]:
+    from ..workspace.forks import in_brief
+
+    return in_brief(paths)
 
 
 def _details(row: dict[str, Any]) -> str:
@@ -143,6 +166,8 @@ def _details(row: dict[str, Any]) -> str:
             return f"for {label}"
         case {"paths": list(paths)}:
             return " ".join(map(str, paths))
+        case {"before": int(first), "undone": _}:
+            return f"before {first}"
         case {"to": int(target)}:
             return f"to {target}"
     return row["label"] or (json.dumps(data)[:200] if data else "")

@@ -40,6 +40,8 @@ class Journal:
     """The description of a Task in the background, until its parent has the result."""
     sandbox: tuple[str, str] | None = None
     """The provider and id of a remote sandbox, which does not end with the supervisor."""
+    is_mirrored: bool = False
+    """Whether that sandbox has all of its files, and may have newer ones than its folder."""
 
     def __post_init__(self) -> None:
         self._saving = threading.Lock()

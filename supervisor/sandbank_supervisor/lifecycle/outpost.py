@@ -55,18 +55,35 @@ async def outpost(
     env: Mapping[str, str],
     log: Log,
     on_loss: Callable[[str], None],
+    on_mirrored: Callable[[bool], None],
 ) -> AsyncIterator[None]:
     """Equip the sandbox. On leaving, however that comes about, its files are brought back."""
     await sandbox.check_call(["/bin/sh", "-c", INSTALL, sandbox.own_folder], io.BytesIO(_kit()))
     if "SANDBANK_RELAY_URL" in env:
         await _check_relay(sandbox, env)
-    with tempfile.TemporaryDirectory(prefix=".mirror-", dir=files.path.parent) as scratch:
+    with _scratch(files) as scratch:
         await files.connect(functools.partial(_far_side, sandbox), Path(scratch))
         refreshing = asyncio.create_task(_refresh(files, log))
         try:
+            on_mirrored(True)
             yield
         finally:
-            await uninterrupted(_leave(sandbox, files, refreshing, on_loss))
+            try:
+                await uninterrupted(_leave(sandbox, files, refreshing, on_loss))
+            finally:
+                on_mirrored(False)
+
+
+async def recover(sandbox: RemoteSandbox, folder: Path) -> None:
+    """Bring back the files of a sandbox that has outlived its supervisor."""
+    files = Mirror(folder)
+    with _scratch(files) as scratch:
+        async with asyncio.timeout(LAST_PULL_TIMEOUT):
+            await files.recover(functools.partial(_far_side, sandbox), Path(scratch))
+
+
+def _scratch(files: Mirror) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix=".mirror-", dir=files.path.parent)
 
 
 async def _check_relay(sandbox: RemoteSandbox, env: Mapping[str, str]) -> None:

@@ -14,13 +14,15 @@ from sandbank_agent._task import REQUEST
 from ..errors import SupervisorError
 from ..link.link import Link
 from ..runs import agent_folder
-from ..sandboxes import SandboxError, provider_named
+from ..sandboxes import Provider, SandboxError, provider_named
+from ..sandboxes.remote.sandbox import RemoteSandbox
 from ..specs.budget import Usage
 from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
 from ..workspace import Folder, Workspace, WorkspaceError
 from ..workspace.forks import Fork
 from ..workspace.store import FOLDER, Entry, Store
 from .journal import Journal
+from .outpost import recover
 
 ORPHANED = "its supervisor died"
 
@@ -62,7 +64,7 @@ class Past:
         return sorted(self.running | self.lost | unsynced)
 
     async def end_sandboxes(self, run_folder: Path, home: Path) -> None:
-        """Remote ones may still work, and be billed, beside those that take their place."""
+        """Remote ones may have edits, and go on being billed beside those that replace them."""
 
         async def end(journal: Journal, name: str, sandbox_id: str) -> None:
             try:
@@ -71,6 +73,8 @@ class Past:
                     stack.push_async_callback(provider.close)
                     if reason := await provider.why_unusable():
                         raise SandboxError(reason, name)
+                    if journal.is_mirrored:
+                        await _recover(provider, sandbox_id, journal, run_folder)
                     await provider.destroy(sandbox_id)
             except SandboxError as error:
                 logger.warning(
@@ -78,7 +82,14 @@ class Past:
                 )
             else:
                 journal.sandbox = None
-                journal.save(run_folder)
+            if journal.is_mirrored:
+                logger.warning(
+                    "Agent %r goes on without its latest edits, which were in sandbox %s",
+                    journal.name,
+                    sandbox_id,
+                )
+            journal.is_mirrored = False
+            journal.save(run_folder)
 
         left = [(each, *each.sandbox) for each in self.journals.values() if each.sandbox]
         await asyncio.gather(*(end(*each) for each in left))
@@ -133,6 +144,17 @@ class Past:
                 await link.tell(child.parent, RESULT_MESSAGE, result.as_dict())
             child.fork = child.checkout = child.owed = None
             child.save(run_folder)
+
+
+async def _recover(provider: Provider, sandbox_id: str, journal: Journal, run_folder: Path) -> None:
+    try:
+        sandbox = await provider.get(sandbox_id)
+        assert isinstance(sandbox, RemoteSandbox)
+        await recover(sandbox, agent_folder(run_folder, journal.name) / "files")
+    except (SandboxError, WorkspaceError, OSError) as error:
+        logger.warning("The files of agent %r were not fetched: %s", journal.name, error)
+    else:
+        journal.is_mirrored = False
 
 
 def _is_lost(completion: Completion) -> bool:

@@ -20,8 +20,9 @@ from .folder import Folder
 from .forks import Merged
 from .history import Revision
 from .merge import Conflict, OnConflict
-from .opening import open_workspace
+from .opening import open_workspace, prune_workspace
 from .place import LeftOut
+from .pruning import Pruned
 from .state import Stat
 from .transaction import Transaction
 from .workspace import Workspace
@@ -40,6 +41,7 @@ __all__ = [
     "Merged",
     "NotFound",
     "OnConflict",
+    "Pruned",
     "Revision",
     "Stat",
     "Transaction",
@@ -48,4 +50,5 @@ __all__ = [
     "WorkspaceError",
     "WriteConflict",
     "open_workspace",
+    "prune_workspace",
 ]

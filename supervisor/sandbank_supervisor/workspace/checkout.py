@@ -11,8 +11,8 @@ from typing import Literal, get_args
 
 from ..waiting import uninterrupted
 from .copies import check_policy, copy_folders, to_keep, with_copies
-from .errors import WorkspaceError
-from .forks import Merged
+from .errors import NotFound, WorkspaceError
+from .forks import Merged, in_brief
 from .history import Commit, History, Step, check_name
 from .locks import Lock
 from .merge import Conflict, OnConflict, merge
@@ -91,8 +91,9 @@ class Checkout:
         await in_thread(lambda _: history.commit(lambda _: step))
 
     def _base(self) -> Entry:
-        found = recall(self._history, self.id)
-        return found[1] if found else self._history.store.add_folder({})
+        if not (found := recall(self._history, self.id)):
+            raise NotFound("the revision that these files came from has been pruned")
+        return found[1]
 
     def _record(self, base: Entry) -> dict[str, object]:
         return {"checkout": self.id, "terms": asdict(self._terms), "base": base.id}
@@ -124,7 +125,8 @@ class Checkout:
                 folder = next(item for item in folders if _is_free(store, merged, item))
                 merged = graft(store, merged, {f"{folder}/{path}": kept[path] for path in kept})
                 conflicts = with_copies(conflicts, kept, folder)
-            data = self._record(theirs) | {"changed": len(changed), "conflicts": len(conflicts)}
+            counts = {"changed": len(in_brief(changed)), "conflicts": len(conflicts)}
+            data = self._record(theirs) | counts
             edit = Edit(head.state.put(terms.path, merged))
             return Step(op, data, edit, f"after {terms.label}", holds=(base, theirs))
 

@@ -8,8 +8,8 @@ import json
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from . import limits
@@ -87,6 +87,8 @@ class History:
         for commit in self.commits():
             if str(ref) in (CURRENT, str(commit.revision.id), commit.revision.label):
                 return commit
+            if str(ref).isdecimal() and commit.revision.id < int(ref):
+                break
         raise NotFound(f"there is no revision or checkpoint {ref!r}: the log lists them")
 
     def commit(self, plan: Callable[[Commit], Step | None]) -> Commit:
@@ -102,6 +104,17 @@ class History:
                 if time.monotonic() > deadline:
                     raise WriteConflict(f"others kept writing first for {_PATIENCE} s: try again")
                 time.sleep(random.uniform(0, 0.02))
+
+    def rechain(self, commits: Sequence[Commit], step: Step) -> list[Commit]:
+        """These revisions alone as a line, oldest first, and then `step`. None is kept yet."""
+        last = commits[-1]
+        revision = Revision(last.revision.id + 1, step.op, step.label, step.data, time.time())
+        chain: list[Commit] = []
+        for commit in (*commits, replace(last, revision=revision)):
+            parent = chain[-1].id if chain else None
+            id_ = self.store.add_commit(_encode(commit.revision, parent, commit.state))
+            chain.append(replace(commit, id=id_, parent=parent))
+        return chain
 
     def _attempt(self, head: Commit | None, old: State, step: Step) -> Commit | None:
         number, parent = (head.revision.id + 1, head.id) if head else (1, None)

@@ -36,6 +36,13 @@ class Mirror(Folder):
             await far.fill()
             self._far = far
 
+    async def recover(self, far_side: FarSide, scratch: Path) -> None:
+        """Bring back the files of a sandbox that was still connected when its process died."""
+        async with self.lock:
+            far = _Far(far_side, Store(scratch / "store"), self.path)
+            await far.note(await far.survey(), [])
+            await self._pull(far)
+
     async def refresh(self) -> None:
         async with self.lock:
             await self._pull(self._far)
@@ -73,11 +80,15 @@ class _Far:
         """What the host folder holds, by path."""
         self._tracked: set[str] = set()
 
-    async def fill(self) -> None:
+    async def survey(self) -> list[Change]:
+        """The changes that make the host folder out of nothing."""
         await in_thread(lambda _: self._store.prepare())
         everything = await in_thread(lambda _: set(_paths(self._path)))
         tree = (await Folder(self._path, tracked=everything).snapshot(self._store)).tree
-        changes = await in_thread(lambda _: list(diff(self._store, None, tree)))
+        return await in_thread(lambda _: list(diff(self._store, None, tree)))
+
+    async def fill(self) -> None:
+        changes = await self.survey()
         if refused := await self.push(self._store, changes):
             raise WorkspaceError(f"the sandbox did not take the file {min(refused)!r}")
         await self.note(changes, [])

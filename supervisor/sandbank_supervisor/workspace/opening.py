@@ -1,7 +1,9 @@
 """Finding a workspace by its name."""
 
+import contextlib
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from sandbank_relay.home import default_home
@@ -10,7 +12,8 @@ from ..extras import install_command
 from .backends import HEAD, Backend
 from .backends.embedded import Embedded
 from .errors import NotFound, Unsupported, WorkspaceError
-from .history import History
+from .history import History, Ref
+from .pruning import Pruned, prune
 from .threads import in_thread
 from .workspace import Workspace
 
@@ -24,32 +27,59 @@ async def open_workspace(
 
     They default to `SANDBANK_WORKSPACE_URL` and `SANDBANK_HOME`.
     """
-    check_workspace_name(name)
-    url = (os.environ.get(URL_VARIABLE, "") if url is None else url).strip()
-    folder = Path(home or default_home()) / "workspaces"
 
     def work(_: object) -> Workspace:
-        backend: Backend
-        if url:
-            backend = _postgres(url, name, folder / "cache" / name)
-        elif create or (folder / f"{name}.git").exists():
-            backend = Embedded(folder / f"{name}.git")
-        else:
-            others = ", ".join(sorted(path.stem for path in folder.glob("*.git"))) or "none"
-            raise NotFound(f"there is no workspace {name!r} in {folder}, which has: {others}")
-        try:
-            backend.store.sweep()
-            history = History(backend)
-            if not backend.get(HEAD):
-                if not create:
-                    raise NotFound(f"there is no workspace {name!r}")
+        with contextlib.ExitStack() as undo:
+            history = _history(name, url, home, create)
+            undo.callback(history.backend.close)
+            history.store.hold()
+            undo.callback(history.store.release)
+            if create and not history.backend.get(HEAD):
                 history.create()
-        except BaseException:
-            backend.close()
-            raise
+            undo.pop_all()
         return Workspace(name, history)
 
     return await in_thread(work)
+
+
+async def prune_workspace(
+    name: str,
+    before: Ref,
+    *,
+    sparing: Collection[str] = (),
+    url: str | None = None,
+    home: Path | None = None,
+) -> Pruned:
+    """Forget for good the revisions older than `before` and than each checkpoint in `sparing`.
+
+    Raises `Locked` while the workspace is open on this machine.
+    """
+
+    def work(_: object) -> Pruned:
+        history = _history(name, url, home, create=False)
+        with contextlib.closing(history.backend):
+            return prune(history, before, sparing)
+
+    return await in_thread(work)
+
+
+def _history(name: str, url: str | None, home: Path | None, create: bool) -> History:
+    check_workspace_name(name)
+    url = (os.environ.get(URL_VARIABLE, "") if url is None else url).strip()
+    folder = Path(home or default_home()) / "workspaces"
+    backend: Backend
+    if url:
+        backend = _postgres(url, name, folder / "cache" / name)
+    elif create or (folder / f"{name}.git").exists():
+        backend = Embedded(folder / f"{name}.git")
+    else:
+        others = ", ".join(sorted(path.stem for path in folder.glob("*.git"))) or "none"
+        raise NotFound(f"there is no workspace {name!r} in {folder}, which has: {others}")
+    backend.store.sweep()
+    if not (create or backend.get(HEAD)):
+        backend.close()
+        raise NotFound(f"there is no workspace {name!r}")
+    return History(backend)
 
 
 def check_workspace_name(name: str) -> None:

@@ -4,11 +4,11 @@ import socket
 from collections.abc import Sequence
 from itertools import pairwise
 
-from .checkout import Checkout, Terms
+from .checkout import Checkout, Terms, recall
 from .copies import CONFLICT_ROOT
 from .errors import NotFound, WriteConflict
 from .folder import Folder
-from .forks import Merged
+from .forks import Merged, in_brief
 from .history import History, Step
 from .merge import Conflict, OnConflict, merge
 from .place import LeftOut, Snapshot
@@ -17,13 +17,20 @@ from .store import FOLDER, Entry
 from .threads import in_thread
 from .trees import Change, diff, is_under, parents
 
+APPLYING = ("take", "apply")
+_PATH = "files"
+
 
 class Project(Checkout):
     def __init__(self, history: History, folder: Folder, on_conflict: OnConflict = "fail") -> None:
         if not folder.path.is_dir():
             raise NotFound(f"{folder.path} is not a folder")
-        terms = Terms("your edits", "files", "branch-merge", on_conflict, CONFLICT_ROOT, 0)
+        terms = Terms("your edits", _PATH, "branch-merge", on_conflict, CONFLICT_ROOT, 0)
         super().__init__(history, folder, terms, f"{socket.gethostname()}:{folder.path.resolve()}")
+
+    def _base(self) -> Entry:
+        found = recall(self._history, self.id)
+        return found[1] if found else self._history.store.add_folder({})
 
     async def take(self) -> Merged:
         return await self._sync("take")
@@ -40,10 +47,11 @@ class Project(Checkout):
                 done = [change for change in reversed(changes) if change not in refused]
                 await place.apply(history.store, [Change(at, new, old) for at, old, new in done])
                 raise _refusal([Conflict(change.path, "blocked", "fail") for change in refused])
+        changed = tuple(sorted({change.path for change in changes}))
         if theirs != base:
-            step = Step("apply", self._record(theirs) | {"changed": len(changes)})
+            step = Step("apply", self._record(theirs) | {"changed": len(in_brief(changed))})
             await in_thread(lambda _: history.commit(lambda _: step))
-        return Merged(tuple(sorted({change.path for change in changes})), (), spared)
+        return Merged(changed, (), spared)
 
     def _plan(
         self, base: Entry, ours: Snapshot, theirs: Entry
@@ -64,7 +72,7 @@ class Project(Checkout):
         ]
         if conflicts:
             raise _refusal(conflicts)
-        undone = self._rolled_back()
+        undone = rolled_back(self._history, self.id)
         if lost := [
             Conflict(path, "content" if new else "modify-delete", "fail")
             for path, old, new in changes
@@ -73,23 +81,28 @@ class Project(Checkout):
             raise _refusal(lost, "a rollback has undone edits that were taken in from this folder")
         return changes, spared
 
-    def _rolled_back(self) -> set[str]:
-        """The paths of the user's own edits that rollbacks since the last `apply` went past."""
-        paths: set[str] = set()
-        back_to, was_applied = None, False
-        for commit, before in pairwise(self._history.commits()):
-            op, data = commit.revision.op, commit.revision.data
-            is_undone = back_to is not None and commit.revision.id > back_to
-            if was_applied and not is_undone:
+
+def rolled_back(history: History, id_: str) -> set[str]:
+    """The paths of the user's own edits that rollbacks since the last `apply` went past."""
+    paths: set[str] = set()
+    back_to, was_applied = None, False
+    for commit, before in pairwise(history.commits()):
+        op, data = commit.revision.op, commit.revision.data
+        is_undone = back_to is not None and commit.revision.id > back_to
+        if was_applied and not is_undone:
+            break
+        if op == "apply" and data["checkout"] == id_:
+            was_applied = True
+        elif op == "take" and data["checkout"] == id_ and is_undone:
+            old, new = (each.state.folder(_PATH) for each in (before, commit))
+            paths.update(change.path for change in diff(history.store, old, new))
+        elif op == "rollback" and not is_undone:
+            back_to = data["to"]
+        elif op == "prune":
+            paths.update(data["undone"].get(id_, ()))
+            if not is_undone:
                 break
-            if op == "apply" and data["checkout"] == self.id:
-                was_applied = True
-            elif op == "take" and data["checkout"] == self.id and is_undone:
-                old, new = (each.state.folder(self._terms.path) for each in (before, commit))
-                paths.update(change.path for change in diff(self._history.store, old, new))
-            elif op == "rollback" and not is_undone:
-                back_to = data["to"]
-        return paths
+    return paths
 
 
 def _refusal(

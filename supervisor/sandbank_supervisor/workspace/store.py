@@ -6,20 +6,22 @@ appears whole or not at all, and any number of threads and processes may share a
 """
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import re
 import tempfile
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from ..disk import too_new
 from . import git, limits
-from .errors import WorkspaceError
+from .beneath import open_folder
+from .errors import Locked, WorkspaceError
 
 FORMAT = 1
 PIECE = 256 << 10
@@ -62,6 +64,7 @@ class Store:
         self._objects = str(self.path / "objects")
         self._folders: dict[str, Mapping[str, Entry]] = {}
         self._cached_entries = 0
+        self._hold: int | None = None
 
     def prepare(self) -> None:
         """Create the store if need be. Raises without git, or if a newer Sandbank wrote it."""
@@ -85,6 +88,35 @@ class Store:
             with contextlib.suppress(OSError):
                 if file.stat().st_mtime < time.time() - 86_400:
                     file.unlink()
+
+    def hold(self) -> None:
+        """Until `release`, nobody else is `alone`. The system ends the hold of one who dies."""
+        self._hold = os.open(self.path, os.O_RDONLY)
+        fcntl.flock(self._hold, fcntl.LOCK_SH)
+
+    def release(self) -> None:
+        if self._hold is not None:
+            fcntl.flock(self._hold, fcntl.LOCK_UN)  # Or a forked process would keep it.
+            os.close(self._hold)
+            self._hold = None
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """For one who does not `hold` it. Those who come meanwhile wait."""
+        with open_folder(self.path.resolve()) as folder:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Locked(
+                    "the workspace is in use: try again when its runs have ended"
+                ) from None
+            yield
+
+    def keep_only(self, ids: Collection[str]) -> None:
+        """Only while `alone`: a writer relies on what it has found to be here."""
+        for file in Path(self._objects).glob("??/*"):
+            if file.parent.name + file.name not in ids:
+                file.unlink()
 
     def add(self, content: bytes) -> str:
         return self._add(b"blob %d\0" % len(content) + content)

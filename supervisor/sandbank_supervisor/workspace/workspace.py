@@ -25,7 +25,7 @@ from .locks import Lock
 from .merge import OnConflict
 from .namespace import parse, parse_subtree
 from .place import Place
-from .project import Project
+from .project import APPLYING, Project
 from .state import Edit, Stat, State
 from .threads import in_thread
 from .transaction import Transaction
@@ -46,6 +46,7 @@ class Workspace(Files):
         await self.close()
 
     async def close(self) -> None:
+        self.store.release()
         await in_thread(lambda _: self._backend.close())
 
     @asynccontextmanager
@@ -63,9 +64,16 @@ class Workspace(Files):
         check_label(label := "checkpoint" if label is None else label)
         return await self._add(Step("checkpoint", label=label))
 
-    async def diff(self, old: Ref, new: Ref = CURRENT, *, path: str = "/") -> Diff:
+    async def diff(self, old: Ref | None = None, new: Ref = CURRENT, *, path: str = "/") -> Diff:
+        """Without `old`, since a folder was last taken in or applied to."""
         resolve, path = self._history.resolve, parse(path)
-        return await in_thread(lambda _: compare(resolve(old).state, resolve(new).state, path))
+
+        def work(_: object) -> Diff:
+            met = (each for each in self._history.commits() if each.revision.op in APPLYING)
+            start = (next(met, None) or resolve(1)) if old is None else resolve(old)
+            return compare(start.state, resolve(new).state, path)
+
+        return await in_thread(work)
 
     async def rollback(self, ref: Ref) -> Revision:
         """Bring back all files of `ref`, as a new revision. The one before it undoes that."""
@@ -77,7 +85,7 @@ class Workspace(Files):
     async def log(self, op: str, data: Any = None) -> int:
         """Add a line of your own to the log, and return its id."""
         check_name("op", op)
-        if op in (*RECORDING, "rollback"):
+        if op in (*RECORDING, "rollback", "prune"):
             raise WorkspaceError(f"the op {op!r} is the workspace's own: choose another word")
         if len(_json(data)) > limits.MAX_LOG_BYTES:
             raise WorkspaceError(f"log data is over {limits.MAX_LOG_BYTES:,} bytes: write a file")

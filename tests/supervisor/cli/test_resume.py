@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from sandbank_agent import Client
-from sandbank_supervisor import Session, SupervisorError, WorkspaceSpec
+from sandbank_supervisor import Session, SupervisorError
 from sandbank_supervisor.runs import list_runs
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
@@ -61,15 +61,17 @@ def test_a_run_goes_on_under_another_provider_with_results_files_and_mail(sandba
         until(written(sandbank, "helper-1/files/child.txt").read_text)
         written(sandbank, "done/files/completed")
         [run] = list_runs(sandbank.home)
-        refused = sandbank("run", "--resume", run.id)
+        refused = sandbank.here("run", "--resume", run.id)
         assert refused.returncode == 1 and "still live" in refused.stderr
 
-    assert "edits of busy, done, helper-1 were never merged" in sandbank("clean", "--all").stdout
+    assert (
+        "edits of busy, done, helper-1 were never merged" in sandbank.here("clean", "--all").stdout
+    )
     team(TEAM.replace('"w"', '"other"'))
-    assert "began with the workspace w" in sandbank("run", "--resume", run.id).stderr
+    assert "began with the workspace w" in sandbank.here("run", "--resume", run.id).stderr
     team(TEAM, providers='["bubblewrap"]')
     project, sandbank.folder = sandbank.folder, sandbank.folder.parent
-    resumed = sandbank("run", "--resume", run.id, "--json")
+    resumed = sandbank.here("run", "--resume", run.id, "--json")
     assert resumed.returncode == 0, resumed.stderr
     report = json.loads(resumed.stdout)
     helper, done, busy = report["agents"]
@@ -81,15 +83,15 @@ def test_a_run_goes_on_under_another_provider_with_results_files_and_mail(sandba
     assert "Provider: bubblewrap" in resumed.stderr
     assert [job["state"] for job in report["jobs"]] == ["success"]
 
-    sandbank("workspace", "apply", "w", project)
+    sandbank.here("workspace", "apply", "w", project)
     assert {path.stem: path.read_text() for path in project.glob("*.txt")} == {
         "done": "ran\n",
         "setup": "once\n",
         "unsynced": "mine\n",
         "child": "child\n",
     }
-    assert "was closed" in sandbank("run", "--resume", run.id).stderr
-    assert "there is no run" in sandbank("run", "--resume", "../x").stderr
+    assert "was closed" in sandbank.here("run", "--resume", run.id).stderr
+    assert "there is no run" in sandbank.here("run", "--resume", "../x").stderr
 
 
 def test_a_model_goes_on_from_its_last_step_with_its_memory_and_budget(sandbank, team):
@@ -118,7 +120,7 @@ def test_a_model_goes_on_from_its_last_step_with_its_memory_and_budget(sandbank,
         killed.set()
         [run] = list_runs(sandbank.home)
         team(text, providers='["bubblewrap"]')
-        resumed = sandbank("run", "--resume", run.id, "--json", env=api.env)
+        resumed = sandbank.here("run", "--resume", run.id, "--json", env=api.env)
     assert resumed.returncode == 0, resumed.stderr
     _, lead = json.loads(resumed.stdout)["agents"]
     assert (lead["summary"], lead["usage"]["input_tokens"]) == ("Done.", 3 * INPUT_TOKENS)
@@ -165,52 +167,53 @@ async def test_an_agent_that_a_remote_relay_has_given_up_on_gets_its_mail(tmp_pa
             assert (await agent.wait(20)).summary == "filekept"
 
 
-def killed_run(sandbank, pattern, env=None):
-    with killed_afterwards(sandbank.start("run", env=env)):
-        file = written(sandbank, pattern)
-    [run] = list_runs(sandbank.home)
-    return run, file
-
-
-@pytest.mark.slow
-async def test_a_run_in_postgresql_is_resumed_only_there_and_stays_open_till_synced(
-    sandbank, team, monkeypatch
-):
+def test_a_run_in_postgresql_is_resumed_only_there_and_keeps_every_file(sandbank, team, caplog):
     team("""
         workspace.name = "w"
         agents.a.command = "echo work > f; sandbank-agent complete success ok; touch z; sleep 600"
+        agents.stale.command = "touch work; sleep 600"
     """)
     with PostgresProcess() as server:
         env = {"SANDBANK_WORKSPACE_URL": server.url()}
-        run, _ = killed_run(sandbank, "a/files/z", env)
-        terms = {"home": sandbank.home, "workspace": WorkspaceSpec("w"), "resume": run.id}
-        with pytest.raises(SupervisorError, match="set SANDBANK_WORKSPACE_URL as it was"):
-            await Session(["local"], **terms).__aenter__()
-        monkeypatch.setenv("SANDBANK_WORKSPACE_URL", server.url())
-        async with Session(["local"], **terms) as session:
-            assert (await (await session.spawn("a", "false")).wait(20)).summary == "ok"
-        assert sandbank("workspace", "apply", "w", env=env).returncode == 0
+        with killed_afterwards(sandbank.start("run", env=env)):
+            written(sandbank, "a/files/z")
+            work = written(sandbank, "stale/files/work")
+        [run] = list_runs(sandbank.home)
+        (work.parents[1] / "state.json").write_text('{"name": "stale"}')
+        team("""
+            workspace.name = "w"
+            agents.a.command = "false"
+            agents.stale.command = "test ! -e work"
+        """)
+        assert "URL as it was" in sandbank.here("run", "--resume", run.id).stderr
+        assert "Forgot 0" in sandbank.here("workspace", "prune", "w", "current", env=env).stdout
+        resumed = sandbank.here("run", "--resume", run.id, env=env)
+        assert resumed.returncode == 0, resumed.stderr
+        assert sandbank.here("workspace", "apply", "w", env=env).returncode == 0
     assert (sandbank.folder / "f").read_text() == "work\n"
-
-
-async def test_files_that_a_stale_state_does_not_know_of_are_kept(sandbank, team, caplog):
-    team('agents.a.command = "touch work; sleep 600"')
-    run, work = killed_run(sandbank, "a/files/work")
-    (work.parents[1] / "state.json").write_text('{"name": "a"}')
-    async with Session(["local"], home=sandbank.home, resume=run.id) as session:
-        assert (await (await session.spawn("a", "test ! -e work")).wait(20)).status == "success"
-    [kept] = run.folder.glob("agents/a/files-*/work")
+    [kept] = run.folder.glob("agents/stale/files-*/work")
     assert str(kept.parent) in caplog.text
 
 
-async def test_resuming_ends_the_earlier_remote_sandbox_and_clean_finds_others(sandbank, team):
-    team('agents.a.command = "echo up; sleep 600"', providers='["e2b"]')
+def test_a_remote_sandbox_gives_up_its_edits_and_ends(sandbank, team, caplog):
+    for name in ("kept", "removed"):
+        (sandbank.folder / name).touch()
+    command = "rm removed; echo edit > new; echo up; sleep 600"
+    agents = "".join(f'agents.{name}.command = "{command}"\n' for name in ("a", "expired"))
+    team(agents, providers='["e2b"]')
     with E2B() as cloud, loopback_only(cloud.env):
         with killed_afterwards(sandbank.start("run", env=cloud.env)):
-            until(written(sandbank, "a/output.log").read_text, 40)
-        [run], [machine] = list_runs(sandbank.home), cloud.machines.values()
-        other = cloud.create(dict(machine.labels), 60, templateID="base")
-        async with Session(["local"], home=sandbank.home, resume=run.id):
-            assert list(cloud.machines) == [other.id]
-        assert f"Removed e2b sandbox {other.id}" in sandbank("clean", env=cloud.env).stdout
+            for name in ("a", "expired"):
+                until(written(sandbank, f"{name}/output.log").read_text, 40)
+        [run] = list_runs(sandbank.home)
+        _, expired = json.loads((run.folder / "agents/expired/state.json").read_text())["sandbox"]
+        other = cloud.create(dict(cloud.machines[expired].labels), 60, templateID="base")
+        cloud.remove(expired)
+        team(agents.replace(command, "echo *"))
+        resumed = sandbank.here("run", "--resume", run.id, "--json", env=cloud.env)
+        listings = [agent["summary"] for agent in json.loads(resumed.stdout)["agents"]]
+        assert listings == ["kept new team.toml", "kept removed team.toml"]
+        assert "'expired' goes on without its latest edits" in caplog.text
+        assert list(cloud.machines) == [other.id]
+        assert f"Removed e2b sandbox {other.id}" in sandbank.here("clean", env=cloud.env).stdout
         assert not cloud.machines

@@ -18,7 +18,7 @@ def agents(**commands):
 
 def follow(sandbank, report, command):
     words = shlex.split(report["workspace"]["commands"][command])
-    done = sandbank(*words[1:])
+    done = sandbank.here(*words[1:])
     assert done.returncode == 0, done.stderr
     return Path(words[-1])
 
@@ -41,7 +41,7 @@ def test_three_agents_edit_a_source_tree_at_once_and_one_is_killed(sandbank, tea
         + "[workspace]",
         providers='["bubblewrap"]',
     )
-    done = sandbank("run", "--json")
+    done = sandbank.here("run", "--json")
     report = json.loads(done.stdout)
     assert [agent["status"] for agent in report["agents"]] == ["success", "success", "failure"]
     assert {"path": ".env", "reason": "secret"} in report["workspace"]["taken"]["left_out"]
@@ -66,7 +66,7 @@ def test_a_conflict_is_reported_and_loses_nothing(sandbank, team, policy, status
         )
         + f"workspace.on_conflict = '{policy}'"
     )
-    done = sandbank("run", "--json")
+    done = sandbank.here("run", "--json")
     assert done.returncode == status, done.stderr
     report = json.loads(done.stdout)
     [(loser, conflict)] = [

@@ -1,26 +1,32 @@
 """`sandbank workspace`."""
 
+import asyncio
 import json
 
 from sandbank_supervisor.workspace import open_workspace
 from support.command import Sandbank
 
 
-async def test_a_teams_work_is_inspected_applied_and_rolled_back(tmp_path, folder, name):
+def test_a_teams_work_is_inspected_applied_and_rolled_back(tmp_path, folder, name):
     sandbank = Sandbank(tmp_path)
 
     def run(command, *arguments, status=0):
-        done = sandbank("workspace", command, name, *arguments)
+        done = sandbank.here("workspace", command, name, *arguments)
         assert done.returncode == status, done.stderr
         return done.stdout + done.stderr
 
     assert "no workspace" in run("log", status=1)
     project = folder("project").write({"a": "old", ".git/HEAD": "mine"})
-    async with await open_workspace(name, url="", home=sandbank.home) as ws:
-        await ws.take(project)
-        checkout = await ws.materialize(box := folder("box"), label="coder")
-        box.write({"a": "new", "b\x1b[2J": ""})
-        await checkout.sync()
+    box = folder("box")
+
+    async def work():
+        async with await open_workspace(name, url="", home=sandbank.home) as ws:
+            await ws.take(project)
+            checkout = await ws.materialize(box, label="coder")
+            box.write({"a": "new", "b\x1b[2J": ""})
+            await checkout.sync()
+
+    asyncio.run(work())
     assert "after coder (2 changes)" in run("log").splitlines()[0]
     listed = run("diff")
     assert listed.startswith("M /files/a\nA /files/b") and "\x1b" not in listed
@@ -34,3 +40,5 @@ async def test_a_teams_work_is_inspected_applied_and_rolled_back(tmp_path, folde
     assert "not empty" in run("export", ".", status=1)
     run("export", tmp_path / "out", "--ref", "after coder")
     assert folder("out").read() == box.read()
+    assert "Forgot 3 revisions before revision 6" in run("prune", "current")
+    assert run("log").splitlines()[0].endswith("prune        before 6")

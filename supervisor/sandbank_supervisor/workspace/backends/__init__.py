@@ -31,6 +31,9 @@ class Backend(Protocol):
     def swap(self, cell: str, old: str | None, new: str | None) -> bool:
         """Durably set the cell if it still holds `old`. `None` is no cell."""
 
+    def cut(self, old: str, new: str, needed: Collection[str]) -> bool:
+        """Swap `HEAD`, and with that drop all but `needed` from wherever else objects are kept."""
+
     def now(self) -> float:
         """The time on a clock that all users of the workspace share."""
 

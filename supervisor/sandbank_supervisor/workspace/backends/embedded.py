@@ -64,6 +64,9 @@ class Embedded:
             _flush(file.parent)
             return True
 
+    def cut(self, old: str, new: str, needed: Collection[str]) -> bool:
+        return self.swap(HEAD, old, new)
+
     def now(self) -> float:
         return time.time()
 

@@ -14,7 +14,7 @@ from psycopg.types.json import Jsonb
 from ...disk import too_new
 from ..errors import NotFound, WorkspaceError
 from ..store import Entry, Store
-from . import Capability
+from . import HEAD, Capability
 from .connections import Connection, Connections
 
 FORMAT = 1
@@ -30,6 +30,14 @@ CREATE TABLE sandbank.objects (workspace text, id text, PRIMARY KEY (workspace, 
 CREATE TABLE sandbank.chunks (
     workspace text, id text, part integer, data bytea NOT NULL, PRIMARY KEY (workspace, id, part));
 ALTER TABLE sandbank.chunks ALTER data SET STORAGE EXTERNAL;
+"""
+_HOLDS_OLD = "WHERE workspace = %(workspace)s AND name = %(cell)s AND value = %(old)s"
+_REPLACE = f"UPDATE sandbank.cells SET value = %(new)s {_HOLDS_OLD}"
+_DROP_OTHERS = """
+WITH gone AS (
+    DELETE FROM sandbank.objects WHERE workspace = %(workspace)s
+    AND NOT EXISTS (SELECT FROM unnest(%(ids)s::text[]) AS needed WHERE needed = id) RETURNING id)
+DELETE FROM sandbank.chunks WHERE workspace = %(workspace)s AND id IN (SELECT id FROM gone)
 """
 _SCHEMA_LOCK = int.from_bytes(b"sandbank")
 _STATEMENT_TIMEOUT = "SET LOCAL statement_timeout = '60s'"
@@ -91,19 +99,25 @@ class Postgres:
         return row[0] if row else None
 
     def swap(self, cell: str, old: str | None, new: str | None) -> bool:
-        where = "WHERE workspace = %(workspace)s AND name = %(cell)s AND value = %(old)s"
         if old is None:
             statement = (
                 "INSERT INTO sandbank.cells VALUES (%(workspace)s, %(cell)s, %(new)s) "
                 "ON CONFLICT DO NOTHING"
             )
         elif new is None:
-            statement = f"DELETE FROM sandbank.cells {where}"
+            statement = f"DELETE FROM sandbank.cells {_HOLDS_OLD}"
         else:
-            statement = f"UPDATE sandbank.cells SET value = %(new)s {where}"
+            statement = _REPLACE
         values = {"workspace": self._name, "cell": cell, "old": old, "new": new}
         with self._connections.borrow() as connection:
             return connection.execute(statement, values).rowcount == 1
+
+    def cut(self, old: str, new: str, needed: Collection[str]) -> bool:
+        values = {"workspace": self._name, "cell": HEAD, "old": old, "new": new, "ids": [*needed]}
+        with self._connections.borrow() as connection, connection.transaction():
+            if swapped := connection.execute(_REPLACE, values).rowcount == 1:
+                connection.execute(_DROP_OTHERS, values)
+            return swapped
 
     def now(self) -> float:
         with self._connections.borrow() as connection:

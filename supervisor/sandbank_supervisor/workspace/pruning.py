@@ -1,0 +1,64 @@
+"""Forgetting old revisions, and deleting the contents that only they had."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from .checkout import RECORDING
+from .errors import WriteConflict
+from .history import Commit, History, Ref, Step
+from .project import APPLYING, rolled_back
+from .store import FOLDER, Entry, Store
+
+
+@dataclass(frozen=True)
+class Pruned:
+    revisions: int
+    """How many were forgotten."""
+    first: int
+    """From this one on, all are kept."""
+
+
+def prune(history: History, before: Ref, sparing: Collection[str]) -> Pruned:
+    """Nothing from a checkpoint in `sparing` on is forgotten. It blocks.
+
+    The last `take` or `apply` of each folder stays too, since its next merge starts from there.
+    """
+    store, backend = history.store, history.backend
+    with store.alone():
+        commits = [*history.commits()]
+        first = min(
+            [history.resolve(before).revision.id]
+            + [each.revision.id for each in commits if each.revision.label in sparing]
+        )
+        folders = {
+            each.revision.data["checkout"]: each.revision.id
+            for each in reversed(commits)
+            if each.revision.op in APPLYING
+        }
+        older = {1, *folders.values()}
+        kept = [each for each in commits if each.revision.id >= first or each.revision.id in older]
+        undone = {folder: sorted(rolled_back(history, folder)) for folder in folders}
+        # With a new revision, a writer on another machine starts again, and uploads what it needs.
+        chain = history.rechain(kept[::-1], Step("prune", {"before": first, "undone": undone}))
+        needed = {each.id for each in chain} | _objects(store, chain)
+        backend.keep([each.id for each in chain])
+        if not backend.cut(commits[0].id, chain[-1].id, needed):
+            raise WriteConflict("the workspace changed meanwhile, so nothing was pruned: try again")
+        store.keep_only(needed)
+    return Pruned(len(commits) - len(kept), first)
+
+
+def _objects(store: Store, commits: Sequence[Commit]) -> set[str]:
+    found: set[str] = set()
+    waiting = [tree for commit in commits for tree in _trees(commit)]
+    while waiting:
+        if (entry := waiting.pop()).id not in found:
+            found.add(entry.id)
+            waiting += store.children(entry).values()
+    return found
+
+
+def _trees(commit: Commit) -> Iterator[Entry]:
+    yield from (commit.state.tree, commit.state.index)
+    if commit.revision.op in RECORDING:
+        yield Entry(FOLDER, commit.revision.data["base"])

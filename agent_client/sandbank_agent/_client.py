@@ -9,8 +9,9 @@ from ._config import Config
 from ._context import Context
 from ._driver import Driver
 from ._holds import Holds
-from ._inbox import Deadline, Inbox, Messages, milliseconds
+from ._inbox import Inbox, Messages
 from ._pending import suspend
+from ._times import Deadline, milliseconds
 from .errors import ConfigError
 
 TYPE_CHECKING = False
@@ -98,6 +99,7 @@ class AsyncClient:
         params = {"to": to, "type": type, "payload": payload, "priority": priority}
         params["strict"] = strict
         if ttl is not None:
+            _at_least(0.001, ttl=ttl)
             params["ttl"] = milliseconds(ttl)
         params.update(_trace.current() or self._inherited_trace)
         return str((await self._driver.call("message.send", params))["id"])
@@ -272,7 +274,7 @@ class AsyncClient:
         return rows
 
 
-def _at_least(least: int, **arguments: float) -> None:
+def _at_least(least: float, **arguments: float) -> None:
     for name, value in arguments.items():
         if not value >= least:
             raise ConfigError(f"{name} must be at least {least}, not {value!r}")

@@ -72,7 +72,7 @@ def _variable(name: str) -> str | None:
 
 
 def _headers(session_id: str | None, name: str | None, token: str | None) -> dict[str, bytes]:
-    headers = {}
+    headers = {"Content-Type": b"application/json"}
     for header, argument, value in (
         ("X-Session-Id", "session_id", session_id),
         ("X-Sandbox-Name", "name", name),

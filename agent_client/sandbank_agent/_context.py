@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
-from ._inbox import POLL, milliseconds
+from ._times import POLL, milliseconds
 from .errors import Conflict
 
 TYPE_CHECKING = False

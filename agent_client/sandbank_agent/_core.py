@@ -119,6 +119,12 @@ def replies_in(answer: Any) -> dict[Any, dict[str, Any]]:
     }
 
 
+def require_results(replies: dict[Any, dict[str, Any]]) -> None:
+    for reply in replies.values():
+        if "result" not in reply:
+            raise _from_wire(reply["error"])
+
+
 def _is_error(error: Any) -> bool:
     return isinstance(error, dict) and isinstance(error.get("code"), int)
 

@@ -11,10 +11,10 @@ from collections import deque
 from contextlib import suppress
 from functools import partial
 
-from ._core import Call, Core, Exchange
+from ._core import Call, Core, Exchange, require_results
 from ._http import Http
 from ._pending import Pending
-from .errors import ClientClosed, SandbankError, _from_wire
+from .errors import ClientClosed, SandbankError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -199,13 +199,14 @@ class Driver:
                 ws.close()
 
     def _choose(self) -> WebSocket | None:
-        """Asks over HTTP first, which tells a relay that is down from a path without WebSocket."""
+        """Asks over HTTP first, which tells a relay that is down from a path without WebSocket.
+
+        It also keeps a mistyped session from being created, as `session.auth` would do.
+        """
         from ._websocket import WebSocket  # which a command never needs
 
         now = time.monotonic()
-        for reply in self._http.post(Exchange([Call("session.ping", {}, now)], now)).values():
-            if "result" not in reply:
-                raise _from_wire(reply["error"])
+        require_results(self._http.post(Exchange([Call("session.ping", {}, now)], now)))
         if self.config.transport == "websocket":
             return WebSocket(self.config)
         with suppress(SandbankError):

@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from ._inbox import FAREWELL, HANG_UP, milliseconds
 from ._pending import Pending
+from ._times import FAREWELL, HANG_UP, Deadline, milliseconds
 from .errors import ClientClosed, Unavailable
 
 TYPE_CHECKING = False
@@ -140,8 +140,8 @@ class Holds:
         if waits and self.all:  # lest one of them take what is given back
             await self.driver.wait(Pending(), HANG_UP)
         self.end_all(error)
-        deadline = time.monotonic() + FAREWELL
-        while (owed := self._owed.copy()) and (left := deadline - time.monotonic()) > 0:
+        deadline = Deadline(FAREWELL)
+        while (owed := self._owed.copy()) and (left := deadline.left()):
             await self.driver.wait(owed.pop(), left)
 
     def _tick(self, now: float) -> None:

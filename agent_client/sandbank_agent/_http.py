@@ -28,11 +28,7 @@ class Http:
         # A proxy takes plain HTTP as it is, and many open tunnels only for TLS.
         self._forwarder = None if self._route.secure else self._route.proxy
         self._path = self._route.url if self._forwarder else self._route.path
-        self._headers = {
-            **self._route.headers,
-            **config.headers,
-            "Content-Type": b"application/json",
-        }
+        self._headers = self._route.headers | config.headers
         self._headers |= self._forwarder.headers if self._forwarder else {}
         self._idle: list[http.client.HTTPConnection] = []
         self._busy: dict[Exchange, socket.socket] = {}

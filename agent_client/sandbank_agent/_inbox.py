@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 from collections import deque
 from contextlib import suppress
 from functools import partial
 
 from . import _trace
 from ._pending import Pending
-from .errors import ClientClosed, ConfigError, NotFound, SandbankError, Unauthorized
+from ._times import FAREWELL, HANG_UP, Deadline, milliseconds
+from .errors import ClientClosed, NotFound, SandbankError, Unauthorized
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,37 +20,6 @@ if TYPE_CHECKING:
 
     from ._core import Call
     from ._driver import Driver
-
-#: The longest that the client asks the relay to wait. Over HTTP, silence shows only after it.
-POLL = 10.0
-#: How long a client that is failing anyway tries to settle its mail.
-FAREWELL = 3.0
-#: Time for the relay to see that a poll has hung up, lest the poll take what is given back.
-HANG_UP = 0.25
-
-
-def milliseconds(seconds: float) -> int:
-    if not math.isfinite(seconds):
-        raise ConfigError(f"expected a number of seconds, got {seconds!r}")
-    return math.ceil(seconds * 1000)
-
-
-class Deadline:
-    """Cuts a wait of `timeout` seconds, or without end, into polls."""
-
-    def __init__(self, timeout: float | None) -> None:
-        if timeout is not None and math.isnan(timeout):
-            raise ConfigError("timeout must be a number of seconds or None, not nan")
-        self._end = math.inf if timeout is None else time.monotonic() + timeout
-
-    def left(self) -> float:
-        return max(0, self._end - time.monotonic())
-
-    def poll(self) -> float:
-        return min(POLL, self.left())
-
-    def passed(self) -> bool:
-        return time.monotonic() >= self._end
 
 
 class Envelope:
@@ -132,13 +101,13 @@ class Inbox:
 
         Cancelling loses nothing: the fetch goes on, and what it brings is the next to be read.
         """
-        deadline, empty = time.monotonic() + wait, False
+        deadline, empty = Deadline(wait), False
         while True:
-            left = deadline - time.monotonic()
+            left = deadline.poll()
             with self._lock:
                 if self._closed:
                     raise ClientClosed("cannot read messages: the client is closed")
-                if self._unread or (empty and left <= 0):
+                if self._unread or (empty and not left):
                     self._send_owed()
                     count = min(limit, len(self._unread))
                     messages = [self._unread.popleft() for _ in range(count)]
@@ -146,11 +115,11 @@ class Inbox:
                         message._auto_ack, message._unsettled = auto_ack, unsettled
                     unsettled.update(messages)
                     return messages
-                if self._poll and left > 0:
+                if self._poll and left:
                     self._send_owed()
-                    fetch, timeout = self._poll, min(left, POLL)
+                    fetch, timeout = self._poll, left
                 else:
-                    fetch, timeout = self._fetch(prefetch, max(0, min(left, POLL))), None
+                    fetch, timeout = self._fetch(prefetch, left), None
             await self.driver.wait(fetch, timeout)
             empty = fetch.done and not fetch.result()["messages"]
 

@@ -6,7 +6,7 @@ import math
 import time
 
 from ._holds import Hold
-from ._inbox import POLL
+from ._times import POLL
 from .errors import AgentCompleted, ClaimLost, ClientClosed, Conflict, RelayError, Unavailable
 
 TYPE_CHECKING = False

@@ -23,7 +23,7 @@ def _marked(value: object) -> str:
     from decimal import Decimal
 
     if not isinstance(value, Decimal):
-        raise TypeError(f"it holds a {type(value).__name__}")
+        raise TypeError(f"it holds a value of type {type(value).__name__}")
     if not value.is_finite():
         raise ValueError(f"it holds {value}")
     return f"{_MARK}{value}{_MARK}"

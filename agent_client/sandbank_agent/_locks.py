@@ -7,8 +7,8 @@ import threading
 from contextvars import ContextVar
 
 from ._holds import Hold
-from ._inbox import FAREWELL, HANG_UP, Deadline
 from ._pending import Pending, finish
+from ._times import FAREWELL, HANG_UP, Deadline
 from .errors import LockLost
 
 TYPE_CHECKING = False

@@ -11,9 +11,9 @@ import os
 import tempfile
 import time
 
-from ._inbox import Deadline
 from ._locks import key_of, overlap
 from ._program import Program
+from ._times import Deadline
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from ._inbox import Deadline
+from ._times import Deadline
 from .errors import SandbankError, TaskRefused
 
 TYPE_CHECKING = False

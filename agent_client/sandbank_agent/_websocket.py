@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from contextlib import suppress
 
-from ._core import replies_in
+from ._core import Call, Exchange, replies_in, require_results
 from ._frames import CLOSE, NORMAL_CLOSURE, PING, PONG, TEXT, TOO_BIG, Parser, frame
 from .errors import TooLarge, Unavailable
 
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ._config import Config
-    from ._core import Exchange
 
     Answer = tuple[Exchange, dict[Any, dict[str, Any]]]
 
@@ -61,10 +60,18 @@ class WebSocket:
             raise Unavailable(f"WebSocket {config.ws}: {error}") from None
 
     def _open(self) -> None:
-        route = self._config.ws
-        self.sock.sendall(self._parser.request(route.path, route.headers | self._config.headers))
+        config = self._config
+        self.sock.sendall(self._parser.request(config.ws.path, config.ws.headers))
         while not self._parser.upgraded:
             self.read()
+        # A call, not headers: its answer shows that frames get through, as an upgrade does not.
+        who = {"sessionId": config.session_id, "sandboxName": config.name, "token": config.token}
+        now = time.monotonic()
+        self.send(Exchange([Call("session.auth", {**who, "push": False}, now)], now))
+        while self.exchanges:
+            self.flush()
+            for _, replies in self.read():
+                require_results(replies)
         self.sock.setblocking(False)
 
     def send(self, exchange: Exchange) -> None:
@@ -110,7 +117,9 @@ class WebSocket:
             return
         silence, quiet = self._config.silence, now - self._heard
         late = max(now - exchange.sent - exchange.wait for exchange in self.exchanges.values())
-        if late > PATIENCE * silence or (quiet > silence and self._pinged > self._heard):
+        # Counted from the ping, which leaves late if this process was held up.
+        deaf = self._pinged > self._heard and now - self._pinged > silence * 2 / 3
+        if deaf or late > PATIENCE * silence:
             raise TimeoutError(f"no answer for {max(quiet, late):.1f} s")
         if quiet > silence / 3 and self._pinged <= self._heard:
             self._pinged = now

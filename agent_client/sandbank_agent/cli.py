@@ -26,15 +26,19 @@ USAGE = """\
 usage: sandbank-agent COMMAND ...
 
   send TO TYPE [PAYLOAD] [--steer] [--no-strict]   send a message
-  broadcast TYPE [PAYLOAD] [--steer]               send one to everyone else
+  broadcast TYPE [PAYLOAD] [--steer]               send a message to everyone else
   recv [--wait SECONDS] [--limit N]                print messages, then acknowledge them
   ask TO TYPE [PAYLOAD] [--timeout SECONDS]        send a question, and print the reply
   reply ID [PAYLOAD]                               answer a message that has "ask": true
   task TYPE PROMPT [--timeout SECONDS]             run a sub-agent, and print its result
   lock PATH [--timeout SECONDS] -- COMMAND ...     run a command while holding a path
-  job add TITLE [PAYLOAD] [--after ID]... [--max-attempts N] | list
+  job add TITLE [PAYLOAD] [--after ID]...          put a job on the board, and print its id
+  job list                                         print every job
   job run -- COMMAND ...                           run it for each job: payload in, result out
-  context get KEY | set KEY VALUE | delete KEY | keys [PREFIX]
+  context get KEY                                  print a shared value, or null
+  context set KEY VALUE                            store a shared value
+  context delete KEY                               remove a shared value
+  context keys [PREFIX]                            print the keys of the shared values
   agents                                           list the team
   complete [STATUS [SUMMARY]] [--result VALUE]     record this agent's result
   mcp                                              serve these as MCP tools (extra `mcp`)
@@ -262,6 +266,7 @@ _COMMANDS: dict[str, tuple[Command, str]] = {
     "agents": (_agents, ""),
     "complete": (_complete, "status? summary?"),
 }
+_WORDS = dict.fromkeys(("payload", "value"), "JSON, or else a string; - reads standard input")
 
 
 def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
@@ -274,11 +279,18 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     command, positionals = _COMMANDS[name]
     # Without a width argparse imports shutil to find one.
     formatter = partial(argparse.HelpFormatter, width=100)
-    parser = argparse.ArgumentParser(f"sandbank-agent {name}", formatter_class=formatter)
+    row = next(line for line in USAGE.splitlines() if line.startswith(f"  {name} "))
+    synopsis, _, purpose = row.strip().rpartition("  ")
+    parser = argparse.ArgumentParser(
+        f"sandbank-agent {name}",
+        f"sandbank-agent {synopsis.rstrip()}",
+        purpose,
+        formatter_class=formatter,
+    )
     add = parser.add_argument
     for word in positionals.split():
         dest = word.rstrip("?")
-        add(dest, metavar=dest.upper(), nargs=None if word == dest else "?")
+        add(dest, metavar=dest.upper(), nargs=None if word == dest else "?", help=_WORDS.get(dest))
     if command in (_send, _broadcast, _ask):
         steer: dict[str, Any] = {"dest": "priority", "const": "steer", "default": "normal"}
         add("--steer", action="store_const", help="put it ahead of normal mail", **steer)

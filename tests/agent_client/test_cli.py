@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import sandbank_agent
+from sandbank_agent.cli import _COMMANDS, USAGE, main
 
 COMMAND = [sys.executable, "-m", "sandbank_agent"]
 HOSTILE = "\x1b]0;title\x07\x9b2J\u202e\r"
@@ -64,6 +65,16 @@ def test_mistakes_are_explained(cli):
     assert "no such command: sned" in cli("sned", status=2)
     assert "not UTF-8" in cli("send", "worker", "t", "-", input=b"a\xff", status=1)
     assert "SANDBANK_RELAY_URL" in cli("recv", env={}, status=2)
+
+
+@pytest.mark.parametrize("name", _COMMANDS)
+def test_each_command_has_help_that_says_what_it_does(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*name.split(), "--help"])
+    usage, purpose, *_ = capsys.readouterr().out.split("\n\n")
+    assert usage.startswith(f"usage: sandbank-agent {name}")
+    assert ("-- COMMAND" in usage) == (name in ("lock", "job run"))
+    assert f"  {purpose}\n" in USAGE
 
 
 def test_escape_sequences_cannot_act_on_a_terminal(cli, lead):

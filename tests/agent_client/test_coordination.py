@@ -1,13 +1,12 @@
 """Questions, locks and jobs, through both clients."""
 
 import asyncio
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import sandbank_agent as sa
-from sandbank_agent import _inbox
+from sandbank_agent import _times
 from sandbank_relay import limits
 from sandbank_relay.node import presence
 from support.faults import FaultProxy
@@ -51,7 +50,7 @@ async def test_a_cancelled_wait_is_no_wait(sandbank, lead, monkeypatch):
             pass
 
     monkeypatch.setattr(presence, "_NOTABLE_WAIT_SECONDS", 0)
-    monkeypatch.setattr(_inbox, "POLL", 300)
+    monkeypatch.setattr(_times, "POLL", 300)
     waits = {"answer": lambda: asker.ask("lead", "q"), "completion": lambda: asker.wait_for("lead")}
     with lead.lock("src"):
         async with sandbank.connect("asker") as asker:
@@ -138,12 +137,14 @@ async def test_a_cancelled_wait_takes_no_job(sandbank, lead, transport):
         assert (await anext(jobs)).attempt == 1
 
 
-async def test_holds_outlast_a_blocked_event_loop(sandbank, lead):
+async def test_all_that_is_held_outlasts_a_blocked_event_loop(sandbank, lead, transport):
     lead.add_job("slow")
-    async with sandbank.connect("worker", lease=0.8) as agent:
+    lead.send("worker", "note")
+    async with sandbank.connect("worker", transport=transport, lease=2) as agent:
+        assert await agent.recv()
         async for job in agent.jobs():
             async with agent.lock("src") as held:
-                time.sleep(1.5)
+                assert sandbank.client("worker").recv(wait=2.3) == []  # blocks the loop
                 assert (held.lost, job.lost, locks(lead)) == (False, False, {"src": "worker"})
     assert states(lead) == [("success", 1, None)]
 
@@ -184,7 +185,7 @@ def test_a_holder_that_is_cut_off_learns_of_its_loss(sandbank, sandbank_relay, l
 
 
 def test_a_lock_that_was_free_meanwhile_is_lost(sandbank):
-    worker = sandbank.client("worker", lease=1)
+    worker = sandbank.client("worker", lease=2)
     with pytest.raises(sa.LockLost, match="free"), worker.lock("src") as held:
         worker.call("lock.release", name="src")
         until(lambda: held.lost)

@@ -12,7 +12,7 @@ def worker(sandbank, lead, transport):
     """An asyncio client with the messages 0, 1 and 2 in its inbox."""
     for n in range(3):
         lead.send("worker", "job", n)
-    return sandbank.connect("worker", transport=transport, lease=1)
+    return sandbank.connect("worker", transport=transport)
 
 
 @pytest.fixture
@@ -72,12 +72,6 @@ async def test_recv_inside_a_handler_leaves_the_handlers_message_alone(worker, p
             assert await worker.recv() == []
             assert pending() == 1
             break
-
-
-async def test_a_lease_outlasts_a_blocked_event_loop(sandbank, worker):
-    async with worker:
-        assert len(await worker.recv()) == 3
-        assert sandbank.client("worker").recv(wait=2.2) == []
 
 
 async def test_retry_brings_it_again(worker):

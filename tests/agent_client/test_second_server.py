@@ -17,7 +17,7 @@ from sandbank_agent import Client, connect, errors
 
 @pytest.fixture
 def server(transport):
-    methods = {"session.ping": lambda: Success({"ok": True})}
+    methods = {"session.ping": lambda: Success({"ok": True}), "session.auth": lambda **_: Success()}
     requests = []
 
     def answer(text):
@@ -37,6 +37,7 @@ def server(transport):
     def talk(socket):
         for frame in socket:
             reply = answer(frame)
+            assert socket.ping().wait(20)
             socket.send([reply[:9], reply[9:]])  # in fragments, as a proxy might
 
     with (
@@ -72,6 +73,18 @@ def test_a_message_goes_round(server, transport):
         assert [m.payload for m in agent.recv(wait=1)] == [{"é": [1, None]}]
         assert agent.transport == transport
     assert acked == ["m1"]
+
+
+@pytest.mark.parametrize("transport", ["auto"])
+def test_a_socket_that_opens_but_carries_nothing_is_passed_over(server):
+    with serve(lambda socket: socket.recv(), "127.0.0.1", 0) as mute, ThreadPoolExecutor() as pool:
+        pool.submit(mute.serve_forever)
+        server.options["ws_url"] = f"ws://127.0.0.1:{mute.socket.getsockname()[1]}"
+        try:
+            with Client(**server.options) as agent:
+                assert (agent.call("session.ping"), agent.transport) == ({"ok": True}, "http")
+        finally:
+            mute.shutdown()
 
 
 async def test_calls_made_together_share_requests_and_keep_their_order(server):

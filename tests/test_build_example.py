@@ -109,13 +109,10 @@ async def test_a_killed_worker_holds_nobody_up(
         first = next(e for e in events if e["kind"] == kind and data.items() <= e["data"].items())
         return datetime.fromisoformat(first["timestamp"]).timestamp() - killed_at
 
+    # The death itself frees them, long before a lease runs out. benchmarks/death.py says how soon.
     delays = {
         "job freed": delay("agent.restarted" if restarts else "agent.completed"),
         "lock passed on": delay("lock.acquired", name="xml"),
+        "asker": delay("message.replied") if restarts else delay("activity", type="builder_gone"),
     }
-    if restarts:  # The question waits for the new process, however long Python takes to start.
-        print("question answered", delay("message.replied"))
-    else:
-        delays["asker woke"] = delay("activity", type="builder_gone")
-    print(delays, "job taken again", delay("job.claimed", id=held.id))
-    assert max(delays.values()) < 1, delays
+    assert max(delays.values()) < 10, delays

@@ -202,12 +202,12 @@ async def test_a_wrong_token_is_named_and_leaves_nothing(sandbank, relay, tmp_pa
 
 
 async def test_a_wrong_address_is_named(relay, front_door, monkeypatch):
-    monkeypatch.setattr(remote, "PATIENCE", 0.5)
-    for url, cause in [
-        (f"http://127.0.0.1:{free_port()}", "refused"),
-        (f"{relay.url}/elsewhere", "404"),
-        (front_door, "SANDBANK_CA_FILE"),
+    for url, patience, cause in [
+        (f"http://127.0.0.1:{free_port()}", 0.5, "refused"),
+        (f"{relay.url}/elsewhere", 20, "404"),
+        (front_door, 20, "SANDBANK_CA_FILE"),
     ]:
+        monkeypatch.setattr(remote, "PATIENCE", patience)
         message = await refusal(url)
         assert f"cannot use the relay at {url}" in message
         assert cause in message

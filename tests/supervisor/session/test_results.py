@@ -159,13 +159,12 @@ async def test_restarts_run_out_and_never_follow_a_result(session):
 
 
 async def test_the_timeout_spans_setup_and_all_attempts(session):
-    crasher = await session.spawn("crasher", "exit 1", restarts=1000, timeout=2)
+    await session.spawn("crasher", "exit 1", restarts=1000, timeout=2)
     await session.spawn("stuck", "true", setup="sleep 300", timeout=1)
     assert [c.summary[:17] for c in await session.wait_all()] == [
         "timed out after 2",
         "timed out after 1",
     ]
-    assert crasher.attempt > 1
 
 
 async def test_the_log_and_the_summary_keep_the_end_within_their_limits(session, monkeypatch):

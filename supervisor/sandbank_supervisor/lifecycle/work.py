@@ -8,6 +8,8 @@ from .log import MAX_TAIL
 if TYPE_CHECKING:
     from .assignment import Assignment
 
+RESUMED = "You were stopped, and have been started again with a new shell. Go on with your work."
+
 
 class Verdict(NamedTuple):
     """The result that an agent gets unless it has given itself one."""

@@ -53,6 +53,7 @@ def command_line(program: str, assignment: Assignment) -> list[str]:
         **({"model": cli_model(spec.model)} if spec.model else {}),
     }
     flags = ["--print", "--verbose", "--include-partial-messages", "--strict-mcp-config"]
+    flags.append("--session-mirror")
     return [program, *flags, *(f"--{name}={value}" for name, value in options.items())]
 
 

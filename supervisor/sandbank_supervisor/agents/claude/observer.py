@@ -9,6 +9,7 @@ from ...lifecycle.assignment import Assignment
 from ...specs.claude_code import RELAY_SERVER, our_name
 from ..reporter import Reporter
 from .meter import Meter
+from .recall import Recall
 from .transport import Message
 
 REFUSALS = 3
@@ -16,7 +17,10 @@ REFUSALS = 3
 
 
 class Observer:
-    def __init__(self, assignment: Assignment, reporter: Reporter, meter: Meter) -> None:
+    def __init__(
+        self, assignment: Assignment, reporter: Reporter, meter: Meter, recall: Recall
+    ) -> None:
+        self._recall = recall
         self.texts: list[str] = []
         self.result: Message | None = None
         self._assignment, self._reporter, self._meter = assignment, reporter, meter
@@ -30,6 +34,8 @@ class Observer:
         match message["type"], message.get("subtype"):
             case "stream_event", _:
                 await self._meter.take_in(message["event"])
+            case "transcript_mirror", _:
+                self._recall.keep(message["entries"])
             case "system", "init":
                 self._session_id = message["session_id"]
                 states = {server["name"]: server["status"] for server in message["mcp_servers"]}

@@ -8,7 +8,7 @@ from sandbank_agent._marks import cut
 
 from ...errors import BudgetExhausted
 from ...lifecycle.assignment import TERMINATION_GRACE, Assignment
-from ...lifecycle.work import Verdict, Work
+from ...lifecycle.work import RESUMED, Verdict, Work
 from ...sandboxes import Process
 from ...specs.claude_code import TASK_SERVER
 from ...waiting import cancel_and_wait, uninterrupted
@@ -18,6 +18,7 @@ from .guard import Guard
 from .launch import VARIABLES, command_line
 from .meter import Meter
 from .observer import Observer
+from .recall import Recall
 from .task import task_server
 from .transport import Message, ProcessTransport
 
@@ -27,7 +28,8 @@ class ClaudeWork(Work):
         super().__init__(assignment)
         self._reporter = Reporter(assignment)
         self._meter = Meter(assignment)
-        self._observer = Observer(assignment, self._reporter, self._meter)
+        self._recall, self._prompt = Recall(assignment.folder), str(assignment.spec.prompt)
+        self._observer = Observer(assignment, self._reporter, self._meter, self._recall)
         self._guard = Guard(assignment, self._reporter, self._observer)
 
     def output(self) -> str:
@@ -37,11 +39,15 @@ class ClaudeWork(Work):
         assignment, reason = self.assignment, "error"
         assignment.budget.check()
         try:
-            async with assignment.sandbox(token) as (sandbox, env):
+            async with (
+                assignment.sandbox(token) as (sandbox, env),
+                self._recall.restored(sandbox) as resuming,
+            ):
                 argv = command_line(await program_in(sandbox, env, assignment.tools), assignment)
                 env = VARIABLES | env | await way_to_model(sandbox, self._meter.toll)
-                await self._reporter.emit("prompt", text=assignment.spec.prompt)
-                process = await sandbox.start(argv, env=env, stdin=True)
+                self._prompt = RESUMED if resuming else self._prompt
+                await self._reporter.emit("prompt", text=self._prompt)
+                process = await sandbox.start(argv + resuming, env=env, stdin=True)
                 complaints = await self._see_through(process)
             if self._guard.exhausted:
                 raise self._guard.exhausted
@@ -90,7 +96,7 @@ class ClaudeWork(Work):
             verbatim_prompts=True,  # Or `@path` would read a file, and `/name` run a command.
         )
         async with ClaudeSDKClient(options, transport) as client:
-            await client.query(str(self.assignment.spec.prompt))
+            await client.query(self._prompt)
             async for _ in client.receive_response():
                 pass  # The observer has seen it.
 

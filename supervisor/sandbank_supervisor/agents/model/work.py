@@ -18,14 +18,15 @@ from sandbank_agent._marks import cut
 
 from ...errors import SupervisorError
 from ...lifecycle.assignment import Assignment
-from ...lifecycle.work import Verdict, Work
+from ...lifecycle.work import RESUMED, Verdict, Work
 from ...sandboxes import Sandbox
 from ...specs.budget import Budget
 from ...waiting import cancel_and_wait
 from ..context import CompactionError, context_capabilities, gather
 from ..reporter import MAX_TEXT, Reporter
+from ..tools.output import encodable
 from .check import load_model
-from .ending import FAIL, GivingUp, check_whole
+from .ending import FAIL, GivingUp, whole_answer
 from .equipment import Equipment
 from .hooks import Meter, Steps
 from .inbox import Inbox
@@ -35,7 +36,6 @@ from .transcript import Transcript
 MALFORMED = 5
 """How often in a row a model may get one tool's call wrong, or say nothing."""
 MORE_MAIL = "You have mail. Deal with it, then give your whole answer again."
-RESUMED = "You were stopped, and have been started again with a new shell. Go on with your work."
 LOOK_AGAIN = 0.25
 
 _models: WeakKeyDictionary[Budget, dict[str, Model]] = WeakKeyDictionary()
@@ -129,14 +129,14 @@ class ModelWork(Work):
                     *await self._code_mode(),
                 ],
             )
+            agent.output_validator(whole_answer)
             history = repair_messages(transcript.messages)
-            prompt = RESUMED if history else assignment.spec.prompt
+            prompt = RESUMED if history else encodable(assignment.spec.prompt)
             while True:
                 unlimited = UsageLimits(request_limit=None)  # `Steps` counts over all these runs.
                 result = await agent.run(prompt, message_history=history, usage_limits=unlimited)
                 if isinstance(result.output, GivingUp):
                     return result.output
-                check_whole(result.response)
                 if not await self._more_to_read(inbox):
                     return result.output
                 prompt, history = MORE_MAIL, result.all_messages()

@@ -74,6 +74,9 @@ def test_signing_in_by_form_lasts_until_signing_out(page, team):
     page.keyboard.press("Enter")
     expect(page.get_by_role("status")).to_have_text("live")
     expect(button(page, "Sessions")).to_have_count(0)
+    team.boss("session.close")
+    expect(page.get_by_role("alert")).to_contain_text("sandbank console")
+    expect(page.get_by_role("banner")).to_contain_text("0/2 running")
 
 
 def test_an_address_signs_in_behind_a_prefix_and_its_token_goes_nowhere(

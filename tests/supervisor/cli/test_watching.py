@@ -139,6 +139,11 @@ def test_refusals_say_why(finished, arguments, problem):
     assert problem in result.stderr
 
 
+def test_a_filter_that_fits_nothing_says_so(finished):
+    result = finished.here("tail", "--kind", "mesage")
+    assert (text_of(result), result.stderr) == ("", "No event fits these filters.\n")
+
+
 def test_a_run_is_followed_to_its_cancellation_or_until_the_pipe_closes(sandbank, live_run):
     with (
         started(sandbank, "tail", "--follow", "--kind", "agent.completed") as quiet,

@@ -64,10 +64,15 @@ def found(session: str | None, relay: str | None) -> Iterator["Place"]:
 
 @contextmanager
 def changing(place: "Place") -> Iterator["Client"]:
+    from sandbank_agent import Forbidden
+
     if not place.live:
         raise SupervisorError(f"session {place.id} has ended, and can only be read")
     with place.opened() as (client, _):
-        yield client
+        try:
+            yield client
+        except Forbidden as error:
+            raise SupervisorError(f"{error}. A change needs SANDBANK_ADMIN_TOKEN") from None
 
 
 def rest(seconds: float) -> None:

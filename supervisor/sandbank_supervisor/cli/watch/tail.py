@@ -47,13 +47,14 @@ def tail(
     """Print a session's events, one a line. Each filter may be repeated, and may hold a *."""
     wanted = _Filter(agent or [], kind or [], type or [])
     with found(session, relay) as place:
-        for event in _events(place, follow or new, new):
-            if not wanted.admits(event):
-                continue
+        event = None
+        for event in filter(wanted.admits, _events(place, follow or new, new)):
             if as_json:
                 print_json(event)
             else:
                 print(harmless(_line(event)))
+        if event is None and (agent or kind or type):
+            complain("No event fits these filters.")
 
 
 def _events(place: "Place", follow: bool, new: bool) -> Iterator[Event]:

@@ -136,6 +136,7 @@ export class Watch {
       ? "This token does not open this session, or no longer does. Once a run has ended, `sandbank console` opens it again; so do the admin and viewer tokens."
       : explain(error);
     this.mayAct = false;
+    this.history.crew.update({ agents: [], cycles: [] }); // Or they would seem to run for ever.
     this.stop();
   }
 }

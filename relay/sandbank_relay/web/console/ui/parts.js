@@ -14,6 +14,7 @@ export const badge = (word) => h("span.badge", { class: tone(word) }, word);
 export const name = (text) => h("bdi.name", { title: text }, text);
 export const time = (at) => h("span.time", { title: date(at) }, clock(at));
 export const code = (text) => h("bdi.code", null, text.slice(0, 300));
+export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", null, part) : part));
 export const route = (from, to) =>
   h("span.route", null, name(from), h("span.faint", null, " → "), to ? name(to) : h("i", null, "everyone"));
 export const heads = (...titles) => h("div.row.heads", null, titles.map((title) => h("span", null, title)));

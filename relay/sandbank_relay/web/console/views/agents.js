@@ -22,7 +22,7 @@ export function agentsPane(screen) {
       h("span.inbox", null, agent.live?.pending ? count(agent.live.pending) : ""),
       h("span.faint", null, tokens ? short(tokens) : ""),
       h("span", null, tokens || agent.usage.cost ? cost(agent.usage) : ""),
-      h("span.doing", { style: indent }, h("span.state", { class: tone(state) }, state), " ", h("bdi", null, state === "deadlocked" && "waiting ", doing(agent).slice(0, 200))),
+      h("span.doing", { style: indent }, h("span.state", { class: tone(state) }, state), " ", h("bdi", null, state === "deadlocked" && "waiting ", doing(agent).slice(0, 200).replace(/^cancelled (?=by|from)/i, ""))),
     ];
   }
 

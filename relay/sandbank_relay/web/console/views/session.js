@@ -3,7 +3,7 @@ import { isRunning } from "../data/crew.js";
 import { Watch } from "../data/watch.js";
 import { focusIfNew, h, redraw } from "../ui/dom.js";
 import { count, plural, short } from "../ui/format.js";
-import { badge, name } from "../ui/parts.js";
+import { badge, name, prose } from "../ui/parts.js";
 import { activityTab } from "./activity.js";
 import { agentsPane, cost } from "./agents.js";
 import { contextTab } from "./context.js";
@@ -98,8 +98,9 @@ export class SessionScreen {
     const [question, ...moreQuestions] = isClosed ? [] : [...history.questions].filter(({ agent }) => isRunning(history.crew.agents.get(agent)));
     const others = ({ length }) => length > 0 && ` (and ${count(length)} more)`;
     return [
-      problem && h("p.notice.bad", { role: "alert" }, problem),
-      status === "reconnecting" && h("p.notice.warn", null, "The relay cannot be reached, so this may be out of date. Trying again. If the run has ended, `sandbank console` opens it again."),
+      problem && h("p.notice.bad", { role: "alert" }, prose(problem)),
+      status === "reconnecting" && h("p.notice.warn", null,
+        prose("The relay cannot be reached, so this may be out of date. Trying again. If the run has ended, `sandbank console` opens it again.")),
       cycle && notice("bad", () => this.showTab("Waits and locks"), h("b", null, "Circle of waits "), circle(cycle), others(moreCycles)),
       question && notice("warn", () => this.open(messageDetails(this, question)),
         h("b", null, name(question.agent), " asks "), (question.text || question.label).slice(0, 90), others(moreQuestions)),

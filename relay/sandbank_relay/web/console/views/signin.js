@@ -1,4 +1,5 @@
 import { focusIfNew, h, redraw } from "../ui/dom.js";
+import { prose } from "../ui/parts.js";
 
 export function signInScreen(signIn, problem, wanted) {
   async function submit(event) {
@@ -17,6 +18,6 @@ export function signInScreen(signIn, problem, wanted) {
         h("label", null, "Session (optional)", h("input", { name: "session", autocomplete: "off", after: (node, isNew) => isNew && (node.value = wanted ?? "") })),
         problem && h("p.problem", { role: "alert" }, problem),
         h("button.primary", null, "Sign in"),
-        h("p.faint", null, "For a run, ", h("code", null, "sandbank console"), " prints an address that signs you in.")));
+        h("p.faint", null, prose("For a run, `sandbank console` prints an address that signs you in."))));
   return { view };
 }

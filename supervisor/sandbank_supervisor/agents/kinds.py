@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import cast
 
 from ..lifecycle.work import Work
-from ..sandboxes import Needs, Scheduler
+from ..sandboxes import Needs, NoUsableProvider, Scheduler, UnsupportedOption
 from ..specs.agent import AgentSpec, needs_of, passed_variables
 from ..specs.context_options import ContextOptions
 from ..specs.subagents import SubagentType
@@ -34,7 +34,10 @@ class Preflight:
     async def check_work(self, work: AgentSpec | SubagentType, scheduler: Scheduler) -> None:
         """Raise an error that says what to install or set, if something is missing."""
         if isinstance(work, AgentSpec):
-            provider = (await scheduler.choose(needs_of(work))).provider
+            try:
+                provider = (await scheduler.choose(needs_of(work))).provider
+            except (NoUsableProvider, UnsupportedOption) as error:
+                raise type(error)(f"for the agent {work.name!r}, {error}") from None
         elif work.runner:
             needs = Needs(providers=work.providers, capabilities=["exec.stream"])
             provider = (await scheduler.choose(needs)).provider

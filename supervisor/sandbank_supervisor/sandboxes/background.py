@@ -27,3 +27,10 @@ def submit(job: Coroutine[Any, Any, T]) -> Future[T]:
     _pending.add(future)
     future.add_done_callback(_pending.discard)
     return future
+
+
+async def result(future: Future[T]) -> T:
+    """Cancelling this leaves the job running, and its outcome unheard."""
+    ended = asyncio.wrap_future(future)
+    ended.add_done_callback(lambda _: ended.cancelled() or ended.exception())
+    return await asyncio.shield(ended)

@@ -206,7 +206,7 @@ class HostProvider(Provider):
                 ):
                     await control.receive(connection)
                 if end := _keeper_ends.get(sandbox_id):
-                    await asyncio.shield(asyncio.wrap_future(end))
+                    await background.result(end)
             self._forget(sandbox_id)
         except OSError as error:
             reason = str(error) or f"it still runs after {DESTROY_TIMEOUT} s"

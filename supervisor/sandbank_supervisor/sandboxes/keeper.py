@@ -28,6 +28,7 @@ import time
 MARKER = "SANDBANK_KEEPER"
 NUMBER_SIZE = 4
 READY = b"\0"
+EXPIRED = -1000  # In place of a return code: it was killed as the sandbox's lifetime ended.
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -83,6 +84,7 @@ class Keeper:
         self.running: dict[int, Caller] = {}
         self.groups: dict[int, int] = {}  # By serial number, since process ids are used again.
         self.serial = 0
+        self.expired = False
 
     def serve(self, control: socket.socket, lifetime: float | None) -> None:
         """Return when the sandbox is to end."""
@@ -114,6 +116,7 @@ class Keeper:
                 elif not os.read(key.fd, 1 << 16):
                     self.selector.unregister(key.fd)
                     os.close(key.fd)
+        self.expired = True
 
     def hear(self, caller: Caller) -> bool:
         """Read from a caller and do what it asks. False means stop."""
@@ -180,7 +183,8 @@ class Keeper:
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if caller := self.running.pop(ended[0], None):
-                    caller.answer(os.waitstatus_to_exitcode(ended[1]))
+                    code = os.waitstatus_to_exitcode(ended[1])
+                    caller.answer(EXPIRED if self.expired and code == -signal.SIGKILL else code)
         except ChildProcessError:
             return False
         finally:

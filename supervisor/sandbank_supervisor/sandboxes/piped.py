@@ -10,7 +10,7 @@ from pathlib import Path
 from signal import SIGKILL, Signals
 
 from . import control, keeper
-from .process import ExitStatus
+from .process import TIME_IS_UP, ExitStatus
 
 MAX_PIPE_SIZE = 1 << 20
 
@@ -114,7 +114,7 @@ class PipedProcess:
         self.close_stdin()
         for output in self._outputs:
             output.finish(self._path)
-        self._status.set_result(ExitStatus(signal=-code) if code < 0 else ExitStatus(code=code))
+        self._status.set_result(_status(code))
 
 
 class _Output(asyncio.ReadTransport):
@@ -155,6 +155,12 @@ class _Output(asyncio.ReadTransport):
             self.reader.feed_data(data)
         elif data is not None:
             self.close()
+
+
+def _status(code: int) -> ExitStatus:
+    if code == keeper.EXPIRED:
+        return ExitStatus(signal=SIGKILL, cause=TIME_IS_UP)
+    return ExitStatus(signal=-code) if code < 0 else ExitStatus(code=code)
 
 
 def _pipe(

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from signal import SIGKILL, Signals
 from typing import Protocol
 
+TIME_IS_UP = "the sandbox reached its `auto_destroy_minutes`"
+
 
 @dataclass(frozen=True)
 class ExitStatus:

@@ -54,7 +54,7 @@ class Provider(ABC):
 
     name: ClassVar[str]
     isolation: ClassVar[str]
-    """One plain sentence on what its sandboxes are kept from."""
+    """What its sandboxes are kept from, as a phrase to stand in brackets."""
     isolates: ClassVar[bool] = True
     capabilities: ClassVar[frozenset[Capability]]
     honours: ClassVar[frozenset[str]]

@@ -22,7 +22,7 @@ class _Entry:
     sdk: str | None = None
     """A module that comes with the extra of the provider's name."""
     keys: tuple[str, ...] = ()
-    """Unless one of these variables is set, its service is left alone."""
+    """The variables that it needs. Unless the first is set, its service is left alone."""
 
 
 _BUILT_IN = {
@@ -32,10 +32,16 @@ _BUILT_IN = {
     "e2b": _Entry(".remote.e2b:E2BProvider", "e2b", ("E2B_API_KEY",)),
     "daytona": _Entry(".remote.daytona:DaytonaProvider", "daytona", ("DAYTONA_API_KEY",)),
     "fly": _Entry(".remote.fly:FlyProvider", "sprites", ("SPRITE_TOKEN",)),
-    "vercel": _Entry(".remote.vercel:VercelProvider", "vercel", ("VERCEL_TOKEN",)),
+    "vercel": _Entry(
+        ".remote.vercel:VercelProvider",
+        "vercel",
+        ("VERCEL_TOKEN", "VERCEL_TEAM_ID", "VERCEL_PROJECT_ID"),
+    ),
     "boxlite": _Entry(".remote.boxlite:BoxLiteProvider", "boxlite"),
     "cloudflare": _Entry(
-        ".remote.cloudflare:CloudflareProvider", "httpx2", ("CLOUDFLARE_SANDBOX_KEY",)
+        ".remote.cloudflare:CloudflareProvider",
+        "httpx2",
+        ("CLOUDFLARE_SANDBOX_KEY", "CLOUDFLARE_SANDBOX_URL"),
     ),
     "sandbank-cloud": _Entry(
         ".remote.sandbank_cloud:SandbankCloudProvider", "httpx2", ("SANDBANK_CLOUD_TOKEN",)
@@ -81,14 +87,14 @@ def _missing_extra(name: str) -> str | None:
 
 
 def has_key(name: str) -> bool:
-    return any(map(os.environ.get, _entry(name).keys))
+    return any(map(os.environ.get, _entry(name).keys[:1]))
 
 
 def missing_setup(name: str) -> str | None:
     """The extra and the key that the provider still needs. Imports nothing, and asks nobody."""
     missing = [reason] if (reason := _missing_extra(name)) else []
     if (keys := _entry(name).keys) and not has_key(name):
-        missing.append(f"it has no key: set {' or '.join(keys)}")
+        missing.append(f"it has no key: set {', '.join(keys)}")
     return "; ".join(missing) or None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import SupervisorError
 from ..lifecycle.files import InPlace
+from ..sandboxes import provider_named
 from ..specs.agent import AgentSpec
 from ..specs.claude_code import OWN_TOOLS, RUNNER
 from .activity import Activity
@@ -54,6 +55,8 @@ async def run_agent(
     """
     if not os.path.isdir(workdir):
         raise ValueError(f"`workdir` must be a folder, and {os.path.abspath(workdir)} is none")
+    if "workdir" not in provider_named(sandbox.lower()).honours:
+        raise SupervisorError(f"a sandbox of {sandbox} cannot work in a folder here: use a Session")
     spec = AgentSpec(
         "claude",
         runner=RUNNER,

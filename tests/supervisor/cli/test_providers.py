@@ -3,7 +3,10 @@
 import asyncio
 import json
 
-from sandbank_supervisor.sandboxes import provider_named, provider_names
+import pytest
+
+from sandbank_supervisor import Session
+from sandbank_supervisor.sandboxes import UnsupportedOption, provider_named, provider_names
 from support.programs import require
 
 
@@ -43,3 +46,10 @@ def test_a_run_says_which_agent_goes_elsewhere_and_why(sandbank, team):
     assert run.returncode == 0
     assert "shut runs on bubblewrap; not local: isolates nothing, so it cannot" in run.stderr
     assert "open runs on" not in run.stderr
+
+
+async def test_the_agent_that_fits_no_provider_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("SANDBANK_HOME", str(tmp_path))
+    async with Session(["local"]) as session:
+        with pytest.raises(UnsupportedOption, match=r"agent 'fussy', none .*\n  local: .*`image`"):
+            await session.spawn("fussy", "true", image="debian")

@@ -1,6 +1,7 @@
 """Making, finding and ending sandboxes, on the providers of this machine."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -129,6 +130,15 @@ async def test_list_filters_and_a_lifetime_ends(provider):
             await asyncio.sleep(0.02)
     assert [sandbox.id for sandbox in ended] == [brief.id]
     assert [sandbox.id for sandbox in await provider.list(limit=2)] == [first.id, second.id]
+
+
+async def test_a_process_is_told_that_its_sandboxs_time_was_up(provider):
+    for minutes in (0.003, 0.05, 0.5):  # A busy machine may start it too late.
+        sandbox = await provider.create(auto_destroy_minutes=minutes)
+        with contextlib.suppress(WrongState):
+            process = await sandbox.start(["sleep", "100"])
+            break
+    assert "reached its `auto_destroy_minutes`" in str(await process.wait())
 
 
 async def test_cancelled_or_late_creation_leaves_nothing(provider, home, sleepers):

@@ -14,6 +14,7 @@ from pathlib import Path
 from secrets import token_hex
 
 import uvicorn
+from starlette.requests import ClientDisconnect
 
 MARK = "STAND_IN_MACHINE"
 
@@ -139,8 +140,14 @@ class StandIn:
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        app = self.app()
+
+        async def tolerant(scope, receive, send):
+            with contextlib.suppress(ClientDisconnect):  # Tests cancel calls on purpose.
+                await app(scope, receive, send)
+
         config = uvicorn.Config(
-            self.app(), log_config=None, lifespan="off", timeout_graceful_shutdown=1
+            tolerant, log_config=None, lifespan="off", timeout_graceful_shutdown=1
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve(listener)])

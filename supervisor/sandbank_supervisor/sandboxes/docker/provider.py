@@ -81,7 +81,7 @@ class DockerProvider(Provider):
                 found.remove_at_death(name_of(sandbox_id), self._files(sandbox_id))
                 with control.listen(self._path(sandbox_id, "door")) as door:
                     starting = background.submit(launch.start(found, sandbox_id, config))
-                    await asyncio.shield(asyncio.wrap_future(starting))
+                    await background.result(starting)
                     started = docker.containers.container(name_of(sandbox_id))
                     await launch.meet(started, door, self._path(sandbox_id, "sock"), env, lifetime)
                 return await self._get(found, docker, sandbox_id)
@@ -120,7 +120,7 @@ class DockerProvider(Provider):
         """
         if starting:
             with contextlib.suppress(Exception):
-                await asyncio.wrap_future(starting)
+                await background.result(starting)
             try:
                 await self._remove(found, sandbox_id)
             except ProviderError as error:
@@ -183,7 +183,7 @@ class DockerProvider(Provider):
             await self._remove(await engine.find(), sandbox_id)
 
         if ID_PATTERN.fullmatch(sandbox_id):
-            await asyncio.shield(asyncio.wrap_future(background.submit(remove())))
+            await background.result(background.submit(remove()))
 
     async def _remove(self, found: engine.Engine, sandbox_id: str) -> None:
         name = name_of(sandbox_id)

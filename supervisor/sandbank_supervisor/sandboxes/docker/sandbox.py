@@ -109,7 +109,7 @@ class DockerSandbox(HostSandbox):
 
     async def explain(self, status: ExitStatus) -> ExitStatus:
         """`status`, with the memory limit as its cause if the kernel has just killed for that."""
-        if self._memory and not status.ok:
+        if self._memory and not (status.ok or status.cause):
             with contextlib.suppress(TimeoutError, SandboxError):
                 async with asyncio.timeout(VERDICT_TIMEOUT):
                     return dataclasses.replace(status, cause=await self._want_of_memory())

@@ -25,6 +25,7 @@ from ..errors import (
     UnsupportedOption,
     WrongState,
 )
+from ..process import TIME_IS_UP
 from ..provider import Options, Provider, State
 from ..sandbox import Sandbox
 from .channel import Channel, bounded
@@ -87,6 +88,7 @@ class RemoteProvider(Provider):
         super().__init__(home)
         self._channels: dict[str, Channel] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._timed_out: set[str] = set()
 
     @abstractmethod
     async def _make(self, name: str, options: Options) -> str:
@@ -129,6 +131,8 @@ class RemoteProvider(Provider):
             ours = error if isinstance(error, SandboxError) else self._translate(error)
             ours = ours or ProviderError(f"{type(error).__name__}: {error}".removesuffix(": "))
             text = str(ours)
+            if sandbox_id in self._timed_out:
+                text = f"{TIME_IS_UP}: {text}"
             for name in self.variables:
                 if len(value := os.environ.get(name, "")) >= 8:
                     text = text.replace(value, f"${name}")
@@ -225,6 +229,7 @@ class RemoteProvider(Provider):
         if minutes:
             await asyncio.sleep(end - time.monotonic())
             del self._keepers[sandbox_id]
+            self._timed_out.add(sandbox_id)
             try:
                 await self.destroy(sandbox_id)
             except SandboxError as error:

@@ -77,7 +77,7 @@ async def _read(stream: AsyncIterator[str]) -> str:
 
 class BoxLiteProvider(RemoteProvider):
     name = "boxlite"
-    isolation = "A microVM, with an open network and none of this machine's files."
+    isolation = "a microVM, with an open network and none of this machine's files"
     capabilities = frozenset()
     honours = ALWAYS_HONOURED | {"image", "resources", "user"}
     resources = ("cpu", "memory_mb")

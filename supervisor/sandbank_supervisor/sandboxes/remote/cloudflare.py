@@ -57,8 +57,8 @@ def _outcome(events: str) -> ExecResult:
 class CloudflareProvider(RestProvider):
     name = "cloudflare"
     isolation = (
-        "A container in its own VM at Cloudflare, with an open network and none of this "
-        "machine's files."
+        "a container in its own VM at Cloudflare, with an open network and none of this "
+        "machine's files"
     )
     capabilities = frozenset()
     key_variable = "CLOUDFLARE_SANDBOX_KEY"

@@ -52,7 +52,7 @@ class Toolbox(Channel):
 
 class DaytonaProvider(ProviderWithVolumes):
     name = "daytona"
-    isolation = "A container in Daytona's cloud, with the network that your plan there allows."
+    isolation = "a container in Daytona's cloud, with the network that your plan there allows"
     capabilities = frozenset({"volumes", "port.expose"})
     honours = ALWAYS_HONOURED | {"image", "network", "region", "volumes"}
     variables = ("DAYTONA_API_KEY",)

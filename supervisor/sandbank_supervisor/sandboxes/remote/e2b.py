@@ -41,7 +41,7 @@ class E2BChannel(BackendChannel):
 
 class E2BProvider(ProviderWithVolumes):
     name = "e2b"
-    isolation = "A Firecracker microVM in E2B's cloud, with the internet unless it is switched off."
+    isolation = "a Firecracker microVM in E2B's cloud, with the internet unless it is switched off"
     capabilities = frozenset({"exec.stream", "volumes", "port.expose"})
     honours = ALWAYS_HONOURED | {"image", "network", "resources", "volumes"}
     resources = ("cpu", "memory_mb")

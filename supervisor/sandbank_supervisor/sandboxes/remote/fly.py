@@ -18,9 +18,7 @@ from .names import PREFIX
 
 class FlyProvider(RemoteProvider):
     name = "fly"
-    isolation = (
-        "A microVM in Fly.io's cloud, with an open network and none of this machine's files."
-    )
+    isolation = "a microVM in Fly.io's cloud, with an open network and none of this machine's files"
     capabilities = frozenset()
     honours = ALWAYS_HONOURED | {"resources", "region"}
     resources = ("cpu", "memory_mb")

@@ -47,9 +47,7 @@ class SandbankCloudChannel(Channel):
 
 class SandbankCloudProvider(RestProvider):
     name = "sandbank-cloud"
-    isolation = (
-        "A microVM in Sandbank Cloud, with an open network and none of this machine's files."
-    )
+    isolation = "a microVM in Sandbank Cloud, with an open network and none of this machine's files"
     capabilities = frozenset({"port.expose"})
     honours = ALWAYS_HONOURED | {"image", "resources"}
     resources = ("cpu", "memory_mb")

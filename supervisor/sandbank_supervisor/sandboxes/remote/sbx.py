@@ -79,7 +79,7 @@ class SbxChannel(Channel):
 
 class SbxProvider(RemoteProvider):
     name = "sbx"
-    isolation = "A microVM on this machine, with none of its files, under sbx's network policy."
+    isolation = "a microVM on this machine, with none of its files, under sbx's network policy"
     capabilities = frozenset({"exec.stream"})
     honours = ALWAYS_HONOURED | {"image", "resources"}
     resources = ("cpu", "memory_mb")

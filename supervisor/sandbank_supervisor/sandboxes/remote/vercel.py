@@ -54,9 +54,7 @@ class VercelChannel(Channel):
 
 class VercelProvider(RemoteProvider):
     name = "vercel"
-    isolation = (
-        "A microVM in Vercel's cloud, with an open network and none of this machine's files."
-    )
+    isolation = "a microVM in Vercel's cloud, with an open network and none of this machine's files"
     capabilities = frozenset({"exec.stream", "port.expose"})
     honours = ALWAYS_HONOURED | {"image", "resources", "region"}
     resources = ("cpu", "memory_mb")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sandbank_supervisor import Session
+from sandbank_supervisor import Session, SupervisorError, run_agent
 from sandbank_supervisor.agents.claude.access import program
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
@@ -40,3 +40,8 @@ async def test_it_edits_and_sends_mail_and_never_has_the_key(cloud, server, proj
     seen = json.dumps(server.requests[-1].body)
     assert "ANTHROPIC_API_KEY=sandbank-" in seen and KEY not in seen
     assert "Asking again" not in caplog.text
+
+
+async def test_one_call_needs_a_sandbox_that_has_the_folder(project):
+    with pytest.raises(SupervisorError, match="e2b cannot work in a folder here"):
+        await run_agent("Mend it.", project, sandbox="e2b")

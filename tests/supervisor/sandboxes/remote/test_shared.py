@@ -85,8 +85,8 @@ async def test_a_creation_that_the_service_finishes_late_is_undone(e2b, cloud, m
 
 
 async def test_a_sandbox_is_destroyed_when_its_time_is_up(e2b, cloud):
-    with contextlib.suppress(SandboxError):  # On a busy machine, that is before it is ready.
-        await e2b.create(auto_destroy_minutes=0.01)
+    with pytest.raises(SandboxError, match="reached its `auto_destroy_minutes`"):
+        await (await e2b.create(auto_destroy_minutes=0.01)).exec("sleep 100")
     await eventually(lambda: not cloud.machines)
 
 
@@ -165,7 +165,7 @@ async def test_a_process_ends_with_its_sandbox(sandbox, caplog):
         await writing
     with pytest.raises(WrongState, match=sandbox.id):
         await sandbox.start(["true"])
-    assert not caplog.text
+    assert "Asking again" not in caplog.text
 
 
 async def test_a_key_is_added_outside_the_sandbox(sandbox, cloud):

@@ -19,11 +19,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sandbank_supervisor.workspace import Folder, open_workspace
+from sandbank_supervisor.workspace import Folder, open_workspace, prune_workspace
 from sandbank_supervisor.workspace.forks import fork
 from sandbank_supervisor.workspace.store import Store
 
 FILES = 10_000
+CHECKPOINTS = 2_500
 ROUNDS = 5
 NAME = f"benchmark-{os.urandom(4).hex()}"
 GIT_ENV = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
@@ -86,6 +87,40 @@ async def large(home: Path) -> None:
                 await workspace.write("/memory/note", str(n))
 
 
+async def history(home: Path) -> None:
+    """What a run asks of a workspace, in a new one and in one with many checkpoints."""
+    source = project(home / "source", 50)
+    async with await open_workspace(NAME + "-old", home=home) as workspace:
+        await workspace.take(Folder(source))
+        for n in range(CHECKPOINTS):
+            await workspace.write("/files/note", str(n))
+            await workspace.checkpoint(f"step {n}")
+        size = disk_use(workspace.store.path)
+    for n in range(3 * ROUNDS):
+        for age in ("new", "old"):
+            with timing(f"a run in the {age} workspace"):
+                async with await open_workspace(f"{NAME}-{age}", home=home) as workspace:
+                    await workspace.take(Folder(source))
+                    await workspace.checkpoint("before")
+                    checkout = await workspace.materialize(Folder(home / f"{age}{n}"), label="a")
+                    (home / f"{age}{n}/edit").write_text(str(n))
+                    await checkout.sync()
+                    await workspace.diff("before")
+    async with await open_workspace(NAME + "-old", home=home) as workspace:
+        with timing("diff against the first revision"):
+            await workspace.diff(1)
+    with timing("prune"):
+        await prune_workspace(NAME + "-old", "current", home=home)
+    left = disk_use(workspace.store.path)
+    print(
+        f"{CHECKPOINTS:,} writes and checkpoints: {size / 1e6:.0f} MB, pruned: {left / 1e6:.1f} MB"
+    )
+
+
+def disk_use(folder: Path) -> int:
+    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*"))
+
+
 async def gigabyte(home: Path) -> None:
     (home / "source").mkdir()
     with open(home / "source/big", "wb") as file:
@@ -106,7 +141,7 @@ async def gigabyte(home: Path) -> None:
 
 
 def main() -> None:
-    for part in (small, large, gigabyte):
+    for part in (small, large, history, gigabyte):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as home:
                 asyncio.run(part(Path(home)))
@@ -116,6 +151,7 @@ def main() -> None:
     for ours, theirs, target in [
         ("materialise", "git worktree add", 1.5),
         ("sync one change", "git add -A && git commit", 2),
+        ("a run in the old workspace", "a run in the new workspace", 1.2),
     ]:
         if ours in median:
             print(f"{ours} / {theirs}: {median[ours] / median[theirs]:.2f} (target: {target})")

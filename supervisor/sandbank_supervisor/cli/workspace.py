@@ -65,7 +65,8 @@ def diff(
     letters = {"added": "A", "modified": "M", "removed": "D"}
     listed = {path: letters[kind] for kind in found for path in found[kind]}
     for path in sorted(_in_brief(listed)):
-        typer.echo(harmless(f"{listed.get(path, 'M')} {path}"))
+        letter = listed.get(path) or listed.get(f"{path}/HEAD", "M")  # Or that of a repository.
+        typer.echo(harmless(f"{letter} {path}"))
 
 
 @workspace.command()
@@ -145,7 +146,7 @@ def _run(work: Coroutine[Any, Any, T]) -> T:
 def _folder(path: Path) -> "Folder":
     from ..workspace import Folder
 
-    return Folder(path.resolve())
+    return Folder(path.resolve(), only_tracked=True)  # Your other files are not even read.
 
 
 def _in_brief(paths: Iterable[str]) -> list[str]:

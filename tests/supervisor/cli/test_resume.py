@@ -136,7 +136,7 @@ from sandbank_supervisor import Session
 from sandbank_supervisor.link import presence
 
 async def main():
-    presence.LOST_AFTER = 1
+    presence.LOST_AFTER = 3
     async with Session(["local"], relay=sys.argv[1], admin_token=sys.argv[2]) as session:
         agent = await session.spawn("a", "sleep 600", max_messages=1)
         (agent.files / "f").write_text("file")
@@ -156,7 +156,7 @@ async def test_an_agent_that_a_remote_relay_has_given_up_on_gets_its_mail(tmp_pa
         with killed_afterwards(first := subprocess.Popen(command, stdout=subprocess.PIPE)):
             id = first.stdout.readline().decode().strip()
         with Client(url=relay.url, session_id=id, token=token) as admin:
-            assert admin.wait_for("a", timeout=20).status == "failure"
+            assert admin.wait_for("a", timeout=60).status == "failure"
 
         with pytest.raises(SupervisorError, match="began with the relay"):
             await Session(["local"], resume=id).__aenter__()

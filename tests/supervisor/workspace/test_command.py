@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 
 from sandbank_supervisor.workspace import open_workspace
 from support.command import Sandbank
@@ -33,7 +34,12 @@ def test_a_teams_work_is_inspected_applied_and_rolled_back(tmp_path, folder, nam
     project.write({"a": "mine"})
     assert "'a' (content" in run("apply", status=1)
     project.write({"a": "old"})
+    objects = set(sandbank.home.glob("workspaces/*/objects/*/*"))
+    project.write({"private": os.urandom(300_000)})
     assert "Changed 2 paths" in run("apply")
+    new = set(sandbank.home.glob("workspaces/*/objects/*/*")) - objects
+    assert sum(path.stat().st_size for path in new) < 10_000
+    project.write({"private": None})
     assert project.read() == box.read() | {".git/HEAD": "mine"}
     assert f"rollback {name} 5" in run("rollback", "2")
     assert json.loads(run("diff", "2", "--json")) == {"added": [], "modified": [], "removed": []}

@@ -18,6 +18,7 @@ from sandbank_supervisor.workspace import (
     WriteConflict,
     limits,
 )
+from support.relay import until
 
 
 async def paths(ws, path="/files", **options):
@@ -177,11 +178,14 @@ async def test_watch_gives_every_change_under_a_path_in_order(ws, connect):
         ]
 
 
-async def test_a_lock_is_held_beyond_its_ttl_while_its_holder_lives(ws, connect):
-    other = await connect()
-    async with ws.lock("deploy", ttl=1), other.lock("another"):
+async def test_a_lock_is_held_beyond_its_ttl_while_its_holder_lives(ws, connect, monkeypatch):
+    other, now, looks = await connect(), 0, []
+    monkeypatch.setattr(type(ws._backend), "now", lambda _: looks.append(now) or looks[-1])
+    async with ws.lock("deploy", ttl=0.1), other.lock("another", ttl=5000):
+        now = 1000
+        await asyncio.to_thread(until, lambda: looks.count(now) > 1)  # One renewal is through.
         with pytest.raises(Locked):
-            async with other.lock("deploy", wait=1.2):
+            async with other.lock("deploy", wait=0.1):
                 pass
     async with other.lock("deploy"):
         pass

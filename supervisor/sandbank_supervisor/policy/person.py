@@ -54,9 +54,6 @@ class Person:
         self._approve = approve
         self._ask = ask
 
-    async def approve(self, approval: Approval) -> bool:
-        return await self.objection(approval) is None
-
     async def objection(self, approval: Approval) -> str | None:
         """Why the call is not approved, if it is not. Only `True` is a yes."""
         try:

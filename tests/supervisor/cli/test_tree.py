@@ -32,7 +32,7 @@ def test_a_spent_budget_ends_the_tree_and_the_summary_has_the_bill(sandbank, tea
     team(f"{LEAD}[subagents.look]\n[limits]\nmax_tokens = 1")
     delegate = Call("Task", description="look", prompt="Look.", subagent_type="look")
     with ModelServer(turns({"Lead.": [["So far so good.", delegate]]})) as server:
-        run = sandbank("run", env=server.env)
+        run = sandbank.here("run", env=server.env)
     assert run.returncode == 1
     assert len(server.requests) == 1
     assert re.search(r"lead: failure \(.* tokens in, \d+ out, \$0\.\d+\)", run.stdout)

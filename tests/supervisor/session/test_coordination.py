@@ -6,6 +6,7 @@ import pytest
 
 from sandbank_agent import RecipientGone
 from sandbank_supervisor import AgentSpec, JobSpec, Session, SessionEnded
+from sandbank_supervisor.session import deadlocks
 
 
 def python(body):
@@ -119,16 +120,17 @@ async def test_a_question_that_was_given_up_closes_no_circle(impatient):
         assert [each.status for each in await session.wait_all(30)] == ["success", "success"]
 
 
-async def test_a_circle_that_keeps_moving_is_no_deadlock(impatient):
+async def test_a_circle_that_keeps_moving_is_no_deadlock(impatient, monkeypatch):
+    monkeypatch.setattr(deadlocks, "CONFIRMATION", 1)
     # Each asks again before it answers, so every look at the relay shows the same circle.
     busy = """
         import time
         from concurrent.futures import ThreadPoolExecutor
-        askers = ThreadPoolExecutor(20)
+        askers = ThreadPoolExecutor(30)
         agent.send({0!r}, "here")
         agent.recv(wait=30, limit=1)
         askers.submit(agent.ask, {0!r}, "more")
-        for _ in range(18):
+        for _ in range(28):
             askers.submit(agent.ask, {0!r}, "more")
             (question,) = agent.recv(wait=30, limit=1)
             time.sleep(0.05)

@@ -1,7 +1,7 @@
 """The ways in which a model ends its work."""
 
 from pydantic import BaseModel, Field
-from pydantic_ai import ToolOutput
+from pydantic_ai import ModelRetry, RunContext, ToolOutput
 from pydantic_ai.exceptions import UnexpectedModelBehavior
 from pydantic_ai.messages import ModelResponse
 
@@ -20,7 +20,12 @@ FAIL = ToolOutput(GivingUp, name="Fail", description="End your work as a failure
 """It touches nothing, so every model has it, whatever its `tools` and its policy."""
 
 
-def check_whole(answer: ModelResponse) -> None:
-    """pydantic-ai takes any text for an answer, even one that the model did not finish."""
-    if why := _BROKEN_OFF.get(answer.finish_reason or ""):
-        raise UnexpectedModelBehavior(why)
+async def whole_answer(ctx: RunContext[None], answer: str | GivingUp) -> str | GivingUp:
+    """pydantic-ai takes any text for an answer, even a blank one or one that was not finished."""
+    if isinstance(answer, str):
+        last = next(each for each in reversed(ctx.messages) if isinstance(each, ModelResponse))
+        if why := _BROKEN_OFF.get(last.finish_reason or ""):
+            raise UnexpectedModelBehavior(why)
+        if not answer.strip():
+            raise ModelRetry("You said nothing. Go on with your work, answer, or call Fail.")
+    return answer

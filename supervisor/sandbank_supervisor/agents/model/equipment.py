@@ -16,7 +16,7 @@ from ...specs.tool_names import SANDBOX_TOOLS
 from ..context import Context
 from ..guard import PolicyToolset
 from ..skills import skill_toolset
-from ..tools import OutputPolicy, ResultCache, Tool, Tools, Web
+from ..tools import OutputPolicy, ResultCache, Tool, ToolError, Tools, Web
 from .check import WEB_KEY
 from .hooks import Meter
 from .inbox import Inbox
@@ -64,11 +64,15 @@ class Equipment:
             output=OutputPolicy(stash=set(names) - {"Read"}),
             on_update=lambda todos: self._reporter.emit("todos", todos=todos),
             on_ask=partial(person.ask, name),
-            on_plan_submit=lambda plan: person.approve(
-                Approval(name, "ExitPlanMode", {"plan": plan})
-            ),
+            on_plan_submit=self._submit_plan,
             web=Web(os.environ.get(WEB_KEY, ""), model, meter.charge, web_url),
         )
+
+    async def _submit_plan(self, plan: str) -> None:
+        """The model hears why, so that it does not revise a plan for nobody."""
+        approval = Approval(self._assignment.agent.name, "ExitPlanMode", {"plan": plan})
+        if why := await self._assignment.person.objection(approval):
+            raise ToolError(f"Plan mode stays on: {why}. Revise the plan, or end with it.")
 
     def toolset(self, context: Context) -> AbstractToolset[Any]:
         """Every call passes the policy, and can be interrupted while it waits for approval."""

@@ -5,7 +5,14 @@ from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability, RetryOnModelErrors
-from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, UserPromptPart
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    TextPart,
+    ToolCallPart,
+    UserPromptPart,
+)
 from pydantic_ai.models import ModelRequestContext
 
 from ...errors import BudgetExhausted
@@ -13,6 +20,7 @@ from ...lifecycle.assignment import Assignment
 from ...specs.budget import Usage
 from ..reporter import Reporter
 from ..tools import Tools
+from ..tools.output import encodable
 from .inbox import Inbox
 from .transcript import Transcript
 
@@ -86,6 +94,11 @@ class Steps(AbstractCapability[Any]):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
+        for part in response.parts:  # They go back to the model with the next request.
+            if isinstance(part, TextPart):
+                part.content = encodable(part.content)
+            elif isinstance(part, ToolCallPart):
+                part.args = encodable(part.args)
         if response.text:
             self.texts.append(response.text)
             await self.reporter.emit("text", text=response.text)
@@ -98,5 +111,5 @@ class Steps(AbstractCapability[Any]):
     def _count(self) -> None:
         self.assignment.budget.check()
         if self.assignment.journal.steps >= (most := self.assignment.spec.max_steps):
-            raise BudgetExhausted(f"it had no answer after {most} steps, which is its max_steps")
+            raise BudgetExhausted(f"it was not done after {most} steps, which is its max_steps")
         self.assignment.journal.steps += 1

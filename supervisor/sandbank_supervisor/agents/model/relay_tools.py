@@ -1,14 +1,16 @@
 """The tools through which a model works with its team."""
 
 import asyncio
+import contextvars
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from sandbank_agent import AsyncClient, Conflict, Job
+from sandbank_agent._locks import HeldLock, key_of
 from sandbank_agent._task import CANCEL, REQUEST
 
 from ...policy import Need
@@ -17,6 +19,9 @@ from ..tools.tool import Result
 from .inbox import Inbox
 
 LONGEST_WAIT = 3600
+
+Id = Annotated[str, Field(coerce_numbers_to_str=True)]
+"""Ids look like numbers, and models send them as such."""
 
 
 class _Waiting(Parameters):
@@ -46,7 +51,7 @@ class Ask(_Waiting, _Addressed):
 
 
 class Reply(Parameters):
-    question_id: str
+    question_id: Id
     message: Any = Field(description="Text, or any JSON that the asker expects.")
 
 
@@ -74,7 +79,7 @@ class Lock(_Waiting, Unlock):
 class NewJob(Parameters):
     title: str
     payload: Any = Field(None, description="Any JSON.")
-    after: list[str] = Field([], description="Ids of jobs that must succeed first.")
+    after: list[Id] = Field([], description="Ids of jobs that must succeed first.")
 
 
 class Outcome(Parameters):
@@ -88,7 +93,10 @@ class RelayTools:
     def __init__(self, client: AsyncClient, inbox: Inbox) -> None:
         self._client = client
         self._inbox = inbox
-        self._locks: dict[str, AbstractAsyncContextManager[object]] = {}
+        self._locks: dict[str, tuple[AbstractAsyncContextManager[object], HeldLock]] = {}
+        self._holder = contextvars.Context()
+        """Each call is a task, and the client keeps tasks apart unless they share this."""
+        self._locking = asyncio.Lock()
         self._claim: tuple[Job, object] | None = None
         """With the iterator that gave it, whose end would give the job back."""
         self._claiming = asyncio.Lock()
@@ -156,17 +164,25 @@ class RelayTools:
 
     async def _lock(self, args: Lock) -> Result:
         """Keep other agents from locking a path, or anything below it, until you Unlock or end."""
-        if args.path not in self._locks:
+        key = key_of(args.path)
+
+        async def acquire() -> None:
             lock = self._client.lock(args.path, timeout=args.timeout)
-            await lock.__aenter__()
-            self._locks[args.path] = lock
+            self._locks[key] = lock, await lock.__aenter__()
+
+        async with self._locking:
+            if key not in self._locks:
+                await asyncio.create_task(acquire(), context=self._holder)
+            elif self._locks[key][1].lost:
+                await self._unlock(args)  # It raises, with the cause.
         return {"locked": args.path}
 
     async def _unlock(self, args: Unlock) -> Result:
         """Give up a lock."""
-        if not (lock := self._locks.pop(args.path, None)):
-            raise ToolError(f"You hold no lock on {args.path!r}.", held=list(self._locks))
-        await lock.__aexit__(None, None, None)
+        if not (entry := self._locks.pop(key_of(args.path), None)):
+            paths = [held.path for _, held in self._locks.values()]
+            raise ToolError(f"You hold no lock on {args.path!r}.", held=paths)
+        await asyncio.create_task(entry[0].__aexit__(None, None, None), context=self._holder)
         return {"unlocked": args.path}
 
     async def _add_job(self, args: NewJob) -> Result:

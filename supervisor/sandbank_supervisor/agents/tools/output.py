@@ -37,10 +37,20 @@ def cut_line(line: str) -> str:
     return f"{line[:MAX_LINE]} [{extra} characters cut]" if extra > 0 else line
 
 
+def encodable(value: Any) -> Any:
+    """No request can carry half an emoji, or a byte of a file's name that is not UTF-8."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {encodable(key): encodable(item) for key, item in value.items()}
+    return [encodable(item) for item in value] if isinstance(value, list | tuple) else value
+
+
 async def bounded(
     result: Result, tool: str, limit: int | None, policy: OutputPolicy | None, place: Place
 ) -> Result:
     """Apply the tool's `limit` and the policy in one cut, so that each marker's count is true."""
+    result = encodable(result)
     size = _size(result)
     if policy is None or size <= min(policy.redirection_threshold, policy.max_output_length):
         return result if limit is None or size <= limit else _shrink(result, limit)

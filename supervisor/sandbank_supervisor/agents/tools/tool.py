@@ -24,7 +24,7 @@ class ToolError(Exception):
 
 
 class Parameters(BaseModel):
-    """A tool's input. Null stands for absent, and an unknown name is an error."""
+    """A tool's input. An optional parameter may be null, and an unknown name is an error."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -33,7 +33,8 @@ class Parameters(BaseModel):
     def _without_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value is not None}
+        required = {name for name, each in cls.model_fields.items() if each.is_required()}
+        return {k: value for k, value in given.items() if value is not None or k in required}
 
 
 P = TypeVar("P", bound=Parameters)

@@ -1,6 +1,7 @@
 import pytest
 
 from sandbank_supervisor import Session
+from sandbank_supervisor.agents.model import interrupt
 from support.models import MODELS, ModelServer
 from support.programs import require
 
@@ -13,6 +14,12 @@ def server(tmp_path, monkeypatch):
         for name, value in server.env.items():
             monkeypatch.setenv(name, value)
         yield server
+
+
+@pytest.fixture
+def interruptible(monkeypatch):
+    """A call gives way to urgent mail at once."""
+    monkeypatch.setattr(interrupt, "LONG", 0)
 
 
 @pytest.fixture(params=["anthropic", "openai"])

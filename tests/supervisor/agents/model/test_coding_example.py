@@ -5,9 +5,6 @@ import subprocess
 import sys
 import threading
 
-from typer.testing import CliRunner
-
-from sandbank_supervisor.cli import app
 from support.command import ROOT, Sandbank
 from support.models import MODELS, Call, turns
 
@@ -22,7 +19,7 @@ class Test(unittest.TestCase):
 """
 
 
-def test_a_lead_and_two_subagents_repair_a_project(server, model, tmp_path, monkeypatch):
+def test_a_lead_and_two_subagents_repair_a_project(server, model, tmp_path):
     sandbank = Sandbank(tmp_path)
 
     def git(*arguments):
@@ -61,9 +58,8 @@ def test_a_lead_and_two_subagents_repair_a_project(server, model, tmp_path, monk
             "Mend double": fixer("double", "* 3", "* 2"),
         }
     )
-    monkeypatch.chdir(sandbank.folder)  # A process of its own would spend seconds on imports.
-    done = CliRunner().invoke(app, ["run", "--json"], catch_exceptions=False)
-    assert done.exit_code == 0, done.stderr
+    done = sandbank.here("run", "--json", env=server.env)
+    assert done.returncode == 0, done.stderr
     before, first, second, after = server.last("tests pass").results
     assert (before["exit_code"], after["exit_code"]) == (1, 0)
     assert (first["result"], second["result"]) == ("Mended add.", "Mended double.")

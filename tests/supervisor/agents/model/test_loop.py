@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 import sys
@@ -5,7 +6,7 @@ import sys
 import pytest
 from pydantic_ai import Agent
 
-from sandbank_supervisor import AgentSpec, Session, SupervisorError
+from sandbank_supervisor import Session, SupervisorError
 from sandbank_supervisor.agents import ContextOptions, Person, Policy
 from support.model_formats import INPUT_TOKENS, OUTPUT_TOKENS, CutOff
 from support.models import KEY, MODELS, Call, Failure, turns
@@ -79,16 +80,14 @@ async def test_malformed_calls_go_back_to_the_model(session, server, model):
 
 @pytest.mark.parametrize("model", MODELS.values())
 async def test_an_answer_that_is_cut_off_or_never_comes_is_a_failure(session, server, model):
-    silent = [["I will look.", Call("ListAgents")], *[[], ""] * 3]
+    silent = [["I will look.", Call("ListAgents")], *[[], "", " \n"] * 2]
     server.script = turns({"Long": [CutOff("The cause is")], "Silent": silent})
-    team = [AgentSpec(name, model=model, prompt=name) for name in ("Long", "Silent")]
-    await session.spawn_all(team[:1])
-    [cut] = await session.wait_all(30)
-    await session.spawn_all(team[1:])
-    _, mute = await session.wait_all(30)
-    assert (cut.status, mute.status) == ("failure", "failure")
-    assert "cut off" in cut.summary and cut.summary.endswith("The cause is")
-    assert mute.summary.endswith("I will look.")
+    tasks = (
+        session.task(prompt, model=model, tools=["ListAgents"]) for prompt in ("Long", "Silent")
+    )
+    cut, mute = await asyncio.gather(*tasks)
+    assert cut.result == "The cause is" and "cut off" in cut.error
+    assert mute.result.strip() == "I will look." and "the model failed" in mute.error
 
 
 async def test_max_steps_ends_a_model_that_never_answers(session, server):
@@ -157,12 +156,25 @@ async def test_policy_covers_relay_tools_and_task_and_asks_the_person(server):
     assert [path.name for path in agent.files.iterdir()] == ["yes"]
 
 
-async def test_a_question_to_nobody_is_refused(session, server):
+async def test_half_an_emoji_ends_no_agent(session, server):
+    await session.context.set("k", {"a\ud83d": ["b\ud83d"]})
+    calls = [Call("ContextGet", key="k"), Call("Write", file_path="f", content="c\ud83d")]
+    server.script = turns({"Work": [["So\ud83d", *calls], "Done."]})
+    agent = await session.spawn("lead", model=CLAUDE, prompt="Work \ud83d")
+    assert (await agent.wait(30)).summary == "Done."
+    assert server.last().results[0]["value"] == {r"a\ud83d": [r"b\ud83d"]}
+
+
+async def test_a_question_or_a_plan_for_nobody_is_refused(session, server):
     options = [{"label": label, "description": label} for label in "ab"]
     question = {"id": "q", "header": "h", "question": "Which?", "options": options}
-    await run(session, server, [Call("AskUser", questions=[question]), "Done."], tools=["AskUser"])
-    assert server.last().tools == ["AskUser", "Fail"]
-    assert "Nobody is there" in server.last().results[0]["error"]
+    plan = [Call("EnterPlanMode", reason="r"), Call("ExitPlanMode", plan="p")]
+    calls = [Call("AskUser", questions=[question]), *plan]
+    names = [call.tool for call in calls]
+    await run(session, server, [calls, "Done."], tools=names)
+    assert server.last().tools == [*names, "Fail"]
+    asked, _, submitted = server.last().results
+    assert "Nobody is there" in asked["error"] and "nobody is there" in submitted["error"]
 
 
 async def test_events_are_bounded_and_hold_no_secret(server):

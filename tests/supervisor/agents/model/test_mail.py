@@ -27,7 +27,7 @@ async def spawn(session, name="lead", model=CLAUDE, **options):
     return await session.spawn(name, model=model, prompt=f"Work, {name}.", **options)
 
 
-async def test_a_steer_interrupts_a_long_call(session, server, model):
+async def test_a_steer_interrupts_a_long_call(session, server, model, interruptible):
     long = Call("Bash", command="echo begun; touch begun; sleep 100")
     server.script = turns({"Work": [long, Call("Bash", command="echo alive"), "Stopped."]})
     agent = await spawn(session, model=model)
@@ -41,8 +41,10 @@ async def test_a_steer_interrupts_a_long_call(session, server, model):
     assert server.requests[1].said == server.last().said == mark
 
 
-async def test_plain_mail_lets_a_call_finish_and_is_in_the_next_request(session, server):
-    call = Call("Bash", command="sleep 1.3; echo whole")
+async def test_plain_mail_lets_a_call_finish_and_is_in_the_next_request(
+    session, server, interruptible
+):
+    call = Call("Bash", command="sleep 0.2; echo whole")
     server.script = turns({"Work": [after(lambda: session.send("lead", "n", 7), call), "Done."]})
     await (await spawn(session)).wait(20)
     assert server.last().results[0]["stdout"] == "whole\n"
@@ -123,10 +125,21 @@ def test_a_newer_format_is_refused(tmp_path):
         Transcript(tmp_path / "c").load()
 
 
+async def test_a_models_own_locks_never_block_it(session, server):
+    locks = [Call("Lock", path=path, timeout=5) for path in ("./src/", "src", "src/a", ".")]
+    unlocks = [Call("Unlock", path=path) for path in ("src", "/")]
+    last = [Call("Unlock", path="src"), Call("ContextSet", key="k", value=None)]
+    server.script = turns({"Work": [locks, unlocks, last, "Done."]})
+    await (await spawn(session)).wait(30)
+    *done, twice, null = server.last().results
+    assert [min(result) for result in done] == ["locked"] * 4 + ["unlocked"] * 2
+    assert twice["held"] == ["src/a"] and null["version"]
+
+
 async def test_two_models_ask_reply_and_share_a_lock_a_key_and_a_job(session, server):
     def reply(request):
         id = request.said.split('question_id="')[1].split('"')[0]
-        return Call("Reply", question_id=id, message={"port": 80})
+        return Call("Reply", question_id=int(id), message={"port": 80})
 
     server.script = turns(
         {

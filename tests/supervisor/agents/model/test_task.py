@@ -5,15 +5,13 @@ import time
 
 import pytest
 from pydantic_ai import Agent
-from typer.testing import CliRunner
 
 from sandbank_supervisor import AgentSpec, Session, SessionEnded, SubagentType
 from sandbank_supervisor.agents import ContextOptions, ToolOptions, tools_with_task
-from sandbank_supervisor.agents.model import interrupt
 from sandbank_supervisor.agents.tools import ResultCache
-from sandbank_supervisor.cli import app
 from sandbank_supervisor.sandboxes import provider_named
 from sandbank_supervisor.session import deadlocks
+from support.command import Sandbank
 from support.models import MODELS, Call, Failure, turns
 
 CLAUDE = MODELS["anthropic"]
@@ -74,21 +72,23 @@ async def test_a_childs_failure_reaches_the_parent_with_its_partial_result(sessi
 
 
 def test_a_model_that_gives_up_fails_its_task_and_the_run(server, tmp_path):
-    (tmp_path / "team").mkdir()
-    (file := tmp_path / "team/team.toml").write_text(f"""
+    sandbank = Sandbank(tmp_path)
+    (sandbank.folder / "team.toml").write_text(f"""
         agents.lead = {{ model = "{CLAUDE}", prompt = "Lead." }}
         subagents.coder = {{ policy.allowed_tools = [] }}
     """)
     child = [Call("Fail", why="?"), ["Looked.", Call("Fail", reason="No compiler.")]]
     server.script = turns({"Lead": [task("Try."), Call("Fail", reason="Nor can I.")], "Try": child})
-    done = CliRunner().invoke(app, ["run", str(file), "--json"], catch_exceptions=False)
+    done = sandbank.here("run", "--json", env=server.env)
     [result] = server.last("Lead").results
     assert (result["result"], result["error"]) == ("Looked.", "the model gave up: No compiler.")
     ended = json.loads(done.stdout)["agents"][0]
-    assert (done.exit_code, ended["summary"]) == (1, "the model gave up: Nor can I.")
+    assert (done.returncode, ended["summary"]) == (1, "the model gave up: Nor can I.")
 
 
-async def test_a_parent_counts_while_it_works_and_not_while_it_waits(server, impatient):
+async def test_a_parent_counts_while_it_works_and_not_while_it_waits(
+    server, impatient, interruptible
+):
     """The parent works, waits for its child, is asked by it, and waits again: in one place."""
     at_work, crowds = set(), []
 
@@ -125,7 +125,7 @@ async def test_a_child_that_waits_for_its_waiting_parents_lock_is_a_deadlock(ser
 
 
 async def test_models_that_ask_each_other_and_take_their_time_are_no_deadlock(
-    server, impatient, monkeypatch
+    server, impatient, interruptible
 ):
     def talk(request):
         if not request.results:
@@ -136,7 +136,6 @@ async def test_models_that_ask_each_other_and_take_their_time_are_no_deadlock(
         time.sleep(2 * deadlocks.CONFIRMATION)
         return reply(request)
 
-    monkeypatch.setattr(interrupt, "LONG", 0)
     server.script, both = talk, threading.Barrier(2, timeout=30)
     async with Session(["bubblewrap"], on_deadlock="fail") as session:
         await session.spawn_all(AgentSpec(a, model=CLAUDE, prompt=b) for a, b in ("ab", "ba"))
@@ -157,7 +156,7 @@ async def test_a_background_task_keeps_its_parent_from_ending(session, server):
     assert "Found gold." in server.last("Lead").said
 
 
-async def test_a_parent_that_waits_for_its_child_still_answers_it(session, server):
+async def test_a_parent_that_waits_for_its_child_still_answers_it(session, server, interruptible):
     answered = threading.Event()
     server.script = turns(
         {

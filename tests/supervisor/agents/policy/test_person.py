@@ -52,7 +52,7 @@ def screen():
 @pytest.mark.parametrize("person", [Person(), Person(ask=lambda *_: {}), TerminalPerson()])
 async def test_with_nobody_there_all_is_refused(person, monkeypatch):
     monkeypatch.setattr(sys, "stdin", None)
-    assert not await person.approve(CALL)
+    assert "nobody is there" in await person.objection(CALL)
     with pytest.raises(NobodyThere):
         await person.ask("lead", [question()])
 
@@ -61,20 +61,20 @@ async def test_with_nobody_there_all_is_refused(person, monkeypatch):
 async def test_only_a_yes_typed_after_the_question_approves(screen, keys, yes):
     screen.type("y\n")
     await screen.until("y")
-    waiting = asyncio.create_task(screen.person.approve(CALL))
+    waiting = asyncio.create_task(screen.person.objection(CALL))
     assert "command: ls" in await screen.until("[y/N]")
     screen.type(keys)
-    assert await waiting == yes
+    assert (await waiting is None) == yes
 
 
 async def test_what_an_agent_wrote_stays_text(screen):
     args = {"command": "a\x1b[2K\r\u202e\nb" + "x" * 100_000 + "end"}
-    waiting = asyncio.create_task(screen.person.approve(Approval("a\x1bc", "Bash", args)))
+    waiting = asyncio.create_task(screen.person.objection(Approval("a\x1bc", "Bash", args)))
     shown = await screen.until("[y/N]")
     assert shown.replace("\r\n", "").isprintable()
     assert "  | bxx" in shown and "characters not shown" in shown and "xend" in shown
     screen.type("n\n")
-    assert not await waiting
+    assert await waiting == "approval was denied"
 
 
 @pytest.mark.parametrize(
@@ -89,26 +89,26 @@ async def test_an_answer_is_a_choice_or_free_text(screen, several, keys, answer)
 
 
 async def test_questions_take_turns_and_a_cancelled_one_makes_way(screen):
-    first = asyncio.create_task(screen.person.approve(CALL))
-    second = asyncio.create_task(screen.person.approve(Approval("other", "Write", {})))
+    first = asyncio.create_task(screen.person.objection(CALL))
+    second = asyncio.create_task(screen.person.objection(Approval("other", "Write", {})))
     assert "other" not in await screen.until("[y/N]")
     first.cancel()
     shown = await screen.until("[y/N]")
     assert "withdrawn" in shown and "other wants to call Write" in shown
     screen.type("y\n")
-    assert await second
+    assert await second is None
 
 
 async def test_the_controlling_terminal_works_on_uvloop(screen):
     code = (
         "import os, uvloop; from sandbank_supervisor.policy import *\n"
         "os.login_tty(0)\n"
-        "print('said', uvloop.run(TerminalPerson().approve(Approval('a', 'Bash', {}))))"
+        "print('said', uvloop.run(TerminalPerson().objection(Approval('a', 'Bash', {}))))"
     )
     with subprocess.Popen([sys.executable, "-c", code], stdin=screen.device) as process:
         try:
             await screen.until("[y/N]")
             screen.type("y\n")
-            assert "said True" in await screen.until("said True")
+            assert "said None" in await screen.until("said None")
         finally:
             process.kill()

@@ -93,6 +93,19 @@ async def test_branches_merge_and_commits_to_one_branch_conflict(local, folder):
     assert git(out, f"git show -s --format=%s side {theirs}") == ["b", "c"]
 
 
+async def test_what_one_side_prunes_stays_for_the_other(local, folder):
+    await local.take(with_repository(folder("mine")))
+    checkouts = [await local.materialize(folder(name), label=name) for name in "ab"]
+    git(
+        folder("a"),
+        "git commit -q --amend -m other; git reflog expire --expire=all --all; git prune",
+    )
+    git(folder("b"), "git tag v1")
+    assert [(await checkout.sync()).conflicts for checkout in checkouts] == [(), ()]
+    await local.export(out := folder("out"))
+    assert history(out) + git(out, "git log --format=%s v1") == ["other", "first"]
+
+
 async def test_deleting_a_repository_that_another_commits_to_is_one_conflict(local, folder):
     await local.take(with_repository(folder("mine")))
     first, second = [await local.materialize(folder(name), label=name) for name in "ab"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sandbank_agent import Client
+from sandbank_relay.circles import circles
 
 from ...specs.budget import Usage
 from .history import GAP, Event, History
@@ -77,9 +78,11 @@ class Team:
             self.members[name].latest = event
 
     def _add_registered(self, client: Client) -> None:
-        roster = client.call("session.agents")
-        in_circles = {name for circle in roster["cycles"] for name in circle}
-        for row in roster["agents"]:
+        rows = client.call("session.agents")["agents"]
+        # Not the relay's `cycles`, which also count a new question that nobody waits for.
+        waits = {row["name"]: [wait["agent"] for wait in row["waitingFor"]] for row in rows}
+        in_circles = {name for circle in circles(waits) for name in circle}
+        for row in rows:
             member = self._member(row["name"])
             member.parent, member.state = row["parent"], row["state"]
             member.status, member.summary = row["status"], row["summary"]

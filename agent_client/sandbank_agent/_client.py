@@ -245,6 +245,8 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Settles all that is in hand and disconnects. Calls under way get `ClientClosed`."""
+        if self._driver.gone:  # what it holds is the parent's, or else the leases run out
+            return
         try:
             await self._holds.close(self._error)
             await self._inbox.close(success=not self._failed)

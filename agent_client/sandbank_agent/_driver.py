@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import selectors
 import socket
+import sys
 import threading
 import time
 from collections import deque
@@ -14,7 +15,7 @@ from functools import partial
 from ._core import Call, Core, Exchange, require_results
 from ._http import Http
 from ._pending import Pending
-from .errors import ClientClosed, SandbankError
+from .errors import ClientClosed, SandbankError, Unavailable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,6 +46,11 @@ class Driver:
         self._stopped = Pending()
         self._pid: int | None = None
 
+    @property
+    def gone(self) -> bool:
+        """Whether the thread is gone without having stopped, so that a wait would never end."""
+        return self._pid not in (None, os.getpid()) or sys.is_finalizing()
+
     async def call(self, method: str, params: dict[str, Any]) -> Any:
         call = self.start(method, params)
         try:
@@ -64,8 +70,11 @@ class Driver:
         call = Call(method, params, time.monotonic())
         call.then = then
         call.over_http |= over_http
-        if self._pid not in (None, os.getpid()):
-            raise ClientClosed("a client does not survive fork(): make a new one in the child")
+        if self.gone:
+            raise ClientClosed(
+                f"cannot call {method}: a client outlives neither fork() nor the end of Python. "
+                "Make a new one in a child, and call it from no finalizer"
+            )
         if not self._soon(partial(self._core.submit, call)):
             raise ClientClosed(f"cannot call {method}: the client is closed")
         return call
@@ -85,7 +94,7 @@ class Driver:
     def stop(self) -> Pending:
         with self._lock:
             self._stopping = True
-            if self._pid != os.getpid():
+            if self._pid is None:
                 self._stopped.resolve()
             else:
                 self._ring()
@@ -165,16 +174,17 @@ class Driver:
                 self._routed, self.transport = True, "http"
             else:
                 self._routing = True
-                self._in_background(self._route)
+                if not _in_background(self._route):
+                    self._route()
         for exchange in self._core.take(now, self._routed):
             if self._socket and not exchange.first.over_http:
                 self._socket.send(exchange)
-            else:
-                self._in_background(partial(self._post, exchange))
+            elif not _in_background(partial(self._post, exchange)):
+                if exchange.first.waits:  # on this thread it would hold up the renewals
+                    self._post_failed(exchange, Unavailable("no thread could be started"))
+                else:
+                    self._post(exchange)
         self._on_socket(self._write)
-
-    def _in_background(self, job: Callable[[], None]) -> None:
-        threading.Thread(target=job, name="sandbank-agent-request", daemon=True).start()
 
     def _post(self, exchange: Exchange) -> None:
         try:
@@ -256,3 +266,12 @@ class Driver:
         ws.close()
         self._soon(lambda: None)  # another turn, for the calls that were queued behind these
         return list(ws.exchanges.values())
+
+
+def _in_background(job: Callable[[], None]) -> bool:
+    """False at a sandbox's limit of processes, and in the `atexit` handlers of Python 3.12."""
+    try:
+        threading.Thread(target=job, name="sandbank-agent-request", daemon=True).start()
+    except RuntimeError:
+        return False
+    return True

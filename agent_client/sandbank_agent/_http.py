@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from ._core import Exchange
 
 MAX_IDLE = 8
+#: A timeout holds for a whole `sendall`, and a slow link is not a silent one.
+PIECE = 64 * 1024
 
 
 class Http:
@@ -102,8 +104,11 @@ class Http:
         if self._unwanted(exchange):
             raise ConnectionAbortedError
         connection.sock.settimeout(exchange.wait + self._config.silence)
+        body = exchange.body
+        pieces = (body[at : at + PIECE] for at in range(0, len(body), PIECE))
+        headers = {**self._headers, "Content-Length": b"%d" % len(body)}
         try:
-            connection.request("POST", self._path, exchange.body, self._headers)
+            connection.request("POST", self._path, pieces, headers)
         except socket.timeout:
             raise
         except OSError:

@@ -6,6 +6,7 @@ ordinary asyncio code. With `block` they never yield, so `finish` runs them with
 
 from __future__ import annotations
 
+import os
 import threading
 
 TYPE_CHECKING = False
@@ -18,6 +19,15 @@ if TYPE_CHECKING:
     Waiter = Callable[["Pending", Optional[float]], Awaitable[None]]
 
 _lock = threading.Lock()
+
+
+def _new_lock() -> None:
+    """A child of `fork` would wait for ever for a lock that another thread held."""
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_new_lock)
 
 
 class Pending:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from urllib.parse import quote, urlsplit
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     File = Union[str, os.PathLike[str]]
 
 HTTP, WEBSOCKET = ("http", "https"), ("ws", "wss")
+# What the kernel takes counts as sent, so on a slow link megabytes there would pass for silence.
+_MAX_UNSENT = 128 * 1024
 
 # OpenSSL's codes for a certificate that does not verify, and its words for an answer in plain text.
 _OUT_OF_DATE, _OTHER_NAME = (9, 10), (62, 64)
@@ -86,6 +89,8 @@ class Route:
         sock = socket.create_connection((first.host, first.port), timeout)
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with suppress(AttributeError, OSError):  # not every system has it
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT)
             if self.proxy and tunnel:
                 self.proxy.tunnel(sock, self.target)
         except BaseException:

@@ -44,6 +44,7 @@ class WebSocket:
     def __init__(self, config: Config) -> None:
         self._config, self._parser = config, Parser()
         self._heard = self._pinged = 0.0
+        self._moved = 0.0  # when a part of a long frame last came or went
         self._closed_with: int | None = None
         self._unsent = bytearray()
         #: Whether the last `flush` left some unsent.
@@ -72,6 +73,7 @@ class WebSocket:
             self.flush()
             for _, replies in self.read():
                 require_results(replies)
+            self.check(time.monotonic())
         self.sock.setblocking(False)
 
     def send(self, exchange: Exchange) -> None:
@@ -85,7 +87,7 @@ class WebSocket:
             with suppress(*_WOULD_BLOCK):
                 del self._unsent[: self.sock.send(self._unsent)]
                 if self.behind:  # the peer made room, so it lives
-                    self._heard = time.monotonic()
+                    self._heard = self._moved = time.monotonic()
         self.behind = bool(self._unsent)
         if self._closed_with is not None:
             raise ConnectionError(f"closed with code {self._closed_with}")
@@ -98,10 +100,15 @@ class WebSocket:
         if not data:
             raise ConnectionError("the connection was closed")
         self._heard = time.monotonic()
+        arrived = self._parser.feed(data)
+        if not arrived:
+            self._moved = self._heard
+        # All before the first match: an error would lose the exchanges that were matched.
+        texts = iter([self._replies(payload) for opcode, payload in arrived if opcode == TEXT])
         answers = []
-        for opcode, payload in self._parser.feed(data):
+        for opcode, payload in arrived:
             if opcode == TEXT:
-                answers += self._match(self._replies(payload))
+                answers += self._match(next(texts))
             elif opcode == PING:
                 self._queue(PONG, payload)
             elif opcode == CLOSE:
@@ -116,7 +123,8 @@ class WebSocket:
         if not self.exchanges:
             return
         silence, quiet = self._config.silence, now - self._heard
-        late = max(now - exchange.sent - exchange.wait for exchange in self.exchanges.values())
+        due = min(exchange.sent + exchange.wait for exchange in self.exchanges.values())
+        late = now - max(due, self._moved)
         # Counted from the ping, which leaves late if this process was held up.
         deaf = self._pinged > self._heard and now - self._pinged > silence * 2 / 3
         if deaf or late > PATIENCE * silence:

@@ -287,6 +287,7 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
         purpose,
         formatter_class=formatter,
     )
+    parser._negative_number_matcher = re.compile(r"-\d")  # else -1e3 would be an option
     add = parser.add_argument
     for word in positionals.split():
         dest = word.rstrip("?")

@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
@@ -143,6 +145,47 @@ async def test_closing_ends_calls_and_threads(sandbank, transport):
         with pytest.raises(sa.ClientClosed):
             await call
     until(lambda: not any("sandbank-agent" in t.name for t in set(threading.enumerate()) - before))
+
+
+def test_calls_go_on_when_no_thread_can_be_started(sandbank, monkeypatch):
+    worker = sandbank.client("worker", transport="http")
+    worker._inner._driver.config.retry_for = 0  # but as patient as ever with a slow answer
+    worker.call("session.ping")
+    start = threading.Thread.start
+
+    def start_unless_ours(thread):
+        if thread.name.startswith("sandbank-agent"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_unless_ours)
+    with pytest.raises(sa.Unavailable, match="no thread"):
+        worker.recv(wait=60)
+    worker.complete()
+    assert worker.wait_for("worker", timeout=0).status == "success"
+
+
+def test_a_child_of_fork_needs_a_client_of_its_own(sandbank, pending):
+    code = """if True:
+        import os, signal
+        from sandbank_agent import Client, ClientClosed, _pending
+
+        with Client() as inherited:
+            inherited.recv(auto_ack=False)
+            held = _pending._lock  # as the I/O thread may hold it at any moment
+            held.acquire()
+            if pid := os.fork():
+                held.release()
+                raise SystemExit(os.waitpid(pid, 0)[1] != 0)
+            signal.alarm(60)
+            try:
+                inherited.agents()
+            except ClientClosed:
+                Client().send("worker", "from the child")
+    """
+    sandbank.client("worker").send("worker", "held")
+    subprocess.run([sys.executable, "-c", code], env=sandbank.env("worker"), check=True)
+    assert pending() == 2
 
 
 def test_the_environment_configures_it_and_proxies_are_ignored(sandbank, monkeypatch):

@@ -36,9 +36,9 @@ def test_send_and_recv(cli, pending):
     cli("send", "worker", "c", "--raw", "12")
     cli("send", "worker", "d", "-", input=b"\xef\xbb\xbf[1,\r\n2]\r\n")
     cli("send", "worker", "e", "--", "--steer")
-    cli("send", "worker", "f", "--steer", "-5")
+    cli("send", "worker", "f", "--steer", "-5e3")
     messages = json.loads(cli("recv", "--wait", "1"))
-    assert [m["payload"] for m in messages] == [-5, {"n": 1}, "NaN", "12", [1, 2], "--steer"]
+    assert [m["payload"] for m in messages] == [-5e3, {"n": 1}, "NaN", "12", [1, 2], "--steer"]
     assert messages[0]["from"] == "worker"
     assert pending() == 0
     assert cli("recv") == "[]\n"
@@ -129,8 +129,13 @@ async def main():
         await agent.complete(result=[agent.transport, (await agent.agents())[0].name])
 
 asyncio.run(main())
-with Client() as agent:
-    assert next(agent.context.watch()).value == 7
+
+def changes():
+    with Client() as agent:
+        yield from agent.context.watch()
+
+unfinished = changes()  # Its client is closed as Python ends, when no other thread runs.
+assert next(unfinished).value == 7
 """
 
 

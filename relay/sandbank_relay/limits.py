@@ -26,7 +26,6 @@ JOB_BYTES = 256 * MIB  # for what the jobs of a session are given, and again for
 JOB_DEPENDENCIES = 10_000
 JOB_ATTEMPTS = 1_000
 OPEN_QUESTIONS = 10_000
-NEW_QUESTION_MS = 10_000
 LOCKS = 10_000
 CIRCLES = 100
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from sandbank_relay import limits, upkeep
+from sandbank_relay import upkeep
 from sandbank_relay.methods import holdings, questions
 from sandbank_relay.node.committer import Committer
 from sandbank_relay.store.steps import UNAVAILABLE, Seal
@@ -60,15 +60,12 @@ def test_a_circle_is_named_with_what_each_waits_for(crew):
     until(lambda: not any(row["waitingOn"] for row in crew.boss("session.agents")["agents"]))
 
 
-def test_a_question_that_nobody_awaits_counts_only_while_it_is_new(crew, monkeypatch):
-    monkeypatch.setattr(limits, "NEW_QUESTION_MS", LONG)
+def test_a_question_that_nobody_awaits_is_open_but_no_wait(crew):
     for asker in (crew.ann, crew.cy):
         asker.send("bob", ask=True)
     assert (crew.agent("ann")["waitingOn"], crew.agent("ann")["waitingFor"]) == (["bob"], [])
     crew.boss("sandbox.restart", name="cy", token=NEW_TOKEN)
     assert crew.agent("cy")["waitingOn"] == []
-    monkeypatch.setattr(limits, "NEW_QUESTION_MS", 0)
-    assert crew.agent("ann")["waitingOn"] == []
 
 
 def test_a_renewed_poll_is_the_same_wait(tmp_path):

@@ -208,7 +208,7 @@ async def list_agents(call: Call, params: Params) -> object:
     for entry in await call.scan(presence.KIND):
         sightings[presence.name_in(entry)].append(entry)
     [pending] = await call.read(Pending())
-    asked = await questions.just_asked(call, roster)
+    asked = await questions.unanswered(call, roster)
     watch = call.connection.node.presence
     rows, waiting_on = [], {}
     for name, _, _, record in roster:

@@ -130,13 +130,12 @@ async def await_reply(call: Call, params: Await) -> object:
         return {"reply": await call.until(look, bool, params.wait, topics)}
 
 
-async def just_asked(scope: Scope, roster: list[Agent]) -> defaultdict[str, set[str]]:
-    """For each agent, who has its open questions that are so new that it may yet begin to wait."""
+async def unanswered(scope: Scope, roster: list[Agent]) -> defaultdict[str, set[str]]:
+    """For each agent, who has an open question of its present process."""
     since = {agent.name: agent.version for agent in roster}
     asked = defaultdict[str, set[str]](set)
     for stored in await scope.scan(QUESTION):
-        if stored.written > scope.now - limits.NEW_QUESTION_MS:
-            question = decode(stored.value, type=Question)
-            if stored.version > since.get(question.asker, 0):
-                asked[question.asker].add(question.to)
+        question = decode(stored.value, type=Question)
+        if stored.version > since.get(question.asker, 0):
+            asked[question.asker].add(question.to)
     return asked

@@ -79,7 +79,7 @@ class Team:
 
     def _add_registered(self, client: Client) -> None:
         rows = client.call("session.agents")["agents"]
-        # Not the relay's `cycles`, which also count a new question that nobody waits for.
+        # Not the relay's `cycles`, which also count a question that nobody waits for.
         waits = {row["name"]: [wait["agent"] for wait in row["waitingFor"]] for row in rows}
         in_circles = {name for circle in circles(waits) for name in circle}
         for row in rows:

@@ -4,7 +4,10 @@ import re
 from importlib import import_module
 
 import pytest
+from typer.main import get_command
+from typer.testing import CliRunner
 
+from sandbank_supervisor.cli import app
 from support.command import ROOT
 
 PUBLIC = {
@@ -18,14 +21,14 @@ PUBLIC = {
     """,
     "sandbank_relay": "EmbeddedRelay Settings StartupError",
     "sandbank_supervisor": """
-        Activity Agent AgentSpec DeadLetter JobSpec RunResult Session SessionEnded SubagentType
-        SupervisorError TaskRefused TaskResult Usage WorkspaceSpec run_agent
+        Activity Agent AgentSpec JobSpec RunResult Session SessionEnded SubagentType
+        SupervisorError TaskRefused TaskResult UnreadMessage Usage WorkspaceSpec run_agent
     """,
     "sandbank_supervisor.agents": """
         ContextOptions Person Policy PolicyToolset ToolOptions Tools tools_with_task
     """,
     "sandbank_supervisor.agents.context": """
-        CompactionError Context ContextOptions context_capabilities gather
+        CompactionError ContextOptions Instructions context_capabilities gather
     """,
     "sandbank_supervisor.agents.skills": """
         Skill SkillError fetch_skill install_skills skill_toolset
@@ -68,3 +71,17 @@ def test_docs_and_examples_import_only_public_names():
     used = {(module, name) for module, names in lines for name in re.findall(r"\w+", names)}
     assert ("sandbank_supervisor", "Session") in used
     assert used <= {(module, name) for module, names in PUBLIC.items() for name in names.split()}
+
+
+def commands(group, words=()):
+    for name, command in getattr(group, "commands", {}).items():
+        yield [*words, name]
+        yield from commands(command, [*words, name])
+
+
+@pytest.mark.parametrize("words", list(commands(get_command(app))), ids=" ".join)
+def test_a_command_names_its_arguments_in_capitals(words):
+    usage = CliRunner().invoke(app, [*words, "--help"]).output.partition("\n\n")[0]
+    _, found, arguments = usage.partition("[OPTIONS]")
+    assert found
+    assert not re.search(r"\[\[|[\[{ ][a-z]", arguments)

@@ -10,7 +10,7 @@ from .lazy import lazy_names
 if TYPE_CHECKING:
     from .errors import SessionEnded, SupervisorError, TaskRefused
     from .lifecycle.agent import Agent
-    from .link.link import DeadLetter
+    from .link.link import UnreadMessage
     from .session.activity import Activity
     from .session.run_agent import RunResult, run_agent
     from .session.session import Session
@@ -25,7 +25,6 @@ __all__ = [
     "Activity",
     "Agent",
     "AgentSpec",
-    "DeadLetter",
     "JobSpec",
     "RunResult",
     "Session",
@@ -34,6 +33,7 @@ __all__ = [
     "SupervisorError",
     "TaskRefused",
     "TaskResult",
+    "UnreadMessage",
     "Usage",
     "WorkspaceSpec",
     "run_agent",
@@ -45,7 +45,6 @@ __getattr__ = lazy_names(
         "Activity": ".session.activity",
         "Agent": ".lifecycle.agent",
         "AgentSpec": ".specs.agent",
-        "DeadLetter": ".link.link",
         "JobSpec": ".specs.jobs",
         "RunResult": ".session.run_agent",
         "Session": ".session.session",
@@ -54,6 +53,7 @@ __getattr__ = lazy_names(
         "SupervisorError": ".errors",
         "TaskRefused": ".errors",
         "TaskResult": ".specs.task",
+        "UnreadMessage": ".link.link",
         "Usage": ".specs.budget",
         "WorkspaceSpec": ".specs.workspace",
         "run_agent": ".session.run_agent",

@@ -49,7 +49,7 @@ class Run:
         return is_locked(self.folder / _LOCK)
 
     @property
-    def is_closed(self) -> bool:
+    def closed(self) -> bool:
         """If not, it is live or can be resumed."""
         return not (self.folder / _TOKEN).exists()
 
@@ -108,7 +108,7 @@ def resumable(home: Path, id: str) -> Run:
     """The run whose supervisor died. Raises SupervisorError for any other."""
     runs = list_runs(home)
     if not (run := next((run for run in runs if run.id == id), None)):
-        died = [run.id for run in runs if not (run.is_closed or run.live)]
+        died = [run.id for run in runs if not (run.closed or run.live)]
         raise SupervisorError(
             f"there is no run {id[:100]!r} in {home}. "
             f"These can be resumed: {', '.join(died[-10:]) or 'none'}"
@@ -116,7 +116,7 @@ def resumable(home: Path, id: str) -> Run:
     known_record(run)
     if run.live:
         raise SupervisorError(_STILL_LIVE.format(id))
-    if run.is_closed:
+    if run.closed:
         raise SupervisorError(f"run {id} was closed, and has nothing to resume: start a new run")
     return run
 

@@ -15,7 +15,7 @@ _REDIS = (
 
 
 def backup(
-    file: Annotated[Path, typer.Argument(help="Where to write the copy.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write the copy.")],
     store: Annotated[
         str | None,
         typer.Option(

@@ -15,7 +15,7 @@ _FILES = ("team.toml", "lead.py", "worker.py")
 
 def init(
     folder: Annotated[
-        Path, typer.Argument(help="Where to write it. It is made if need be.")
+        Path, typer.Argument(metavar="FOLDER", help="Where to write it. It is made if need be.")
     ] = Path(),
 ) -> None:
     """Write a small working team. Never overwrites a file."""

@@ -12,7 +12,7 @@ from rich.text import Text
 from sandbank_agent import JobInfo
 from sandbank_agent._json import dumps  # It can write every number that the client can read.
 
-from .. import Agent, DeadLetter, Session, Usage
+from .. import Agent, Session, UnreadMessage, Usage
 from . import report_workspace
 from .progress import as_tree, cost_of, state_of
 from .terminal import counted, harmless, harmless_lines
@@ -138,7 +138,7 @@ def _fate_of(job: JobInfo) -> str:
     return f"left open after {counted(job.attempt, 'attempt')}"
 
 
-def _unread(letters: list[DeadLetter]) -> Iterator[str]:
+def _unread(letters: list[UnreadMessage]) -> Iterator[str]:
     kinds = Counter((each.type, each.sender, each.inbox, each.reason) for each in letters)
     for (kind, sender, inbox, reason), count in kinds.most_common(_KINDS_OF_MAIL):
         fate = f" ({_FATES[reason]})" if reason in _FATES else ""

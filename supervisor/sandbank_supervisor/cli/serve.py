@@ -13,10 +13,12 @@ if TYPE_CHECKING:
 
 def serve(
     host: Annotated[
-        str | None, typer.Option(help="Address to listen on.", show_default="127.0.0.1")
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Address to listen on.", show_default="127.0.0.1"),
     ] = None,
     port: Annotated[
-        int | None, typer.Option(help="Port to listen on; 0 picks one.", show_default="4000")
+        int | None,
+        typer.Option(metavar="N", help="Port to listen on; 0 picks one.", show_default="4000"),
     ] = None,
     store: Annotated[
         str | None,

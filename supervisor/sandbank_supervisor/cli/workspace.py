@@ -18,6 +18,7 @@ T = TypeVar("T")
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The workspace.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _REF = "A revision's number, a checkpoint's label, or current."
+Ref = Annotated[str, typer.Argument(metavar="REF", help=_REF)]
 
 workspace = typer.Typer(
     name="workspace",
@@ -30,7 +31,9 @@ workspace = typer.Typer(
 @workspace.command()
 def log(
     name: Name,
-    limit: Annotated[int, typer.Option("--limit", "-n", min=1, help="Show this many.")] = 50,
+    limit: Annotated[
+        int, typer.Option("--limit", "-n", metavar="N", min=1, help="Show this many.")
+    ] = 50,
     checkpoints: Annotated[
         bool, typer.Option("--checkpoints", help="Only the checkpoints.")
     ] = False,
@@ -48,9 +51,10 @@ def log(
 def diff(
     name: Name,
     old: Annotated[
-        str | None, typer.Argument(help=_REF, show_default="your folder's last take or apply")
+        str | None,
+        typer.Argument(metavar="OLD", help=_REF, show_default="your folder's last take or apply"),
     ] = None,
-    new: Annotated[str, typer.Argument(help=_REF)] = "current",
+    new: Annotated[str, typer.Argument(metavar="NEW", help=_REF)] = "current",
     as_json: AsJson = False,
 ) -> None:
     """List the paths that differ between two revisions.
@@ -70,7 +74,7 @@ def diff(
 
 
 @workspace.command()
-def rollback(name: Name, ref: Annotated[str, typer.Argument(help=_REF)]) -> None:
+def rollback(name: Name, ref: Ref) -> None:
     """Bring back the files of an earlier revision. The log keeps the later ones."""
     done = _use(name, lambda it: it.rollback(ref))
     typer.echo(
@@ -83,8 +87,10 @@ def rollback(name: Name, ref: Annotated[str, typer.Argument(help=_REF)]) -> None
 def export(
     name: Name,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    ref: Annotated[str, typer.Option(help=_REF)] = "current",
-    path: Annotated[str, typer.Option(help="The workspace's folder to copy.")] = "/files",
+    ref: Annotated[str, typer.Option("--ref", metavar="REF", help=_REF)] = "current",
+    path: Annotated[
+        str, typer.Option("--path", metavar="PATH", help="The workspace's folder to copy.")
+    ] = "/files",
 ) -> None:
     """Copy the files into a new folder."""
     _use(name, lambda it: it.export(_folder(folder), path=path, ref=ref))
@@ -94,7 +100,7 @@ def export(
 @workspace.command()
 def apply(
     name: Name,
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Your project.")] = Path("."),
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Your project.")] = Path("."),
 ) -> None:
     """Merge the agents' work into your folder.
 
@@ -109,7 +115,7 @@ def apply(
 
 
 @workspace.command()
-def prune(name: Name, ref: Annotated[str, typer.Argument(help=_REF)]) -> None:
+def prune(name: Name, ref: Ref) -> None:
     """Forget the revisions before REF for good, and free their space.
 
     The files stay as they are.
@@ -117,7 +123,7 @@ def prune(name: Name, ref: Annotated[str, typer.Argument(help=_REF)]) -> None:
     from ..runs import list_runs
     from ..workspace import prune_workspace
 
-    unfinished = {f"before-{run.id}" for run in list_runs() if not run.is_closed}
+    unfinished = {f"before-{run.id}" for run in list_runs() if not run.closed}
     done = _run(prune_workspace(name, ref, sparing=unfinished))
     typer.echo(f"Forgot {counted(done.revisions, 'revision')} before revision {done.first}.")
 

@@ -42,7 +42,7 @@ CANCELLED = "cancelled by an operator"
 
 
 @dataclass(frozen=True)
-class DeadLetter:
+class UnreadMessage:
     """A message that nobody read. `reason` is `recipient_gone`, `attempts` or `expired`."""
 
     inbox: str
@@ -244,7 +244,7 @@ class Link:
         )
         return dict(page)
 
-    async def close_session(self) -> list[DeadLetter]:
+    async def close_session(self) -> list[UnreadMessage]:
         """Unregister everyone, and return the mail that was never read."""
         await self._client.call("session.close")
         return [_dead_letter(letter) async for letter in self._dead_letters() if _is_missed(letter)]
@@ -257,9 +257,9 @@ class Link:
                 yield letter
 
 
-def _dead_letter(letter: dict[str, Any]) -> DeadLetter:
+def _dead_letter(letter: dict[str, Any]) -> UnreadMessage:
     message = letter["message"]
-    return DeadLetter(
+    return UnreadMessage(
         letter["inbox"], letter["reason"], message["from"], message["type"], message["payload"]
     )
 

@@ -20,7 +20,7 @@ from ..lifecycle.roster import Roster
 from ..lifecycle.share import open_commons
 from ..lifecycle.tree import Tree
 from ..link import remote
-from ..link.link import CANCEL_SESSION, CANCELLED, Address, DeadLetter, Link
+from ..link.link import CANCEL_SESSION, CANCELLED, Address, Link, UnreadMessage
 from ..policy import Person
 from ..runs import LiveRun
 from ..sandboxes import Scheduler
@@ -91,7 +91,7 @@ class SessionBase:
         self._closing: asyncio.Task[None] | None = None
         self._orchestrator: AsyncClient | None = None
         self.context = Context(self._client, self._callbacks)
-        self.unread: list[DeadLetter] = []
+        self.unread: list[UnreadMessage] = []
         """Once the session has closed, the mail that nobody read."""
 
     async def __aenter__(self) -> Self:

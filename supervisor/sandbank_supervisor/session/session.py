@@ -184,10 +184,16 @@ class Session(SessionBase):
         return await self._client().send(to, type, payload, priority=priority, ttl=ttl)
 
     async def ask(
-        self, to: str, type: str, payload: Any = None, *, timeout: float | None = None
+        self,
+        to: str,
+        type: str,
+        payload: Any = None,
+        *,
+        priority: Priority = "normal",
+        timeout: float | None = None,
     ) -> Any:
         """The agent's reply. Raises RecipientGone as soon as none can come, or TimeoutError."""
-        return await self._client().ask(to, type, payload, timeout=timeout)
+        return await self._client().ask(to, type, payload, priority=priority, timeout=timeout)
 
     async def broadcast(
         self, type: str, payload: Any = None, *, priority: Priority = "normal"

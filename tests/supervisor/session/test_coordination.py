@@ -48,11 +48,11 @@ async def test_a_bad_graph_adds_no_job(session):
 async def test_ask_gives_the_reply_and_does_not_wait_for_the_dead(session):
     once = python("""
         (question,) = agent.recv(wait=30, limit=1)
-        question.reply(question.payload + 1)
+        question.reply([question.payload + 1, question.priority])
         agent.recv(wait=30)
     """)
     await session.spawn("oracle", once)
-    assert await session.ask("oracle", "next", 1, timeout=30) == 2
+    assert await session.ask("oracle", "next", 1, priority="steer", timeout=30) == [2, "steer"]
     with pytest.raises(RecipientGone):
         await session.ask("oracle", "next", 2, timeout=30)
 

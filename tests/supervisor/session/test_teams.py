@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from sandbank_supervisor import AgentSpec, DeadLetter, Session, SessionEnded, SupervisorError
+from sandbank_supervisor import AgentSpec, Session, SessionEnded, SupervisorError, UnreadMessage
 from sandbank_supervisor.runs import list_runs
 from sandbank_supervisor.sandboxes import UnknownProvider, UnsupportedOption
 from support.agents import AWAIT_MAIL, eventually, python
@@ -49,9 +49,9 @@ async def test_daemons_are_not_waited_for_and_unread_mail_is_reported(session):
     await session.close()
     assert daemon.completion.status == "cancelled"
     assert sorted(session.unread, key=lambda letter: letter.inbox) == [
-        DeadLetter("daemon", "recipient_gone", "orchestrator", "job", {"n": 1}),
-        DeadLetter("daemon", "recipient_gone", "w", "bye", None),
-        DeadLetter("orchestrator", "recipient_gone", "w", "report", 5),
+        UnreadMessage("daemon", "recipient_gone", "orchestrator", "job", {"n": 1}),
+        UnreadMessage("daemon", "recipient_gone", "w", "bye", None),
+        UnreadMessage("orchestrator", "recipient_gone", "w", "report", 5),
     ]
 
 

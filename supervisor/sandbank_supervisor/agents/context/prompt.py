@@ -16,7 +16,7 @@ from .survey import File, survey
 
 
 @dataclass(frozen=True)
-class Context:
+class Instructions:
     prompt: str
     skills: list[Skill]
     sources: list[str]
@@ -32,7 +32,7 @@ class Context:
 
 async def gather(
     sandbox: Sandbox, working_directory: str | None = None, options: ContextOptions | None = None
-) -> Context:
+) -> Instructions:
     """Look around the sandbox with one command. Do it once: a changing prompt is not cached."""
     options = options or ContextOptions()
     folders = options.skill_paths
@@ -62,7 +62,7 @@ async def gather(
         listing(skills),
     ]
     prompt = "\n\n".join(filter(None, sections))
-    return Context(prompt, skills, [path for path, _ in texts], problems + invalid)
+    return Instructions(prompt, skills, [path for path, _ in texts], problems + invalid)
 
 
 def _read(paths: Iterable[Path], most: int, problems: list[str]) -> list[File]:

@@ -13,7 +13,7 @@ from ...lifecycle.assignment import Assignment
 from ...policy import Approval, Policy
 from ...sandboxes import Sandbox
 from ...specs.tool_names import SANDBOX_TOOLS
-from ..context import Context
+from ..context import Instructions
 from ..guard import PolicyToolset
 from ..skills import skill_toolset
 from ..tools import OutputPolicy, ResultCache, Tool, ToolError, Tools, Web
@@ -74,7 +74,7 @@ class Equipment:
         if why := await self._assignment.person.objection(approval):
             raise ToolError(f"Plan mode stays on: {why}. Revise the plan, or end with it.")
 
-    def toolset(self, context: Context) -> AbstractToolset[Any]:
+    def toolset(self, context: Instructions) -> AbstractToolset[Any]:
         """Every call passes the policy, and can be interrupted while it waits for approval."""
         assignment = self._assignment
         parts: list[AbstractToolset[Any]] = [self.tools]
@@ -90,7 +90,7 @@ class Equipment:
         )
         return Interruptible(guarded, self._inbox, self.tools, assignment.place)
 
-    def instructions(self, context: Context, memories: str) -> str:
+    def instructions(self, context: Instructions, memories: str) -> str:
         agent, spec = self._assignment.agent, self._assignment.spec
         parent = f" You work for the agent {agent.parent}." if agent.parent else ""
         hints = {k: hint for k, hint in self.tools.hints.items() if k in (*SANDBOX_TOOLS, "Task")}

@@ -22,7 +22,7 @@ def cancel(
     session: SessionId,
     agent: Annotated[
         str | None,
-        typer.Argument(metavar="[AGENT]", help="Its name.", show_default="the whole run"),
+        typer.Argument(metavar="AGENT", help="Its name.", show_default="the whole run"),
     ] = None,
     as_json: AsJson = False,
     relay: Relay = None,

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _SESSION = "A session's id, or a unique beginning of it."
 SessionId = Annotated[str, typer.Argument(metavar="SESSION", help=_SESSION)]
 OptionalSession = Annotated[
-    str | None, typer.Argument(metavar="[SESSION]", help=_SESSION, show_default="the newest")
+    str | None, typer.Argument(metavar="SESSION", help=_SESSION, show_default="the newest")
 ]
 Relay = Annotated[
     str | None,

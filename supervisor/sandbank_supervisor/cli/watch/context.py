@@ -17,7 +17,7 @@ _FIELDS = ("key", "version", "changedBy", "value")
 def context(
     session: OptionalSession = None,
     key: Annotated[
-        str | None, typer.Argument(metavar="[KEY]", help="Print this key's whole value.")
+        str | None, typer.Argument(metavar="KEY", help="Print this key's whole value.")
     ] = None,
     as_json: AsJson = False,
     relay: Relay = None,

@@ -37,7 +37,7 @@ def list_letters(
 def requeue(
     session: SessionId,
     ids: Annotated[
-        list[str] | None, typer.Argument(metavar="[ID]...", help="As `dead list` gives them.")
+        list[str] | None, typer.Argument(metavar="ID", help="As `dead list` gives them.")
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every dead letter.")] = False,
     to: Annotated[

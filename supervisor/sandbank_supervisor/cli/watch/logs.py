@@ -22,7 +22,7 @@ _CHUNK = 1 << 16
 def logs(
     session: OptionalSession = None,
     agent: Annotated[
-        str | None, typer.Argument(metavar="[AGENT]", help="Its name.", show_default="all")
+        str | None, typer.Argument(metavar="AGENT", help="Its name.", show_default="all")
     ] = None,
     follow: Follow = False,
     as_json: AsJson = False,

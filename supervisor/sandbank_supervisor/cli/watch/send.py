@@ -10,11 +10,11 @@ from .output import report
 
 def send(
     session: SessionId,
-    to: Annotated[str, typer.Argument(metavar="AGENT", help="The recipient.")],
+    to: Annotated[str, typer.Argument(metavar="TO", help="The recipient.")],
     type: Annotated[str, typer.Argument(metavar="TYPE", help="The message's type.")],
     payload: Annotated[
         str | None,
-        typer.Argument(metavar="[PAYLOAD]", help="JSON, or else text. With -, standard input."),
+        typer.Argument(metavar="PAYLOAD", help="JSON, or else text. With -, standard input."),
     ] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Send it as text, even if it is JSON.")

@@ -2,8 +2,6 @@
 
 import atexit
 import gc
-import io
-import sys
 from typing import Annotated
 
 import typer
@@ -15,6 +13,7 @@ from .init import init
 from .join import join
 from .run import run
 from .serve import serve
+from .streams import prepare_streams
 from .watch.agents import agents
 from .watch.cancel import cancel
 from .watch.console import console
@@ -66,7 +65,5 @@ def main() -> None:
     # By default the collector takes a third of the time to load the libraries, and again to exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A character that the terminal's encoding lacks must not cost the user a run's results.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    prepare_streams()
     app()

@@ -15,6 +15,7 @@ from ..sandboxes import SandboxError
 from ..team.schema import Team
 from . import report, report_workspace
 from .progress import Display, announce
+from .streams import discard_output
 from .terminal import complain, fail
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -62,10 +63,15 @@ async def _run_and_report(
     jobs = await _final_jobs(session)
     stderr.line()
     console = stderr if as_json else Console(soft_wrap=True)
-    for line in report.summary(session, jobs, file.parent):
-        console.print(line)
-    if as_json:
-        print(report.as_json(session, jobs, file.parent))
+    try:
+        for line in report.summary(session, jobs, file.parent):
+            console.print(line)
+        if as_json:
+            print(report.as_json(session, jobs, file.parent), flush=True)
+    except OSError as error:
+        discard_output()
+        complain(f"Cannot print the results ({error}). `sandbank agents {session.id}` has them.")
+        failed = True
     awaited = [agent.completion for agent in session.agents if not (agent.daemon or agent.depth)]
     return (
         not failed

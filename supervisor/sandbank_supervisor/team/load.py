@@ -57,6 +57,10 @@ def load_team(path: Path) -> Team:
 
 def _read(path: Path) -> str:
     try:
+        if path.is_fifo() or path.is_char_device():
+            raise TeamFileError(
+                f"{path}: each agent gets a copy of the team file's folder, so save it in one."
+            )
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except FileNotFoundError:

@@ -58,9 +58,14 @@ def test_json_has_each_agents_result_files_and_log(sandbank, team):
     assert "isolates nothing" in run.stderr
 
 
-def test_json_stays_json_with_a_number_past_the_range_of_floats(sandbank, team):
+def test_json_survives_a_huge_number_closed_input_and_progress_that_nobody_reads(sandbank, team):
     team("""agents.a.command = '''sandbank-agent complete --result '[-1e400, "Infinity"]' '''""")
-    printed = json.loads(sandbank("run", "--json").stdout, parse_constant=pytest.fail)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as unread:
+        run = finish(sandbank.start("run", "--json", stderr=unread, preexec_fn=lambda: os.close(0)))
+    assert run.returncode == 0
+    printed = json.loads(run.stdout, parse_constant=pytest.fail)
     assert printed["agents"][0]["result"] == [float("-inf"), "Infinity"]
 
 
@@ -170,3 +175,9 @@ def test_a_terminal_gets_a_live_table_and_then_the_summary(sandbank, team):
         process.kill()
         process.wait()
     assert "[blink]w: cancelled (sent 1, received 0)" in text()
+
+
+def test_a_pipe_is_no_team_file(sandbank):
+    os.mkfifo(sandbank.folder / "team.toml")
+    run = sandbank.here("run")
+    assert (run.returncode, "save it in one" in run.stderr) == (2, True)

@@ -1,6 +1,5 @@
 """What the commands share: their arguments, and how they begin and end."""
 
-import os
 import select
 import signal
 import sys
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...errors import SupervisorError
+from ..streams import discard_output
 from ..terminal import fail
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def plain_endings() -> Iterator[None]:
         yield
         sys.stdout.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
     except KeyboardInterrupt:
         raise typer.Exit(128 + signal.SIGINT) from None
     except (SandbankError, SupervisorError, OSError) as error:

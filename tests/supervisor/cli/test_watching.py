@@ -266,7 +266,7 @@ def test_one_node_shows_and_requeues_what_happens_on_another(sandbank, tmp_path)
         with team.ann.socket(push=False) as one, team.bob.socket(push=False) as other:
             for asker, asked in [(one, "bob"), (other, "ann")]:
                 asker.begin("message.await", id=asker.send(asked, ask=True)["id"], wait=LONG)
-            until(lambda: all(team.agent(name)["waitingFor"] for name in ("ann", "bob")))
+            until(lambda: "deadlocked" in text_of(run("agents")))  # The far node learns it later.
             _, ann, _, cy, dee = text_of(run("agents")).splitlines()
         assert "deadlocked" in ann and dee.endswith("sent note to cy")
         assert "1,500" in cy and cy.endswith('Bash {"command":"make"}')

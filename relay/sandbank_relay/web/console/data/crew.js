@@ -52,7 +52,7 @@ export class Crew {
   }
 
   update({ agents, cycles }) {
-    // The relay also counts a new question that nobody waits for.
+    // The relay also counts a question that nobody waits for.
     const waits = (name, other) => agents.find((agent) => agent.name === name).waitingFor.some((wait) => wait.agent === other);
     this.cycles = cycles.filter((cycle) => cycle.every((name, index) => waits(name, cycle[(index + 1) % cycle.length])));
     for (const agent of this.agents.values()) agent.live = null;

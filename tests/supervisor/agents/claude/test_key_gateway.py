@@ -15,7 +15,11 @@ from sandbank_supervisor.specs.budget import Budget, Limits
 from support.models import KEY
 from support.waiting import eventually
 
-MESSAGE = {"type": "message", "model": "claude-opus-99", "usage": {"input_tokens": 100, "output_tokens": 1}}
+MESSAGE = {
+    "type": "message",
+    "model": "claude-opus-99",
+    "usage": {"input_tokens": 100, "output_tokens": 1},
+}
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ lint: $(VENV)/installed-dev
 
 # Pins what is installed. To upgrade: empty constraints.txt, remove .venv, and run this.
 constraints: $(VENV)/installed-dev
-	$(BIN)/python -m pip list --format freeze --exclude-editable --exclude pip --exclude setuptools \
+	$(BIN)/python -m pip list --format freeze --exclude-editable --exclude pip --exclude setuptools --exclude uv \
 		--disable-pip-version-check > constraints.txt
 
 $(BIN)/pip:

@@ -27,6 +27,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     gc.freeze()  # The libraries that the tests have imported are large, and stay.
+    items.sort(key=lambda item: not item.get_closest_marker("timeout"))  # The longest go first.
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="slow: make test ARGS=--slow"))

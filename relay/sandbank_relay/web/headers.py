@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Mapping
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 import msgspec
@@ -22,14 +23,19 @@ def is_loopback(host: str) -> bool:
 
 
 def credentials_in(headers: Headers) -> Credentials:
-    session = _text(headers.get(b"x-session-id"))
+    token, name = _text(headers.get(b"x-auth-token")), _text(headers.get(b"x-sandbox-name"))
+    return Credentials(_session_id(headers.get(b"x-session-id")), token, name)
+
+
+@lru_cache(maxsize=1024)  # the check takes a twentieth of a whole request
+def _session_id(value: bytes | None) -> str | None:
+    session = _text(value)
     try:
         msgspec.convert(session, Name | None)
     except msgspec.ValidationError:
         message = "X-Session-Id must be 1 to 512 characters, without controls"
         raise errors.RpcError(errors.INVALID_REQUEST, message, status=400) from None
-    token, name = _text(headers.get(b"x-auth-token")), _text(headers.get(b"x-sandbox-name"))
-    return Credentials(session, token, name)
+    return session
 
 
 def check_origin(headers: Headers, settings: Settings) -> None:

@@ -31,3 +31,13 @@ def local_admin_token(home: Path) -> str:
     if token := path.read_text("utf-8-sig").strip():
         return token
     raise OSError(f"{path} is empty; delete it, and a new token is made")
+
+
+def flush(*paths: str | Path) -> None:
+    """Makes each file's content, or the names in each folder, survive a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

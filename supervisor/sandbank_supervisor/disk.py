@@ -6,6 +6,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from sandbank_relay.home import flush
+
 from .errors import SupervisorError
 
 
@@ -24,16 +26,7 @@ def write_durably(path: Path, text: str) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
-    flush_folder(path.parent)
-
-
-def flush_folder(path: Path) -> None:
-    """Make the names in it survive a power cut."""
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    flush(path.parent)
 
 
 def is_locked(path: Path) -> bool:

@@ -6,6 +6,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from ...home import flush
 from .database import APPLICATION_ID
 
 _COMPANIONS = ("-wal", "-shm", "-journal", ".lock")
@@ -27,10 +28,10 @@ def back_up(store: Path, target: Path, *, overwrite: bool = False) -> None:
             draft = Path(scratch, "draft.db")
             draft.touch(0o600)
             _copy(store, draft)
-            _flush(draft)
+            flush(draft)
             _check(store, target, overwrite)  # Copying may have taken minutes.
             _publish(draft, target, overwrite)
-        _flush(target.parent)
+        flush(target.parent)
     except (OSError, sqlite3.Error) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise BackupError(f"Cannot copy {store} to {target}: {cause}.") from None
@@ -76,11 +77,3 @@ def _publish(draft: Path, target: Path, overwrite: bool) -> None:
         raise
     except OSError:  # A file system without links, as on many removable disks.
         draft.replace(target)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

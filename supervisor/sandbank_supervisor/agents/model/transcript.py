@@ -13,7 +13,9 @@ from pathlib import Path
 
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelRequest
 
-from ...disk import flush_folder, too_new
+from sandbank_relay.home import flush
+
+from ...disk import too_new
 from ...errors import SupervisorError
 from ...waiting import uninterrupted
 
@@ -68,5 +70,5 @@ class Transcript:
             file.flush()
             os.fsync(file.fileno())
         if head:
-            flush_folder(self.path.parent)
+            flush(self.path.parent)
         self._size += written

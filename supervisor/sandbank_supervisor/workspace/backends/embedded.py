@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from sandbank_relay.home import flush
+
 from ..errors import Unsupported
 from ..store import Entry, Store
 from . import HEAD, Capability
@@ -30,14 +32,14 @@ class Embedded:
             path,
             *path.parents[:2],
         ):
-            _flush(made)
+            flush(made)
 
     def keep(self, ids: Collection[str]) -> None:
         files = [self.store.file(id_) for id_ in ids]
         paths = [*files, *set(map(os.path.dirname, files)), str(self._path / "objects")]
         shares = [paths[n::_FLUSHERS] for n in range(min(_FLUSHERS, len(paths)))]
         with ThreadPoolExecutor(_FLUSHERS) as pool:
-            list(pool.map(lambda share: _flush(*share), shares))
+            list(pool.map(lambda share: flush(*share), shares))
 
     def prefetch(self, tree: Entry) -> None:
         """It is all here."""
@@ -59,9 +61,9 @@ class Embedded:
                 file.unlink(missing_ok=True)
             else:
                 draft.write_text(new + "\n")
-                _flush(draft)
+                flush(draft)
                 draft.rename(file)
-            _flush(file.parent)
+            flush(file.parent)
             return True
 
     def cut(self, old: str, new: str, needed: Collection[str]) -> bool:
@@ -89,12 +91,3 @@ class Embedded:
         except FileNotFoundError:
             return None
         return next((line[:64] for line in lines if line[64:] == " refs/heads/main"), None)
-
-
-def _flush(*paths: str | Path) -> None:
-    for path in paths:
-        file = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(file)
-        finally:
-            os.close(file)

@@ -7,7 +7,7 @@ import pytest
 from faults import cluster as faults
 from faults.checker import violations
 from faults.load import record
-from sandbank_agent import _core
+from sandbank_agent.transport import core
 
 ROUND = 400
 
@@ -24,12 +24,12 @@ async def history_of(cluster, *schedule):
 
 def leave_out(monkeypatch, parameter):
     """Every client's calls go without this parameter."""
-    build = _core.Call.__init__
+    build = core.Call.__init__
 
     def without(call, method, params, now):
         build(call, method, params | {parameter: None}, now)
 
-    monkeypatch.setattr(_core.Call, "__init__", without)
+    monkeypatch.setattr(core.Call, "__init__", without)
 
 
 async def test_every_promise_holds_under_every_fault(cluster):
@@ -41,12 +41,12 @@ async def test_every_promise_holds_under_every_fault(cluster):
 
 
 async def test_a_retry_without_its_idempotency_key_counts_twice(cluster, monkeypatch):
-    encode = _core.Call.encode
+    encode = core.Call.encode
 
     def with_a_new_key(call, now):
         return encode(call, now).replace(b'Key":"', b'Key":"%d-' % call.attempts)
 
-    monkeypatch.setattr(_core.Call, "encode", with_a_new_key)
+    monkeypatch.setattr(core.Call, "encode", with_a_new_key)
     schedule = faults.lose_the_answer_to_a_send, faults.lose_the_answer_to_a_swap
     found = violations(await history_of(cluster, *schedule))
     assert found.keys() >= {"stored twice", "increment counted twice"}
@@ -65,8 +65,8 @@ async def test_without_versions_increments_are_lost(cluster, monkeypatch):
 
 
 async def test_batches_sent_backwards_break_the_order(cluster, monkeypatch):
-    next_batch = _core.Core._next_batch
-    monkeypatch.setattr(_core.Core, "_next_batch", lambda core: next_batch(core)[::-1])
+    next_batch = core.Core._next_batch
+    monkeypatch.setattr(core.Core, "_next_batch", lambda self: next_batch(self)[::-1])
     found = violations(await history_of(cluster, faults.cut_the_clients_off))
     assert found.keys() == {"stored out of order", "delivered out of order"}
 

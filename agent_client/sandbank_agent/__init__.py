@@ -82,22 +82,22 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._blocking import BlockingContext, BlockingJob, BlockingMessage, Client
-    from ._client import AsyncClient, connect
-    from ._context import Context
-    from ._inbox import Message
-    from ._jobs import Job
-    from ._locks import HeldLock
-    from ._records import AgentInfo, Change, Completion, JobInfo
+    from .blocking import BlockingContext, BlockingJob, BlockingMessage, Client
+    from .client import AsyncClient, connect
+    from .context import Context
+    from .inbox import Message
+    from .jobs import Job
+    from .locks import HeldLock
+    from .records import AgentInfo, Change, Completion, JobInfo
 else:
     _LAZY = {
-        "._blocking": ("BlockingContext", "BlockingJob", "BlockingMessage", "Client"),
-        "._client": ("AsyncClient", "connect"),
-        "._context": ("Context",),
-        "._inbox": ("Message",),
-        "._jobs": ("Job",),
-        "._locks": ("HeldLock",),
-        "._records": ("AgentInfo", "Change", "Completion", "JobInfo"),
+        ".blocking": ("BlockingContext", "BlockingJob", "BlockingMessage", "Client"),
+        ".client": ("AsyncClient", "connect"),
+        ".context": ("Context",),
+        ".inbox": ("Message",),
+        ".jobs": ("Job",),
+        ".locks": ("HeldLock",),
+        ".records": ("AgentInfo", "Change", "Completion", "JobInfo"),
     }
 
     def __getattr__(name: str) -> object:

@@ -168,11 +168,11 @@ def test_calls_go_on_when_no_thread_can_be_started(sandbank, monkeypatch):
 def test_a_child_of_fork_needs_a_client_of_its_own(sandbank, pending):
     code = """if True:
         import os, signal
-        from sandbank_agent import Client, ClientClosed, _pending
+        from sandbank_agent import Client, ClientClosed, waiting
 
         with Client() as inherited:
             inherited.recv(auto_ack=False)
-            held = _pending._lock  # as the I/O thread may hold it at any moment
+            held = waiting._lock  # as the I/O thread may hold it at any moment
             held.acquire()
             if pid := os.fork():
                 held.release()

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sandbank_agent as sa
-from sandbank_agent import _times
 from sandbank_relay import limits
 from sandbank_relay.node import presence
 from support.faults import FaultProxy
@@ -50,7 +49,7 @@ async def test_a_cancelled_wait_is_no_wait(sandbank, lead, monkeypatch):
             pass
 
     monkeypatch.setattr(presence, "_NOTABLE_WAIT_SECONDS", 0)
-    monkeypatch.setattr(_times, "POLL", 300)
+    monkeypatch.setattr("sandbank_agent.waiting.POLL", 300)
     waits = {"answer": lambda: asker.ask("lead", "q"), "completion": lambda: asker.wait_for("lead")}
     with lead.lock("src"):
         async with sandbank.connect("asker") as asker:

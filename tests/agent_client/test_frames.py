@@ -6,7 +6,7 @@ import pytest
 from websockets.frames import Opcode
 from websockets.server import ServerProtocol
 
-from sandbank_agent._frames import CLOSE, MAX_HEAD, PING, TEXT, Parser, frame
+from sandbank_agent.transport.websocket import CLOSE, MAX_HEAD, PING, TEXT, Parser, frame
 
 SIZES = [0, 1, 5, 125, 126, 127, 65_535, 65_536, 200_001]
 

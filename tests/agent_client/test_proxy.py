@@ -8,7 +8,7 @@ import traceback
 import pytest
 
 from sandbank_agent import Client, ConfigError, ProxyError, SandbankError, Unavailable
-from sandbank_agent._route import Route
+from sandbank_agent.transport.route import Route
 from support.relay import free_port
 from support.tls import ForwardProxy
 

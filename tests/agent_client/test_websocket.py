@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from websockets.server import ServerProtocol
 
-from sandbank_agent._config import Config
-from sandbank_agent._core import Call, Exchange
-from sandbank_agent._websocket import PATIENCE, WebSocket
+from sandbank_agent.transport.config import Config
+from sandbank_agent.transport.core import Call, Exchange
+from sandbank_agent.transport.websocket import PATIENCE, WebSocket
 from sandbank_relay.web.framing import text_frame
 
 

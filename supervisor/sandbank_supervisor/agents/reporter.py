@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sandbank_agent._marks import cut
+from sandbank_agent.quoting import cut
 
 from ..lifecycle.assignment import Assignment
 

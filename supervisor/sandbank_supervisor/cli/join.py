@@ -136,7 +136,7 @@ def _client_command() -> str:
 
 
 def _printed(format: Format, variables: dict[str, str], command: str) -> str:
-    from sandbank_agent._hook import hook_settings
+    from sandbank_agent.cli.hook import hook_settings
 
     if format is Format.SH:
         return "\n".join(f"export {key}={shlex.quote(value)}" for key, value in variables.items())

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.text import Text
 
 from sandbank_agent import JobInfo
-from sandbank_agent._json import dumps  # It can write every number that the client can read.
+from sandbank_agent.wire import dumps  # It can write every number that the client can read.
 
 from .. import Agent, Session, UnreadMessage, Usage
 from . import report_workspace

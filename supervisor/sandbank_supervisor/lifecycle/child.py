@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sandbank_agent import Completion, SandbankError
-from sandbank_agent._json import dumps
+from sandbank_agent.wire import dumps
 
 from ..sandboxes import SandboxError
 from ..specs.budget import Usage

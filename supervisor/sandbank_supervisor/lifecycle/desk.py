@@ -9,7 +9,7 @@ import logging
 from typing import Any
 
 from sandbank_agent import SandbankError
-from sandbank_agent._task import CANCEL, REQUEST
+from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST
 
 from ..errors import SupervisorError, TaskRefused
 from ..policy import Approval, Policy
@@ -49,7 +49,7 @@ class Desk:
 
     def take(self, id: str, sender: str, type: str, payload: Any) -> bool:
         """Act on the message if it is about a Task, and say whether it is."""
-        if type not in (REQUEST, CANCEL):
+        if type not in (TASK_REQUEST, TASK_CANCEL):
             return False
         if self._around and id not in self._seen:
             self._seen.add(id)
@@ -63,7 +63,7 @@ class Desk:
     ) -> None:
         try:
             await around.link.acknowledge(id)
-            if type == CANCEL:
+            if type == TASK_CANCEL:
                 if serving := self._serving.get((sender, str(payload))):
                     serving.cancel()
                 return

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sandbank_agent import Completion
-from sandbank_agent._task import REQUEST
+from sandbank_agent.wire import TASK_REQUEST
 
 from ..errors import SupervisorError
 from ..link.link import Link
@@ -119,7 +119,7 @@ class Past:
         data = event["data"]
         if event["kind"] == "message.sent":
             self.sent[event["agent"]] += 1
-            if data["type"] == REQUEST:
+            if data["type"] == TASK_REQUEST:
                 self.requests.add(data["id"])
         elif event["kind"] == "message.delivered":
             self.received[event["agent"]] += len(data["ids"])

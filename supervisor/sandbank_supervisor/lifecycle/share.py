@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sandbank_agent._json import dumps
+from sandbank_agent.wire import dumps
 
 from ..errors import SupervisorError
 from ..runs import LiveRun

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sandbank_agent._task import REQUEST
+from sandbank_agent.wire import TASK_REQUEST
 
 from ..errors import SupervisorError, TaskRefused
 from ..sandboxes import SandboxError
@@ -83,7 +83,7 @@ class Tree:
         waits = [
             wait
             for wait in reported
-            if wait[1:] != ("answer", "orchestrator", REQUEST)  # The desk knows better.
+            if wait[1:] != ("answer", "orchestrator", TASK_REQUEST)  # The desk knows better.
             # A model's question may stay open while it attends to something else.
             and not ((p := places.get(wait.waiter)) and p.knows_every_wait and not p.is_waiting)
         ]

@@ -23,7 +23,7 @@ from sandbank_agent import (
     Unauthorized,
     connect,
 )
-from sandbank_agent._task import CANCEL, REQUEST
+from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST
 from sandbank_relay import EmbeddedRelay, Settings, StartupError
 
 from ..errors import SupervisorError
@@ -269,5 +269,5 @@ def _is_missed(letter: dict[str, Any]) -> bool:
     message = letter["message"]
     is_notice = (message["from"], message["type"]) == ("orchestrator", FAILURE_NOTICE)
     is_overheard = (letter["inbox"], message["to"]) == ("orchestrator", None)
-    is_for_us = letter["inbox"] == "orchestrator" and message["type"] in (REQUEST, CANCEL)
+    is_for_us = letter["inbox"] == "orchestrator" and message["type"] in (TASK_REQUEST, TASK_CANCEL)
     return not (is_notice or is_overheard or is_for_us)

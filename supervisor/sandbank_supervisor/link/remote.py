@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from sandbank_agent import SandbankError, Unauthorized, connect
-from sandbank_agent._route import HTTP, Route
+from sandbank_agent.transport.route import HTTP, Route
 from sandbank_relay.web.headers import is_loopback
 
 from ..errors import SupervisorError

@@ -14,7 +14,7 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from sandbank_agent import SandbankError
-from sandbank_agent._route import Route
+from sandbank_agent.transport.route import Route
 
 from . import control
 

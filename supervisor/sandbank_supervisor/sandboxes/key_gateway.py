@@ -8,7 +8,7 @@ from functools import partial
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
-from sandbank_agent._route import Route
+from sandbank_agent.transport.route import Route
 
 from .gateway import CHUNK, accept_while, authority_of, connect, turn_away
 from .key import Key, Reading

@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from sandbank_agent import InvalidPayload
-from sandbank_agent._json import dumps
+from sandbank_agent.wire import dumps
 from sandbank_relay import limits
 
 from .agent import NAME_RULE, is_count, is_name

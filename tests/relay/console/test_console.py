@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
-from sandbank_agent._task import REQUEST as TASK_REQUEST
+from sandbank_agent.wire import TASK_REQUEST
 from support.embedded import embedded
 from support.programs import require
 from support.redis import RedisProcess

@@ -28,14 +28,14 @@ def test_three_agents_edit_a_source_tree_at_once_and_one_is_killed(sandbank, tea
     source = sandbank.folder / "client"
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(sandbank_agent.__file__).parent, source, ignore=ignore)
-    before = (source / "cli.py").read_text()
+    before = (source / "inbox.py").read_text()
     (sandbank.folder / ".env").write_text("KEY=made-up")
     (sandbank.folder / ".gitignore").write_text("*.log\n")
     after_the_third = "sandbank-agent recv --wait 30 | grep -q agent.failed || exit; "
     team(
         agents(
-            head=f"{after_the_third}sed -i '1i # head' client/cli.py; echo x > build.log",
-            tail=f"{after_the_third}echo '# tail' >> client/cli.py; rm client/_marks.py",
+            head=f"{after_the_third}sed -i '1i # head' client/inbox.py; echo x > build.log",
+            tail=f"{after_the_third}echo '# tail' >> client/inbox.py; rm client/quoting.py",
             killed="echo new > client/new.py; chmod +x client/new.py; kill -9 $$",
         )
         + "[workspace]",
@@ -46,13 +46,13 @@ def test_three_agents_edit_a_source_tree_at_once_and_one_is_killed(sandbank, tea
     assert [agent["status"] for agent in report["agents"]] == ["success", "success", "failure"]
     assert {"path": ".env", "reason": "secret"} in report["workspace"]["taken"]["left_out"]
     assert "build.log" in done.stderr and report["workspace"]["commands"]["apply"] in done.stderr
-    assert (source / "cli.py").read_text() == before
+    assert (source / "inbox.py").read_text() == before
 
     for command in ("export", "apply"):
         client = follow(sandbank, report, command) / "client"
-        assert (client / "cli.py").read_text() == f"# head\n{before}# tail\n"
+        assert (client / "inbox.py").read_text() == f"# head\n{before}# tail\n"
         assert (client / "new.py").stat().st_mode & 0o100
-        assert not (client / "_marks.py").exists()
+        assert not (client / "quoting.py").exists()
     follow(sandbank, report, "diff")
 
 

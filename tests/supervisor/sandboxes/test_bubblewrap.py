@@ -66,7 +66,7 @@ async def test_an_editable_install_shows_its_code_and_not_its_project(elsewhere,
     [packages] = project.glob(".venv/lib/*/site-packages")
     (packages / "project.pth").write_text(f"{project}\n")
     line = (
-        "python3 -c 'import app, single, space.part, sandbank_agent._blocking as client; "
+        "python3 -c 'import app, single, space.part, sandbank_agent.blocking as client; "
         "open(client.__cached__)' 2>&1; "
         f"cat {project}/app/table.csv; grep -rs private {project}"
     )

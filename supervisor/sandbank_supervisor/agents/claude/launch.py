@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from sandbank_agent._hook import hook_settings
+from sandbank_agent.cli.hook import hook_settings
 
 from ...lifecycle.assignment import Assignment
 from ...specs.claude_code import CLI_NAMES, OWN_TOOLS, RELAY_SERVER, TASK_SERVER, cli_model

@@ -4,7 +4,7 @@ import asyncio
 
 from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient
 
-from sandbank_agent._marks import cut
+from sandbank_agent.quoting import cut
 
 from ...errors import BudgetExhausted
 from ...lifecycle.assignment import TERMINATION_GRACE, Assignment

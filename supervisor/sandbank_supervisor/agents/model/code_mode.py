@@ -10,7 +10,7 @@ from pydantic_ai.tools import ToolDefinition
 from pydantic_ai_harness import CodeMode
 from pydantic_core import to_json
 
-from sandbank_agent._marks import cut
+from sandbank_agent.quoting import cut
 
 SECONDS = 15
 MAX_RESULT = 30_000

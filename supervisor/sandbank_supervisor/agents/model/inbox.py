@@ -8,7 +8,7 @@ from secrets import token_hex
 from typing import Any
 
 from sandbank_agent import AsyncClient, Message, SandbankError
-from sandbank_agent._marks import attributes_of, cut, marked, quoted, whole
+from sandbank_agent.quoting import attributes_of, cut, marked, quoted, whole
 
 from ...sandboxes import Sandbox, SandboxError
 from ...waiting import cancel_and_wait

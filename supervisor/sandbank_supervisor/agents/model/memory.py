@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from sandbank_agent._marks import cut, marked, quoted
+from sandbank_agent.quoting import cut, marked, quoted
 
 from ...disk import too_new
 from ...errors import SupervisorError

@@ -9,9 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from sandbank_agent import AsyncClient, Conflict, Job
-from sandbank_agent._locks import HeldLock, key_of
-from sandbank_agent._task import CANCEL, REQUEST
+from sandbank_agent import AsyncClient, Conflict, HeldLock, Job
+from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST, lock_key
 
 from ...policy import Need
 from ..tools import Parameters, Tool, ToolError
@@ -36,7 +35,7 @@ class _Addressed(Parameters):
     @classmethod
     def _is_no_task(cls, type: str) -> str:
         """As a message, a Task would get round plan mode."""
-        if type in (REQUEST, CANCEL):
+        if type in (TASK_REQUEST, TASK_CANCEL):
             raise ValueError("that type is Sandbank's own; to delegate, use the tool Task")
         return type
 
@@ -164,7 +163,7 @@ class RelayTools:
 
     async def _lock(self, args: Lock) -> Result:
         """Keep other agents from locking a path, or anything below it, until you Unlock or end."""
-        key = key_of(args.path)
+        key = lock_key(args.path)
 
         async def acquire() -> None:
             lock = self._client.lock(args.path, timeout=args.timeout)
@@ -179,7 +178,7 @@ class RelayTools:
 
     async def _unlock(self, args: Unlock) -> Result:
         """Give up a lock."""
-        if not (entry := self._locks.pop(key_of(args.path), None)):
+        if not (entry := self._locks.pop(lock_key(args.path), None)):
             paths = [held.path for _, held in self._locks.values()]
             raise ToolError(f"You hold no lock on {args.path!r}.", held=paths)
         await asyncio.create_task(entry[0].__aexit__(None, None, None), context=self._holder)

@@ -14,7 +14,7 @@ from pydantic_ai.messages import repair_messages
 from pydantic_ai.models import Model
 
 from sandbank_agent import AsyncClient
-from sandbank_agent._marks import cut
+from sandbank_agent.quoting import cut
 
 from ...errors import SupervisorError
 from ...lifecycle.assignment import Assignment

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from secrets import token_hex
 from typing import Any
 
-from sandbank_agent._marks import cut
+from sandbank_agent.quoting import cut
 
 from ...sandboxes import SandboxError
 from .place import Place

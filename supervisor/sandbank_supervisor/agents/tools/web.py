@@ -12,7 +12,7 @@ from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ModelRequest, ModelResponse
 from pydantic_ai.models import Model
 
-from sandbank_agent._marks import cut
+from sandbank_agent.quoting import cut
 
 from ...policy import Need
 from ...waiting import settled

@@ -12,7 +12,7 @@ _BEYOND_ASCII = re.compile(r"[^ -~]+")
 
 
 def json_text(value: object) -> str:
-    from sandbank_agent._json import dumps
+    from sandbank_agent.wire import dumps
 
     return dumps(value).decode()
 

@@ -24,8 +24,10 @@ def send(
     relay: Relay = None,
 ) -> None:
     """Send an agent a message, as the orchestrator."""
-    from sandbank_agent.cli import _value
+    from sandbank_agent.cli import read_value
 
     with found(session, relay) as place, changing(place) as client:
-        id = client.send(to, type, _value(payload, raw), priority="steer" if steer else "normal")
+        id = client.send(
+            to, type, read_value(payload, raw), priority="steer" if steer else "normal"
+        )
         report(as_json, {"id": id}, f"Sent message {id} to {to}.")

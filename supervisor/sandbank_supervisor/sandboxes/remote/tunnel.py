@@ -10,7 +10,7 @@ import logging
 import socket
 import struct
 
-from sandbank_agent._route import Route
+from sandbank_agent.transport.route import Route
 
 from ...waiting import cancel_and_wait
 from .. import key_gateway

@@ -1,19 +1,26 @@
-"""JSON in which values come out as they went in.
+"""The formats that the client and the supervisor must agree on: JSON, Tasks, locks and traces.
 
-A number that `float` or `int` cannot read (1e400, or more digits than Python allows) is a
-`Decimal`, and a `Decimal` is written as a number. So no agent's mail can jam another's inbox.
+JSON values come out as they went in. A number that `float` or `int` cannot read (1e400, or more
+digits than Python allows) becomes a `Decimal`, and a `Decimal` is written as a number. So no
+agent's mail can jam another's inbox.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import posixpath
+import sys
 
 from .errors import InvalidPayload
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+#: The types of the messages that ask the orchestrator to start a Task, and to cancel one.
+TASK_REQUEST = "sandbank.task"
+TASK_CANCEL = "sandbank.task.cancel"
 
 # The encoder cannot write raw text, so a Decimal passes through it as a string between two marks.
 _MARK = f"<{os.urandom(16).hex()}>"
@@ -87,3 +94,28 @@ def loads(text: str) -> Any:
         return _quick(text)
     except ValueError:
         return _careful(text)
+
+
+def lock_key(path: str) -> str:
+    """The path between slashes, as the relay reads it: all below it share this prefix."""
+    return posixpath.normpath("/" + path.lstrip("/")).rstrip("/") + "/"
+
+
+TRACE_FIELDS = ("traceparent", "tracestate")
+
+
+def inherited_trace() -> dict[str, str]:
+    """The W3C trace context that this process was started with."""
+    if "TRACEPARENT" not in os.environ:
+        return {}
+    return {field: os.environ.get(field.upper(), "") for field in TRACE_FIELDS}
+
+
+def current_trace() -> dict[str, str]:
+    """The trace context of the current span. OpenTelemetry is used, but never required."""
+    carrier: dict[str, str] = {}
+    if "opentelemetry.trace" in sys.modules:  # else there can be no span
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        TraceContextTextMapPropagator().inject(carrier)
+    return carrier

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import deque
 
-from ._times import POLL, milliseconds
 from .errors import Conflict
+from .waiting import POLL, milliseconds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import AsyncIterator, Callable
     from typing import Any
 
-    from ._driver import Driver
-    from ._records import Change
+    from .records import Change
+    from .transport.driver import Driver
 
 
 class Context:
@@ -85,7 +85,7 @@ class Changes:
         return self._unread.popleft()
 
     async def _read_page(self) -> None:
-        from ._records import Change, from_wire
+        from .records import Change, from_wire
 
         context, versions = self._context, self._versions
         params = {"prefix": self._prefix, "wait": milliseconds(POLL), "after": self._cursor}

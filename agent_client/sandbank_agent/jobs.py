@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 import time
 
-from ._holds import Hold
-from ._times import POLL
 from .errors import AgentCompleted, ClaimLost, ClientClosed, Conflict, RelayError, Unavailable
+from .leases import Hold
+from .waiting import POLL
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from ._core import Call
-    from ._holds import Holds
+    from .leases import Holds
+    from .transport.core import Call
 
 #: An iterator never sees the exception that ends its loop, but the client's `with` block may.
 #: A last attempt waits this long for that, to keep the error.

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from . import _json
+from . import wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._inbox import Envelope
+    from .inbox import Envelope
 
 _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "'": "&#x27;"})
 
 
 def quoted(value: object) -> str:
     """One line of JSON without a `<`, so it can neither end nor begin a mark."""
-    return _json.dumps(value).decode().replace("<", "\\u003c")
+    return wire.dumps(value).decode().replace("<", "\\u003c")
 
 
 def marked(tag: str, attributes: dict[str, str], body: str) -> str:
@@ -41,4 +41,4 @@ def cut(text: str, limit: int) -> str:
 
 def whole(value: object) -> bytes:
     """For the file that holds what a `cut` left out."""
-    return value.encode(errors="backslashreplace") if isinstance(value, str) else _json.dumps(value)
+    return value.encode(errors="backslashreplace") if isinstance(value, str) else wire.dumps(value)

@@ -8,18 +8,17 @@ from collections import deque
 from contextlib import suppress
 from functools import partial
 
-from . import _trace
-from ._pending import Pending
-from ._times import FAREWELL, HANG_UP, Deadline, milliseconds
 from .errors import ClientClosed, NotFound, SandbankError, Unauthorized
+from .waiting import FAREWELL, HANG_UP, Deadline, Pending, milliseconds
+from .wire import TRACE_FIELDS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Any
 
-    from ._core import Call
-    from ._driver import Driver
+    from .transport.core import Call
+    from .transport.driver import Driver
 
 
 class Envelope:
@@ -38,7 +37,7 @@ class Envelope:
         #: Whether its sender waits for a `reply`.
         self.ask: bool = wire.get("ask", False)
         #: The sender's `traceparent` and `tracestate`, if any: a carrier for OpenTelemetry.
-        self.trace: dict[str, str] = {key: wire[key] for key in _trace.FIELDS if key in wire}
+        self.trace: dict[str, str] = {key: wire[key] for key in TRACE_FIELDS if key in wire}
 
     def __repr__(self) -> str:
         return f"<Message {self.id} {self.type!r} from {self.sender!r}, attempt {self.attempt}>"

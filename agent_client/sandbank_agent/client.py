@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
-from . import _trace
-from ._config import Config
-from ._context import Context
-from ._driver import Driver
-from ._holds import Holds
-from ._inbox import Inbox, Messages
-from ._pending import suspend
-from ._times import Deadline, milliseconds
-from .errors import ConfigError
+from . import wire
+from .context import Context
+from .errors import ConfigError, SandbankError, TaskRefused
+from .inbox import Inbox, Messages
+from .leases import Holds
+from .transport.config import Config
+from .transport.driver import Driver
+from .waiting import Deadline, milliseconds, suspend
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import AsyncIterator, Callable, Iterable
     from typing import Any, Literal
 
-    from ._inbox import Message
-    from ._jobs import Job
-    from ._locks import Lock
-    from ._pending import Waiter
-    from ._records import AgentInfo, Completion, JobInfo
-    from ._route import File
+    from .inbox import Message
+    from .jobs import Job
+    from .locks import Lock
+    from .records import AgentInfo, Completion, JobInfo
+    from .transport.route import File
+    from .waiting import Waiter
 
     Priority = Literal["normal", "steer"]
     Transport = Literal["auto", "http", "websocket"]
@@ -65,7 +65,7 @@ class AsyncClient:
         self._driver = Driver(config, wait)
         self._inbox = Inbox(self._driver)
         self._holds = Holds(self._driver)
-        self._inherited_trace = _trace.inherited()
+        self._inherited_trace = wire.inherited_trace()
         self._failed = False
         self._error: object = None
         self.context = Context(self._driver)
@@ -78,7 +78,7 @@ class AsyncClient:
     async def call(self, method: str, /, **params: Any) -> Any:
         """Calls any relay method, with retries. Names and milliseconds are those of the wire."""
         if method in ("message.send", "message.broadcast") and "traceparent" not in params:
-            params.update(_trace.current() or self._inherited_trace)
+            params.update(wire.current_trace() or self._inherited_trace)
         return await self._driver.call(method, params)
 
     async def send(
@@ -101,7 +101,7 @@ class AsyncClient:
         if ttl is not None:
             _at_least(0.001, ttl=ttl)
             params["ttl"] = milliseconds(ttl)
-        params.update(_trace.current() or self._inherited_trace)
+        params.update(wire.current_trace() or self._inherited_trace)
         return str((await self._driver.call("message.send", params))["id"])
 
     async def ask(
@@ -140,12 +140,35 @@ class AsyncClient:
 
         Raises `TaskRefused` if none starts. Cancelling, or a `TimeoutError`, cancels it.
         """
-        from ._task import delegate
-
-        request = {"prompt": prompt, "subagent_type": subagent_type, "description": description}
-        return await delegate(
-            self, {**request, "system_prompt": system_prompt, "tools": tools}, timeout
-        )
+        request: dict[str, Any] = {
+            "prompt": prompt,
+            "subagent_type": subagent_type,
+            "description": description,
+            "system_prompt": system_prompt,
+            "tools": tools,
+        }
+        deadline = Deadline(timeout)
+        # As a steer, it has room in the inbox however much mail the orchestrator leaves unread.
+        question = {
+            "to": "orchestrator",
+            "type": wire.TASK_REQUEST,
+            "payload": request,
+            "priority": "steer",
+        }
+        id = (await self.call("message.send", ask=True, **question))["id"]
+        try:
+            if not (reply := await self._poll("message.await", "reply", deadline, id=id)):
+                raise TimeoutError(f"the Task did not end within {timeout} s, and is cancelled")
+        except (SandbankError, GeneratorExit):
+            raise
+        except BaseException:
+            with suppress(SandbankError):
+                await self.send("orchestrator", wire.TASK_CANCEL, id, priority="steer")
+            raise
+        answer: dict[str, Any] = reply["payload"]
+        if "refused" in answer:
+            raise TaskRefused(answer["refused"])
+        return answer
 
     async def broadcast(
         self, type: str, payload: Any = None, *, priority: Priority = "normal"
@@ -181,7 +204,7 @@ class AsyncClient:
         Entering raises `TimeoutError` after `timeout` seconds. Leaving raises `LockLost` if the
         lock did not last.
         """
-        from ._locks import Lock
+        from .locks import Lock
 
         return Lock(self._holds, os.fspath(path), timeout)
 
@@ -195,7 +218,7 @@ class AsyncClient:
 
     async def list_jobs(self) -> list[JobInfo]:
         """Every job, in the order of adding."""
-        from ._records import JobInfo, from_wire
+        from .records import JobInfo, from_wire
 
         return [from_wire(JobInfo, job) for job in await self._job_rows()]
 
@@ -205,7 +228,7 @@ class AsyncClient:
         Asking for the next finishes the last in success. Leaving the loop in any other way,
         `break` included, offers an unfinished job again.
         """
-        from ._jobs import Jobs
+        from .jobs import Jobs
 
         return Jobs(self._holds)
 
@@ -214,7 +237,7 @@ class AsyncClient:
 
         If it raises, the error is logged, the job is offered again, and the work goes on.
         """
-        from ._jobs import work
+        from .jobs import work
 
         await work(self._holds, handler)
 
@@ -230,7 +253,7 @@ class AsyncClient:
 
     async def wait_for(self, name: str, timeout: float | None = None) -> Completion:
         """How that agent ended. Raises `TimeoutError` if it still runs after `timeout` seconds."""
-        from ._records import Completion, from_wire
+        from .records import Completion, from_wire
 
         if end := await self._poll("sandbox.wait", "completion", Deadline(timeout), name=name):
             return from_wire(Completion, end)
@@ -238,7 +261,7 @@ class AsyncClient:
 
     async def agents(self) -> list[AgentInfo]:
         """The registered agents, in order, without the orchestrator."""
-        from ._records import AgentInfo, from_wire
+        from .records import AgentInfo, from_wire
 
         agents = (await self.call("session.agents"))["agents"]
         return [from_wire(AgentInfo, agent) for agent in agents]

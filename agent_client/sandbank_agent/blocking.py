@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import os
 
-from ._client import AsyncClient
-from ._config import Config
-from ._context import Context
-from ._inbox import Envelope, Message
-from ._jobs import Job, JobFields
-from ._locks import BlockingLock
-from ._pending import block, finish
+from .client import AsyncClient
+from .context import Context
+from .inbox import Envelope, Message
+from .jobs import Job, JobFields
+from .locks import BlockingLock
+from .transport.config import Config
+from .waiting import block, finish
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
     from typing_extensions import Concatenate, ParamSpec
 
-    from ._client import Transport
-    from ._records import Change
-    from ._route import File
+    from .client import Transport
+    from .records import Change
+    from .transport.route import File
 
     P = ParamSpec("P")
     T = TypeVar("T")

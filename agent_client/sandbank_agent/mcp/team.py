@@ -12,10 +12,11 @@ from typing import Annotated, Literal
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import Field
 
-from .._client import AsyncClient
-from .._jobs import Job
-from .._locks import HeldLock, Lock, key_of
+from ..client import AsyncClient
 from ..errors import ClaimLost, Conflict
+from ..jobs import Job
+from ..locks import HeldLock, Lock
+from ..wire import lock_key
 from .arguments import LONGEST_WAIT, Id, Json, OrNull, Timeout
 
 
@@ -63,7 +64,7 @@ class TeamTools:
 
     async def lock(self, path: str, timeout: Timeout = LONGEST_WAIT) -> object:
         """Keep other agents from locking a path, or anything below it, until you Unlock or end."""
-        key = key_of(path)
+        key = lock_key(path)
         if key in self._locks and self._locks[key][1].lost:
             await self.unlock(path)  # raises LockLost, with the cause
 
@@ -77,7 +78,7 @@ class TeamTools:
 
     async def unlock(self, path: str) -> object:
         """Give up a lock. It is an error if the lock was lost while you held it."""
-        if not (entry := self._locks.pop(key_of(path), None)):
+        if not (entry := self._locks.pop(lock_key(path), None)):
             held = [held.path for _, held in self._locks.values()]
             raise ToolError(f"You hold no lock on {path!r}. You hold: {held}")
         release = entry[0].__aexit__(None, None, None)

@@ -12,19 +12,19 @@ from collections import deque
 from contextlib import suppress
 from functools import partial
 
-from ._core import Call, Core, Exchange, require_results
-from ._http import Http
-from ._pending import Pending
-from .errors import ClientClosed, SandbankError, Unavailable
+from ..errors import ClientClosed, SandbankError, Unavailable
+from ..waiting import Pending
+from .core import Call, Core, Exchange, require_results
+from .http import Http
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from ._config import Config
-    from ._pending import Waiter
-    from ._websocket import WebSocket
+    from ..waiting import Waiter
+    from .config import Config
+    from .websocket import WebSocket
 
 
 class Driver:
@@ -213,7 +213,7 @@ class Driver:
 
         It also keeps a mistyped session from being created, as `session.auth` would do.
         """
-        from ._websocket import WebSocket  # which a command never needs
+        from .websocket import WebSocket  # which a command never needs
 
         now = time.monotonic()
         require_results(self._http.post(Exchange([Call("session.ping", {}, now)], now)))

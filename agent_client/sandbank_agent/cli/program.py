@@ -8,14 +8,13 @@ import shutil
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
-from ._tether import tether
-from .errors import ConfigError
+from ..errors import ConfigError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
     from typing import IO
 
 GRACE = 2.0
@@ -113,3 +112,45 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         while (process.poll() is None or family) and time.monotonic() < deadline:
             time.sleep(_LOOK_EVERY)
             family = _family(family)
+
+
+_SHELL = "/bin/sh"
+# Each process is frozen before its children are looked up, so that it cannot start another.
+_WATCH = r"""
+end() {
+  kill -STOP "$1" || return
+  for child in $(grep -ls "^PPid:[[:space:]]*$1\$" /proc/[0-9]*/status); do
+    child=${child#/proc/}
+    end "${child%/status}"
+  done
+  kill -KILL "$1"
+}
+read -r pid && ! read -r _ && end "$pid"
+"""
+
+
+@contextmanager
+def tether() -> Iterator[Callable[[], object] | None]:
+    """Gives the command's `preexec_fn`, which has it ended if this process is killed outright.
+
+    A shell waits on a pipe, which our death would close. The kernel's parent-death signal would
+    reach the command alone, and leave what the command had started.
+    """
+    if not os.path.exists(_SHELL):
+        yield None
+        return
+    with subprocess.Popen(
+        [_SHELL, "-c", _WATCH],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={"PATH": os.environ.get("PATH", os.defpath)},
+        start_new_session=True,  # out of the keyboard's reach
+    ) as watcher:
+        assert watcher.stdin
+        pipe = watcher.stdin.fileno()
+        try:
+            yield lambda: os.write(pipe, b"%d\n" % os.getpid())
+        finally:
+            watcher.kill()

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 
-from . import _json
-from ._route import HTTP, WEBSOCKET, Route
-from .errors import ConfigError
+from .. import wire
+from ..errors import ConfigError
+from .route import HTTP, WEBSOCKET, Route
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from ._route import File
+    from .route import File
 
 MAX_SILENCE = 10.0
 
@@ -61,7 +61,7 @@ class Config:
                 f"{self.http.url}: give a wss:// URL, or leave out SANDBANK_WS_URL (ws_url)"
             )
         self.headers = _headers(self.session_id, self.name, self.token)
-        self.loads: Callable[[str], Any] = _json.loads
+        self.loads: Callable[[str], Any] = wire.loads
         #: After this long without a sign of life a connection counts as dead. Short enough to
         #: leave room for further attempts.
         self.silence = min(MAX_SILENCE, max(1.0, retry_for / 3))

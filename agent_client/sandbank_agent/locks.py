@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import posixpath
 import threading
 from contextvars import ContextVar
 
-from ._holds import Hold
-from ._pending import Pending, finish
-from ._times import FAREWELL, HANG_UP, Deadline
 from .errors import LockLost
+from .leases import Hold
+from .waiting import FAREWELL, HANG_UP, Deadline, Pending, finish
+from .wire import lock_key
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ._core import Call
-    from ._holds import Holds
+    from .leases import Holds
+    from .transport.core import Call
 
 #: The `with` blocks around the running code. A task inherits those that it was started in.
 _around: ContextVar[tuple[_PathHold, ...]] = ContextVar("sandbank_locks", default=())
-
-
-def key_of(path: str) -> str:
-    """The path between slashes, as the relay reads it: all below it share this prefix."""
-    return posixpath.normpath("/" + path.lstrip("/")).rstrip("/") + "/"
 
 
 def overlap(one: str, other: str) -> bool:
@@ -34,7 +28,7 @@ def overlap(one: str, other: str) -> bool:
 class _PathHold(Hold):
     def __init__(self, holds: Holds, path: str) -> None:
         super().__init__(holds)
-        self.path, self.key, self.fence = path, key_of(path), 0
+        self.path, self.key, self.fence = path, lock_key(path), 0
         #: Resolved once others in this client may have the path.
         self.gone = Pending()
         self.release: Call | None = None

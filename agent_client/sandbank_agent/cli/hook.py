@@ -6,11 +6,11 @@ import json
 import os
 from contextlib import suppress
 
-from ._client import AsyncClient
-from ._config import Config
-from ._handover import LEASE, take
-from ._pending import block
-from .errors import ConfigError, SandbankError
+from ..client import AsyncClient
+from ..errors import ConfigError, SandbankError
+from ..handover import LEASE, take
+from ..transport.config import Config
+from ..waiting import block
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -11,19 +11,20 @@ import os
 import tempfile
 import time
 
-from ._locks import key_of, overlap
-from ._program import Program
-from ._times import Deadline
+from ..locks import overlap
+from ..waiting import Deadline
+from ..wire import lock_key
+from .program import Program
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._client import AsyncClient
+    from ..client import AsyncClient
 
 _AROUND = "SANDBANK_LOCKS"  # the locks of the commands that this one runs within
 
 
 async def run_locked(agent: AsyncClient, path: str, timeout: float | None, words: list[str]) -> int:
-    who, key, deadline = f"{agent.session_id} {agent.name}", key_of(path), Deadline(timeout)
+    who, key, deadline = f"{agent.session_id} {agent.name}", lock_key(path), Deadline(timeout)
     around = json.loads(os.environ.get(_AROUND) or "[]")
     within = [held for holder, held in around if holder == who and overlap(held, key)]
     variables = {_AROUND: json.dumps([*around, [who, key]])}

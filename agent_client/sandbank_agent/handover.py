@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from ._marks import attributes_of, cut, marked, quoted, whole
 from .errors import SandbankError
+from .quoting import attributes_of, cut, marked, quoted, whole
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._client import AsyncClient
-    from ._inbox import Message
+    from .client import AsyncClient
+    from .inbox import Message
 
 #: Seconds for which mail stays hidden if its reader is killed.
 LEASE = 5.0

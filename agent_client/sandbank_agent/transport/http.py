@@ -6,16 +6,16 @@ import http.client
 import socket
 from contextlib import suppress
 
-from ._core import replies_in
-from ._proxy import LOGIN_STATUSES, PASSING_STATUSES
-from .errors import ProtocolError, TooLarge, Unauthorized, Unavailable
+from ..errors import ProtocolError, TooLarge, Unauthorized, Unavailable
+from .core import replies_in
+from .route import LOGIN_STATUSES, PASSING_STATUSES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ._config import Config
-    from ._core import Exchange
+    from .config import Config
+    from .core import Exchange
 
 MAX_IDLE = 8
 #: A timeout holds for a whole `sendall`, and a slow link is not a silent one.

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 from mcp.server.mcpserver import Context
 from pydantic import Field
 
-from .._client import AsyncClient, connect
-from .._handover import LEASE, shown, take
-from .._marks import quoted
-from .._times import milliseconds
+from ..client import AsyncClient, connect
 from ..errors import DeadLetter, RecipientGone, SandbankError
+from ..handover import LEASE, shown, take
+from ..quoting import quoted
+from ..waiting import milliseconds
 from .arguments import LONGEST_WAIT, RETRY_FOR, Id, Json, OrNull, Timeout
 from .receipts import Receipts
 

@@ -13,16 +13,16 @@ import random
 import time
 from collections import deque
 
-from . import _json
-from ._pending import Pending
-from .errors import ProtocolError, TooLarge, Unavailable, _from_wire
+from .. import wire
+from ..errors import ProtocolError, TooLarge, Unavailable, _from_wire
+from ..waiting import Pending
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
-    from ._config import Config
+    from .config import Config
 
 MAX_REQUEST = 8 * 1024 * 1024
 MAX_BATCH_CALLS = 500
@@ -69,7 +69,7 @@ class Call(Pending):
         self.over_http = method.startswith(OVER_HTTP)
         if "wait" in params and isinstance(params["wait"], (int, float)) and params["wait"] > 0:
             self.waits, self.wait_until = True, now + min(params.pop("wait") / 1000, MAX_WAIT)
-        self.body = _json.dumps(
+        self.body = wire.dumps(
             {"jsonrpc": "2.0", "id": self.id, "method": method, "params": params}
         )
         if len(self.body) > MAX_REQUEST:

@@ -15,11 +15,11 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
-from .._client import connect
-from .._handover import MAX_SHOWN, shown
-from .._marks import cut, quoted
-from .._times import FAREWELL
+from ..client import connect
 from ..errors import SandbankError
+from ..handover import MAX_SHOWN, shown
+from ..quoting import cut, quoted
+from ..waiting import FAREWELL
 from .arguments import LONGEST_CALL, RETRY_FOR
 from .mail import MailTools
 from .receipts import Receipts

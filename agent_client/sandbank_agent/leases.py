@@ -7,16 +7,15 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from ._pending import Pending
-from ._times import FAREWELL, HANG_UP, Deadline, milliseconds
 from .errors import ClientClosed, Unavailable
+from .waiting import FAREWELL, HANG_UP, Deadline, Pending, milliseconds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ._core import Call
-    from ._driver import Driver
+    from .transport.core import Call
+    from .transport.driver import Driver
 
 
 class Hold:

@@ -8,12 +8,12 @@ import re
 import sys
 from functools import partial
 
-from . import _json
-from ._client import AsyncClient
-from ._config import Config
-from ._core import MAX_REQUEST
-from ._pending import block, finish
-from .errors import ClaimLost, ConfigError, InvalidPayload, LockLost, SandbankError, TooLarge
+from .. import wire
+from ..client import AsyncClient
+from ..errors import ClaimLost, ConfigError, InvalidPayload, LockLost, SandbankError, TooLarge
+from ..transport.config import Config
+from ..transport.core import MAX_REQUEST
+from ..waiting import block, finish
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def _mcp(words: list[str]) -> int:
     if words:
         raise ConfigError("mcp takes no arguments: the SANDBANK_* variables say who you are")
     try:
-        from ._mcp.server import serve
+        from ..mcp.server import serve
     except ImportError as error:
         raise ConfigError(
             f"mcp needs Python 3.11 and the extra `mcp` ({error}): run pip install '.[mcp]' in a "
@@ -95,7 +95,7 @@ def _mcp(words: list[str]) -> int:
 
 
 def _hook(words: list[str]) -> int:
-    from ._hook import run
+    from .hook import run
 
     try:
         if words:
@@ -112,19 +112,19 @@ _SERVICES = {"mcp": _mcp, "hook": _hook}
 
 async def _run(command: Command, args: argparse.Namespace) -> int | None:
     config = Config(transport="http", retry_for=args.retry_for, lease=args.lease)
-    config.loads = _json.loads_exactly
+    config.loads = wire.loads_exactly
     async with AsyncClient(config, block) as agent:
         return await command(agent, args)
 
 
 async def _send(agent: AsyncClient, args: argparse.Namespace) -> None:
-    payload = _value(args.payload, args.raw)
+    payload = read_value(args.payload, args.raw)
     await agent.send(args.to, args.type, payload, priority=args.priority, strict=args.strict)
     _print("OK")
 
 
 async def _broadcast(agent: AsyncClient, args: argparse.Namespace) -> None:
-    payload = _value(args.payload, args.raw)
+    payload = read_value(args.payload, args.raw)
     if skipped := await agent.broadcast(args.type, payload, priority=args.priority):
         print(_inert(f"passed over, inbox full: {', '.join(skipped)}"), file=sys.stderr)
     _print("OK")
@@ -137,7 +137,7 @@ async def _recv(agent: AsyncClient, args: argparse.Namespace) -> None:
 
 
 async def _ask(agent: AsyncClient, args: argparse.Namespace) -> None:
-    payload = _value(args.payload, args.raw)
+    payload = read_value(args.payload, args.raw)
     reply = await agent.ask(
         args.to, args.type, payload, priority=args.priority, timeout=args.timeout
     )
@@ -146,7 +146,7 @@ async def _ask(agent: AsyncClient, args: argparse.Namespace) -> None:
 
 async def _task(agent: AsyncClient, args: argparse.Namespace) -> int:
     ended = await agent.task(
-        _value(args.prompt, raw=True),
+        read_value(args.prompt, raw=True),
         args.type,
         description=args.description,
         system_prompt=args.system_prompt,
@@ -162,20 +162,20 @@ async def _task(agent: AsyncClient, args: argparse.Namespace) -> int:
 
 
 async def _reply(agent: AsyncClient, args: argparse.Namespace) -> None:
-    await agent.call("message.reply", id=args.id, payload=_value(args.payload, args.raw))
+    await agent.call("message.reply", id=args.id, payload=read_value(args.payload, args.raw))
     _print("OK")
 
 
 async def _lock(agent: AsyncClient, args: argparse.Namespace) -> int:
-    from ._program import find
-    from ._shell_lock import run_locked
+    from .lock import run_locked
+    from .program import find
 
     find(args.program[0])
     return await run_locked(agent, args.path, args.timeout, args.program)
 
 
 async def _add_job(agent: AsyncClient, args: argparse.Namespace) -> None:
-    payload = _value(args.payload, args.raw)
+    payload = read_value(args.payload, args.raw)
     _print(await agent.add_job(args.title, payload, after=args.after, max_attempts=args.attempts))
 
 
@@ -187,7 +187,7 @@ async def _list_jobs(agent: AsyncClient, args: argparse.Namespace) -> None:
 async def _run_jobs(agent: AsyncClient, args: argparse.Namespace) -> int:
     from tempfile import TemporaryFile
 
-    from ._program import Program, find
+    from .program import Program, find
 
     find(args.program[0])
     async for job in agent.jobs():
@@ -196,7 +196,7 @@ async def _run_jobs(agent: AsyncClient, args: argparse.Namespace) -> int:
         with TemporaryFile() as given, TemporaryFile() as printed:
             is_text = args.raw and isinstance(job.payload, str)
             given.write(
-                job.payload.encode(errors="replace") if is_text else _json.dumps(job.payload)
+                job.payload.encode(errors="replace") if is_text else wire.dumps(job.payload)
             )
             given.seek(0)
             status = program.run(partial(getattr, job, "lost"), given, printed)
@@ -223,7 +223,7 @@ async def _get(agent: AsyncClient, args: argparse.Namespace) -> None:
 
 
 async def _set(agent: AsyncClient, args: argparse.Namespace) -> None:
-    await agent.context.set(args.key, _value(args.value, args.raw))
+    await agent.context.set(args.key, read_value(args.value, args.raw))
     _print("OK")
 
 
@@ -243,7 +243,7 @@ async def _agents(agent: AsyncClient, args: argparse.Namespace) -> None:
 
 async def _complete(agent: AsyncClient, args: argparse.Namespace) -> None:
     status, summary = args.status_option or args.status, args.summary_option or args.summary
-    await agent.complete(status or "success", summary or "", _value(args.result, args.raw))
+    await agent.complete(status or "success", summary or "", read_value(args.result, args.raw))
     _print("OK")
 
 
@@ -329,7 +329,8 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
     return command, (parser.parse_args if "--" in rest else parser.parse_intermixed_args)(rest)
 
 
-def _value(text: str | None, raw: bool) -> Any:
+def read_value(text: str | None, raw: bool) -> Any:
+    """The value of a command-line argument: JSON, or else a string. `-` reads standard input."""
     return _parsed(_standard_input() if text == "-" else text, raw)
 
 
@@ -337,7 +338,7 @@ def _parsed(text: str | None, raw: bool) -> Any:
     if text is None or raw:
         return text
     try:
-        return _json.loads_exactly(text)
+        return wire.loads_exactly(text)
     except (ValueError, RecursionError):
         return text
 
@@ -357,10 +358,10 @@ def _standard_input() -> str:
 def _show(value: Any, raw: bool) -> None:
     """Prints JSON; or, if `raw`, each item of a list on a line, strings as they are."""
     if not raw:
-        _print(_inert(_json.dumps(value).decode()))  # its escapes are JSON's, so nothing changes
+        _print(_inert(wire.dumps(value).decode()))  # its escapes are JSON's, so nothing changes
         return
     for item in value:
-        text = item if isinstance(item, str) else _json.dumps(item).decode()
+        text = item if isinstance(item, str) else wire.dumps(item).decode()
         _print(_inert(text) if sys.stdout.isatty() else text)
 
 

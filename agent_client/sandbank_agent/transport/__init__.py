@@ -1,0 +1,1 @@
+"""How a call reaches the relay: ordering and retries, the I/O thread, HTTP and WebSocket."""

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 @dataclass(frozen=True)
 class Completion:
-    """How an agent ended."""
+    """How an agent ended. `reason` is None if the agent gave itself this result."""
 
     name: str
     status: str
     summary: str
     result: Any
     timestamp: str
+    reason: str | None = None
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ JOB_BYTES = 256 * MIB  # for what the jobs of a session are given, and again for
 JOB_DEPENDENCIES = 10_000
 JOB_ATTEMPTS = 1_000
 OPEN_QUESTIONS = 10_000
+QUESTION_BYTES = 256 * MIB  # of the open questions; those to the orchestrator hold their payload
 LOCKS = 10_000
 CIRCLES = 100
 

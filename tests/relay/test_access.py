@@ -120,10 +120,12 @@ def test_the_first_completion_stands_and_wakes_who_waits(team):
 def test_an_agent_is_lost_only_without_a_socket(team):
     with team.add("quiet", lostAfter=1000).socket():
         team.add("absent", lostAfter=1100)
-        assert (
-            team.boss("sandbox.wait", name="absent", wait=LONG)["completion"]["status"] == "failure"
-        )
+        lost = team.boss("sandbox.wait", name="absent", wait=LONG)["completion"]
+        assert (lost["status"], lost["reason"]) == ("failure", "lost")
         assert team.agent("quiet")["state"] == "running"
+        assert reason(team.ann, "sandbox.complete", reason="lost") == "forbidden"
+        team.ann("sandbox.complete", status="failure", summary=lost["summary"])
+        assert team.boss("sandbox.wait", name="ann")["completion"]["reason"] is None
 
 
 def test_unregistering_revokes_at_once_and_frees_the_name(team):

@@ -78,3 +78,19 @@ def test_a_budget_stops_questions_but_not_replies(crew):
     ask(crew.bob, "ann")
     assert reason(ask, crew.bob, "ann") == "budget"
     assert crew.bob("message.reply", id=id) == OK
+
+
+def test_open_questions_to_the_orchestrator_are_listed_until_they_are_settled(crew):
+    ask(crew.ann, "bob")
+    first, second = (crew.ann.send("orchestrator", {"n": n}, ask=True)["id"] for n in (1, 2))
+
+    def listed(**params):
+        questions = crew.viewer("message.questions", **params)["questions"]
+        return [(each["id"], each["from"], each["payload"]["n"]) for each in questions]
+
+    assert listed() == [(first, "ann", 1), (second, "ann", 2)]
+    assert listed(after=first) == [(second, "ann", 2)]
+    assert reason(crew.ann, "message.questions") == "forbidden"
+    assert [message["attempt"] for message in crew.boss.recv()] == [1, 1]
+    crew.boss("message.reply", id=first)
+    assert listed() == [(second, "ann", 2)]

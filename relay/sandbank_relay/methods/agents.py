@@ -185,7 +185,9 @@ async def _add_departure(scope: Scope, change: Change, agent: Agent) -> None:
         completion = stored.value
         change.guards.append(agent.unchanged())
     else:
-        cancelled = completions.completion_of(scope, name, "cancelled", "Unregistered")
+        cancelled = completions.completion_of(
+            scope, name, "cancelled", "Unregistered", "unregistered"
+        )
         completions.add_completion(change, agent, cancelled, unregistered=True)
         completion = encode(cancelled)
     _add_revocation(change, agent)

@@ -1,6 +1,6 @@
 """How an agent ends, and how others learn of it."""
 
-from msgspec import Raw
+from msgspec import UNSET, Raw
 from msgspec.json import decode, encode
 
 from .. import shapes
@@ -26,9 +26,18 @@ def not_registered(name: str) -> errors.RpcError:
     return errors.refused("not_found", f"No agent named {name!r} is registered")
 
 
-def completion_of(scope: Scope, name: str, status: str, summary: str) -> Completion:
+def completion_of(scope: Scope, name: str, status: str, summary: str, reason: str) -> Completion:
     """A completion that the relay makes up."""
-    return Completion(name, status, Raw(encode(summary)), NULL, shapes.timestamp(scope.now))
+    return Completion(name, status, Raw(encode(summary)), NULL, shapes.timestamp(scope.now), reason)
+
+
+def _read(stored: Record) -> Completion:
+    """Upgrades a record of format 1, in which only the summary showed that an agent was lost."""
+    completion = decode(stored.value, type=Completion)
+    if completion.reason is UNSET:
+        was_lost = bytes(completion.summary).startswith(b'"Lost: no call and no open socket for ')
+        completion.reason = "lost" if was_lost and completion.status == "failure" else None
+    return completion
 
 
 def add_completion(change: Change, agent: Agent, completion: Completion, **details: bool) -> None:
@@ -41,7 +50,8 @@ def add_completion(change: Change, agent: Agent, completion: Completion, **detai
         Delete(VIGIL, agent.name),
         Seal(agent.name),
     ]
-    change.emit("agent.completed", agent.name, **_outcome(completion), **details)
+    outcome = _outcome(completion) | ({"reason": completion.reason} if completion.reason else {})
+    change.emit("agent.completed", agent.name, **outcome, **details)
     change.wakes.append(completion_topic(agent.name))
 
 
@@ -54,6 +64,7 @@ class Complete(Params):
     summary: Raw = NULL  # a string, which may have been cut inside an emoji
     result: Raw = NULL
     name: Name | None = None
+    reason: Name | None = None
 
 
 @method("sandbox.complete", Access.ACT)
@@ -62,19 +73,22 @@ async def complete(call: Call, params: Complete) -> object:
     name = params.name or call.caller.name
     if name != call.caller.name and not call.caller.manages:
         raise errors.refused("forbidden", "Only the orchestrator may complete for another agent")
+    if params.reason and not call.caller.manages:
+        raise errors.refused("forbidden", "Only the orchestrator may give a `reason`")
     if name == ORCHESTRATOR:
         raise errors.invalid_params("the orchestrator must give an agent's `name`")
     summary = Raw(b'""') if params.summary == NULL else params.summary
     if not bytes(summary).startswith(b'"'):
         raise errors.invalid_params("Expected `str` - at `summary`")
     stored, first = await _find(call, name)
-    completion = Completion(name, params.status, summary, params.result, shapes.timestamp(call.now))
+    now = shapes.timestamp(call.now)
+    completion = Completion(name, params.status, summary, params.result, now, params.reason)
     change = Change()
     if first is None:
         assert stored
         add_completion(change, Agent.of(stored), completion)
         await holdings.add_release(call, change, [name])
-    elif _outcome(decode(first.value, type=Completion)) != _outcome(completion):
+    elif _outcome(_read(first)) != _outcome(completion):
         change.emit("agent.late", name, **_outcome(completion))
     await change.commit(call)
     return OK
@@ -89,9 +103,9 @@ class WaitFor(Params):
 async def wait(call: Call, params: WaitFor) -> object:
     """Gives an agent's completion, or null while it runs."""
 
-    async def look() -> Raw | None:
-        _, completion = await _find(call, params.name)
-        return Raw(completion.value) if completion else None
+    async def look() -> Completion | None:
+        _, stored = await _find(call, params.name)
+        return _read(stored) if stored else None
 
     with call.connection.node.presence.waiting(call.caller) as waiting:
         waiting.is_for(presence.Awaited("completion", params.name))
@@ -128,6 +142,6 @@ async def keep_vigil(node: Node, scope: Scope, vigil: Record) -> None:
         change.ops.append(Put(VIGIL, name, b"", min(left, 1_000)))
     else:
         summary = f"Lost: no call and no open socket for {allowed / 1000:g} s"
-        add_completion(change, agent, completion_of(scope, name, "failure", summary))
+        add_completion(change, agent, completion_of(scope, name, "failure", summary, "lost"))
         await holdings.add_release(scope, change, [name])
     await change.commit(scope)

@@ -79,8 +79,8 @@ def send(call: Call, params: Send) -> Plan:
     call.connection.node.wakeups.wake(caller.session, (subscription.arrival_topic(to),))
     step = caller.step((enqueue,), (), key and "send " + key)
     if params.ask:
-        step.guards = (questions.ROOM_FOR_ONE_MORE,)
-        step.ops = (enqueue, *questions.opening(caller.name, to, params.type))
+        step.guards, ops = questions.opening(caller.name, to, params.type, params.payload)
+        step.ops = (enqueue, *ops)
     return Plan(step, partial(_sent, call, params))
 
 
@@ -109,7 +109,8 @@ def undeliverable(call: Call, outcome: Outcome) -> RpcError:
         message = f"{call.caller.name!r} has used up its budget of messages: complete instead"
         return errors.refused("budget", message)
     if outcome.refusal is Refusal.LIMIT:
-        return errors.over_limit("open questions", limits.OPEN_QUESTIONS, "let some be answered")
+        what = f"open questions, or of {limits.QUESTION_BYTES // limits.MIB} MiB in them,"
+        return errors.over_limit(what, limits.OPEN_QUESTIONS, "let some be answered")
     name, known = outcome.results
     if outcome.refusal is Refusal.UNKNOWN_RECIPIENT:
         message = f"No agent is named {name!r}. Known: {', '.join(known)}"

@@ -15,13 +15,26 @@ from ..rpc import errors
 from ..rpc.frames import NULL, OK
 from ..rpc.params import Params, Wait, serial_key
 from ..rpc.table import Access
-from ..store.steps import ANSWER, QUESTION, Ack, Below, Delete, Get, Op, Put, Record, Version
+from ..store.steps import (
+    ANSWER,
+    ORCHESTRATOR,
+    QUESTION,
+    Ack,
+    Below,
+    Delete,
+    Get,
+    Guard,
+    Op,
+    Put,
+    Record,
+    Room,
+    Scan,
+    Version,
+)
 from .change import Change
 from .members import Member, hold, let_go
 from .records import Agent
 from .table import method
-
-ROOM_FOR_ONE_MORE = Below(QUESTION, "", limits.OPEN_QUESTIONS)
 
 _FAILURES = {
     "recipient_gone": "{to!r} ended or restarted without answering",
@@ -30,20 +43,28 @@ _FAILURES = {
 
 
 class Question(Struct, omit_defaults=True):
-    """Once it is settled, it has a `failure` or else a `reply`."""
+    """Once it is settled, it has a `failure` or else a `reply`.
+
+    An open question to the orchestrator keeps its `payload`, so that it can be listed without
+    taking anything from the inbox.
+    """
 
     asker: str
     to: str
     type: str
     failure: str | None = None
     reply: Raw = NULL
+    payload: Raw = NULL
 
 
-def opening(asker: str, to: str, type: str) -> tuple[Op[Any], ...]:
-    """What makes a question of the message that the step sends."""
-    return Put(QUESTION, "", encode(Question(asker, to, type)), is_numbered=True), hold(
-        to, QUESTION
-    )
+def opening(asker: str, to: str, type: str, payload: Raw) -> tuple[list[Guard], list[Op[Any]]]:
+    """The guards and operations that make a question of the message that the step sends."""
+    value = encode(Question(asker, to, type, payload=payload if to == ORCHESTRATOR else NULL))
+    guards = [
+        Below(QUESTION, "", limits.OPEN_QUESTIONS),
+        Room(QUESTION, len(value), limits.QUESTION_BYTES),
+    ]
+    return guards, [Put(QUESTION, "", value, is_numbered=True), hold(to, QUESTION)]
 
 
 def _topic(key: str) -> str:
@@ -51,6 +72,7 @@ def _topic(key: str) -> str:
 
 
 def _add_outcome(change: Change, stored: Record, settled: Question) -> None:
+    settled.payload = NULL
     change.guards.append(Version(QUESTION, stored.key, stored.version))
     change.ops += [
         Delete(QUESTION, stored.key),
@@ -128,6 +150,32 @@ async def await_reply(call: Call, params: Await) -> object:
     topics = [_topic(serial_key(params.id))]
     with call.connection.node.presence.waiting(call.caller) as wait:
         return {"reply": await call.until(look, bool, params.wait, topics)}
+
+
+class ListQuestions(Params):
+    after: str = "0"
+
+
+@method("message.questions", Access.AUDIT)
+async def list_questions(call: Call, params: ListQuestions) -> object:
+    """Lists the open questions to the orchestrator, oldest first. It consumes nothing."""
+    if not (after := serial_key(params.after)):
+        raise errors.invalid_params("`after` must be the id of a question")
+    found: list[dict[str, object]] = []
+    while not found and (records := (await call.read(Scan(QUESTION, after=after)))[0]):
+        after = records[-1].key
+        found = [
+            {
+                "id": str(int(stored.key)),
+                "from": question.asker,
+                "type": question.type,
+                "payload": question.payload,
+                "timestamp": shapes.timestamp(stored.written),
+            }
+            for stored in records
+            if (question := decode(stored.value, type=Question)).to == ORCHESTRATOR
+        ]
+    return {"questions": found}
 
 
 async def unanswered(scope: Scope, roster: list[Agent]) -> defaultdict[str, set[str]]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import decode, encode
 
 from ..store.steps import Get, Put, Record, Version
@@ -54,11 +54,14 @@ class AgentRecord(Struct):
 
 
 class Completion(Struct):
+    """`reason` is None if the agent gave itself this result. Format 1 did not store the field."""
+
     name: str
     status: str
     summary: Raw
     result: Raw
     timestamp: str
+    reason: str | UnsetType | None = UNSET
 
 
 class Agent(NamedTuple):

@@ -1,8 +1,10 @@
 """What everything that the supervisor keeps on disk has in common."""
 
+import errno
 import fcntl
 import os
 import shutil
+import stat
 import subprocess
 from pathlib import Path
 
@@ -16,6 +18,18 @@ def too_new(what: object, found: int, known: int) -> str | None:
     if found > known:
         return f"{what} has format {found}, and this Sandbank reads only {known}: upgrade it"
     return None
+
+
+def read_regular_file(path: Path, max_bytes: int) -> bytes:
+    """Read up to `max_bytes`. A pipe or a device raises OSError, because it might never end."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "expected a regular file, not a folder, a pipe or a device")
+        with open(descriptor, "rb", closefd=False) as file:
+            return file.read(max_bytes)
+    finally:
+        os.close(descriptor)
 
 
 def write_durably(path: Path, text: str) -> None:

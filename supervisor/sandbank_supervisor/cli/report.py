@@ -101,6 +101,11 @@ def _details(agent: Agent) -> Iterator[str]:
         yield from harmless_lines(completion.summary)
     if completion.result is not None:
         yield f"Result: {harmless(_brief(completion.result))}"
+    if completion.status not in ("success", "failure", "cancelled"):
+        yield (
+            f"The status '{harmless(completion.status)}' is not 'success', so it counts as a "
+            "failure. `complete` takes the status first, and then the summary."
+        )
     if completion.status not in ("success", "cancelled"):
         yield f"Log: {harmless(str(agent.log))}"
 

@@ -8,6 +8,7 @@ from sandbank_agent import SandbankError, Unauthorized, connect
 from sandbank_agent.transport.route import HTTP, Route
 from sandbank_relay.web.headers import is_loopback
 
+from ..disk import read_regular_file
 from ..errors import SupervisorError
 from .link import Address
 
@@ -21,7 +22,7 @@ def address_of(url: str, admin_token: str | None, home: Path) -> Address:
     token = (admin_token or os.environ.get("SANDBANK_ADMIN_TOKEN", "")).strip()
     if not token and is_loopback(route.host):
         with contextlib.suppress(OSError):  # What a plain `sandbank serve` has made.
-            token = (home / "admin-token").read_text("utf-8-sig").strip()
+            token = read_regular_file(home / "admin-token", 4096).decode("utf-8-sig").strip()
     base = route.url.removesuffix("/rpc")
     if not token:
         raise ValueError(f"the relay at {base} needs its admin token: set SANDBANK_ADMIN_TOKEN")

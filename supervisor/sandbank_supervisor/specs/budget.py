@@ -55,6 +55,8 @@ class Limits:
                     raise ValueError(f"`{name}` must be a number of {unit} above 0, not {value!r}")
             elif not is_count(value, least=least):
                 raise ValueError(f"`{name}` must be a whole number from {least}, not {value!r}")
+        if self.max_agents and self.max_agents > MAX_AGENTS:
+            raise ValueError(f"`max_agents` must be at most {MAX_AGENTS:,}, not {self.max_agents}")
         if self.max_messages > MAX_MESSAGES:
             raise ValueError(f"`max_messages` must be at most {MAX_MESSAGES:,}")
 
@@ -64,7 +66,7 @@ class Budget:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.max_agents = min(limits.max_agents or MAX_AGENTS, MAX_AGENTS)
+        self.max_agents = limits.max_agents or MAX_AGENTS
         self.spent = Usage()
 
     def charge(self, usage: Usage) -> None:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ..disk import read_regular_file
 from .subagents import TYPE_RULE, SubagentType, is_type_name
 
 MAX_BYTES = 1024 * 1024
@@ -22,8 +23,7 @@ _SHAPE = '{"subagentTypes": {NAME: {"systemPrompt": ..., "tools": [...]}}}'
 def load_profiles(path: Path) -> dict[str, SubagentType]:
     """Raises ValueError, which names the file and the mistake."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        data = read_regular_file(path, MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError("a profiles file has at most 1 MiB")
         return _types(json.loads(data, object_pairs_hook=_without_repeats))
@@ -34,7 +34,7 @@ def load_profiles(path: Path) -> dict[str, SubagentType]:
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}") from None
     except RecursionError:
-        raise ValueError(f"{path}: it is nested too deeply") from None
+        raise ValueError(f"{path}: it is nested too deeply; profiles have 4 levels") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

@@ -40,7 +40,10 @@ class TaskRequest:
                 raise TaskRefused(f"`{name}` must be a text")
         if self.tools is not None and not is_names(self.tools):
             raise TaskRefused('`tools` must be a list of names, such as ["Read"]')
-        object.__setattr__(self, "description", (self.description or "")[:MAX_DESCRIPTION])
+        description = self.description or ""
+        if len(description) > MAX_DESCRIPTION:
+            description = f"{description[: MAX_DESCRIPTION - 1]}…"
+        object.__setattr__(self, "description", description)
 
 
 @dataclass(frozen=True, kw_only=True)

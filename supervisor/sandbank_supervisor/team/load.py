@@ -11,11 +11,20 @@ from typing import Any, Union, get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from ..disk import read_regular_file
 from .locate import KeyPath, line_of
 from .schema import Team
 
 MAX_BYTES = 1024 * 1024
+MAX_DEPTH = 32
 MAX_PROBLEMS_SHOWN = 20
+
+# Strings and comments are single tokens, so the punctuation inside them is not counted.
+_TOKEN = re.compile(
+    r'''"""(?:[^"\\]|\\.|"(?!""))*+"*|"(?:[^"\\\n]|\\.)*+"?|'''
+    r"'''(?:[^']|'(?!''))*+'*|'[^'\n]*'?|#[^\n]*|[][{}.,=\n]",
+    re.DOTALL,
+)
 
 _EXPECTED = {
     "bool_type": "true or false",
@@ -35,14 +44,13 @@ class TeamFileError(Exception):
 
 def load_team(path: Path) -> Team:
     text = _read(path)
+    _check_depth(path, text)
     try:
         team = Team.model_validate(tomllib.loads(text), context=path.absolute().parent)
     except ValidationError as error:
         problems = _explain(error.errors())
     except ValueError as error:  # TOMLDecodeError, or an integer too long for Python
         raise TeamFileError(_bad_syntax(path, text, error)) from None
-    except RecursionError:
-        raise TeamFileError(f"{path}: its lists or tables are nested too deeply") from None
     else:
         if not (problems := list(team.contradictions())):
             return team
@@ -57,12 +65,7 @@ def load_team(path: Path) -> Team:
 
 def _read(path: Path) -> str:
     try:
-        if path.is_fifo() or path.is_char_device():
-            raise TeamFileError(
-                f"{path}: each agent gets a copy of the team file's folder, so save it in one."
-            )
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        data = read_regular_file(path, MAX_BYTES + 1)
     except FileNotFoundError:
         raise TeamFileError(f"{path}: no such file. `sandbank init` writes a team.") from None
     except OSError as error:
@@ -77,6 +80,19 @@ def _read(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise TeamFileError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
+
+
+def _check_depth(path: Path, text: str) -> None:
+    """`tomllib` needs memory that grows with the square of a dotted key's length."""
+    brackets = dots = 0
+    for token in _TOKEN.finditer(text):
+        brackets += (token[0] in "[{") - (token[0] in "]}")
+        dots = 0 if token[0] in ",=\n" else dots + (token[0] == ".")
+        if brackets > MAX_DEPTH or dots >= MAX_DEPTH:
+            line = text.count("\n", 0, token.start()) + 1
+            raise TeamFileError(
+                f"{path}:{line}: keys, tables and lists nest at most {MAX_DEPTH} levels deep"
+            )
 
 
 def _bad_syntax(path: Path, text: str, error: ValueError) -> str:

@@ -69,6 +69,13 @@ def test_json_survives_a_huge_number_closed_input_and_progress_that_nobody_reads
     assert printed["agents"][0]["result"] == [float("-inf"), "Infinity"]
 
 
+def test_the_summary_says_that_a_status_of_ones_own_is_not_success(sandbank, team):
+    team("""agents.a.command = "sandbank-agent complete 'All done'" """)
+    run = sandbank("run")
+    assert run.returncode == 1
+    assert "The status 'All done' is not 'success', so it counts as a failure." in run.stdout
+
+
 def test_a_failure_gives_1_with_its_output_its_log_and_unread_mail(sandbank, team):
     team("""
         agents.good.command = "sandbank-agent send orchestrator note 1"
@@ -180,4 +187,4 @@ def test_a_terminal_gets_a_live_table_and_then_the_summary(sandbank, team):
 def test_a_pipe_is_no_team_file(sandbank):
     os.mkfifo(sandbank.folder / "team.toml")
     run = sandbank.here("run")
-    assert (run.returncode, "save it in one" in run.stderr) == (2, True)
+    assert (run.returncode, "a regular file" in run.stderr) == (2, True)

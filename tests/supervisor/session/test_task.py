@@ -43,10 +43,12 @@ async def test_the_prompt_goes_in_and_the_output_comes_back(provider):
     async with Session([provider], subagents={"up": SubagentType(command="tr a-z A-Z")}) as session:
         session.on_activity(seen.append)
         first, second = await asyncio.gather(
-            session.task("one", "up", description="shout"), session.task("x" * 300_000, "up")
+            session.task("one", "up", description="shout"),
+            session.task("x" * 300_000, "up", description="d" * 201),
         )
     assert (first.subagent, first.result, first.error) == ("up-1", "ONE", None)
     assert (second.subagent, second.result) == ("up-2", "X" * 300_000)
+    assert second.description == "d" * 199 + "…"
     events = [each for each in seen if each.data["subagent"] == "up-1"]
     assert [each.type for each in events] == ["start", "done", "complete"]
     assert {each.data["description"] for each in events} == {"shout"}

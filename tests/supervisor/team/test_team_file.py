@@ -154,7 +154,7 @@ def test_the_place_is_not_that_of_the_same_word_elsewhere(mistakes):
         ('[[agents]]\ncommand = "true"', "expected a table, found a list"),
         ('[agent.a]\ncommand = "true"', "Did you mean 'agents'?"),
         (AGENT.encode("utf-16"), "Save the file as UTF-8"),
-        ("a = " + "[" * 100_000, "nested too deeply"),
+        ("a = " + "[" * 100_000, "at most 32 levels"),
         ("a = " + "9" * 5000, "not valid TOML"),
         ("#" * 2**20 + "\n", "at most 1 MiB"),
     ],

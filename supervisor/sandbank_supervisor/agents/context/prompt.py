@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sandbank_relay.home import default_home
 
+from ...disk import read_regular_file
 from ...sandboxes import Sandbox
 from ...specs.context_options import ContextOptions
 from ..skills.skill import MAX_BYTES as MAX_SKILL_BYTES
@@ -69,8 +70,7 @@ def _read(paths: Iterable[Path], most: int, problems: list[str]) -> list[File]:
     files = []
     for path in paths:
         try:
-            with path.open("rb") as file:
-                files.append((str(path), file.read(most)))
+            files.append((str(path), read_regular_file(path, most)))
         except OSError as error:
             problems.append(f"{path}: {error.strerror}")
     return files

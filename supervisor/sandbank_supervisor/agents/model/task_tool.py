@@ -111,4 +111,4 @@ def tools_with_task(
 
 
 def _purpose(kind: SubagentType) -> str:
-    return (kind.description or kind.system_prompt or "no description")[:300]
+    return kind.description or (kind.system_prompt or "no description")[:300]

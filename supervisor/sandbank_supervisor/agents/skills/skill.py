@@ -12,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from ...errors import SupervisorError
 
 MAX_BYTES = 256 << 10
+MAX_FRONT_MATTER_BYTES = 32 << 10
+MAX_FRONT_MATTER_DEPTH = 16
 NAME_RULE = "must be 1 to 64 of a-z, 0-9 and single hyphens between them"
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
@@ -81,14 +83,28 @@ def _split(content: bytes) -> tuple[dict[str, Any], str]:
         raise ValueError("it is not UTF-8: save it as UTF-8") from None
     if not (found := _FRONT_MATTER.match(text)):
         raise ValueError("it must start with YAML front matter between two lines of ---")
-    try:
-        # This loader keeps every value as text, so `name: 2048` and `version: 1.10` stay as typed.
-        fields = yaml.load("\n" + found[1].replace("\xa0", " "), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"bad YAML (a value with ': ' in it needs quotes): {error}") from None
+    fields = _load_front_matter(found[1])
     if not isinstance(fields, dict):
         raise ValueError("its front matter must have the lines `name: ...` and `description: ...`")
     return {key.lower().replace("-", "_"): v for key, v in fields.items() if v != ""}, found[2]
+
+
+def _load_front_matter(text: str) -> object:
+    """The limits keep the YAML parser quick: its time grows with both size and depth."""
+    if len(text.encode()) > MAX_FRONT_MATTER_BYTES:
+        raise ValueError(f"its front matter is over {MAX_FRONT_MATTER_BYTES:,} bytes")
+    text = "\n" + text.replace("\xa0", " ")
+    depth = 0
+    try:
+        for event in yaml.parse(text, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_FRONT_MATTER_DEPTH:
+                raise ValueError(f"front matter nests at most {MAX_FRONT_MATTER_DEPTH} levels deep")
+        # This loader keeps every value as text, so `name: 2048` and `version: 1.10` stay as typed.
+        return yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"bad YAML (a value with ': ' in it needs quotes): {error}") from None
 
 
 def select(files: Iterable[tuple[str, bytes]]) -> tuple[list[Skill], list[str]]:

@@ -43,8 +43,8 @@ async def bash(args: BashInput, call: Call) -> Result:
     for blocked in call.options.blocked_commands:
         if blocked in args.command:
             raise ToolError(f"Commands that contain {blocked!r} are blocked.")
-    seconds = min(args.timeout, MAX_TIMEOUT_MS) / 1000 if args.timeout else call.timeout
-    seconds = min(seconds, call.options.timeout or seconds)
+    longest = call.options.timeout or MAX_TIMEOUT_MS / 1000
+    seconds = min(args.timeout / 1000, longest) if args.timeout else call.timeout
     place, out, err, began = call.place, Capture(), Capture(), time.monotonic()
 
     def result(exit_code: int = KILLED, interrupted: bool = True) -> Result:
@@ -71,7 +71,12 @@ async def bash(args: BashInput, call: Call) -> Result:
         if unfinished := not running.done():
             await asyncio.shield(_kill(running, place, pid_file))
     if unfinished or isinstance(running.exception(), TimeoutError):
-        err.add(f"\nKilled after {seconds:g} s. Raise `timeout`, or run it with &.".encode())
+        advice = (
+            ", the longest that is allowed. Run"
+            if seconds >= longest
+            else ". Raise `timeout`, or run"
+        )
+        err.add(f"\nKilled after {seconds:g} s{advice} it with &.".encode())
         return result()
     return result(running.result(), interrupted=False)
 

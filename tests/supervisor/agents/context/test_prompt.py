@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from sandbank_supervisor.agents.context import ContextOptions, gather
@@ -41,6 +43,14 @@ async def test_cuts_and_missing_files_are_reported(sandbox, workdir, tmp_path):
     assert "\néé\n[The rest" in context.prompt
     missing, cut = context.problems
     assert "none.md: No such file" in missing and "cut after 5 bytes" in cut
+
+
+async def test_a_pipe_on_the_host_is_reported_instead_of_read(sandbox, tmp_path):
+    (tmp_path / "pdf").mkdir()
+    os.mkfifo(pipe := tmp_path / "pdf/SKILL.md")
+    options = ContextOptions(global_path=str(pipe), skill_paths=[str(tmp_path)])
+    problems = (await gather(sandbox, None, options)).problems
+    assert problems == [f"{pipe}: expected a regular file, not a folder, a pipe or a device"] * 2
 
 
 async def test_the_environment_is_the_sandboxs_and_takes_one_command(sandbox, monkeypatch):

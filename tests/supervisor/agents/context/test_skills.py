@@ -56,6 +56,9 @@ def test_a_skill_reads_the_same_however_it_was_saved(encoding, newline):
         (TEXT.encode("cp1252"), "save it as UTF-8"),
         ("---\n- a\n---\n", "must have the lines"),
         pytest.param(TEXT * 3000, "is over", id="huge"),
+        pytest.param(TEXT.replace("1.10", "[" * 240_000), "over 32,768 bytes", id="long-head"),
+        pytest.param(TEXT.replace("1.10", "[" * 20_000), "at most 16 levels", id="brackets"),
+        pytest.param(TEXT.replace("1.10", "\n    " + "- " * 999), "at most 16 levels", id="dashes"),
     ],
 )
 def test_an_invalid_skill_is_reported_with_its_cause(content, cause):

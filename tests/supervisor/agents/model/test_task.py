@@ -191,10 +191,11 @@ async def test_options_reach_a_model_and_its_child(server):
     other = Call("Task", description="d", prompt="Other.", subagent_type="other")
     same = [Call("Bash", command="rm x"), "No."]
     server.script = turns({"Lead": [[task("Same."), other], "Done."], "Same": same, "Other": ["."]})
-    types = {**TYPES, "other": SubagentType(model=MODELS["openai"])}
+    types = {**TYPES, "other": SubagentType(model=MODELS["openai"], description="Long. " * 99)}
     async with Session(["bubblewrap"], subagents=types) as session:
         await lead(session, **options)
     last = [server.last(prompt) for prompt in ("Lead", "Same", "Other")]
+    assert types["other"].description in str(last[0].body["tools"])
     assert all("<team>payments</team>" in request.system for request in last)
     assert ["critical" in request.said for request in last] == [True, True, False]
     assert "error" in last[1].results[0]

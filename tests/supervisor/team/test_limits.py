@@ -1,0 +1,60 @@
+"""A value or a file beyond a limit is refused at once, with the limit in the message."""
+
+import os
+
+import pytest
+
+from sandbank_supervisor import Session
+from sandbank_supervisor.team.load import TeamFileError, load_team
+
+AGENT = '[agents.a]\ncommand = "true"\n'
+
+
+def test_more_agents_than_a_relay_allows_are_refused():
+    with pytest.raises(ValueError, match=r"`max_agents`.* 1,000"):
+        Session(max_agents=2000)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "context" + ".a" * 40_000 + " = 1",
+        "[context" + ' . "a"' * 40_000 + "]",
+        "context = { a" + ".'a'" * 40_000 + " = 1 }",
+        "context.a = " + "[" * 300 + "]" * 300,
+        "context.a = " + "{ a = " * 40_000,
+    ],
+    ids=["key", "heading", "inline-key", "lists", "tables"],
+)
+def test_a_team_file_that_nests_too_deeply_is_refused(tmp_path, text):
+    (path := tmp_path / "team.toml").write_text(f"# A team\n{text}\n{AGENT}")
+    with pytest.raises(TeamFileError, match=r"team\.toml:2: .* at most 32 levels"):
+        load_team(path)
+
+
+def test_dots_and_brackets_in_texts_and_numbers_are_no_nesting(tmp_path):
+    noise = "a.[{" * 100
+    (path := tmp_path / "team.toml").write_text(
+        f"[context] # {noise}\n"
+        f'a = "\\"{noise}"\n'
+        f"b = '{noise}\\'\n"
+        f'c = """\n\\"""{noise}""""\n'
+        f"d = '''\n'{noise}''''\n"
+        f"e = [{'[0.5], ' * 100}]\n{AGENT}"
+    )
+    assert list(load_team(path).context) == list("abcde")
+
+
+def test_a_pipe_is_refused_instead_of_read(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(ValueError, match=r"pipe: .*regular file"):
+        Session(profiles=pipe)
+    with pytest.raises(TeamFileError, match=r"pipe: .*regular file"):
+        load_team(pipe)
+
+
+def test_a_pipe_as_the_admin_token_counts_as_no_token(tmp_path, monkeypatch):
+    monkeypatch.delenv("SANDBANK_ADMIN_TOKEN", raising=False)
+    os.mkfifo(tmp_path / "admin-token")
+    with pytest.raises(ValueError, match="needs its admin token"):
+        Session(relay="http://127.0.0.1:1", home=tmp_path)

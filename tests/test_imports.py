@@ -34,7 +34,7 @@ LAYERS = {
         "__init__",
     ],
     SUPERVISOR: [
-        "errors extras harmless waiting",
+        "errors extras harmless redaction waiting",
         "disk lazy",
         "policy sandboxes workspace",
         "runs specs",

@@ -50,8 +50,11 @@ class Command(Work):
             pause = min(2 * pause, LONGEST_PAUSE)
 
     def output(self) -> str:
-        text = self._answer[:MAX_ANSWER].decode(errors="replace").rstrip("\n")
         cut = len(self._answer) > MAX_ANSWER
+        answer, _ = self.assignment.redactor.redact_chunk(
+            bytes(self._answer[:MAX_ANSWER]), last=not cut
+        )
+        text = answer.decode(errors="replace").rstrip("\n")
         return f"{text}\n[cut at {MAX_ANSWER >> 20} MiB]" if cut else text
 
     def failure(self, cause: str) -> Verdict:

@@ -1,8 +1,6 @@
 """What a model or Claude Code does, as `activity` events and as lines of its log."""
 
 import json
-import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,19 +10,12 @@ from ..lifecycle.assignment import Assignment
 
 MAX_TEXT = 2000
 MAX_EVENT = 16_000
-SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
-SHORTEST_SECRET = 8
 AUDITED = {"decision": "tool-decision", "approval": "tool-approval", "call": "tool-result"}
 
 
 class Reporter:
-    """Hides the value of each variable, the supervisor's or the agent's, named as a secret."""
-
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
-        named = [*os.environ.items(), *assignment.spec.env.items()]
-        secrets = {v for name, v in named if SECRET_NAME.search(name) and len(v) >= SHORTEST_SECRET}
-        self._secrets = sorted(secrets, key=len, reverse=True)
 
     async def emit(self, type: str, /, **fields: Any) -> None:
         data = {name: self._field(value) for name, value in fields.items()}
@@ -35,11 +26,6 @@ class Reporter:
         details = {key: record[key] for key in ("reason", "duration_ms") if key in record}
         about = {"call": record["call"], "name": record["tool"], "outcome": record["outcome"]}
         await self.emit(AUDITED[record["event"]], **about, **details)
-
-    def without_secrets(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[secret]")
-        return text.encode(errors="backslashreplace").decode()
 
     def _field(self, value: Any) -> Any:
         shown = self._shown(value, depth=8)
@@ -53,4 +39,4 @@ class Reporter:
             return [self._shown(item, depth - 1) for item in value]
         if value is None or (isinstance(value, int | float) and abs(value) < 2**53):
             return value
-        return cut(self.without_secrets(str(value)), MAX_TEXT)
+        return cut(self._assignment.redactor.redact(str(value)), MAX_TEXT)

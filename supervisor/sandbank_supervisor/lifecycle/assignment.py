@@ -14,10 +14,11 @@ from sandbank_agent import AgentCompleted, AsyncClient, Completion, SandbankErro
 from ..errors import SupervisorError
 from ..link.link import Link
 from ..policy import Person
+from ..redaction import Redactor
 from ..runs import LiveRun
 from ..sandboxes import ExitStatus, Process, Sandbox, SandboxError, Scheduler
 from ..sandboxes.remote.sandbox import RemoteSandbox
-from ..specs.agent import AgentSpec, needs_of, tools_of
+from ..specs.agent import AgentSpec, needs_of, passed_variables, tools_of
 from ..specs.budget import Budget, Usage
 from ..specs.task import TaskRequest, TaskResult
 from ..waiting import cancel_and_wait, uninterrupted
@@ -57,6 +58,7 @@ class Surroundings:
     home: Path
     budget: Budget
     person: Person
+    redactor: Redactor
     tree: "Tree"
     past: Past
     commons: Commons | None
@@ -73,7 +75,9 @@ class Assignment:
         self.agent = agent
         self.spec = spec
         self.folder = agent.log.parent
-        self.log = Log(agent.log)
+        self.redactor = around.redactor
+        self.redactor.add_environment({**passed_variables(spec.pass_env), **spec.env})
+        self.log = Log(agent.log, self.redactor)
         self.link = around.link
         self.budget = around.budget
         self.person = around.person

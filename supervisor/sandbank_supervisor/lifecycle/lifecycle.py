@@ -119,7 +119,7 @@ class Lifecycle:
     async def _live(self, team_registered: asyncio.Task[None]) -> Completion:
         if completion := self._earlier_result:
             self.completed()
-            self.agent.completion = completion
+            self.agent.completion = completion = self._around.redactor.redact_completion(completion)
             self.assignment.set_state("completed")
             await self.assignment.close()
             return completion
@@ -131,7 +131,9 @@ class Lifecycle:
             await _first([*endings, self._completed], self.spec.timeout)
             lingers = self._completed.done()
             # Recorded before the process is asked to end, which might answer with a result.
-            self.verdict = self._bounded(self._verdict(working))
+            verdict = self._verdict(working)
+            summary = self._around.redactor.redact_summary(verdict.status, verdict.summary)
+            self.verdict = self._bounded(verdict._replace(summary=summary))
             for child in self._children.values():
                 child.stop("cancelled", f"its parent {self.agent.name!r} ended")
             completion = await self._record(self.verdict)
@@ -180,6 +182,7 @@ class Lifecycle:
             logger.warning("The relay did not record the result of agent %r: %s", name, error)
             now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
             completion = Completion(name, verdict.status, verdict.summary, None, now)
+        completion = self._around.redactor.redact_completion(completion)
         if completion.status != "success" and completion.summary == verdict.summary:
             self._log.note(verdict.summary.partition("\n")[0])
         # Listeners see an agent's last message before its end.

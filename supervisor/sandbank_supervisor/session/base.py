@@ -22,6 +22,7 @@ from ..lifecycle.tree import Tree
 from ..link import remote
 from ..link.link import CANCEL_SESSION, CANCELLED, Address, Link, UnreadMessage
 from ..policy import Person
+from ..redaction import Redactor
 from ..runs import LiveRun
 from ..sandboxes import Scheduler
 from ..specs.budget import Budget, Limits
@@ -72,6 +73,7 @@ class SessionBase:
         self._providers, self._remote, self._home = providers, address, home
         self._workspace_spec, self._resume = workspace, resume
         self._person = person
+        self._redactor = Redactor()
         self._budget = Budget(limits)
         self._on_deadlock = on_deadlock
         self._deadlocks = Deadlocks()
@@ -166,6 +168,7 @@ class SessionBase:
             home=self._home,
             budget=self._budget,
             person=self._person,
+            redactor=self._redactor,
             tree=self._tree,
             past=past,
             commons=commons,
@@ -188,7 +191,10 @@ class SessionBase:
         self._deadlocks.take_in(event)
         self._desk.take_in(event)
         if event["kind"] == "activity":
-            type, data = event["data"]["type"], event["data"].get("data")
+            type, data = (
+                event["data"]["type"],
+                self._redactor.redact_data(event["data"].get("data")),
+            )
             self._activities.tell(Activity(event["agent"], type, data, event["timestamp"]))
             if (event["agent"], type) == ("orchestrator", CANCEL_SESSION):
                 self._begin_closing("cancelled", CANCELLED)

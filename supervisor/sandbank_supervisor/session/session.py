@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal
@@ -213,9 +214,8 @@ class Session(SessionBase):
 
     async def list_jobs(self) -> list[JobInfo]:
         """Every job with its state and result. After closing, as the session left them."""
-        if self._board.final is not None:
-            return list(self._board.final)
-        return await self._client().list_jobs()
+        jobs = await self._client().list_jobs() if self._board.final is None else self._board.final
+        return [replace(job, result=self._redactor.redact_data(job.result)) for job in jobs]
 
     def on_message(self, listener: Listener[Message]) -> Cancel:
         """Call `listener` with the orchestrator's mail, from the oldest that is still unread."""

@@ -33,7 +33,7 @@ class ClaudeWork(Work):
         self._guard = Guard(assignment, self._reporter, self._observer)
 
     def output(self) -> str:
-        return self._reporter.without_secrets("\n\n".join(self._observer.texts))
+        return self.assignment.redactor.redact("\n\n".join(self._observer.texts))
 
     async def run(self, token: str) -> Verdict:
         assignment, reason = self.assignment, "error"
@@ -66,12 +66,13 @@ class ClaudeWork(Work):
 
     async def _see_through(self, process: Process) -> str:
         """Returns the end of its standard error."""
-        tail = b""
+        tail = held = b""
 
         async def follow_stderr() -> None:
-            nonlocal tail
+            nonlocal tail, held
             while data := await process.stderr.read(1 << 16):
-                self.assignment.log.output(data)
+                self.assignment.log.output(data, process.stderr)
+                data, held = self.assignment.redactor.redact_chunk(held + data)
                 tail = (tail + data)[-MAX_TEXT:]
 
         transport = ProcessTransport(process, self._observer.take_in)
@@ -86,7 +87,7 @@ class ClaudeWork(Work):
         if transport.error:
             raise transport.error
         error = None if talking.cancelled() else talking.exception()
-        return tail.decode(errors="replace").strip() or str(error or "it gave no result")
+        return (tail + held).decode(errors="replace").strip() or str(error or "it gave no result")
 
     async def _converse(self, transport: ProcessTransport) -> None:
         options = ClaudeAgentOptions(
@@ -112,4 +113,4 @@ class ClaudeWork(Work):
         return Verdict("success", self.output())
 
     def _failed(self, how: str) -> Verdict:
-        return self.failure(f"Claude Code {cut(self._reporter.without_secrets(how), MAX_TEXT)}")
+        return self.failure(f"Claude Code {cut(self.assignment.redactor.redact(how), MAX_TEXT)}")

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from sandbank_agent import AsyncClient, Conflict, HeldLock, Job
+from sandbank_agent import AsyncClient, ClaimLost, Conflict, HeldLock, Job
 from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST, lock_key
 
 from ...policy import Need
@@ -208,13 +208,18 @@ class RelayTools:
 
     async def _finish_job(self, args: Outcome) -> Result:
         """End the job that you hold. A failure is final; retry offers it to the team again."""
-        claim, self._claim = self._claim, None
-        if not claim:
+        if not (claim := self._claim):
             raise ToolError("You hold no job. Call ClaimJob first.")
         job = claim[0]
-        await {"success": job.finish, "failure": job.fail, "retry": job.retry}[args.status](
-            args.result
-        )
+        finish = {"success": job.finish, "failure": job.fail, "retry": job.retry}[args.status]
+        try:
+            await finish(args.result)
+        except ClaimLost:
+            self._claim = None
+            raise
+        finally:
+            if job._claim.settled:  # It is not if the result was refused.
+                self._claim = None
         return {"finished": job.id}
 
 

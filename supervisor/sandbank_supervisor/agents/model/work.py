@@ -51,11 +51,11 @@ class ModelWork(Work):
         self._memory = None
         # A sub-agent's name means another one in each run.
         if (commons := assignment.commons) and commons.spec.memories and not assignment.agent.depth:
-            name, clean = assignment.folder.name, self._reporter.without_secrets
+            name, clean = assignment.folder.name, assignment.redactor.redact
             self._memory = Memory(commons.workspace, name, commons.spec.memories, clean)
 
     def output(self) -> str:
-        return self._reporter.without_secrets("\n\n".join(self._texts))
+        return self.assignment.redactor.redact("\n\n".join(self._texts))
 
     async def run(self, token: str) -> Verdict:
         async with (
@@ -81,7 +81,7 @@ class ModelWork(Work):
         return Verdict("success", self.output())
 
     def _failed(self, how: str, cause: str) -> Verdict:
-        return self.failure(f"{how}: {cut(self._reporter.without_secrets(cause), MAX_TEXT)}")
+        return self.failure(f"{how}: {cut(self.assignment.redactor.redact(cause), MAX_TEXT)}")
 
     async def _model(self) -> Model:
         name, loaded = (

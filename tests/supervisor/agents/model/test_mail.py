@@ -4,7 +4,7 @@ import json
 import pytest
 from pydantic_ai.messages import ModelRequest
 
-from sandbank_supervisor import SupervisorError
+from sandbank_supervisor import JobSpec, SupervisorError
 from sandbank_supervisor.agents.model.transcript import Transcript
 from support.models import MODELS, Call, turns
 from support.waiting import eventually
@@ -174,3 +174,14 @@ async def test_two_models_ask_reply_and_share_a_lock_a_key_and_a_job(session, se
     assert jobs["jobs"][0]["result"] == "built"
     assert [agent["name"] for agent in team["agents"]] == ["helper", "asker"]
     assert waited == {"messages": 0} and "nobody" in misaddressed["error"]
+
+
+async def test_a_model_still_holds_its_job_after_a_result_that_is_refused(session, server):
+    too_deep = json.loads("[" * 150 + "]" * 150)
+    finishes = [Call("FinishJob", result=too_deep), Call("FinishJob", result="built")]
+    server.script = turns({"lead": [Call("ClaimJob"), *finishes, "Done."]})
+    (id,) = await session.add_jobs([JobSpec("Build")])
+    await (await spawn(session)).wait(20)
+    _, refused, finished = server.last().results
+    assert "deep" in refused["error"] and finished == {"finished": id}
+    assert [(job.state, job.result) for job in await session.list_jobs()] == [("success", "built")]

@@ -1,5 +1,7 @@
 """The folder in which Sandbank keeps its data."""
 
+import errno
+import fcntl
 import os
 import secrets
 from pathlib import Path
@@ -34,10 +36,26 @@ def local_admin_token(home: Path) -> str:
 
 
 def flush(*paths: str | Path) -> None:
-    """Makes each file's content, or the names in each folder, survive a power cut."""
-    for path in paths:
+    """Makes each file's content, or the names in each folder, survive a power cut.
+
+    All the paths must be on the same disk.
+    """
+    for number, path in enumerate(paths, 1):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+            if number == len(paths):
+                _flush_disk_cache(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _flush_disk_cache(descriptor: int) -> None:
+    """On macOS, `fsync` leaves the data in the disk's own cache. This writes out all of it."""
+    if full_fsync := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full_fsync)
+        except OSError as error:
+            # Some file systems, such as network shares, offer nothing beyond `fsync`.
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                raise

@@ -37,8 +37,7 @@ def write_durably(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.draft")
     with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+    flush(draft)
     draft.replace(path)
     flush(path.parent)
 

@@ -75,7 +75,7 @@ def _prepare(db: sqlite3.Connection, path: Path, sync: str) -> None:
     db.executescript(f"""
         PRAGMA journal_mode = WAL;
         PRAGMA synchronous = {sync};
-        PRAGMA fullfsync = {sync == "full"};
+        PRAGMA fullfsync = ON; -- on macOS, a checkpoint without it is not safe from a power cut
         PRAGMA secure_delete = OFF;
         PRAGMA temp_store = MEMORY;
         PRAGMA cache_size = -16384;

@@ -67,8 +67,7 @@ class Transcript:
         with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.truncate(self._size)
             written = file.write(f"{head}{line}\n".encode())
-            file.flush()
-            os.fsync(file.fileno())
+        flush(self.path)
         if head:
             flush(self.path.parent)
         self._size += written

@@ -47,6 +47,7 @@ LAYERS = {
     ],
 }
 UPWARD = {
+    (f"{SUPERVISOR}.runs", f"{SUPERVISOR}.lifecycle.journal.journals"),
     # The annotation of an argument.
     (f"{SUPERVISOR}.agents.model.task_tool", f"{SUPERVISOR}.session.session.Session"),
 }

@@ -163,7 +163,8 @@ class AsyncClient:
             raise
         except BaseException:
             with suppress(SandbankError):
-                await self.send("orchestrator", wire.TASK_CANCEL, id, priority="steer")
+                question.update(type=wire.TASK_CANCEL, payload=id)
+                await self.call("message.send", ask=True, **question)
             raise
         answer: dict[str, Any] = reply["payload"]
         if "refused" in answer:

@@ -53,11 +53,26 @@ class Run:
         """If not, it is live or can be resumed."""
         return not (self.folder / _TOKEN).exists()
 
-    def remove(self) -> None:
-        """Delete the folder, or raise SupervisorError if the run is live or of a newer format."""
+    def why_kept(self) -> str | None:
+        """A sentence if the folder may hold the only copy of edits that were to be merged."""
+        from .lifecycle.journal import journals
+
+        try:
+            names = [name for name, j in journals(self.folder).items() if j.has_unmerged_edits]
+        except (SupervisorError, OSError):
+            return "it does not say whether its agents' edits were merged"
+        return f"edits of {', '.join(names[:10])} were never merged" if names else None
+
+    def remove(self, *, force: bool = False) -> None:
+        """Delete the folder, or raise SupervisorError if the run is live or of a newer format.
+
+        A run with edits that were never merged is refused too, unless `force` is set.
+        """
         if self.live:
             raise SupervisorError(f"run {self.id} is still live: end it first")
         known_record(self)
+        if not force and (why := self.why_kept()):
+            raise SupervisorError(f"run {self.id} is kept: {why}. `force=True` removes it")
         # The record goes last, so that a removal which stops halfway can be repeated.
         remove_tree(self.folder / "agents")
         remove_tree(self.folder)

@@ -2,10 +2,29 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable
+import logging
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.1, 10.0
+
+logger = logging.getLogger("sandbank.supervisor")
+
+
+async def keep_running(what: str, job: Callable[[], Awaitable[object]]) -> None:
+    """Run a vital background job until it returns. If it raises, log that and start it again."""
+    pause = FIRST_PAUSE
+    while True:
+        try:
+            await job()
+        except Exception:
+            logger.exception("%s failed, and starts again in %g s", what, pause)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+        else:
+            return
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:

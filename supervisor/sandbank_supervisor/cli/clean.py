@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -48,12 +47,12 @@ def clean(
             tally["live"] += 1
         elif not everything and (now - run.started).total_seconds() < age:
             tally["newer"] += 1
-        elif not force and (why := _why_precious(run.folder)):
+        elif not force and (why := run.why_kept()):
             typer.echo(harmless(f"Kept {run.folder}: {why}. --force removes it."))
         else:
             try:
                 if not dry_run:
-                    run.remove()
+                    run.remove(force=force)
             except (SupervisorError, OSError) as error:
                 complain(error)
                 tally["failed"] += 1
@@ -69,17 +68,6 @@ def clean(
     typer.echo(f"{verb} {counted(tally['removed'], 'run')}.{_kept(tally)}")
     if tally["failed"] or failures:
         raise typer.Exit(1)
-
-
-def _why_precious(folder: Path) -> str | None:
-    from ..errors import SupervisorError
-    from ..lifecycle.journal import journals
-
-    try:
-        names = [name for name, journal in journals(folder).items() if journal.has_unmerged_edits]
-    except (SupervisorError, OSError):
-        return "it does not say whether its agents' edits were merged"
-    return f"edits of {', '.join(names[:10])} were never merged" if names else None
 
 
 def _kept(tally: Counter[str]) -> str:

@@ -42,6 +42,7 @@ def as_json(session: Session, jobs: list[JobInfo], folder: Path) -> str:
             "files": str(agent.files),
             "log": str(agent.log),
             "parent": agent.parent,
+            "sync_error": agent.sync_error,
             "usage": asdict(agent.usage),
         }
         for agent in session.agents
@@ -84,6 +85,8 @@ def _headline(agent: Agent) -> Text:
         notes.append(_spent(agent.usage))
     if agent.attempt > 1:
         notes.append(counted(agent.attempt - 1, "restart"))
+    if agent.sync_error:
+        notes.insert(0, "but its edits were not merged")
     if agent.daemon:
         notes.append("daemon")
     name = (harmless(agent.name), "bold")
@@ -99,6 +102,8 @@ def _details(agent: Agent) -> Iterator[str]:
         )
     elif completion.summary:
         yield from harmless_lines(completion.summary)
+    if agent.sync_error:
+        yield from harmless_lines(f"Error: {agent.sync_error}")
     if completion.result is not None:
         yield f"Result: {harmless(_brief(completion.result))}"
     if completion.status not in ("success", "failure", "cancelled"):

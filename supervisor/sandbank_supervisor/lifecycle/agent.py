@@ -44,7 +44,7 @@ class Agent:
         self.changes: Merged | None = None
         """What it brought to the session's workspace. It is final once `wait` has returned."""
         self.sync_error: str | None = None
-        """Why its last edits are not in the workspace."""
+        """Why its last edits are not in the workspace, or in its parent's files."""
         self._lifecycle = lifecycle
 
     def __repr__(self) -> str:

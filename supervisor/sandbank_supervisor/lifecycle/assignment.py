@@ -63,7 +63,7 @@ class Surroundings:
     past: Past
     commons: Commons | None
     work_class: Callable[[AgentSpec], Awaitable[type["Work"]]]
-    state_changed: Callable[[Agent], None]
+    state_changed: Callable[[Agent], object]
     deliver_mail: Callable[[], Awaitable[None]]
     announce_failure: Callable[["Lifecycle", Completion], Awaitable[None]]
 

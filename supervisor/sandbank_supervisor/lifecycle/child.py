@@ -86,7 +86,7 @@ class Child:
         if self._origin:
             self._fork = await fork(self._store, self._origin, self.lifecycle.assignment.files)
             self.lifecycle.assignment.journal.fork = (str(self._origin.path), self._fork.base.id)
-            self.lifecycle.assignment.save_progress()
+            await self.lifecycle.assignment.save()
 
     async def _admitted(self, registered: asyncio.Task[None]) -> None:
         await registered
@@ -143,9 +143,11 @@ class Child:
             return result
         try:
             merged = await self._fork.merge(label=self.name)
-        except WorkspaceError as error:
+        except (WorkspaceError, OSError) as error:
             where = self.lifecycle.agent.files
             problem = f"its files were not merged, and stay in {where}: {error}"
+            self.lifecycle.agent.sync_error = problem
+            self.lifecycle.assignment.journal.merge_error = problem
             return replace(result, error="\n".join(filter(None, (result.error, problem))))
         return replace(result, changes=merged.summary(), conflicts=merged.conflicts[:MAX_CONFLICTS])
 

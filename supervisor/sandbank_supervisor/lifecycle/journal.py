@@ -36,6 +36,8 @@ class Journal:
     changes: Merged | None = None
     fork: tuple[str, str] | None = None
     """The folder that its files came from and the tree that they were, until they are merged."""
+    merge_error: str | None = None
+    """Why the edits of a Task are only in its own folder."""
     owed: str | None = None
     """The description of a Task in the background, until its parent has the result."""
     sandbox: tuple[str, str] | None = None
@@ -53,7 +55,8 @@ class Journal:
     @property
     def has_unmerged_edits(self) -> bool:
         """Whether its folder may be the only place of work that was bound for another."""
-        return self.awaits_sync or bool(self.fork) or bool(self.changes and self.changes.is_refused)
+        is_refused = self.changes and self.changes.is_refused
+        return bool(self.awaits_sync or self.fork or self.merge_error or is_refused)
 
     def save(self, run_folder: Path) -> None:
         folder = agent_folder(run_folder, self.name)

@@ -25,6 +25,8 @@ MAX_SUMMARY = 100_000
 """Characters that the relay gets. A longer summary is kept whole in the agent's folder."""
 GRACE = 10.0
 """Seconds that an agent has to end after it has completed, unless as `cancelled`."""
+RECORDING_PATIENCE = 60.0
+"""Seconds after which a wait gets a result that the relay has yet to record."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -43,6 +45,7 @@ class Lifecycle:
         self.work: Work | None = None
         self.verdict: Verdict | None = None
         """What the relay was offered as its result, once the race is decided."""
+        self.recording: asyncio.Task[Completion] | None = None
         self._children: dict[asyncio.Task[Any], Lifecycle] = {}
         self._around = around
         self._token = new_token()
@@ -136,7 +139,12 @@ class Lifecycle:
             self.verdict = self._bounded(verdict._replace(summary=summary))
             for child in self._children.values():
                 child.stop("cancelled", f"its parent {self.agent.name!r} ended")
-            completion = await self._record(self.verdict)
+            self.recording = asyncio.create_task(self._record(self.verdict))
+            if await _first([self.recording], RECORDING_PATIENCE):
+                completion = self.recording.result()
+            else:
+                completion = self.agent.completion or self._unrecorded(self.verdict, "no answer")
+                self._end_with(completion)
             if lingers and completion.status != "cancelled" and not await _first(endings, GRACE):
                 self._log.note(f"still running {GRACE:g} s after it completed; ending it")
         finally:
@@ -179,19 +187,26 @@ class Lifecycle:
         try:
             completion = await self._around.link.complete(name, *verdict)
         except SandbankError as error:
-            logger.warning("The relay did not record the result of agent %r: %s", name, error)
-            now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-            completion = Completion(name, verdict.status, verdict.summary, None, now)
+            completion = self._unrecorded(verdict, error)
         completion = self._around.redactor.redact_completion(completion)
         if completion.status != "success" and completion.summary == verdict.summary:
             self._log.note(verdict.summary.partition("\n")[0])
         # Listeners see an agent's last message before its end.
         await self._around.deliver_mail()
-        self.agent.completion = completion
-        self.assignment.set_state("completed")
+        self._end_with(completion)
         if completion.status != "success" and not self.agent.depth:
             await self._around.announce_failure(self, completion)
         return completion
+
+    def _end_with(self, completion: Completion) -> None:
+        self.agent.completion = completion
+        self.assignment.set_state("completed")
+
+    def _unrecorded(self, verdict: Verdict, why: object) -> Completion:
+        name = self.agent.name
+        logger.warning("The relay has not recorded the result of agent %r: %s", name, why)
+        now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        return Completion(name, verdict.status, verdict.summary, None, now)
 
     def _bounded(self, verdict: Verdict) -> Verdict:
         if len(verdict.summary) <= MAX_SUMMARY:

@@ -16,7 +16,7 @@ import sandbank_agent
 from ..errors import SupervisorError
 from ..sandboxes import SandboxError
 from ..sandboxes.remote.sandbox import RemoteSandbox
-from ..waiting import cancel_and_wait, uninterrupted
+from ..waiting import cancel_and_wait, keep_running, uninterrupted
 from ..workspace import WorkspaceError, far_side
 from ..workspace.mirror import Mirror
 from .log import Log
@@ -63,7 +63,9 @@ async def outpost(
         await _check_relay(sandbox, env)
     with _scratch(files) as scratch:
         await files.connect(functools.partial(_far_side, sandbox), Path(scratch))
-        refreshing = asyncio.create_task(_refresh(files, log))
+        refreshing = asyncio.create_task(
+            keep_running("Fetching files", lambda: _refresh(files, log))
+        )
         try:
             on_mirrored(True)
             yield

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from sandbank_agent import Completion
-from sandbank_agent.wire import TASK_REQUEST
 
 from ..errors import SupervisorError
 from ..link.link import Link
@@ -41,10 +40,8 @@ class Past:
     results: dict[str, Completion] = field(default_factory=dict)
     sent: Counter[str] = field(default_factory=Counter)
     received: Counter[str] = field(default_factory=Counter)
-    requests: set[str] = field(default_factory=set)
-    """The ids of requests for a Task. Those who made them are gone."""
-    unmerged: dict[str, str] = field(default_factory=dict)
-    """For each Task whose files could not be brought back, why."""
+    mail_in_hand: set[str] = field(default_factory=set)
+    """The ids of the orchestrator's messages that were delivered and never acknowledged."""
     cursor: int = 0
 
     @property
@@ -106,7 +103,7 @@ class Past:
             if not (completion := await link.completion(name)):
                 link.vouch_for(name)
                 self.running.add(name)
-            elif _is_lost(completion) and not self.journals[name].depth:
+            elif completion.reason == "lost" and not self.journals[name].depth:
                 self.lost.add(name)
             else:
                 self.results[name] = completion
@@ -114,15 +111,18 @@ class Past:
             self.cursor = page["cursor"]
             for event in page["events"]:
                 self._take_in(event)
+        await link.give_back(list(self.mail_in_hand))
 
     def _take_in(self, event: dict[str, Any]) -> None:
         data = event["data"]
         if event["kind"] == "message.sent":
             self.sent[event["agent"]] += 1
-            if data["type"] == TASK_REQUEST:
-                self.requests.add(data["id"])
         elif event["kind"] == "message.delivered":
             self.received[event["agent"]] += len(data["ids"])
+            if event["agent"] == "orchestrator":
+                self.mail_in_hand.update(data["ids"])
+        elif event["kind"] == "message.acked" and event["agent"] == "orchestrator":
+            self.mail_in_hand.difference_update(data["ids"])
 
     async def end_tasks(
         self, link: Link, run_folder: Path, store: Store, workspace: Workspace | None
@@ -138,7 +138,7 @@ class Past:
             except (WorkspaceError, OSError) as error:
                 changes = f"its files were not merged, and stay in {files.path}: {error}"
                 logger.warning("Task %r: %s", child.name, changes)
-                self.unmerged[child.name] = changes
+                child.merge_error = changes
             if child.parent and child.owed is not None:
                 result = _result(child, self.results.get(child.name), changes)
                 await link.tell(child.parent, RESULT_MESSAGE, result.as_dict())
@@ -155,11 +155,6 @@ async def _recover(provider: Provider, sandbox_id: str, journal: Journal, run_fo
         logger.warning("The files of agent %r were not fetched: %s", journal.name, error)
     else:
         journal.is_mirrored = False
-
-
-def _is_lost(completion: Completion) -> bool:
-    """The result that a relay gives an agent which went silent with its supervisor."""
-    return completion.status == "failure" and completion.summary.startswith("Lost: no call and ")
 
 
 async def _bring_back(

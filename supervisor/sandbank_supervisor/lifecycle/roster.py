@@ -74,7 +74,7 @@ class Roster:
             if child.name in past.results:
                 ended = Lifecycle(child.name, AgentSpec(child.name, "true"), {}, around)
                 ended.agent.parent, ended.agent.depth = child.parent, child.depth
-                ended.agent.sync_error = past.unmerged.get(child.name)
+                ended.agent.sync_error = child.merge_error
                 self.lifecycles[child.name] = ended
                 ended.start(asyncio.create_task(ended.register()))
 
@@ -102,6 +102,8 @@ class Roster:
     async def all_ended(self) -> None:
         ends = [lifecycle.ended() for lifecycle in self.lifecycles.values()]
         await asyncio.gather(*ends, return_exceptions=True)
+        recordings = [each.recording for each in self.lifecycles.values() if each.recording]
+        await asyncio.gather(*recordings, return_exceptions=True)
 
     async def announce_failure(self, link: Link, failed: Lifecycle, completion: Completion) -> None:
         """Fellow replicas and sub-agents are spared: they wait for work, or do their own."""
@@ -140,6 +142,7 @@ class Roster:
             self._on_gap()
         for event in page["events"]:
             if event["seq"] > self.cursor:  # Another reader may have been quicker.
+                self.cursor = event["seq"]
                 self._take_in(event)
                 self._on_event(event)
         self.cursor = max(self.cursor, page["cursor"])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import secrets
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from sandbank_agent import (
     RecipientGone,
     TooLarge,
     Unauthorized,
+    Unavailable,
     connect,
 )
 from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST
@@ -32,13 +34,15 @@ from ..sandboxes import Sandbox
 from . import presence
 
 PATIENCE = 20.0
-"""Seconds for which the supervisor's own calls are retried, so that closing has an end."""
+"""Seconds for one attempt at a call. Once the session closes, no further attempt follows."""
 PING_PATIENCE = 6.0
 PAGE = 1000
 FAILURE_NOTICE = "agent.failed"
 CANCEL_SESSION = "session.cancel"
 """The activity by which whoever may act as the orchestrator has the supervisor end the run."""
 CANCELLED = "cancelled by an operator"
+
+logger = logging.getLogger("sandbank.supervisor")
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,7 @@ class Link:
     def __init__(self, address: Address, session_id: str, token: str | None = None) -> None:
         self._address = address
         self._session_id = session_id
+        self.is_closing = False
         self.session_token = token or new_token()
         self._access: dict[str, Any] = {
             "url": address.url,
@@ -137,7 +142,7 @@ class Link:
     async def register(self, name: str, token: str, parent: str | None) -> None:
         """The agent counts as present from now until `complete`."""
         self.vouch_for(name)
-        await self._client.call(
+        await self._insist(
             "session.register",
             name=name,
             # An agent is registered before it has a sandbox, and gets a new one at each restart.
@@ -152,7 +157,7 @@ class Link:
 
     async def revive(self, name: str, token: str) -> None:
         """Register a completed agent anew, with the mail that it had."""
-        await self._client.call("session.unregister", name=name)
+        await self._insist("session.unregister", name=name)
         await self.register(name, token, None)
         ids = [
             letter["id"]
@@ -160,10 +165,10 @@ class Link:
             if (letter["inbox"], letter["reason"]) == (name, "recipient_gone")
         ]
         for first in range(0, len(ids), PAGE):
-            await self._client.call("message.requeue", ids=ids[first : first + PAGE])
+            await self._insist("message.requeue", ids=ids[first : first + PAGE])
 
     async def limit(self, name: str, messages: int) -> None:
-        await self._client.call("sandbox.limit", name=name, messages=messages)
+        await self._insist("sandbox.limit", name=name, messages=messages)
 
     async def variables(self, sandbox: Sandbox, name: str, token: str) -> dict[str, str]:
         """Open the way from `sandbox` to the relay, and say how to take it as that agent."""
@@ -177,19 +182,19 @@ class Link:
 
     async def restart(self, name: str, token: str) -> None:
         """Frees what the old process held. Raises AgentCompleted if the agent has its result."""
-        await self._client.call("sandbox.restart", name=name, token=token)
+        await self._insist("sandbox.restart", name=name, token=token)
 
     async def complete(self, name: str, status: str, summary: str) -> Completion:
         """Give the agent this result unless it has one, and return the one that stands."""
-        # Should the relay not take the result, the agent's silence ends the waits on it.
-        self._presence.names.discard(name)
-        if completion := await self.completion(name):
+        try:
+            while not (completion := await self.completion(name)):
+                await self._insist("sandbox.complete", name=name, status=status, summary=summary)
             return completion
-        await self._client.call("sandbox.complete", name=name, status=status, summary=summary)
-        return await self._client.wait_for(name)
+        finally:  # Should the relay not take the result, the agent's silence ends the waits on it.
+            self._presence.names.discard(name)
 
     async def completion(self, name: str) -> Completion | None:
-        if found := (await self._client.call("sandbox.wait", name=name))["completion"]:
+        if found := (await self._insist("sandbox.wait", name=name))["completion"]:
             return Completion(**{f.name: found[f.name] for f in dataclasses.fields(Completion)})
         return None
 
@@ -214,26 +219,49 @@ class Link:
     async def _notify(self, name: str, notice: dict[str, Any]) -> None:
         with contextlib.suppress(RecipientGone):
             try:
-                await self._client.send(name, FAILURE_NOTICE, notice)
+                await self._send(name, FAILURE_NOTICE, notice)
             except (InboxFull, TooLarge):
                 # Steer messages have room of their own, and `wait_for` still gives the result.
                 brief = {**notice, "result": None}
-                await self._client.send(name, FAILURE_NOTICE, brief, priority="steer")
+                await self._send(name, FAILURE_NOTICE, brief, "steer")
 
     async def tell(self, name: str, type: str, payload: Any) -> None:
         """If the inbox is full it goes as a steer, for which there is room of its own."""
         with contextlib.suppress(RecipientGone):
             try:
-                await self._client.send(name, type, payload)
+                await self._send(name, type, payload)
             except InboxFull:
-                await self._client.send(name, type, payload, priority="steer")
+                await self._send(name, type, payload, "steer")
+
+    async def _send(self, to: str, type: str, payload: Any, priority: str = "normal") -> None:
+        message = {"to": to, "type": type, "payload": payload, "priority": priority}
+        await self._insist("message.send", **message, strict=True, idempotencyKey=new_token())
+
+    async def _insist(self, method: str, **params: Any) -> Any:
+        """Make a repeatable call that must arrive. It is retried until the session closes."""
+        while True:
+            try:
+                return await self._client.call(method, **params)
+            except Unavailable as error:
+                if self.is_closing:
+                    raise
+                logger.warning("The relay does not answer %s; still trying: %s", method, error)
+
+    async def questions(self, after: str) -> AsyncIterator[dict[str, Any]]:
+        while page := (await self._insist("message.questions", after=after))["questions"]:
+            after = page[-1]["id"]
+            for question in page:
+                yield question
+
+    async def give_back(self, ids: list[str]) -> None:
+        await self._client.call("message.nack", ids=ids)
 
     async def acknowledge(self, id: str) -> None:
         await self._client.call("message.ack", ids=[id])
 
     async def reply(self, id: str, payload: Any) -> None:
         with contextlib.suppress(NotFound):  # It was sent as no question.
-            await self._client.call("message.reply", id=id, payload=payload)
+            await self._insist("message.reply", id=id, payload=payload)
 
     async def emit(self, type: str, data: Any) -> None:
         await self._client.call("events.emit", type=type, data=data)

@@ -28,7 +28,7 @@ from ..sandboxes import Scheduler
 from ..specs.budget import Budget, Limits
 from ..specs.subagents import SubagentType
 from ..specs.workspace import WorkspaceSpec
-from ..waiting import cancel_and_wait, uninterrupted
+from ..waiting import cancel_and_wait, keep_running, uninterrupted
 from ..workspace import Merged, Workspace
 from .activity import Activity
 from .board import Board
@@ -77,17 +77,15 @@ class SessionBase:
         self._budget = Budget(limits)
         self._on_deadlock = on_deadlock
         self._deadlocks = Deadlocks()
-        self._roster = Roster(self._budget.max_agents, self._take_in, lambda: self._mail.search())
+        self._roster = Roster(self._budget.max_agents, self._take_in, lambda: self._desk.wake())
         self._tree = Tree(self._roster, types)
         self._preflight = Preflight()
-        self._desk = Desk(self._roster)
+        self._desk: Desk = Desk(self._roster)
         self._board = Board(self._client)
         self._callbacks = Callbacks()
         self._states = Listeners[Agent](self._callbacks)
         self._activities = Listeners[Activity](self._callbacks)
-        self._mail: Mail = Mail(
-            self._callbacks, lambda m: self._desk.take(m.id, m.sender, m.type, m.payload)
-        )
+        self._mail = Mail(self._callbacks)
         self._resources = contextlib.AsyncExitStack()
         self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -155,12 +153,13 @@ class SessionBase:
 
         # The user's calls have a client of their own, so that they never queue before ours.
         client = await resources.enter_async_context(link.orchestrator())
-        resources.push_async_callback(
-            cancel_and_wait,
-            asyncio.create_task(self._roster.follow(link, self._mail.wake)),
-            asyncio.create_task(self._mail.serve(client)),
-            asyncio.create_task(self._deadlocks.watch(link, self._tree, self._deadlocked)),
-        )
+        jobs = {
+            "Following events": partial(self._roster.follow, link, self._mail.wake),
+            "Delivering mail": partial(self._mail.serve, client),
+            "Finding deadlocks": partial(self._deadlocks.watch, link, self._tree, self._deadlocked),
+        }
+        tasks = [asyncio.create_task(keep_running(*job)) for job in jobs.items()]
+        resources.push_async_callback(cancel_and_wait, *tasks)
         self._surroundings = Surroundings(
             scheduler=scheduler,
             link=link,
@@ -178,7 +177,7 @@ class SessionBase:
             announce_failure=partial(self._roster.announce_failure, link),
         )
         await self._tree.open(self._surroundings)
-        self._desk.open(self._surroundings)
+        await self._desk.open(self._surroundings)
         self._orchestrator = client
 
         if timeout := self._budget.limits.timeout:
@@ -208,6 +207,8 @@ class SessionBase:
     def _begin_closing(self, status: str, cause: str) -> asyncio.Task[None]:
         if self._closing is None:
             self._roster.stop_all(status, cause)
+            if self._orchestrator:
+                self._surroundings.link.is_closing = True
             self._closing = asyncio.create_task(self._close())
         return self._closing
 
@@ -228,6 +229,7 @@ class SessionBase:
 
     async def _settle(self, run: LiveRun, link: Link, past: Past) -> None:
         """Make the counts and the jobs final. The run stays open for agents not yet resumed."""
+        link.is_closing = True
         try:
             await self._roster.catch_up(link)
             if left := ", ".join(past.unfinished):

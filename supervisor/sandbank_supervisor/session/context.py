@@ -1,16 +1,14 @@
 """The shared context, as the orchestrator sees it."""
 
 import asyncio
-import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from sandbank_agent import AsyncClient, Change, SandbankError
+from sandbank_agent import AsyncClient, Change
 
-from ..waiting import cancel_and_wait
+from ..waiting import cancel_and_wait, keep_running
 from .listeners import Callbacks, Cancel, Listener
-
-logger = logging.getLogger("sandbank.supervisor")
 
 
 class Context:
@@ -47,7 +45,8 @@ class Context:
         return self._start(None, listener)
 
     def _start(self, key: str | None, listener: Listener[Change]) -> Cancel:
-        task = asyncio.create_task(self._watch(self._client(), key, listener))
+        watch = partial(self._watch, self._client(), key, listener)
+        task = asyncio.create_task(keep_running("Watching the context", watch))
         self._watches.add(task)
         task.add_done_callback(self._watches.discard)
 
@@ -60,16 +59,13 @@ class Context:
     async def _watch(
         self, client: AsyncClient, key: str | None, listener: Listener[Change]
     ) -> None:
-        try:
-            async for change in client.context.watch(key):
-                await self._callbacks.room()
-                # A listener that cancels its own watch gets no more of the changes in hand.
-                if asyncio.current_task() not in self._watches:
-                    return
-                if key in (None, change.key):
-                    self._callbacks.call(listener, change)
-        except SandbankError as error:
-            logger.warning("Watching the context ended: %s", error)
+        async for change in client.context.watch(key):
+            await self._callbacks.room()
+            # A listener that cancels its own watch gets no more of the changes in hand.
+            if asyncio.current_task() not in self._watches:
+                return
+            if key in (None, change.key):
+                self._callbacks.call([listener], change)
 
     async def _close(self) -> None:
         await cancel_and_wait(*self._watches)

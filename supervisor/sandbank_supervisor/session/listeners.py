@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -28,16 +28,30 @@ class Callbacks:
     def busy(self) -> bool:
         return len(self._running) >= MAX_RUNNING
 
-    def call(self, listener: Listener[T], value: T) -> None:
-        try:
-            outcome = listener(value)
-        except Exception:
-            logger.exception("The listener %r failed", listener)
-            return
-        if inspect.isawaitable(outcome):
-            task = asyncio.create_task(self._finish(listener, outcome))
-            self._running.add(task)
+    def call(
+        self,
+        listeners: Iterable[Listener[T]],
+        value: T,
+        afterwards: Callable[[], Awaitable[None]] | None = None,
+    ) -> bool:
+        """Returns whether some are still running. If so, `afterwards` follows the last of them."""
+        running = []
+        for listener in listeners:
+            try:
+                if inspect.isawaitable(outcome := listener(value)):
+                    running.append(asyncio.create_task(self._finish(listener, outcome)))
+            except Exception:
+                logger.exception("The listener %r failed", listener)
+
+        async def finish_all() -> None:
+            await asyncio.gather(*running)
+            if afterwards:
+                await afterwards()
+
+        if running:
+            self._running.add(task := asyncio.create_task(finish_all()))
             task.add_done_callback(self._running.discard)
+        return bool(running)
 
     async def room(self) -> None:
         while self.busy:
@@ -77,6 +91,5 @@ class Listeners(Generic[T]):
 
         return cancel
 
-    def tell(self, value: T) -> None:
-        for listener in list(self._listeners.values()):
-            self._callbacks.call(listener, value)
+    def tell(self, value: T, afterwards: Callable[[], Awaitable[None]] | None = None) -> bool:
+        return self._callbacks.call(list(self._listeners.values()), value, afterwards)

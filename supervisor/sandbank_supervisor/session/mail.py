@@ -1,10 +1,12 @@
 """Hands the orchestrator's mail to its listeners."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable
+from functools import partial
 
 from sandbank_agent import AsyncClient, Message, SandbankError
+from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST
 
 from .listeners import Callbacks, Cancel, Listener, Listeners
 
@@ -16,11 +18,9 @@ logger = logging.getLogger("sandbank.supervisor")
 
 
 class Mail:
-    """While nobody listens, mail stays in the inbox. What `intercept` takes reaches no listener."""
+    """While nobody listens, mail stays in the inbox. Requests for Tasks reach no listener."""
 
-    def __init__(self, callbacks: Callbacks, intercept: Callable[[Message], bool]) -> None:
-        self._intercept = intercept
-        self._must_search = False
+    def __init__(self, callbacks: Callbacks) -> None:
         self._callbacks = callbacks
         self._listeners = Listeners[Message](callbacks)
         self._waiting = asyncio.Event()
@@ -33,13 +33,9 @@ class Mail:
     def wake(self) -> None:
         self._waiting.set()
 
-    def search(self) -> None:
-        """Show `intercept` the head of the inbox, even if nobody listens."""
-        self._must_search = True
-        self.wake()
-
     async def serve(self, client: AsyncClient) -> None:
         """Deliver after each `wake`, until cancelled."""
+        self.wake()
         while await self._waiting.wait():
             await self._callbacks.room()
             self._waiting.clear()
@@ -51,23 +47,28 @@ class Mail:
             for _ in range(MAX_BATCHES):
                 if self._callbacks.busy:
                     break
-                is_wanted = self._listeners or self._must_search
-                self._must_search = False
-                if not is_wanted or not await self._deliver_batch(client):
+                if not self._listeners or not await self._deliver_batch(client):
                     return
             self.wake()
 
     async def _deliver_batch(self, client: AsyncClient) -> bool:
         try:
-            messages = await client.recv(limit=BATCH)
+            messages = await client.recv(limit=BATCH, auto_ack=False)
+            handled = []
             for message in messages:
-                if self._intercept(message):
-                    continue
-                if self._listeners:
-                    self._listeners.tell(message)
-                else:  # It was a search, or the last one left in the middle of the batch.
+                if message.type in (TASK_REQUEST, TASK_CANCEL):
+                    handled.append(message)
+                elif not self._listeners:  # The last one left in the middle of the batch.
                     await message.retry()
+                elif not self._listeners.tell(message, partial(_acknowledge, message)):
+                    handled.append(message)
+            await asyncio.gather(*map(_acknowledge, handled))
         except SandbankError as error:
             logger.warning("The orchestrator's mail could not be read: %s", error)
             return False
         return bool(messages)
+
+
+async def _acknowledge(message: Message) -> None:
+    with contextlib.suppress(SandbankError):  # The client repeats it with its next call.
+        await message.ack()

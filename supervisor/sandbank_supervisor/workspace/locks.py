@@ -6,7 +6,7 @@ import hashlib
 import math
 import time
 
-from ..waiting import cancel_and_wait, uninterrupted
+from ..waiting import cancel_and_wait, keep_running, uninterrupted
 from .backends import Backend
 from .errors import Locked, WorkspaceError
 from .threads import in_thread
@@ -32,7 +32,7 @@ class Lock:
         except asyncio.CancelledError:
             await self.release()
             raise
-        self._renewing = asyncio.create_task(self._renew())
+        self._renewing = asyncio.create_task(keep_running("Renewing a lock", self._renew))
 
     async def release(self) -> None:
         async def work() -> None:

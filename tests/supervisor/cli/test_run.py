@@ -48,7 +48,9 @@ def test_json_has_each_agents_result_files_and_log(sandbank, team):
     assert run.returncode == 0, run.stderr
     assert list(json.loads(run.stdout)) == ["sessionId", "agents", "jobs"]
     assert list(agents) == ["reader", "writer-1", "writer-2", "helper"]
-    assert " ".join(agents["reader"]) == "name status summary result files log parent usage"
+    assert (
+        " ".join(agents["reader"]) == "name status summary result files log parent sync_error usage"
+    )
     assert agents["reader"]["result"] == {"text": "héllo"}
     assert "fast 1 yes ." in agents["writer-1"]["summary"]
     assert agents["helper"]["status"] == "cancelled"

@@ -11,7 +11,7 @@ import pytest
 from sandbank_agent import Unavailable
 from sandbank_supervisor import AgentSpec, Session
 from sandbank_supervisor.lifecycle import assignment, lifecycle, log
-from sandbank_supervisor.link import link, presence
+from sandbank_supervisor.link import presence
 from sandbank_supervisor.sandboxes import ProviderError, provider_named
 from support.agents import AWAIT_MAIL, eventually, python
 from support.relay import until
@@ -113,15 +113,6 @@ async def test_a_sandbox_that_cannot_be_made_fails_its_agent(session, monkeypatc
     completion = await (await session.spawn("w", "true")).wait()
     assert completion.status == "failure"
     assert completion.summary == "could not be run: local: out of namespaces"
-
-
-async def test_a_result_that_the_relay_cannot_take_is_still_given(session, monkeypatch, caplog):
-    async def refuse(*_):
-        raise Unavailable("the disk is full")
-
-    monkeypatch.setattr(link.Link, "complete", refuse)
-    assert (await (await session.spawn("w", "echo done")).wait()).summary == "done"
-    assert "the disk is full" in caplog.text
 
 
 async def test_a_restart_keeps_inbox_and_files_but_not_the_token_or_children(

@@ -12,11 +12,12 @@ import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
 from ...extras import install_command
-from ...waiting import cancel_and_wait
+from ...waiting import cancel_and_wait, keep_running
 from ..errors import (
     ProviderError,
     RateLimited,
@@ -182,7 +183,8 @@ class RemoteProvider(Provider):
                 await asyncio.wait([making])
                 with self.errors():
                     sandbox = RemoteSandbox(self, making.result())
-                keeping = self._keep(sandbox.id, options.auto_destroy_minutes)
+                end = time.monotonic() + (options.auto_destroy_minutes or math.inf) * 60
+                keeping = keep_running("Renewing a sandbox", partial(self._keep, sandbox.id, end))
                 self._keepers[sandbox.id] = asyncio.create_task(keeping)
                 await sandbox.attach(options.env)
         except BaseException as error:
@@ -213,9 +215,8 @@ class RemoteProvider(Provider):
         finally:
             await cancel_and_wait(making)
 
-    async def _keep(self, sandbox_id: str, minutes: float | None) -> None:
-        """Renew the lifetime while this process lives, but for no more than `minutes`."""
-        end = time.monotonic() + (minutes or math.inf) * 60
+    async def _keep(self, sandbox_id: str, end: float) -> None:
+        """Renew the lifetime while this process lives, and destroy the sandbox at `end`."""
         while self.lifetime and end - time.monotonic() > self.lifetime / 5:
             await asyncio.sleep(self.lifetime / 5)
             try:
@@ -226,9 +227,9 @@ class RemoteProvider(Provider):
                 return
             except SandboxError as error:
                 logger.warning("A sandbox's lifetime was not renewed: %s", error)
-        if minutes:
+        if end < math.inf:
             await asyncio.sleep(end - time.monotonic())
-            del self._keepers[sandbox_id]
+            self._keepers.pop(sandbox_id, None)
             self._timed_out.add(sandbox_id)
             try:
                 await self.destroy(sandbox_id)

@@ -1,62 +1,83 @@
-"""The tools for messages and questions. Each docstring is what the model reads."""
+"""Ask and Wait over MCP, where calls must be short and a client may drop a result."""
 
 from __future__ import annotations
 
 import asyncio
 from contextlib import suppress
-from typing import Annotated, Any
+from contextvars import ContextVar
+from typing import Any
 
-from mcp.server.mcpserver import Context
-from pydantic import Field
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 
 from ..client import AsyncClient, connect
 from ..errors import DeadLetter, RecipientGone, SandbankError
 from ..handover import LEASE, shown, take
 from ..quoting import quoted
+from ..tools import NotYet, RelayTools
 from ..waiting import milliseconds
-from .arguments import LONGEST_WAIT, RETRY_FOR, Id, Json, OrNull, Timeout
-from .receipts import Receipts
 
+#: Seconds to wait, and to retry the relay. MCP clients commonly give up on a call after 60.
+LONGEST_WAIT, RETRY_FOR = 25, 10
+#: Seconds for a result to reach the client, and for a cancellation that crossed it to get here.
+CROSSING = 0.5
 MAX_QUESTIONS = 100
 
-Recipient = Annotated[str, Field(description="An agent's name, or orchestrator.")]
+ASK_AGAIN = (
+    "If no reply has come yet, call this again with the same arguments. "
+    "That goes on waiting, and does not ask twice."
+)
+
+_request_id: ContextVar[str] = ContextVar("request_id")
 
 
-class MailTools:
-    def __init__(self, agent: AsyncClient, receipts: Receipts) -> None:
-        self._agent, self._receipts = agent, receipts
+class Receipts:
+    """Middleware that tells whether a result was received.
+
+    MCP has no receipts, and a client that cancels a call drops a result that is on its way. So a
+    result counts as received once no cancellation has followed it.
+    """
+
+    def __init__(self) -> None:
+        self._open: dict[str, asyncio.Future[bool]] = {}
+
+    async def __call__(
+        self, ctx: ServerRequestContext[Any, Any], call_next: CallNext
+    ) -> HandlerResult:
+        if ctx.method == "notifications/cancelled":
+            self._settle(str((ctx.params or {}).get("requestId")), False)
+        _request_id.set(str(ctx.request_id))
+        return await call_next(ctx)
+
+    def expect(self) -> asyncio.Future[bool]:
+        """Whether the result that is being returned now was received."""
+        loop, request_id = asyncio.get_running_loop(), _request_id.get()
+        loop.call_later(CROSSING, self._settle, request_id, True)
+        return self._open.setdefault(request_id, loop.create_future())
+
+    def close(self) -> None:
+        for request_id in list(self._open):
+            self._settle(request_id, True)
+
+    def _settle(self, request_id: str, received: bool) -> None:
+        receipt = self._open.pop(request_id, None)
+        if receipt and not receipt.done():
+            receipt.set_result(received)
+
+
+class McpTools(RelayTools):
+    def __init__(self, client: AsyncClient, receipts: Receipts) -> None:
+        super().__init__(client, LONGEST_WAIT, LONGEST_WAIT)
+        self._receipts = receipts
         self._readers: set[asyncio.Task[None]] = set()
-        #: The sending of each question whose reply the model has not seen.
+        #: For each question whose reply the model has not seen, the task that sends it.
         self._questions: dict[str, asyncio.Task[Any]] = {}
 
-    async def send(
-        self,
-        to: Recipient,
-        message: Json,
-        type: OrNull[str] = "message",
-        steer: Annotated[
-            OrNull[bool], Field(description="Put it ahead of their other mail.")
-        ] = False,
-    ) -> object:
-        """Send a message to another agent, without waiting for an answer."""
-        id = await self._agent.send(to, type, message, priority="steer" if steer else "normal")
-        return {"id": id}
-
-    async def ask(
-        self,
-        call: Context[Any, Any],
-        to: Recipient,
-        message: Json,
-        type: OrNull[str] = "question",
-        timeout: Timeout = LONGEST_WAIT,
-    ) -> object:
-        """Ask another agent a question, and wait for its reply. If none has come yet, call this
-        again with the same arguments: that goes on waiting, and does not ask twice."""
+    async def ask(self, to: str, message: Any, type: str, timeout: float) -> str:
         key = quoted([to, type, message])
         if key not in self._questions:
             if len(self._questions) >= MAX_QUESTIONS:
                 del self._questions[next(iter(self._questions))]
-            send = self._agent.call("message.send", to=to, type=type, payload=message, ask=True)
+            send = self.client.call("message.send", to=to, type=type, payload=message, ask=True)
             self._questions[key] = asyncio.create_task(send)
         try:
             id = (await asyncio.shield(self._questions[key]))["id"]
@@ -64,30 +85,26 @@ class MailTools:
             self._questions.pop(key, None)
             raise
         try:
-            answer = await self._agent.call("message.await", id=id, wait=milliseconds(timeout))
+            answer = await self.client.call("message.await", id=id, wait=milliseconds(timeout))
         except (RecipientGone, DeadLetter):
             self._questions.pop(key, None)
             raise
         if not (reply := answer["reply"]):
-            return "No reply yet. Make the same call to wait on, or use Wait to read your own mail."
+            raise NotYet(
+                "No reply yet. Repeat this call to wait on, or use Wait to read your mail."
+            )
         sending = self._questions.pop(key, None)
 
         def keep_if_unseen(receipt: asyncio.Future[bool]) -> None:
             if sending and not receipt.result():
                 self._questions[key] = sending
 
-        self._receipts.expect(call.request_id).add_done_callback(keep_if_unseen)
+        self._receipts.expect().add_done_callback(keep_if_unseen)
         return shown("reply", {"from": reply["from"]}, reply["payload"])
 
-    async def reply(self, question_id: Id, message: Json) -> object:
-        """Answer a message that has a question_id. Its sender waits until you do."""
-        await self._agent.call("message.reply", id=question_id, payload=message)
-        return {"replied": True}
-
-    async def wait(self, call: Context[Any, Any], timeout: Timeout = LONGEST_WAIT) -> object:
-        """Read your next messages, steers first, waiting if there are none. Each is shown once."""
+    async def wait(self, timeout: float) -> str:
         result: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        reader = asyncio.create_task(self._read(timeout, call.request_id, result))
+        reader = asyncio.create_task(self._read(timeout, result))
         self._readers.add(reader)
         reader.add_done_callback(self._readers.discard)
         try:
@@ -96,7 +113,7 @@ class MailTools:
             reader.cancel()
             raise
 
-    async def _read(self, wait: float, request_id: str, result: asyncio.Future[str]) -> None:
+    async def _read(self, wait: float, result: asyncio.Future[str]) -> None:
         """Outlives the call, to acknowledge the mail or else give it back."""
         with suppress(SandbankError):  # unsettled mail comes again
             async with connect(transport="http", retry_for=RETRY_FOR, lease=LEASE) as reader:
@@ -106,7 +123,7 @@ class MailTools:
                     result.set_exception(error)
                     return
                 result.set_result(text if messages else "No mail yet.")
-                if messages and await self._receipts.expect(request_id):
+                if messages and await self._receipts.expect():
                     reader._inbox.owe(messages)
 
     async def close(self, timeout: float) -> None:

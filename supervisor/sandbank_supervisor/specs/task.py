@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
+from sandbank_agent.tools import TASK_PERMISSION
+
 from ..errors import TaskRefused
 from ..policy import Need
 from ..workspace import Conflict
@@ -18,7 +20,7 @@ RESULT_MESSAGE = "task.result"
 
 def need_of_task(subagent_type: str | None) -> Need:
     """What a policy is asked, whether a model or code delegates."""
-    return Need(kind="agent.task", action="start", id=subagent_type)
+    return Need(kind=TASK_PERMISSION.kind, action=TASK_PERMISSION.action, id=subagent_type)
 
 
 @dataclass(frozen=True)

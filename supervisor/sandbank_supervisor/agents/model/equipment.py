@@ -22,7 +22,7 @@ from .hooks import Meter
 from .inbox import Inbox
 from .interrupt import Interruptible
 from .memory import Memory
-from .relay_tools import RelayTools
+from .relay_tools import ModelRelayTools
 from .task_tool import task_tool
 
 BRIEFING = """\
@@ -52,7 +52,7 @@ class Equipment:
             assignment.types, lambda: self.tools, assignment.task, assignment.start_task
         )
         chosen: list[str | Tool[Any]] = [name for name in names if name in SANDBOX_TOOLS]
-        chosen += [t for t in (task, *RelayTools(client, inbox).tools()) if t.name in names]
+        chosen += [t for t in (task, *ModelRelayTools(client, inbox).tools()) if t.name in names]
         if memory and (assignment.spec.tools is None or "Remember" in names):
             chosen.append(memory.tool())
         web_url = os.environ.get("PARALLEL_BASE_URL") or Web.base_url

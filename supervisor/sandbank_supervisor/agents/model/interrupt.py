@@ -9,6 +9,8 @@ from typing import Any
 from pydantic_ai import RunContext
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 
+from sandbank_agent.tools import RELAY_TOOLS
+
 from ...lifecycle.place import Place
 from ...waiting import cancel_and_wait
 from ..tools import Tools
@@ -20,7 +22,7 @@ UNBROKEN = ("Write", "Edit")
 """Half of one of these would leave half a file."""
 GO_ON = ("Task", "Ask")
 """These wait for another agent, which may be waiting for an answer from this one."""
-WAITS = (*GO_ON, "Wait", "Lock", "ClaimJob")
+WAITS = ("Task", *(name for name, tool in RELAY_TOOLS.items() if tool.waits))
 
 
 @dataclass

@@ -4,35 +4,17 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from pydantic import Field
+from sandbank_agent.tools import TASK_PERMISSION, task_definition
 
-from ...policy import Need
 from ...sandboxes import Sandbox
 from ...specs.subagents import SubagentType, type_for
-from ...specs.task import TaskRequest, TaskResult, need_of_task
-from ..tools import CORE_TOOLS, OutputPolicy, Parameters, Tool, ToolError, Tools
+from ...specs.task import TaskRequest, TaskResult
+from ..tools import CORE_TOOLS, OutputPolicy, Tool, ToolError, Tools
 from ..tools.tool import Result
+from .relay_tools import table_tool
 
 if TYPE_CHECKING:
     from ...session.session import Session
-
-DESCRIPTION = """\
-Hand a piece of work to a sub-agent. It gets a copy of your files and your prompt, and nothing \
-else of this conversation. Its changes are merged into your files before its result comes back. \
-Several calls in one turn run at the same time. For a type that is not listed, give a \
-system_prompt or tools."""
-
-
-class TaskInput(Parameters):
-    description: str = Field(description="The work, in a few words.")
-    prompt: str = Field(description="All that the sub-agent must know, and what to report.")
-    subagent_type: str
-    system_prompt: str | None = Field(None, description="In place of the type's.")
-    tools: list[str] | None = Field(None, description="In place of the type's; among your own.")
-
-
-class BackgroundTaskInput(TaskInput):
-    background: bool = Field(False, description="Return at once; the result comes as a message.")
 
 
 def task_tool(
@@ -43,29 +25,23 @@ def task_tool(
 ) -> Tool[Any]:
     """`siblings` gives the toolset that it joins. With `start`, it offers the background."""
 
-    async def call(args: TaskInput, _: object) -> Result:
+    async def call(args: dict[str, Any]) -> Result:
         if siblings().plan_mode:
             raise ToolError("Task is blocked in plan mode. Call ExitPlanMode first.")
-        request = TaskRequest(**args.model_dump(exclude={"background"}))
-        if start and isinstance(args, BackgroundTaskInput) and args.background:
+        background = args.pop("background", False)
+        request = TaskRequest(**args)
+        if start and background:
             return {"subagent": await start(request), "background": True}
         try:
             return (await run(request)).as_dict()
         finally:
             siblings().files_changed()
 
-    async def needs(args: TaskInput, _: object) -> list[Need]:
-        return [need_of_task(args.subagent_type)]
-
-    listed = [f"- {name}: {_purpose(kind)}" for name, kind in types.items()]
-    return Tool(
-        "Task",
-        "\n".join([DESCRIPTION, "Types:", *listed] if listed else [DESCRIPTION]),
-        BackgroundTaskInput if start else TaskInput,
+    return table_tool(
+        task_definition(types, background=start is not None),
+        TASK_PERMISSION,
         call,
         hint="Delegate work that stands on its own, and check what comes back.",
-        needs=needs,
-        times_itself=True,
     )
 
 
@@ -108,7 +84,3 @@ def tools_with_task(
         sandbox, [*own, task_tool(session.subagents, lambda: tools, run)], **options
     )
     return tools
-
-
-def _purpose(kind: SubagentType) -> str:
-    return kind.description or (kind.system_prompt or "no description")[:300]

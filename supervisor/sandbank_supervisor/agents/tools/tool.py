@@ -8,19 +8,12 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from sandbank_agent.tools import Result as Result
+from sandbank_agent.tools import ToolError as ToolError
+
 from ...policy import Need
 from ...specs.tool_options import ToolOptions
 from .place import Place
-
-Result = dict[str, Any]
-
-
-class ToolError(Exception):
-    """A failure that the model gets as `{"error": message, **details}`."""
-
-    def __init__(self, message: str, **details: Any) -> None:
-        super().__init__(message)
-        self.result: Result = {"error": message, **details}
 
 
 class Parameters(BaseModel):

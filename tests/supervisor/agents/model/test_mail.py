@@ -132,7 +132,7 @@ async def test_a_models_own_locks_never_block_it(session, server):
     server.script = turns({"Work": [locks, unlocks, last, "Done."]})
     await (await spawn(session)).wait(30)
     *done, twice, null = server.last().results
-    assert [min(result) for result in done] == ["locked"] * 4 + ["unlocked"] * 2
+    assert [max(result) for result in done] == ["locked"] * 4 + ["unlocked"] * 2
     assert twice["held"] == ["src/a"] and null["version"]
 
 

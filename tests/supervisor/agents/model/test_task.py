@@ -117,7 +117,8 @@ async def test_a_child_that_waits_for_its_waiting_parents_lock_is_a_deadlock(ser
     def lock():
         return Call("Lock", path="src")
 
-    server.script = turns({"Lead": [lock(), task("Edit.")], "Edit": [lock()]})
+    # As the session closes, the child may get the lock just before it is stopped.
+    server.script = turns({"Lead": [lock(), task("Edit.")], "Edit": [lock(), Call("Wait")]})
     async with Session(["bubblewrap"], subagents=TYPES, on_deadlock="fail") as session:
         why = "'coder-1' waits for 'lead' to free the lock 'src'; 'lead' waits for its Task"
         with pytest.raises(SessionEnded, match=why):

@@ -53,7 +53,7 @@ UPWARD = {
 }
 
 # For all else, the supervisor is a client of the relay like any other.
-SHARED = ("circles", "home", "limits", "settings.CENTURY_SECONDS", "web.headers.is_loopback")
+SHARED = ("home", "limits", "settings.CENTURY_SECONDS", "web.headers.is_loopback")
 TO_RUN_IT = ("EmbeddedRelay", "Settings", "StartupError")
 USES_OF_THE_RELAY = {
     "link.link": TO_RUN_IT,

@@ -8,6 +8,7 @@ from contextlib import suppress
 from . import wire
 from .context import Context
 from .errors import ConfigError, SandbankError, TaskRefused
+from .idleness import Polls
 from .inbox import Inbox, Messages
 from .leases import Holds
 from .transport.config import Config
@@ -288,10 +289,12 @@ class AsyncClient:
 
     async def _poll(self, method: str, field: str, deadline: Deadline, **params: Any) -> Any:
         """That field of the answer once it is set, or None at the deadline."""
-        while True:
-            answer = await self.call(method, wait=milliseconds(deadline.poll()), **params)
-            if answer[field] or deadline.passed():
-                return answer[field]
+        with Polls(self._driver, deadline.left()) as polls:
+            while True:
+                wait, idle = milliseconds(polls.poll()), polls.idle()
+                answer = await self.call(method, wait=wait, idle=idle, **params)
+                if answer[field] or polls.passed():
+                    return answer[field]
 
     async def _job_rows(self) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []

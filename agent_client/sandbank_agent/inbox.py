@@ -9,7 +9,8 @@ from contextlib import suppress
 from functools import partial
 
 from .errors import ClientClosed, NotFound, SandbankError, Unauthorized
-from .waiting import FAREWELL, HANG_UP, Deadline, Pending, milliseconds
+from .idleness import Polls
+from .waiting import FAREWELL, HANG_UP, Pending, milliseconds
 from .wire import TRACE_FIELDS
 
 TYPE_CHECKING = False
@@ -100,27 +101,28 @@ class Inbox:
 
         Cancelling loses nothing: the fetch goes on, and what it brings is the next to be read.
         """
-        deadline, empty = Deadline(wait), False
-        while True:
-            left = deadline.poll()
-            with self._lock:
-                if self._closed:
-                    raise ClientClosed("cannot read messages: the client is closed")
-                if self._unread or (empty and not left):
-                    self._send_owed()
-                    count = min(limit, len(self._unread))
-                    messages = [self._unread.popleft() for _ in range(count)]
-                    for message in messages:
-                        message._auto_ack, message._unsettled = auto_ack, unsettled
-                    unsettled.update(messages)
-                    return messages
-                if self._poll and left:
-                    self._send_owed()
-                    fetch, timeout = self._poll, left
-                else:
-                    fetch, timeout = self._fetch(prefetch, left), None
-            await self.driver.wait(fetch, timeout)
-            empty = fetch.done and not fetch.result()["messages"]
+        empty = False
+        with Polls(self.driver, wait) as polls:
+            while True:
+                left, idle = polls.poll(), None if self._unread else polls.idle()
+                with self._lock:
+                    if self._closed:
+                        raise ClientClosed("cannot read messages: the client is closed")
+                    if self._unread or (empty and not left):
+                        self._send_owed()
+                        count = min(limit, len(self._unread))
+                        messages = [self._unread.popleft() for _ in range(count)]
+                        for message in messages:
+                            message._auto_ack, message._unsettled = auto_ack, unsettled
+                        unsettled.update(messages)
+                        return messages
+                    if self._poll and left:
+                        self._send_owed()
+                        fetch, timeout = self._poll, left
+                    else:
+                        fetch, timeout = self._fetch(prefetch, left, idle), None
+                await self.driver.wait(fetch, timeout)
+                empty = fetch.done and not fetch.result()["messages"]
 
     async def room(self, unsettled: set[Message], size: int) -> int:
         """Waits until fewer than `size` are unsettled, and says how many fewer."""
@@ -191,10 +193,10 @@ class Inbox:
             self._settled = None
         return [message.id for message in held]
 
-    def _fetch(self, limit: int, wait: float) -> Call:
+    def _fetch(self, limit: int, wait: float, idle: int | None) -> Call:
         token, ack = object(), list(self._owed)
         lease, wait = milliseconds(self._lease), milliseconds(wait)
-        params = {"limit": limit, "wait": wait, "lease": lease, "ack": ack or None}
+        params = {"limit": limit, "wait": wait, "lease": lease, "ack": ack or None, "idle": idle}
         call = self.driver.start("message.recv", params, partial(self._land, token, ack, wait > 0))
         self._fetches[token] = set()
         if wait:

@@ -6,8 +6,8 @@ import math
 import time
 
 from .errors import AgentCompleted, ClaimLost, ClientClosed, Conflict, RelayError, Unavailable
+from .idleness import Polls
 from .leases import Hold
-from .waiting import POLL
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -149,22 +149,24 @@ class Jobs:
         claim, self._claim = self._claim, None
         if claim and claim in self._holds.all:
             await claim.finish("success", None)
-        wait = 0.0
-        while True:
-            try:
-                result = await self._try(wait)
-            except (ClientClosed, AgentCompleted):
-                raise StopAsyncIteration from None
-            if self._claim:
-                return Job(self._claim)
-            if not result["open"]:
-                raise StopAsyncIteration
-            wait = POLL
+        wait, idle = 0.0, None
+        with Polls(self._holds.driver, None) as polls:
+            while True:
+                try:
+                    result = await self._try(wait, idle)
+                except (ClientClosed, AgentCompleted):
+                    raise StopAsyncIteration from None
+                if self._claim:
+                    return Job(self._claim)
+                if not result["open"]:
+                    raise StopAsyncIteration
+                wait, idle = polls.poll(), polls.idle()
 
-    async def _try(self, wait: float) -> Any:
+    async def _try(self, wait: float, idle: int | None) -> Any:
         holds = self._holds
         with holds.mutex:
-            holds.unseen.add(call := holds.request("job.claim", {"lease": holds.lease_ms}, wait))
+            call = holds.request("job.claim", {"lease": holds.lease_ms}, wait, idle)
+            holds.unseen.add(call)
         try:
             await holds.driver.wait(call, None)
         except BaseException:

@@ -92,9 +92,9 @@ class Holds:
         self._owed: set[Pending] = set()
         driver.on_tick.append(self._tick)
 
-    def request(self, method: str, params: dict[str, Any], wait: float) -> Call:
+    def request(self, method: str, params: dict[str, Any], wait: float, idle: int | None) -> Call:
         """A wait goes over HTTP, where hanging up ends it before it takes anything."""
-        params = {**params, "wait": milliseconds(wait)}
+        params = {**params, "wait": milliseconds(wait), "idle": idle}
         with self.mutex:
             if self._closed:
                 raise ClientClosed(f"cannot call {method}: the client is closed")

@@ -6,6 +6,7 @@ import threading
 from contextvars import ContextVar
 
 from .errors import LockLost
+from .idleness import Polls
 from .leases import Hold
 from .waiting import FAREWELL, HANG_UP, Deadline, Pending, finish
 from .wire import lock_key
@@ -42,23 +43,24 @@ class _PathHold(Hold):
             if deadline.passed():
                 raise TimeoutError(f"{late}: another task or thread here locks {rival.path!r}")
             await holds.driver.wait(rival.gone, deadline.poll())
-        wait = 0.0
-        while True:
-            with holds.mutex:
-                self._check_wanted()
-                self._request = call = holds.request(*self.renewal(), wait)
-            await holds.driver.wait(call, None)
-            with holds.mutex:
-                self._check_wanted()
-                result = call.result()
-                if result["acquired"]:
-                    self.fence = result["fence"]
-                    self.keep()
-                    return
-                self._request = None
-            if deadline.passed():
-                raise TimeoutError(f"{late}: {result['holder']!r} holds it")
-            wait = deadline.poll()
+        wait, idle = 0.0, None
+        with Polls(holds.driver, deadline.left()) as polls:
+            while True:
+                with holds.mutex:
+                    self._check_wanted()
+                    self._request = call = holds.request(*self.renewal(), wait, idle)
+                await holds.driver.wait(call, None)
+                with holds.mutex:
+                    self._check_wanted()
+                    result = call.result()
+                    if result["acquired"]:
+                        self.fence = result["fence"]
+                        self.keep()
+                        return
+                    self._request = None
+                if deadline.passed():
+                    raise TimeoutError(f"{late}: {result['holder']!r} holds it")
+                wait, idle = polls.poll(), polls.idle()
 
     def renewal(self) -> tuple[str, dict[str, Any]]:
         return "lock.acquire", {"name": self.path, "ttl": self.holds.lease_ms}

@@ -113,16 +113,24 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
     raise TypeError("the blocking Client cannot await: give it plain functions, or use connect()")
 
 
+#: The futures on which tasks are waiting for the client.
+suspended: set[Future[None]] = set()
+
+
 async def suspend(pending: Pending, timeout: float | None) -> None:
     import asyncio
 
     loop = asyncio.get_running_loop()
     future = loop.create_future()
     pending.on_done(lambda: _wake(loop, future))
-    if timeout is None:
-        await future
-    else:
+    if timeout is not None:
         await asyncio.wait([future], timeout=timeout)
+        return
+    suspended.add(future)
+    try:
+        await future
+    finally:
+        suspended.discard(future)
 
 
 # Waking a loop from another thread costs a system call, so the answers of a batch share one.

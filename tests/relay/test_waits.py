@@ -8,6 +8,7 @@ import pytest
 
 from sandbank_relay import upkeep
 from sandbank_relay.methods import holdings, questions
+from sandbank_relay.node import presence
 from sandbank_relay.node.committer import Committer
 from sandbank_relay.store.steps import UNAVAILABLE, Seal
 from support.embedded import embedded
@@ -58,6 +59,53 @@ def test_a_circle_is_named_with_what_each_waits_for(crew):
         crew.cy("sandbox.complete")
         crew.bob("message.reply", id=question)
     until(lambda: not any(row["waitingOn"] for row in crew.boss("session.agents")["agents"]))
+
+
+def test_a_stall_is_named_only_while_everyone_is_idle_and_nothing_is_in_flight(crew, monkeypatch):
+    def deadlocks():
+        return crew.viewer("session.agents")["deadlocks"]
+
+    monkeypatch.setattr(presence, "STANDSTILL_SECONDS", 0)
+    crew.cy("sandbox.complete")
+    with crew.ann.socket(push=False) as ann, crew.bob.socket(push=False) as bob:
+        ann.begin("message.recv", wait=LONG, idle=1)
+        bob.begin("sandbox.wait", name="ann", wait=LONG, idle=2)
+        crew.boss("session.report", idle=True)
+        assert deadlocks() == []  # The second of bob's waits is missing.
+        second = bob.begin("message.recv", wait=LONG, idle=2, lease=LONG)
+        [stall] = until(deadlocks)
+        assert stall == {
+            "kind": "stall",
+            "waits": [
+                {"waiter": "ann", "kind": "mail", "agent": None, "name": None},
+                {"waiter": "bob", "kind": "completion", "agent": "ann", "name": None},
+                {"waiter": "bob", "kind": "mail", "agent": None, "name": None},
+            ],
+        }
+        conditions = [crew.agent(name)["condition"] for name in ("ann", "bob", "cy")]
+        assert conditions == ["stalled", "stalled", None]
+        assert (crew.agent("ann")["waitingFor"], crew.agent("ann")["waitingOn"]) == ([], [])
+
+        for report in ({}, {"idle": True, "agents": {"ann": {"state": "working"}}}):
+            crew.boss("session.report", **report)
+            until(lambda: not deadlocks())
+            crew.boss("session.report", idle=True)
+            until(deadlocks)
+
+        question = crew.ann.send("orchestrator", ask=True)["id"]
+        assert deadlocks() == []
+        crew.boss("message.reply", id=question)
+        until(deadlocks)
+
+        crew.boss.send("bob")
+        [message] = bob.finish(second)["messages"]
+        bob("message.nack", ids=[message["id"]], delay=LONG)
+        bob.begin("message.recv", wait=LONG, idle=2)
+        bob("session.ping")
+        assert deadlocks() == []
+        bob("message.ack", ids=[message["id"]])
+        until(deadlocks)
+    assert reason(crew.ann, "session.report", idle=True) == "forbidden"
 
 
 def test_a_question_that_nobody_awaits_is_open_but_no_wait(crew):

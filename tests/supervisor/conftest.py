@@ -11,4 +11,4 @@ def impatient(monkeypatch):
     monkeypatch.setattr(presence, "_NOTABLE_WAIT_SECONDS", 0)
     monkeypatch.setattr(place, "PATIENCE", 0)
     monkeypatch.setattr(deadlocks, "POLL", 0.05)
-    monkeypatch.setattr(deadlocks, "CONFIRMATION", 0.5)
+    monkeypatch.setattr(presence, "STANDSTILL_SECONDS", 0.5)

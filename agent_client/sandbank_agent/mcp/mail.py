@@ -14,7 +14,7 @@ from ..errors import DeadLetter, RecipientGone, SandbankError
 from ..handover import LEASE, shown, take
 from ..quoting import quoted
 from ..tools import NotYet, RelayTools
-from ..waiting import milliseconds
+from ..waiting import Deadline
 
 #: Seconds to wait, and to retry the relay. MCP clients commonly give up on a call after 60.
 LONGEST_WAIT, RETRY_FOR = 25, 10
@@ -85,11 +85,11 @@ class McpTools(RelayTools):
             self._questions.pop(key, None)
             raise
         try:
-            answer = await self.client.call("message.await", id=id, wait=milliseconds(timeout))
+            reply = await self.client._poll("message.await", "reply", Deadline(timeout), id=id)
         except (RecipientGone, DeadLetter):
             self._questions.pop(key, None)
             raise
-        if not (reply := answer["reply"]):
+        if not reply:
             raise NotYet(
                 "No reply yet. Repeat this call to wait on, or use Wait to read your mail."
             )

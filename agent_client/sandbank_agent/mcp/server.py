@@ -15,6 +15,7 @@ from mcp.server.stdio import stdio_server
 from ..client import connect
 from ..errors import SandbankError
 from ..handover import MAX_SHOWN, shown
+from ..idleness import wait_for_a_model
 from ..quoting import cut, quoted
 from ..tools import JSON, NotYet, RelayTool, ToolError
 from ..waiting import FAREWELL
@@ -69,19 +70,26 @@ async def _serve() -> None:
 
 def _server(tools: McpTools) -> Server[Any]:
     table = {tool.name: tool for tool in tools.table()}
+    # For each call in progress, whether it is a wait on which the model has set no time limit.
+    calls: list[bool] = []
+    wait_for_a_model(lambda: calls == [True])
 
     async def list_tools(*_: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[_describe(tool) for tool in table.values()])
 
     async def call_tool(_: object, call: types.CallToolRequestParams) -> types.CallToolResult:
+        tool, given = table.get(call.name), call.arguments or {}
+        calls.append(is_unlimited := bool(tool and tool.waits and given.get("timeout") is None))
         try:
-            if not (tool := table.get(call.name)):
+            if not tool:
                 raise ToolError(f"There is no tool {call.name}. There are: {', '.join(table)}.")
             async with asyncio.timeout(LONGEST_CALL):
-                result = await tools.run(tool, _arguments(tool, call.arguments or {}))
+                result = await tools.run(tool, _arguments(tool, given))
             text, failed = _result_text(result), False
         except (ToolError, SandbankError, TimeoutError) as error:
             text, failed = _error_text(error), not isinstance(error, NotYet)
+        finally:
+            calls.remove(is_unlimited)
         return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
 
     return Server(

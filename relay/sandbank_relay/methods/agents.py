@@ -30,7 +30,7 @@ from ..store.steps import (
     Unchanged,
     Version,
 )
-from . import completions, holdings, questions, tokens
+from . import completions, deadlocks, holdings, questions, tokens
 from .change import Change
 from .records import (
     AGENT,
@@ -212,14 +212,17 @@ async def list_agents(call: Call, params: Params) -> object:
     [pending] = await call.read(Pending())
     asked = await questions.unanswered(call, roster)
     watch = call.connection.node.presence
-    rows, waiting_on = [], {}
+    rows, waiting_on, observed = list[dict[str, object]](), {}, {}
     for name, _, _, record in roster:
         agent = Caller(call.caller.session, name, record.nonce)
         seen = watch.sighting(agent, sightings[name], call.now)
         awaited = watch.awaited(agent, sightings[name])
-        waiting_on[name] = sorted(asked[name] | {wait.agent for wait in awaited})
+        waiting_on[name] = sorted(asked[name] | {wait.agent for wait in awaited if wait.agent})
         if record.status is not None:
             awaited, waiting_on[name] = [], []
+        else:
+            standstill = watch.standstill(agent, sightings[name])
+            observed[name] = deadlocks.Observation(bool(awaited), standstill, pending.get(name, 0))
         rows.append(
             {
                 "name": name,
@@ -235,4 +238,7 @@ async def list_agents(call: Call, params: Params) -> object:
                 "waitingFor": awaited,
             }
         )
-    return {"agents": rows, "cycles": circles(waiting_on)}
+    diagnosis = await deadlocks.diagnose(call, roster, observed)
+    for member, row in zip(roster, rows, strict=True):
+        row["condition"] = diagnosis.conditions.get(member.name)
+    return {"agents": rows, "cycles": circles(waiting_on), "deadlocks": diagnosis.deadlocks}

@@ -10,7 +10,7 @@ from ..node.node import Node
 from ..node.scope import Caller, Scope
 from ..rpc import errors
 from ..rpc.frames import NULL, OK
-from ..rpc.params import Name, Params, Wait
+from ..rpc.params import Idle, Name, Params, Wait
 from ..rpc.table import Access
 from ..store.steps import DEPARTED, ORCHESTRATOR, Delete, Get, Put, Record, Scan, Seal, Version
 from . import holdings
@@ -97,6 +97,7 @@ async def complete(call: Call, params: Complete) -> object:
 class WaitFor(Params):
     name: Name
     wait: Wait = 0
+    idle: Idle = 0
 
 
 @method("sandbox.wait", Access.ACT)
@@ -107,9 +108,10 @@ async def wait(call: Call, params: WaitFor) -> object:
         _, stored = await _find(call, params.name)
         return _read(stored) if stored else None
 
-    with call.connection.node.presence.waiting(call.caller) as waiting:
+    with call.connection.node.presence.waiting(call.caller, params.idle) as waiting:
         waiting.is_for(presence.Awaited("completion", params.name))
         completion = await call.until(look, bool, params.wait, [completion_topic(params.name)])
+        waiting.is_satisfied = bool(completion)
     return {"completion": completion}
 
 

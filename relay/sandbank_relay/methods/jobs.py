@@ -11,7 +11,7 @@ from ..node.call import Call
 from ..node.scope import Stale, is_cut_short
 from ..rpc import errors
 from ..rpc.frames import NULL, OK
-from ..rpc.params import Duration, Name, Params, Position, Wait, serial_key
+from ..rpc.params import Duration, Idle, Name, Params, Position, Wait, serial_key
 from ..rpc.table import Access
 from ..store.steps import (
     CLAIM_KEY,
@@ -113,6 +113,7 @@ def _no_room(what: str) -> errors.RpcError:
 class Claim(Params):
     lease: Duration = 60_000
     wait: Wait = 0
+    idle: Idle = 0
     idempotency_key: Name | None = None
 
 
@@ -127,7 +128,10 @@ async def claim(call: Call, params: Claim) -> object:
             return await _try_claim(call, params)
 
     topics = [TOPIC, completion_topic(call.caller.name)]
-    return await call.until(attempt, lambda r: r["job"] or not r["open"], params.wait, topics)
+    with call.connection.node.presence.waiting_for_anyone(call.caller, "job", params.idle) as wait:
+        result = await call.until(attempt, lambda r: r["job"] or not r["open"], params.wait, topics)
+        wait.is_satisfied = bool(result["job"])
+    return result
 
 
 def _slot(call: Call, key: str | None) -> str:

@@ -13,7 +13,7 @@ from ..node.presence import Awaited
 from ..node.scope import Scope, Stale
 from ..rpc import errors
 from ..rpc.frames import OK
-from ..rpc.params import Duration, Name, Params, Wait
+from ..rpc.params import Duration, Idle, Name, Params, Wait
 from ..rpc.table import Access
 from ..store.steps import Below, Delete, Get, Put, Record, Refusal, Scan, Unchanged, Version
 from .change import Change
@@ -58,6 +58,7 @@ class Acquire(Params):
     name: Name
     ttl: Duration = 60_000
     wait: Wait = 0
+    idle: Idle = 0
 
 
 @method("lock.acquire", Access.ACT)
@@ -66,7 +67,7 @@ async def acquire(call: Call, params: Acquire) -> object:
     key = _key(params.name)
     topics = [f"freed at {path}" for path in (*_above(key), key)]
     topics += [f"freed below {key}", completion_topic(call.caller.name)]
-    with call.connection.node.presence.waiting(call.caller) as wait:
+    with call.connection.node.presence.waiting(call.caller, params.idle) as wait:
 
         async def attempt() -> dict[str, Any]:
             result = await _try(call, key, int(params.ttl))

@@ -15,6 +15,7 @@ from ..rpc.frames import NULL, OK
 from ..rpc.params import (
     Delay,
     Duration,
+    Idle,
     Limit,
     Name,
     Params,
@@ -145,6 +146,7 @@ def broadcast(call: Call, params: Mail) -> Plan:
 class Receive(Params):
     limit: Limit = 100
     wait: Wait = 0
+    idle: Idle = 0
     lease: Duration | None = None
     ack: Ids | None = None
     idempotency_key: Name | None = None
@@ -167,7 +169,10 @@ async def receive(call: Call, params: Receive) -> object:
         messages: list[Message] = outcome.results[-1].messages
         return messages
 
-    messages = await call.until(attempt, bool, params.wait, [inbox_topic(call.caller.name)])
+    presence = call.connection.node.presence
+    with presence.waiting_for_anyone(call.caller, "mail", params.idle) as wait:
+        messages = await call.until(attempt, bool, params.wait, [inbox_topic(call.caller.name)])
+        wait.is_satisfied = bool(messages)
     return {"messages": [shapes.message(message) for message in messages]}
 
 

@@ -13,7 +13,7 @@ from ..node.presence import Awaited
 from ..node.scope import Scope
 from ..rpc import errors
 from ..rpc.frames import NULL, OK
-from ..rpc.params import Params, Wait, serial_key
+from ..rpc.params import Idle, Params, Wait, serial_key
 from ..rpc.table import Access
 from ..store.steps import (
     ANSWER,
@@ -131,6 +131,7 @@ async def reply(call: Call, params: Reply) -> object:
 class Await(Params):
     id: str
     wait: Wait = 0
+    idle: Idle = 0
 
 
 @method("message.await", Access.ACT)
@@ -142,13 +143,14 @@ async def await_reply(call: Call, params: Await) -> object:
         if stored.kind == QUESTION:
             wait.is_for(Awaited("answer", question.to, question.type))
             return None
+        wait.is_satisfied = True
         if reason := question.failure:
             raise errors.refused(reason, _FAILURES[reason].format(to=question.to))
         timestamp = shapes.timestamp(stored.written)
         return {"from": question.to, "payload": question.reply, "timestamp": timestamp}
 
     topics = [_topic(serial_key(params.id))]
-    with call.connection.node.presence.waiting(call.caller) as wait:
+    with call.connection.node.presence.waiting(call.caller, params.idle) as wait:
         return {"reply": await call.until(look, bool, params.wait, topics)}
 
 

@@ -12,6 +12,7 @@ AGENT = "agent"  # by name, while it is registered
 TOKEN = "token"  # by the hash of an agent's token
 COMPLETION = "completion"  # by name; unregistering moves it to the departed
 VIGIL = "vigil"  # by name: due when a running agent may have been silent for its `lostAfter`
+REPORT = "report"  # one, under the empty key: the latest `session.report`
 
 LOCK = "lock"  # by path; due when it runs out
 HOLDING = "holding"  # by agent: the locks and jobs that it holds, and the questions put to it

@@ -23,43 +23,73 @@ KIND = "presence"
 NODE_LIFETIME_MS = 5_000
 _OUTAGE_MS = 2_000  # a node beats each second
 
-
 _NOTABLE_WAIT_SECONDS = 1
+STANDSTILL_SECONDS = 3.0
+"""A busy team forms circles all the time. Only a wait that stands still this long can deadlock."""
 
 
 class Awaited(Struct, frozen=True):
-    """An `answer`, a `lock` or a `completion`. `name` is the question's type, or the path."""
+    """An agent's `answer`, `lock` or `completion`, or else `mail` or a `job` from anyone.
+
+    `name` is the question's type, or the lock's path.
+    """
 
     kind: str
-    agent: str
+    agent: str | None = None
     name: str | None = None
 
 
-class Wait:
-    """A call that may be waiting for another agent. It goes on from a poll that has just ended."""
+class Standstill(Struct, frozen=True):
+    """An agent's waits that stand still, and whether it says that it does nothing else."""
 
-    def __init__(self, earlier: "list[Wait]") -> None:
-        self._since = self.ended = time.monotonic()
+    waits: tuple[Awaited, ...] = ()
+    is_idle: bool = False
+
+
+class _StillWait(Struct, frozen=True):
+    awaited: Awaited
+    idle: int
+
+
+class Wait:
+    """A call that may be waiting. It goes on from a poll for the same thing that has just ended.
+
+    `idle` is 0, or the number of waits without a time limit that are all that its caller does.
+    """
+
+    def __init__(self, earlier: "list[Wait]", idle: int) -> None:
+        self._since = self.still_since = self.ended = time.monotonic()
         self._earlier = earlier
+        self._idle = idle
         self.awaited: Awaited | None = None
-        self.stored: Awaited | None = None
+        self.is_satisfied = False
+        self.stored: tuple[Awaited | None, _StillWait | None] = (None, None)
 
     def is_for(self, awaited: Awaited | None) -> None:
-        self.awaited = awaited
+        """Called at each look. A later look means that something has moved."""
+        self.awaited, self.still_since = awaited, time.monotonic()
         for wait in self._earlier:
             if wait.awaited == awaited:
                 self._since = min(self._since, wait._since)
+                self.still_since = min(self.still_since, wait.still_since)
         self._earlier = []
 
     @property
     def notable(self) -> Awaited | None:
         return self.awaited if time.monotonic() - self._since >= _NOTABLE_WAIT_SECONDS else None
 
+    @property
+    def still(self) -> _StillWait | None:
+        if self.awaited and time.monotonic() - self.still_since >= STANDSTILL_SECONDS:
+            return _StillWait(self.awaited, self._idle)
+        return None
+
 
 class _Entry(Struct):
     nonce: str
     online: bool
     waits: list[Awaited]
+    still: list[_StillWait] = []
 
 
 class Sighting(NamedTuple):
@@ -104,9 +134,10 @@ class Presence:
             self._changed.add(key)
 
     @contextmanager
-    def waiting(self, caller: Caller) -> Iterator[Wait]:
+    def waiting(self, caller: Caller, idle: int = 0) -> Iterator[Wait]:
+        """Counts a call as waiting. Set `is_satisfied` if it gets what it was waiting for."""
         key = _identity(caller)
-        wait = Wait(list(self._timed_out.get(key, {}).values()))
+        wait = Wait(list(self._timed_out.get(key, {}).values()), idle)
         self._waits.setdefault(key, []).append(wait)
         try:
             yield wait
@@ -114,11 +145,30 @@ class Presence:
             self._waits[key].remove(wait)
             if not self._waits[key]:
                 del self._waits[key]
-            if awaited := wait.notable:
+            if wait.is_satisfied:
+                self._note_progress(key, wait.awaited)
+            elif awaited := wait.notable:
                 wait.ended = time.monotonic()
                 self._timed_out.setdefault(key, {})[awaited] = wait
-            if wait.stored:
+            if any(wait.stored):
                 self._changed.add(key)
+
+    @contextmanager
+    def waiting_for_anyone(self, caller: Caller, kind: str, idle: int) -> Iterator[Wait]:
+        """The same for `mail` or a `job`. Such a wait counts only if its caller is idle."""
+        if not idle:
+            yield Wait([], idle)
+            return
+        with self.waiting(caller, idle) as wait:
+            wait.is_for(Awaited(kind))
+            yield wait
+
+    def _note_progress(self, caller: Caller, received: Awaited | None) -> None:
+        """An agent that answers one question of the caller may yet answer the others."""
+        if received:
+            for wait in [*self._waits.get(caller, ()), *self._timed_out.get(caller, {}).values()]:
+                if wait.awaited and wait.awaited.agent == received.agent:
+                    wait.still_since = time.monotonic()
 
     def flush(self) -> None:
         recently = time.monotonic() - _NOTABLE_WAIT_SECONDS
@@ -129,8 +179,8 @@ class Presence:
         }
         for caller, waits in self._waits.items():
             for wait in waits:
-                if wait.stored != wait.notable:
-                    wait.stored = wait.notable
+                if wait.stored != (current := (wait.notable, wait.still)):
+                    wait.stored = current
                     self._changed.add(caller)
         changed, self._changed = self._changed, set()
         for caller in changed:
@@ -151,12 +201,16 @@ class Presence:
         self._changed.update({caller.session: caller for caller in self._present}.values())
 
     def awaited(self, caller: Caller, records: list[Record]) -> list[Awaited]:
-        """What an agent has been waiting for, for a second or more, on any live node."""
-        found = self._awaited_here(_identity(caller))
-        for record, entry in _entries(caller, records):
-            if _node_in(record) != self.node and self._lives(record):
-                found += entry.waits
+        """What an agent has been awaiting from others, for a second or more, on any live node."""
+        found = (each for entry in self._live_entries(caller, records) for each in entry.waits)
         return list(dict.fromkeys(found))
+
+    def standstill(self, caller: Caller, records: list[Record]) -> Standstill:
+        """An agent is idle only while all the waits that it counted are still there."""
+        still = [each for entry in self._live_entries(caller, records) for each in entry.still]
+        counts = [wait.idle for wait in still]
+        is_idle = bool(counts) and all(count == len(counts) for count in counts)
+        return Standstill(tuple(wait.awaited for wait in still), is_idle)
 
     def sighting(self, caller: Caller, records: list[Record], now: int) -> Sighting:
         """What this node knows of an agent, together with the records of all nodes."""
@@ -179,11 +233,20 @@ class Presence:
         """Whether its node was beating when this one last looked."""
         return self._counts_until(record) > self._beats.get(self.node, 0)
 
-    def _awaited_here(self, caller: Caller) -> list[Awaited]:
-        return [awaited for wait in self._waits.get(caller, ()) if (awaited := wait.notable)]
+    def _live_entries(self, caller: Caller, records: list[Record]) -> Iterator[_Entry]:
+        yield self._entry_here(_identity(caller))
+        for record, entry in _entries(caller, records):
+            if _node_in(record) != self.node and self._lives(record):
+                yield entry
+
+    def _entry_here(self, caller: Caller) -> _Entry:
+        waits = self._waits.get(caller, ())
+        for_agents = [awaited for wait in waits if (awaited := wait.notable) and awaited.agent]
+        still = [still for wait in waits if (still := wait.still)]
+        return _Entry(caller.nonce, caller in self._present, for_agents, still)
 
     def _write(self, caller: Caller) -> None:
-        entry = _Entry(caller.nonce, caller in self._present, self._awaited_here(caller))
+        entry = self._entry_here(caller)
         put = Put(KIND, prefix(caller.name) + self.node, encode(entry))
         self._committer.submit(caller.step([put]), partial(self._written, caller))
 

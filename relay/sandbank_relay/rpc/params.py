@@ -18,6 +18,9 @@ Token = Annotated[str, Meta(min_length=16, max_length=limits.NAME_LENGTH, patter
 Duration = Annotated[float, Meta(ge=1, le=limits.DURATION_MS, description="milliseconds")]
 Delay = Annotated[float, Meta(ge=0, le=limits.DURATION_MS, description="milliseconds")]
 Wait = Annotated[float, Meta(description=f"milliseconds, clamped to 0..{limits.WAIT_MS}")]
+Idle = Annotated[
+    int, Meta(ge=0, le=limits.WAITS_OF_CALLER, description="the caller's waits, if it only waits")
+]
 Limit = Annotated[int, Meta(description=f"clamped to 1..{limits.PAGE_ITEMS}")]
 Position = Annotated[int, Meta(ge=0, le=2**53 - 1)]
 

@@ -58,7 +58,7 @@ class Agent:
         """
         try:
             async with asyncio.timeout(timeout):
-                return await self._lifecycle.wait()
+                return await self._lifecycle.wait(is_unlimited=timeout is None)
         except TimeoutError:
             raise TimeoutError(f"agent {self.name!r} did not end within {timeout:g} s") from None
 

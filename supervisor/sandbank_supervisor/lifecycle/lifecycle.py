@@ -46,6 +46,8 @@ class Lifecycle:
         self.verdict: Verdict | None = None
         """What the relay was offered as its result, once the race is decided."""
         self.recording: asyncio.Task[Completion] | None = None
+        self.unlimited_waiters = 0
+        """How many calls of the orchestrator wait for its end without a time limit."""
         self._children: dict[asyncio.Task[Any], Lifecycle] = {}
         self._around = around
         self._token = new_token()
@@ -85,6 +87,10 @@ class Lifecycle:
     def is_over(self) -> bool:
         return bool(self.verdict) or self._stopped.done() or self._completed.done()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._task.done()
+
     async def unless_over(self, future: asyncio.Future[Any]) -> None:
         await _first([future, self._stopped, self._completed], None)
 
@@ -111,10 +117,14 @@ class Lifecycle:
     async def ended(self) -> Completion:
         return await asyncio.shield(self._task)
 
-    async def wait(self) -> Completion:
+    async def wait(self, *, is_unlimited: bool) -> Completion:
         if self._task.done():
             return self._task.result()
-        completion = await self.ended()
+        self.unlimited_waiters += is_unlimited
+        try:
+            completion = await self.ended()
+        finally:
+            self.unlimited_waiters -= is_unlimited
         if completion.summary == self._cut_short_by:
             raise SessionEnded(f"agent {self.agent.name!r} did not finish: {self._cut_short_by}")
         return completion

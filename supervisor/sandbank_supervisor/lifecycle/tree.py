@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sandbank_agent.wire import TASK_REQUEST
-
 from ..errors import SupervisorError, TaskRefused
 from ..sandboxes import SandboxError
 from ..specs.agent import tools_of
@@ -20,7 +18,6 @@ from ..workspace.store import Store
 from .assignment import Surroundings
 from .child import Child
 from .lifecycle import Lifecycle
-from .place import Wait
 from .roster import Roster
 
 
@@ -77,23 +74,19 @@ class Tree:
                 parent.assignment.place.step_aside()
         return child
 
-    def take_in_waits(self, reported: list[Wait]) -> list[Wait]:
-        """Free the places of those who wait at the relay, and say who can do nothing but wait."""
-        places = {name: each.assignment.place for name, each in self._roster.lifecycles.items()}
-        waits = [
-            wait
-            for wait in reported
-            if wait[1:] != ("answer", "orchestrator", TASK_REQUEST)  # The desk knows better.
-            # A model's question may stay open while it attends to something else.
-            and not ((p := places.get(wait.waiter)) and p.knows_every_wait and not p.is_waiting)
-        ]
-        waiters = {wait.waiter for wait in waits}
+    def take_in_waits(self, waiters: set[str]) -> None:
+        """Free the places of the programs that wait at the relay."""
         for name, child in self._live.items():
             child.place.waits_at_the_relay = name in waiters and not child.place.knows_every_wait
-            if child.parent and child.is_awaited:
-                waits.append(Wait(child.parent.agent.name, "task", name))
         self._fill_places()
-        return waits
+
+    def awaited_tasks(self) -> list[tuple[str, str]]:
+        """The names of each parent and child, where the parent waits for the child to end."""
+        return [
+            (child.parent.agent.name, name)
+            for name, child in self._live.items()
+            if child.parent and child.is_awaited
+        ]
 
     def _admit(self, parent: Lifecycle | None, depth: int) -> None:
         budget = self._around.budget

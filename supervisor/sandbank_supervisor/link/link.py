@@ -205,8 +205,11 @@ class Link:
         return [agent.name for agent in await self._client.agents() if agent.state == "completed"]
 
     async def waits(self) -> dict[str, Any]:
-        """Each agent with what it waits for, and the circles among them."""
+        """Each agent with what it waits for, and the deadlocks among them."""
         return dict(await self._client.call("session.agents"))
+
+    async def report(self, report: dict[str, Any]) -> None:
+        await self._client.call("session.report", **report)
 
     async def jobs(self) -> list[JobInfo]:
         return await self._client.list_jobs()

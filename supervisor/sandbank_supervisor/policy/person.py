@@ -53,9 +53,15 @@ class Person:
     ) -> None:
         self._approve = approve
         self._ask = ask
+        self._open_questions = 0
+
+    @property
+    def is_being_asked(self) -> bool:
+        return self._open_questions > 0
 
     async def objection(self, approval: Approval) -> str | None:
         """Why the call is not approved, if it is not. Only `True` is a yes."""
+        self._open_questions += 1
         try:
             if self._approve is None:
                 raise NobodyThere
@@ -65,9 +71,12 @@ class Person:
         except Exception as error:
             logger.exception("The approval callback failed")
             return f"the approval callback raised {type(error).__name__}"
+        finally:
+            self._open_questions -= 1
 
     async def ask(self, agent: str, questions: Sequence[Question]) -> dict[str, str | list[str]]:
         """The answers by question id, or NobodyThere."""
+        self._open_questions += 1
         try:
             if self._ask is None:
                 raise NobodyThere
@@ -79,3 +88,5 @@ class Person:
             raise NobodyThere(
                 "Nobody is there to answer. Use your own judgement, and say what you assumed."
             ) from error
+        finally:
+            self._open_questions -= 1

@@ -76,13 +76,15 @@ class SessionBase:
         self._redactor = Redactor()
         self._budget = Budget(limits)
         self._on_deadlock = on_deadlock
-        self._deadlocks = Deadlocks()
         self._roster = Roster(self._budget.max_agents, self._take_in, lambda: self._desk.wake())
         self._tree = Tree(self._roster, types)
         self._preflight = Preflight()
         self._desk: Desk = Desk(self._roster)
         self._board = Board(self._client)
         self._callbacks = Callbacks()
+        self._deadlocks = Deadlocks(
+            self._roster, self._tree, lambda: self._callbacks.any_running or person.is_being_asked
+        )
         self._states = Listeners[Agent](self._callbacks)
         self._activities = Listeners[Activity](self._callbacks)
         self._mail = Mail(self._callbacks)
@@ -156,7 +158,7 @@ class SessionBase:
         jobs = {
             "Following events": partial(self._roster.follow, link, self._mail.wake),
             "Delivering mail": partial(self._mail.serve, client),
-            "Finding deadlocks": partial(self._deadlocks.watch, link, self._tree, self._deadlocked),
+            "Finding deadlocks": partial(self._deadlocks.watch, link, self._deadlocked),
         }
         tasks = [asyncio.create_task(keep_running(*job)) for job in jobs.items()]
         resources.push_async_callback(cancel_and_wait, *tasks)
@@ -187,7 +189,6 @@ class SessionBase:
             resources.callback(timer.cancel)
 
     def _take_in(self, event: dict[str, Any]) -> None:
-        self._deadlocks.take_in(event)
         self._desk.take_in(event)
         if event["kind"] == "activity":
             type, data = (

@@ -28,6 +28,10 @@ class Callbacks:
     def busy(self) -> bool:
         return len(self._running) >= MAX_RUNNING
 
+    @property
+    def any_running(self) -> bool:
+        return bool(self._running)
+
     def call(
         self,
         listeners: Iterable[Listener[T]],

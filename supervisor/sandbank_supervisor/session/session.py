@@ -36,8 +36,8 @@ class Session(SessionBase):
     Each agent gets the first of `providers` that has what it needs, and never an unlisted one.
     docs/task.md has `subagents`, `profiles` and the limits. After `timeout` seconds it closes.
     Without a `person`, approvals and questions are refused.
-    It starts a relay of its own, unless `relay` is the URL of one. When agents wait for each
-    other in a circle it logs a warning, or with `on_deadlock="fail"` it closes.
+    It starts a relay of its own, unless `relay` is the URL of one. When agents wait in a
+    circle or stall, it logs a warning, or with `on_deadlock="fail"` it closes.
     With `resume`, the id of a run whose supervisor died, spawning a name again carries it on.
     """
 
@@ -238,7 +238,7 @@ class Session(SessionBase):
         agents = [agent for agent in self.agents if not (agent.daemon or agent.depth)]
         try:
             async with asyncio.timeout(timeout):
-                return await asyncio.gather(*(agent.wait() for agent in agents))
+                return await asyncio.gather(*(agent.wait(timeout) for agent in agents))
         except TimeoutError:
             late = ", ".join(agent.name for agent in agents if agent.completion is None)
             raise TimeoutError(

@@ -5,8 +5,8 @@ import textwrap
 import pytest
 
 from sandbank_agent import RecipientGone
+from sandbank_relay.node import presence
 from sandbank_supervisor import AgentSpec, JobSpec, Session, SessionEnded
-from sandbank_supervisor.session import deadlocks
 
 
 def python(body):
@@ -121,7 +121,7 @@ async def test_a_question_that_was_given_up_closes_no_circle(impatient):
 
 
 async def test_a_circle_that_keeps_moving_is_no_deadlock(impatient, monkeypatch):
-    monkeypatch.setattr(deadlocks, "CONFIRMATION", 1)
+    monkeypatch.setattr(presence, "STANDSTILL_SECONDS", 1)
     # Each asks again before it answers, so every look at the relay shows the same circle.
     busy = """
         import time

@@ -23,6 +23,7 @@ UNBROKEN = ("Write", "Edit")
 GO_ON = ("Task", "Ask")
 """These wait for another agent, which may be waiting for an answer from this one."""
 WAITS = ("Task", *(name for name, tool in RELAY_TOOLS.items() if tool.waits))
+WANTED = {"Wait": "mail", "ClaimJob": "job"}
 
 
 @dataclass
@@ -34,12 +35,18 @@ class Interruptible(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        running = self.wrapped.call_tool(name, tool_args, ctx, tool)
-        if name in UNBROKEN:
-            return await running
         waits = name in WAITS and not tool_args.get("background")
-        async with self.place.waiting() if waits else nullcontext():
-            return await self._unless_urgent(running, name, ctx.tool_call_id or "")
+        # The default timeout only gives the model another turn. One that it sets is a time limit.
+        is_unlimited = waits and tool_args.get("timeout") is None
+
+        async def run() -> Any:
+            with nullcontext() if is_unlimited else self.place.finite_call():
+                return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+
+        if name in UNBROKEN:
+            return await run()
+        async with self.place.waiting(WANTED.get(name)) if waits else nullcontext():
+            return await self._unless_urgent(run(), name, ctx.tool_call_id or "")
 
     async def _unless_urgent(
         self, running: Coroutine[Any, Any, Any], name: str, call_id: str

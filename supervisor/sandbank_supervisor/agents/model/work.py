@@ -149,7 +149,7 @@ class ModelWork(Work):
 
     async def _more_to_read(self, inbox: Inbox) -> bool:
         """After a final answer: waits for what runs in the background, and looks for mail."""
-        async with self.assignment.place.waiting():
+        async with self.assignment.place.waiting("mail"):
             while (self.assignment.background_tasks or inbox.late_calls) and not inbox.unread:
                 await inbox.until(lambda: inbox.unread, LOOK_AGAIN)
         return await inbox.has_mail()

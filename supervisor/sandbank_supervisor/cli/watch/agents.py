@@ -9,6 +9,8 @@ from .output import brief, json_text, print_json, print_table
 if TYPE_CHECKING:
     from .team import Member
 
+_WANTED = {"mail": "mail", "job": "a job"}
+
 
 def agents(session: OptionalSession = None, as_json: AsJson = False, relay: Relay = None) -> None:
     """List a session's agents.
@@ -38,7 +40,8 @@ def _as_object(member: "Member") -> dict[str, object]:
         "summary": member.summary,
         "pending": member.pending,
         "waitingFor": member.waiting_for,
-        "deadlocked": member.is_deadlocked,
+        "deadlocked": member.condition in ("deadlocked", "stalled"),
+        "condition": member.condition,
         "latest": member.latest,
         "tokens": member.usage.tokens,
         "cost": member.usage.cost,
@@ -48,10 +51,9 @@ def _as_object(member: "Member") -> dict[str, object]:
 def _as_row(depth: int, member: "Member") -> tuple[object, ...]:
     from ..progress import cost_of
 
-    waiting = "deadlocked" if member.is_deadlocked else "waiting" if member.waiting_for else None
     return (
         "  " * depth + member.name,
-        brief(member.status or waiting or member.state),
+        brief(member.status or member.condition or member.state),
         member.pending,
         f"{member.usage.tokens:,}" if member.usage.tokens else "",
         cost_of(member.usage),
@@ -62,8 +64,11 @@ def _as_row(depth: int, member: "Member") -> tuple[object, ...]:
 def _detail(member: "Member") -> str:
     if member.state == "completed":
         return member.summary or ""
-    if member.waiting_for:
-        waits = (f"{wait['agent']} ({wait['kind']})" for wait in member.waiting_for)
+    if member.waiting_for and member.condition != "running":
+        waits = (
+            f"{wait['agent']} ({wait['kind']})" if wait["agent"] else _WANTED[wait["kind"]]
+            for wait in member.waiting_for
+        )
         return f"waits for {', '.join(waits)}"
     match member.latest:
         case {"kind": "message.sent", "data": data}:

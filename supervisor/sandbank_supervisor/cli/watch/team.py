@@ -1,11 +1,11 @@
 """A session's agents. The relay lists none once it has closed, and never knows their cost."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from sandbank_agent import Client
-from sandbank_relay.circles import circles
 
 from ...specs.budget import Usage
 from .history import GAP, Event, History
@@ -25,7 +25,8 @@ class Member:
     summary: str | None = None
     pending: int = 0
     waiting_for: list[dict[str, Any]] = field(default_factory=list)
-    is_deadlocked: bool = False
+    condition: str | None = None
+    """While it runs, the relay's word for it: running, waiting, deadlocked or stalled."""
     latest: Event | None = None
     """The last thing that it did."""
     usage: Usage = field(default_factory=Usage)
@@ -41,7 +42,7 @@ class Team:
         self._add_registered(opened.client)
         for member in self.members.values():
             if opened.access.is_copy and member.state == "running":
-                member.state, member.waiting_for, member.is_deadlocked = "interrupted", [], False
+                member.state, member.waiting_for, member.condition = "interrupted", [], None
 
     def as_tree(self) -> Iterator[tuple[int, Member]]:
         """Each with its depth. A parent that was not listed before its child does not count."""
@@ -78,16 +79,18 @@ class Team:
             self.members[name].latest = event
 
     def _add_registered(self, client: Client) -> None:
-        rows = client.call("session.agents")["agents"]
-        # Not the relay's `cycles`, which also count a question that nobody waits for.
-        waits = {row["name"]: [wait["agent"] for wait in row["waitingFor"]] for row in rows}
-        in_circles = {name for circle in circles(waits) for name in circle}
-        for row in rows:
+        listing = client.call("session.agents")
+        stuck = defaultdict[str, list[dict[str, Any]]](list)
+        for deadlock in listing["deadlocks"]:
+            for wait in deadlock["waits"]:
+                stuck[wait.pop("waiter")].append(wait)
+        for row in listing["agents"]:
             member = self._member(row["name"])
             member.parent, member.state = row["parent"], row["state"]
             member.status, member.summary = row["status"], row["summary"]
-            member.pending, member.waiting_for = row["pending"], row["waitingFor"]
-            member.is_deadlocked = member.name in in_circles
+            member.pending, member.condition = row["pending"], row["condition"]
+            is_stalled = member.condition == "stalled"
+            member.waiting_for = stuck[member.name] if is_stalled else row["waitingFor"]
 
 
 def _usage(data: object) -> Usage:

@@ -6,11 +6,12 @@ import time
 import pytest
 from pydantic_ai import Agent
 
+from sandbank_agent import Client
+from sandbank_relay.node import presence
 from sandbank_supervisor import AgentSpec, Session, SessionEnded, SubagentType
 from sandbank_supervisor.agents import ContextOptions, ToolOptions, tools_with_task
 from sandbank_supervisor.agents.tools import ResultCache
 from sandbank_supervisor.sandboxes import provider_named
-from sandbank_supervisor.session import deadlocks
 from support.command import Sandbank
 from support.models import MODELS, Call, Failure, turns
 
@@ -126,7 +127,7 @@ async def test_a_child_that_waits_for_its_waiting_parents_lock_is_a_deadlock(ser
 
 
 async def test_models_that_ask_each_other_and_take_their_time_are_no_deadlock(
-    server, impatient, interruptible
+    server, impatient, interruptible, sandbank_relay
 ):
     def talk(request):
         if not request.results:
@@ -134,13 +135,50 @@ async def test_models_that_ask_each_other_and_take_their_time_are_no_deadlock(
             return Call("Ask", to=request.prompt, message="Well?")
         if len(request.results) > 1:
             return "Done."
-        time.sleep(2 * deadlocks.CONFIRMATION)
+        time.sleep(2 * presence.STANDSTILL_SECONDS)
+        shown.append(watcher.call("session.agents"))
+        both.wait()
         return reply(request)
 
     server.script, both = talk, threading.Barrier(2, timeout=30)
-    async with Session(["bubblewrap"], on_deadlock="fail") as session:
-        await session.spawn_all(AgentSpec(a, model=CLAUDE, prompt=b) for a, b in ("ab", "ba"))
-        assert [each.summary for each in await session.wait_all(40)] == ["Done."] * 2
+    url, token, shown = sandbank_relay.url, sandbank_relay.admin_token, []
+    async with Session(["bubblewrap"], relay=url, admin_token=token, on_deadlock="fail") as session:
+        with Client(url, session_id=session.id, token=token) as watcher:
+            await session.spawn_all(AgentSpec(a, model=CLAUDE, prompt=b) for a, b in ("ab", "ba"))
+            assert [each.summary for each in await session.wait_all(40)] == ["Done."] * 2
+    assert (shown[0]["cycles"], shown[0]["deadlocks"]) == ([["a", "b"]], [])
+    assert [agent["condition"] for agent in shown[0]["agents"]] == ["running", "running"]
+
+
+async def test_models_that_wait_for_mail_without_a_limit_are_a_stall(server, impatient):
+    server.script = turns({"Lead": [task("Listen.")], "Listen": [Call("Wait")]})
+    async with Session(["bubblewrap"], subagents=TYPES, on_deadlock="fail", timeout=40) as session:
+        await session.spawn("lead", model=CLAUDE, prompt="Lead.")
+        why = "stalled.*: 'lead' waits for its Task 'coder-1'; 'coder-1' waits for mail"
+        with pytest.raises(SessionEnded, match=why):
+            await session.wait_all()
+
+
+async def test_a_model_that_sets_a_limit_on_any_of_its_waits_is_no_stall(server, impatient):
+    server.script = turns(
+        {
+            "Limited": [Call("Wait", timeout=1.2), "Done."],
+            "Both": [[Call("Wait"), Call("Wait", timeout=30)], "Done."],
+        }
+    )
+
+    async def run(prompt):
+        async with Session(["bubblewrap"], on_deadlock="fail") as session:
+            agent = await session.spawn("lead", model=CLAUDE, prompt=prompt)
+            waiting = asyncio.create_task(agent.wait())
+            while not any(request.prompt == prompt for request in server.requests):
+                await asyncio.sleep(0.05)
+            if not (await asyncio.wait([waiting], timeout=1.5))[0]:
+                await session.send("lead", "stop", priority="steer")
+            return (await waiting).summary
+
+    async with asyncio.timeout(40):
+        assert await asyncio.gather(run("Limited."), run("Both.")) == ["Done."] * 2
 
 
 async def test_a_background_task_keeps_its_parent_from_ending(session, server):

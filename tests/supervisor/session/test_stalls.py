@@ -1,0 +1,203 @@
+"""A run in which every agent waits for ever is named a stall. Nothing else is."""
+
+import asyncio
+import shlex
+import sys
+import textwrap
+from contextlib import suppress
+
+import pytest
+
+from sandbank_supervisor import AgentSpec, JobSpec, Session, SessionEnded, SubagentType
+
+pytestmark = pytest.mark.usefixtures("impatient")
+
+PRELUDE = """
+import asyncio, signal, subprocess, threading, time
+from concurrent.futures import ThreadPoolExecutor
+from sandbank_agent import Client, connect
+agent = Client()
+def listen():
+    return next(agent.messages())
+def wake():
+    agent.send(agent.name, "go")
+async def alisten(agent):
+    return await anext(agent.messages())
+"""
+WORK = 2.5
+"""Seconds. A stall is named 1.6 s after it begins, with the fixture `impatient`."""
+
+
+def python(body):
+    return f"python3 -c {shlex.quote(PRELUDE + textwrap.dedent(body))}"
+
+
+def asynchronous(body):
+    body = textwrap.indent(textwrap.dedent(body), " " * 4)
+    return python(f"async def main(agent):\n{body}\nasyncio.run(main(connect()))")
+
+
+def over_mcp(tool, **arguments):
+    """An agent that makes one call of `sandbank-agent mcp`, as a model's host would."""
+    program = f"""
+        import asyncio, os, sys
+        from mcp import Client, StdioServerParameters
+        async def main():
+            args = ["-m", "sandbank_agent", "mcp"]
+            server = StdioServerParameters(command=sys.executable, args=args, env=dict(os.environ))
+            async with Client(server) as client:
+                await client.call_tool({tool!r}, {arguments!r})
+        asyncio.run(main())
+    """
+    return f"{sys.executable} -c {shlex.quote(textwrap.dedent(program))}"
+
+
+async def outcome(command, **options):
+    """The status of a lone agent, in a session that fails at a stall."""
+    async with Session(["local"], on_deadlock="fail", timeout=40) as session:
+        agent = await session.spawn("lead", command, **options)
+        with suppress(SessionEnded):
+            await agent.wait()
+    return "stalled" if "has stalled" in agent.completion.summary else agent.completion.status
+
+
+async def outcomes(commands):
+    return dict(zip(commands, await asyncio.gather(*map(outcome, commands.values())), strict=True))
+
+
+async def test_a_stall_is_named_with_what_each_kind_of_agent_waits_for():
+    commands = {
+        "blocking": python("listen()"),
+        "tasks": asynchronous("await asyncio.gather(alisten(agent), agent.wait_for('blocking'))"),
+        "threads": python("ThreadPoolExecutor().submit(listen).result()"),
+        "holder": python("""
+            with agent.lock("src"):
+                for job in agent.jobs():
+                    agent.wait_for("mcp")
+        """),
+        "shell": "answer=$(sandbank-agent ask holder plan); echo $answer",
+        "reader": "sandbank-agent recv --wait inf | cat",
+        "mcp": over_mcp("Wait"),
+        "quitter": "true",
+    }
+    async with Session(["local"], on_deadlock="fail", timeout=40) as session:
+        await session.add_jobs([JobSpec("only")])
+        await session.spawn_all(AgentSpec(*each) for each in commands.items())
+        async with asyncio.timeout(30):
+            while (await session.list_jobs())[0].state != "claimed":
+                await asyncio.sleep(0.05)
+        await session.spawn("worker", "sandbank-agent job run -- true")
+        await session.spawn("locker", "sandbank-agent lock src -- true")
+        with pytest.raises(SessionEnded, match="the run has stalled") as caught:
+            await session.wait_all()
+    assert set(str(caught.value).rpartition(": ")[2].split("; ")) == {
+        "'blocking' waits for mail",
+        "'tasks' waits for mail",
+        "'tasks' waits for 'blocking' to complete",
+        "'threads' waits for mail",
+        "'holder' waits for 'mcp' to complete",
+        "'shell' waits for 'holder' to answer 'plan'",
+        "'reader' waits for mail",
+        "'mcp' waits for mail",
+        "'worker' waits for a job",
+        "'locker' waits for 'holder' to free the lock 'src'",
+    }
+
+
+async def test_an_agent_that_works_beside_its_wait_is_no_stall():
+    commands = {
+        "thread": python(f"threading.Timer({WORK}, wake).start(); listen()"),
+        "task": asynchronous(f"""
+            listening = asyncio.create_task(alisten(agent))
+            await asyncio.sleep({WORK})
+        """),
+        "executor": asynchronous(f"""
+            listening = asyncio.create_task(alisten(agent))
+            await asyncio.to_thread(time.sleep, {WORK})
+        """),
+        "server": asynchronous("""
+            server = await asyncio.start_server(print, "127.0.0.1", 0)
+            await alisten(agent)
+        """),
+        "child": python(f"""
+            subprocess.Popen("sleep {WORK}; sandbank-agent send lead go", shell=True)
+            listen()
+        """),
+        "shell": f"(sleep {WORK}; sandbank-agent send lead go) & sandbank-agent recv --wait inf",
+    }
+
+    async def served():
+        async with Session(["local"], on_deadlock="fail") as session:
+            agent = await session.spawn("lead", server)
+            waiting = asyncio.create_task(agent.wait())
+            await asyncio.sleep(WORK)
+            await session.send("lead", "go")
+            return (await waiting).status
+
+    server = commands.pop("server")
+    results, server_status = await asyncio.gather(outcomes(commands), served())
+    assert (results, server_status) == (dict.fromkeys(commands, "success"), "success")
+
+
+async def test_a_wait_that_ends_by_itself_is_no_stall():
+    commands = {
+        "wait": f"sandbank-agent recv --wait {WORK}",
+        "timeout(1)": f"timeout {WORK} sandbank-agent recv --wait inf; true",
+        "wait_for": asynchronous(f"""
+            await asyncio.wait([asyncio.create_task(alisten(agent))], timeout={WORK})
+        """),
+        "second wait": asynchronous(f"""
+            listening = asyncio.create_task(alisten(agent))
+            await agent.call("context.changes", wait={WORK * 1000})
+        """),
+        "delayed mail": python(f"wake(); listen().retry(delay={WORK}); listen()"),
+        "mcp": over_mcp("Wait", timeout=WORK),
+    }
+    results, killed = await asyncio.gather(
+        outcomes(commands), outcome(python("listen()"), timeout=WORK)
+    )
+    assert (results, killed) == (dict.fromkeys(commands, "success"), "failure")
+
+
+async def test_a_stall_counts_only_while_the_orchestrator_does_nothing_but_wait(caplog):
+    async def service():
+        async with Session(["local"]) as session:
+            await session.spawn("worker", python("listen()"))
+            with pytest.raises(TimeoutError):
+                await session.wait_all(WORK)
+
+    async def question():
+        async with Session(["local"]) as session:
+            agent = await session.spawn("asker", "sandbank-agent ask orchestrator may-i")
+            await asyncio.wait([waiting := asyncio.create_task(agent.wait())], timeout=WORK)
+            waiting.cancel()
+
+    async def listener():
+        async def answer(message):
+            await asyncio.sleep(WORK)
+            await session.send("lead", "go")
+
+        async with Session(["local"]) as session:
+            session.on_message(answer)
+            await session.spawn("lead", python("agent.send('orchestrator', 'help'); listen()"))
+            await session.wait_all()
+
+    await asyncio.gather(service(), question(), listener())
+    assert caplog.messages == []
+
+
+async def test_a_stall_under_a_task_is_named_once_and_the_run_goes_on(caplog):
+    types = {"deaf": SubagentType(command=python("listen()"))}
+    async with Session(["local"], subagents=types, timeout=40) as session:
+        lead = await session.spawn("lead", "sandbank-agent task deaf Go.")
+        waiting = asyncio.create_task(lead.wait())
+        async with asyncio.timeout(30):
+            while not caplog.messages:
+                await asyncio.sleep(0.05)
+        await asyncio.wait([waiting], timeout=0.3)
+        await session.send("deaf-1", "go")
+        assert (await waiting).status == "success"
+    assert caplog.messages == [
+        "Deadlock: the run has stalled, because every agent waits and nothing is on its way: "
+        "'lead' waits for its Task 'deaf-1'; 'deaf-1' waits for mail"
+    ]

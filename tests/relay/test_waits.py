@@ -10,6 +10,7 @@ from sandbank_relay import upkeep
 from sandbank_relay.methods import holdings, questions
 from sandbank_relay.node import presence
 from sandbank_relay.node.committer import Committer
+from sandbank_relay.rpc.frames import NULL
 from sandbank_relay.store.steps import UNAVAILABLE, Seal
 from support.embedded import embedded
 from support.relay import RelayProcess, until
@@ -146,7 +147,8 @@ def test_a_stream_of_questions_does_not_keep_a_silent_agent_alive(crew, monkeypa
     async def overtaken(scope, change, estate, upto):
         await free(scope, change, estate, upto)
         if estate.names == ["mute"] and Seal("mute") in change.ops:
-            asked.append(await scope.commit(questions.opening("ann", "mute", "q"), change.guards))
+            _, ops = questions.opening("ann", "mute", "q", NULL)
+            asked.append(await scope.commit(ops, change.guards))
 
     monkeypatch.setattr(holdings, "_free", overtaken)
     crew.add("mute", lostAfter=1)

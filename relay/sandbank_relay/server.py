@@ -63,7 +63,7 @@ async def run_relay(
         store = await open_store(settings, wakeups)
         node = Node(settings, admin_token, METHODS, store, wakeups)
         try:
-            node.spawn(node.committer.run())
+            node.repeat("commit", node.committer.commit_next)
             start_upkeep(node)
             server = _Server(_configure(node))
             server.config.load()

@@ -1,8 +1,10 @@
 """What a node does by the clock: one scan serves every lease and deadline."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 from . import logs
 from .methods import board, completions, holdings, locks, questions
@@ -10,7 +12,6 @@ from .methods.records import ESTATE, JOB, LOCK, VIGIL
 from .node.node import Node
 from .node.scope import Caller, Scope, Stale
 from .rpc.errors import RpcError
-from .store.protocol import Unavailable
 from .store.steps import QUESTION, Expire, Get, Record
 
 logger = logs.logger_for(__name__)
@@ -26,22 +27,10 @@ _ON_DUE: dict[str, Callable[[Node, Scope, Record], Awaitable[None]]] = {
 
 
 def start_upkeep(node: Node) -> None:
-    node.spawn(_every(0.2, node, _sweep))
-    node.spawn(_every(0.2, node, _write_presence))
-    node.spawn(_every(1, node, _beat))
-    node.spawn(_every(min(10, node.settings.session_ttl / 4), node, _purge))
-    node.spawn(_every(min(3600, node.settings.session_ttl / 4), node, _touch_sessions))
-
-
-async def _every(seconds: float, node: Node, chore: Callable[[Node], Awaitable[None]]) -> None:
-    while True:
-        try:
-            await chore(node)
-        except Unavailable:
-            node.committer.note_trouble()
-        except Exception:
-            logger.exception("Upkeep failed")
-        await asyncio.sleep(seconds)
+    node.repeat("sweep", partial(_sweep, node), 0.2)
+    node.repeat("presence", partial(_write_presence, node), 0.2)
+    node.repeat("heartbeat", partial(_beat, node), 1)
+    node.repeat("purge", _Purger(node).purge, min(10, node.settings.session_ttl / 4))
 
 
 async def _sweep(node: Node) -> None:
@@ -49,9 +38,16 @@ async def _sweep(node: Node) -> None:
 
 
 async def _sweep_session(node: Node, session: str) -> None:
-    with suppress(RpcError):  # what is due stays due, so the next sweep tries again
+    """What is due stays due after a failure, so the next sweep tries again."""
+    try:
         outcome = await Scope(node.committer, Caller(session)).attempt([Expire(_DUE_AT_ONCE)])
         await asyncio.gather(*(_act_on(node, session, record) for record in outcome.results[0]))
+    except RpcError:
+        pass
+    except Exception:  # one session's fault must not take the node out of service
+        logger.exception(
+            "A session's deadlines were not handled", extra=logs.fields(session=session)
+        )
 
 
 async def _act_on(node: Node, session: str, record: Record) -> None:
@@ -76,9 +72,16 @@ async def _beat(node: Node) -> None:
     node.committer.note_beat()
 
 
-async def _purge(node: Node) -> None:
-    await node.store.purge()
+class _Purger:
+    """Removes unused sessions. A session with an open socket counts as used."""
 
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._touched = time.time()  # unlike the monotonic clock, this runs on while we sleep
 
-async def _touch_sessions(node: Node) -> None:
-    node.presence.touch_sessions()
+    async def purge(self) -> None:
+        node, now = self._node, time.time()
+        if now - self._touched >= min(3600, node.settings.session_ttl / 4):
+            await node.presence.touch_sessions()
+            self._touched = now
+        await node.store.purge()

@@ -1,21 +1,63 @@
-"""How sessions make room for others."""
+"""When sessions, locks, claims and leases run out, and when they must not."""
+
+import signal
+import time
 
 from support.relay import RelayProcess, until
-from support.wire import ADMIN, TOKENS, Caller, Team, reason
+from support.wire import ADMIN, OK, TOKENS, Caller, Team, reason, refusal
 
 
-def test_sessions_are_limited_and_go_when_unused(store_url, tmp_path):
+def test_a_session_goes_when_it_is_unused_and_has_no_socket(store_url, tmp_path):
     def sessions():
         return {row["sessionId"] for row in Caller(relay, None, ADMIN)("ops.sessions")["sessions"]}
 
-    settings = {"SANDBANK_MAX_SESSIONS": "2", "SANDBANK_SESSION_TTL": "2"}
-    with RelayProcess(tmp_path, store_url, **TOKENS, **settings) as relay:
+    with RelayProcess(tmp_path, store_url, **TOKENS, SANDBANK_SESSION_TTL="2") as relay:
         connected = Team(relay, "ann")
         with connected.ann.socket():
-            Team(relay)  # it has no agents, so it makes room
             unused = Team(relay, "bob")
             assert sessions() == {connected.id, unused.id}
-            assert reason(Team, relay) == "limit"
             until(lambda: unused.id not in sessions())
             assert sessions() == {connected.id}
         assert reason(unused.bob, "session.ping") == "unauthorized"
+
+
+def test_a_flood_of_sessions_removes_none_and_leaves_room_for_the_admin(empty_store_url, tmp_path):
+    def create(id, token=None):
+        return Caller(relay, id, Caller(relay, id, token)("session.create")["token"])
+
+    with RelayProcess(tmp_path, empty_store_url, SANDBANK_MAX_SESSIONS="3") as relay:
+        mine = create("mine")
+        mine("context.set", key="plan", value="kept")
+        create("flood-1")
+        create("flood-2")("session.register", name="ann", sandboxId="box")
+
+        refused = refusal(create, "flood-3")
+        assert refused.data == {"reason": "limit", "limit": 3}
+        assert "admin token" in refused.message
+        assert create("admin", (tmp_path / "admin-token").read_text().strip())("session.ping") == OK
+        assert mine("context.get", key="plan")["value"] == "kept"
+
+
+def test_time_in_which_the_relay_is_suspended_costs_nothing(tmp_path):
+    with RelayProcess(tmp_path, **TOKENS, SANDBANK_SESSION_TTL="2") as relay:
+        team = Team(relay, "ann", "bob")
+        ann = team.ann
+        team.boss("job.add", title="job")
+        team.boss.send("ann")
+        with ann.socket(push=False):
+            fence = ann("lock.acquire", name="src", ttl=2_000)["fence"]
+            job = ann("job.claim", lease=2_000)["job"]
+            ann.recv(lease=2_000)
+
+            relay.process.send_signal(signal.SIGSTOP)
+            time.sleep(2.5)
+            relay.process.send_signal(signal.SIGCONT)
+
+            assert ann.recv(lease=1) == []
+            assert ann("lock.acquire", name="src", ttl=1)["fence"] == fence
+            assert ann("job.extend", id=job["id"], attempt=1, lease=1) == OK
+
+            # While the relay runs, they still run out.
+            assert team.bob("lock.acquire", name="src", wait=10_000)["acquired"]
+            assert team.bob("job.claim", wait=10_000)["job"]["attempt"] == 2
+            assert ann.recv(wait=10_000)[0]["attempt"] == 2

@@ -3,6 +3,8 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from sandbank_relay import limits
 from sandbank_relay.node.committer import Committer
 from support.relay import until
@@ -20,6 +22,19 @@ def claim(agent, **params):
 
 def states(crew):
     return [job["state"] for job in crew.boss("job.list")["jobs"]]
+
+
+@pytest.mark.parametrize("end", ["death", "lease", "release"])
+def test_a_job_whose_attempt_failed_goes_behind_the_ready_ones(crew, end):
+    crashing, *good = add(crew), add(crew), add(crew)
+    held = claim(crew.ann, lease=1 if end == "lease" else LONG)
+    if end == "death":
+        crew.boss("sandbox.complete", name="ann", status="failure")
+    elif end == "release":
+        crew.ann("job.release", **held)
+    until(lambda: states(crew) == ["ready"] * 3)
+    later = add(crew)
+    assert [claim(crew.bob)["id"] for _ in range(4)] == [*good, crashing, later]
 
 
 def test_a_job_is_ready_once_all_before_it_have_succeeded(crew):

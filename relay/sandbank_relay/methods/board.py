@@ -10,7 +10,7 @@ from msgspec.json import decode, encode
 from ..node.node import Node
 from ..node.scope import Scope
 from ..node.wakeups import one_at_a_time
-from ..store.steps import ORCHESTRATOR, Delete, Get, Keys, Put, Record, Unchanged, Version
+from ..store.steps import ORCHESTRATOR, Delete, Get, Keys, Put, Record, Unchanged, Version, numbered
 from .change import Change
 from .members import hold, let_go
 from .records import JOB, JOB_DEPENDENT, JOB_OPEN, JOB_READY
@@ -32,6 +32,11 @@ class Job(Struct):
         return decode(stored.value, type=cls)
 
 
+def job_key(ready_key: str) -> str:
+    """The key of the job behind an entry in the queue of ready jobs."""
+    return ready_key.rpartition(" ")[2]
+
+
 def id_of(key: str) -> str:
     return str(int(key))
 
@@ -43,11 +48,11 @@ class Board:
         self._scope, self._change = scope, change
         self._jobs: dict[str, Job] = {}
 
-    def claim(self, stored: Record, holder: str, lease: int) -> Job:
+    def claim(self, stored: Record, ready_key: str, holder: str, lease: int) -> Job:
         job = self._load(stored)
         job.state, job.holder, job.attempt = "claimed", holder, job.attempt + 1
         self._change.emit("job.claimed", holder, id=id_of(stored.key), attempt=job.attempt)
-        self._change.ops += [Delete(JOB_READY, stored.key), hold(holder, JOB, stored.key)]
+        self._change.ops += [Delete(JOB_READY, ready_key), hold(holder, JOB, stored.key)]
         self.extend(stored, lease)
         return job
 
@@ -61,10 +66,14 @@ class Board:
     async def lose_claim(self, stored: Record) -> None:
         job = self._unclaim(stored)
         job.holder = None
-        if job.attempt < job.max_attempts:
-            self._make_ready(stored.key)
-        else:
+        if job.attempt >= job.max_attempts:
             await self._end(stored.key, "failure")
+        elif job.attempt:
+            # The job may have crashed its holder, so it must not be the next job of every other
+            # worker. No job has an id above the clock: this key sorts behind all present jobs.
+            self._make_ready(stored.key, numbered("", await self._scope.clock()) + " ")
+        else:
+            self._make_ready(stored.key)
 
     async def release(self, stored: Record, *, counts: bool) -> Job:
         """Its holder gives it back. An attempt that does not count is given out again."""
@@ -95,10 +104,10 @@ class Board:
     def _save(self, key: str) -> None:
         self._change.ops.append(Put(JOB, key, encode(self._jobs[key])))
 
-    def _make_ready(self, key: str) -> None:
+    def _make_ready(self, key: str, position: str = "") -> None:
         self._jobs[key].state = "ready"
         self._save(key)
-        self._change.ops.append(Put(JOB_READY, key, b""))
+        self._change.ops.append(Put(JOB_READY, position + key, b""))
 
     def _close(self, key: str, state: str) -> None:
         job = self._jobs[key]

@@ -26,7 +26,7 @@ from ..store.steps import (
     Scan,
     Version,
 )
-from .board import TOPIC, Board, Job, id_of
+from .board import TOPIC, Board, Job, id_of, job_key
 from .change import Change
 from .members import Member, completion_topic
 from .records import JOB, JOB_DEPENDENT, JOB_OPEN, JOB_READY, JOB_RESULT, JOB_SPEC
@@ -119,7 +119,7 @@ class Claim(Params):
 
 @method("job.claim", Access.ACT)
 async def claim(call: Call, params: Claim) -> object:
-    """Claims the oldest ready job. It never waits while no job is open."""
+    """Claims the first ready job. It never waits while no job is open."""
 
     async def attempt() -> dict[str, Any]:
         async with call.connection.node.turn(call.caller.session):
@@ -147,11 +147,13 @@ async def _try_claim(call: Call, params: Claim) -> dict[str, Any]:
         return repeated
     if not ready:
         return {"job": None, "open": open.count}
-    key = ready[0].key
+    key = job_key(ready[0].key)
     stored, spec = await call.read(Get(JOB, key), Get(JOB_SPEC, key))
     if not (stored and spec and Job.of(stored).state == "ready"):
         raise Stale
-    job = Board(call, change).claim(stored, call.caller.name, int(params.lease))
+    # Others may have claimed the job and given it back between the two reads.
+    change.guards.append(Version(JOB_READY, ready[0].key, ready[0].version))
+    job = Board(call, change).claim(stored, ready[0].key, call.caller.name, int(params.lease))
     if params.idempotency_key:
         change.guards.append(Version(CLAIM_KEY, slot, earlier.version if earlier else 0))
         change.ops.append(Put(CLAIM_KEY, slot, encode((key, job, open.count))))

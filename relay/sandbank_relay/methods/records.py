@@ -22,7 +22,7 @@ ESTATE = "estate"  # numbered, and due at once: holdings that are yet to be free
 JOB = "job"  # its state; due when its claim runs out
 JOB_SPEC = "job_spec"
 JOB_RESULT = "job_result"
-JOB_READY = "job_ready"
+JOB_READY = "job_ready"  # after a failed attempt, preceded by its place in the queue and a space
 JOB_OPEN = "job_open"
 JOB_DEPENDENT = "job_dependent"  # then a space, and the number of a job that waits for it
 

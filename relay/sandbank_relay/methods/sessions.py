@@ -41,7 +41,8 @@ async def authenticate(node: Node, credentials: Credentials, *, create: bool = F
     login = await tokens.log_in(node, credentials)
     session_id, token, _ = credentials
     if login is None and create and session_id and token and _may_create(node, token):
-        await _create(node, session_id, None if tokens.is_admin(node, token) else token)
+        by_admin = tokens.is_admin(node, token)
+        await _create(node, session_id, None if by_admin else token, by_admin=by_admin)
         login = await tokens.log_in(node, credentials)
     if login is None:
         raise errors.unauthorized()
@@ -54,14 +55,18 @@ def _may_create(node: Node, token: str | None) -> bool:
     return tokens.is_admin(node, token)
 
 
-async def _create(node: Node, session_id: str, token: str | None) -> bool:
-    """False if the session exists."""
+async def _create(node: Node, session_id: str, token: str | None, *, by_admin: bool) -> bool:
+    """Returns False if the session exists.
+
+    The limit on sessions does not bind the admin, so that other programs cannot shut the admin out.
+    """
+    limit = None if by_admin else node.settings.max_sessions
     record = SessionRecord(tokens.new_nonce(), token and tokens.hashed(token))
     ops = [Put(SESSION, "", encode(record)), Open(ORCHESTRATOR, record.nonce)]
-    step = Step(session_id, ops, [Version(SESSION, "", 0)], create=True)
+    step = Step(session_id, ops, [Version(SESSION, "", 0)], create=True, max_sessions=limit)
     outcome = checked(await node.committer.commit(step))
     if outcome.refusal is Refusal.SESSIONS:
-        remedy = "close one with session.close, or raise SANDBANK_MAX_SESSIONS"
+        remedy = "create it with the admin token, or raise SANDBANK_MAX_SESSIONS"
         raise errors.over_limit("sessions", node.settings.max_sessions, remedy)
     return outcome.refusal is None
 
@@ -109,7 +114,7 @@ async def create(call: Call, params: Create) -> object:
     token = params.token or tokens.mint()
     if tokens.is_admin(node, token) or tokens.is_viewer(node, token):
         raise errors.invalid_params("`token` must differ from the admin and viewer tokens")
-    if not await _create(node, session_id, token):
+    if not await _create(node, session_id, token, by_admin=tokens.is_admin(node, presented)):
         [stored] = await Scope(node.committer, Caller(session_id)).read(GET_SESSION)
         if not (stored and tokens.opens_session(node, session_id, session_of(stored), token)):
             raise errors.refused("conflict", "That session exists: choose another id")

@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
+from itertools import zip_longest
 
 from .. import limits, logs
 from ..store.protocol import Store
@@ -84,14 +85,20 @@ class Committer:
         self.submit(step, resolve)
         return future
 
-    async def run(self) -> None:
-        while True:
-            await self._wanted.wait()
-            await asyncio.sleep(0)  # sockets get a turn, and what they bring shares this commit
-            latecomers, self._latecomers = self._latecomers, []
+    async def commit_next(self) -> None:
+        """Waits for steps, and commits a share of them.
+
+        If this raises, every step that was submitted has been answered, so no call hangs.
+        """
+        await self._wanted.wait()
+        await asyncio.sleep(0)  # sockets get a turn, and what they bring shares this commit
+        latecomers, self._latecomers = self._latecomers, []
+        callbacks: list[Then | None] = []
+        outcomes: list[Outcome] = []
+        try:
             for submit in latecomers:
                 submit()
-            steps, callbacks = self._take_shares()
+            steps = self._take_shares(callbacks)
             unfinished = set(self._queues)
             if not unfinished:
                 self._wanted.clear()
@@ -100,17 +107,27 @@ class Committer:
                 if outcome is UNAVAILABLE:
                     self.note_trouble()
                     if step.session in unfinished:  # its later steps would overtake the retry
-                        callbacks += [then for _, then, _ in self._queues.pop(step.session, ())]
-            outcomes += [UNAVAILABLE] * (len(callbacks) - len(outcomes))
-            for then, outcome in zip(callbacks, outcomes, strict=True):
+                        callbacks += self._drop_queue(step.session)
+        except BaseException:
+            self.note_trouble()
+            self._wanted.set()
+            outcomes = []
+            for session in list(self._queues):
+                callbacks += self._drop_queue(session)
+            raise
+        finally:
+            for then, outcome in zip_longest(callbacks, outcomes):
                 try:
                     if then:
-                        then(outcome)
+                        then(outcome or UNAVAILABLE)
                 except Exception:
                     logger.exception("An outcome was not handled")
 
-    def _take_shares(self) -> tuple[list[Step], list[Then | None]]:
-        steps, callbacks = [], []
+    def _drop_queue(self, session: str) -> list[Then | None]:
+        return [then for _, then, _ in self._queues.pop(session, ())]
+
+    def _take_shares(self, callbacks: list[Then | None]) -> list[Step]:
+        steps = []
         for session, queue in list(self._queues.items()):
             share = 0
             while queue and share < limits.STEPS_OF_SESSION:
@@ -121,15 +138,12 @@ class Committer:
             queue.weight -= share
             if not queue:
                 del self._queues[session]
-        return steps, callbacks
+        return steps
 
     async def _commit(self, steps: list[Step]) -> list[Outcome]:
         began = time.monotonic()
         try:
             return await self._store.commit(steps)
-        except Exception:
-            logger.exception("A commit failed")
-            return [UNAVAILABLE] * len(steps)
         finally:
             self.durations.add(time.monotonic() - began)
             self.steps_committed += len(steps)

@@ -12,8 +12,9 @@ from ..rpc import errors, frames
 from ..rpc.errors import RpcError
 from ..rpc.frames import Frame, Request
 from ..rpc.table import Access, Method, Transport
-from ..store.steps import Outcome, Refusal
+from ..store.steps import Outcome, Refusal, Step
 from .call import Call, Exchange, Plan
+from .committer import Then
 from .node import Node
 from .scope import Caller, checked, revocation_topic
 
@@ -100,6 +101,33 @@ class Connection:
         self._farewell = self._farewell or (code, reason)
         self._stop()
         self._close_if_idle()
+
+    def push_with(self, prepare: Callable[[], tuple[Step, Then] | None]) -> None:
+        """Adds a step that pushes messages to the end of the next commit.
+
+        If `prepare` or the step's callback raises, the socket is closed. Its client then connects
+        again, where it would otherwise wait for pushes that never come.
+        """
+
+        def submit() -> None:
+            try:
+                if prepared := prepare():
+                    self.node.committer.submit(prepared[0], partial(finish, prepared[1]))
+            except Exception:
+                self.end_after_fault()
+
+        def finish(then: Then, outcome: Outcome) -> None:
+            try:
+                then(outcome)
+            except Exception:
+                self.end_after_fault()
+
+        self.node.committer.before_commit(submit)
+
+    def end_after_fault(self) -> None:
+        """Logs the exception that is being handled, and closes the socket."""
+        logger.exception("Pushing to a socket failed")
+        self.end(1011, "Internal error: connect again")
 
     def close(self) -> None:
         """The peer has gone. Calls that it sent still take effect, except those that take."""

@@ -9,8 +9,9 @@ from msgspec.json import decode, encode
 from .. import limits, shapes
 from ..rpc import frames
 from ..rpc.errors import RpcError
-from ..store.steps import EVENTS, ORCHESTRATOR, Count, Event, Events, Outcome, Refusal, Take
+from ..store.steps import EVENTS, ORCHESTRATOR, Count, Event, Events, Outcome, Refusal, Step, Take
 from . import subscription
+from .committer import Then
 from .connection import Connection, Outlet
 from .node import Node
 from .scope import Caller, Scope, is_cut_short
@@ -54,22 +55,22 @@ class Follower:
             self._outlet.send(item)
         self._busy = bool(self._queue)
         if self._busy:
-            self.connection.node.committer.before_commit(self._take)
+            self.connection.push_with(self._take)
 
-    def _take(self) -> None:
+    def _take(self) -> tuple[Step, Then] | None:
         connection, upto = self.connection, self._queue[0]
         assert isinstance(upto, int)
         room = limits.PUSH_BYTES - self._outlet.unsent
         if connection.ending:
-            return
+            return None
         if subscription.STREAM in connection.streams:
             self._passed(upto)
         elif room <= 0:
             self._outlet.when_drained(self._drain)
         else:
             take = Take(limits.PAGE_ITEMS, room, after=self._pushed, upto=upto)
-            step = connection.caller.step([take])
-            connection.node.committer.submit(step, lambda outcome: self._push(outcome, upto, room))
+            return connection.caller.step([take]), lambda outcome: self._push(outcome, upto, room)
+        return None
 
     def _push(self, outcome: Outcome, upto: int, room: int) -> None:
         if outcome.refusal is Refusal.UNAVAILABLE:
@@ -127,6 +128,13 @@ class Feed:
         return [follower for same_name in self._followers.values() for follower in same_name]
 
     async def _run(self) -> None:
+        try:
+            await self._read_events()
+        except Exception:
+            for follower in self._everyone():
+                follower.connection.end_after_fault()
+
+    async def _read_events(self) -> None:
         scope = Scope(self._node.committer, Caller(self._session))
         while True:
             self._news.clear()

@@ -3,13 +3,15 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+from .. import logs
 from ..rpc.table import Table
 from ..settings import Settings
-from ..store.protocol import Store
+from ..store.protocol import Store, Unavailable
+from ..store.steps import UNAVAILABLE, Step
 from .committer import Committer
 from .meters import Meters
 from .presence import Presence
@@ -19,6 +21,11 @@ from .wakeups import Wakeups
 if TYPE_CHECKING:
     from .connection import Connection
     from .feed import Feed
+
+logger = logs.logger_for(__name__)
+
+_RETRY_SECONDS = 0.2
+_HEALTH_SECONDS = 5
 
 
 class Node:
@@ -34,7 +41,8 @@ class Node:
         self.connections: set[Connection] = set()
         self.feeds: dict[str, Feed] = {}
         self.waits = Counter[tuple[str, str]]()
-        self.draining = False
+        self.draining = self._closed = False
+        self.failing: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._turns = WeakValueDictionary[str, asyncio.Lock]()
 
@@ -48,6 +56,46 @@ class Node:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def repeat(self, name: str, chore: Callable[[], Awaitable[None]], pause: float = 0) -> None:
+        """Runs `chore` again and again until the node closes, whatever it raises.
+
+        From a failure until the next success, `name` is in `failing`, and `/healthz` says so.
+        """
+
+        async def run() -> None:
+            while not self._closed:
+                try:
+                    await chore()
+                except Unavailable:
+                    self.committer.note_trouble()
+                except (Exception, asyncio.CancelledError):
+                    if self._closed:
+                        raise
+                    if name not in self.failing:
+                        logger.exception("A background task failed", extra=logs.fields(task=name))
+                    self.failing.add(name)
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    continue
+                self.failing.discard(name)
+                if pause:
+                    await asyncio.sleep(pause)
+
+        self.spawn(run())
+
+    async def problems(self) -> list[str]:
+        """What keeps this node from serving. The check takes the same path as a call."""
+        found = set()
+        try:
+            async with asyncio.timeout(_HEALTH_SECONDS):
+                await self.store.beat(self.presence.node)
+                if await self.committer.commit(Step("", ())) is UNAVAILABLE:
+                    found.add("commit")
+        except Unavailable:
+            found.add("store")
+        except TimeoutError:
+            found.add("commit")
+        return sorted(found | self.failing)
+
     async def drain(self, seconds: float) -> None:
         """Ends every wait, and closes each socket once its calls are answered."""
         self.draining = True
@@ -58,6 +106,7 @@ class Node:
             await asyncio.sleep(0.01)
 
     async def close(self) -> None:
+        self._closed = True
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

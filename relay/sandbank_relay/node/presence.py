@@ -4,6 +4,7 @@ Each node keeps a record for each agent that has called it, and rewrites it only
 record that says "online" counts for as long as its node keeps beating.
 """
 
+import asyncio
 import secrets
 import time
 from collections import Counter
@@ -15,7 +16,8 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.json import decode, encode
 
-from ..store.steps import Outcome, Put, Record, Refusal
+from ..store.protocol import Unavailable
+from ..store.steps import UNAVAILABLE, Outcome, Put, Record, Refusal, Step
 from .committer import Committer
 from .scope import Caller
 
@@ -196,9 +198,12 @@ class Presence:
             beats[node] = now if excused else at
         self._beats = beats
 
-    def touch_sessions(self) -> None:
-        """Keeps a session from expiring while it has a socket that does nothing."""
-        self._changed.update({caller.session: caller for caller in self._present}.values())
+    async def touch_sessions(self) -> None:
+        """Writes to each session that has an open socket, so that the session does not expire."""
+        callers = {caller.session: caller for caller in self._present}.values()
+        commits = [self._committer.commit(self._step(caller)) for caller in callers]
+        if UNAVAILABLE in await asyncio.gather(*commits):
+            raise Unavailable
 
     def awaited(self, caller: Caller, records: list[Record]) -> list[Awaited]:
         """What an agent has been awaiting from others, for a second or more, on any live node."""
@@ -245,10 +250,12 @@ class Presence:
         still = [still for wait in waits if (still := wait.still)]
         return _Entry(caller.nonce, caller in self._present, for_agents, still)
 
-    def _write(self, caller: Caller) -> None:
+    def _step(self, caller: Caller) -> Step:
         entry = self._entry_here(caller)
-        put = Put(KIND, prefix(caller.name) + self.node, encode(entry))
-        self._committer.submit(caller.step([put]), partial(self._written, caller))
+        return caller.step([Put(KIND, prefix(caller.name) + self.node, encode(entry))])
+
+    def _write(self, caller: Caller) -> None:
+        self._committer.submit(self._step(caller), partial(self._written, caller))
 
     def _written(self, caller: Caller, outcome: Outcome) -> None:
         if outcome.refusal is Refusal.UNAVAILABLE:

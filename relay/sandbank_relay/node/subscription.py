@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from .. import limits, shapes
 from ..rpc import frames
-from ..store.steps import Guard, Outcome, Refusal, Release, Take, Taken, inbox_topic
+from ..store.steps import Guard, Outcome, Refusal, Release, Step, Take, Taken, inbox_topic
+from .committer import Then
 from .connection import Connection, Outlet
 
 STREAM = "subscription"
@@ -60,20 +61,19 @@ class Subscription:
             self._look_again()
 
     def _look_again(self) -> None:
-        self._node.committer.before_commit(self._take)
+        self._connection.push_with(self._take)
 
-    def _take(self) -> None:
+    def _take(self) -> tuple[Step, Then] | None:
         if self._stopped:
-            return
+            return None
         room = limits.PUSH_BYTES - self._outlet.unsent
         if room <= 0:
             self._outlet.when_drained(self._look_again)
-            return
+            return None
         self._again = False
         resume = self._newest if self._resuming else None
         take = Take(limits.PAGE_ITEMS, room, self._lease, self._owner, self._prefetch, resume)
-        step = self._caller.step([take], self._guards)
-        self._node.committer.submit(step, lambda outcome: self._push(outcome, room))
+        return self._caller.step([take], self._guards), lambda outcome: self._push(outcome, room)
 
     def _push(self, outcome: Outcome, room: int) -> None:
         if outcome.refusal is Refusal.UNAVAILABLE:

@@ -345,7 +345,7 @@ class Step(Data):
     `actor` names the caller's inbox, whose nonce must still be `nonce`: that keeps a token from
     outliving its revocation. A step with the actor's `once` key of an earlier one changes nothing,
     and gets that one's stamp and first result. `wakes` are topics to wake after the commit.
-    `create` makes the session if there is none.
+    `create` makes the session if there is none, unless the store has `max_sessions` already.
     """
 
     session: str
@@ -356,6 +356,7 @@ class Step(Data):
     once: str | None = None
     wakes: Sequence[str] = ()
     create: bool = False
+    max_sessions: int | None = None
 
     @property
     def only_reads(self) -> bool:

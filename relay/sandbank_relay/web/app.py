@@ -7,7 +7,6 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..node.node import Node
-from ..store.protocol import Unavailable
 from . import console
 from .http import RpcEndpoint
 from .metrics import MetricsEndpoint
@@ -17,10 +16,8 @@ def create_app(node: Node) -> ASGIApp:
     """Everything but WebSockets, which the server hands to `Socket`."""
 
     async def health(request: Request) -> Response:
-        try:
-            await node.store.beat(node.presence.node)
-        except Unavailable:
-            return JSONResponse({"ok": False}, 503)
+        if problems := await node.problems():
+            return JSONResponse({"ok": False, "failing": problems}, 503)
         return JSONResponse({"ok": True})
 
     rpc = RpcEndpoint(node)

@@ -52,7 +52,7 @@ class Socket(asyncio.Protocol):
         self._connection = Connection(node, Credentials(), self)
         self._fragments = bytearray()
         self._open_bytes = 0  # of the frames whose calls have not all ended
-        self._heard = self._loop.time()
+        self._heard = self._pinged = self._loop.time()
         self._outbox: list[bytes] = []
         self._outbox_bytes = 0
         self._sharing = self._awaits_turn = False
@@ -231,16 +231,22 @@ class Socket(asyncio.Protocol):
     # The end
 
     def _check_on_peer(self) -> None:
-        silence, limit = self._loop.time() - self._heard, limits.SILENT_SOCKET_SECONDS
+        """Pings a silent peer, and drops it if it has not answered by the next check.
+
+        The time to answer counts from the ping, which is late if this process was suspended.
+        """
+        now, half = self._loop.time(), limits.SILENT_SOCKET_SECONDS / 2
         if self._connection.caller is NOBODY:
             self._hang_up(1008, "Too slow to authenticate")
-        elif silence >= limit:
+        elif self._pinged > self._heard:
             self._transport.abort()
         else:
-            if silence >= limit / 2 and self._core.state is State.OPEN:
-                self._core.send_ping(b"")
-                self._write()
-            delay = (limit if silence >= limit / 2 else limit / 2) - silence
+            delay = self._heard + half - now
+            if delay <= 0:
+                self._pinged, delay = now, half
+                if self._core.state is State.OPEN:
+                    self._core.send_ping(b"")
+                    self._write()
             self._timer = self._loop.call_later(delay + 0.01, self._check_on_peer)
 
     def _hang_up_if_behind(self) -> None:

@@ -27,6 +27,7 @@ from sandbank_agent import (
 )
 from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST
 from sandbank_relay import EmbeddedRelay, Settings, StartupError
+from sandbank_relay.settings import CENTURY_SECONDS
 
 from ..errors import SupervisorError
 from ..runs import STORE, LiveRun
@@ -78,6 +79,7 @@ async def embedded_relay(run: LiveRun, home: Path) -> AsyncIterator[Address]:
                 admin_token=SecretStr(token),
                 tls_cert=None,
                 tls_key=None,
+                session_ttl=CENTURY_SECONDS,  # The run's data stays until `sandbank clean`.
             )
         )
         await asyncio.to_thread(relay.start)

@@ -1,11 +1,14 @@
 """Tells the relay that the agents are alive, however silent they are."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from sandbank_agent import Client, SandbankError
+
+logger = logging.getLogger(__name__)
 
 LOST_AFTER = 60.0
 """Seconds without a sign of an agent after which the relay fails it."""
@@ -35,8 +38,13 @@ class Presence:
 
     def _run(self) -> None:
         while not self._stopped.wait(LOST_AFTER / PINGS):
-            with ThreadPoolExecutor(AT_ONCE, "sandbank-ping") as pool:
-                pool.map(self._ping, self.names.copy())
+            try:
+                with ThreadPoolExecutor(AT_ONCE, "sandbank-ping") as pool:
+                    pings = [pool.submit(self._ping, name) for name in self.names.copy()]
+                for ping in pings:
+                    ping.result()
+            except Exception:  # Such as a limit on threads. The next round may still be in time.
+                logger.exception("Could not tell the relay that the agents are alive")
 
     def _ping(self, name: str) -> None:
         if self._stopped.is_set():

@@ -103,7 +103,7 @@ class Coordination(Machine):
     def outlive_a_claim(self, data):
         name, id, attempt = data.draw(st.sampled_from(self.claims))
         if self.both(name, "job.extend", id=id, attempt=attempt, lease=1) == OK:
-            self.model.lose_claim(self.model.jobs[id])
+            self.model.lose_claims(self.model.jobs[id])
             until(lambda: agree(self.model.job_list(BOSS), self.relay(BOSS, "job.list")))
 
     @invariant()

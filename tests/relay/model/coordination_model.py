@@ -25,6 +25,7 @@ class Job:
     after: list["Job"]
     max_attempts: int
     id: Chosen = field(default_factory=Chosen)
+    place: tuple[int, ...] = ()  # in the queue
     attempt: int = 0
     holder: str | None = None
     status: str | None = None
@@ -53,6 +54,7 @@ class CoordinationModel(Model):
     def __init__(self):
         super().__init__()
         self.questions, self.locks, self.fences, self.jobs = {}, {}, [], {}
+        self.losses = 0
 
     # Questions
 
@@ -98,12 +100,13 @@ class CoordinationModel(Model):
     def job_add(self, caller, title, after, maxAttempts):
         job = self.changed = Job([self.jobs[id] for id in after], maxAttempts)
         self.jobs[job.id] = job
+        job.place = (len(self.jobs),)
         return {"id": job.id}
 
     def job_claim(self, caller, lease):
         if caller in self.completions:
             return refused("completed")
-        for job in self.jobs.values():
+        for job in sorted(self.jobs.values(), key=lambda job: job.place):
             if job.state == "ready":
                 job.holder, job.attempt = caller, job.attempt + 1
                 claimed = {"id": job.id, "attempt": job.attempt, "holder": caller}
@@ -127,10 +130,12 @@ class CoordinationModel(Model):
     def open_jobs(self):
         return sum(job.state not in ENDED for job in self.jobs.values())
 
-    def lose_claim(self, job):
-        job.holder = None
-        if job.attempt == job.max_attempts:
-            job.status = "failure"
+    def lose_claims(self, *jobs):
+        self.losses += 1
+        for job in jobs:
+            job.holder, job.place = None, (len(self.jobs), self.losses, job.place[-1])
+            if job.attempt == job.max_attempts:
+                job.status = "failure"
 
     # What an agent's end frees
 
@@ -153,9 +158,7 @@ class CoordinationModel(Model):
 
     def free(self, name, spared):
         self.locks = {path: lock for path, lock in self.locks.items() if lock["holder"] != name}
-        for job in self.jobs.values():
-            if job.holder == name:
-                self.lose_claim(job)
+        self.lose_claims(*(job for job in self.jobs.values() if job.holder == name))
         for id, question in self.questions.items():
             if question.recipient == name and id not in spared:
                 question.settle(refused("recipient_gone"))

@@ -32,9 +32,9 @@ class Harness:
             await self.store.close()
         self.store = await open_store(Settings(store=self.url, **settings), self)
 
-    async def create(self, session, *agents):
+    async def create(self, session, *agents, **options):
         ops = [s.Open(name, name) for name in ("orchestrator", *agents)]
-        [outcome] = await self.store.commit([Step(session, ops, create=True)])
+        [outcome] = await self.store.commit([Step(session, ops, create=True, **options)])
         return outcome.refusal
 
     def step(self, *ops, by="a", **options):
@@ -279,11 +279,9 @@ async def test_a_commit_wakes_its_topics(h):
     assert {topic for _, topic in h.woken} - {"*"} == {s.inbox_topic("b"), s.EVENTS, "mine"}
 
 
-async def test_at_the_limit_a_session_without_agents_makes_room(h):
-    await h.open(max_sessions=2)
-    assert await h.create("{vacant}") is None
-    assert await h.create("t", "a") is None
-    assert await h.create("u") is Refusal.SESSIONS
+async def test_at_the_limit_a_new_session_is_refused(h):
+    assert await h.create("t", max_sessions=2) is None
+    assert await h.create("{u}", max_sessions=2) is Refusal.SESSIONS
     assert await h.store.sessions("", 10) == ["s", "t"]
     assert await h.store.sessions("s", 10) == ["t"]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -70,6 +71,9 @@ def test_a_run_goes_on_under_another_provider_with_results_files_and_mail(sandba
     team(TEAM.replace('"w"', '"other"'))
     assert "began with the workspace w" in sandbank.here("run", "--resume", run.id).stderr
     team(TEAM, providers='["bubblewrap"]')
+    with contextlib.closing(sqlite3.connect(run.folder / "relay.db")) as store, store:
+        store.execute("UPDATE sessions SET used = used - 8 * 86400000")  # eight days pass
+        store.execute("UPDATE journal SET at = at - 8 * 86400000")
     project, sandbank.folder = sandbank.folder, sandbank.folder.parent
     resumed = sandbank.here("run", "--resume", run.id, "--json")
     assert resumed.returncode == 0, resumed.stderr

@@ -22,7 +22,6 @@ class Summary(NamedTuple):
     pulse: int
     used: int
     due: int | None
-    agents: int
 
 
 class Index:
@@ -45,11 +44,10 @@ class Index:
         await self._write_notes()
         return [name.decode() for name in await self._ask("pop_due")]
 
-    async def admit(self, session: str, limit: int) -> bool | str:
-        """Whether there is room for the session, or which other could make room."""
+    async def admit(self, session: str, limit: int | None) -> bool:
+        """Lists the session, unless it is new and `limit` others are listed."""
         await self._write_notes()
-        reply = await self._ask("admit", session, limit)
-        return reply.decode() if isinstance(reply, bytes) else bool(reply)
+        return bool(await self._ask("admit", session, limit))
 
     async def sessions(self, after: str, limit: int) -> list[str]:
         return [name.decode() for name in await self._ask("list", after, limit)]
@@ -65,7 +63,7 @@ class Index:
 
     async def _write_notes(self) -> None:
         taken, self._notes = self._notes, {}
-        notes = [(session, s.used, s.due, s.agents) for session, s in taken.items()]
+        notes = [(session, s.used, s.due) for session, s in taken.items()]
         try:
             for first in range(0, len(notes), _NOTES_AT_ONCE):
                 await self._ask("note", notes[first : first + _NOTES_AT_ONCE])

@@ -6,7 +6,7 @@ FORMAT = 1
 
 INDEX = [
     f"sandbank:index:{{/}}:{part}"  # no session has this tag, since a slash in its id is quoted
-    for part in ("format", "nodes", "sessions", "used", "due", "vacant")
+    for part in ("format", "nodes", "sessions", "used", "due")
 ]
 
 _PARTS = (

@@ -66,7 +66,7 @@ class RedisStore:
         outcomes = [UNAVAILABLE] * len(steps)
         refused: set[str] = set()
         try:
-            shut_out = await self._admit({step.session for step in steps if step.create})
+            shut_out = await self._admit([step for step in steps if step.create])
             for first in range(0, len(steps), _STEPS_AT_ONCE):
                 batches = defaultdict[str, list[int]](list)
                 for index, step in enumerate(steps[first : first + _STEPS_AT_ONCE], first):
@@ -150,18 +150,13 @@ class RedisStore:
                 self._index.note(session, summary)
         return summaries
 
-    async def _admit(self, sessions: set[str]) -> set[str]:
-        """Lists new sessions in the index. Gives those for which no room can be made."""
-        shut_out = set()
-        for session in sessions:
-            limit = self._settings.max_sessions
-            while isinstance(answer := await self._index.admit(session, limit), str):
-                summary = (await self._summarise([answer]))[answer]
-                if not (summary and summary.agents):
-                    await self._drop(answer, unless_used_after=summary.used if summary else 0)
-            if not answer:
-                shut_out.add(session)
-        return shut_out
+    async def _admit(self, creations: list[Step]) -> set[str]:
+        """Lists new sessions in the index. Returns those for which there is no room."""
+        return {
+            step.session
+            for step in creations
+            if not await self._index.admit(step.session, step.max_sessions)
+        }
 
     async def _drop(self, session: str, unless_used_after: int) -> None:
         if await self._link.ask(DROP.bind(keys.of_session(session))(b"%d" % unless_used_after)):

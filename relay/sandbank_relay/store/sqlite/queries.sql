@@ -19,11 +19,6 @@ SELECT name FROM sessions WHERE due <= ?;
 -- name: unused_sessions
 SELECT id, name FROM sessions WHERE used < ? ORDER BY used LIMIT ?;
 
--- name: oldest_session_without_agents
-SELECT id, name FROM sessions
-WHERE NOT EXISTS (SELECT 1 FROM inboxes WHERE session = sessions.id AND name <> 'orchestrator')
-ORDER BY used, id LIMIT 1;
-
 -- name: drop_session
 DELETE FROM messages WHERE inbox IN (SELECT id FROM inboxes WHERE session = ?);
 DELETE FROM idempotency_keys WHERE inbox IN (SELECT id FROM inboxes WHERE session = ?);
@@ -32,6 +27,21 @@ DELETE FROM events WHERE session = ?;
 DELETE FROM records WHERE session = ?;
 DELETE FROM tallies WHERE session = ?;
 DELETE FROM sessions WHERE id = ?;
+
+-- name: postpone_records
+UPDATE records SET due = due + :length WHERE due IS NOT NULL AND due > :start;
+
+-- name: postpone_leases
+UPDATE messages SET hidden = hidden + :length
+WHERE inbox IN (SELECT id FROM inboxes WHERE due IS NOT NULL)
+AND owner IS NOT NULL AND hidden > :start;
+
+-- name: postpone_keys
+UPDATE idempotency_keys SET at = at + :length
+WHERE inbox IN (
+    SELECT inboxes.id FROM inboxes JOIN sessions ON sessions.id = session
+    WHERE used > :start - :keys
+) AND at > :start - :keys;
 
 -- name: load_tallies
 SELECT kind, count, size, forgotten FROM tallies WHERE session = ?;

@@ -8,19 +8,21 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ... import limits
 from ...settings import Settings
 from ..complaints import Complaints
 from ..protocol import Listeners, Unavailable
 from ..steps import UNAVAILABLE, Outcome, Refusal, Step
-from .database import SQL, open_database, run_each
+from .database import FORMAT, SQL, open_database, run_each
 from .session import Session
 from .step import replay_journal, run_steps
 
 _CACHED_FOR_MS = 60_000
 _PURGED_AT_ONCE = 20
+_PAUSE_MS = 1_000  # a running relay uses its store five times a second
 
 
-def _now() -> int:
+def _wall_clock() -> int:
     return time.time_ns() // 1_000_000
 
 
@@ -36,6 +38,8 @@ class SqliteStore:
             self._resources = resources.pop_all()
         self._cache: dict[str, Session] = {}
         self._complaints = Complaints(self.location)
+        self._now = _wall_clock()  # the time of the current transaction, or of the last
+        self._refuses_writes = False
 
     async def commit(self, steps: list[Step]) -> list[Outcome]:
         with suppress(Unavailable):
@@ -48,6 +52,7 @@ class SqliteStore:
                         session.topics = set()
                         self._wake(name, topics)
             return outcomes
+        self._refuses_writes = True
         outcomes = [UNAVAILABLE] * len(steps)
         reads = [index for index, step in enumerate(steps) if step.only_reads]
         with suppress(Unavailable), self._transaction(keep=False):  # a full disk can still be read
@@ -58,17 +63,21 @@ class SqliteStore:
     async def due(self) -> list[str]:
         with self._transaction():
             self._save_all()
-            return [name for (name,) in self._db.execute(SQL["due_sessions"], (_now(),))]
+            return [name for (name,) in self._db.execute(SQL["due_sessions"], (self._now,))]
 
     async def beat(self, node: str) -> dict[str, int]:
-        self._select("list_sessions", "", 1)
-        return {node: _now()}  # no other node can have the file
+        with self._transaction():
+            self._db.execute(SQL["list_sessions"], ("", 1))
+            if self._refuses_writes:  # only a write shows whether a full disk has room again
+                self._db.execute(f"PRAGMA user_version = {FORMAT}")
+        self._refuses_writes = False
+        return {node: self._now}  # no other node can have the file
 
     async def sessions(self, after: str, limit: int) -> list[str]:
         return [name for (name,) in self._select("list_sessions", after, limit)]
 
     async def purge(self) -> None:
-        now = _now()
+        now = _wall_clock()
         cutoff = now - int(self._settings.session_ttl * 1000)
         with self._transaction():
             self._save_all()
@@ -83,7 +92,7 @@ class SqliteStore:
 
     def _run(self, steps: list[Step]) -> tuple[list[Outcome], list[str]]:
         """The outcomes, and the sessions that the steps were in."""
-        now = _now()
+        now = self._now
         outcomes = [UNAVAILABLE] * len(steps)
         batches = defaultdict[str, list[int]](list)
         for index, step in enumerate(steps):
@@ -91,9 +100,9 @@ class SqliteStore:
         for name, indexes in batches.items():
             session = self._cache.get(name) or self._load(name)
             while indexes and session is None:
-                create = steps[indexes[0]].create
-                if (session := self._add(name) if create else None) is None:
-                    refusal = Refusal.SESSIONS if create else Refusal.REVOKED
+                step = steps[indexes[0]]
+                if (session := self._add(name, step.max_sessions) if step.create else None) is None:
+                    refusal = Refusal.SESSIONS if step.create else Refusal.REVOKED
                     outcomes[indexes.pop(0)] = Outcome(0, now, [], refusal)
             if session:
                 session.now = now
@@ -111,16 +120,12 @@ class SqliteStore:
         session.buried = 0  # those were counted the first time
         return session
 
-    def _add(self, name: str) -> Session | None:
-        """None if no room can be made."""
+    def _add(self, name: str, max_sessions: int | None) -> Session | None:
+        """Creates a session. Returns None if the store has `max_sessions` already."""
         [(count,)] = self._db.execute(SQL["count_sessions"])
-        if count >= self._settings.max_sessions:
-            self._save_all()
-            vacant = self._db.execute(SQL["oldest_session_without_agents"]).fetchone()
-            if vacant is None:
-                return None
-            self._drop(*vacant)
-        self._db.execute(SQL["add_session"], (name, _now()))
+        if max_sessions is not None and count >= max_sessions:
+            return None
+        self._db.execute(SQL["add_session"], (name, self._now))
         return self._load(name)
 
     def _save_all(self) -> None:
@@ -128,10 +133,34 @@ class SqliteStore:
         for (name,) in self._db.execute(SQL["journalled_sessions"]).fetchall():
             if session := self._cache.get(name) or self._load(name):
                 session.save()
-        now = _now()
         for session in self._cache.values():
             if session.with_recent:
-                session.free_memory(now)
+                session.free_memory(self._now)
+
+    def _advance_clock(self) -> None:
+        """Reads the time, and makes up for any pause since the last transaction.
+
+        While the relay is suspended (by Ctrl-Z, SIGSTOP or a laptop's sleep), nobody can renew a
+        lock, claim or lease, or retry a call. So their deadlines move by the length of the pause.
+        """
+        now = _wall_clock()
+        if now - self._now > _PAUSE_MS:
+            with suppress(sqlite3.OperationalError):  # a full disk must stay readable
+                self._postpone_deadlines(now - self._now)
+            now = _wall_clock()
+        self._now = now
+
+    def _postpone_deadlines(self, length: int) -> None:
+        try:
+            self._db.execute("BEGIN")
+            self._save_all()
+            pause = {"start": self._now, "length": length, "keys": limits.IDEMPOTENCY_MS}
+            for query in ("postpone_records", "postpone_leases", "postpone_keys"):
+                self._db.execute(SQL[query], pause)
+            self._db.execute("COMMIT")
+        finally:
+            self._cache.clear()
+            self._db.rollback()
 
     def _drop(self, id: int, name: str) -> None:
         run_each(self._db, "drop_session", id)
@@ -145,6 +174,7 @@ class SqliteStore:
     @contextmanager
     def _transaction(self, keep: bool = True) -> Iterator[None]:
         try:
+            self._advance_clock()
             self._db.execute("BEGIN")
             yield
             self._db.execute("COMMIT" if keep else "ROLLBACK")

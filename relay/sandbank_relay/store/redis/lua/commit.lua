@@ -81,5 +81,4 @@ if counters ~= head:get('') then head:set('', counters) end
 head:flush()
 
 local due = math.min(session.timer, session.due)
-local agents = redis.call('HLEN', inboxes.key) - (inbox_named(ORCHESTRATOR) and 1 or 0)
-return { now, outcomes, woken, { session.pulse, session.used, due < NEVER and due, agents }, buried }
+return { now, outcomes, woken, { session.pulse, session.used, due < NEVER and due }, buried }

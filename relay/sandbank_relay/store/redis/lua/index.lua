@@ -1,6 +1,6 @@
 -- What concerns more than one session. ARGV[1] names the action, and ARGV[2] holds its arguments.
 
-local FORMAT_KEY, NODES, SESSIONS, USED, DUE, VACANT = unpack(KEYS)
+local FORMAT_KEY, NODES, SESSIONS, USED, DUE = unpack(KEYS)
 local NODE_MEMORY_MS = 600000
 
 local time = redis.call('TIME')
@@ -20,15 +20,14 @@ function actions.beat(node, channel)
   return redis.call('ZRANGE', NODES, 0, -1, 'WITHSCORES')
 end
 
-local function note(session, used, due, agents)
+local function note(session, used, due)
   redis.call('ZADD', SESSIONS, 0, session)
   redis.call('ZADD', USED, 'GT', used, session)
   if due then redis.call('ZADD', DUE, 'LT', due, session) end
-  if agents > 0 then redis.call('ZREM', VACANT, session) else redis.call('ZADD', VACANT, used, session) end
 end
 
 function actions.note(notes)
-  for _, fields in ipairs(notes) do note(unpack(fields, 1, 4)) end
+  for _, fields in ipairs(notes) do note(unpack(fields, 1, 3)) end
 end
 
 function actions.pop_due()
@@ -37,11 +36,11 @@ function actions.pop_due()
   return due
 end
 
--- Gives 1 if the session may exist, or else the longest unused one without agents, if any.
+-- Gives 1 if the session may exist.
 function actions.admit(session, limit)
   if redis.call('ZSCORE', SESSIONS, session) then return 1 end
-  if redis.call('ZCARD', SESSIONS) >= limit then return redis.call('ZRANGE', VACANT, 0, 0)[1] end
-  note(session, now, nil, 0)
+  if limit and redis.call('ZCARD', SESSIONS) >= limit then return 0 end
+  note(session, now)
   return 1
 end
 
@@ -54,7 +53,7 @@ function actions.unused(ttl, limit)
 end
 
 function actions.forget(session)
-  for _, key in ipairs({ SESSIONS, USED, DUE, VACANT }) do redis.call('ZREM', key, session) end
+  for _, key in ipairs({ SESSIONS, USED, DUE }) do redis.call('ZREM', key, session) end
 end
 
 return actions[ARGV[1]](unpack(cmsgpack.unpack(ARGV[2])))

@@ -118,8 +118,11 @@ class Client:
         retry_for: float = 60.0,
         lease: float = 30.0,
         ca_file: File | None = None,
+        own_relay: bool = False,
     ) -> None:
-        config = Config(url, session_id, name, token, ws_url, transport, retry_for, lease, ca_file)
+        config = Config(
+            url, session_id, name, token, ws_url, transport, retry_for, lease, ca_file, own_relay
+        )
         self._inner = AsyncClient(config, block)
         self.name, self.session_id = config.name, config.session_id
         self.context = BlockingContext(self._inner.context)

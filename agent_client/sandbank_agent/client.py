@@ -42,6 +42,7 @@ def connect(
     retry_for: float = 60.0,
     lease: float = 30.0,
     ca_file: File | None = None,
+    own_relay: bool = False,
 ) -> AsyncClient:
     """A client for asyncio, to use in `async with`. It connects with its first call.
 
@@ -50,7 +51,9 @@ def connect(
     locks and jobs that it held are free after `lease` seconds at most. An https relay must have a
     certificate from an authority in `ca_file`, or without that, from one that the system trusts.
     """
-    config = Config(url, session_id, name, token, ws_url, transport, retry_for, lease, ca_file)
+    config = Config(
+        url, session_id, name, token, ws_url, transport, retry_for, lease, ca_file, own_relay
+    )
     return AsyncClient(config, suspend)
 
 

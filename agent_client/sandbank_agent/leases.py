@@ -51,8 +51,13 @@ class Hold:
         self.stop_renewing()
 
     def loss(self) -> str | None:
-        """Why it is lost, if it is. The clock decides too: the relay may be out of reach."""
+        """Why it is lost, if it is.
+
+        The clock decides too, because a shared relay may be running but out of reach.
+        """
         with self.holds.mutex:
+            if self.holds.driver.config.own_relay:
+                return self._loss
             lease = self.holds.lease
             if self._renewed is not None and time.monotonic() >= self._renewed + lease:
                 self.lose(f"it could not be renewed within the lease of {lease:g} s")

@@ -32,6 +32,7 @@ class Config:
         retry_for: float = 60.0,
         lease: float = 30.0,
         ca_file: File | None = None,
+        own_relay: bool = False,
     ) -> None:
         self.session_id = session_id or _variable("SESSION_ID")
         self.token = token or _variable("AUTH_TOKEN")
@@ -40,6 +41,7 @@ class Config:
             # sandbox must not speak to its own relay under its sandbox's name.
             url = _variable("RELAY_URL")
             name, ws_url = name or _variable("SANDBOX_NAME"), ws_url or _variable("WS_URL")
+            own_relay = own_relay or _variable("OWN_RELAY") == "1"
             needed = {"RELAY_URL": url, "SESSION_ID": self.session_id, "AUTH_TOKEN": self.token}
             if missing := [f"SANDBANK_{key}" for key, value in needed.items() if not value]:
                 raise ConfigError(
@@ -53,6 +55,9 @@ class Config:
         if not 0.1 <= lease <= 86_400:
             raise ConfigError(f"lease must be from 0.1 to 86400 seconds, not {lease!r}")
         self.name, self.transport, self.retry_for, self.lease = name, transport, retry_for, lease
+        #: The relay is part of this run and on this machine. If it is silent, then it has been
+        #: suspended, and it will make up for the pause.
+        self.own_relay = own_relay
         self.http = Route(url or "", ca_file, HTTP)
         self.ws = Route(ws_url or self.http.url.replace("http", "ws", 1), ca_file, WEBSOCKET)
         if self.http.secure and not self.ws.secure:

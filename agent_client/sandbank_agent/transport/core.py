@@ -45,6 +45,10 @@ _random = random.Random()
 os.register_at_fork(after_in_child=_random.seed)
 
 
+class NoAnswer(Unavailable):
+    """An attempt timed out, as opposed to being refused or cut off."""
+
+
 class Call(Pending):
     """One request, encoded at once, so that later changes to a payload do not reach the wire."""
 
@@ -195,6 +199,7 @@ class Core:
     def refused(self, exchange: Exchange, error: Exception, now: float) -> None:
         """The request was turned away as a whole."""
         if isinstance(error, Unavailable):
+            self._excuse_pause(exchange.calls, error)
             self.failed(exchange, str(error), now)
             return
         self._end(exchange)
@@ -214,6 +219,7 @@ class Core:
     def no_route(self, error: Exception, now: float) -> None:
         """Choosing a transport failed."""
         if isinstance(error, Unavailable):
+            self._excuse_pause(self._waiting, error)
             self._count_failure([*self._ordered, *self._waiting], str(error), now)
             return
         for call in [*self._ordered, *self._waiting]:
@@ -260,6 +266,12 @@ class Core:
         elif not calls[0].abandoned:
             self._waiting += calls
             self._count_failure(calls, cause, now)
+
+    def _excuse_pause(self, calls: list[Call], error: Unavailable) -> None:
+        """The time in which a run's own relay is suspended does not count towards `retry_for`."""
+        if self._config.own_relay and isinstance(error, NoAnswer):
+            for call in [*calls, *self._ordered]:
+                call.failing_since = None
 
     def _count_failure(self, calls: Iterable[Call], cause: str, now: float) -> None:
         config = self._config

@@ -7,7 +7,7 @@ import socket
 from contextlib import suppress
 
 from ..errors import ProtocolError, TooLarge, Unauthorized, Unavailable
-from .core import replies_in
+from .core import NoAnswer, replies_in
 from .route import LOGIN_STATUSES, PASSING_STATUSES
 
 TYPE_CHECKING = False
@@ -48,7 +48,8 @@ class Http:
                 self._answered or self._route.secure
             ):
                 cause += " (a relay that serves TLS needs an https:// URL)"
-            raise Unavailable(f"HTTP: {cause}") from None
+            kind = NoAnswer if isinstance(error, (socket.timeout, TimeoutError)) else Unavailable
+            raise kind(f"HTTP: {cause}") from None
         finally:
             self._busy.pop(exchange, None)
         if self._closed or len(self._idle) >= MAX_IDLE:

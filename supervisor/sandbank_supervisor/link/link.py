@@ -62,6 +62,8 @@ class Address:
     url: str
     ws_url: str
     admin_token: str = dataclasses.field(repr=False)
+    is_own: bool = False
+    """Whether the relay runs in this process, and so is suspended along with it."""
 
 
 @contextlib.asynccontextmanager
@@ -89,7 +91,7 @@ async def embedded_relay(run: LiveRun, home: Path) -> AsyncIterator[Address]:
     except StartupError as error:
         raise SupervisorError(f"the relay cannot start: {error}") from error
     try:
-        yield Address(relay.url, relay.ws_url, token)
+        yield Address(relay.url, relay.ws_url, token, is_own=True)
     finally:
         await asyncio.to_thread(relay.stop)
 
@@ -111,6 +113,7 @@ class Link:
             "ws_url": address.ws_url,
             "session_id": session_id,
             "token": address.admin_token,
+            "own_relay": address.is_own,
         }
 
     async def __aenter__(self) -> "Link":
@@ -180,6 +183,7 @@ class Link:
             "SANDBANK_SESSION_ID": self._session_id,
             "SANDBANK_SANDBOX_NAME": name,
             "SANDBANK_AUTH_TOKEN": token,
+            "SANDBANK_OWN_RELAY": str(int(self._address.is_own)),
         }
 
     async def restart(self, name: str, token: str) -> None:

@@ -26,6 +26,7 @@ RESERVED_VARIABLES = frozenset(
     {
         "SANDBANK_ADMIN_TOKEN",
         "SANDBANK_AUTH_TOKEN",
+        "SANDBANK_OWN_RELAY",
         "SANDBANK_RELAY_URL",
         "SANDBANK_REPLICA",
         "SANDBANK_REPLICAS",

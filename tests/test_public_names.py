@@ -34,11 +34,11 @@ PUBLIC = {
         Skill SkillError fetch_skill install_skills skill_toolset
     """,
     "sandbank_supervisor.agents.tools": """
-        CORE_TOOLS CacheStats OutputPolicy Parameters ResultCache Tool ToolError ToolOptions Tools
+        CORE_TOOLS OutputPolicy Parameters ResultCache Tool ToolError ToolOptions Tools
         Web
     """,
     "sandbank_supervisor.policy": """
-        Approval ApprovalRule Grant Need NobodyThere Option Person Policy Question TerminalPerson
+        Approval Need Person Policy Question TerminalPerson
     """,
     "sandbank_supervisor.pytest_plugin": "Team sandbank sandbank_relay",
     "sandbank_supervisor.runs": "Run list_runs remove_dead_sandboxes",

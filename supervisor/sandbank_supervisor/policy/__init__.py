@@ -1,18 +1,7 @@
-"""What an agent may do, and whom it asks. `agents.guard` holds a model's tools to it."""
+"""What an agent may do, and whom it asks. `agents.guard` enforces this on a model's tools."""
 
-from .person import Approval, NobodyThere, Option, Person, Question
-from .rules import ApprovalRule, Grant, Need, Policy
+from .person import Approval, Person, Question
+from .rules import Need, Policy
 from .terminal import TerminalPerson
 
-__all__ = [
-    "Approval",
-    "ApprovalRule",
-    "Grant",
-    "Need",
-    "NobodyThere",
-    "Option",
-    "Person",
-    "Policy",
-    "Question",
-    "TerminalPerson",
-]
+__all__ = ["Approval", "Need", "Person", "Policy", "Question", "TerminalPerson"]

@@ -1,4 +1,4 @@
-"""Whoever answers an agent's questions and approves its calls."""
+"""The person who answers an agent's questions and approves its tool calls."""
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -17,12 +17,12 @@ Answers = Mapping[str, str | list[str]]
 
 
 class NobodyThere(SupervisorError):
-    """A question that no person can answer."""
+    """Raised when no person is available to answer a question."""
 
 
 @dataclass(frozen=True)
 class Approval:
-    """A call that waits for a yes."""
+    """A tool call that waits for a person's approval."""
 
     agent: str
     tool: str
@@ -44,7 +44,7 @@ class Question(BaseModel):
 
 
 class Person:
-    """A pair of callbacks, plain or async. With one missing, what it would answer is refused."""
+    """Two callbacks, plain or async. Without a callback, its requests are refused."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Person:
         return self._open_questions > 0
 
     async def objection(self, approval: Approval) -> str | None:
-        """Why the call is not approved, if it is not. Only `True` is a yes."""
+        """Returns None if the callback answered `True`, or else why the call is refused."""
         self._open_questions += 1
         try:
             if self._approve is None:
@@ -75,7 +75,7 @@ class Person:
             self._open_questions -= 1
 
     async def ask(self, agent: str, questions: Sequence[Question]) -> dict[str, str | list[str]]:
-        """The answers by question id, or NobodyThere."""
+        """Returns the answers by question id, or raises NobodyThere."""
         self._open_questions += 1
         try:
             if self._ask is None:

@@ -1,11 +1,11 @@
-"""A policy as data, and what it says of a call."""
+"""A policy's rules, and how they decide whether a call is allowed or needs approval."""
 
-from collections.abc import Sequence
+import posixpath
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
-
-from .paths import within
 
 PATH = "workspace.path"
 
@@ -16,12 +16,12 @@ class _Data(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-def _fits(pattern: str | None, value: str | None) -> bool:
+def _word_matches(pattern: str | None, value: str | None) -> bool:
     return pattern in (None, "*", value)
 
 
 class Need(_Data):
-    """One thing that a call would do. A path is the `scope`, with its links resolved."""
+    """A permission that a call needs. For a file, `scope` is its path with links resolved."""
 
     kind: Word
     action: Word
@@ -29,7 +29,7 @@ class Need(_Data):
     scope: str | None = None
 
     def __str__(self) -> str:
-        # Any scope but a path may hold what the call carries, as a URL's query does.
+        # Only a path is shown. Another scope, such as a URL with a query, may hold secrets.
         path = self.scope if self.kind == PATH else None
         return " ".join(filter(None, (self.action, self.kind, self.id, path)))
 
@@ -44,9 +44,12 @@ class Grant(_Data):
 
     def covers(self, need: Need, root: str) -> bool:
         return (
-            _fits(self.kind, need.kind)
-            and _fits(self.id, need.id)
-            and (self.actions is None or any(_fits(each, need.action) for each in self.actions))
+            _word_matches(self.kind, need.kind)
+            and _word_matches(self.id, need.id)
+            and (
+                self.actions is None
+                or any(_word_matches(each, need.action) for each in self.actions)
+            )
             and (self.scope is None or self.scope == "*" or _in_scope(need, [self.scope], root))
         )
 
@@ -56,7 +59,7 @@ def _in_scope(need: Need, patterns: Sequence[str], root: str) -> bool:
 
 
 class ApprovalRule(_Data):
-    """The calls that wait for a yes. An empty rule matches every call."""
+    """Selects the calls that need a person's approval. An empty rule matches every call."""
 
     tool: Word | None = None
     kind: Word | None = None
@@ -64,20 +67,20 @@ class ApprovalRule(_Data):
     action: Word | None = None
 
     def matches(self, tool: str, needs: Sequence[Need]) -> bool:
-        if not _fits(self.tool, tool):
+        if not _word_matches(self.tool, tool):
             return False
         if {self.kind, self.id, self.action} <= {None, "*"}:
             return True
         return any(
-            _fits(self.kind, need.kind)
-            and _fits(self.action, need.action)
-            and (need.id is None or _fits(self.id, need.id))  # A need with no id may touch any.
+            _word_matches(self.kind, need.kind)
+            and _word_matches(self.action, need.action)
+            and (need.id is None or _word_matches(self.id, need.id))  # No id may mean any id.
             for need in needs
         )
 
 
 class Policy(_Data):
-    """What an agent's tools may do. A list left unset allows all; an empty one allows none."""
+    """What an agent's tools may do. An unset list allows everything, an empty list nothing."""
 
     allowed_tools: tuple[Word, ...] | None = None
     readable_paths: tuple[Word, ...] | None = None
@@ -88,7 +91,7 @@ class Policy(_Data):
     """A policy that each call must pass as well. `narrow` sets it."""
 
     def narrow(self, child: "Policy | None" = None) -> "Policy":
-        """The policy of a child: it allows only what both do, and asks whenever either asks."""
+        """Combine this policy with a child's: both must allow a call, and either can ask."""
         if child is None:
             return self
         tools = self.allowed_tools
@@ -103,7 +106,7 @@ class Policy(_Data):
         return self.allowed_tools is None or tool in self.allowed_tools
 
     def objection(self, need: Need, root: str) -> str | None:
-        """Why `need` is refused, if it is. Relative paths start at `root`."""
+        """Returns why `need` is refused, or None. Relative paths start at `root`."""
         if need.kind == PATH:
             field = "readable_paths" if need.action == "read" else "writable_paths"
             paths = getattr(self, field)
@@ -114,6 +117,40 @@ class Policy(_Data):
         return self.parent.objection(need, root) if self.parent else None
 
     def asks(self, tool: str, needs: Sequence[Need]) -> bool:
+        """Whether a person must approve the call."""
         if self.parent and self.parent.asks(tool, needs):
             return True
         return any(rule.matches(tool, needs) for rule in self.require_approval)
+
+
+def within(path: str, patterns: Iterable[str], root: str) -> bool:
+    """Whether `path`, or a folder above it, matches a pattern. Relative ones start at `root`.
+
+    `..` is resolved here. Links are for the caller to resolve, since only the sandbox knows them.
+    """
+    segments = _split(posixpath.join(root, path))
+    return any(_path_matches(segments, pattern, root) for pattern in patterns)
+
+
+def _split(path: str) -> list[str]:
+    return [part for part in posixpath.normpath(path).split("/") if part not in ("", ".")]
+
+
+def _path_matches(segments: list[str], pattern: str, root: str) -> bool:
+    globs = _split(pattern)
+    base = [] if pattern.startswith("/") else _split(root)
+    while globs[:1] == [".."]:
+        base, globs = base[:-1], globs[1:]
+    if segments[: len(base)] != base:  # Wildcards in the root are literal characters.
+        return False
+    reached = {len(base)}
+    for glob in globs:
+        if glob == "**" and reached:
+            reached = set(range(min(reached), len(segments) + 1))
+        else:
+            reached = {
+                at + 1
+                for at in reached
+                if at < len(segments) and (segments[at] == glob or fnmatchcase(segments[at], glob))
+            }
+    return bool(reached)

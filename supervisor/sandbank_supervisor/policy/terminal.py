@@ -1,4 +1,4 @@
-"""The person at the terminal."""
+"""Asks for approvals and answers at the terminal."""
 
 import asyncio
 import contextlib
@@ -18,8 +18,8 @@ MAX_SHOWN = 20_000
 class TerminalPerson(Person):
     """Asks at the terminal, one question at a time. A job in the background has nobody to ask.
 
-    `pause` gives a context in which nothing else draws. `device` names a terminal other than the
-    one on standard input.
+    `pause` returns a context manager that stops other output while a question is open. `device`
+    is the terminal to use, if it is not the one on standard input.
     """
 
     def __init__(
@@ -27,10 +27,10 @@ class TerminalPerson(Person):
         pause: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
         device: str | None = None,
     ) -> None:
-        super().__init__(self._confirm, self._interview)
+        super().__init__(self._confirm, self._ask_questions)
         self._pause = pause
         self._device = device
-        self._turn = asyncio.Lock()
+        self._in_use = asyncio.Lock()
 
     async def _confirm(self, approval: Approval) -> bool:
         lines = [harmless(f"{approval.agent} wants to call {approval.tool}")]
@@ -41,7 +41,7 @@ class TerminalPerson(Person):
         async with self._terminal() as fd:
             return (await _prompt(fd, lines, "Allow? [y/N] ")).lower() in ("y", "yes")
 
-    async def _interview(self, agent: str, questions: Sequence[Question]) -> Answers:
+    async def _ask_questions(self, agent: str, questions: Sequence[Question]) -> Answers:
         async with self._terminal() as fd:
             return {question.id: await _answer(fd, agent, question) for question in questions}
 
@@ -49,9 +49,9 @@ class TerminalPerson(Person):
     async def _terminal(self) -> AsyncIterator[int]:
         if self._device is None and not (sys.stdin and sys.stdin.isatty()):
             raise NobodyThere
-        async with self._turn:
+        async with self._in_use:
             try:
-                # Opened anew: to make standard input non-blocking would change the output too.
+                # Open the terminal again: making stdin non-blocking would affect stdout too.
                 fd = os.open(self._device or "/dev/tty", os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
                 try:
                     if self._device is None and os.tcgetpgrp(fd) != os.getpgrp():
@@ -65,7 +65,7 @@ class TerminalPerson(Person):
 
 
 def _quoted(text: str) -> list[str]:
-    """An agent's words behind a bar, so that none of them can pass for our own."""
+    """Puts a bar before each line, so that an agent's text cannot pass for Sandbank's."""
     if (cut := len(text) - MAX_SHOWN) > 0:
         half = MAX_SHOWN // 2
         text = f"{text[:half]}\n[{cut:,} characters not shown]\n{text[-half:]}"

@@ -23,8 +23,8 @@ from ...errors import SupervisorError
 from ...specs.context_options import ContextOptions
 
 MIN_SAVING = 20_000
-"""Tokens that pruning must save to be worth the prompt cache that it spoils."""
-SPARED_TURNS = 3
+"""Tokens that pruning must save to be worth invalidating the prompt cache."""
+PROTECTED_TURNS = 3
 LEVELS = {"critical": 0.85, "high": 0.7, "elevated": 0.5, "comfortable": 0.0}
 ADVICE = {
     "high": "There is still room: do not hurry or cut corners.",
@@ -41,7 +41,7 @@ def context_capabilities(
     *,
     summarizer_capabilities: Sequence[AbstractCapability[Any]] = (),
 ) -> list[AbstractCapability[Any]]:
-    """For `Agent(capabilities=...)`. The summarizer runs with its own, such as a budget."""
+    """For `Agent(capabilities=...)`. `summarizer_capabilities` apply to summary requests."""
     options = options or ContextOptions()
     window = _Window(options, summarizer_capabilities)
     return [Caching(), window] if options.prompt_cache else [window]
@@ -58,7 +58,7 @@ class _Window(AbstractCapability[Any]):
         size = (
             self.options.max_tokens or resolve_context_window(ctx.model) or DEFAULT_CONTEXT_WINDOW
         )
-        # What the provider counted beyond the text, such as tool schemas, stays whatever we drop.
+        # Dropping messages does not reduce what else the provider counts, such as tool schemas.
         extra = estimate_context_tokens(messages) - estimate_token_count(messages)
 
         def fullness() -> float:
@@ -68,20 +68,20 @@ class _Window(AbstractCapability[Any]):
             messages = await self._pruned(messages, ctx)
         if fullness() >= self.options.compaction_threshold:
             messages = await self._compacted(messages, ctx)
-        return _advised(messages, fullness())
+        return _with_status_notice(messages, fullness())
 
     async def _pruned(
         self, messages: list[ModelMessage], ctx: RunContext[Any]
     ) -> list[ModelMessage]:
-        spared = turns = tokens = 0
+        protected = turns = tokens = 0
         for message in reversed(messages):
             turns += isinstance(message, ModelRequest)
             tokens += estimate_token_count([message])
-            if turns > SPARED_TURNS and tokens > self.options.target_tokens:
+            if turns > PROTECTED_TURNS and tokens > self.options.target_tokens:
                 break
-            spared += sum(isinstance(part, ToolReturnPart) for part in message.parts)
+            protected += sum(isinstance(part, ToolReturnPart) for part in message.parts)
         pruner = ClearToolResults[Any](
-            keep_pairs=spared, min_clear_tokens=MIN_SAVING, exclude_tools=frozenset({"Skill"})
+            keep_pairs=protected, min_clear_tokens=MIN_SAVING, exclude_tools=frozenset({"Skill"})
         )
         return await _apply(pruner, messages, ctx)
 
@@ -120,8 +120,8 @@ def _with_task(compacted: list[ModelMessage], before: list[ModelMessage]) -> lis
     return [replace(first, parts=[*first.parts, task]), *rest]
 
 
-def _advised(messages: list[ModelMessage], fullness: float) -> list[ModelMessage]:
-    """Tell the model of a level once, as a user message, which leaves the cached prompt alone."""
+def _with_status_notice(messages: list[ModelMessage], fullness: float) -> list[ModelMessage]:
+    """Warn the model once at each level. A user message does not invalidate the prompt cache."""
     level = next((name for name, start in LEVELS.items() if fullness >= start), "comfortable")
     last = messages[-1]
     if level not in ADVICE or not isinstance(last, ModelRequest):

@@ -14,7 +14,7 @@ from ...errors import SupervisorError
 from ...policy import Need
 from ...workspace import NotFound, Workspace, WriteConflict
 from ..tools import Tool
-from ..tools.place import Place
+from ..tools.executor import Executor
 from ..tools.tool import Call, Parameters, Result
 
 FORMAT = 1
@@ -101,7 +101,7 @@ class Memory:
             await self.add(args.kind, args.text, args.tags)
             return {"remembered": True}
 
-        async def needs(_: _Remember, __: Place) -> list[Need]:
+        async def needs(_: _Remember, __: Executor) -> list[Need]:
             return [Need(kind="workspace.memory", action="write")]
 
         description = "Keep a fact for your later runs. The most fitting ones enter their prompt."

@@ -1,13 +1,15 @@
-"""Reading a SKILL.md."""
+"""Parses SKILL.md files, lists the skills in the prompt, and provides the tool Skill."""
 
 import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from html import escape
 from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_ai.toolsets import FunctionToolset
 
 from ...errors import SupervisorError
 
@@ -49,7 +51,7 @@ class Skill(BaseModel):
     @field_validator("allowed_tools", mode="before")
     @classmethod
     def _tools(cls, tools: object) -> object:
-        # Spaces or commas divide them, but not inside brackets: `Bash(git add:*) Read`.
+        # Spaces or commas separate the names, except in parentheses: `Bash(git add:*) Read`.
         return re.findall(r"(?:\([^()]*\)|[^\s,])+", tools) if isinstance(tools, str) else tools
 
 
@@ -59,7 +61,7 @@ def encoding_of(content: bytes) -> str:
 
 
 def parse_skill(content: bytes | str, location: str) -> Skill:
-    """The skill in the file at `location`, whose folder must have its name, or SkillError."""
+    """Parse the SKILL.md at `location`, or raise SkillError. Its folder must have its name."""
     try:
         fields, body = _split(content.encode() if isinstance(content, str) else content)
         skill = Skill.model_validate({**fields, "instructions": body, "location": location})
@@ -107,8 +109,8 @@ def _load_front_matter(text: str) -> object:
         raise ValueError(f"bad YAML (a value with ': ' in it needs quotes): {error}") from None
 
 
-def select(files: Iterable[tuple[str, bytes]]) -> tuple[list[Skill], list[str]]:
-    """The first valid skill of each name in (location, content) pairs, and each fault found."""
+def parse_skills(files: Iterable[tuple[str, bytes]]) -> tuple[list[Skill], list[str]]:
+    """Parse (location, content) pairs into skills and errors. The first skill of a name wins."""
     skills: dict[str, Skill] = {}
     problems = []
     for location, content in files:
@@ -118,3 +120,32 @@ def select(files: Iterable[tuple[str, bytes]]) -> tuple[list[Skill], list[str]]:
         except SkillError as error:
             problems.append(str(error))
     return list(skills.values()), problems
+
+
+def list_for_prompt(skills: Sequence[Skill]) -> str:
+    if not skills:
+        return ""
+    entries = (
+        f"<skill><name>{skill.name}</name><description>{escape(skill.description)}</description>"
+        f"<location>{escape(skill.location)}</location></skill>"
+        for skill in skills
+    )
+    return "\n".join(["<available_skills>", *entries, "</available_skills>"])
+
+
+def skill_toolset(skills: Sequence[Skill]) -> FunctionToolset[Any]:
+    by_name = {skill.name: skill for skill in skills}
+
+    async def load(name: str) -> dict[str, object]:
+        """Load the instructions of a skill. Do so before work that its description fits.
+
+        Args:
+            name: A name from <available_skills>.
+        """
+        if (skill := by_name.get(name)) is None:
+            return {"error": f"No skill is named {name!r}. Skills: {', '.join(by_name) or 'none'}."}
+        return {"instructions": skill.instructions, "allowed_tools": list(skill.allowed_tools)}
+
+    toolset = FunctionToolset[Any]()
+    toolset.add_function(load, name="Skill")
+    return toolset

@@ -2,7 +2,7 @@
 
 from ...specs.tool_names import CORE_TOOLS
 from ...specs.tool_options import ToolOptions
-from .cache import CacheStats, ResultCache
+from .cache import ResultCache
 from .output import OutputPolicy
 from .tool import Parameters, Tool, ToolError
 from .toolset import Tools
@@ -10,7 +10,6 @@ from .web import Web
 
 __all__ = [
     "CORE_TOOLS",
-    "CacheStats",
     "OutputPolicy",
     "Parameters",
     "ResultCache",

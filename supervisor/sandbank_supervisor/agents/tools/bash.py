@@ -10,14 +10,14 @@ from pydantic import Field
 
 from ...policy import Need
 from ...sandboxes import SandboxError
-from .capture import Capture
-from .place import CLEANUP_TIMEOUT, Place
+from .executor import CLEANUP_TIMEOUT, Capture, Executor
 from .tool import Call, Parameters, Result, Tool, ToolError
 
 MAX_TIMEOUT_MS = 600_000
 KILLED = 137
 SHELL = files(__package__).joinpath("shell.bash").read_text("utf-8")
-# Killing the group would miss children with groups of their own, such as those of `timeout`.
+# Kills a whole process tree. Killing the process group would miss children that have started
+# groups of their own, as `timeout` does.
 KILL_TREE = r"""
 end() {
   kill -STOP "$1" || return
@@ -45,7 +45,7 @@ async def bash(args: BashInput, call: Call) -> Result:
             raise ToolError(f"Commands that contain {blocked!r} are blocked.")
     longest = call.options.timeout or MAX_TIMEOUT_MS / 1000
     seconds = min(args.timeout / 1000, longest) if args.timeout else call.timeout
-    place, out, err, began = call.place, Capture(), Capture(), time.monotonic()
+    executor, out, err, began = call.executor, Capture(), Capture(), time.monotonic()
 
     def result(exit_code: int = KILLED, interrupted: bool = True) -> Result:
         return {
@@ -56,20 +56,20 @@ async def bash(args: BashInput, call: Call) -> Result:
             "duration_ms": round((time.monotonic() - began) * 1000),
         }
 
-    call.so_far = result
-    state = await place.scratch()
+    call.partial_result = result
+    state = await executor.temp_folder()
     pid_file = f"{state}/{token_hex(8)}.pid"
-    argv = ["bash", "-c", SHELL, "bash", state, pid_file, place.folder]
-    if place.streams:  # An argument is limited to 128 kB, and others can read it.
-        work = place.run(argv, out, err, stdin=args.command.encode())
+    argv = ["bash", "-c", SHELL, "bash", state, pid_file, executor.folder]
+    if executor.streams:  # An argument is limited to 128 kB, and others can read it.
+        work = executor.run(argv, out, err, stdin=args.command.encode())
     else:
-        work = place.run([*argv, args.command], out, err, timeout=seconds)
+        work = executor.run([*argv, args.command], out, err, timeout=seconds)
     running = asyncio.create_task(work)
     try:
-        await asyncio.wait([running], timeout=seconds if place.streams else None)
+        await asyncio.wait([running], timeout=seconds if executor.streams else None)
     finally:
         if unfinished := not running.done():
-            await asyncio.shield(_kill(running, place, pid_file))
+            await asyncio.shield(_kill(running, executor, pid_file))
     if unfinished or isinstance(running.exception(), TimeoutError):
         advice = (
             ", the longest that is allowed. Run"
@@ -81,14 +81,14 @@ async def bash(args: BashInput, call: Call) -> Result:
     return result(running.result(), interrupted=False)
 
 
-async def _kill(running: asyncio.Task[int], place: Place, pid_file: str) -> None:
+async def _kill(running: asyncio.Task[int], executor: Executor, pid_file: str) -> None:
     with contextlib.suppress(SandboxError, TimeoutError):
-        await asyncio.wait_for(place.script(KILL_TREE, pid_file), CLEANUP_TIMEOUT)
+        await asyncio.wait_for(executor.script(KILL_TREE, pid_file), CLEANUP_TIMEOUT)
     running.cancel()
     await asyncio.gather(running, return_exceptions=True)
 
 
-async def _needs(args: BashInput, place: Place) -> list[Need]:
+async def _needs(args: BashInput, executor: Executor) -> list[Need]:
     return [Need(kind="sandbox.shell", action="exec")]
 
 

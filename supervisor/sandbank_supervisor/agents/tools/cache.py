@@ -1,4 +1,4 @@
-"""Remembers the results of tools."""
+"""A cache for the results of tools."""
 
 import hashlib
 import json
@@ -37,19 +37,19 @@ class ResultCache:
         self._ttl = ttl
         self._max_entries = max_entries
         self._store = {} if store is None else store
-        self._hits = self._misses = self._drops = 0
+        self._hits = self._misses = self._invalidations = 0
 
     def stats(self) -> CacheStats:
         rate = self._hits / (self._hits + self._misses or 1)
         return CacheStats(self._hits, self._misses, rate, len(self._store))
 
     def clear(self) -> None:
-        self._drop("")
+        self._invalidate("")
 
     def files_changed(self, sandbox: Sandbox) -> None:
-        self._drop(_prefix(sandbox, reads_files=True))
+        self._invalidate(_prefix(sandbox, reads_files=True))
 
-    async def through(
+    async def get_or_run(
         self,
         sandbox: Sandbox,
         identity: object,
@@ -57,7 +57,7 @@ class ResultCache:
         *,
         reads_files: bool,
     ) -> Result:
-        """The remembered result for `identity`, which is any JSON, or else that of `run`."""
+        """Return the cached result for `identity`, which is any JSON, or else call `run`."""
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
         key = _prefix(sandbox, reads_files) + digest
         if entry := self._store.pop(key, None):
@@ -67,18 +67,22 @@ class ResultCache:
                 self._hits += 1
                 return dict(kept)
         self._misses += 1
-        drops = self._drops
+        invalidations = self._invalidations
         result = await run()
         entry = json.dumps([time.time() + self._ttl, result], default=str)
         # What was read while the files changed may be out of date already.
-        if "error" not in result and drops == self._drops and len(entry) <= MAX_ENTRY:
+        if (
+            "error" not in result
+            and invalidations == self._invalidations
+            and len(entry) <= MAX_ENTRY
+        ):
             self._store[key] = entry
             while len(self._store) > self._max_entries:
                 del self._store[next(iter(self._store))]
         return result
 
-    def _drop(self, prefix: str) -> None:
-        self._drops += 1
+    def _invalidate(self, prefix: str) -> None:
+        self._invalidations += 1
         for key in [key for key in self._store if key.startswith(prefix)]:
             del self._store[key]
 

@@ -1,17 +1,73 @@
-"""Read, Write and Edit."""
+"""The tools Read, Write and Edit, and the check of which paths a file tool may use."""
 
 import codecs
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
 
 from pydantic import Field
 
+from ...policy import Need
+from ...policy.rules import within
+from .executor import Executor
 from .output import cut_line
-from .paths import locate, needs_path
 from .tool import Call, Parameters, Result, Tool, ToolError
 
 DEFAULT_LINES = 500
 MAX_FILE = 64 << 20
 """Bytes of a file that Read or Edit takes."""
 ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+WILDCARD = re.compile(r"[*?\[{]")
+
+
+@dataclass(frozen=True)
+class ResolvedPath:
+    path: str
+    """Absolute, and free of `..` and links."""
+    allows: Callable[[str], bool]
+    """Tells whether the tool may use another resolved path."""
+
+
+def split_glob(pattern: str) -> tuple[str, str]:
+    """The folder before the first segment with a wildcard, and the rest."""
+    parts = PurePosixPath(pattern).parts
+    fixed = next((n for n, part in enumerate(parts) if WILDCARD.search(part)), len(parts))
+    return str(PurePosixPath(*parts[:fixed])), "/".join(parts[fixed:])
+
+
+async def locate(path: str, call: Call, *, to_search: bool = False) -> ResolvedPath:
+    """Resolve `path`, and refuse it outside `allowed_paths`.
+
+    A search may start in any folder that can hold allowed files, and must then filter its matches.
+    """
+    allowed = call.options.allowed_paths
+    globs = [split_glob(pattern) for pattern in allowed or ()]
+    real, *folders = await call.executor.resolve(path, *(folder for folder, _ in globs))
+    rules = [(folder, rest) for folder, (_, rest) in zip(folders, globs, strict=True)]
+
+    def allows(found: str) -> bool:
+        return allowed is None or any(within(found, [rest or "."], base) for base, rest in rules)
+
+    may_hold = to_search and any(
+        PurePosixPath(base).is_relative_to(real)
+        or (rest and PurePosixPath(real).is_relative_to(base))
+        for base, rest in rules
+    )
+    if not (allows(real) or may_hold):
+        raise ToolError(
+            f"{path} is outside the allowed paths ({', '.join(allowed or ['there are none'])})."
+        )
+    return ResolvedPath(real, allows)
+
+
+def needs_path(action: str, parameter: str) -> Callable[[Any, Executor], Awaitable[list[Need]]]:
+    async def needs(args: Any, executor: Executor) -> list[Need]:
+        (real,) = await executor.resolve(getattr(args, parameter))
+        return [Need(kind="workspace.path", action=action, scope=real)]
+
+    return needs
 
 
 class FileInput(Parameters):
@@ -38,8 +94,8 @@ async def read(args: ReadInput, call: Call) -> Result:
     first = max(args.offset, 1)
     end = first - 1 + (args.limit or DEFAULT_LINES)
     result: Result
-    if await call.place.sandbox.is_directory(path):
-        names = await call.place.sandbox.read_dir(path)
+    if await call.executor.sandbox.is_directory(path):
+        names = await call.executor.sandbox.read_dir(path)
         total, unit = len(names), "entries"
         result = {"entries": [_printable(name) for name in names[first - 1 : end]]}
     else:
@@ -88,9 +144,9 @@ async def edit(args: EditInput, call: Call) -> Result:
 
 
 async def _load(path: str, args: FileInput, call: Call) -> tuple[str, str]:
-    """A file's text, and the encoding that gives its very bytes back."""
+    """Returns a file's text, and the encoding that turns it back into the same bytes."""
     try:
-        data = await call.place.sandbox.read_file(path, limit=MAX_FILE)
+        data = await call.executor.sandbox.read_file(path, limit=MAX_FILE)
     except FileNotFoundError:
         raise ToolError(f"There is no file {args.file_path}. Look for it with Glob.") from None
     encoding = ENCODINGS.get(data[:2], "utf-8")
@@ -104,7 +160,7 @@ async def _save(path: str, data: bytes, call: Call) -> None:
     limit = call.options.max_file_size
     if limit is not None and len(data) > limit:
         raise ToolError(f"The file would have {len(data)} bytes, and the limit is {limit}.")
-    await call.place.replace_file(path, data)
+    await call.executor.replace_file(path, data)
 
 
 def _printable(text: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from sandbank_agent.quoting import cut
 
 from ...sandboxes import SandboxError
-from .place import Place
+from .executor import Executor
 from .tool import Result
 
 MAX_LINE = 2000
@@ -38,7 +38,7 @@ def cut_line(line: str) -> str:
 
 
 def encodable(value: Any) -> Any:
-    """No request can carry half an emoji, or a byte of a file's name that is not UTF-8."""
+    """Escapes lone surrogates (from file names or broken emoji), which no request can carry."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
@@ -47,14 +47,14 @@ def encodable(value: Any) -> Any:
 
 
 async def bounded(
-    result: Result, tool: str, limit: int | None, policy: OutputPolicy | None, place: Place
+    result: Result, tool: str, limit: int | None, policy: OutputPolicy | None, executor: Executor
 ) -> Result:
-    """Apply the tool's `limit` and the policy in one cut, so that each marker's count is true."""
+    """Apply the tool's `limit` and the policy together, so that markers count all that was cut."""
     result = encodable(result)
     size = _size(result)
     if policy is None or size <= min(policy.redirection_threshold, policy.max_output_length):
         return result if limit is None or size <= limit else _shrink(result, limit)
-    hint = ADVICE + (await _stash(result, tool, place) if tool in policy.stash else "")
+    hint = ADVICE + (await _stash(result, tool, executor) if tool in policy.stash else "")
     room = policy.max_output_length - _size({"_hint": hint})
     if size > min(room, limit or room):
         limits = range(1, min(room, limit or room) + 1)
@@ -64,7 +64,7 @@ async def bounded(
 
 
 def _shrink(result: Result, limit: int) -> Result:
-    """Keeps every field of the result itself."""
+    """Shortens the values of a result, and keeps all of its keys."""
     return {key: _smaller(value, limit) for key, value in result.items()}
 
 
@@ -87,14 +87,14 @@ def _size(result: Result) -> int:
     return len(json.dumps(result, ensure_ascii=False, default=str))
 
 
-async def _stash(result: Result, tool: str, place: Place) -> str:
+async def _stash(result: Result, tool: str, executor: Executor) -> str:
     """Save the whole result as lines, which Read and Grep can page through, and say where."""
-    folder = f"{place.sandbox.workdir}/{STASH}"
+    folder = f"{executor.sandbox.workdir}/{STASH}"
     path = f"{folder}/{tool}-{token_hex(4)}.txt"
     text = "".join(f"--- {key}\n{_lines(value)}\n" for key, value in result.items())
     try:
-        await place.sandbox.write_file(f"{folder}/.gitignore", "*\n")
-        await place.sandbox.write_file(path, text)
+        await executor.sandbox.write_file(f"{folder}/.gitignore", "*\n")
+        await executor.sandbox.write_file(path, text)
     except SandboxError as error:
         return f" It could not be saved: {error}"
     return f" All of it is in {path}"

@@ -1,21 +1,34 @@
-"""Glob and Grep."""
+"""The tools Glob and Grep. They run ripgrep, or `ripgrep_fallback.py` in a sandbox without it."""
 
 import base64
 import json
 import posixpath
 from collections.abc import Iterator
+from importlib import resources
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from .executor import MAX_CAPTURE, Capture, Executor
+from .files import ResolvedPath, locate, needs_path, split_glob
 from .output import cut_line
-from .paths import Located, locate, needs_path, split_glob
-from .ripgrep import ripgrep
 from .tool import Call, Parameters, Result, Tool, ToolError
 
 MAX_MATCHES = 1000
 DEFAULT_PAGE = 200
 MAX_CONTEXT = 100
+# Apply .gitignore files even without a .git folder, but none from outside the searched folder.
+FLAGS = (
+    *("--no-config", "--no-require-git", "--hidden", "--no-messages"),
+    *(f"--no-ignore-{source}" for source in ("parent", "global", "dot", "exclude")),
+)
+SORTS_ACROSS_FOLDERS = 14
+"""Older versions, such as Debian 12's, sort by age only within each folder."""
+FIND = """
+program=$(command -v rg) && version=$("$program" --version) && version=${version#ripgrep }
+[ "${version%%.*}" -ge "$1" ] 2>/dev/null || program=$(command -v python3 || echo "$program")
+echo "$program"
+"""
 
 
 class GlobInput(Parameters):
@@ -51,30 +64,46 @@ class GrepInput(Parameters):
 
 
 class _Search:
-    """Runs ripgrep where a call says, and names its finds as the other tools take them."""
+    """Runs ripgrep on one path, and reports files by the names that the other tools accept."""
 
-    def __init__(self, call: Call, root: Located, is_folder: bool, home: str) -> None:
-        self._place, self._root, self._home = call.place, root, home.rstrip("/") + "/"
+    def __init__(self, call: Call, root: ResolvedPath, is_folder: bool, home: str) -> None:
+        self._executor, self._root, self._home = call.executor, root, home.rstrip("/") + "/"
         self._folder, name = (root.path, "") if is_folder else posixpath.split(root.path)
         self._target = f"./{name}"
 
     @classmethod
     async def at(cls, path: str, call: Call) -> Self:
         root = await locate(path, call, to_search=True)
-        is_folder = await call.place.sandbox.is_directory(root.path)
-        if not (is_folder or await call.place.sandbox.file_exists(root.path)):
+        is_folder = await call.executor.sandbox.is_directory(root.path)
+        if not (is_folder or await call.executor.sandbox.file_exists(root.path)):
             raise ToolError(f"There is no {posixpath.normpath(path)}.")
-        return cls(call, root, is_folder, *await call.place.resolve("."))
+        return cls(call, root, is_folder, *await call.executor.resolve("."))
 
     async def run(self, *flags: str) -> str:
-        return await ripgrep(self._place, self._folder, flags, self._target)
+        """Returns ripgrep's output. It searches hidden files, and skips unreadable ones."""
+        executor = self._executor
+        version = SORTS_ACROSS_FOLDERS if "--sortr=modified" in flags else 0
+        if version not in executor.ripgrep:
+            executor.ripgrep[version] = await _ripgrep_command(executor, version)
+        argv = [*executor.ripgrep[version], *FLAGS, *flags, "--glob=!.git", self._target]
+        out, err = Capture(), Capture()
+        code = await executor.run(argv, out, err, cwd=self._folder)
+        if code and (problem := err.text().strip()):
+            raise ToolError(problem.removeprefix("rg: "))
+        if code > 2:
+            raise ToolError(f"The search ended with status {code}. Try a narrower one.")
+        if out.dropped:
+            raise ToolError(
+                f"That finds over {MAX_CAPTURE >> 20} MB. Narrow the pattern or the path."
+            )
+        return out.text()
 
     async def files(self, *flags: str) -> list[str]:
         found = (await self.run("--null", *flags)).split("\0")[:-1]
         return [name for path in found if (name := self.name(path))]
 
     def name(self, found: str) -> str | None:
-        """None for a file outside `allowed_paths`."""
+        """The name to report for a file that ripgrep found, or None if it is not allowed."""
         path = posixpath.normpath(posixpath.join(self._folder, found))
         return path.removeprefix(self._home) if self._root.allows(path) else None
 
@@ -148,6 +177,19 @@ def _text(field: dict[str, str]) -> str:
     if "text" in field:
         return field["text"]
     return base64.b64decode(field["bytes"]).decode(errors="replace")
+
+
+async def _ripgrep_command(executor: Executor, version: int) -> list[str]:
+    program = (await executor.script(FIND, str(version))).strip()
+    if not program:
+        raise ToolError(
+            "This sandbox has neither ripgrep nor python3. Add one to the image (apt-get install "
+            "ripgrep), or use grep and find through Bash."
+        )
+    if program.endswith("rg"):
+        return [program]
+    source = resources.files(__package__).joinpath("ripgrep_fallback.py").read_text()
+    return [program, "-I", "-S", "-c", source]  # -I: a project's own json.py is not imported.
 
 
 GLOB = Tool(

@@ -1,4 +1,4 @@
-"""What a tool is, and what one call of it is given."""
+"""The declaration of a tool, and the context that each call of it receives."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -13,7 +13,7 @@ from sandbank_agent.tools import ToolError as ToolError
 
 from ...policy import Need
 from ...specs.tool_options import ToolOptions
-from .place import Place
+from .executor import Executor
 
 
 class Parameters(BaseModel):
@@ -35,11 +35,11 @@ P = TypeVar("P", bound=Parameters)
 
 @dataclass
 class Call:
-    place: Place
+    executor: Executor
     options: ToolOptions
     timeout: float
-    so_far: Callable[[], Result] | None = None
-    """Set by a tool that has something to show if it is interrupted."""
+    partial_result: Callable[[], Result] | None = None
+    """A tool sets this to provide its partial result if the call is interrupted."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,14 @@ class Tool(Generic[P]):
     run: Callable[[P, Call], Awaitable[Result]]
     hint: str = field(default="", kw_only=True)
     """One line for the system prompt."""
-    needs: Callable[[P, Place], Awaitable[list[Need]]] | None = field(default=None, kw_only=True)
+    needs: Callable[[P, Executor], Awaitable[list[Need]]] | None = field(default=None, kw_only=True)
+    """Returns the permissions that a policy must grant for a call."""
     changes_files: bool = field(default=False, kw_only=True)
     """Such a tool runs alone, is refused in plan mode, and drops cached results."""
     reads_files: bool = field(default=True, kw_only=True)
     """Whether a change to the files outdates its cached results."""
     times_itself: bool = field(default=False, kw_only=True)
-    """Whether `timeout` is left to the tool, as for one that waits for a person."""
+    """Whether the tool applies its own time limit, or none, in place of `Call.timeout`."""
     max_output_length: int | None = field(default=None, kw_only=True)
 
     def parse(self, args: Any) -> P:
@@ -84,5 +85,5 @@ class Tool(Generic[P]):
 
 @lru_cache(maxsize=256)
 def _schema_of(parameters: type[Parameters]) -> str:
-    """Every agent needs the same ones, and each takes a millisecond to make."""
+    """Cached, because every agent needs the same schemas and each takes a millisecond to build."""
     return json.dumps(parameters.model_json_schema())

@@ -1,4 +1,4 @@
-"""The toolset, and the way of a call: gates, approval, cache, tool, transforms, output policy."""
+"""The toolset. A call passes through gates, approval, the cache, transforms and output limits."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -17,9 +17,9 @@ from ...specs.tool_options import ToolOptions
 from ...waiting import settled
 from .bash import BASH
 from .cache import ResultCache
+from .executor import Executor
 from .files import EDIT, READ, WRITE
 from .output import OutputPolicy, bounded
-from .place import Place
 from .planning import OnAsk, OnPlanSubmit, OnUpdate, Planning
 from .search import GLOB, GREP
 from .tool import Call, Parameters, Result, Tool, ToolError
@@ -60,12 +60,12 @@ class Tools(AbstractToolset[Any]):
         on_approval: OnApproval | None = None,
         web: Web | None = None,
     ) -> None:
-        self._place = Place(sandbox, working_directory)
+        self._executor = Executor(sandbox, working_directory)
         self._planning = Planning(on_update, on_ask, on_plan_submit)
         offered: list[Tool[Any]] = [BASH, READ, WRITE, EDIT, GLOB, GREP, *self._planning.tools()]
         self._tools = _choose(names, offered + (web.tools() if web else []))
-        if strays := set(options or ()) - {*SANDBOX_TOOLS, *self._tools}:
-            raise ValueError(f"`options` names no tool with {', '.join(sorted(strays))}")
+        if unknown := set(options or ()) - {*SANDBOX_TOOLS, *self._tools}:
+            raise ValueError(f"`options` names no tool with {', '.join(sorted(unknown))}")
         self._options = dict.fromkeys(self._tools, ToolOptions()) | dict(options or {})
         self._definitions = [self._define(tool) for tool in self._tools.values()]
         self._default_timeout = default_timeout
@@ -74,7 +74,7 @@ class Tools(AbstractToolset[Any]):
         self._gates = before_execute
         self._transforms = after_execute
         self._on_approval = on_approval
-        self._changing = asyncio.Lock()
+        self._write_lock = asyncio.Lock()
         self._interrupted: dict[str, Result] = {}
 
     @property
@@ -87,43 +87,43 @@ class Tools(AbstractToolset[Any]):
         return self._planning.plan_mode
 
     async def needs(self, name: str, args: Mapping[str, Any]) -> list[Need]:
-        """The grants that a call takes. Raises ToolError if the call is malformed."""
+        """The permissions that a call needs. Raises ToolError if the call is malformed."""
         tool = self._tool(name)
-        return await tool.needs(tool.parse(args), self._place) if tool.needs else []
+        return await tool.needs(tool.parse(args), self._executor) if tool.needs else []
 
     async def call(self, name: str, args: Mapping[str, Any], call_id: str | None = None) -> Result:
         """Run a tool. Any failure is a result with `error`. Cancelling kills what it runs."""
         options = self._options.get(name) or ToolOptions()
-        call = Call(self._place, options, options.timeout or self._default_timeout)
+        call = Call(self._executor, options, options.timeout or self._default_timeout)
         limit = options.max_output_length
         try:
             tool = self._tool(name)
             limit = limit or tool.max_output_length
-            result = await self._through_layers(tool, args, call)
+            result = await self._call_with_layers(tool, args, call)
         except asyncio.CancelledError:
-            if call_id and call.so_far:
+            if call_id and call.partial_result:
                 self._interrupted[call_id] = await bounded(
-                    call.so_far(), name, limit, None, self._place
+                    call.partial_result(), name, limit, None, self._executor
                 )
                 if len(self._interrupted) > MAX_INTERRUPTED:
                     del self._interrupted[next(iter(self._interrupted))]
             raise
         except Exception as error:
             result = _failure(error)
-        return await bounded(result, name, limit, self._output, self._place)
+        return await bounded(result, name, limit, self._output, self._executor)
 
     def output_so_far(self, call_id: str) -> Result | None:
-        """What a call had written when it was cancelled. Ask once its task has ended."""
+        """The output of a cancelled call. It is available once the call's task has ended."""
         return self._interrupted.get(call_id)
 
     def files_changed(self) -> None:
-        """Say that something other than these tools has changed the sandbox's files."""
+        """Drop cached results, because something other than these tools changed the files."""
         if self._cache:
-            self._cache.files_changed(self._place.sandbox)
+            self._cache.files_changed(self._executor.sandbox)
 
     async def close(self) -> None:
         """Forget the shell and remove its files. Call it before the sandbox is destroyed."""
-        await self._place.close()
+        await self._executor.close()
 
     @property
     def id(self) -> str:
@@ -163,22 +163,26 @@ class Tools(AbstractToolset[Any]):
             **options.provider_options,
         )
 
-    async def _through_layers(self, tool: Tool[Any], given: Any, call: Call) -> Result:
+    async def _call_with_layers(self, tool: Tool[Any], given: Any, call: Call) -> Result:
         parsed = tool.parse(given)
         args = parsed.model_dump(mode="json", by_alias=True)
-        await self._admit(tool, args, call.options)
+        await self._check_allowed(tool, args, call.options)
         run = partial(self._run, tool, parsed, call)
         if self._cache and tool.name in self._cache.tools and not tool.changes_files:
-            identity = tool.name, args, self._place.folder, call.options.allowed_paths
-            sandbox = self._place.sandbox
-            result = await self._cache.through(sandbox, identity, run, reads_files=tool.reads_files)
+            identity = tool.name, args, self._executor.folder, call.options.allowed_paths
+            sandbox = self._executor.sandbox
+            result = await self._cache.get_or_run(
+                sandbox, identity, run, reads_files=tool.reads_files
+            )
         else:
             result = await run()
         for transform in self._transforms:
             result = await settled(transform(tool.name, args, result))
         return result
 
-    async def _admit(self, tool: Tool[Any], args: dict[str, Any], options: ToolOptions) -> None:
+    async def _check_allowed(
+        self, tool: Tool[Any], args: dict[str, Any], options: ToolOptions
+    ) -> None:
         if tool.changes_files and self._planning.plan_mode:
             raise ToolError(f"{tool.name} is blocked in plan mode. Call ExitPlanMode first.")
         for gate in self._gates:
@@ -193,15 +197,15 @@ class Tools(AbstractToolset[Any]):
 
     async def _run(self, tool: Tool[Any], args: Parameters, call: Call) -> Result:
         if not tool.changes_files:
-            return await _attempt(tool, args, call)
-        async with self._changing:
+            return await _run_with_timeout(tool, args, call)
+        async with self._write_lock:
             try:
-                return await _attempt(tool, args, call)
+                return await _run_with_timeout(tool, args, call)
             finally:
                 self.files_changed()
 
 
-async def _attempt(tool: Tool[Any], args: Parameters, call: Call) -> Result:
+async def _run_with_timeout(tool: Tool[Any], args: Parameters, call: Call) -> Result:
     deadline = asyncio.timeout(None if tool.times_itself else call.timeout)
     try:
         async with deadline:

@@ -16,7 +16,7 @@ from sandbank_agent.quoting import cut
 
 from ...policy import Need
 from ...waiting import settled
-from .place import Place
+from .executor import Executor
 from .tool import Call, Parameters, Result, Tool, ToolError
 
 MAX_RESULTS = 10
@@ -150,12 +150,12 @@ class Web:
         return [search, fetch] if self.model else [search]
 
 
-async def _search_needs(args: SearchInput, place: Place) -> list[Need]:
+async def _search_needs(args: SearchInput, executor: Executor) -> list[Need]:
     hosts = [domain.lower() for domain in args.allowed_domains]
     return [Need(kind="http.egress", action="search", id=host) for host in hosts or (None,)]
 
 
-async def _fetch_needs(args: FetchInput, place: Place) -> list[Need]:
+async def _fetch_needs(args: FetchInput, executor: Executor) -> list[Need]:
     return [Need(kind="http.egress", action="fetch", id=urlsplit(args.url).hostname)]
 
 

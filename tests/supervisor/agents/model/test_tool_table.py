@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from sandbank_agent.tools import RelayTools, ToolError, task_definition
-from support.models import Call, turns
+from support.models import MODELS, Call, turns
 
 TOOLS = {
     tool.name: tool
@@ -83,3 +83,11 @@ async def test_a_model_has_the_tools_as_they_are_over_mcp(session, server, model
     assert team["you"] == "lead"
     assert (task["subagent"], task["result"]) == ("task-1", "Ok.")
     assert "Complete" not in server.last("Lead").tools
+
+
+async def test_a_tool_that_takes_any_json_is_not_sent_to_openai_as_strict(session, server):
+    server.script = turns({"Lead": ["Done."]})
+    await (await session.spawn("lead", model=MODELS["openai"], prompt="Lead.")).wait(30)
+    sent = [tool.get("function", tool) for tool in server.last().body["tools"]]
+    strict = {tool["name"] for tool in sent if tool.get("strict")}
+    assert "ContextGet" in strict and not strict & {"Reply", "SendMessage", "ContextSet"}

@@ -6,13 +6,8 @@ import sys
 
 import pytest
 
-from sandbank_supervisor.policy import (
-    Approval,
-    NobodyThere,
-    Person,
-    Question,
-    TerminalPerson,
-)
+from sandbank_supervisor.policy import Approval, Person, Question, TerminalPerson
+from sandbank_supervisor.policy.person import NobodyThere
 
 OPTIONS = [{"label": "Red", "description": "warm"}, {"label": "Blue", "description": "cold"}]
 CALL = Approval("lead", "Bash", {"command": "ls"})

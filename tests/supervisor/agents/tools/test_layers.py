@@ -5,7 +5,6 @@ import re
 import pytest
 
 from sandbank_supervisor.agents.tools import (
-    CacheStats,
     OutputPolicy,
     Parameters,
     ResultCache,
@@ -13,6 +12,7 @@ from sandbank_supervisor.agents.tools import (
     ToolOptions,
     Tools,
 )
+from sandbank_supervisor.agents.tools.cache import CacheStats
 
 READ = "Read", {"file_path": "f"}
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sandbank_supervisor.agents.tools import ripgrep
+from sandbank_supervisor.agents.tools import search
 from support.programs import require
 
 pytestmark = pytest.mark.parametrize(
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.parametrize(
 def program(request, monkeypatch):
     require(request.param)
     if request.param != "rg":
-        monkeypatch.setattr(ripgrep, "FIND", ripgrep.FIND.replace("-v rg", "-v absent"))
+        monkeypatch.setattr(search, "FIND", search.FIND.replace("-v rg", "-v absent"))
 
 
 async def test_glob_finds_the_newest_first(tools, put, sandbox):
@@ -101,5 +101,5 @@ async def test_what_a_search_leaves_out(tools, put, workdir):
 
 
 async def test_a_sandbox_with_nothing_to_search_with_says_what_to_install(tools, monkeypatch):
-    monkeypatch.setattr(ripgrep, "FIND", f"PATH=/nowhere; {ripgrep.FIND}")
+    monkeypatch.setattr(search, "FIND", f"PATH=/nowhere; {search.FIND}")
     assert "install ripgrep" in (await tools.call("Grep", {"pattern": "hit"}))["error"]

@@ -1,4 +1,4 @@
-"""Where tools work: a sandbox and a folder in it, on a provider that streams or one that cannot."""
+"""Runs programs for the tools in their sandbox, whether or not its provider can stream."""
 
 import asyncio
 import contextlib
@@ -7,11 +7,12 @@ import shlex
 from collections.abc import Sequence
 
 from ...sandboxes import ExecTimeout, ProviderError, Sandbox, SandboxError
-from .capture import Capture
 
+MAX_CAPTURE = 16 << 20
+"""Bytes kept of one stream: half from its start, and half from its end."""
 CHUNK = 1 << 16
 CLEANUP_TIMEOUT = 10
-# `realpath -m` would do, but only GNU has it.
+# Does what `realpath -m` does, which only GNU systems have.
 RESOLVE = r"""
 for todo; do
   real= hops=0
@@ -30,15 +31,38 @@ done
 """
 
 
-class Place:
+class Capture:
+    """Collects one output stream of a program, and drops its middle beyond `MAX_CAPTURE`."""
+
+    def __init__(self) -> None:
+        self._head = bytearray()
+        self._tail = bytearray()
+        self.dropped = 0
+
+    def add(self, chunk: bytes) -> None:
+        half = MAX_CAPTURE // 2
+        room = half - len(self._head)
+        self._head += chunk[:room]
+        self._tail += chunk[room:]
+        self.dropped += max(0, len(self._tail) - half)
+        del self._tail[:-half]
+
+    def text(self) -> str:
+        gap = f"\n[{self.dropped} bytes dropped]\n".encode() if self.dropped else b""
+        return (self._head + gap + self._tail).decode(errors="replace")
+
+
+class Executor:
+    """A sandbox, the folder in which relative paths start, and a temporary folder for state."""
+
     def __init__(self, sandbox: Sandbox, working_directory: str | None) -> None:
         self.sandbox = sandbox
         self.folder = posixpath.join(sandbox.workdir, working_directory or "")
         self.streams = "exec.stream" in sandbox.provider.capabilities
         self.ripgrep: dict[int, list[str]] = {}
-        """How the sandbox runs at least this version of it, once a search has found out."""
-        self._scratch: str | None = None
-        self._making_scratch = asyncio.Lock()
+        """For each minimum version of ripgrep, the command that earlier searches found."""
+        self._temp_folder: str | None = None
+        self._making_temp_folder = asyncio.Lock()
 
     async def resolve(self, *paths: str) -> list[str]:
         """Absolute paths without `..` or links, as the sandbox sees them. They need not exist."""
@@ -48,7 +72,7 @@ class Place:
         return (await self.script(RESOLVE, *whole)).split("\0")[:-1]
 
     async def script(self, script: str, *args: str) -> str:
-        """The output of a script of ours, which gets `args` as data. Raises if it fails."""
+        """Run a shell script with `args` and return its output. Raises if it fails."""
         out, err = Capture(), Capture()
         if code := await self.run(["/bin/sh", "-c", script, "sh", *args], out, err):
             reason = err.text().strip() or f"exit status {code}"
@@ -67,8 +91,8 @@ class Place:
     ) -> int:
         """Run a program to its end, or kill it when cancelled.
 
-        `stdin` needs a provider that streams. `timeout` is for one that does not, which gives
-        the output of an unfinished command only if it ends the command itself.
+        `stdin` needs a provider that streams. `timeout` applies only to other providers, which
+        return the output of an unfinished command only when their own timeout ends it.
         """
         if not self.streams:
             try:
@@ -105,19 +129,19 @@ class Place:
             await asyncio.wait([writing], timeout=CLEANUP_TIMEOUT)
             writing.cancel()
 
-    async def scratch(self) -> str:
+    async def temp_folder(self) -> str:
         """A private folder outside the agent's files, made when first asked for."""
-        async with self._making_scratch:
-            if self._scratch is None:
+        async with self._making_temp_folder:
+            if self._temp_folder is None:
                 made = await self.script('mktemp -d "${TMPDIR:-/tmp}/sandbank-tools.XXXXXX"')
-                self._scratch = made.rstrip("\n")
-            return self._scratch
+                self._temp_folder = made.rstrip("\n")
+            return self._temp_folder
 
     async def close(self) -> None:
-        scratch, self._scratch = self._scratch, None
-        if scratch:
-            with contextlib.suppress(SandboxError, TimeoutError):  # The sandbox went first.
-                await asyncio.wait_for(self.script('rm -rf "$1"', scratch), CLEANUP_TIMEOUT)
+        temp_folder, self._temp_folder = self._temp_folder, None
+        if temp_folder:
+            with contextlib.suppress(SandboxError, TimeoutError):  # The sandbox may be gone.
+                await asyncio.wait_for(self.script('rm -rf "$1"', temp_folder), CLEANUP_TIMEOUT)
 
 
 async def _drain(stream: asyncio.StreamReader, capture: Capture) -> None:

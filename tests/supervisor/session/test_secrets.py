@@ -75,6 +75,7 @@ asyncio.run(main(os.environ["API_KEY"]))
     ("name", "value", "shown"),
     [
         ("PGPASSWORD", "correct horse", "[secret]"),
+        ("DB_PASSWORD_PROD", "correct-horse", "[secret]"),
         ("github_token", "made-up-token\r\n", "[secret]\r\n"),
         ("STRIPE_KEY", "sk_made_up_4f9c1e7b2a", "[secret]"),
         ("DATABASE_URL", "postgres://me:p%40ssword1@db/app", "postgres://me:[secret]@db/app"),

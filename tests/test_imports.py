@@ -21,7 +21,7 @@ FOLDERS = {CLIENT: "agent_client", RELAY: "relay", SUPERVISOR: "supervisor"}
 # Lowest first. A part imports only from the rows before its own.
 LAYERS = {
     RELAY: [
-        "errors home limits",
+        "errors home limits run_folder",
         "circles settings",
         "store tls",
         "rpc shapes",

@@ -25,6 +25,7 @@ JOBS = 100_000
 JOB_BYTES = 256 * MIB  # for what the jobs of a session are given, and again for their results
 JOB_DEPENDENCIES = 10_000
 JOB_ATTEMPTS = 1_000
+ATTEMPT_RESULT_BYTES = 32 * 1024  # of what a failed attempt keeps; of a larger result, the end
 OPEN_QUESTIONS = 10_000
 QUESTION_BYTES = 256 * MIB  # of the open questions; those to the orchestrator hold their payload
 LOCKS = 10_000
@@ -34,6 +35,7 @@ DELIVERY_ATTEMPTS = 10
 IDEMPOTENCY_MS = 600_000
 IDEMPOTENCY_KEYS = 10_000
 
+CLOSING_TOKEN_MS = 600_000
 AUTHENTICATION_SECONDS = 10
 SILENT_SOCKET_SECONDS = 40
 PUSH_BYTES = MIB  # no message is taken for a socket that has this much unsent

@@ -20,8 +20,10 @@ from . import logs
 from .errors import StartupError
 from .home import local_admin_token
 from .methods import METHODS
+from .methods.overview import let_watchers_finish
 from .node.node import Node
 from .node.wakeups import Wakeups
+from .run_folder import RunFolder
 from .settings import Settings
 from .store import open_store
 from .tls import tls_context
@@ -53,7 +55,10 @@ class _Server(uvicorn.Server):
 
 
 async def run_relay(
-    settings: Settings, started: Callable[[Address], None], stop: asyncio.Event
+    settings: Settings,
+    started: Callable[[Address], None],
+    stop: asyncio.Event,
+    run_folder: RunFolder | None = None,
 ) -> None:
     """Serves until `stop` is set. Raises `StartupError` if it cannot begin."""
     admin_token, tls = _admin_token(settings), tls_context(settings)
@@ -62,6 +67,7 @@ async def run_relay(
         wakeups = Wakeups()
         store = await open_store(settings, wakeups)
         node = Node(settings, admin_token, METHODS, store, wakeups)
+        node.run_folder = run_folder
         try:
             node.repeat("commit", node.committer.commit_next)
             start_upkeep(node)
@@ -75,6 +81,7 @@ async def run_relay(
             started(Address(url, store.location, admin_token))
             await stop.wait()
             logger.info("The relay is stopping")
+            await let_watchers_finish(node)
             await node.drain(_DRAIN_SECONDS)
             server.should_exit = True
             await serving
@@ -159,7 +166,10 @@ def serve(settings: Settings, started: Callable[[Address], None]) -> None:
 class EmbeddedRelay:
     """A relay on a thread of its own, so that a busy host program does not stall it."""
 
-    def __init__(self, settings: Settings | None = None) -> None:
+    def __init__(
+        self, settings: Settings | None = None, run_folder: RunFolder | None = None
+    ) -> None:
+        self._run_folder = run_folder
         self._settings = settings or Settings(port=0)
         self._address: Future[Address] = Future()
         self._thread = threading.Thread(target=self._run, name="sandbank-relay", daemon=True)
@@ -201,7 +211,7 @@ class EmbeddedRelay:
         async def main() -> None:
             stop = asyncio.Event()
             self._ask_to_stop = partial(asyncio.get_running_loop().call_soon_threadsafe, stop.set)
-            await run_relay(self._settings, self._address.set_result, stop)
+            await run_relay(self._settings, self._address.set_result, stop, self._run_folder)
 
         try:
             uvloop.run(main())

@@ -27,7 +27,9 @@ _ON_DUE: dict[str, Callable[[Node, Scope, Record], Awaitable[None]]] = {
 
 
 def start_upkeep(node: Node) -> None:
-    node.repeat("sweep", partial(_sweep, node), 0.2)
+    # In the copy of a run that is over, no agent is lost and no lease runs out.
+    if not (node.run_folder and node.run_folder.is_over):
+        node.repeat("sweep", partial(_sweep, node), 0.2)
     node.repeat("presence", partial(_write_presence, node), 0.2)
     node.repeat("heartbeat", partial(_beat, node), 1)
     node.repeat("purge", _Purger(node).purge, min(10, node.settings.session_ttl / 4))

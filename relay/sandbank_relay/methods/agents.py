@@ -15,6 +15,7 @@ from ..rpc.params import Duration, Name, Params, Position, Token
 from ..rpc.table import Access
 from ..store.steps import (
     DEPARTED,
+    FAILED_AGENT,
     ORCHESTRATOR,
     Below,
     Budget,
@@ -40,6 +41,7 @@ from .records import (
     VIGIL,
     Agent,
     AgentRecord,
+    Departure,
     TokenRecord,
     session_of,
 )
@@ -71,7 +73,7 @@ async def register(call: Call, params: Register) -> object:
     )
     change = Change([Below(AGENT, name, limits.AGENTS)])
     change.emit("agent.registered", name, sandboxId=params.sandbox_id, parent=params.parent)
-    change.ops.append(Delete(DEPARTED, name))
+    change.ops += [Delete(DEPARTED, name), Delete(FAILED_AGENT, name)]
     await _add_process(call, change, Agent(name, 0, 0, record), params.token)
     if (await change.commit(call)).refusal is Refusal.LIMIT:
         raise errors.over_limit("agents in a session", limits.AGENTS, "unregister one first")
@@ -193,7 +195,9 @@ async def _add_departure(scope: Scope, change: Change, agent: Agent) -> None:
     _add_revocation(change, agent)
     change.ops += [Close(name), Delete(AGENT, name), Delete(COMPLETION, name)]
     change.ops += [Delete(presence.KIND, key) for key in sightings]
-    change.ops.append(Put(DEPARTED, name, completion))
+    departure = decode(completion, type=Departure)
+    departure.parent, departure.registered = agent.record.parent, agent.record.order
+    change.ops.append(Put(DEPARTED, name, encode(departure)))
     change.emit("agent.unregistered", name)
 
 
@@ -228,6 +232,7 @@ async def list_agents(call: Call, params: Params) -> object:
                 "name": name,
                 "sandboxId": record.sandbox_id,
                 "parent": record.parent,
+                "registered": record.order,
                 "state": "running" if record.status is None else "completed",
                 "status": record.status,
                 "summary": record.summary,

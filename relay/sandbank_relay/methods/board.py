@@ -4,32 +4,56 @@ Beside each job's small record, indexes say which jobs are ready, which are open
 which. So no change costs more for a long history.
 """
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.json import decode, encode
 
+from .. import limits
 from ..node.node import Node
 from ..node.scope import Scope
 from ..node.wakeups import one_at_a_time
-from ..store.steps import ORCHESTRATOR, Delete, Get, Keys, Put, Record, Unchanged, Version, numbered
+from ..store.steps import (
+    JOB_ATTEMPT,
+    ORCHESTRATOR,
+    Delete,
+    Get,
+    Keys,
+    Put,
+    Record,
+    Unchanged,
+    Version,
+    numbered,
+)
 from .change import Change
 from .members import hold, let_go
-from .records import JOB, JOB_DEPENDENT, JOB_OPEN, JOB_READY
+from .records import FAILED_JOB, JOB, JOB_DEPENDENT, JOB_OPEN, JOB_READY
 
 TOPIC = one_at_a_time("jobs")
 
 
 class Job(Struct):
-    """`unmet` counts the jobs that have yet to succeed first."""
+    """`unmet` counts the jobs that have yet to succeed first.
+
+    A retry raises `max_attempts`, and keeps the number that the job was added with in
+    `attempts_per_try`.
+    """
 
     state: str
     max_attempts: int
     unmet: int
     attempt: int = 0
     holder: str | None = None
+    attempts_per_try: int | None = None
 
     @classmethod
     def of(cls, stored: Record) -> "Job":
         return decode(stored.value, type=cls)
+
+
+class FailedAttempt(Struct):
+    attempt: int
+    holder: str | None
+    reason: str
+    result: Raw
 
 
 def job_key(ready_key: str) -> str:
@@ -58,6 +82,15 @@ class Board:
 
     def extend(self, stored: Record, lease: int) -> None:
         self._change.ops.append(Put(JOB, stored.key, encode(self._load(stored)), lease))
+
+    def note_failure(self, stored: Record, reason: str, result: bytes = b"null") -> None:
+        """Keeps why the present attempt failed. Call this before the move that ends the claim."""
+        job = self._load(stored)
+        if len(result) > limits.ATTEMPT_RESULT_BYTES:
+            result = encode("…" + result[-limits.ATTEMPT_RESULT_BYTES :].decode(errors="replace"))
+        failed = FailedAttempt(job.attempt, job.holder, reason, Raw(result))
+        key = numbered(f"{stored.key} ", job.attempt)
+        self._change.ops.append(Put(JOB_ATTEMPT, key, encode(failed)))
 
     async def finish(self, stored: Record, state: str) -> None:
         self._unclaim(stored)
@@ -114,6 +147,8 @@ class Board:
         job.state = state
         self._save(key)
         self._change.ops.append(Delete(JOB_OPEN, key))
+        if state == "failure":
+            self._change.ops.append(Put(FAILED_JOB, key, b""))
         self._change.emit(
             "job.ended", job.holder or ORCHESTRATOR, id=id_of(key), state=state, attempt=job.attempt
         )
@@ -144,5 +179,7 @@ class Board:
 
 async def expire_claim(node: Node, scope: Scope, stored: Record) -> None:
     change = Change()
-    await Board(scope, change).lose_claim(stored)
+    board = Board(scope, change)
+    board.note_failure(stored, "expired")
+    await board.lose_claim(stored)
     await change.commit(scope)

@@ -12,7 +12,18 @@ from ..rpc import errors
 from ..rpc.frames import NULL, OK
 from ..rpc.params import Idle, Name, Params, Wait
 from ..rpc.table import Access
-from ..store.steps import DEPARTED, ORCHESTRATOR, Delete, Get, Put, Record, Scan, Seal, Version
+from ..store.steps import (
+    DEPARTED,
+    FAILED_AGENT,
+    ORCHESTRATOR,
+    Delete,
+    Get,
+    Put,
+    Record,
+    Scan,
+    Seal,
+    Version,
+)
 from . import holdings
 from .change import Change
 from .members import completion_topic
@@ -50,6 +61,8 @@ def add_completion(change: Change, agent: Agent, completion: Completion, **detai
         Delete(VIGIL, agent.name),
         Seal(agent.name),
     ]
+    if completion.status == "failure":
+        change.ops.append(Put(FAILED_AGENT, agent.name, b""))
     outcome = _outcome(completion) | ({"reason": completion.reason} if completion.reason else {})
     change.emit("agent.completed", agent.name, **outcome, **details)
     change.wakes.append(completion_topic(agent.name))
@@ -113,6 +126,17 @@ async def wait(call: Call, params: WaitFor) -> object:
         completion = await call.until(look, bool, params.wait, [completion_topic(params.name)])
         waiting.is_satisfied = bool(completion)
     return {"completion": completion}
+
+
+class Named(Params):
+    name: Name
+
+
+@method("sandbox.result", Access.AUDIT)
+async def result(call: Call, params: Named) -> object:
+    """Gives an agent's completion at once, also to the viewer and in a closed session."""
+    _, stored = await _find(call, params.name)
+    return {"completion": _read(stored) if stored else None}
 
 
 async def _find(scope: Scope, name: str) -> tuple[Record | None, Record | None]:

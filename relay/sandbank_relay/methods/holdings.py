@@ -52,6 +52,7 @@ async def _free(scope: Scope, change: Change, estate: _Estate, upto: int) -> Non
         for lock in held[LOCK]:
             locks.add_release(change, lock, "holder_gone")
         for job in held[JOB]:
+            board.note_failure(job, "holder_gone")
             await board.lose_claim(job)
         asked = {int(question.key): question for question in held[QUESTION]}
         if estate.is_restart and asked:

@@ -32,18 +32,18 @@ from .members import Member, completion_topic
 from .records import JOB, JOB_DEPENDENT, JOB_OPEN, JOB_READY, JOB_RESULT, JOB_SPEC
 from .table import method
 
-_OPEN_STATES = ("blocked", "ready", "claimed")
+OPEN_STATES = ("blocked", "ready", "claimed")
 _WITHDRAWN = b"null"  # in place of the claim that was made under a key
 
 
-class _Spec(Struct):
+class Spec(Struct):
     title: str
     payload: Raw
     after: list[str]
 
 
-def _view(spec: Record, job: Job, result: bytes | Raw = NULL) -> dict[str, object]:
-    given = decode(spec.value, type=_Spec)
+def view(spec: Record, job: Job, result: bytes | Raw = NULL) -> dict[str, object]:
+    given = decode(spec.value, type=Spec)
     return {
         "id": id_of(spec.key),
         "title": given.title,
@@ -82,11 +82,14 @@ async def _add(call: Call, params: Add) -> object:
         states[stored.key] = Job.of(stored).state
     unmet = [key for key, state in states.items() if state != "success"]
     state = "blocked" if unmet else "ready"
-    spec = encode(_Spec(params.title, params.payload, after))
+    spec = encode(Spec(params.title, params.payload, after))
     change = Change([Below(JOB, "", limits.JOBS), Room(JOB_SPEC, len(spec), limits.JOB_BYTES)])
     records = [(JOB_SPEC, "", spec)]
-    if any(states[key] not in _OPEN_STATES for key in unmet):
+    if any(states[key] not in OPEN_STATES for key in unmet):
         state = "cancelled"
+        # The job that failed may be retried meanwhile.
+        ended = (each for each in found if each and states[each.key] not in OPEN_STATES)
+        change.guards += [Version(JOB, each.key, each.version) for each in ended]
     elif unmet:
         change.guards += [Exists(JOB_OPEN, key) for key in unmet]
         records += [(JOB_OPEN, "", b""), *((JOB_DEPENDENT, f"{key} ", b"") for key in unmet)]
@@ -158,7 +161,7 @@ async def _try_claim(call: Call, params: Claim) -> dict[str, Any]:
         change.guards.append(Version(CLAIM_KEY, slot, earlier.version if earlier else 0))
         change.ops.append(Put(CLAIM_KEY, slot, encode((key, job, open.count))))
     await change.commit(call)
-    return {"job": _view(spec, job), "open": open.count}
+    return {"job": view(spec, job), "open": open.count}
 
 
 async def _repeat_claim(call: Call, earlier: Record) -> dict[str, Any] | None:
@@ -171,7 +174,7 @@ async def _repeat_claim(call: Call, earlier: Record) -> dict[str, Any] | None:
     key, then, open = decode(earlier.value, type=tuple[str, Job, int])
     stored, spec = await call.read(Get(JOB, key), Get(JOB_SPEC, key))
     if is_recent and stored and spec and _is_callers(call, Job.of(stored), then.attempt):
-        return {"job": _view(spec, then), "open": open}
+        return {"job": view(spec, then), "open": open}
     return None
 
 
@@ -228,7 +231,10 @@ async def finish(call: Call, params: Finish) -> object:
         change = Change()
         stored = await _claimed(call, change, params, or_finished=True)
         if Job.of(stored).state == "claimed":
-            await Board(call, change).finish(stored, params.status)
+            board = Board(call, change)
+            if params.status == "failure":
+                board.note_failure(stored, "failed", bytes(params.result))
+            await board.finish(stored, params.status)
             if not await _commit_with_result(call, change, stored.key, bytes(params.result)):
                 raise _no_room("results")
     return OK
@@ -266,7 +272,9 @@ async def release(call: Call, params: Release) -> object:
 async def _give_up(call: Call, held: Held, result: bytes) -> None:
     change = Change()
     stored = await _claimed(call, change, held)
-    job = await Board(call, change).release(stored, counts=True)
+    board = Board(call, change)
+    board.note_failure(stored, "released", result)
+    job = await board.release(stored, counts=True)
     if job.state == "ready" or not await _commit_with_result(call, change, stored.key, result):
         await change.commit(call)
 
@@ -299,7 +307,7 @@ async def list_jobs(call: Call, params: ListJobs) -> object:
     values = {result.key: result.value for result in results}
     last = results[-1].key if is_cut_short(list(values.values())) else None
     rows = [
-        _view(spec, Job.of(job), values.get(spec.key, NULL))
+        view(spec, Job.of(job), values.get(spec.key, NULL))
         for spec, job in zip(specs, jobs, strict=False)
         if last is None or spec.key <= last
     ]

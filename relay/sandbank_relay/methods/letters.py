@@ -1,4 +1,4 @@
-"""Dead letters: the messages that could not be delivered."""
+"""Dead letters: the messages that could not be delivered, and ways to send them again."""
 
 from typing import Annotated
 
@@ -7,13 +7,29 @@ from msgspec.json import decode, encode
 
 from .. import limits, shapes
 from ..node.call import Call
+from ..node.scope import is_cut_short
 from ..rpc import errors
 from ..rpc.frames import OK
 from ..rpc.params import Limit, Name, Params, page_size, serial_numbers
 from ..rpc.table import Access
-from ..store.steps import LETTER, Delete, Enqueue, Exists, Fits, Get, Letter, Since
+from ..store.steps import (
+    DEPARTED,
+    LETTER,
+    Bury,
+    Delete,
+    Enqueue,
+    Exists,
+    Fits,
+    Get,
+    Letter,
+    Outcome,
+    Record,
+    Since,
+)
 from .change import Change
+from .completions import not_registered
 from .messages import undeliverable
+from .records import AGENT, Agent
 from .table import method
 
 
@@ -34,19 +50,52 @@ async def dead(call: Call, params: ListLetters) -> object:
 class Requeue(Params):
     ids: Annotated[list[str], Meta(max_length=limits.PAGE_ITEMS)]
     to: Name | None = None
+    each: bool = False
 
 
 @method("message.requeue", Access.MANAGE)
 async def requeue(call: Call, params: Requeue) -> object:
-    """Sends dead letters again, as new messages from their old senders: all of them, or none."""
-    ids = sorted(set(serial_numbers(params.ids)))
-    found = await call.attempt([Get(LETTER, str(id)) for id in ids])
+    """Sends dead letters again, as new messages from their old senders.
+
+    All of them go or none does, unless `each` is set.
+    """
+    ids = [str(id) for id in sorted(set(serial_numbers(params.ids)))]
+    found = await call.read_all([Get(LETTER, id) for id in ids])
+    if params.each:
+        return await _requeue_each(call, dict(zip(ids, found, strict=True)), params.to)
+    outcome = await _requeueing(call, list(filter(None, found)), params.to).commit(call)
+    if outcome.refusal:
+        raise undeliverable(call, outcome)
+    return OK
+
+
+async def _requeue_each(call: Call, letters: dict[str, Record | None], to: str | None) -> object:
+    requeued, refused = [], []
+    for id, record in letters.items():
+        # Each letter is a step of its own, so losing one to another caller starts nothing over.
+        outcome = record and await _attempt(call, _requeueing(call, [record], to))
+        if outcome and not outcome.refusal:
+            requeued.append(id)
+        elif outcome and outcome.results:
+            error = undeliverable(call, outcome)
+            refused.append({"id": id, "reason": error.reason, "message": str(error)})
+        else:
+            message = "It is no longer a dead letter: it has already been requeued"
+            refused.append({"id": id, "reason": "not_found", "message": message})
+    return {"ok": True, "requeued": requeued, "refused": refused}
+
+
+async def _attempt(call: Call, change: Change) -> Outcome:
+    return await call.attempt(change.ops, change.guards)
+
+
+def _requeueing(call: Call, records: list[Record], to: str | None) -> Change:
     change = Change()
     needs: dict[str, Fits] = {}
-    for record in filter(None, found.results):
+    for record in records:
         letter = decode(record.value, type=Letter)
         message = decode(letter.body, type=shapes.Body)
-        message.to, message.ask = params.to or letter.inbox, False
+        message.to, message.ask = to or letter.inbox, False
         body = encode(message)
         need = needs.setdefault(message.to, Fits(message.to, 0, 0, 0))
         need.normal += not letter.steer
@@ -57,7 +106,52 @@ async def requeue(call: Call, params: Requeue) -> object:
             Enqueue(message.to, body, letter.steer, is_free=True),
             Delete(LETTER, record.key),
         ]
+        about = {"id": str(letter.id), "letter": record.key, "inbox": letter.inbox}
+        change.emit("message.requeued", call.caller.name, **about, to=message.to)
     change.guards += needs.values()
+    return change
+
+
+class Move(Params):
+    name: Name
+    to: Name
+
+
+@method("message.move", Access.MANAGE)
+async def move(call: Call, params: Move) -> object:
+    """Gives the unread mail of an agent that has ended to another agent."""
+    name = params.name
+    stored, departed = await call.read(Get(AGENT, name), Get(DEPARTED, name))
+    if not (stored or departed):
+        raise not_registered(name)
+    change = Change([Fits(params.to, 0, 0, 0)])
+    if stored:
+        agent = Agent.of(stored)
+        if agent.running:
+            raise errors.refused("conflict", f"{name!r} is running, and may still read its mail")
+        change.guards.append(agent.unchanged())
+        change.ops.append(Bury(name))
     if (outcome := await change.commit(call)).refusal:
         raise undeliverable(call, outcome)
-    return OK
+
+    # From here on the mail is dead letters, so whatever a full inbox refuses is not lost.
+    moved, after = 0, 0
+    while True:
+        [page] = await call.read(Since(LETTER, after))
+        unread = [record for record in page if _was_left_unread_by(name, record)]
+        outcome = await _attempt(call, _requeueing(call, unread, params.to))
+        if outcome.refusal and not outcome.results:
+            continue  # Another caller has requeued one of them.
+        if outcome.refusal:
+            error = undeliverable(call, outcome)
+            message = f"{error}. {moved:,} messages were moved, and the rest are dead letters"
+            raise errors.refused(error.cause, message, moved=moved)
+        moved += len(unread)
+        if not is_cut_short([record.value for record in page]):
+            return {"ok": True, "moved": moved}
+        after = page[-1].version
+
+
+def _was_left_unread_by(name: str, record: Record) -> bool:
+    letter = decode(record.value, type=Letter)
+    return (letter.inbox, letter.reason) == (name, "recipient_gone")

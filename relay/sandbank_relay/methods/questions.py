@@ -13,9 +13,10 @@ from ..node.presence import Awaited
 from ..node.scope import Scope
 from ..rpc import errors
 from ..rpc.frames import NULL, OK
-from ..rpc.params import Idle, Params, Wait, serial_key
+from ..rpc.params import Idle, Name, Params, Wait, serial_key
 from ..rpc.table import Access
 from ..store.steps import (
+    ABANDONED,
     ANSWER,
     ORCHESTRATOR,
     QUESTION,
@@ -33,7 +34,7 @@ from ..store.steps import (
 )
 from .change import Change
 from .members import Member, hold, let_go
-from .records import Agent
+from .records import AGENT, Agent
 from .table import method
 
 _FAILURES = {
@@ -110,21 +111,69 @@ async def _find(call: Call, id: str, role: str) -> tuple[Record, Question]:
 class Reply(Params):
     id: str
     payload: Raw = NULL
+    strict: bool = False
+    idempotency_key: Name | None = None
 
 
 @method("message.reply", Access.ACT)
 async def reply(call: Call, params: Reply) -> object:
-    """Answers a question and acknowledges it. The first outcome stands."""
+    """Answers a question and acknowledges it. The first outcome stands.
+
+    With `strict`, an answer that the asker will not get is refused, with the cause.
+    """
     stored, question = await _find(call, params.id, "to")
     change, id = Change(), int(stored.key)
+    once = params.idempotency_key and f"reply {params.idempotency_key}"
+    is_late = stored.kind == QUESTION and await _has_given_up(call, stored, question.asker)
+    if params.strict and (is_late or stored.kind != QUESTION):
+        if await call.was_done(once):
+            return OK
+        raise _too_late(question, is_open=is_late)
     if stored.kind == QUESTION:
         question.reply = params.payload
-        change.emit(
-            "message.replied", question.to, id=str(id), to=question.asker, payload=params.payload
-        )
+        data = {"id": str(id), "to": question.asker, "payload": params.payload}
+        change.emit("message.replied", question.to, **data, **({"late": True} if is_late else {}))
         _add_outcome(change, stored, question)
     change.ops.append(Ack([id]))
-    await change.commit(call)
+    await change.commit(call, once if stored.kind == QUESTION else None)
+    return OK
+
+
+async def _has_given_up(scope: Scope, question: Record, asker: str) -> bool:
+    """Whether the asker has abandoned the question, or has ended since it asked."""
+    abandoned, stored = await scope.read(Get(ABANDONED, question.key), Get(AGENT, asker))
+    if stored is None:
+        return bool(abandoned) or asker != ORCHESTRATOR
+    agent = Agent.of(stored)
+    has_ended = not agent.running and agent.version > question.version
+    return bool(abandoned) or has_ended or agent.record.order > question.version
+
+
+def _too_late(question: Question, *, is_open: bool) -> errors.RpcError:
+    if is_open:
+        message = f"{question.asker!r} no longer waits for an answer"
+        return errors.refused("conflict", message, state="abandoned")
+    if question.failure:
+        message = _FAILURES[question.failure].format(to=question.to)
+        return errors.refused("conflict", message, state="failed")
+    message = "This question was already answered, and the first answer stands"
+    return errors.refused("conflict", message, state="answered", answer=question.reply)
+
+
+class Abandon(Params):
+    id: str
+
+
+@method("message.abandon", Access.ACT)
+async def abandon(call: Call, params: Abandon) -> object:
+    """Says that the caller no longer waits for the reply, so that no person is asked in vain."""
+    stored, question = await _find(call, params.id, "asker")
+    [earlier] = await call.read(Get(ABANDONED, stored.key))
+    if stored.kind == QUESTION and not earlier:
+        change = Change([Version(QUESTION, stored.key, stored.version)])
+        change.emit("message.abandoned", question.asker, id=str(int(stored.key)))
+        change.ops.append(Put(ABANDONED, stored.key, b""))
+        await change.commit(call)
     return OK
 
 
@@ -166,6 +215,13 @@ async def list_questions(call: Call, params: ListQuestions) -> object:
     found: list[dict[str, object]] = []
     while not found and (records := (await call.read(Scan(QUESTION, after=after)))[0]):
         after = records[-1].key
+        asked = [
+            (stored, question)
+            for stored in records
+            if (question := decode(stored.value, type=Question)).to == ORCHESTRATOR
+        ]
+        marks = await call.read_all([Get(ABANDONED, stored.key) for stored, _ in asked])
+        askers = await call.read_all([Get(AGENT, question.asker) for _, question in asked])
         found = [
             {
                 "id": str(int(stored.key)),
@@ -173,9 +229,10 @@ async def list_questions(call: Call, params: ListQuestions) -> object:
                 "type": question.type,
                 "payload": question.payload,
                 "timestamp": shapes.timestamp(stored.written),
+                # An agent's record changes only when it ends or gets a new process.
+                "abandoned": bool(mark) or not asker or asker.version > stored.version,
             }
-            for stored in records
-            if (question := decode(stored.value, type=Question)).to == ORCHESTRATOR
+            for (stored, question), mark, asker in zip(asked, marks, askers, strict=True)
         ]
     return {"questions": found}
 

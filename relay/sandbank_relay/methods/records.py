@@ -24,6 +24,7 @@ JOB_SPEC = "job_spec"
 JOB_RESULT = "job_result"
 JOB_READY = "job_ready"  # after a failed attempt, preceded by its place in the queue and a space
 JOB_OPEN = "job_open"
+FAILED_JOB = "failed_job"
 JOB_DEPENDENT = "job_dependent"  # then a space, and the number of a job that waits for it
 
 GET_SESSION = Get(SESSION, "")
@@ -34,6 +35,7 @@ class SessionRecord(Struct):
     token_hash: str | None
     closed: bool = False
     created: int | None = None  # until it closes, that is when the record was written
+    counts_failures: bool = False  # False in a session from before failures were indexed
 
 
 class TokenRecord(Struct):
@@ -63,6 +65,13 @@ class Completion(Struct):
     result: Raw
     timestamp: str
     reason: str | UnsetType | None = UNSET
+
+
+class Departure(Completion):
+    """What stays of an unregistered agent. Format 1 stored only its completion."""
+
+    parent: str | None = None
+    registered: int = 0
 
 
 class Agent(NamedTuple):

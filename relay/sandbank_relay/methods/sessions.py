@@ -1,5 +1,7 @@
 """How sessions begin, are entered and end."""
 
+from typing import Any
+
 from msgspec.json import encode
 
 from .. import limits, shapes
@@ -15,6 +17,8 @@ from ..rpc.params import Name, Params, Prefix, Token
 from ..rpc.table import Access, Transport
 from ..store.protocol import Unavailable
 from ..store.steps import (
+    DEPARTED,
+    FAILED_AGENT,
     LETTER,
     ORCHESTRATOR,
     Close,
@@ -23,6 +27,7 @@ from ..store.steps import (
     Open,
     Pending,
     Put,
+    Read,
     Record,
     Refusal,
     Step,
@@ -31,7 +36,7 @@ from ..store.steps import (
     Version,
 )
 from . import agents, tokens
-from .records import AGENT, GET_SESSION, SESSION, SessionRecord, session_of
+from .records import AGENT, FAILED_JOB, GET_SESSION, SESSION, SessionRecord, session_of
 from .table import method
 from .tokens import Login
 
@@ -61,7 +66,7 @@ async def _create(node: Node, session_id: str, token: str | None, *, by_admin: b
     The limit on sessions does not bind the admin, so that other programs cannot shut the admin out.
     """
     limit = None if by_admin else node.settings.max_sessions
-    record = SessionRecord(tokens.new_nonce(), token and tokens.hashed(token))
+    record = SessionRecord(tokens.new_nonce(), token and tokens.hashed(token), counts_failures=True)
     ops = [Put(SESSION, "", encode(record)), Open(ORCHESTRATOR, record.nonce)]
     step = Step(session_id, ops, [Version(SESSION, "", 0)], create=True, max_sessions=limit)
     outcome = checked(await node.committer.commit(step))
@@ -165,7 +170,8 @@ async def list_sessions(call: Call, params: ListSessions) -> object:
         ids = await node.store.sessions(params.after, limits.PAGE_ITEMS)
     except Unavailable:
         raise errors.unavailable() from None
-    reads = (GET_SESSION, Used(), Count(AGENT), Pending(), Count(LETTER))
+    counted = (AGENT, DEPARTED, FAILED_AGENT, FAILED_JOB, LETTER)
+    reads: list[Read[Any]] = [GET_SESSION, Used(), Pending(), *map(Count, counted)]
     outcomes = {id: node.committer.commit(Step(id, reads)) for id in ids}
     rows = []
     for id, future in outcomes.items():
@@ -174,16 +180,18 @@ async def list_sessions(call: Call, params: ListSessions) -> object:
     return {"sessions": rows}
 
 
-def _row(
-    id: str, stored: Record, used: int, roster: Tally, pending: dict[str, int], dead: Tally
-) -> object:
+def _row(id: str, stored: Record, used: int, pending: dict[str, int], *tallies: Tally) -> object:
     session = session_of(stored)
+    roster, departed, failed_agents, failed_jobs, dead = tallies
     return {
         "sessionId": id,
         "createdAt": shapes.timestamp(session.created or stored.written),
         "lastSeen": shapes.timestamp(used),
         "closed": session.closed,
         "agents": roster.count,
+        "departed": departed.count,
+        "failedAgents": failed_agents.count if session.counts_failures else None,
+        "failedJobs": failed_jobs.count if session.counts_failures else None,
         "pending": sum(pending.values()),
         "dead": dead.count,
     }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.json import decode
 
+from .. import limits
 from ..node.connection import Credentials
 from ..node.node import Node
 from ..node.scope import Caller, checked
@@ -58,6 +59,12 @@ def derived_token(node: Node, session_id: str, session: SessionRecord) -> str:
     return hmac.digest(node.admin_token.encode(), subject, "sha256").hex()
 
 
+def closing_token(node: Node, session_id: str, session: SessionRecord) -> str:
+    """Reads one session for a short time after it has closed, when its own token is revoked."""
+    subject = f"closing {session.nonce} {session_id}".encode()
+    return hmac.digest(node.admin_token.encode(), subject, "sha256").hex()
+
+
 def opens_session(node: Node, session_id: str, session: SessionRecord, token: str) -> bool:
     """Whether this is a session token of the session, and still good."""
     return not session.closed and (
@@ -77,6 +84,10 @@ async def log_in(node: Node, credentials: Credentials) -> Login | None:
     stored, by_token, by_name = checked(outcome).results
     session = session_of(stored)
     caller = token and _identify(node, session_id, session, token, name, by_token, by_name)
+    if not caller and session.closed and outcome.now - stored.written < limits.CLOSING_TOKEN_MS:
+        expected = closing_token(node, session_id, session).encode()
+        if hmac.compare_digest((token or "").encode(), expected):
+            caller = Caller(session_id, is_viewer=True)
     if not caller:
         raise errors.unauthorized()
     return Login(caller, session, outcome.stamp - 1)

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from .. import logs
 from ..rpc.table import Table
+from ..run_folder import RunFolder
 from ..settings import Settings
 from ..store.protocol import Store, Unavailable
 from ..store.steps import UNAVAILABLE, Step
@@ -17,6 +18,7 @@ from .meters import Meters
 from .presence import Presence
 from .turns import Turns
 from .wakeups import Wakeups
+from .watchers import Watchers
 
 if TYPE_CHECKING:
     from .connection import Connection
@@ -38,6 +40,8 @@ class Node:
         self.meters = Meters(methods)
         self.long_reads = Turns()
         self.presence = Presence(self.committer)
+        self.watchers = Watchers()
+        self.run_folder: RunFolder | None = None
         self.connections: set[Connection] = set()
         self.feeds: dict[str, Feed] = {}
         self.waits = Counter[tuple[str, str]]()

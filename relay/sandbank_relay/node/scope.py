@@ -7,7 +7,18 @@ from msgspec import Struct
 
 from .. import limits
 from ..rpc import errors
-from ..store.steps import ORCHESTRATOR, Guard, Op, Outcome, Read, Record, Refusal, Scan, Step
+from ..store.steps import (
+    ORCHESTRATOR,
+    Exists,
+    Guard,
+    Op,
+    Outcome,
+    Read,
+    Record,
+    Refusal,
+    Scan,
+    Step,
+)
 from .committer import Committer
 
 A = TypeVar("A")
@@ -103,6 +114,11 @@ class Scope:
 
     async def read_all(self, ops: Sequence[Read[A]]) -> list[A]:
         return (await self.attempt(ops)).results if ops else []
+
+    async def was_done(self, once: str | None) -> bool:
+        """Whether a step with this `once` key has taken effect."""
+        # Only a repeated step gets past a guard that never holds.
+        return bool(once) and not (await self.attempt((), [Exists("", "")], once)).refusal
 
     async def clock(self) -> int:
         """The highest version so far."""

@@ -28,7 +28,20 @@ DEPARTED = "departed"
 SUBSCRIBER = "subscriber"
 ANSWER = "answer"
 CLAIM_KEY = "claim_key"
-HISTORY = (LETTER, TOMBSTONE, DEPARTED, SUBSCRIBER, ANSWER, CLAIM_KEY)
+JOB_ATTEMPT = "job_attempt"
+ABANDONED = "abandoned"
+FAILED_AGENT = "failed_agent"
+HISTORY = (
+    LETTER,
+    TOMBSTONE,
+    DEPARTED,
+    SUBSCRIBER,
+    ANSWER,
+    CLAIM_KEY,
+    JOB_ATTEMPT,
+    ABANDONED,
+    FAILED_AGENT,
+)
 
 QUESTION = "question"  # numbered like its message, and due once that is a dead letter
 
@@ -216,6 +229,13 @@ class Unacked(Read[list[int]]):
     ids: list[int]
 
 
+class Waiting(Read[list[int]]):
+    """The ids of the oldest messages in this inbox that nobody holds a lease on, in order."""
+
+    inbox: str
+    limit: int
+
+
 class Used(Read[int]):
     """When the session was last written to."""
 
@@ -262,6 +282,12 @@ class Budget(Op[None]):
 
     inbox: str
     sends: int | None
+
+
+class Bury(Op[None]):
+    """Makes dead letters of all the messages in an inbox, which stays."""
+
+    inbox: str
 
 
 class Close(Op[None]):

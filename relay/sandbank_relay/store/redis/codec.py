@@ -75,6 +75,7 @@ _DECODERS: dict[type, Callable[[Any], Any]] = {
     steps.Used: int,
     steps.Oldest: int,
     steps.Unacked: list,
+    steps.Waiting: list,
     steps.Count: lambda numbers: Tally(*numbers),
     steps.Pending: lambda rows: {name.decode(): count for name, count in rows},
     steps.Take: _taken,

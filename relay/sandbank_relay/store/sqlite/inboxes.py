@@ -5,6 +5,7 @@ from ..steps import (
     ORCHESTRATOR,
     Broadcast,
     Budget,
+    Bury,
     Close,
     Enqueue,
     Fits,
@@ -15,6 +16,7 @@ from ..steps import (
     Refusal,
     Seal,
     Unacked,
+    Waiting,
 )
 from . import leases
 from .database import SQL, run_each
@@ -46,10 +48,15 @@ def set_budget(session: Session, op: Budget) -> None:
     session.changed_inboxes.add(inbox)
 
 
-def close(session: Session, op: Close) -> None:
-    inbox = session.inboxes.pop(op.inbox)
+def bury_all(session: Session, op: Bury | Close) -> None:
+    inbox = session.inboxes[op.inbox]
     for entry in leases.find(session, "all_messages", inbox):
         leases.bury(session, inbox, entry, "recipient_gone")
+
+
+def close(session: Session, op: Close) -> None:
+    bury_all(session, op)
+    inbox = session.inboxes.pop(op.inbox)
     session.write_keys()
     run_each(session.db, "drop_inbox", inbox.id)
     session.changed_inboxes.discard(inbox)
@@ -76,6 +83,18 @@ def unacked(session: Session, op: Unacked | Holds) -> list[int]:
     inbox = session.inboxes.get(op.inbox)
     found = leases.find(session, "messages_by_id", inbox, str(op.ids)) if inbox else []
     return [entry.id for entry in found]
+
+
+def waiting(session: Session, op: Waiting) -> list[int]:
+    if (inbox := session.inboxes.get(op.inbox)) is None:
+        return []
+    session.write_messages(inbox)
+    ids = [
+        id
+        for steer in (True, False)
+        for (id,) in session.db.execute(SQL["waiting_messages"], (inbox.id, steer, op.limit))
+    ]
+    return sorted(ids)[: op.limit]
 
 
 def check_holds(session: Session, guard: Holds) -> None:

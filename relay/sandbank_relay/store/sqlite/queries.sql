@@ -145,6 +145,9 @@ SELECT at FROM messages WHERE inbox = ? AND steer = ? ORDER BY id LIMIT 1;
 SELECT id, at, steer, attempt + 1, body FROM messages
 WHERE inbox = ? AND steer = ? AND id BETWEEN ? AND ? AND hidden IS NULL ORDER BY id LIMIT ?;
 
+-- name: waiting_messages
+SELECT id FROM messages WHERE inbox = ? AND steer = ? AND owner IS NULL ORDER BY id LIMIT ?;
+
 -- name: lease_ready_messages
 UPDATE messages SET attempt = attempt + 1, hidden = ?, owner = ?
 WHERE inbox = ? AND steer = ? AND id BETWEEN ? AND ? AND hidden IS NULL;

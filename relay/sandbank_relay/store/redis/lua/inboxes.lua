@@ -18,12 +18,17 @@ function run.Budget(name, sends)
   inbox.budget, changed_inboxes[inbox] = sends or false, true
 end
 
-function run.Close(name)
+function run.Bury(name)
   local inbox = inbox_named(name)
   write_fresh(inbox)
   for _, message in ipairs(oldest_first(messages_at(inbox, places:under(inbox.prefix)))) do
     bury(inbox, message, 'recipient_gone')
   end
+end
+
+function run.Close(name)
+  run.Bury(name)
+  local inbox = inbox_named(name)
   forget_keys(inbox, inbox.keys)
   inboxes:set(name, false)
   timers:set(name, false)
@@ -54,6 +59,22 @@ function run.Unacked(name, ids)
   local found = inbox_named(name) and messages_by_id(inbox_named(name), ids) or {}
   for index, message in ipairs(found) do found[index] = message.id end
   return found
+end
+
+function run.Waiting(name, limit)
+  local inbox, ids = inbox_named(name), {}
+  if not inbox then return ids end
+  write_fresh(inbox)
+  for _, place in ipairs({ READY, DELAYED }) do
+    for priority = STEER, NORMAL do
+      for _, member in ipairs(places:under(place_prefix(inbox, place, priority), limit)) do
+        ids[#ids + 1] = tonumber(member:sub(-DIGITS), 16)
+      end
+    end
+  end
+  table.sort(ids)
+  for index = #ids, limit + 1, -1 do ids[index] = nil end
+  return ids
 end
 
 function run.Holds(name, ids)

@@ -20,8 +20,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sandbank_supervisor.workspace import Folder, open_workspace, prune_workspace
-from sandbank_supervisor.workspace.forks import fork
-from sandbank_supervisor.workspace.store import Store
+from sandbank_supervisor.workspace.store.objects import Store
+from sandbank_supervisor.workspace.sync.forks import fork
 
 FILES = 10_000
 CHECKPOINTS = 2_500

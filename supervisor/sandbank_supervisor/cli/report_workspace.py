@@ -10,7 +10,7 @@ from rich.text import Text
 
 from .. import Agent, Session
 from ..workspace import Merged
-from ..workspace.forks import in_brief
+from ..workspace.sync.forks import collapse_repositories
 from .terminal import counted, harmless, harmless_lines
 
 
@@ -58,7 +58,9 @@ def _why_not_merged(agent: Agent) -> str | None:
 
 
 def _merge(who: str, merged: Merged) -> Iterator[Text]:
-    yield Text(harmless(f"    {who}: {counted(len(in_brief(merged.changed)), 'change')}"))
+    yield Text(
+        harmless(f"    {who}: {counted(len(collapse_repositories(merged.changed)), 'change')}")
+    )
     if details := Merged((), merged.conflicts, merged.left_out).summary():
         style = "yellow" if merged.conflicts else "dim"
         yield from (Text(f"        {line}", style) for line in harmless_lines(details))

@@ -156,9 +156,9 @@ def _folder(path: Path) -> "Folder":
 
 
 def _in_brief(paths: Iterable[str]) -> list[str]:
-    from ..workspace.forks import in_brief
+    from ..workspace.sync.forks import collapse_repositories
 
-    return in_brief(paths)
+    return collapse_repositories(paths)
 
 
 def _details(row: dict[str, Any]) -> str:

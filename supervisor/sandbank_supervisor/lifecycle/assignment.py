@@ -22,9 +22,9 @@ from ..specs.agent import AgentSpec, needs_of, passed_variables, tools_of
 from ..specs.budget import Budget, Usage
 from ..specs.task import TaskRequest, TaskResult
 from ..waiting import cancel_and_wait, uninterrupted
-from ..workspace.mirror import Mirror
+from ..workspace.sync.mirror import Mirror
+from ..workspace.sync.private_copy import InPlace, private_copy, set_aside
 from .agent import Agent, State
-from .files import InPlace, private_copy, set_aside
 from .journal import Journal
 from .log import Log
 from .outpost import outpost

@@ -15,8 +15,8 @@ from ..specs.budget import Usage
 from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
 from ..waiting import uninterrupted
 from ..workspace import Folder, WorkspaceError
-from ..workspace.forks import Fork, fork
-from ..workspace.store import Store
+from ..workspace.store.objects import Store
+from ..workspace.sync.forks import Fork, fork
 from .assignment import Surroundings
 from .lifecycle import Lifecycle
 

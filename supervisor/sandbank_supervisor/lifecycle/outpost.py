@@ -17,8 +17,9 @@ from ..errors import SupervisorError
 from ..sandboxes import SandboxError
 from ..sandboxes.remote.sandbox import RemoteSandbox
 from ..waiting import cancel_and_wait, keep_running, uninterrupted
-from ..workspace import WorkspaceError, far_side
-from ..workspace.mirror import Mirror
+from ..workspace import WorkspaceError
+from ..workspace.sync import remote_script
+from ..workspace.sync.mirror import Mirror
 from .log import Log
 
 REFRESH_EVERY = 60.0
@@ -149,7 +150,7 @@ def _kit() -> bytes:
     package = Path(sandbank_agent.__file__).parent
     files = {
         "bin/sandbank-agent": LAUNCHER,
-        "far_side.py": Path(far_side.__file__).read_bytes(),
+        "far_side.py": Path(remote_script.__file__).read_bytes(),
         **{f"lib/{p.relative_to(package.parent)}": p.read_bytes() for p in package.rglob("*.py")},
     }
     kit = io.BytesIO()

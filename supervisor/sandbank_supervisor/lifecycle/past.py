@@ -18,8 +18,8 @@ from ..sandboxes.remote.sandbox import RemoteSandbox
 from ..specs.budget import Usage
 from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
 from ..workspace import Folder, Workspace, WorkspaceError
-from ..workspace.forks import Fork
-from ..workspace.store import FOLDER, Entry, Store
+from ..workspace.store.objects import FOLDER, Entry, Store
+from ..workspace.sync.forks import Fork
 from .journal import Journal
 from .outpost import recover
 

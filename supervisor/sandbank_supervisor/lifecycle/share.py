@@ -13,7 +13,7 @@ from ..errors import SupervisorError
 from ..runs import LiveRun
 from ..specs.workspace import WorkspaceSpec
 from ..workspace import Checkout, Merged, Workspace, WorkspaceError, open_workspace
-from .files import project_folder
+from ..workspace.sync.private_copy import project_folder
 from .past import Past
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from ..specs.budget import DEFAULT_SUBAGENTS, Usage
 from ..specs.subagents import UNNAMED, SubagentType, child_spec, type_for
 from ..specs.task import TaskRequest
 from ..workspace import Folder
-from ..workspace.store import Store
+from ..workspace.store.objects import Store
 from .assignment import Surroundings
 from .child import Child
 from .lifecycle import Lifecycle

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import SupervisorError
-from ..lifecycle.files import InPlace
 from ..sandboxes import provider_named
 from ..specs.agent import AgentSpec
 from ..specs.claude_code import OWN_TOOLS, RUNNER
+from ..workspace.sync.private_copy import InPlace
 from .activity import Activity
 from .listeners import Listener
 from .session import Session

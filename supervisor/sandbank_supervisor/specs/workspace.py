@@ -4,9 +4,9 @@ import os
 from dataclasses import KW_ONLY, dataclass
 
 from ..workspace import Consistency, OnConflict, WorkspaceError
-from ..workspace.checkout import Terms
-from ..workspace.copies import CONFLICT_ROOT
-from ..workspace.opening import check_workspace_name
+from ..workspace.checkout import CheckoutOptions
+from ..workspace.sync.merge import CONFLICT_ROOT
+from ..workspace.workspace import check_workspace_name
 from .agent import is_count, is_duration
 
 MAX_RECALLED = 50
@@ -28,7 +28,9 @@ class WorkspaceSpec:
     def __post_init__(self) -> None:
         try:
             check_workspace_name(self.name)
-            Terms("any", "files", self.consistency, self.on_conflict, self.conflict_root, 1)
+            CheckoutOptions(
+                "any", "files", self.consistency, self.on_conflict, self.conflict_root, 1
+            )
         except WorkspaceError as error:
             raise ValueError(str(error)) from None
         if self.files is not None and not os.path.isdir(self.files):

@@ -1,11 +1,10 @@
-"""Files that travel between agents: snapshots in a private store, and their three-way merge.
+"""The files that agents work on: copying them, merging their edits, and keeping their history.
 
-A `Place` is a tree of files somewhere, and `Folder` is one on this host. `fork` copies one place
-to another and merges it back. Git never sees a place: it is handed only our own copies of texts.
-A `Workspace` keeps such files durably, with their history.
+`store/` holds snapshots of folders by their hash. `sync/` copies a snapshot into a sandbox, reads
+the sandbox's files back and merges them. The modules at this level build the durable `Workspace`
+on those two, and `backends/` keeps it on this machine or in PostgreSQL.
 """
 
-from .changes import Diff, FileEvent
 from .checkout import Checkout, Consistency
 from .errors import (
     AlreadyExists,
@@ -16,16 +15,15 @@ from .errors import (
     WorkspaceError,
     WriteConflict,
 )
-from .folder import Folder
-from .forks import Merged
 from .history import Revision
-from .merge import Conflict, OnConflict
-from .opening import open_workspace, prune_workspace
-from .place import LeftOut
+from .operations import Transaction
 from .pruning import Pruned
 from .state import Stat
-from .transaction import Transaction
-from .workspace import Workspace
+from .sync.folder import Folder
+from .sync.forks import Merged
+from .sync.merge import Conflict, OnConflict
+from .sync.snapshot import LeftOut
+from .workspace import Diff, FileEvent, Workspace, open_workspace, prune_workspace
 
 __all__ = [
     "AlreadyExists",

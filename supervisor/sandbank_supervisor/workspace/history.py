@@ -15,14 +15,13 @@ from typing import Any
 from . import limits
 from .backends import HEAD, Backend
 from .errors import NotFound, WorkspaceError, WriteConflict
-from .namespace import ROOTS
-from .state import Edit, State
-from .store import FOLDER, Entry
-from .trees import new_objects
+from .state import ROOTS, Edit, State
+from .store.objects import FOLDER, Entry
+from .store.trees import new_objects
 
 Ref = int | str
 CURRENT = "current"
-_PATIENCE = 60
+_RETRY_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,11 @@ class Commit:
 
 
 @dataclass(frozen=True)
-class Step:
-    """A revision to be. `holds` names another tree to keep, after one like it that is kept."""
+class NewRevision:
+    """A revision that is about to be committed.
+
+    `holds` is a pair of trees: one that is already durable, and a further one to make durable.
+    """
 
     op: str
     data: Any = field(default_factory=dict)
@@ -56,18 +58,18 @@ class Step:
 
 
 class History:
-    """Its methods block."""
+    """All methods block, so call them in a thread."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.store = backend, backend.store
-        self._turn = threading.Lock()
+        self._mutex = threading.Lock()
 
     def create(self) -> None:
-        """Begin with the fixed folders, unless somebody else just has."""
+        """Write the first revision, unless another process has just done so."""
         empty = self.store.add_folder({})
         edit = Edit(self.store.add_folder(dict.fromkeys(ROOTS, empty)))
         self.backend.keep([empty.id])
-        self._attempt(None, State(self.store, empty, empty), Step("create", edit=edit))
+        self._attempt(None, State(self.store, empty, empty), NewRevision("create", edit=edit))
 
     def head(self) -> Commit:
         if not (id_ := self.backend.get(HEAD)):
@@ -91,10 +93,10 @@ class History:
                 break
         raise NotFound(f"there is no revision or checkpoint {ref!r}: the log lists them")
 
-    def commit(self, plan: Callable[[Commit], Step | None]) -> Commit:
-        """Add what `plan` makes of the newest revision, and again if another gets in first."""
-        with self._turn:
-            deadline = time.monotonic() + _PATIENCE
+    def commit(self, plan: Callable[[Commit], NewRevision | None]) -> Commit:
+        """Commit what `plan` returns. It is called again if another writer commits first."""
+        with self._mutex:
+            deadline = time.monotonic() + _RETRY_SECONDS
             while True:
                 head = self.head()
                 if not (step := plan(head)):
@@ -102,11 +104,13 @@ class History:
                 if commit := self._attempt(head, head.state, step):
                     return commit
                 if time.monotonic() > deadline:
-                    raise WriteConflict(f"others kept writing first for {_PATIENCE} s: try again")
+                    raise WriteConflict(
+                        f"others kept writing first for {_RETRY_SECONDS} s: try again"
+                    )
                 time.sleep(random.uniform(0, 0.02))
 
-    def rechain(self, commits: Sequence[Commit], step: Step) -> list[Commit]:
-        """These revisions alone as a line, oldest first, and then `step`. None is kept yet."""
+    def rewrite(self, commits: Sequence[Commit], step: NewRevision) -> list[Commit]:
+        """A new history of only `commits`, oldest first, and `step`. It is not durable yet."""
         last = commits[-1]
         revision = Revision(last.revision.id + 1, step.op, step.label, step.data, time.time())
         chain: list[Commit] = []
@@ -116,7 +120,7 @@ class History:
             chain.append(replace(commit, id=id_, parent=parent))
         return chain
 
-    def _attempt(self, head: Commit | None, old: State, step: Step) -> Commit | None:
+    def _attempt(self, head: Commit | None, old: State, step: NewRevision) -> Commit | None:
         number, parent = (head.revision.id + 1, head.id) if head else (1, None)
         revision = Revision(number, step.op, step.label, step.data, time.time())
         new = old.after(step.edit, number) if step.edit else old

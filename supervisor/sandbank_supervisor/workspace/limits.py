@@ -1,4 +1,4 @@
-"""How much may travel."""
+"""The limits on what is copied, merged and stored. docs/workspace.md lists them for users."""
 
 from .errors import WorkspaceError
 
@@ -9,7 +9,7 @@ MAX_BYTES = 4 << 30
 # A file or folder over these is left out, and reported.
 MAX_FILE_BYTES = 2 << 30
 MAX_DEPTH = 100
-MAX_VETTED_BYTES = 32 << 20  # A repository's index, and a file named HEAD, are read whole.
+MAX_SANITIZED_BYTES = 32 << 20  # A repository's index, and a file named HEAD, are read whole.
 
 # A longer text that both sides changed is a conflict: git merges in memory.
 MAX_MERGE_BYTES = 8 << 20

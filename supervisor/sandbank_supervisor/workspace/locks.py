@@ -1,4 +1,4 @@
-"""Advisory locks that last while their holder lives, and `ttl` seconds longer at most."""
+"""Advisory locks. A lock lasts while its holder lives, and at most `ttl` seconds longer."""
 
 import asyncio
 import contextlib

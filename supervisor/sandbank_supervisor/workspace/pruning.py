@@ -3,11 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from .checkout import RECORDING
+from .checkout import CHECKOUT_OPS, USER_FOLDER_OPS, rolled_back
 from .errors import WriteConflict
-from .history import Commit, History, Ref, Step
-from .project import APPLYING, rolled_back
-from .store import FOLDER, Entry, Store
+from .history import Commit, History, NewRevision, Ref
+from .store.objects import FOLDER, Entry, Store
 
 
 @dataclass(frozen=True)
@@ -19,12 +18,12 @@ class Pruned:
 
 
 def prune(history: History, before: Ref, sparing: Collection[str]) -> Pruned:
-    """Nothing from a checkpoint in `sparing` on is forgotten. It blocks.
+    """Keeps every revision since the oldest checkpoint in `sparing`. This blocks.
 
     The last `take` or `apply` of each folder stays too, since its next merge starts from there.
     """
     store, backend = history.store, history.backend
-    with store.alone():
+    with store.exclusive():
         commits = [*history.commits()]
         first = min(
             [history.resolve(before).revision.id]
@@ -33,13 +32,15 @@ def prune(history: History, before: Ref, sparing: Collection[str]) -> Pruned:
         folders = {
             each.revision.data["checkout"]: each.revision.id
             for each in reversed(commits)
-            if each.revision.op in APPLYING
+            if each.revision.op in USER_FOLDER_OPS
         }
         older = {1, *folders.values()}
         kept = [each for each in commits if each.revision.id >= first or each.revision.id in older]
         undone = {folder: sorted(rolled_back(history, folder)) for folder in folders}
         # With a new revision, a writer on another machine starts again, and uploads what it needs.
-        chain = history.rechain(kept[::-1], Step("prune", {"before": first, "undone": undone}))
+        chain = history.rewrite(
+            kept[::-1], NewRevision("prune", {"before": first, "undone": undone})
+        )
         needed = {each.id for each in chain} | _objects(store, chain)
         backend.keep([each.id for each in chain])
         if not backend.cut(commits[0].id, chain[-1].id, needed):
@@ -60,5 +61,5 @@ def _objects(store: Store, commits: Sequence[Commit]) -> set[str]:
 
 def _trees(commit: Commit) -> Iterator[Entry]:
     yield from (commit.state.tree, commit.state.index)
-    if commit.revision.op in RECORDING:
+    if commit.revision.op in CHECKOUT_OPS:
         yield Entry(FOLDER, commit.revision.data["base"])

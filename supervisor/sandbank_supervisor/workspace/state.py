@@ -1,19 +1,25 @@
-"""A workspace's files at one moment: their tree, and an index of what git's trees do not say.
+"""A workspace's files at one revision, and the paths that name them.
 
-The index has a folder for each folder. Its file `rows` gives each name's version, size and time,
-and its folder `-NAME` is the index of the folder `NAME`.
+Git's trees do not record versions, sizes or times, so a second tree, the index, does. It has a
+folder for each folder. The file `rows` in it describes each name, and the folder `-NAME` is the
+index of the folder `NAME`. Inside this package, paths have no leading slash.
 """
 
 import json
+import os
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from . import limits
 from .errors import InvalidPath, NotFound
-from .namespace import shown
-from .store import EXECUTABLE, FILE, FOLDER, LINK, Entry, Store
-from .trees import find, graft, is_folder, join, parents
+from .store.objects import EXECUTABLE, FILE, FOLDER, LINK, Entry, Store
+from .store.trees import find, is_folder, join, parents, with_entries
+from .sync.ignore import withheld
+
+ROOTS = ("files", "memory", ".artifacts", ".runs")
+
 
 Rows = dict[str, tuple[int, int, float]]
 
@@ -61,7 +67,7 @@ class State:
         for parent in parents(path):
             if (found := self.find(parent)) and found.mode != FOLDER:
                 raise InvalidPath(f"{shown(parent)} is not a folder")
-        return graft(self.store, self.tree, {path: entry})
+        return with_entries(self.store, self.tree, {path: entry})
 
     def version(self, path: str) -> int:
         """0 where there is nothing."""
@@ -121,3 +127,52 @@ def _stat(path: str, entry: Entry, version: int, size: int, modified: float) -> 
     kind: Literal["file", "folder", "link"]
     kind = "folder" if entry.mode == FOLDER else "link" if entry.mode == LINK else "file"
     return Stat(f"/{path}", kind, size, version, modified, entry.mode == EXECUTABLE)
+
+
+def parse(path: str) -> str:
+    """The plain form of `path`, which is empty for `/`."""
+    names = [name for name in path.split("/") if name not in ("", ".")]
+    if problem := _problem(names):
+        raise InvalidPath(f"{path[:300]!r} {problem}")
+    return os.fsdecode(os.fsencode("/".join(names)))
+
+
+def parse_inner(path: str) -> str:
+    """As `parse`, for a path that is to be written, moved or removed."""
+    if "/" not in (plain := _writable(path)):
+        raise InvalidPath(f"{path!r} is a fixed folder: name something in it")
+    return plain
+
+
+def parse_subtree(path: str) -> str:
+    """As `parse`, for a folder that is copied out and merged back."""
+    if not (plain := _writable(path)):
+        raise InvalidPath("the whole workspace cannot be merged: name a folder such as /files")
+    return plain
+
+
+def shown(path: str) -> str:
+    return repr(f"/{path}")
+
+
+def _writable(path: str) -> str:
+    for name in filter(withheld, path.split("/")):
+        raise InvalidPath(f"{path[:300]!r} has {name!r} in it, which cannot be written by name")
+    return parse(path)
+
+
+def _problem(names: list[str]) -> str | None:
+    if names and names[0] not in ROOTS:
+        return "is not under " + ", ".join(f"/{root}" for root in ROOTS)
+    if len(names) > limits.MAX_DEPTH + 2:  # The root and the file's own name do not count.
+        return f"is more than {limits.MAX_DEPTH} folders deep"
+    for name in names:
+        try:
+            size = len(os.fsencode(name))
+        except UnicodeError:
+            return "is not valid Unicode"
+        if name == ".." or "\0" in name:
+            return "has '..' or a NUL in it"
+        if size > limits.MAX_NAME_BYTES:
+            return f"has a name of more than {limits.MAX_NAME_BYTES} bytes"
+    return None

@@ -1,4 +1,4 @@
-"""Blocking work on files, off the event loop."""
+"""Running blocking file operations in a thread, so that the event loop stays free."""
 
 import asyncio
 import contextlib

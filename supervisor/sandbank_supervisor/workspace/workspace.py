@@ -1,38 +1,71 @@
-"""The durable workspace: files, their history and locks, on any backend."""
+"""The durable workspace: opening it by name, and everything that users can do with it."""
 
+import asyncio
 import builtins
+import contextlib
 import json
 import os
-from collections.abc import AsyncIterator, Iterator, Sequence
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
-from itertools import islice
+from itertools import islice, pairwise, takewhile
+from pathlib import Path
 from typing import Any, Literal, Self
 
+from sandbank_relay.home import default_home
+
+from ..extras import install_command
 from ..waiting import uninterrupted
 from . import limits
-from .backends import Capability
-from .changes import Diff, FileEvent, compare, follow
-from .checkout import RECORDING, Checkout, Consistency, Terms, copy_out, recall
-from .copies import CONFLICT_ROOT
-from .errors import NotFound, WorkspaceError
-from .files import Files, Operation, check_limit
-from .folder import Folder
-from .forks import Merged
-from .history import CURRENT, Commit, History, Ref, Revision, Step, check_label, check_name
-from .locks import Lock
-from .merge import OnConflict
-from .namespace import parse, parse_subtree
-from .place import Place
-from .project import APPLYING, Project
-from .state import Edit, Stat, State
+from .backends import HEAD, Backend, Capability
+from .backends.embedded import Embedded
+from .checkout import (
+    CHECKOUT_OPS,
+    USER_FOLDER_OPS,
+    Checkout,
+    CheckoutOptions,
+    Consistency,
+    UserCheckout,
+    copy_out,
+    find_checkout,
+)
+from .errors import NotFound, Unsupported, WorkspaceError
+from .history import CURRENT, Commit, History, NewRevision, Ref, Revision, check_label, check_name
+from .locks import POLL, Lock
+from .operations import Files, Operation, Transaction, check_limit
+from .pruning import Pruned, prune
+from .state import Edit, Stat, State, parse, parse_subtree
+from .store.objects import FOLDER, Entry
+from .store.trees import diff
+from .sync.folder import Folder
+from .sync.forks import Merged
+from .sync.merge import CONFLICT_ROOT, OnConflict
+from .sync.snapshot import FileTree
 from .threads import in_thread
-from .transaction import Transaction
+
+URL_VARIABLE = "SANDBANK_WORKSPACE_URL"
+
+
+@dataclass(frozen=True)
+class Diff:
+    """The paths of files, links and empty folders. A folder's ends in a slash."""
+
+    added: tuple[str, ...]
+    modified: tuple[str, ...]
+    removed: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class FileEvent:
+    path: str
+    kind: Literal["added", "modified", "removed"]
+    revision: int
 
 
 class Workspace(Files):
-    """Made by `open_workspace`. Whatever a method has returned from is durable."""
+    """Made by `open_workspace`. A change is durable by the time its method returns."""
 
     def __init__(self, name: str, history: History) -> None:
         self.name, self.store = name, history.store
@@ -51,7 +84,7 @@ class Workspace(Files):
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Transaction]:
-        """All or nothing. `WriteConflict` if another changed a path that it read or replaced."""
+        """Commits all or nothing. Raises `WriteConflict` if a path it used has changed."""
         transaction = Transaction(self._history, await self._head())
         try:
             yield transaction
@@ -62,14 +95,14 @@ class Workspace(Files):
 
     async def checkpoint(self, label: str | None = None) -> Revision:
         check_label(label := "checkpoint" if label is None else label)
-        return await self._add(Step("checkpoint", label=label))
+        return await self._add(NewRevision("checkpoint", label=label))
 
     async def diff(self, old: Ref | None = None, new: Ref = CURRENT, *, path: str = "/") -> Diff:
-        """Without `old`, since a folder was last taken in or applied to."""
+        """By default, `old` is the last revision at which a folder was taken in or applied."""
         resolve, path = self._history.resolve, parse(path)
 
         def work(_: object) -> Diff:
-            met = (each for each in self._history.commits() if each.revision.op in APPLYING)
+            met = (each for each in self._history.commits() if each.revision.op in USER_FOLDER_OPS)
             start = (next(met, None) or resolve(1)) if old is None else resolve(old)
             return compare(start.state, resolve(new).state, path)
 
@@ -79,17 +112,17 @@ class Workspace(Files):
         """Bring back all files of `ref`, as a new revision. The one before it undoes that."""
         target = await in_thread(lambda _: self._history.resolve(ref))
         return await self._add(
-            Step("rollback", {"to": target.revision.id}, Edit(target.state.tree))
+            NewRevision("rollback", {"to": target.revision.id}, Edit(target.state.tree))
         )
 
     async def log(self, op: str, data: Any = None) -> int:
         """Add a line of your own to the log, and return its id."""
         check_name("op", op)
-        if op in (*RECORDING, "rollback", "prune"):
+        if op in (*CHECKOUT_OPS, "rollback", "prune"):
             raise WorkspaceError(f"the op {op!r} is the workspace's own: choose another word")
         if len(_json(data)) > limits.MAX_LOG_BYTES:
             raise WorkspaceError(f"log data is over {limits.MAX_LOG_BYTES:,} bytes: write a file")
-        return (await self._add(Step(op, data))).id
+        return (await self._add(NewRevision(op, data))).id
 
     async def query(
         self,
@@ -140,7 +173,7 @@ class Workspace(Files):
 
     @asynccontextmanager
     async def lock(self, resource: str, ttl: float = 60, *, wait: float = 0) -> AsyncIterator[None]:
-        """Raises `Locked` if another still holds it after `wait` seconds."""
+        """Raises `Locked` if someone else still holds it after `wait` seconds."""
         lock = Lock(self._backend, resource, ttl, os.urandom(16).hex())
         await lock.acquire(wait)
         try:
@@ -150,7 +183,7 @@ class Workspace(Files):
 
     async def materialize(
         self,
-        place: Place,
+        folder: FileTree,
         *,
         label: str,
         path: str = "/files",
@@ -160,49 +193,53 @@ class Workspace(Files):
         lock_ttl: float = 1800,
         wait: float = 0,
     ) -> Checkout:
-        """Copy the folder `path` into the empty `place`, to be synced back."""
-        terms = Terms(label, parse_subtree(path), consistency, on_conflict, conflict_root, lock_ttl)
-        checkout = Checkout(self._history, place, terms)
+        """Copy the workspace's `path` into the empty `folder`, to be synced back."""
+        options = CheckoutOptions(
+            label, parse_subtree(path), consistency, on_conflict, conflict_root, lock_ttl
+        )
+        checkout = Checkout(self._history, folder, options)
         await checkout._open(wait, fill=True)
         return checkout
 
-    async def reattach(self, place: Place, id: str, *, wait: float = 0) -> Checkout:
-        """Take over a checkout whose process has died. `place` still has its files."""
-        if not (found := await in_thread(lambda _: recall(self._history, id))):
+    async def reattach(self, folder: FileTree, id: str, *, wait: float = 0) -> Checkout:
+        """Take over a checkout whose process has died. `folder` still has its files."""
+        if not (found := await in_thread(lambda _: find_checkout(self._history, id))):
             raise NotFound(f"the workspace {self.name!r} has no checkout {id!r}")
-        checkout = Checkout(self._history, place, found[0], id)
+        checkout = Checkout(self._history, folder, found[0], id)
         await checkout._open(wait, fill=False)
         return checkout
 
-    async def export(self, place: Place, *, path: str = "/files", ref: Ref = CURRENT) -> None:
-        """Copy the folder `path` into the empty `place`, for good."""
+    async def export(self, folder: FileTree, *, path: str = "/files", ref: Ref = CURRENT) -> None:
+        """Copy the workspace's `path` into the empty `folder`, never to be synced back."""
         commit = await in_thread(lambda _: self._history.resolve(ref))
         await in_thread(lambda _: commit.state.need(parse(path)))
-        await copy_out(self._history, lambda: commit, parse(path), place)
+        await copy_out(self._history, lambda: commit, parse(path), folder)
 
     async def take(self, folder: Folder, *, on_conflict: OnConflict = "sandbox") -> Merged:
         """Merge into `/files` what changed in a user's folder since its last `take` or `apply`."""
-        return await uninterrupted(Project(self._history, folder, on_conflict).take())
+        return await uninterrupted(UserCheckout(self._history, folder, on_conflict).take())
 
     async def apply(self, folder: Folder) -> Merged:
         """Merge `/files` into a user's folder, or raise `WriteConflict` and change nothing."""
-        return await uninterrupted(Project(self._history, folder).apply())
+        return await uninterrupted(UserCheckout(self._history, folder).apply())
 
     def _view(self, path: str) -> State:
         return self._history.head().state
 
     def _change(self, operation: Operation) -> State:
-        def plan(head: Commit) -> Step | None:
+        def plan(head: Commit) -> NewRevision | None:
             if (edit := operation.run(head.state)) == Edit(head.state.tree):
                 return None
-            return Step(operation.name, {"paths": [f"/{path}" for path in operation.paths]}, edit)
+            return NewRevision(
+                operation.name, {"paths": [f"/{path}" for path in operation.paths]}, edit
+            )
 
         return self._history.commit(plan).state
 
     async def _head(self) -> Commit:
         return await in_thread(lambda _: self._history.head())
 
-    async def _add(self, step: Step) -> Revision:
+    async def _add(self, step: NewRevision) -> Revision:
         return (await in_thread(lambda _: self._history.commit(lambda _: step))).revision
 
 
@@ -211,3 +248,127 @@ def _json(value: Any) -> str:
         return json.dumps(value, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise WorkspaceError(f"the value is not JSON: {error}") from None
+
+
+def compare(old: State, new: State, path: str = "") -> Diff:
+    store = old.store
+    added, modified, removed = [], [], []
+
+    def named(path: str, entry: Entry) -> list[str]:
+        if store.children(entry):
+            return []
+        return [f"/{path}/" if entry.mode == FOLDER else f"/{path}"]
+
+    for at, before, after in diff(store, old.find(path), new.find(path), path):
+        if before and after:
+            modified.append(f"/{at}")
+        elif before:
+            removed += named(at, before)
+        elif after:
+            added += named(at, after)
+    return Diff(tuple(sorted(added)), tuple(sorted(modified)), tuple(sorted(removed)))
+
+
+async def follow(history: History, seen: Commit, path: str) -> AsyncGenerator[FileEvent]:
+    """Every change after `seen`, in order. They are read from the history, so none is missed."""
+
+    def news(_: object) -> list[FileEvent]:
+        nonlocal seen
+        commits = [*takewhile(lambda item: item.revision.id > seen.revision.id, history.commits())]
+        events = []
+        for old, new in pairwise([seen, *reversed(commits)]):
+            found, id_ = compare(old.state, new.state, path), new.revision.id
+            events += [FileEvent(at, "removed", id_) for at in found.removed]
+            events += [FileEvent(at, "added", id_) for at in found.added]
+            events += [FileEvent(at, "modified", id_) for at in found.modified]
+            seen = new
+        return events
+
+    while True:
+        for event in await in_thread(news):
+            yield event
+        await asyncio.sleep(POLL)
+
+
+async def open_workspace(
+    name: str, *, url: str | None = None, home: Path | None = None, create: bool = True
+) -> Workspace:
+    """The workspace in the PostgreSQL database at `url`, or else the one under `home`.
+
+    They default to `SANDBANK_WORKSPACE_URL` and `SANDBANK_HOME`.
+    """
+
+    def work(_: object) -> Workspace:
+        with contextlib.ExitStack() as undo:
+            history = _history(name, url, home, create)
+            undo.callback(history.backend.close)
+            history.store.hold()
+            undo.callback(history.store.release)
+            if create and not history.backend.get(HEAD):
+                history.create()
+            undo.pop_all()
+        return Workspace(name, history)
+
+    return await in_thread(work)
+
+
+async def prune_workspace(
+    name: str,
+    before: Ref,
+    *,
+    sparing: Collection[str] = (),
+    url: str | None = None,
+    home: Path | None = None,
+) -> Pruned:
+    """Forget for good the revisions older than `before` and than each checkpoint in `sparing`.
+
+    Raises `Locked` while the workspace is open on this machine.
+    """
+
+    def work(_: object) -> Pruned:
+        history = _history(name, url, home, create=False)
+        with contextlib.closing(history.backend):
+            return prune(history, before, sparing)
+
+    return await in_thread(work)
+
+
+def _history(name: str, url: str | None, home: Path | None, create: bool) -> History:
+    check_workspace_name(name)
+    url = (os.environ.get(URL_VARIABLE, "") if url is None else url).strip()
+    folder = Path(home or default_home()) / "workspaces"
+    backend: Backend
+    if url:
+        backend = _postgres(url, name, folder / "cache" / name)
+    elif create or (folder / f"{name}.git").exists():
+        backend = Embedded(folder / f"{name}.git")
+    else:
+        others = ", ".join(sorted(path.stem for path in folder.glob("*.git"))) or "none"
+        raise NotFound(f"there is no workspace {name!r} in {folder}, which has: {others}")
+    backend.store.sweep()
+    if not (create or backend.get(HEAD)):
+        backend.close()
+        raise NotFound(f"there is no workspace {name!r}")
+    return History(backend)
+
+
+def check_workspace_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
+        # It is not repeated: it may be a URL with a password.
+        raise WorkspaceError(
+            "a workspace's name is 1 to 64 letters, digits, dots, dashes and underscores, and "
+            f"begins with a letter or a digit. A database's URL goes in {URL_VARIABLE}"
+        )
+
+
+def _postgres(url: str, name: str, cache: Path) -> Backend:
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise WorkspaceError("a workspace's URL must begin with postgresql://")
+    try:
+        from .backends.postgres import Postgres
+    except ImportError as error:
+        raise Unsupported(
+            f"a workspace in PostgreSQL needs the extra `postgres` ({error}): "
+            f"{install_command('postgres')}"
+        ) from None
+    return Postgres(url, name, cache)

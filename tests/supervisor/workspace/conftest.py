@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from sandbank_supervisor.workspace import Folder, far_side, open_workspace
-from sandbank_supervisor.workspace.forks import fork
-from sandbank_supervisor.workspace.store import Store
+from sandbank_supervisor.workspace import Folder, open_workspace
+from sandbank_supervisor.workspace.store.objects import Store
+from sandbank_supervisor.workspace.sync import remote_script
+from sandbank_supervisor.workspace.sync.forks import fork
 from support.postgres import PostgresProcess
 
 
@@ -57,7 +58,7 @@ class Far:
 
     async def __call__(self, arguments, source, sink):
         question = source.read() if source else b""
-        argv = [sys.executable, "-I", "-S", far_side.__file__, *arguments]
+        argv = [sys.executable, "-I", "-S", remote_script.__file__, *arguments]
         answer = self.answers.get(arguments[0]) or subprocess.check_output(
             argv, input=question, cwd=self.folder
         )

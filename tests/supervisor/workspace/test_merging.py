@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from sandbank_supervisor.workspace import Conflict, WorkspaceError, limits
-from sandbank_supervisor.workspace.forks import fork
+from sandbank_supervisor.workspace.sync.forks import fork
 
 
 def text(**edits):

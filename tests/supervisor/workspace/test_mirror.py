@@ -1,4 +1,4 @@
-"""A folder that stands for another one, which only `far_side` touches."""
+"""A folder that stands for another one, which only `remote_script` touches."""
 
 import gzip
 import json
@@ -7,9 +7,9 @@ import os
 import pytest
 
 from sandbank_supervisor.workspace import Folder, WorkspaceError
-from sandbank_supervisor.workspace.forks import fork
-from sandbank_supervisor.workspace.mirror import Mirror
-from sandbank_supervisor.workspace.store import Store
+from sandbank_supervisor.workspace.store.objects import Store
+from sandbank_supervisor.workspace.sync.forks import fork
+from sandbank_supervisor.workspace.sync.mirror import Mirror
 
 
 def packed(*parts):

@@ -14,7 +14,7 @@ from sandbank_supervisor.workspace import (
     open_workspace,
     prune_workspace,
 )
-from sandbank_supervisor.workspace.store import Store
+from sandbank_supervisor.workspace.store.objects import Store
 from support.postgres import execute
 
 

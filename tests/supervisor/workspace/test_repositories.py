@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from sandbank_supervisor.workspace import WriteConflict, open_workspace
-from sandbank_supervisor.workspace.forks import fork
-from sandbank_supervisor.workspace.mirror import Mirror
+from sandbank_supervisor.workspace.sync.forks import fork
+from sandbank_supervisor.workspace.sync.mirror import Mirror
 
 ENV = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
 

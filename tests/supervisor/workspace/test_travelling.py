@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from sandbank_supervisor.lifecycle.files import private_copy
-from sandbank_supervisor.workspace import WorkspaceError, limits, scan
-from sandbank_supervisor.workspace.forks import fork
+from sandbank_supervisor.workspace import WorkspaceError, limits
+from sandbank_supervisor.workspace.sync import folder as scan
+from sandbank_supervisor.workspace.sync.forks import fork
+from sandbank_supervisor.workspace.sync.private_copy import private_copy
 
 NAMES = [
     "é",

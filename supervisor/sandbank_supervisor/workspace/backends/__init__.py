@@ -1,9 +1,9 @@
-"""Where a workspace is kept. A backend stores objects and small cells, and has no rules."""
+"""Where a workspace is kept. A backend stores objects, and named values called cells."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, Protocol
 
-from ..store import Entry, Store
+from ..store.objects import Entry, Store
 
 Capability = Literal["sql", "invoke", "several-machines"]
 
@@ -11,11 +11,11 @@ HEAD = "head"  # The cell that names the newest revision.
 
 
 class Backend(Protocol):
-    """Its methods block, and any number of threads and processes may call them."""
+    """All methods block, and any number of threads and processes may call them."""
 
     @property
     def store(self) -> Store:
-        """Reads every object that was ever kept. What is added to it is not kept yet."""
+        """Reads every durable object. An object that is added to it is durable after `keep`."""
 
     @property
     def capabilities(self) -> frozenset[Capability]: ...
@@ -29,10 +29,10 @@ class Backend(Protocol):
     def get(self, cell: str) -> str | None: ...
 
     def swap(self, cell: str, old: str | None, new: str | None) -> bool:
-        """Durably set the cell if it still holds `old`. `None` is no cell."""
+        """Durably set the cell if it still holds `old`. `None` means that it is absent."""
 
     def cut(self, old: str, new: str, needed: Collection[str]) -> bool:
-        """Swap `HEAD`, and with that drop all but `needed` from wherever else objects are kept."""
+        """Swap `HEAD`, and in the same step delete the backend's objects that are not `needed`."""
 
     def now(self) -> float:
         """The time on a clock that all users of the workspace share."""

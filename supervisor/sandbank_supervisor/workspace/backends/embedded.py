@@ -11,7 +11,7 @@ from typing import Any
 from sandbank_relay.home import flush
 
 from ..errors import Unsupported
-from ..store import Entry, Store
+from ..store.objects import Entry, Store
 from . import HEAD, Capability
 
 _FLUSHERS = 16  # A file system's journal serves flushes that wait together with one write.
@@ -42,7 +42,7 @@ class Embedded:
             list(pool.map(lambda share: flush(*share), shares))
 
     def prefetch(self, tree: Entry) -> None:
-        """It is all here."""
+        """There is nothing to fetch, because every object is on this machine."""
 
     def get(self, cell: str) -> str | None:
         try:

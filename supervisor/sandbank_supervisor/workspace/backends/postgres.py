@@ -1,21 +1,23 @@
 """A workspace in PostgreSQL, with a local cache of the objects that this machine has seen."""
 
+import contextlib
 import selectors
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+import psycopg
 from psycopg import errors
+from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import dict_row
 from psycopg.sql import SQL, Identifier
 from psycopg.types.json import Jsonb
 
 from ...disk import too_new
 from ..errors import NotFound, WorkspaceError
-from ..store import Entry, Store
+from ..store.objects import Entry, Store
 from . import HEAD, Capability
-from .connections import Connection, Connections
 
 FORMAT = 1
 CHUNK = 1 << 20
@@ -41,6 +43,22 @@ DELETE FROM sandbank.chunks WHERE workspace = %(workspace)s AND id IN (SELECT id
 """
 _SCHEMA_LOCK = int.from_bytes(b"sandbank")
 _STATEMENT_TIMEOUT = "SET LOCAL statement_timeout = '60s'"
+
+
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+_DEFAULTS = {
+    "application_name": "sandbank",
+    "connect_timeout": "10",
+    "keepalives_idle": "30",
+    "keepalives_interval": "10",
+    "keepalives_count": "3",
+}
+_MAX_IDLE = 4
+_MALFORMED = (
+    "the workspace's URL is malformed: write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+    "with any of @ / ? % in the password percent-encoded"
+)
 
 
 class _Cache(Store):
@@ -179,3 +197,64 @@ def _drain(connection: Connection) -> None:
         with selectors.DefaultSelector() as selector:
             selector.register(connection, selectors.EVENT_WRITE)
             selector.select(1)
+
+
+class Connections:
+    """A pool that replaces broken connections, and keeps the password out of errors."""
+
+    def __init__(self, url: str) -> None:
+        # In a URL that is split wrongly, part of the password is taken for a host or a database,
+        # and errors name those.
+        authority, _, rest = url.partition("://")[2].partition("/")
+        if authority.count("@") > 1 or "@" in rest.partition("?")[0]:
+            raise WorkspaceError(_MALFORMED)
+        try:
+            self._settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
+        except (psycopg.Error, ValueError):
+            raise WorkspaceError(_MALFORMED) from None
+        if str(self._settings.get("port", "")).strip("0123456789,"):
+            raise WorkspaceError(_MALFORMED)
+        self._idle: list[Connection] = []
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[Connection]:
+        """A connection on which each statement commits, unless it is in a `transaction()`."""
+        try:
+            connection = self._reuse() or self._connect()
+            try:
+                yield connection
+            except BaseException:
+                connection.close()
+                raise
+        except psycopg.Error as error:
+            text = str(error).strip()
+            if password := self._settings.get("password"):
+                text = text.replace(password, "***")
+            raise WorkspaceError(f"PostgreSQL: {text}") from None
+        if len(self._idle) < _MAX_IDLE:
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def _reuse(self) -> Connection | None:
+        while True:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                return None
+            try:
+                connection.execute("")
+            except psycopg.Error:
+                connection.close()
+            else:
+                return connection
+
+    def _connect(self) -> Connection:
+        connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
+        # A machine that vanishes in the middle of an upload must not hold its rows for ever.
+        connection.execute("SET idle_in_transaction_session_timeout = '60s'")
+        return connection

@@ -1,17 +1,25 @@
-"""Copying one place to another, and merging the copy's edits back while both may be edited."""
+"""Copying a parent's folder for a child, and merging the child's edits back."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..waiting import uninterrupted
-from .copies import CONFLICT_ROOT, check_policy, copy_folders, to_keep, with_copies
-from .errors import WorkspaceError
-from .merge import Conflict, OnConflict, merge
-from .place import LeftOut, Place
-from .repositories import is_index, repository_of, sparing_history
-from .store import Entry, Store
-from .threads import in_thread
-from .trees import Change, diff, graft, is_under, parents
+from ...waiting import uninterrupted
+from ..errors import WorkspaceError
+from ..store.objects import Entry, Store
+from ..store.trees import Change, diff, is_under, parents, with_entries
+from ..threads import in_thread
+from .merge import (
+    CONFLICT_ROOT,
+    Conflict,
+    OnConflict,
+    check_policy,
+    copy_folders,
+    merge,
+    to_keep,
+    with_copies,
+)
+from .repositories import is_index, protect_repositories, repository_of
+from .snapshot import FileTree, LeftOut
 
 _ATTEMPTS = 4
 _SHOWN = 20
@@ -36,7 +44,7 @@ class Merged:
             for item in self.conflicts
         ]
         lists = {
-            "Changed": [_quoted(path) for path in in_brief(self.changed)],
+            "Changed": [_quoted(path) for path in collapse_repositories(self.changed)],
             "Conflicts": conflicts,
             "Left out": list(dict.fromkeys(map(_described, self.left_out))),
         }
@@ -48,7 +56,7 @@ class Merged:
         )
 
 
-async def fork(store: Store, parent: Place, child: Place) -> "Fork":
+async def fork(store: Store, parent: FileTree, child: FileTree) -> "Fork":
     """Fill the empty `child` with the files of `parent` as they are now."""
     await in_thread(lambda _: store.prepare())
     async with parent.lock:
@@ -61,8 +69,8 @@ async def fork(store: Store, parent: Place, child: Place) -> "Fork":
 @dataclass
 class Fork:
     store: Store
-    parent: Place
-    child: Place
+    parent: FileTree
+    child: FileTree
     base: Entry
     left_out: tuple[LeftOut, ...] = ()
 
@@ -105,7 +113,9 @@ class Fork:
         def work(_: object) -> tuple[list[Change], list[Conflict]]:
             merged, conflicts = merge(self.store, self.base, ours.tree, theirs, on_conflict)
             changes = list(diff(self.store, ours.tree, merged))
-            return sparing_history(changes, {item.path for item in ours.left_out})[0], conflicts
+            return protect_repositories(changes, {item.path for item in ours.left_out})[
+                0
+            ], conflicts
 
         return await in_thread(work)
 
@@ -145,11 +155,13 @@ class Fork:
 
     async def _add(self, entries: dict[str, Entry]) -> bool:
         store = self.store
-        changes = await in_thread(lambda _: list(diff(store, None, graft(store, None, entries))))
+        changes = await in_thread(
+            lambda _: list(diff(store, None, with_entries(store, None, entries)))
+        )
         return not await self.parent.apply(store, changes)
 
 
-def in_brief(paths: Iterable[str]) -> list[str]:
+def collapse_repositories(paths: Iterable[str]) -> list[str]:
     """With each nested `.git` in place of the paths in it."""
     return list(dict.fromkeys(repository_of(path) or path for path in paths))
 

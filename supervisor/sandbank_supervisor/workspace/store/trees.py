@@ -1,13 +1,13 @@
-"""Comparing and editing stored trees, at the cost of what differs."""
+"""Comparing and editing stored trees. Equal subtrees are skipped without being read."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple, TypeGuard
 
-from .store import FOLDER, Entry, Store
+from .objects import FOLDER, Entry, Store
 
 
 class Change(NamedTuple):
-    """One step: of a folder, only its making or removal. `None` is nothing at that path."""
+    """`None` means that the path is absent. A folder's contents have their own changes."""
 
     path: str
     old: Entry | None
@@ -31,7 +31,7 @@ def is_under(path: str, folders: Collection[str]) -> bool:
 
 
 def diff(store: Store, old: Entry | None, new: Entry | None, path: str = "") -> Iterator[Change]:
-    """The steps from `old` to `new`, in an order in which they can be taken."""
+    """The changes from `old` to `new`, in an order in which they can be applied."""
     if old == new:
         return
     if FOLDER not in (old and old.mode, new and new.mode):
@@ -51,7 +51,7 @@ def diff(store: Store, old: Entry | None, new: Entry | None, path: str = "") -> 
 
 
 def new_objects(store: Store, old: Entry | None, new: Entry) -> Iterator[str]:
-    """The ids in `new`, but for those that `old` has at the same path."""
+    """The ids in `new`, except those that `old` has at the same path."""
     if old != new:
         yield new.id
         before = store.children(old)
@@ -66,7 +66,7 @@ def find(store: Store, tree: Entry, path: str) -> Entry | None:
     return entry
 
 
-def graft(store: Store, tree: Entry | None, entries: Mapping[str, Entry | None]) -> Entry:
+def with_entries(store: Store, tree: Entry | None, entries: Mapping[str, Entry | None]) -> Entry:
     """`tree` with each entry put at its path, and folders made on the way. `None` removes."""
     children = dict(store.children(tree))
     deeper: dict[str, dict[str, Entry | None]] = {}
@@ -79,5 +79,5 @@ def graft(store: Store, tree: Entry | None, entries: Mapping[str, Entry | None])
         else:
             children.pop(name, None)
     for name, inside in deeper.items():
-        children[name] = graft(store, children.get(name), inside)
+        children[name] = with_entries(store, children.get(name), inside)
     return store.add_folder(children)

@@ -1,4 +1,4 @@
-"""The git program, cut off from every configuration, attribute and hook but the store's."""
+"""Running git without the user's configuration, attributes and hooks."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import subprocess
 from functools import lru_cache
 from pathlib import Path
 
-from .errors import WorkspaceError
+from ..errors import WorkspaceError
 
 NEEDED = (2, 29)  # The first to read a SHA-256 repository.
 TIMEOUT = 60

@@ -4,17 +4,25 @@
 one added, so a rename on one side and an edit on the other is a conflict.
 """
 
+import os
+import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
-from . import git, limits
-from .errors import WorkspaceError
+from .. import limits
+from ..errors import WorkspaceError
+from ..store import git
+from ..store.objects import EXECUTABLE, FILE, FOLDER, Entry, Store
+from ..store.trees import find, is_folder, join, with_entries
+from .ignore import withheld
 from .repositories import repository_of
-from .store import EXECUTABLE, FILE, FOLDER, Entry, Store
-from .trees import graft, is_folder, join
+
+CONFLICT_ROOT = ".sandbank-conflicts"
+
 
 OnConflict = Literal["keep-both", "fail", "workspace", "sandbox"]
 Kind = Literal[
@@ -58,7 +66,7 @@ def merge(
             return theirs
         is_repository = path == repository_of(path)
         if is_repository and ours and theirs:  # Each side may need what the other has pruned.
-            base = graft(store, base, {"objects": None})
+            base = with_entries(store, base, {"objects": None})
         is_half_gone = is_repository and not (ours and theirs)
         if not is_half_gone and all(side.mode == FOLDER for side in (ours, theirs) if side):
             sides = [store.children(side) for side in (base, ours, theirs)]
@@ -119,3 +127,33 @@ def _merge_texts(store: Store, *ids: str) -> bytes | Kind:
     if not 0 <= answer.returncode < 128:  # Otherwise it is the number of conflicts.
         raise WorkspaceError(f"git merge-file failed: {answer.stderr.decode(errors='replace')}")
     return "content" if answer.returncode else answer.stdout
+
+
+def check_policy(on_conflict: str, conflict_root: str) -> None:
+    if on_conflict not in get_args(OnConflict):
+        raise WorkspaceError(f"on_conflict is {on_conflict!r}: use one of {get_args(OnConflict)}")
+    if any(name in ("", ".", "..") or withheld(name) for name in conflict_root.split("/")):
+        raise WorkspaceError(f"conflict_root is {conflict_root!r}: use a plain relative path")
+
+
+def to_keep(store: Store, conflicts: Sequence[Conflict], theirs: Entry) -> dict[str, Entry]:
+    return {
+        item.path: entry
+        for item in conflicts
+        if item.resolution == "keep-both" and (entry := find(store, theirs, item.path))
+    }
+
+
+def copy_folders(root: str, label: str) -> tuple[str, str]:
+    """A new folder for the copies, and another for when a file is in the way of `root`."""
+    name = re.sub(r"[^\w-]", "_", label, flags=re.ASCII)[:64] + "-" + os.urandom(4).hex()
+    return f"{root}/{name}", f"{CONFLICT_ROOT}-{name}"
+
+
+def with_copies(
+    conflicts: Sequence[Conflict], kept: Collection[str], folder: str
+) -> list[Conflict]:
+    return [
+        replace(item, copy=f"{folder}/{item.path}") if item.path in kept else item
+        for item in conflicts
+    ]

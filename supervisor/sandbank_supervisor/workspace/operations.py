@@ -1,5 +1,6 @@
-"""The operations on files, which are the same in a workspace and in a transaction."""
+"""Reading and writing a workspace's files, one operation at a time or in a transaction."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,11 +9,14 @@ from typing import TypeVar
 
 from . import limits
 from .errors import AlreadyExists, InvalidPath, WorkspaceError, WriteConflict
-from .namespace import parse, parse_inner, shown
-from .state import Edit, Stat, State
-from .store import EXECUTABLE, FILE, FOLDER, LINK, Entry
+from .history import Commit, History, NewRevision
+from .state import Edit, Stat, State, parse, parse_inner, shown
+from .store.objects import EXECUTABLE, FILE, FOLDER, LINK, Entry
+from .store.trees import is_folder, is_under, with_entries
 from .threads import in_thread
-from .trees import graft, is_folder, is_under
+
+_PATHS_LOGGED = 20
+
 
 T = TypeVar("T")
 
@@ -36,11 +40,11 @@ class Operation:
 class Files(ABC):
     @abstractmethod
     def _view(self, path: str) -> State:
-        """The state in which to read `path`. It blocks."""
+        """Return the state in which to read `path`. This blocks."""
 
     @abstractmethod
     def _change(self, operation: Operation) -> State:
-        """Carry it out, and return the state that results. It blocks."""
+        """Run the operation and return the new state. This blocks."""
 
     async def read(self, path: str) -> bytes:
         """A file's content, or a link's target."""
@@ -105,7 +109,7 @@ class Files(ABC):
                 return Edit(state.tree)
             if state.store.children(state.need(path)) and not recursive:
                 raise InvalidPath(f"{shown(path)} is not empty: pass recursive=True")
-            return Edit(graft(state.store, state.tree, {path: None}))
+            return Edit(with_entries(state.store, state.tree, {path: None}))
 
         await in_thread(lambda _: self._change(Operation("remove", (path,), edit)))
 
@@ -121,7 +125,9 @@ class Files(ABC):
             if is_folder(entry):
                 for inner in state.walk(source, recursive=True):
                     parse(target + inner.path.removeprefix(f"/{source}"))
-            return Edit(graft(state.store, state.put(target, entry), {source: None}), [target])
+            return Edit(
+                with_entries(state.store, state.put(target, entry), {source: None}), [target]
+            )
 
         return await self._make(Operation("move", (source, target), edit))
 
@@ -145,3 +151,55 @@ def _bytes(content: bytes | str) -> bytes:
 def _check_size(path: str, size: int) -> None:
     if size > limits.MAX_FILE_BYTES:
         raise WorkspaceError(f"{shown(path)} would be over {limits.MAX_FILE_BYTES:,} bytes")
+
+
+class Transaction(Files):
+    """Sees the files as they were when it began, with its own changes."""
+
+    def __init__(self, history: History, start: Commit) -> None:
+        self._history, self._start, self._state = history, start, start.state
+        self._operations: list[Operation] = []
+        self._relied_on: set[str] = set()
+        self._mutex = threading.Lock()
+        self._ended = False
+
+    def _view(self, path: str) -> State:
+        with self._mutex:
+            self._check_open()
+            self._relied_on.add(path)
+            return self._state
+
+    def _change(self, operation: Operation) -> State:
+        with self._mutex:
+            self._check_open()
+            if operation.name != "append":  # An append does not depend on the content.
+                self._relied_on.update(operation.paths)
+            self._state = self._state.after(operation.run(self._state), self._start.revision.id + 1)
+            self._operations.append(operation)
+            return self._state
+
+    def _end(self, commit: bool) -> None:
+        with self._mutex:
+            self._ended = True
+        if commit and self._operations:
+            self._history.commit(self._plan)
+
+    def _plan(self, head: Commit) -> NewRevision:
+        """Replay the operations on the newest revision, to keep what others have written."""
+        state = head.state
+        for path in sorted(self._relied_on):
+            if state.version(path) != self._start.state.version(path):
+                raise WriteConflict(f"{shown(path)} changed during the transaction: run it again")
+        written: set[str] = set()
+        for operation in self._operations:
+            edit = operation.edit(state)
+            state = state.after(edit, head.revision.id + 1)
+            written.update(edit.written)
+        paths = sorted({f"/{path}" for item in self._operations for path in item.paths})
+        return NewRevision(
+            "transaction", {"paths": paths[:_PATHS_LOGGED]}, Edit(state.tree, written)
+        )
+
+    def _check_open(self) -> None:
+        if self._ended:
+            raise WorkspaceError("the transaction has ended: begin another")

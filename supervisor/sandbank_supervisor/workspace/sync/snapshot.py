@@ -1,12 +1,12 @@
-"""A tree of files somewhere: all that forking and merging know of a sandbox."""
+"""What a snapshot of a folder is, and the interface through which folders are merged."""
 
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from .store import Entry, Store
-from .trees import Change
+from ..store.objects import Entry, Store
+from ..store.trees import Change
 
 Reason = Literal[
     "ignored", "secret", "repository", "special", "unreadable", "too-large", "too-deep"
@@ -27,7 +27,7 @@ class Snapshot:
     left_out: tuple[LeftOut, ...]
 
 
-class Place(Protocol):
+class FileTree(Protocol):
     @property
     def lock(self) -> asyncio.Lock:
         """Held around each use, so that nobody copies half a merge. The agent does not heed it."""

@@ -8,10 +8,10 @@ import re
 import struct
 from collections.abc import Collection, Sequence
 
-from . import limits
-from .place import LeftOut
-from .store import EXECUTABLE, FILE, FOLDER
-from .trees import Change, is_under
+from .. import limits
+from ..store.objects import EXECUTABLE, FILE, FOLDER
+from ..store.trees import Change, is_under
+from .snapshot import LeftOut
 
 _NESTED = re.compile(r"(.+?/\.git)(/.*|)", re.DOTALL)
 _REFS = r"/refs/(heads|tags|remotes|notes)(/[^./][^/]*)*"
@@ -52,12 +52,12 @@ def is_index(path: str) -> bool:
     return path.endswith("/.git/index")
 
 
-def is_vetted(path: str) -> bool:
-    """Whether its content decides what travels, so that it must go through `vet`."""
+def needs_sanitizing(path: str) -> bool:
+    """Whether its content decides what travels, so that it must go through `sanitize`."""
     return is_index(path) or _is_head(path)
 
 
-def vet(path: str, content: bytes) -> bytes | None:
+def sanitize(path: str, content: bytes) -> bytes | None:
     """What may travel in its place, if anything."""
     if not is_index(path):
         return None if _HEAD.match(content) else content
@@ -72,7 +72,7 @@ def obeyed(unseen: Collection[str]) -> set[str]:
     return {path[:-4].lower() + name for path in unseen if _is_head(path) for name in _OBEYED}
 
 
-def sparing_history(
+def protect_repositories(
     changes: Sequence[Change], unseen: Collection[str]
 ) -> tuple[list[Change], tuple[LeftOut, ...]]:
     """Hold back what would harm a repository that has more than travelled, namely `unseen`.

@@ -18,10 +18,10 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from ..disk import too_new
-from . import git, limits
-from .beneath import open_folder
-from .errors import Locked, WorkspaceError
+from ...disk import too_new
+from .. import limits
+from ..errors import Locked, WorkspaceError
+from . import git
 
 FORMAT = 1
 PIECE = 256 << 10
@@ -57,7 +57,7 @@ def blob_id(size: int, pieces: Iterable[bytes]) -> str:
 
 
 class Store:
-    """Its methods block: call them in a thread, `prepare` first."""
+    """All methods block, so call them in a thread. Call `prepare` before any other."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -83,27 +83,29 @@ class Store:
             raise WorkspaceError(why)
 
     def sweep(self) -> None:
-        """Delete the halves of objects that killed processes left a day or more ago."""
+        """Delete the unfinished objects that killed processes left a day or more ago."""
         for file in Path(self._objects).glob("tmp_obj_*"):
             with contextlib.suppress(OSError):
                 if file.stat().st_mtime < time.time() - 86_400:
                     file.unlink()
 
     def hold(self) -> None:
-        """Until `release`, nobody else is `alone`. The system ends the hold of one who dies."""
+        """Keep others from getting `exclusive` use, until `release` or this process ends."""
         self._hold = os.open(self.path, os.O_RDONLY)
         fcntl.flock(self._hold, fcntl.LOCK_SH)
 
     def release(self) -> None:
         if self._hold is not None:
-            fcntl.flock(self._hold, fcntl.LOCK_UN)  # Or a forked process would keep it.
+            fcntl.flock(self._hold, fcntl.LOCK_UN)  # A forked process would keep the lock.
             os.close(self._hold)
             self._hold = None
 
     @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        """For one who does not `hold` it. Those who come meanwhile wait."""
-        with open_folder(self.path.resolve()) as folder:
+    def exclusive(self) -> Iterator[None]:
+        """Raises `Locked` if anyone holds the store. Calls of `hold` wait for this to end."""
+        folder = os.open(self.path, os.O_RDONLY)
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, folder)
             try:
                 fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -113,7 +115,7 @@ class Store:
             yield
 
     def keep_only(self, ids: Collection[str]) -> None:
-        """Only while `alone`: a writer relies on what it has found to be here."""
+        """Delete all other objects. This needs `exclusive` use, as writers skip what exists."""
         for file in Path(self._objects).glob("??/*"):
             if file.parent.name + file.name not in ids:
                 file.unlink()
@@ -125,7 +127,7 @@ class Store:
         return self._add(b"commit %d\0" % len(content) + content)
 
     def add_packed(self, id_: str, pieces: Iterable[bytes]) -> None:
-        """Store an object as `file` has it in another store."""
+        """Store an object that is already compressed, as another store's file has it."""
         with self._temporary() as (file, name):
             with open(file, "wb", closefd=False) as output:
                 output.writelines(pieces)
@@ -191,7 +193,7 @@ class Store:
                 raise WorkspaceError(f"{self.file(id_)} is damaged: {error}") from None
 
     def has(self, id_: str) -> bool:
-        """An empty file does not count: a power cut leaves those, of objects not yet flushed."""
+        """An empty file does not count, because a power cut can leave one behind."""
         try:
             return os.stat(self.file(id_)).st_size > 0
         except FileNotFoundError:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..workspace import Folder, limits
-from ..workspace.beneath import open_folder
-from ..workspace.ignore import Patterns, withheld
-from ..workspace.threads import in_thread
+from .. import Folder, limits
+from ..threads import in_thread
+from .ignore import Patterns, withheld
+from .nofollow import open_folder
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Literal
 
 from pathspec import GitIgnoreSpec
 
-from . import limits
-from .beneath import open_file
-from .repositories import is_history, is_vetted, repository_of
+from .. import limits
+from .nofollow import open_file
+from .repositories import is_history, needs_sanitizing, repository_of
 
 _ENV_TEMPLATES = (".example", ".sample", ".template")
 
@@ -34,7 +34,7 @@ def why_withheld(path: str, mode: str | None) -> Literal["secret", "repository"]
 
 
 def size_limit(path: str) -> int:
-    return limits.MAX_VETTED_BYTES if is_vetted(path) else limits.MAX_FILE_BYTES
+    return limits.MAX_SANITIZED_BYTES if needs_sanitizing(path) else limits.MAX_FILE_BYTES
 
 
 @dataclass(frozen=True)

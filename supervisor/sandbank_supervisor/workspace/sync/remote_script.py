@@ -1,7 +1,7 @@
 """The half of `mirror` that runs in a remote sandbox, on Python 3.9 and its standard library.
 
-`python3 far_side.py list|fetch|apply` works on the current folder. Input and output are gzipped:
-lines of JSON, of which one that has a size is followed by that many bytes.
+`python3 remote_script.py list|fetch|apply` works on the current folder. Input and output are
+gzipped lines of JSON. A line that gives a file's size is followed by that many bytes.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ def start_of(prefix: str, size: int, name: str) -> bytes:
     return b""
 
 
-def say(out: gzip.GzipFile, *values: Any) -> None:
+def write_line(out: gzip.GzipFile, *values: Any) -> None:
     out.write(json.dumps(values).encode() + b"\n")
 
 
@@ -79,15 +79,15 @@ def list_all(out: gzip.GzipFile, max_ignore: int) -> None:
         try:
             names = os.listdir(prefix or ".")
         except OSError:
-            say(out, prefix[:-1], None, 0, "")
+            write_line(out, prefix[:-1], None, 0, "")
             continue
-        say(out, prefix[:-1], FOLDER, 0, rules)
+        write_line(out, prefix[:-1], FOLDER, 0, rules)
         for name in names:
             try:
                 status = os.lstat(prefix + name)
             except OSError as error:
                 if not isinstance(error, FileNotFoundError):
-                    say(out, prefix + name, None, 0, "")
+                    write_line(out, prefix + name, None, 0, "")
                 continue
             mode, inside = mode_of(status), f"{prefix}{name}/"
             if name == ".git" and not (
@@ -97,7 +97,7 @@ def list_all(out: gzip.GzipFile, max_ignore: int) -> None:
             if mode == FOLDER:
                 folders.append(inside)
             else:
-                say(out, prefix + name, mode, status.st_size, "")
+                write_line(out, prefix + name, mode, status.st_size, "")
 
 
 def fetch(source: gzip.GzipFile, out: gzip.GzipFile) -> None:
@@ -112,7 +112,7 @@ def fetch(source: gzip.GzipFile, out: gzip.GzipFile) -> None:
             first = next(pieces, b"")
         except OSError:
             continue
-        say(out, path, found[0], size)
+        write_line(out, path, found[0], size)
         out.write(first)
         out.writelines(pieces)
 
@@ -133,7 +133,7 @@ def apply(source: gzip.GzipFile, out: gzip.GzipFile) -> None:
             try:
                 change(path, old, mode, draft)
             except OSError:
-                say(out, path)
+                write_line(out, path)
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(draft)

@@ -1,7 +1,7 @@
-"""Reaching files in a folder that someone else may be changing.
+"""Opening files in a folder that an agent may be changing at the same time.
 
-Each step opens one name in a folder that is already open, and none follows a link. So whatever is
-swapped meanwhile, no path leads outside.
+Each step opens one name in a folder that is already open, and never follows a link. Whatever the
+agent replaces meanwhile, no path leads outside the folder.
 """
 
 import errno

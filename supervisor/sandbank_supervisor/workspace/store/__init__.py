@@ -1,0 +1,1 @@
+"""File contents and trees, stored by their hash in a bare git repository of our own."""

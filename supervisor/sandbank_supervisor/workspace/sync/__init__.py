@@ -1,0 +1,1 @@
+"""Copying files into a sandbox, reading them back, and merging the edits."""

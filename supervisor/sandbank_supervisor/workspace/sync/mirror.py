@@ -1,0 +1,302 @@
+"""A folder on this machine that mirrors the folder of a remote sandbox.
+
+`remote_script` does the work inside the sandbox. An agent can tamper with its answers, so every
+answer is checked here before anything is stored.
+"""
+
+import contextlib
+import gzip
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from .. import limits
+from ..errors import WorkspaceError
+from ..store.objects import EXECUTABLE, FILE, FOLDER, LINK, PIECE, Entry, Store
+from ..store.trees import Change, diff, is_folder, parents, with_entries
+from ..threads import in_thread
+from .folder import Folder, add_file, apply_changes
+from .ignore import Patterns, size_limit, why_withheld
+from .remote_script import write_line
+from .snapshot import LeftOut, Reason, Snapshot
+
+MAX_LISTED = 2_000_000
+"""Entries of a remote folder, ignored ones included."""
+MAX_LINE = 1 << 20
+MAX_LINK = 4095
+WHERE = "the remote sandbox's folder"
+
+Entries = dict[str, Entry]
+
+
+RunScript = Callable[[Sequence[str], IO[bytes] | None, Callable[[bytes], object]], Awaitable[None]]
+"""Runs `remote_script` in the sandbox's folder, given its arguments, input and output sink."""
+
+
+class Mirror(Folder):
+    """Without a sandbox, a plain `Folder`. With one, the sandbox's files are the truth.
+
+    They come back through a store and `apply_changes`, so no path or link leads outside the folder.
+    """
+
+    _connection: "_Connection | None" = None
+    _left_remote: Sequence[LeftOut] = ()
+    """What the last pull did not bring back."""
+
+    async def connect(self, run_script: RunScript, scratch: Path) -> None:
+        """Send the files to an empty sandbox. The folder `scratch` lasts till `disconnect`."""
+        async with self.lock:
+            connection = _Connection(run_script, Store(scratch / "store"), self.path)
+            await connection.fill()
+            self._connection = connection
+
+    async def recover(self, run_script: RunScript, scratch: Path) -> None:
+        """Bring back the files of a sandbox that was still connected when its process died."""
+        async with self.lock:
+            connection = _Connection(run_script, Store(scratch / "store"), self.path)
+            await connection.record(await connection.list_host_files(), [])
+            await self._pull(connection)
+
+    async def refresh(self) -> None:
+        async with self.lock:
+            await self._pull(self._connection)
+
+    async def disconnect(self) -> None:
+        """Bring the files back for the last time."""
+        async with self.lock:
+            connection, self._connection = self._connection, None
+            await self._pull(connection)
+
+    async def snapshot(self, store: Store, tracked: Sequence[Entry] = ()) -> Snapshot:
+        await self._pull(self._connection)
+        here = await super().snapshot(store, tracked)
+        by_path = {item.path: item for item in (*here.left_out, *self._left_remote)}
+        return Snapshot(here.tree, tuple(by_path[path] for path in sorted(by_path)))
+
+    async def apply(self, store: Store, changes: Sequence[Change]) -> list[Change]:
+        if not self._connection:
+            return await super().apply(store, changes)
+        refused = await self._connection.push(store, changes)
+        # Written here too, so that they need not travel back, and outlive the sandbox.
+        done = [change for change in changes if change.path not in refused]
+        await self._connection.record(done, await super().apply(store, done))
+        return [change for change in changes if change.path in refused]
+
+    async def _pull(self, connection: "_Connection | None") -> None:
+        if connection:
+            self._left_remote = await connection.pull()
+
+
+class _Connection:
+    def __init__(self, run_script: RunScript, store: Store, path: Path) -> None:
+        self._run_script, self._store, self._path = run_script, store, path
+        self._known: dict[str, Entry] = {}
+        """What the host folder holds, by path."""
+        self._tracked: set[str] = set()
+
+    async def list_host_files(self) -> list[Change]:
+        """The changes that make the host folder out of nothing."""
+        await in_thread(lambda _: self._store.prepare())
+        everything = await in_thread(lambda _: set(_paths(self._path)))
+        tree = (await Folder(self._path, tracked=everything).snapshot(self._store)).tree
+        return await in_thread(lambda _: list(diff(self._store, None, tree)))
+
+    async def fill(self) -> None:
+        changes = await self.list_host_files()
+        if refused := await self.push(self._store, changes):
+            raise WorkspaceError(f"the sandbox did not take the file {min(refused)!r}")
+        await self.record(changes, [])
+
+    async def push(self, store: Store, changes: Sequence[Change]) -> set[str]:
+        if not changes:
+            return set()
+        with self._file() as request, self._file() as response:
+            await in_thread(lambda _: write_changes(request, store, changes))
+            await self._ask(["apply"], request, response)
+            return await in_thread(lambda _: read_refusals(response))
+
+    async def record(self, made: Sequence[Change], missed: Sequence[Change]) -> None:
+        """The sandbox has all of `made`, and the host folder all but `missed`."""
+        self._tracked.update(change.path for change in made)
+        empty = await in_thread(lambda _: self._store.add_folder({}))
+        skipped = set(missed)
+        for path, _, new in (change for change in made if change not in skipped):
+            if new:
+                self._known[path] = empty if new.mode == empty.mode else new
+            else:
+                self._known.pop(path, None)
+
+    async def pull(self) -> list[LeftOut]:
+        store, known = self._store, self._known
+        with self._file() as listing, self._file() as request, self._file() as response:
+            await self._ask(["list", str(limits.MAX_IGNORE_BYTES)], None, listing)
+            entries, files, left_out = await in_thread(
+                lambda _: read_listing(listing, store, known, self._tracked)
+            )
+            if files:
+                await in_thread(lambda _: write_requests(request, files, known))
+                await self._ask(["fetch"], request, response)
+                fetched, unfit = await in_thread(lambda _: read_files(response, store, files))
+                entries, left_out = entries | fetched, left_out + unfit
+
+        def settle(_: object) -> None:
+            changes = list(
+                diff(store, with_entries(store, None, known), with_entries(store, None, entries))
+            )
+            refused = apply_changes(store, self._path, changes)
+            self._known = entries
+            for path, old, _ in refused:  # The next pull tries them again.
+                self._known.pop(path, None)
+                self._known.update({path: known[path]} if old else {})
+
+        await in_thread(settle)
+        return left_out
+
+    async def _ask(
+        self, arguments: Sequence[str], request: IO[bytes] | None, response: IO[bytes]
+    ) -> None:
+        def keep(piece: bytes) -> None:
+            limits.check_total(WHERE, 0, response.tell())
+            response.write(piece)
+
+        if request:
+            request.seek(0)
+        await self._run_script(arguments, request, keep)
+
+    def _file(self) -> contextlib.AbstractContextManager[IO[bytes]]:
+        return tempfile.TemporaryFile(dir=self._store.path.parent)
+
+
+def _paths(root: Path) -> Iterator[str]:
+    for folder, folders, files in os.walk(root):
+        for name in (*folders, *files):
+            yield os.path.relpath(os.path.join(folder, name), root)
+
+
+def write_changes(file: IO[bytes], store: Store, changes: Sequence[Change]) -> None:
+    with gzip.GzipFile(fileobj=file, mode="wb", compresslevel=1) as out:
+        for path, old, new in changes:
+            blob = new.id if new and not is_folder(new) else None
+            write_line(out, path, old, new and new.mode, store.size(blob) if blob else 0)
+            out.writelines(store.read(blob) if blob else ())
+
+
+def write_requests(file: IO[bytes], paths: Collection[str], known: Mapping[str, Entry]) -> None:
+    with gzip.GzipFile(fileobj=file, mode="wb", compresslevel=1) as out:
+        for path in paths:
+            write_line(out, path, known.get(path))
+
+
+def read_refusals(file: IO[bytes]) -> set[str]:
+    with _reading(file) as source:
+        return {str(path)[:MAX_LINK] for (path,) in _lines(source)}
+
+
+def read_listing(
+    file: IO[bytes], store: Store, known: Mapping[str, Entry], tracked: Collection[str]
+) -> tuple[Entries, set[str], list[LeftOut]]:
+    """What travels, with each file as it was last known; the files to ask for; and the rest."""
+    rules: dict[str, Patterns] = {}
+    entries: Entries = {}
+    files, unreadable, total, empty = set(), set(), 0, store.add_folder({})
+    left_out: list[LeftOut] = []
+
+    def leave_out(path: str, reason: Reason) -> None:
+        if len(left_out) < limits.MAX_ENTRIES:
+            left_out.append(LeftOut(path, reason))
+
+    with _reading(file) as source:
+        for path, mode, size, ignore in _lines(source):
+            parent, _, name = path.rpartition("/")
+            if path:
+                if parent not in rules or path.startswith("/") or not _is_name(name):
+                    continue
+                if (why := why_withheld(path, mode)) or path.count("/") >= limits.MAX_DEPTH:
+                    unreadable.add(path)
+                    leave_out(path, why or "too-deep")
+                    continue
+                is_tracked = path in known or path in tracked
+                if not is_tracked and rules[parent].ignores(path, mode == FOLDER):
+                    leave_out(path, "ignored")
+                    continue
+            if mode == FOLDER:
+                own = ((path and f"{path}/", ignore.encode("latin-1")),) if ignore else ()
+                rules[path] = Patterns(own + (rules[parent].files if path else ()))
+                entries[path], total = empty, total + len(ignore)
+            elif mode and 0 <= size <= size_limit(path):
+                files.add(path)
+                total += size
+            else:
+                unreadable.add(path)
+                leave_out(path, "too-large" if mode else "unreadable")
+            limits.check_total(WHERE, len(entries) + len(files) + len(unreadable), total)
+    if entries.pop("", None) is None:
+        raise WorkspaceError(f"{WHERE} cannot be read")
+    # Being left out must not look like being deleted.
+    for path, entry in known.items():
+        is_hidden = unreadable and not unreadable.isdisjoint([path, *parents(path)])
+        if is_hidden or (path in files and not is_folder(entry)):
+            entries[path] = entry
+    return entries, files - {""}, left_out
+
+
+def read_files(
+    file: IO[bytes], store: Store, wanted: Collection[str]
+) -> tuple[Entries, list[LeftOut]]:
+    entries: Entries = {}
+    left_out: dict[str, LeftOut] = {}
+    total = 0
+    with _reading(file) as source:
+        for path, mode, size in _lines(source):
+            largest = MAX_LINK if mode == LINK else size_limit(path)
+            if path not in wanted or mode not in (FILE, EXECUTABLE, LINK) or size < 0:
+                raise ValueError("a file that was not asked for")
+            if size > largest:
+                raise ValueError(f"{path!r} has grown over {largest:,} bytes")
+            limits.check_total(WHERE, len(entries), total := total + size)
+            pieces = _pieces(source, size)
+            if mode == LINK and (not size or b"\0" in source.peek(size)[:size]):
+                raise ValueError("a link that cannot be")
+            if why_withheld(path, mode):
+                raise ValueError("a link that was listed as a file")
+            if blob := add_file(store, path, size, pieces):
+                entries[path] = Entry(mode, blob)
+            else:
+                left_out[path] = LeftOut(path, "repository")
+    return entries, [*left_out.values()]
+
+
+def _is_name(name: str) -> bool:
+    fits = len(os.fsencode(name)) <= limits.MAX_NAME_BYTES
+    return fits and name not in ("", ".", "..") and "\0" not in name
+
+
+@contextmanager
+def _reading(file: IO[bytes]) -> Iterator[gzip.GzipFile]:
+    file.seek(0)
+    try:
+        with gzip.GzipFile(fileobj=file, mode="rb") as source:
+            yield source
+    except (ValueError, TypeError, AttributeError, EOFError, RecursionError, zlib.error) as error:
+        raise WorkspaceError(f"{WHERE} was described wrongly: {error}") from error
+
+
+def _lines(source: gzip.GzipFile) -> Iterator[Any]:
+    for _ in range(MAX_LISTED):
+        if not (line := source.readline(MAX_LINE)):
+            return
+        yield json.loads(line)
+    raise WorkspaceError(f"{WHERE} has over {MAX_LISTED:,} entries: keep the bulk outside it")
+
+
+def _pieces(source: gzip.GzipFile, size: int) -> Iterator[bytes]:
+    while size:
+        if not (piece := source.read(min(size, PIECE))):
+            raise EOFError("a file is cut short")
+        size -= len(piece)
+        yield piece

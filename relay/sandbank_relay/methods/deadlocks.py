@@ -25,7 +25,7 @@ from ..rpc.params import Name, Params
 from ..rpc.table import Access
 from ..store.steps import ORCHESTRATOR, QUESTION, Get, Put, Scan
 from .questions import Question
-from .records import JOB_READY, REPORT, Agent
+from .records import HOLDING, JOB, JOB_READY, LOCK, REPORT, Agent
 from .table import method
 
 TASK_REQUEST = "sandbank.task"
@@ -91,7 +91,7 @@ async def diagnose(
             continue
         waits[name] = _waits_of(name, seen.standstill, reported)
         conditions[name] = "waiting" if seen.is_waiting or reported.tasks else "running"
-        if waits[name] and (reported.state == "idle" or seen.standstill.is_idle):
+        if waits[name] and (reported.state == "idle" or seen.standstill.idle_since is not None):
             idle.add(name)
 
     deadlocks = _circles(waits)
@@ -134,10 +134,30 @@ async def _is_anything_in_flight(
         [ready] = await scope.read(Scan(JOB_READY, limit=1))
         if ready:
             return True
+    if await _may_lapse(scope, {LOCK, JOB} & {wait.kind for wait in waits}, running):
+        return True
     questions = (decode(stored.value, type=Question) for stored in await scope.scan(QUESTION))
     return any(
         question.to == ORCHESTRATOR and question.type != TASK_REQUEST and question.asker in running
         for question in questions
+    )
+
+
+async def _may_lapse(scope: Scope, kinds: set[str], running: Mapping[str, Observation]) -> bool:
+    """Whether a lock or claim may run out, because its holder has not renewed it while idle.
+
+    The process that took it may have been killed, while another process of that agent waits.
+    """
+    if not kinds:
+        return False
+    holdings = [holding.key.split("\t") for holding in await scope.scan(HOLDING)]
+    holdings = [[holder, kind, key] for holder, kind, key in holdings if kind in kinds]
+    records = await scope.read_all([Get(kind, key) for _, kind, key in holdings])
+    return any(
+        record is None
+        or holder not in running
+        or record.written < (running[holder].standstill.idle_since or 0)
+        for (holder, _, _), record in zip(holdings, records, strict=True)
     )
 
 

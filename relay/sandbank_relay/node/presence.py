@@ -23,7 +23,8 @@ from .scope import Caller
 
 KIND = "presence"
 NODE_LIFETIME_MS = 5_000
-_OUTAGE_MS = 2_000  # a node beats each second
+_BEAT_MS = 1_000
+_OUTAGE_MS = 2 * _BEAT_MS
 
 _NOTABLE_WAIT_SECONDS = 1
 STANDSTILL_SECONDS = 3.0
@@ -42,15 +43,16 @@ class Awaited(Struct, frozen=True):
 
 
 class Standstill(Struct, frozen=True):
-    """An agent's waits that stand still, and whether it says that it does nothing else."""
+    """An agent's waits that stand still, and since when it says that it does nothing else."""
 
     waits: tuple[Awaited, ...] = ()
-    is_idle: bool = False
+    idle_since: int | None = None  # by the store's clock
 
 
 class _StillWait(Struct, frozen=True):
     awaited: Awaited
     idle: int
+    idle_since: int
 
 
 class Wait:
@@ -59,10 +61,10 @@ class Wait:
     `idle` is 0, or the number of waits without a time limit that are all that its caller does.
     """
 
-    def __init__(self, earlier: "list[Wait]", idle: int) -> None:
+    def __init__(self, earlier: "list[Wait]", idle: int = 0, now: int = 0) -> None:
         self._since = self.still_since = self.ended = time.monotonic()
         self._earlier = earlier
-        self._idle = idle
+        self._idle, self._idle_since = idle, now
         self.awaited: Awaited | None = None
         self.is_satisfied = False
         self.stored: tuple[Awaited | None, _StillWait | None] = (None, None)
@@ -74,6 +76,8 @@ class Wait:
             if wait.awaited == awaited:
                 self._since = min(self._since, wait._since)
                 self.still_since = min(self.still_since, wait.still_since)
+                if wait._idle:
+                    self._idle_since = wait._idle_since
         self._earlier = []
 
     @property
@@ -83,7 +87,7 @@ class Wait:
     @property
     def still(self) -> _StillWait | None:
         if self.awaited and time.monotonic() - self.still_since >= STANDSTILL_SECONDS:
-            return _StillWait(self.awaited, self._idle)
+            return _StillWait(self.awaited, self._idle, self._idle_since)
         return None
 
 
@@ -139,7 +143,8 @@ class Presence:
     def waiting(self, caller: Caller, idle: int = 0) -> Iterator[Wait]:
         """Counts a call as waiting. Set `is_satisfied` if it gets what it was waiting for."""
         key = _identity(caller)
-        wait = Wait(list(self._timed_out.get(key, {}).values()), idle)
+        earlier = list(self._timed_out.get(key, {}).values())
+        wait = Wait(earlier, idle, self._beats.get(self.node, 0) + _BEAT_MS if idle else 0)
         self._waits.setdefault(key, []).append(wait)
         try:
             yield wait
@@ -159,7 +164,7 @@ class Presence:
     def waiting_for_anyone(self, caller: Caller, kind: str, idle: int) -> Iterator[Wait]:
         """The same for `mail` or a `job`. Such a wait counts only if its caller is idle."""
         if not idle:
-            yield Wait([], idle)
+            yield Wait([])
             return
         with self.waiting(caller, idle) as wait:
             wait.is_for(Awaited(kind))
@@ -213,9 +218,9 @@ class Presence:
     def standstill(self, caller: Caller, records: list[Record]) -> Standstill:
         """An agent is idle only while all the waits that it counted are still there."""
         still = [each for entry in self._live_entries(caller, records) for each in entry.still]
-        counts = [wait.idle for wait in still]
-        is_idle = bool(counts) and all(count == len(counts) for count in counts)
-        return Standstill(tuple(wait.awaited for wait in still), is_idle)
+        is_idle = still and all(wait.idle == len(still) for wait in still)
+        idle_since = max(wait.idle_since for wait in still) if is_idle else None
+        return Standstill(tuple(wait.awaited for wait in still), idle_since)
 
     def sighting(self, caller: Caller, records: list[Record], now: int) -> Sighting:
         """What this node knows of an agent, together with the records of all nodes."""

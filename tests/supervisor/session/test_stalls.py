@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 from sandbank_supervisor import AgentSpec, JobSpec, Session, SessionEnded, SubagentType
+from support.command import Sandbank
 
 pytestmark = pytest.mark.usefixtures("impatient")
 
@@ -16,7 +17,7 @@ PRELUDE = """
 import asyncio, signal, subprocess, threading, time
 from concurrent.futures import ThreadPoolExecutor
 from sandbank_agent import Client, connect
-agent = Client()
+agent = Client(lease=4)
 def listen():
     return next(agent.messages())
 def wake():
@@ -52,10 +53,10 @@ def over_mcp(tool, **arguments):
     return f"{sys.executable} -c {shlex.quote(textwrap.dedent(program))}"
 
 
-async def outcome(command, **options):
-    """The status of a lone agent, in a session that fails at a stall."""
+async def outcome(command, *others, **options):
+    """The status of the agent `lead`, in a session that fails at a stall."""
     async with Session(["local"], on_deadlock="fail", timeout=40) as session:
-        agent = await session.spawn("lead", command, **options)
+        agent, *_ = await session.spawn_all([AgentSpec("lead", command, **options), *others])
         with suppress(SessionEnded):
             await agent.wait()
     return "stalled" if "has stalled" in agent.completion.summary else agent.completion.status
@@ -115,10 +116,6 @@ async def test_an_agent_that_works_beside_its_wait_is_no_stall():
             listening = asyncio.create_task(alisten(agent))
             await asyncio.to_thread(time.sleep, {WORK})
         """),
-        "server": asynchronous("""
-            server = await asyncio.start_server(print, "127.0.0.1", 0)
-            await alisten(agent)
-        """),
         "child": python(f"""
             subprocess.Popen("sleep {WORK}; sandbank-agent send lead go", shell=True)
             listen()
@@ -126,17 +123,14 @@ async def test_an_agent_that_works_beside_its_wait_is_no_stall():
         "shell": f"(sleep {WORK}; sandbank-agent send lead go) & sandbank-agent recv --wait inf",
     }
 
-    async def served():
-        async with Session(["local"], on_deadlock="fail") as session:
-            agent = await session.spawn("lead", server)
-            waiting = asyncio.create_task(agent.wait())
-            await asyncio.sleep(WORK)
-            await session.send("lead", "go")
-            return (await waiting).status
-
-    server = commands.pop("server")
-    results, server_status = await asyncio.gather(outcomes(commands), served())
-    assert (results, server_status) == (dict.fromkeys(commands, "success"), "success")
+    commands["server"] = asynchronous(f"""
+        server = await asyncio.start_server(lambda *_: wake(), "127.0.0.1", 0)
+        port = server.sockets[0].getsockname()[1]
+        visit = f"sleep {WORK}; echo >/dev/tcp/127.0.0.1/{{port}}"
+        subprocess.run(["setsid", "--fork", "bash", "-c", visit])  # No longer one of its processes.
+        await alisten(agent)
+    """)
+    assert await outcomes(commands) == dict.fromkeys(commands, "success")
 
 
 async def test_a_wait_that_ends_by_itself_is_no_stall():
@@ -153,10 +147,19 @@ async def test_a_wait_that_ends_by_itself_is_no_stall():
         "delayed mail": python(f"wake(); listen().retry(delay={WORK}); listen()"),
         "mcp": over_mcp("Wait", timeout=WORK),
     }
-    results, killed = await asyncio.gather(
-        outcomes(commands), outcome(python("listen()"), timeout=WORK)
+    holder = python(f"""
+        agent.call("lock.acquire", name="src", ttl={WORK * 1000})  # Nobody renews it.
+        agent.send("waiter", "locked")
+        listen()
+    """)
+    waiter = python("listen()\nwith agent.lock('src'): agent.send('lead', 'done')")
+    results, killed, lapsed = await asyncio.gather(
+        outcomes(commands),
+        outcome(python("listen()"), timeout=WORK),
+        outcome(holder, AgentSpec("waiter", waiter)),
     )
-    assert (results, killed) == (dict.fromkeys(commands, "success"), "failure")
+    assert results == dict.fromkeys(commands, "success")
+    assert (killed, lapsed) == ("failure", "success")
 
 
 async def test_a_stall_counts_only_while_the_orchestrator_does_nothing_but_wait(caplog):
@@ -186,15 +189,20 @@ async def test_a_stall_counts_only_while_the_orchestrator_does_nothing_but_wait(
     assert caplog.messages == []
 
 
-async def test_a_stall_under_a_task_is_named_once_and_the_run_goes_on(caplog):
+async def test_a_stall_under_a_task_is_named_once_and_the_run_goes_on(caplog, tmp_path):
+    sandbank = Sandbank(tmp_path)
     types = {"deaf": SubagentType(command=python("listen()"))}
-    async with Session(["local"], subagents=types, timeout=40) as session:
+    async with Session(["local"], subagents=types, timeout=40, home=sandbank.home) as session:
         lead = await session.spawn("lead", "sandbank-agent task deaf Go.")
         waiting = asyncio.create_task(lead.wait())
         async with asyncio.timeout(30):
             while not caplog.messages:
                 await asyncio.sleep(0.05)
-        await asyncio.wait([waiting], timeout=0.3)
+        shown = (await asyncio.to_thread(sandbank, "agents")).stdout
+        assert [" ".join(line.split()) for line in shown.splitlines()[1:]] == [
+            "lead stalled 0 waits for deaf-1 (task)",
+            "deaf-1 stalled 0 waits for mail",
+        ]
         await session.send("deaf-1", "go")
         assert (await waiting).status == "success"
     assert caplog.messages == [

@@ -95,7 +95,7 @@ def test_a_stall_is_named_only_while_everyone_is_idle_and_nothing_is_in_flight(c
 
         question = crew.ann.send("orchestrator", ask=True)["id"]
         assert deadlocks() == []
-        crew.boss("message.reply", id=question)
+        crew.ann("message.abandon", id=question)
         until(deadlocks)
 
         crew.boss.send("bob")

@@ -23,7 +23,7 @@ from ..node.presence import Awaited, Standstill
 from ..node.scope import Scope
 from ..rpc.params import Name, Params
 from ..rpc.table import Access
-from ..store.steps import ORCHESTRATOR, QUESTION, Get, Put, Scan
+from ..store.steps import ABANDONED, ORCHESTRATOR, QUESTION, Get, Put, Scan
 from .questions import Question
 from .records import HOLDING, JOB, JOB_READY, LOCK, REPORT, Agent
 from .table import method
@@ -136,11 +136,17 @@ async def _is_anything_in_flight(
             return True
     if await _may_lapse(scope, {LOCK, JOB} & {wait.kind for wait in waits}, running):
         return True
-    questions = (decode(stored.value, type=Question) for stored in await scope.scan(QUESTION))
-    return any(
-        question.to == ORCHESTRATOR and question.type != TASK_REQUEST and question.asker in running
-        for question in questions
-    )
+    return await _is_orchestrator_asked(scope, running)
+
+
+async def _is_orchestrator_asked(scope: Scope, running: Mapping[str, Observation]) -> bool:
+    """Whether a running agent has a question open that a person may yet answer."""
+    keys = []
+    for stored in await scope.scan(QUESTION):
+        asked = decode(stored.value, type=Question)
+        if asked.to == ORCHESTRATOR and asked.type != TASK_REQUEST and asked.asker in running:
+            keys.append(stored.key)
+    return not all(await scope.read_all([Get(ABANDONED, key) for key in keys]))
 
 
 async def _may_lapse(scope: Scope, kinds: set[str], running: Mapping[str, Observation]) -> bool:

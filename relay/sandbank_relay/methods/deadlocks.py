@@ -146,7 +146,8 @@ async def _is_orchestrator_asked(scope: Scope, running: Mapping[str, Observation
         asked = decode(stored.value, type=Question)
         if asked.to == ORCHESTRATOR and asked.type != TASK_REQUEST and asked.asker in running:
             keys.append(stored.key)
-    return not all(await scope.read_all([Get(ABANDONED, key) for key in keys]))
+    abandoned = await scope.read_all([Get(ABANDONED, key) for key in keys])
+    return not all(abandoned)
 
 
 async def _may_lapse(scope: Scope, kinds: set[str], running: Mapping[str, Observation]) -> bool:

@@ -14,7 +14,7 @@ import pytest
 
 from sandbank_agent import Client
 from sandbank_supervisor import Session
-from sandbank_supervisor.team.load import load_team
+from sandbank_supervisor.specs.team import load_team
 from support.command import ROOT, Sandbank
 from support.processes import reader_of
 from support.programs import require
@@ -82,7 +82,7 @@ async def test_a_killed_worker_holds_nobody_up(
                 waits = {(w["kind"], w["agent"]) for each in agents for w in each["waitingFor"]}
                 return waits >= {("lock", "victim"), ("answer", "victim")}
 
-            await session.add_jobs(team.job_specs())
+            await session.add_jobs(team.jobs)
             await session.spawn_all([worker("victim")])
             pid = await asyncio.to_thread(until, lambda: reader_of(trap))
             module.replace(trap)

@@ -35,7 +35,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from sandbank_agent import Client
-from sandbank_supervisor.team.load import load_team
+from sandbank_supervisor.specs.team import load_team
 from support.command import ROOT, environment
 from support.programs import require
 from support.relay import RelayProcess

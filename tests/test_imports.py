@@ -42,7 +42,7 @@ LAYERS = {
         "lifecycle",
         "agents",
         "session",
-        "__init__ team",
+        "__init__",
         "cli pytest_plugin",
     ],
 }

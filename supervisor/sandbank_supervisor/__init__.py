@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from .specs.agent import AgentSpec
     from .specs.budget import Usage
     from .specs.jobs import JobSpec
+    from .specs.session import WorkspaceSpec
     from .specs.subagents import SubagentType
     from .specs.task import TaskResult
-    from .specs.workspace import WorkspaceSpec
 
 __all__ = [
     "Activity",
@@ -55,7 +55,7 @@ __getattr__ = lazy_names(
         "TaskResult": ".specs.task",
         "UnreadMessage": ".link.link",
         "Usage": ".specs.budget",
-        "WorkspaceSpec": ".specs.workspace",
+        "WorkspaceSpec": ".specs.session",
         "run_agent": ".session.run_agent",
     },
 )

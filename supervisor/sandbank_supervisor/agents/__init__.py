@@ -9,8 +9,8 @@ from ..lazy import lazy_names
 
 if TYPE_CHECKING:
     from ..policy import Person, Policy
-    from ..specs.context_options import ContextOptions
-    from ..specs.tool_options import ToolOptions
+    from ..specs.agent import ContextOptions
+    from ..specs.tools import ToolOptions
     from .guard import PolicyToolset
     from .model.task_tool import tools_with_task
     from .tools import Tools
@@ -28,11 +28,11 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     {
-        "ContextOptions": "..specs.context_options",
+        "ContextOptions": "..specs.agent",
         "Person": "..policy",
         "Policy": "..policy",
         "PolicyToolset": ".guard",
-        "ToolOptions": "..specs.tool_options",
+        "ToolOptions": "..specs.tools",
         "Tools": ".tools",
         "tools_with_task": ".model.task_tool",
     },

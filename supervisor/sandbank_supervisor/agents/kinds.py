@@ -7,8 +7,7 @@ from typing import cast
 
 from ..lifecycle.work import Work
 from ..sandboxes import Needs, NoUsableProvider, Scheduler, UnsupportedOption
-from ..specs.agent import AgentSpec, needs_of, passed_variables
-from ..specs.context_options import ContextOptions
+from ..specs.agent import AgentSpec, ContextOptions, needs_of, passed_variables
 from ..specs.subagents import SubagentType
 from ..specs.task import TaskRequest
 from .claude.access import check_access

@@ -58,7 +58,7 @@ def join(
     Prints what it needs to connect, with its token.
     """
     from ..link.link import new_token
-    from ..specs.agent import NAME_RULE, is_name
+    from ..specs.base import NAME_RULE, is_name
 
     with plain_endings():
         if not is_name(name):

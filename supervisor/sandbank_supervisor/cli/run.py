@@ -35,7 +35,7 @@ def run(
 
     Exits with 0 if its jobs and all agents but daemons succeeded, 2 for a bad team file, else 1.
     """
-    from ..team.load import TeamFileError, load_team
+    from ..specs.team import TeamFileError, load_team
 
     if resume is not None:
         earlier_file, earlier_relay = _how_it_began(resume)

@@ -12,7 +12,7 @@ from .. import Session, SessionEnded, SupervisorError
 from ..policy import TerminalPerson
 from ..runs import keep_team_file
 from ..sandboxes import SandboxError
-from ..team.schema import Team
+from ..specs.team import Team
 from . import report, report_workspace
 from .progress import Display, announce
 from .streams import discard_output
@@ -27,15 +27,10 @@ def run_team(team: Team, file: Path, as_json: bool, relay: str | None, resume: s
     display = Display(Console(stderr=True, soft_wrap=True))
     try:
         session = Session(
-            team.providers,
+            **team.session_options(file.parent),
             relay=relay,
-            workspace=team.workspace.spec(file.parent) if team.workspace else None,
             resume=resume,
-            subagents=team.subagent_types(),
-            profiles=team.profiles,
             person=TerminalPerson(pause=display.paused),
-            on_deadlock=team.on_deadlock,
-            **team.limits.model_dump(),
         )
     except ValueError as error:
         fail(f"--relay: {error}", status=2)
@@ -99,7 +94,7 @@ async def _work(
         async with display.showing(session):
             for key, value in () if session.resumed else team.context.items():
                 await session.context.set(key, value)
-            seeded.update(await session.add_jobs(team.job_specs()))
+            seeded.update(await session.add_jobs(team.jobs))
             await session.spawn_all(team.specs(file.parent))
             await session.wait_all()
 

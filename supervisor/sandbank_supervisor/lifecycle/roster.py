@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from sandbank_agent import Completion, SandbankError
@@ -58,7 +57,7 @@ class Roster:
         self, name: str, spec: AgentSpec, around: Surroundings, parent: Lifecycle | None, depth: int
     ) -> Lifecycle:
         """Admit a sub-agent, which the caller must start before it yields."""
-        spec = replace(spec, name=name)
+        spec = spec.replace(name=name)
         self._admit([spec], around)
         needs = needs_of(spec, isolated=bool(parent and parent.assignment.isolated))
         around.scheduler.check(needs)

@@ -11,7 +11,7 @@ from sandbank_agent.wire import dumps
 
 from ..errors import SupervisorError
 from ..runs import LiveRun
-from ..specs.workspace import WorkspaceSpec
+from ..specs.session import WorkspaceSpec
 from ..workspace import Checkout, Merged, Workspace, WorkspaceError, open_workspace
 from ..workspace.sync.private_copy import project_folder
 from .past import Past

@@ -26,8 +26,8 @@ from ..redaction import Redactor
 from ..runs import LiveRun
 from ..sandboxes import Scheduler
 from ..specs.budget import Budget, Limits
+from ..specs.session import WorkspaceSpec
 from ..specs.subagents import SubagentType
-from ..specs.workspace import WorkspaceSpec
 from ..waiting import cancel_and_wait, keep_running, uninterrupted
 from ..workspace import Merged, Workspace
 from .activity import Activity

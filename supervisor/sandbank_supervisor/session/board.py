@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from sandbank_agent import AsyncClient, InvalidParams, JobInfo, LimitReached, TooLarge
 
 from ..errors import SupervisorError
-from ..specs.jobs import JobSpec, faults, in_order
+from ..specs.jobs import JobSpec, check_jobs, in_order
 
 
 class Board:
@@ -21,8 +21,7 @@ class Board:
 
     async def add(self, specs: Sequence[JobSpec]) -> list[str]:
         async with self._turn:
-            if fault := next(faults(specs, self._ids), None):
-                raise ValueError(f"job {specs[fault.place[0]].title!r}: {fault.why}")
+            check_jobs(specs, self._ids)
             there = {job.title: job.id for job in reversed(self.earlier)}
             for spec in in_order(specs):
                 self._ids[spec.title] = there.get(spec.title) or await self._add(spec)

@@ -17,7 +17,7 @@ from ..lifecycle.lifecycle import Lifecycle
 from ..lifecycle.roster import Roster
 from ..lifecycle.tree import Tree
 from ..link.link import Link
-from ..specs.subagents import SubagentType
+from ..specs.subagents import DEFAULT_TASK_TIMEOUT
 
 POLL = 1.0
 REMEMBERED_FOR = 60.0
@@ -97,7 +97,7 @@ def _moves_by_itself(lifecycle: Lifecycle) -> bool:
     Every sub-agent has a `timeout`, of an hour by default. Nobody counts on one that long.
     """
     timeout = lifecycle.spec.timeout
-    has_time_limit = timeout is not None and timeout < SubagentType.timeout
+    has_time_limit = timeout is not None and timeout < DEFAULT_TASK_TIMEOUT
     return has_time_limit or lifecycle.is_over or lifecycle.agent.state != "running"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import SupervisorError
 from ..sandboxes import provider_named
-from ..specs.agent import AgentSpec
+from ..specs.agent import DEFAULT_MAX_STEPS, AgentSpec
 from ..specs.claude_code import OWN_TOOLS, RUNNER
 from ..workspace.sync.private_copy import InPlace
 from .activity import Activity
@@ -43,7 +43,7 @@ async def run_agent(
     *,
     model: str | None = None,
     system_prompt: str | None = None,
-    max_turns: int = AgentSpec.max_steps,
+    max_turns: int = DEFAULT_MAX_STEPS,
     tools: Sequence[str] = OWN_TOOLS,
     sandbox: str = "local",
     on_event: Listener[Activity] | None = None,

@@ -9,7 +9,6 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from sandbank_agent import Completion, JobInfo, Message
-from sandbank_relay.home import default_home
 
 from ..errors import SessionEnded, SupervisorError
 from ..lifecycle.agent import Agent
@@ -17,12 +16,11 @@ from ..link import remote
 from ..policy import Person
 from ..sandboxes import Sandbox
 from ..specs.agent import AgentSpec
-from ..specs.budget import Limits, Usage
+from ..specs.budget import Usage
 from ..specs.jobs import JobSpec
-from ..specs.profiles import load_profiles
-from ..specs.subagents import TYPE_RULE, SubagentType, is_type_name
+from ..specs.session import SessionOptions
+from ..specs.subagents import SubagentType
 from ..specs.task import TaskRequest, TaskResult
-from ..specs.workspace import WorkspaceSpec
 from .activity import Activity
 from .base import SessionBase
 from .listeners import Cancel, Listener
@@ -41,56 +39,18 @@ class Session(SessionBase):
     With `resume`, the id of a run whose supervisor died, spawning a name again carries it on.
     """
 
-    def __init__(
-        self,
-        providers: Sequence[str] = ("bubblewrap",),
-        *,
-        relay: str | None = None,
-        admin_token: str | None = None,
-        workspace: WorkspaceSpec | None = None,
-        resume: str | None = None,
-        subagents: Mapping[str, SubagentType] | None = None,
-        profiles: str | os.PathLike[str] | None = None,
-        person: Person | None = None,
-        max_agents: int | None = None,
-        max_depth: int = Limits.max_depth,
-        max_concurrent: int = Limits.max_concurrent,
-        max_tokens: int = Limits.max_tokens,
-        max_cost: float = Limits.max_cost,
-        max_messages: int = Limits.max_messages,
-        timeout: float | None = None,
-        on_deadlock: Literal["warn", "fail"] = "warn",
-        home: str | os.PathLike[str] | None = None,
-    ) -> None:
-        limits = Limits(
-            max_agents=max_agents,
-            max_depth=max_depth,
-            max_concurrent=max_concurrent,
-            max_tokens=max_tokens,
-            max_cost=max_cost,
-            max_messages=max_messages,
-            timeout=timeout,
-        )
-        for name, kind in (subagents or {}).items():
-            if not (is_type_name(name) and isinstance(kind, SubagentType)):
-                raise ValueError(f"subagents[{name!r}]: {TYPE_RULE}, and it is a SubagentType")
-        shared = {} if profiles is None else load_profiles(Path(profiles).expanduser())
-        if on_deadlock not in ("warn", "fail"):
-            raise ValueError(f"`on_deadlock` must be 'warn' or 'fail', not {on_deadlock!r}")
-        if admin_token is not None and relay is None:
-            raise ValueError("`admin_token` is for a remote relay: give its URL as `relay`")
-        if not isinstance(workspace, WorkspaceSpec | None):
-            raise ValueError("`workspace` must be a WorkspaceSpec")
-        home = default_home() if home is None else Path(home).expanduser().absolute()
+    def __init__(self, providers: Sequence[str] = ("bubblewrap",), **keywords: Any) -> None:
+        options = SessionOptions(providers=providers, **keywords)
+        relay, token, home = options.relay, options.admin_token, options.home
         super().__init__(
-            providers=providers,
-            address=None if relay is None else remote.address_of(relay, admin_token, home),
-            workspace=workspace,
-            resume=resume,
-            types={**shared, **(subagents or {})},
-            person=person or Person(),
-            limits=limits,
-            on_deadlock=on_deadlock,
+            providers=options.providers,
+            address=None if relay is None else remote.address_of(relay, token, home),
+            workspace=options.workspace,
+            resume=options.resume,
+            types=options.subagent_types(),
+            person=options.person or Person(),
+            limits=options,
+            on_deadlock=options.on_deadlock,
             home=home,
         )
 

@@ -1,1 +1,11 @@
-"""What a user asks for, as checked values. Nothing here starts anything or needs an extra."""
+"""The one declaration of every option, for Python callers and for the team file alike.
+
+To add an option, add a field with a docstring to the model that it belongs to:
+
+    agent.CommonOptions     agents and types of sub-agent
+    agent.AgentOptions      agents only
+    session.SharedOptions   `Session` and the top of the team file
+    team.Team               the top of the team file only
+
+The field's type is its validation, and its docstring is its description in the JSON Schema.
+"""

@@ -1,27 +1,47 @@
-"""What to start as an agent."""
+"""The options of an agent."""
 
-import math
+import json
 import os
-import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from ..policy import Policy
-from ..sandboxes import Mount, Needs, UnknownProvider
+from ..sandboxes import Mount, Needs
 from ..sandboxes.provider import Capability
 from ..sandboxes.registry import check_provider_name
-from .claude_code import problem_of_runner
-from .context_options import ContextOptions
-from .tool_names import ALL_TOOLS, DEFAULT_TOOLS, SANDBOX_TOOLS
-from .tool_options import ToolOptions
+from . import claude_code
+from .base import (
+    NAME_RULE,
+    Folder,
+    HostPath,
+    ProviderName,
+    Seconds,
+    ShellLine,
+    Spec,
+    Text,
+    check_path,
+    expect,
+    is_name,
+    not_blank,
+    plain_errors,
+    team_folder,
+)
+from .tools import DEFAULT_TOOLS, SANDBOX_TOOLS, ToolNames, ToolOptions
 
-MAX_NAME = 500
-"""Leaves room for a replica's number within the relay's 512 characters."""
-MAX_MESSAGES = 10**9
-NAME_RULE = f"1 to {MAX_NAME} characters, no control characters and no space at either end"
-FOR_OUR_LOOP = ("context_options", "tool_options", "result_cache", "code_mode")
+DEFAULT_MAX_STEPS = 50
 RESERVED_VARIABLES = frozenset(
     {
         "SANDBANK_ADMIN_TOKEN",
@@ -37,169 +57,323 @@ RESERVED_VARIABLES = frozenset(
         "SANDBANK_WS_URL",
     }
 )
+VARIABLE = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>[^}]*))?\}")
+"""`${NAME}` or `${NAME:-default}`."""
+
+_Marker = TypeVar("_Marker")
 
 
 @dataclass(frozen=True)
-class AgentSpec:
-    """One agent, or several replicas of it. docs/supervisor.md describes each field.
+class Runner:
+    """What a ready-made agent program, such as Claude Code, can be asked for."""
 
-    A value that cannot work raises ValueError here, before anything has started.
-    """
+    tools: Collection[str]
+    check_options: Callable[[str | None, Iterable[str], Policy | None], None]
+    """Takes the model, the tools and the policy, and raises ValueError if it cannot obey them."""
 
-    name: str
-    command: str | None = None
-    _: KW_ONLY
-    runner: str | None = None
-    model: str | None = None
-    prompt: str | None = None
-    system_prompt: str | None = None
-    tools: Sequence[str] | None = None
-    max_steps: int = 50
-    policy: Policy | None = None
-    context_options: ContextOptions | None = None
-    tool_options: Mapping[str, ToolOptions] | None = None
-    result_cache: bool = False
-    code_mode: bool = False
 
-    files: str | os.PathLike[str] | None = None
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    pass_env: Sequence[str] = ()
-    mounts: Sequence[str | os.PathLike[str] | Mount] = ()
-    setup: str | None = None
-    network: bool | None = None
-    replicas: int | None = None
-    restarts: int = 0
-    timeout: float | None = None
-    daemon: bool = False
-    max_messages: int | None = None
+RUNNERS = {claude_code.RUNNER: Runner(claude_code.CLI_NAMES, claude_code.check_options)}
 
-    providers: Sequence[str] | None = None
-    capabilities: Sequence[str] = ()
+
+@dataclass(frozen=True)
+class Inherited:
+    """Marks an option that a sub-agent takes from its parent, unless its type sets the option."""
+
+    combine: Callable[[Any, Any], Any] = lambda own, parents: own
+    """Makes the child's value from its type's and its parent's, when the type does set it."""
+    excess: Callable[[Any, Any], Iterable[str]] = lambda own, parents: ()
+    """Names what the type asks for that the parent lacks. If there is any, the Task is refused."""
+
+
+class ModelOnly:
+    """Marks an option of our own model loop, which an agent with a `runner` cannot have."""
+
+
+def _narrow_policy(own: Policy, parents: Policy | None) -> Policy:
+    return parents.narrow(own) if parents else own
+
+
+def _merge_tables(own: Mapping[str, Any], parents: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    return {**(parents or {}), **own}
+
+
+def _excess_network(own: bool, parents: bool | None) -> list[str]:
+    return ["true"] if own and not parents else []
+
+
+def _excess_names(own: Sequence[str], parents: Sequence[str]) -> list[str]:
+    return [name for name in own if name not in parents]
+
+
+def _excess_mounts(own: Sequence[Any], parents: Sequence[Any]) -> list[str]:
+    # Links are resolved, because a link in a mounted folder may lead out of it.
+    held = [Path(as_mount(mount).source).resolve() for mount in parents]
+    wanted = [Path(as_mount(mount).source) for mount in own]
+    return [str(path) for path in wanted if not any(map(path.resolve().is_relative_to, held))]
+
+
+def _agent_name(name: str) -> str:
+    if not is_name(name):
+        raise ValueError(f"a name has {NAME_RULE}")
+    if name == "orchestrator":
+        raise ValueError("that name is the session's own; choose another")
+    return name
+
+
+def _runner_name(name: str) -> str:
+    if name not in RUNNERS:
+        raise ValueError(f"there is no runner {name!r}; the runners are: {', '.join(RUNNERS)}")
+    return name
+
+
+def _variable_name(name: str) -> str:
+    if name in RESERVED_VARIABLES:
+        raise ValueError(f"{name} is the supervisor's own; leave it out of `env` and `pass_env`")
+    return name
+
+
+def _mount(entry: object, info: ValidationInfo) -> Any:
+    """In a team file, expands variables. An entry that comes out empty is dropped later."""
+    if not (folder := team_folder(info)):
+        return entry if isinstance(entry, Mount) else check_path(entry)
+    if not (expanded := VARIABLE.sub(_value_of_variable, str(check_path(entry)))):
+        return ""
+    path = os.path.abspath(folder / os.path.expanduser(expanded))
+    if not os.path.exists(path):
+        raise ValueError(f"there is nothing at {path}")
+    return path
+
+
+def _value_of_variable(variable: re.Match[str]) -> str:
+    value: str | None = os.environ.get(variable["name"]) or variable["default"]
+    if value is None:
+        raise ValueError(f"the environment variable {variable['name']} is not set")
+    return value
+
+
+AgentName = Annotated[str, AfterValidator(_agent_name)]
+MessageCount = Annotated[int, Field(ge=0, le=10**9)]
+_VariableName = Annotated[str, AfterValidator(_variable_name)]
+_Mount = Annotated[Any, PlainValidator(_mount, json_schema_input_type=str)]
+_Image = Annotated[
+    str | Mapping[str, str], expect('a name, or one for each provider: { docker = "python:3.12" }')
+]
+
+
+class ContextOptions(BaseModel):
+    """What goes into a model's prompt, and how its context window is kept from filling up."""
+
+    model_config = Spec.model_config
+
+    global_path: HostPath | None = None
+    """A file on the host whose instructions come before the project's."""
+    max_bytes: int = Field(default=32768, ge=0, le=1 << 20)
+    """The most bytes of all instruction files together. The last files are cut first."""
+    environment: Mapping[str, str] = {}
+    """More fields for the prompt's `<environment_context>`."""
+    skill_paths: Sequence[str] | None = None
+    """Folders of skills: relative ones in the sandbox, absolute ones on the host."""
+    prompt_cache: bool = True
+    """Whether to ask for prompt caching, from providers that must be asked."""
+    max_tokens: int | None = Field(default=None, ge=1)
+    """The size of the context window, where the model's own is unknown or too large."""
+    compaction_threshold: float = Field(default=0.85, gt=0, le=1)
+    """The share of `max_tokens` at which the conversation is summarised."""
+    protect_recent_messages: int = Field(default=10, ge=1)
+    """How many recent messages a summary leaves whole."""
+    summarizer_model: Any = None
+    """The model that writes summaries. By default, the agent's own."""
+    prune: bool = False
+    """Whether to clear old tool results from the conversation."""
+    target_tokens: int = Field(default=40_000, ge=0)
+    """How many tokens of recent history pruning leaves whole."""
+
+
+class CommonOptions(Spec):
+    """The options that both an agent and a type of sub-agent have."""
+
+    command: Annotated[ShellLine, AfterValidator(not_blank)] | None = None
+    """A shell line to run in the agent's working folder, in place of a model."""
+    model: Text | None = None
+    """The model that does the work: any pydantic-ai model name."""
+    runner: Annotated[str, AfterValidator(_runner_name)] | None = None
+    """A ready-made agent program that does the work, such as "claude-code"."""
+    system_prompt: Text | None = None
+    """The model's standing instructions."""
+    tools: ToolNames | None = None
+    """The tools that a model may call, and that any agent may pass on to a Task."""
+    max_steps: int = Field(default=DEFAULT_MAX_STEPS, ge=1)
+    """The most requests that the model may make."""
+    policy: Annotated[Policy | None, Inherited(combine=_narrow_policy)] = None
+    """What the model's tools may do, and which calls wait for approval. It binds children too."""
+    context_options: Annotated[ContextOptions | None, Inherited(), ModelOnly()] = None
+    """What goes into the model's prompt, and how its context window is managed."""
+    tool_options: Annotated[
+        Mapping[str, ToolOptions] | None, Inherited(combine=_merge_tables), ModelOnly()
+    ] = None
+    """Settings for each tool, by the tool's name."""
+    result_cache: Annotated[bool, Inherited(), ModelOnly()] = False
+    """Whether a repeated call of a read-only tool is answered from a cache."""
+    code_mode: Annotated[bool, Inherited(), ModelOnly()] = False
+    """Whether the model may call its tools from a Python script."""
+
+    setup: ShellLine | None = None
+    """A shell line that runs in the sandbox before the agent starts."""
+    timeout: Seconds | None = None
+    """Seconds over all attempts. Then the agent is killed, and ends as `failure`."""
+    max_messages: Annotated[MessageCount | None, Inherited()] = None
+    """How many messages, questions and broadcasts the agent may send. Further ones are refused."""
+    env: Annotated[Mapping[_VariableName, str], Inherited()] = Field(default={}, repr=False)
+    """Environment variables to set. The values are used exactly as they are written."""
+    pass_env: Annotated[Sequence[_VariableName], Inherited(excess=_excess_names)] = ()
+    """Names of variables to pass on from your environment, where they are set."""
+    mounts: Annotated[Sequence[_Mount], Inherited(excess=_excess_mounts)] = ()
+    """Files and folders of the host, visible read-only at the same absolute path."""
+    network: Annotated[bool | None, Inherited(excess=_excess_network)] = None
+    """Whether the sandbox may use the network. By default, its provider decides."""
+
+    providers: Annotated[Sequence[ProviderName] | None, Inherited()] = None
+    """The sandbox providers to try, in place of the session's list."""
+    capabilities: Sequence[Capability] = ()
+    """Capabilities that the provider must have."""
     programs: Sequence[str] = ()
-    image: str | Mapping[str, str] | None = None
-    resources: Mapping[str, float] | None = None
-    region: str | None = None
-    volumes: Mapping[str, str] | None = None
-    user: str | None = None
-    auto_destroy_minutes: float | None = None
+    """Programs that the sandbox must have. They are looked for before any agent starts."""
+    image: Annotated[_Image | None, Inherited()] = None
+    """The sandbox's image: one name, or a table with a name for each provider."""
+    resources: Annotated[Mapping[str, Annotated[float, Field(gt=0)]] | None, Inherited()] = None
+    """The sandbox's size, such as { cpu = 2, memory_mb = 1024 }."""
 
-    def __post_init__(self) -> None:
-        if problem := (
-            self._problem()
-            or self._problem_of_work()
-            or self._problem_of_options()
-            or self._problem_of_place()
-        ):
-            raise ValueError(f"agent {self.name!r}: {problem}")
+    @classmethod
+    def marked(cls, marker: type[_Marker]) -> dict[str, _Marker]:
+        """The fields that carry a marker of this class, each with its marker."""
+        return {
+            key: each
+            for key, field in cls.model_fields.items()
+            for each in field.metadata
+            if isinstance(each, marker)
+        }
 
-    def _problem(self) -> str | None:
-        if not is_name(self.name):
-            return f"a name has {NAME_RULE}"
-        if self.name == "orchestrator":
-            return "that name is the session's own; choose another"
-        if self.setup and not _is_shell_line(self.setup):
-            return f"`setup` must be a shell line, not {self.setup!r}"
-        if self.files is not None and not os.path.isdir(self.files):
-            return f"`files` must be a folder, and {os.path.abspath(self.files)} is none"
-        for key in ("pass_env", "mounts"):
-            if isinstance(value := getattr(self, key), str | os.PathLike):
-                return f"`{key}` must be a list, such as [{str(value)!r}]"
-        if reserved := RESERVED_VARIABLES.intersection([*self.env, *self.pass_env]):
-            return f"{min(reserved)} is the supervisor's own; leave it out of `env` and `pass_env`"
-        if self.replicas is not None and not is_count(self.replicas, least=1):
-            return f"`replicas` must be a whole number from 1, not {self.replicas!r}"
-        if not is_count(self.restarts, least=0):
-            return f"`restarts` must be a whole number from 0, not {self.restarts!r}"
-        if self.max_messages is not None and not (
-            is_count(self.max_messages, least=0) and self.max_messages <= MAX_MESSAGES
-        ):
-            return (
-                f"`max_messages` must be a whole number from 0 to {MAX_MESSAGES:,}, "
-                f"not {self.max_messages!r}"
-            )
-        if self.timeout is not None and not is_duration(self.timeout):
-            return f"`timeout` must be a number of seconds above 0, not {self.timeout!r}"
-        return None
+    @field_validator("mounts")
+    @classmethod
+    def _drop_empty_mounts(cls, mounts: Sequence[Any], info: ValidationInfo) -> Sequence[Any]:
+        return [mount for mount in mounts if mount] if team_folder(info) else mounts
 
-    def _problem_of_work(self) -> str | None:
-        kind = "model" if self.runner is None else "runner"
-        has_model = getattr(self, kind) is not None
-        if self.command is not None and has_model:
-            return f"give it a `command` or a `{kind}`, not both"
-        if self.command is None and not has_model:
-            return "it needs a `command`, or a `model` and a `prompt`"
-        if not has_model and not _is_shell_line(self.command):
-            return f"`command` must be a shell line, not {self.command!r}"
-        for key in ("model", "prompt", "system_prompt"):
-            value = getattr(self, key)
-            if value is not None and not (isinstance(value, str) and value.strip()):
-                return f"`{key}` must be a text that is not empty"
-        if not has_model and self.system_prompt is not None:
-            return "`system_prompt` is for a `model`; a `command` has no use for it"
-        if has_model and self.prompt is None:
-            return f"a `{kind}` needs a `prompt` that says what to do"
-        if has_model and self.restarts:
-            return "`restarts` is for a `command`; a model's failed requests are retried anyway"
-        if not is_count(self.max_steps, least=1):
-            return f"`max_steps` must be a whole number from 1, not {self.max_steps!r}"
-        if not isinstance(self.policy, Policy | None):
-            return "`policy` must be a Policy"
-        if self.tools is not None and (problem := problem_of_tools(self.tools)):
-            return problem
-        if self.runner is None:
-            return None
-        if given := [key for key in FOR_OUR_LOOP if getattr(self, key)]:
-            return f"`{given[0]}` is for a model agent; Claude Code has its own tools and context"
-        return problem_of_runner(self.runner, self.model, self.tools or (), self.policy)
+    @field_validator("providers")
+    @classmethod
+    def _check_providers(cls, providers: Sequence[str] | None) -> Sequence[str] | None:
+        if providers is not None and not providers:
+            raise ValueError("this cannot be empty; leave it out for the session's own")
+        return providers
 
-    def _problem_of_place(self) -> str | None:
-        for key in ("providers", "capabilities", "programs"):
-            if (value := getattr(self, key)) is not None and not is_names(value):
-                return f"`{key}` must be a list of names"
-        if self.providers is not None and not self.providers:
-            return "`providers` cannot be empty; leave it out for the session's own"
-        known = get_args(Capability)
-        if unknown := [name for name in self.capabilities if name not in known]:
-            return f"there is no capability {unknown[0]!r}; there are {', '.join(known)}"
-        images = self.image if isinstance(self.image, Mapping) else {}
-        if not isinstance(self.image, str | Mapping | None) or not is_names([*images.values()]):
-            return '`image` must be a name, or one for each provider: { docker = "python:3.12" }'
-        if not all(map(is_duration, (self.resources or {}).values())):
-            return "each of `resources` must be a number above 0"
-        try:
-            for name in (*(self.providers or ()), *images):
-                check_provider_name(name)
-        except UnknownProvider as error:
-            return str(error)
-        return None
+    @field_validator("image")
+    @classmethod
+    def _check_image(cls, image: object) -> object:
+        for provider in image if isinstance(image, Mapping) else ():
+            check_provider_name(provider)
+        return image
 
-    def _problem_of_options(self) -> str | None:
-        if not isinstance(self.context_options, ContextOptions | None):
-            return "`context_options` must be a ContextOptions"
-        if self.context_options and not isinstance(
-            self.context_options.summarizer_model, str | None
-        ):
-            return "`summarizer_model` must be a model's name"
-        if not isinstance(self.tool_options, Mapping | None):
-            return "`tool_options` must map a tool's name to a ToolOptions"
-        for name, options in (self.tool_options or {}).items():
+    @field_validator("context_options")
+    @classmethod
+    def _check_context_options(cls, options: ContextOptions | None) -> ContextOptions | None:
+        if options and not isinstance(options.summarizer_model, str | None):
+            raise ValueError("`summarizer_model` must be a model's name")
+        return options
+
+    @field_validator("tool_options")
+    @classmethod
+    def _check_tool_options(cls, by_tool: Mapping[str, ToolOptions] | None) -> object:
+        for name, options in (by_tool or {}).items():
             if name not in SANDBOX_TOOLS:
-                return f"`tool_options` is for {', '.join(SANDBOX_TOOLS)}, not {name!r}"
-            if not isinstance(options, ToolOptions):
-                return f"the `tool_options` of {name} must be a ToolOptions"
+                raise ValueError(f"this is for {', '.join(SANDBOX_TOOLS)}, not {name!r}")
             if options.allowed_paths is not None or options.needs_approval:
-                return (
+                raise ValueError(
                     f"set the paths and approvals of {name} in `policy`, which binds children too"
                 )
-        return None
+        return by_tool
+
+    @model_validator(mode="after")
+    def _check_kind_of_work(self) -> Self:
+        if self.command and (self.runner or self.model):
+            other = "runner" if self.runner else "model"
+            raise ValueError(f"give it a `command` or a `{other}`, not both")
+        if self.command and self.system_prompt:
+            raise ValueError("`system_prompt` is for a `model`; a `command` has no use for it")
+        if self.runner:
+            if given := [key for key in self.marked(ModelOnly) if getattr(self, key)]:
+                raise ValueError(f"`{given[0]}` is for a model agent, and not for a `runner`")
+            RUNNERS[self.runner].check_options(self.model, self.tools or (), self.policy)
+        return self
 
 
-def problem_of_tools(tools: Sequence[str]) -> str | None:
-    if not is_names(tools):
-        return 'tools are a list of names, such as ["Read"]'
-    if unknown := [name for name in tools if name not in ALL_TOOLS]:
-        return f"there is no tool {unknown[0][:100]!r}; the tools are {', '.join(ALL_TOOLS)}"
-    return None
+class AgentOptions(CommonOptions):
+    """One agent, or several replicas of it."""
+
+    prompt: Text | None = None
+    """What to do. A model needs a prompt, and a `command` gets it on standard input."""
+    replicas: int | None = Field(default=None, ge=1)
+    """Starts this many agents, NAME-1 to NAME-N, with SANDBANK_REPLICA and SANDBANK_REPLICAS."""
+    restarts: int = Field(default=0, ge=0)
+    """How often to start a `command` again after a crash, with its inbox intact."""
+    daemon: bool = False
+    """If true, the run does not wait for the agent, and its result does not count."""
+    region: Annotated[str | None, Inherited()] = None
+    """The cloud region in which the sandbox is made."""
+    volumes: Annotated[Mapping[str, str] | None, Inherited()] = None
+    """The provider's volumes to attach to the sandbox."""
+    user: Annotated[str | None, Inherited()] = None
+    """The user as whom commands run in the sandbox."""
+    auto_destroy_minutes: Annotated[float | None, Inherited()] = Field(default=None, gt=0)
+    """Minutes after which the sandbox is destroyed, whatever it is doing."""
+
+    @model_validator(mode="after")
+    def _check_work_is_complete(self) -> Self:
+        if self.command:
+            return self
+        if not (self.runner or self.model):
+            raise ValueError("it needs a `command`, or a `model` and a `prompt`")
+        if self.prompt is None:
+            kind = "runner" if self.runner else "model"
+            raise ValueError(f"a `{kind}` needs a `prompt` that says what to do")
+        if self.restarts:
+            raise ValueError(
+                "`restarts` is for a `command`; a model's failed requests are retried anyway"
+            )
+        return self
+
+
+class AgentSpec(AgentOptions):
+    """An agent to start. A value that cannot work raises ValueError here, before it starts."""
+
+    name: AgentName
+    """1 to 500 characters, unique in the session."""
+    files: Folder | None = None
+    """A folder whose private copy is the agent's working folder."""
+
+    def __init__(self, name: str, command: str | None = None, **options: Any) -> None:
+        Spec.__init__(self, f"agent {name!r}", name=name, command=command, **options)
+
+    def replace(self, **changes: Any) -> "AgentSpec":
+        """A copy with these fields changed, and checked again."""
+        return AgentSpec(**self.given() | changes)
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain data for `from_json`. It includes `env`, so store it in a private file."""
+
+        def encode(value: Any) -> Any:
+            if isinstance(value, BaseModel):
+                return value.model_dump(exclude_unset=True)
+            return asdict(value) if isinstance(value, Mount) else os.path.abspath(value)
+
+        return dict(json.loads(json.dumps(self.given(), default=encode)))
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        """The spec that `to_json` wrote. Options that were added since have their defaults."""
+        data = dict(data)
+        if mounts := data.get("mounts"):
+            data["mounts"] = [Mount(**each) if isinstance(each, dict) else each for each in mounts]
+        with plain_errors(cls, f"the stored agent {data.get('name')!r}"):
+            return cls.model_validate(data)
 
 
 def tools_of(spec: AgentSpec) -> tuple[str, ...]:
@@ -219,29 +393,25 @@ def members(spec: AgentSpec) -> dict[str, dict[str, str]]:
 
 
 def needs_of(spec: AgentSpec, *, isolated: bool = False) -> Needs:
+    """What the agent asks of a sandbox provider."""
     return Needs(
         providers=spec.providers,
         capabilities=[*spec.capabilities, *(["exec.stream"] if spec.runner else [])],
         programs=spec.programs,
         isolated=isolated,
-        options=_sandbox_options(spec),
+        options={
+            # Output that sits in Python's buffer would be missing from a killed agent's summary.
+            "env": {"PYTHONUNBUFFERED": "1", **passed_variables(spec.pass_env), **spec.env},
+            "mounts": [as_mount(mount) for mount in spec.mounts],
+            "network": spec.network,
+            "image": spec.image,
+            "resources": spec.resources,
+            "region": spec.region,
+            "volumes": spec.volumes,
+            "user": spec.user,
+            "auto_destroy_minutes": spec.auto_destroy_minutes,
+        },
     )
-
-
-def _sandbox_options(spec: AgentSpec) -> dict[str, Any]:
-    """The keywords of `Provider.create`, but for the working folder."""
-    return {
-        # Output that sits in Python's buffer would be missing from a killed agent's summary.
-        "env": {"PYTHONUNBUFFERED": "1", **passed_variables(spec.pass_env), **spec.env},
-        "mounts": [as_mount(mount) for mount in spec.mounts],
-        "network": spec.network,
-        "image": spec.image,
-        "resources": spec.resources,
-        "region": spec.region,
-        "volumes": spec.volumes,
-        "user": spec.user,
-        "auto_destroy_minutes": spec.auto_destroy_minutes,
-    }
 
 
 def passed_variables(names: Sequence[str]) -> dict[str, str]:
@@ -251,28 +421,3 @@ def passed_variables(names: Sequence[str]) -> dict[str, str]:
 def as_mount(mount: str | os.PathLike[str] | Mount) -> Mount:
     """A bare path asks to be readable, which a provider that isolates nothing can grant too."""
     return mount if isinstance(mount, Mount) else Mount(Path(mount).absolute(), must_protect=False)
-
-
-def is_count(value: object, *, least: int) -> bool:
-    return type(value) is int and value >= least
-
-
-def is_duration(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
-
-
-def is_names(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
-
-
-def is_name(name: object) -> bool:
-    return (
-        isinstance(name, str)
-        and 0 < len(name) <= MAX_NAME
-        and name == name.strip()
-        and not any(unicodedata.category(character) in ("Cc", "Cs") for character in name)
-    )
-
-
-def _is_shell_line(line: object) -> bool:
-    return isinstance(line, str) and bool(line.strip()) and "\0" not in line

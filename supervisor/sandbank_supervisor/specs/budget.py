@@ -1,11 +1,14 @@
 """One budget over a session's whole tree of agents."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+
+from pydantic import Field
 
 from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
 from ..errors import BudgetExhausted
-from .agent import MAX_MESSAGES, is_count, is_duration
+from .agent import MessageCount
+from .base import Seconds, Spec
 
 DEFAULT_SUBAGENTS = 50
 """Sub-agents that a session may start if it has no `max_agents`."""
@@ -32,33 +35,23 @@ class Usage:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    """docs/task.md describes each. A value that cannot work raises ValueError."""
+class Limits(Spec):
+    """One budget over all of a session's agents and sub-agents."""
 
-    max_agents: int | None = None
-    max_depth: int = 3
-    max_concurrent: int = 8
-    max_tokens: int = 10_000_000
-    max_cost: float = 20.0
-    max_messages: int = 200
-    timeout: float | None = None
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if value is None and field.default is None:
-                continue
-            least = 0 if name in ("max_depth", "max_messages") else 1
-            if unit := {"max_cost": "US dollars", "timeout": "seconds"}.get(name):
-                if not is_duration(value):
-                    raise ValueError(f"`{name}` must be a number of {unit} above 0, not {value!r}")
-            elif not is_count(value, least=least):
-                raise ValueError(f"`{name}` must be a whole number from {least}, not {value!r}")
-        if self.max_agents and self.max_agents > MAX_AGENTS:
-            raise ValueError(f"`max_agents` must be at most {MAX_AGENTS:,}, not {self.max_agents}")
-        if self.max_messages > MAX_MESSAGES:
-            raise ValueError(f"`max_messages` must be at most {MAX_MESSAGES:,}")
+    max_agents: int | None = Field(default=None, ge=1, le=MAX_AGENTS)
+    """How many agents may ever be started. By default, the team's own and 50 sub-agents."""
+    max_depth: int = Field(default=3, ge=0)
+    """How deeply sub-agents may nest. The team's own agents are at depth 0."""
+    max_concurrent: int = Field(default=8, ge=1)
+    """How many sub-agents may work at once. Further ones wait for their turn."""
+    max_tokens: int = Field(default=10_000_000, ge=1)
+    """Input and output tokens, over all model calls."""
+    max_cost: float = Field(default=20.0, gt=0)
+    """US dollars, over all model calls. A model with no known price counts as free."""
+    max_messages: MessageCount = 200
+    """How many messages each model agent may send, unless it has a limit of its own."""
+    timeout: Seconds | None = None
+    """Seconds for the whole run. Agents that are still running then end as `failure`."""
 
 
 class Budget:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from ..policy import Policy
-from .tool_names import CORE_TOOLS, RELAY_TOOLS
+from .tools import CORE_TOOLS, RELAY_TOOLS
 
 RUNNER = "claude-code"
 OWN_TOOLS = (*CORE_TOOLS, "TodoWrite", "Skill")
@@ -25,21 +25,21 @@ def cli_model(model: str) -> str:
     return model.removeprefix("anthropic:")
 
 
-def problem_of_runner(
-    runner: object, model: str | None, tools: Iterable[str], policy: Policy | None
-) -> str | None:
-    if runner != RUNNER:
-        return f"there is no runner {runner!r}; the only one is {RUNNER!r}"
+def check_options(model: str | None, tools: Iterable[str], policy: Policy | None) -> None:
+    """Raise ValueError if Claude Code could not obey these options."""
     if model and re.match(r"(?!arn:)[a-z/-]+:", cli_model(model)):
-        return f"Claude Code takes the name of a Claude model, such as 'sonnet', not {model!r}"
+        raise ValueError(
+            f"Claude Code takes the name of a Claude model, such as 'sonnet', not {model!r}"
+        )
     if lacking := [name for name in tools if name not in CLI_NAMES]:
-        return f"Claude Code cannot have the tool {lacking[0]}; it can have {', '.join(CLI_NAMES)}"
+        raise ValueError(
+            f"Claude Code cannot have the tool {lacking[0]}; it can have {', '.join(CLI_NAMES)}"
+        )
     if part := _unenforceable(policy):
-        return (
+        raise ValueError(
             f"Claude Code runs its own tools, so {part} in its policy, or in a parent's, cannot "
             "be enforced. Use `allowed_tools`, approvals by `tool`, or a model agent"
         )
-    return None
 
 
 def _unenforceable(policy: Policy | None) -> str | None:

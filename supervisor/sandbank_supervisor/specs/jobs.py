@@ -2,83 +2,90 @@
 
 import difflib
 import heapq
+import json
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, NamedTuple
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, ValidationInfo
 
 from sandbank_agent import InvalidPayload
 from sandbank_agent.wire import dumps
 from sandbank_relay import limits
 
-from .agent import NAME_RULE, is_count, is_name
+from .base import NAME_RULE, Mistake, Spec, is_name, team_folder
 
 _TITLES_SHOWN = 10
 _TITLES_FOR_ADVICE = 200
 """Past this many, no mistyped title is guessed: each guess looks at all of them."""
 
 
-@dataclass(frozen=True)
-class JobSpec:
-    """A job for the board. `after` has the titles of the jobs that must succeed first.
+def _title(title: str) -> str:
+    if not is_name(title):
+        raise ValueError(f"a title has {NAME_RULE}")
+    return title
 
-    A value that cannot work raises ValueError here.
-    """
 
-    title: str
-    payload: Any = None
-    _: KW_ONLY
-    after: Sequence[str] = ()
-    max_attempts: int = 3
-
-    def __post_init__(self) -> None:
-        if problem := self._problem():
-            raise ValueError(f"job {self.title!r}: {problem}")
-
-    def _problem(self) -> str | None:
-        if not is_name(self.title):
-            return f"a title has {NAME_RULE}"
-        if isinstance(self.after, str):
-            return f"`after` must be a list, such as [{self.after!r}]"
-        if not isinstance(self.after, Sequence) or not all(isinstance(t, str) for t in self.after):
-            return "`after` must be a list of titles"
-        if len(self.after) > limits.JOB_DEPENDENCIES:
-            return f"`after` has at most {limits.JOB_DEPENDENCIES:,} titles"
-        if not is_count(self.max_attempts, least=1) or self.max_attempts > limits.JOB_ATTEMPTS:
-            return (
-                f"`max_attempts` must be a whole number from 1 to {limits.JOB_ATTEMPTS:,}, "
-                f"not {self.max_attempts!r}"
-            )
+def _payload(value: object, info: ValidationInfo) -> Any:
+    if team_folder(info):
+        # TOML has dates and times, which JSON lacks.
         try:
-            dumps(self.payload)
-        except InvalidPayload as error:
-            return str(error)
-        return None
+            text = json.dumps(value, default=lambda moment: moment.isoformat(), allow_nan=False)
+        except ValueError:
+            raise ValueError("this is sent as JSON, which has no nan or inf") from None
+        return json.loads(text)
+    try:
+        dumps(value)
+    except InvalidPayload as error:
+        raise ValueError(str(error)) from None
+    return value
 
 
-class Fault(NamedTuple):
-    """`place` leads from the list of jobs to the value, as in (2, "after", 0)."""
-
-    place: tuple[int, str] | tuple[int, str, int]
-    why: str
+Payload = Annotated[Any, AfterValidator(_payload)]
+"""Any value that can be sent to the relay."""
 
 
-def faults(specs: Sequence[JobSpec], earlier: Collection[str] = ()) -> Iterator[Fault]:
-    """What keeps these jobs off a board that has the `earlier` titles."""
+class JobSpec(Spec):
+    """A job for the board, which any agent may claim."""
+
+    title: Annotated[str, AfterValidator(_title)]
+    """The job's name: 1 to 500 characters, unique on the board."""
+    payload: Payload = None
+    """Any value, for the worker. Dates and times in a team file become ISO 8601 text."""
+    after: Sequence[str] = Field(default=(), max_length=limits.JOB_DEPENDENCIES)
+    """The titles of jobs that must succeed first. If one does not, this job is cancelled."""
+    max_attempts: int = Field(default=3, ge=1, le=limits.JOB_ATTEMPTS)
+    """How often the job is offered, if its workers die or raise."""
+
+    def __init__(self, title: str, payload: Any = None, **options: Any) -> None:
+        super().__init__(f"job {title!r}", title=title, payload=payload, **options)
+
+
+def mistakes_in(specs: Sequence[JobSpec], earlier: Collection[str] = ()) -> Iterator[Mistake]:
+    """What keeps these jobs off a board that has the `earlier` titles.
+
+    Each mistake's key starts with the job's position in `specs`.
+    """
     titles = set(earlier)
     for index, spec in enumerate(specs):
         if spec.title in titles:
-            yield Fault((index, "title"), f"the title {spec.title!r} is taken; choose another")
+            yield Mistake((index, "title"), f"the title {spec.title!r} is taken; choose another")
         titles.add(spec.title)
     for index, spec in enumerate(specs):
         for position, title in enumerate(spec.after):
             if title not in titles:
                 why = f"no job has the title {title!r}{_advice(title, titles, spec.title)}"
-                yield Fault((index, "after", position), why)
+                yield Mistake((index, "after", position), why)
     try:
         _graph(specs).prepare()
     except CycleError as error:
         yield _circle(specs, error.args[1][:0:-1])
+
+
+def check_jobs(specs: Sequence[JobSpec], earlier: Collection[str] = ()) -> None:
+    """Raise ValueError for the first of `mistakes_in`."""
+    for key, message in mistakes_in(specs, earlier):
+        raise ValueError(f"job {specs[int(key[0])].title!r}: {message}")
 
 
 def in_order(specs: Sequence[JobSpec]) -> Iterator[JobSpec]:
@@ -99,14 +106,14 @@ def _graph(specs: Sequence[JobSpec]) -> TopologicalSorter[int]:
     return TopologicalSorter(dict(enumerate(needs)))
 
 
-def _circle(specs: Sequence[JobSpec], circle: list[int]) -> Fault:
+def _circle(specs: Sequence[JobSpec], circle: list[int]) -> Mistake:
     start = circle.index(first := min(circle))
     titles = [specs[index].title for index in circle[start:] + circle[: start + 1]]
     shown = [repr(title) for title in titles]
     if len(shown) > _TITLES_SHOWN:
         shown[_TITLES_SHOWN - 1 : -1] = ["..."]
     why = f"these jobs form a circle, so none could start: {' after '.join(shown)}"
-    return Fault((first, "after", specs[first].after.index(titles[1])), why)
+    return Mistake((first, "after", specs[first].after.index(titles[1])), why)
 
 
 def _advice(title: str, titles: Collection[str], own: str) -> str:

@@ -1,93 +1,66 @@
-"""The types that Task can start, and what a child of a given parent gets."""
+"""The types of sub-agent that Task can start, and how a child's spec comes from its parent's."""
 
-import dataclasses
-import os
+import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import AfterValidator, model_validator
+
+from ..disk import read_regular_file
 from ..errors import TaskRefused
-from ..policy import Policy
-from ..sandboxes import Mount
-from .agent import FOR_OUR_LOOP, AgentSpec, as_mount, problem_of_tools, tools_of
-from .claude_code import CLI_NAMES
-from .context_options import ContextOptions
+from .agent import RUNNERS, AgentSpec, CommonOptions, Inherited, ModelOnly, tools_of
+from .base import Seconds, plain_errors
 from .task import TaskRequest
-from .tool_names import ALL_TOOLS, DEFAULT_TOOLS
-from .tool_options import ToolOptions
+from .tools import ALL_TOOLS, DEFAULT_TOOLS, ToolNames
 
 UNNAMED = "task"
 """What a child is called that has no type."""
-TYPE_RULE = "a type's name has 1 to 64 letters, digits, '-' or '_'"
-_FOR_ANY_SANDBOX = (
-    "providers",
-    "image",
-    "resources",
-    "region",
-    "volumes",
-    "user",
-    "auto_destroy_minutes",
-)
+DEFAULT_TASK_TIMEOUT = 3600
+MAX_PROFILES_BYTES = 1024 * 1024
+
+_PROFILE_KEYS = {
+    "description": "description",
+    "systemPrompt": "system_prompt",
+    "tools": "tools",
+    "additionalTools": "additional_tools",
+    "model": "model",
+    "maxSteps": "max_steps",
+}
+_PROFILES_SHAPE = '{"subagentTypes": {NAME: {"systemPrompt": ..., "tools": [...]}}}'
 
 
-def is_type_name(name: object) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name))
+def _type_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise ValueError("a type's name has 1 to 64 letters, digits, '-' or '_'")
+    return name
 
 
-@dataclass(frozen=True, kw_only=True)
-class SubagentType:
-    """What is None comes from the parent. docs/task.md describes each field.
+TypeName = Annotated[str, AfterValidator(_type_name)]
 
-    A value that cannot work raises ValueError here.
-    """
+
+class SubagentType(CommonOptions):
+    """A type of sub-agent that Task can start. Most options default to the parent's."""
 
     description: str = ""
-    command: str | None = None
-    runner: str | None = None
-    model: str | None = None
-    system_prompt: str | None = None
-    tools: Sequence[str] | None = None
-    additional_tools: Sequence[str] = ()
-    max_steps: int = AgentSpec.max_steps
-    policy: Policy | None = None
-    context_options: ContextOptions | None = None
-    tool_options: Mapping[str, ToolOptions] | None = None
-    result_cache: bool | None = None
-    code_mode: bool | None = None
-    timeout: float = 3600
-    setup: str | None = None
-    max_messages: int | None = None
-    network: bool | None = None
-    mounts: Sequence[str | os.PathLike[str] | Mount] | None = None
-    env: Mapping[str, str] | None = field(default=None, repr=False)
-    pass_env: Sequence[str] | None = None
-    providers: Sequence[str] | None = None
-    capabilities: Sequence[str] = ()
-    programs: Sequence[str] = ()
-    image: str | Mapping[str, str] | None = None
-    resources: Mapping[str, float] | None = None
+    """Tells a model when to use this type."""
+    additional_tools: ToolNames = ()
+    """Tools on top of `tools`, or of those that the Task call names."""
+    timeout: Seconds | None = DEFAULT_TASK_TIMEOUT
+    """Seconds that the sub-agent may take, from when it gets its turn."""
 
-    def __post_init__(self) -> None:
-        if problem := problem_of_tools(self.additional_tools):
-            raise ValueError(problem)
-        if not isinstance(self.description, str):
-            raise ValueError("`description` must be a text")
-        inherited: dict[str, Any] = {} if self.command is not None else {"model": "the parent's"}
-        try:
-            AgentSpec(UNNAMED, prompt="a task", **(inherited | _given(self)))
-        except ValueError as error:
-            raise ValueError(str(error).removeprefix(f"agent {UNNAMED!r}: ")) from None
-
-
-def _given(kind: SubagentType) -> dict[str, Any]:
-    """The fields of `AgentSpec` that the type sets."""
-    names = {each.name for each in dataclasses.fields(AgentSpec)}
-    return {key: value for key, value in vars(kind).items() if key in names and value is not None}
+    @model_validator(mode="before")
+    @classmethod
+    def _none_means_inherit(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        inherited = cls.marked(Inherited)
+        return {key: v for key, v in values.items() if v is not None or key not in inherited}
 
 
 def type_for(request: TaskRequest, types: Mapping[str, SubagentType]) -> SubagentType:
+    """The type that a Task names. A call with a prompt or tools of its own may name a new one."""
     name = request.subagent_type
     if name is None:
         return SubagentType()
@@ -98,54 +71,70 @@ def type_for(request: TaskRequest, types: Mapping[str, SubagentType]) -> Subagen
             f"there is no subagent_type {name[:100]!r}; the types are: "
             f"{', '.join(types) or 'none'}. For a new one, give `system_prompt` or `tools`"
         )
-    if not is_type_name(name):
-        raise TaskRefused(TYPE_RULE)
+    try:
+        _type_name(name)
+    except ValueError as error:
+        raise TaskRefused(str(error)) from None
     return SubagentType()
 
 
 def child_spec(
     request: TaskRequest, kind: SubagentType, parent: AgentSpec | None, **own: Any
 ) -> AgentSpec:
-    """Without a `parent` the orchestrator asks: it may pass on anything, and add its `own`."""
-    fields = _given(kind) | own
+    """The spec of a Task's child, or TaskRefused. The fields in `own` replace the type's.
+
+    Without a `parent`, the orchestrator is the caller, and it may pass on anything.
+    """
+    fields = {key: value for key, value in kind if key in AgentSpec.model_fields} | own
     if parent:
-        _refuse_more(kind, parent)
-        keys = ("network", "mounts", "env", "pass_env", "max_messages", *_FOR_ANY_SANDBOX)
-        fields = {
-            key: getattr(parent, key) for key in (*keys, "result_cache", "code_mode")
-        } | fields
-        fields["tool_options"] = {**(parent.tool_options or {}), **(kind.tool_options or {})}
-        if context := parent.context_options:
-            # The size of a window belongs to a model.
-            same = kind.model in (None, parent.model)
-            fields.setdefault(
-                "context_options", context.model_copy(update={} if same else {"max_tokens": None})
-            )
-        if kind.command is None and kind.model is None and kind.runner in (None, parent.runner):
-            fields |= {"runner": parent.runner, "model": parent.model}
-        if fields.get("runner"):
-            fields = {key: value for key, value in fields.items() if key not in FOR_OUR_LOOP}
-        if parent.policy:
-            fields["policy"] = parent.policy.narrow(kind.policy)
-    if kind.command is None and not (fields.get("model") or fields.get("runner")):
+        fields |= _from_parent(kind, parent)
+    if not (fields["command"] or fields["model"] or fields["runner"]):
         raise TaskRefused(
             "there is no model to inherit: name a subagent_type that has a `model` or a `command`"
         )
+    if fields["runner"] and parent:
+        for key in AgentSpec.marked(ModelOnly):
+            del fields[key]
     if request.system_prompt:
         fields["system_prompt"] = request.system_prompt
-    fields["tools"] = _tools(request, kind, parent, fields.get("runner"))
+    fields["tools"] = _child_tools(request, kind, parent, fields["runner"])
     try:
-        return AgentSpec(UNNAMED, prompt=request.prompt, **fields)
+        with plain_errors(AgentSpec):
+            return AgentSpec.model_validate({"name": UNNAMED, "prompt": request.prompt, **fields})
     except ValueError as error:
-        raise TaskRefused(str(error).removeprefix(f"agent {UNNAMED!r}: ")) from None
+        raise TaskRefused(str(error)) from None
 
 
-def _tools(
+def _from_parent(kind: SubagentType, parent: AgentSpec) -> dict[str, Any]:
+    fields, given = {}, kind.given()
+    for key, rule in AgentSpec.marked(Inherited).items():
+        parents = getattr(parent, key)
+        if key not in given:
+            fields[key] = parents
+        elif excess := list(rule.excess(given[key], parents)):
+            raise TaskRefused(
+                f"this type has {excess[0]} in `{key}`, which its parent lacks and so cannot "
+                "pass on: give it to the parent too"
+            )
+        else:
+            fields[key] = rule.combine(given[key], parents)
+
+    # The runner and the model are inherited together, by a type that names no other kind of work.
+    if not (kind.command or kind.model) and kind.runner in (None, parent.runner):
+        fields |= {"runner": parent.runner, "model": parent.model}
+    # The size of a context window belongs to one model.
+    if kind.model not in (None, parent.model) and parent.context_options:
+        resized = parent.context_options.model_copy(update={"max_tokens": None})
+        fields["context_options"] = kind.context_options or resized
+    return fields
+
+
+def _child_tools(
     request: TaskRequest, kind: SubagentType, parent: AgentSpec | None, runner: str | None
 ) -> list[str]:
     available = tools_of(parent) if parent else ALL_TOOLS
     if runner:
-        available = tuple(name for name in available if name in CLI_NAMES)
+        available = tuple(name for name in available if name in RUNNERS[runner].tools)
     if request.tools is not None:
         if lacking := [name for name in request.tools if name not in available]:
             raise TaskRefused(
@@ -160,17 +149,47 @@ def _tools(
     return [name for name in (*wanted, *kind.additional_tools) if name in available]
 
 
-def _refuse_more(kind: SubagentType, parent: AgentSpec) -> None:
-    more = ["`network = true`"] if kind.network and not parent.network else []
-    more += [f"{name} in `pass_env`" for name in kind.pass_env or () if name not in parent.pass_env]
-    held = [as_mount(mount) for mount in parent.mounts]
-    for mount in map(as_mount, kind.mounts or ()):
-        # A link in a mounted folder may lead out of it.
-        source = Path(mount.source).resolve()
-        if not any(source.is_relative_to(Path(each.source).resolve()) for each in held):
-            more.append(f"{mount.source} in `mounts`")
-    if more:
-        raise TaskRefused(
-            f"this type has {more[0]}, which its parent lacks and so cannot pass on: "
-            "give it to the parent too"
-        )
+def load_profiles(path: Path) -> dict[str, SubagentType]:
+    """The types in a JSON file that teams share. A ValueError names the file and the mistake."""
+    try:
+        data = read_regular_file(path, MAX_PROFILES_BYTES + 1)
+        if len(data) > MAX_PROFILES_BYTES:
+            raise ValueError("a profiles file has at most 1 MiB")
+        document = json.loads(data, object_pairs_hook=_refuse_repeated_keys)
+        profiles = document.get("subagentTypes") if isinstance(document, dict) else None
+        if not isinstance(profiles, dict):
+            raise ValueError(f"expected {_PROFILES_SHAPE}")
+        return {name: _profile(name, profile) for name, profile in profiles.items()}
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: this is not UTF-8. Save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise ValueError(f"{path}: it is nested too deeply; profiles have 4 levels") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} stands twice in one object")
+        found[key] = value
+    return found
+
+
+def _profile(name: str, profile: object) -> SubagentType:
+    try:
+        _type_name(name)
+        if not isinstance(profile, dict):
+            raise ValueError(f"expected an object, as in {_PROFILES_SHAPE}")
+        # If a mistyped "tools" were ignored, the child would get every tool.
+        if unknown := [key for key in profile if key not in _PROFILE_KEYS]:
+            keys = ", ".join(_PROFILE_KEYS)
+            raise ValueError(f"unknown key {unknown[0]!r}; the keys are: {keys}")
+        return SubagentType(**{_PROFILE_KEYS[key]: value for key, value in profile.items()})
+    except ValueError as error:
+        raise ValueError(f"type {name!r}: {error}") from None

@@ -9,7 +9,6 @@ from sandbank_agent.tools import TASK_PERMISSION
 from ..errors import TaskRefused
 from ..policy import Need
 from ..workspace import Conflict
-from .agent import is_names
 from .budget import Usage
 
 MAX_DESCRIPTION = 200
@@ -40,7 +39,8 @@ class TaskRequest:
         for name in ("subagent_type", "description", "system_prompt"):
             if not isinstance(getattr(self, name), str | None):
                 raise TaskRefused(f"`{name}` must be a text")
-        if self.tools is not None and not is_names(self.tools):
+        tools = () if self.tools is None else self.tools
+        if not (isinstance(tools, list | tuple) and all(isinstance(name, str) for name in tools)):
             raise TaskRefused('`tools` must be a list of names, such as ["Read"]')
         description = self.description or ""
         if len(description) > MAX_DESCRIPTION:

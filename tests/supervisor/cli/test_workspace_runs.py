@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import sandbank_agent
-from sandbank_supervisor.team.load import TeamFileError, load_team
+from sandbank_supervisor.specs.team import TeamFileError, load_team
 from support.programs import require
 from support.relay import until
 
@@ -103,7 +103,7 @@ def test_ctrl_c_syncs_and_nothing_private_is_taken(sandbank, team):
     [
         ("workspace.consistency = 'merge'", "'branch-merge'"),
         ("workspace.name = '../x'", "letters, digits"),
-        ("workspace.memories = 51", "0 to 50"),
+        ("workspace.memories = 51", "at most 50"),
         ("workspace.conflict_root = '..'", "plain relative path"),
         ("workspace.nmae = 'x'", "Did you mean 'name'"),
     ],

@@ -125,12 +125,12 @@ async def test_a_child_stays_as_isolated_as_its_parent(home):
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
-        ({"providers": "local"}, "a list of names"),
+        ({"providers": "local"}, "expected a list"),
         ({"providers": []}, "cannot be empty"),
         ({"providers": ["doker"]}, "Did you mean 'docker'"),
         ({"image": {"doker": "debian"}}, "Did you mean 'docker'"),
         ({"image": 3}, "one for each provider"),
-        ({"capabilities": ["snapshots"]}, "there are exec.stream"),
+        ({"capabilities": ["snapshots"]}, "should be 'exec.stream'"),
         ({"resources": {"cpu": 0}}, "above 0"),
     ],
 )

@@ -40,7 +40,7 @@ async def test_a_bad_graph_adds_no_job(session):
     ]:
         with pytest.raises(ValueError, match=why):
             await session.add_jobs([JobSpec("a"), bad])
-    with pytest.raises(ValueError, match="job 'a': cannot send this as JSON"):
+    with pytest.raises(ValueError, match="job 'a': payload: cannot send this as JSON"):
         JobSpec("a", {1, 2})
     assert await session.list_jobs() == []
 

@@ -1,7 +1,7 @@
 import pytest
 
 from sandbank_supervisor import JobSpec
-from sandbank_supervisor.team.load import TeamFileError, load_team
+from sandbank_supervisor.specs.team import TeamFileError, load_team
 
 AGENT = '\n[agents.a]\ncommand = "true"\n'
 
@@ -13,9 +13,9 @@ def job(title, *lines):
 def test_jobs_may_name_later_ones(tmp_path):
     first = job("b", 'after = ["a"]', "payload = { on = 2030-01-02 }", "max_attempts = 1")
     (path := tmp_path / "team.toml").write_text(first + job("a") + AGENT)
-    assert load_team(path).job_specs() == [
+    assert load_team(path).jobs == [
         JobSpec("b", {"on": "2030-01-02"}, after=["a"], max_attempts=1),
-        JobSpec("a", after=[]),
+        JobSpec("a"),
     ]
 
 
@@ -32,14 +32,14 @@ def test_jobs_may_name_later_ones(tmp_path):
             "'a' after 'c' after 'b' after 'a'",
         ),
         (job("a") + job("a"), "4: jobs[1].title: the title 'a' is taken"),
-        (job("a") + "[[jobs]]\npayload = 1", "4: jobs[1].title: this key is required"),
+        (job("a") + "[[jobs]]\npayload = 1", "3: jobs[1].title: this key is required"),
         (job(""), "2: jobs[0].title: a title has 1 to 500 characters"),
-        (job("a", "max_attempts = 0"), "3: jobs[0].max_attempts: `max_attempts` must be"),
+        (job("a", "max_attempts = 0"), "3: jobs[0].max_attempts: must be at least 1, not 0"),
         (job("a", "maxAttempts = 1"), "3: jobs[0].maxAttempts: unknown key. Did you mean 'max_at"),
         (job("a", "payload = nan"), "3: jobs[0].payload: this is sent as JSON"),
         ('[jobs]\ntitle = "a"', "1: jobs: each job is a table of its own, headed [[jobs]]"),
         ('on_deadlock = "stop"', "1: on_deadlock: should be 'warn' or 'fail'"),
-        ('[agents.b]\ncommand = "x"\nmax_messages = -1', "3: agents.b.max_messages: `max_mess"),
+        ('[agents.b]\ncommand = "x"\nmax_messages = -1', "3: agents.b.max_messages: must be at"),
     ],
 )
 def test_a_mistake_has_its_place(tmp_path, text, mistake):

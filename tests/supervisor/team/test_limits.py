@@ -5,13 +5,13 @@ import os
 import pytest
 
 from sandbank_supervisor import Session
-from sandbank_supervisor.team.load import TeamFileError, load_team
+from sandbank_supervisor.specs.team import TeamFileError, load_team
 
 AGENT = '[agents.a]\ncommand = "true"\n'
 
 
 def test_more_agents_than_a_relay_allows_are_refused():
-    with pytest.raises(ValueError, match=r"`max_agents`.* 1,000"):
+    with pytest.raises(ValueError, match=r"max_agents: must be at most 1,000"):
         Session(max_agents=2000)
 
 
@@ -29,6 +29,19 @@ def test_more_agents_than_a_relay_allows_are_refused():
 def test_a_team_file_that_nests_too_deeply_is_refused(tmp_path, text):
     (path := tmp_path / "team.toml").write_text(f"# A team\n{text}\n{AGENT}")
     with pytest.raises(TeamFileError, match=r"team\.toml:2: .* at most 32 levels"):
+        load_team(path)
+
+
+def test_a_team_file_with_too_many_values_is_refused(tmp_path):
+    (path := tmp_path / "team.toml").write_text(f"context.a = [{'1,' * 100_000}]")
+    with pytest.raises(TeamFileError, match="at most 100,000 keys and list items"):
+        load_team(path)
+
+
+def test_a_mistake_far_down_a_long_file_gets_its_own_line(tmp_path):
+    jobs = "".join(f'[[jobs]]\ntitle = "{n}"\nmax_attempts = {999 - n}\n' for n in range(1000))
+    (path := tmp_path / "team.toml").write_text(f"{jobs}{AGENT}#{'.' * 100_000}")
+    with pytest.raises(TeamFileError, match=r"team\.toml:3000: jobs\[999\]\.max_attempts"):
         load_team(path)
 
 

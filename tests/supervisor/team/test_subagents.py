@@ -3,7 +3,7 @@ import json
 import pytest
 
 from sandbank_supervisor import Session
-from sandbank_supervisor.team.load import TeamFileError, load_team
+from sandbank_supervisor.specs.team import TeamFileError, load_team
 
 LEAD = '[agents.lead]\nmodel = "anthropic:any"\nprompt = "Go."\n'
 PROFILES = {"subagentTypes": {"review": {"systemPrompt": "Prüfe.", "tools": ["Read"]}}}
@@ -31,7 +31,7 @@ def test_a_model_agent_its_types_and_limits_are_read(load):
     assert (lead.command, lead.model, lead.prompt) == (None, "anthropic:any", "Go.")
     assert lead.policy.writable_paths == ("src",) and lead.policy.asks("Bash", ())
     research = team.subagent_types()["research"]
-    assert (research.tools, research.pass_env, research.mounts) == (["Read"], [], None)
+    assert (research.tools, research.pass_env, research.mounts) == (["Read"], [], ())
     assert (team.limits.max_cost, team.limits.max_depth) == (2, 3)
 
 
@@ -56,16 +56,16 @@ def test_a_models_options_are_read(load, tmp_path):
         ("context_options.max_token = 1", "4: agents.lead.context_options.max_token: unknown"),
         ("context_options.summarizer_model = 1", "must be a model's name"),
         ("tool_options.Bash.timout = 1", "Did you mean 'timeout'?"),
-        ("tool_options.Bash.timeout = 0", "greater than 0"),
+        ("tool_options.Bash.timeout = 0", "must be above 0, not 0"),
         ("tool_options.bash.timeout = 1", "is for Bash, "),
         ("tool_options.Read.allowed_paths = []", "in `policy`"),
         ("policy.writeable_paths = []", "Did you mean 'writable_paths'?"),
         ('policy.grants = [{ kind = "a", scop = "b" }]', "Did you mean 'scope'?"),
-        ("[subagents.a]\nmax_steps = 0", "5: subagents.a.max_steps: `max_steps` must be"),
+        ("[subagents.a]\nmax_steps = 0", "5: subagents.a.max_steps: must be at least 1"),
         ('[subagents.a]\ncommand = "sh"\nsystem_prompt = "x"', "4: subagents.a: `system_prompt`"),
         ('[subagents."a/b"]', "1 to 64 letters"),
-        ("[limits]\nmax_cost = nan", "5: limits.max_cost: `max_cost` must be a number of US"),
-        ("[limits]\nmax_concurrent = 0", "5: limits.max_concurrent: `max_concurrent` must be"),
+        ("[limits]\nmax_cost = nan", "5: limits.max_cost: should be a finite number"),
+        ("[limits]\nmax_concurrent = 0", "5: limits.max_concurrent: must be at least 1"),
     ],
 )
 def test_a_mistake_is_named(load, more, complaint):
@@ -90,7 +90,7 @@ def test_profiles_read_the_same_however_they_were_saved(load, tmp_path, encoding
         ("{\n,", "shared.json:2: this is not valid JSON"),
         ("[]", 'expected {"subagentTypes"'),
         ('{"subagentTypes": {"a": {"Tools": []}}}', "type 'a': unknown key 'Tools'"),
-        ('{"subagentTypes": {"a": {"tools": "Read"}}}', "type 'a': tools are a list"),
+        ('{"subagentTypes": {"a": {"tools": "Read"}}}', "type 'a': tools: expected a list"),
         ('{"subagentTypes": {"a": {}, "a": {}}}', "the key 'a' stands twice"),
     ],
 )

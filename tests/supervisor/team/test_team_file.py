@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from sandbank_supervisor.team.load import TeamFileError, load_team
+from sandbank_supervisor.specs.team import TeamFileError, load_team
 
 WHOLE = '''\
 providers = ["bubblewrap", "local"]
@@ -69,7 +69,7 @@ def test_every_key_reaches_the_spec(load, tmp_path):
 
 
 def test_without_providers_only_a_real_sandbox_will_do(load):
-    assert load(AGENT).providers == ["bubblewrap"]
+    assert load(AGENT).providers == ("bubblewrap",)
 
 
 @pytest.mark.parametrize(

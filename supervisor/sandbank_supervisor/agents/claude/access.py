@@ -14,7 +14,7 @@ from ...sandboxes.gateway import Upstream
 from ...sandboxes.host import HostProvider
 from ...sandboxes.key import Key, Toll, check_secret
 from ...sandboxes.local import INHERITED, LocalProvider
-from ...specs.tool_names import RELAY_TOOLS
+from ...specs.tools import RELAY_TOOLS
 
 SERVICE = "https://api.anthropic.com"
 PATHS = ("/v1/messages", "/v1/messages/count_tokens")

@@ -7,7 +7,7 @@ from sandbank_agent.cli.hook import hook_settings
 
 from ...lifecycle.assignment import Assignment
 from ...specs.claude_code import CLI_NAMES, OWN_TOOLS, RELAY_SERVER, TASK_SERVER, cli_model
-from ...specs.tool_names import RELAY_TOOLS
+from ...specs.tools import RELAY_TOOLS
 from .guard import PATIENCE
 from .meter import SMALLEST_COST
 

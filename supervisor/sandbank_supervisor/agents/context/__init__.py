@@ -1,6 +1,6 @@
 """What a model is told, and how its conversation stays within the window."""
 
-from ...specs.context_options import ContextOptions
+from ...specs.agent import ContextOptions
 from .prompt import Instructions, gather
 from .window import CompactionError, context_capabilities
 

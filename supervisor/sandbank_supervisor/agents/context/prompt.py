@@ -12,7 +12,7 @@ from sandbank_relay.home import default_home
 from ...disk import read_regular_file
 from ...errors import SupervisorError
 from ...sandboxes import Sandbox
-from ...specs.context_options import ContextOptions
+from ...specs.agent import ContextOptions
 from ..skills.skill import MAX_BYTES as MAX_SKILL_BYTES
 from ..skills.skill import Skill, encoding_of, list_for_prompt, parse_skills
 
@@ -107,7 +107,7 @@ async def gather(
 
     sections = [
         *(f'<instructions from="{escape(path)}">\n{text}\n</instructions>' for path, text in texts),
-        _environment(found.facts | options.environment),
+        _environment({**found.facts, **options.environment}),
         list_for_prompt(skills),
     ]
     prompt = "\n\n".join(filter(None, sections))

@@ -20,7 +20,7 @@ from pydantic_ai_harness.compaction import (
 )
 
 from ...errors import SupervisorError
-from ...specs.context_options import ContextOptions
+from ...specs.agent import ContextOptions
 
 MIN_SAVING = 20_000
 """Tokens that pruning must save to be worth invalidating the prompt cache."""

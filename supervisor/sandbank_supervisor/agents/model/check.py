@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ...errors import SupervisorError
 from ...extras import install_command
-from ...specs.tool_names import WEB_TOOLS
+from ...specs.tools import WEB_TOOLS
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model

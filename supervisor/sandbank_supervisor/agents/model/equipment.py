@@ -12,7 +12,7 @@ from sandbank_agent import AsyncClient
 from ...lifecycle.assignment import Assignment
 from ...policy import Approval, Policy
 from ...sandboxes import Sandbox
-from ...specs.tool_names import SANDBOX_TOOLS
+from ...specs.tools import SANDBOX_TOOLS
 from ..context import Instructions
 from ..guard import PolicyToolset
 from ..skills import skill_toolset

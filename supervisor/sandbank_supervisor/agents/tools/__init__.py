@@ -1,7 +1,6 @@
 """A model's tools for one sandbox, as a pydantic-ai toolset."""
 
-from ...specs.tool_names import CORE_TOOLS
-from ...specs.tool_options import ToolOptions
+from ...specs.tools import CORE_TOOLS, ToolOptions
 from .cache import ResultCache
 from .output import OutputPolicy
 from .tool import Parameters, Tool, ToolError

@@ -12,7 +12,7 @@ from sandbank_agent.tools import Result as Result
 from sandbank_agent.tools import ToolError as ToolError
 
 from ...policy import Need
-from ...specs.tool_options import ToolOptions
+from ...specs.tools import ToolOptions
 from .executor import Executor
 
 

@@ -12,8 +12,7 @@ from pydantic_core import SchemaValidator, core_schema
 
 from ...policy import Need
 from ...sandboxes import Sandbox
-from ...specs.tool_names import CORE_TOOLS, PLAN_SWITCHES, SANDBOX_TOOLS, WEB_TOOLS
-from ...specs.tool_options import ToolOptions
+from ...specs.tools import CORE_TOOLS, PLAN_SWITCHES, SANDBOX_TOOLS, WEB_TOOLS, ToolOptions
 from ...waiting import settled
 from .bash import BASH
 from .cache import ResultCache

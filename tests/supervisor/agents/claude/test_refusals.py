@@ -16,7 +16,7 @@ CLAUDE = {"runner": "claude-code", "prompt": "Work."}
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"runner": "claude"}, "the only one is 'claude-code'"),
+        ({"runner": "claude"}, "the runners are: claude-code"),
         ({"command": "true"}, "a `command` or a `runner`, not both"),
         ({"prompt": None}, "a `runner` needs a `prompt`"),
         ({"model": "openai:gpt-4.1"}, "the name of a Claude model"),

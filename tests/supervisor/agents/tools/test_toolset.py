@@ -6,7 +6,7 @@ from pydantic_ai.models.function import FunctionModel
 from sandbank_supervisor.agents.guard import PolicyToolset
 from sandbank_supervisor.agents.tools import CORE_TOOLS, ToolOptions, Tools, Web
 from sandbank_supervisor.policy import Need, Policy
-from sandbank_supervisor.specs.tool_names import SANDBOX_TOOLS
+from sandbank_supervisor.specs.tools import SANDBOX_TOOLS
 
 PLANNING = [*CORE_TOOLS, "EnterPlanMode", "ExitPlanMode"]
 OPTIONS = [{"label": label, "description": ""} for label in ("red", "blue")]

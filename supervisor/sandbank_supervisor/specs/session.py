@@ -1,0 +1,123 @@
+"""The options of a session, and of the workspace in which it works."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, InstanceOf, field_validator, model_validator
+
+from sandbank_relay.home import default_home
+
+from ..policy import Person
+from ..workspace import Consistency, OnConflict, WorkspaceError
+from ..workspace.sync.merge import CONFLICT_ROOT, check_policy
+from ..workspace.workspace import check_workspace_name
+from .base import AnyPath, Folder, HostPath, ProviderName, Seconds, Spec
+from .budget import Limits
+from .subagents import SubagentType, TypeName, load_profiles
+
+
+def _workspace_name(name: str) -> str:
+    try:
+        check_workspace_name(name)
+    except WorkspaceError as error:
+        raise ValueError(str(error)) from None
+    return name
+
+
+def _conflict_root(path: str) -> str:
+    try:
+        check_policy("keep-both", path)
+    except WorkspaceError as error:
+        raise ValueError(str(error)) from None
+    return path
+
+
+_WorkspaceName = Annotated[str, AfterValidator(_workspace_name)]
+
+
+class WorkspaceOptions(Spec):
+    """A workspace that outlasts the run, and into which the agents' edits are merged."""
+
+    name: _WorkspaceName | None = None
+    """Runs with the same name build on each other. By default it comes from the folder's path."""
+    consistency: Consistency = "branch-merge"
+    """How agents share the files. Under "exclusive-lock" they run one at a time."""
+    on_conflict: OnConflict = "keep-both"
+    """What happens when two agents have changed the same lines."""
+    conflict_root: Annotated[str, AfterValidator(_conflict_root)] = CONFLICT_ROOT
+    """The folder in which the other version of a conflicting file is kept."""
+    lock_ttl: Seconds = 60
+    """Seconds for which an exclusive lock outlasts a supervisor that died."""
+    memories: int = Field(default=5, ge=0, le=50)
+    """How many memories enter a model's prompt. With 0, models have no memory."""
+
+
+class WorkspaceSpec(WorkspaceOptions):
+    """The workspace of a session. A value that cannot work raises ValueError here."""
+
+    name: _WorkspaceName
+    """Sessions that use the same name build on each other."""
+    files: Folder | None = None
+    """A folder that the workspace takes in as the session opens."""
+
+    def __init__(self, name: str, **options: Any) -> None:
+        Spec.__init__(self, "workspace", name=name, **options)
+
+
+class SharedOptions(Spec):
+    """The options that are both keywords of `Session` and keys at the top of a team file."""
+
+    providers: Sequence[ProviderName] = Field(default=("bubblewrap",), min_length=1)
+    """The sandbox providers to try. Each agent gets the first that has what it needs."""
+    on_deadlock: Literal["warn", "fail"] = "warn"
+    """What happens when agents can only wait for each other: a warning, or the end of the run."""
+    subagents: Mapping[TypeName, SubagentType] = {}
+    """The types of sub-agent that Task can start, by name."""
+    profiles: HostPath | None = None
+    """A JSON file with more types of sub-agent, which several teams can share."""
+
+    @field_validator("subagents", mode="before")
+    @classmethod
+    def _none_means_empty(cls, subagents: object) -> object:
+        return {} if subagents is None else subagents
+
+    @field_validator("profiles")
+    @classmethod
+    def _check_profiles(cls, path: str | None) -> str | None:
+        if path is not None:
+            load_profiles(Path(path))
+        return path
+
+    def subagent_types(self) -> dict[str, SubagentType]:
+        """The types from `profiles`, and over them those from `subagents`."""
+        shared = {} if self.profiles is None else load_profiles(Path(self.profiles))
+        return {**shared, **self.subagents}
+
+
+class SessionOptions(SharedOptions, Limits):
+    """The arguments of `Session`."""
+
+    relay: str | None = None
+    """The URL of a remote relay, in place of one for this session alone."""
+    admin_token: str | None = Field(default=None, repr=False)
+    """The remote relay's admin token. By default, SANDBANK_ADMIN_TOKEN."""
+    workspace: WorkspaceSpec | None = None
+    """The workspace that agents start from and merge into."""
+    resume: str | None = None
+    """The id of a run to carry on."""
+    person: InstanceOf[Person] | None = None
+    """Who gets approvals and questions. Without a person they are refused."""
+    home: AnyPath = Field(default=None, validate_default=True)
+    """Where runs are kept, as an absolute `Path`. By default, SANDBANK_HOME."""
+
+    @field_validator("home", mode="wrap")
+    @classmethod
+    def _absolute_home(cls, home: object, check: Any) -> Path:
+        return default_home() if home is None else Path(check(home)).expanduser().absolute()
+
+    @model_validator(mode="after")
+    def _check_token_has_a_relay(self) -> Self:
+        if self.admin_token is not None and self.relay is None:
+            raise ValueError("`admin_token` is for a remote relay: give its URL as `relay`")
+        return self

@@ -1,1 +1,0 @@
-"""The team file: which agents a run has, and what they start with."""

@@ -38,17 +38,21 @@ def _blocking(
     return run
 
 
-def _iterate(source: AsyncIterator[T]) -> Iterator[T]:
-    """Not a generator, which would be at its end after the first error."""
-    end: Any = object()
+class _Iterator:
+    """An asynchronous iterator, blocking. Unlike a generator, it can go on after an error."""
 
-    async def step() -> T:
+    def __init__(self, inner: AsyncIterator[T], wrap: Callable[[T], Any]) -> None:
+        self._inner: AsyncIterator[Any] = inner
+        self._wrap = wrap
+
+    def __iter__(self) -> _Iterator:
+        return _Iterator(self._inner.__aiter__(), self._wrap)
+
+    def __next__(self) -> Any:
         try:
-            return await source.__anext__()
+            return self._wrap(finish(self._inner.__anext__()))  # type: ignore[arg-type]
         except StopAsyncIteration:
-            return end  # type: ignore[no-any-return]
-
-    return iter(lambda: finish(step()), end)
+            raise StopIteration from None
 
 
 class BlockingMessage(Envelope):
@@ -75,17 +79,6 @@ class BlockingJob(JobFields):
     retry = _blocking(Job.retry)
 
 
-class _BlockingJobs:
-    def __init__(self, inner: AsyncIterator[Job]) -> None:
-        self._inner = inner
-
-    def __iter__(self) -> _BlockingJobs:
-        return _BlockingJobs(self._inner.__aiter__())
-
-    def __next__(self) -> BlockingJob:
-        return BlockingJob(next(_iterate(self._inner)))
-
-
 class BlockingContext:
     """A `Context` whose methods block."""
 
@@ -100,7 +93,7 @@ class BlockingContext:
 
     def watch(self, prefix: str | None = None) -> Iterator[Change]:
         """See `Context.watch`."""
-        return _iterate(self._inner.watch(prefix))
+        return _Iterator(self._inner.watch(prefix), lambda change: change)
 
 
 class Client:
@@ -154,7 +147,11 @@ class Client:
     def messages(self, *, auto_ack: bool = True, prefetch: int = 1) -> Iterator[BlockingMessage]:
         """See `AsyncClient.messages`."""
         messages = self._inner.messages(auto_ack=auto_ack, prefetch=prefetch)
-        return map(BlockingMessage, _iterate(messages))
+        return _Iterator(messages, BlockingMessage)
+
+    def handle(self, handler: Callable[[BlockingMessage], Any]) -> None:
+        """See `AsyncClient.handle`."""
+        finish(self._inner.handle(lambda message: handler(BlockingMessage(message))))
 
     def lock(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> BlockingLock:
         """See `AsyncClient.lock`."""
@@ -162,7 +159,7 @@ class Client:
 
     def jobs(self) -> Iterator[BlockingJob]:
         """See `AsyncClient.jobs`."""
-        return _BlockingJobs(self._inner.jobs())
+        return _Iterator(self._inner.jobs(), BlockingJob)
 
     def work(self, handler: Callable[[BlockingJob], Any]) -> None:
         """See `AsyncClient.work`."""

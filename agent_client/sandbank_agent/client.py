@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import suppress
 
 from . import wire
 from .context import Context
 from .errors import ConfigError, SandbankError, TaskRefused
 from .idleness import Polls
-from .inbox import Inbox, Messages
+from .inbox import Inbox, Messages, handle
 from .leases import Holds
 from .transport.config import Config
 from .transport.driver import Driver
@@ -18,7 +19,7 @@ from .waiting import Deadline, milliseconds, suspend
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import AsyncIterator, Callable, Iterable
-    from typing import Any, Literal
+    from typing import Any, Literal, NoReturn
 
     from .inbox import Message
     from .jobs import Job
@@ -71,7 +72,6 @@ class AsyncClient:
         self._holds = Holds(self._driver)
         self._inherited_trace = wire.inherited_trace()
         self._failed = False
-        self._error: object = None
         self.context = Context(self._driver)
 
     @property
@@ -125,9 +125,15 @@ class AsyncClient:
         deadline = Deadline(timeout)
         question = {"to": to, "type": type, "payload": payload, "priority": priority}
         id = (await self.call("message.send", ask=True, **question))["id"]
-        if reply := await self._poll("message.await", "reply", deadline, id=id):
-            return reply["payload"]
-        raise TimeoutError(f"{to!r} did not reply within {timeout} s")
+        try:
+            if reply := await self._poll("message.await", "reply", deadline, id=id):
+                return reply["payload"]
+            raise TimeoutError(f"{to!r} did not reply within {timeout} s")
+        except (SandbankError, GeneratorExit):
+            raise
+        except BaseException:
+            self._driver.send("message.abandon", {"id": id})  # No person need answer it now.
+            raise
 
     async def task(
         self,
@@ -203,6 +209,14 @@ class AsyncClient:
         _at_least(1, prefetch=prefetch)
         return Messages(self._inbox, auto_ack, prefetch)
 
+    async def handle(self, handler: Callable[[Message], Any]) -> None:
+        """Calls `handler` for each message, until it completes the agent or the client is closed.
+
+        When the handler returns, the message is acknowledged, and a question gets the returned
+        value as its reply. If the handler raises, the error is logged and the message comes again.
+        """
+        await handle(self._inbox, handler)
+
     def lock(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> Lock:
         """Holds a path, with all below it, for the length of a `with` block.
 
@@ -252,6 +266,7 @@ class AsyncClient:
         """Records this agent's one result. Success also acknowledges the messages in hand."""
         await self.call("sandbox.complete", status=status, summary=summary, result=result)
         self._holds.end_all(None)
+        self._inbox.has_completed = True
         self._failed = self._failed or status != "success"
         if not self._failed:
             await self._inbox.acknowledge_handled()
@@ -272,23 +287,36 @@ class AsyncClient:
         return [from_wire(AgentInfo, agent) for agent in agents]
 
     async def close(self) -> None:
-        """Settles all that is in hand and disconnects. Calls under way get `ClientClosed`."""
-        if self._driver.gone:  # what it holds is the parent's, or else the leases run out
-            return
-        try:
-            await self._holds.close(self._error)
-            await self._inbox.close(success=not self._failed)
-        finally:
-            stopped = self._driver.stop()
-        await self._driver.wait(stopped, None)
+        """Settles all that is in hand and disconnects. Calls under way get `ClientClosed`.
+
+        Called while an exception is being handled, as in `finally`, it acknowledges nothing.
+        """
+        await self._close(sys.exc_info()[1])
 
     async def __aenter__(self) -> AsyncClient:
         return self
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        self._failed = self._failed or kind is not None
-        self._error = error
-        await self.close()
+        await self._close(error)
+
+    def __enter__(self) -> NoReturn:
+        raise TypeError(
+            "connect() is for `async with`. Without asyncio, write `with Client() as agent:`"
+        )
+
+    def __exit__(self, *exc_info: object) -> None:
+        """Never runs, but Python looks for it before it calls `__enter__`."""
+
+    async def _close(self, error: object) -> None:
+        if self._driver.gone:  # what it holds is the parent's, or else the leases run out
+            return
+        try:
+            await self._holds.close(error)
+            await self._inbox.close(success=error is None and not self._failed)
+            await self._driver.drain()
+        finally:
+            stopped = self._driver.stop()
+        await self._driver.wait(stopped, None)
 
     async def _poll(self, method: str, field: str, deadline: Deadline, **params: Any) -> Any:
         """That field of the answer once it is set, or None at the deadline."""

@@ -177,3 +177,10 @@ def _from_wire(error: dict[str, Any]) -> RelayError:
     details = data if isinstance(data, dict) else {}
     kind = _BY_REASON.get(str(details.get("reason"))) or _BY_CODE.get(code, RelayError)
     return kind(str(error.get("message")), code, details)
+
+
+def warn(message: str, *args: object, exc_info: bool = False) -> None:
+    """Logs a warning. `logging` is imported only now, because it is slow to load."""
+    import logging
+
+    logging.getLogger("sandbank_agent").warning(message, *args, exc_info=exc_info)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 from functools import partial
 
-from .errors import ClientClosed, NotFound, SandbankError, Unauthorized
+from .errors import ClientClosed, NotFound, SandbankError, Unauthorized, warn
 from .idleness import Polls
-from .waiting import FAREWELL, HANG_UP, Pending, milliseconds
+from .waiting import HANG_UP, Pending, milliseconds
 from .wire import TRACE_FIELDS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
     from typing import Any
 
     from .transport.core import Call
@@ -51,6 +52,7 @@ class Message(Envelope):
         super().__init__(wire)
         self._inbox = inbox
         self._auto_ack = False
+        self._awaits_reply = self.ask
         self._unsettled: set[Message] = set()  # of the reader that handed it out
 
     async def ack(self) -> None:
@@ -63,11 +65,15 @@ class Message(Envelope):
         if not self.ask:
             raise NotFound(f"{self!r} is no question, so nobody waits for a reply: use send()")
         await self._inbox.driver.call("message.reply", {"id": self.id, "payload": payload})
+        self._awaits_reply = False
         self._inbox.owe([self])
 
     async def retry(self, delay: float = 0) -> None:
         """Gives it back, to come again after `delay` seconds with `attempt` raised."""
-        await self._inbox.give_back([self], delay)
+        self._awaits_reply = False
+        if call := self._inbox.give_back([self], delay):
+            await self._inbox.driver.wait(call, None)
+            call.result()
 
 
 class Inbox:
@@ -88,10 +94,14 @@ class Inbox:
         self._renewal: Call | None = None
         self._renew_at = 0.0
         self._settled: Pending | None = None
-        self._closed = False
-        #: Handed out by `recv`; and by loops that have since ended.
+        self.is_closed = self.has_completed = False
+        #: Handed out by `recv`.
         self.received: set[Message] = set()
-        self.left_behind: set[Message] = set()
+        #: What loops had in hand when they ended, each with the time at which that loop began.
+        self.left_behind: deque[tuple[float, set[Message]]] = deque()
+        #: The ids that were given back for a new loop. They go ahead of all unread mail.
+        self._expected_again: set[str] = set()
+        self._has_warned = False
         driver.on_tick.append(self._renew)
 
     async def read(
@@ -106,7 +116,7 @@ class Inbox:
             while True:
                 left, idle = polls.poll(), None if self._unread else polls.idle()
                 with self._lock:
-                    if self._closed:
+                    if self.is_closed:
                         raise ClientClosed("cannot read messages: the client is closed")
                     if self._unread or (empty and not left):
                         self._send_owed()
@@ -128,7 +138,7 @@ class Inbox:
         """Waits until fewer than `size` are unsettled, and says how many fewer."""
         while True:
             with self._lock:
-                if len(unsettled) < size or self._closed:
+                if len(unsettled) < size or self.is_closed:
                     return size - len(unsettled)
                 settled = self._settled = self._settled or Pending()
             await self.driver.wait(settled, None)
@@ -139,6 +149,11 @@ class Inbox:
             ids = self._release(messages)
             self._owed.update(ids)
             return ids
+
+    def disown(self, messages: Iterable[Message]) -> list[str]:
+        """Stops extending their leases, and leaves it to the caller to settle them."""
+        with self._lock:
+            return self._release(messages)
 
     def owe_automatic(self, messages: Iterable[Message]) -> None:
         with self._lock:
@@ -155,33 +170,58 @@ class Inbox:
         if ids:
             await self.acknowledge(ids)
 
-    async def give_back(self, messages: list[Message], delay: float) -> None:
+    def give_back(self, messages: list[Message], delay: float = 0) -> Call | None:
+        """Returns the call that tells the relay, unless the messages were settled already."""
         params = {"delay": milliseconds(delay)}
         with self._lock:
             ids = self._release(messages)
-        if ids:
-            await self.driver.call("message.nack", {"ids": ids, **params})
+        return self.driver.send("message.nack", {"ids": ids, **params}) if ids else None
+
+    async def redeliver(self, loop_start: float) -> None:
+        """Has the messages that earlier loops left behind delivered again, before later mail.
+
+        The relay does the delivering, so that a message that always fails becomes a dead letter.
+        """
+        with self._lock:
+            earlier = [entry for entry in self.left_behind.copy() if entry[0] <= loop_start]
+            for entry in earlier:
+                self.left_behind.remove(entry)
+            ids = self._release([message for _, messages in earlier for message in messages])
+            if not ids:
+                return
+            call = self.driver.start("message.nack", {"ids": ids})
+            if self._unread:
+                self._expected_again = set(ids)
+                call = self._fetch(len(ids), 0, None)
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                "Message %s comes again, because its loop ended before it was acknowledged. Call "
+                "message.ack() before `break`, or let agent.handle(handler) run the loop",
+                ids[0],
+            )
+        await self.driver.wait(call, None)
+        call.result()
 
     async def close(self, success: bool) -> None:
         """Acknowledges what was handled, and gives back the rest."""
         with self._lock:
-            if self._closed:
+            if self.is_closed:
                 return
-            self._closed, poll = True, self._poll
+            self.is_closed, poll = True, self._poll
             if poll:
                 self.driver.abandon(poll)
             if success:
                 self.owe_automatic(self._held.values())
             handled, rest = list(self._owed), self._release(self._held.values())
-        ack = self.driver.start("message.ack", {"ids": handled}) if handled else None
-        params = {"ids": rest, "delay": milliseconds(HANG_UP if poll else 0)}
-        nack = self.driver.start("message.nack", params) if rest else None
+        ack = self.driver.send("message.ack", {"ids": handled}) if handled else None
+        if rest:
+            delay = milliseconds(HANG_UP if poll else 0)
+            self.driver.send("message.nack", {"ids": rest, "delay": delay})
         if ack and success:
             await self.driver.wait(ack, None)
             with suppress(Unauthorized):  # the inbox went with the agent's registration
                 ack.result()
-        if last := nack or ack:  # should this fail, the leases run out
-            await self.driver.wait(last, FAREWELL)
 
     def _release(self, messages: Iterable[Message]) -> list[str]:
         held = [message for message in messages if self._held.get(message.id) is message]
@@ -215,7 +255,11 @@ class Inbox:
                 # A lease that ran out during an outage brings back what a handler already has.
                 if not any(wire["id"] in ids for ids in (self._held, self._owed, confirmed)):
                     message = self._held[wire["id"]] = Message(wire, self)
-                    self._unread.append(message)
+                    if message.id in self._expected_again:
+                        self._expected_again.remove(message.id)
+                        self._unread.appendleft(message)
+                    else:
+                        self._unread.append(message)
 
     def _send_owed(self) -> None:
         """One such call is under way at a time, so a quick reader's acknowledgements share it."""
@@ -252,25 +296,54 @@ class Messages:
     def __init__(self, inbox: Inbox, auto_ack: bool, prefetch: int) -> None:
         self._inbox, self._auto_ack, self._prefetch = inbox, auto_ack, prefetch
         self._unsettled: set[Message] = set()
-        self._first = True
+        self._start = time.monotonic()
 
     def __aiter__(self) -> Messages:
-        return self
+        """Each loop gets an iterator of its own, whose deletion shows that the loop was left."""
+        if not self._auto_ack:
+            return self
+        loop = Messages(self._inbox, self._auto_ack, self._prefetch)
+        loop._unsettled, self._unsettled = self._unsettled, set()
+        return loop
 
     async def __anext__(self) -> Message:
-        inbox = self._inbox
-        if self._first:
-            self._first = False
-            left_behind, inbox.left_behind = inbox.left_behind, set()
-            inbox.owe_automatic(left_behind)
+        inbox, driver = self._inbox, self._inbox.driver
         if self._auto_ack:
             inbox.owe(self._unsettled)
-        room = await inbox.room(self._unsettled, self._prefetch)
         try:
+            if inbox.left_behind:
+                await inbox.redeliver(self._start)
+            if driver.transport is None:
+                await driver.call("session.ping", {})
+            room = await inbox.room(self._unsettled, self._prefetch)
+            if driver.base_relay:  # It could not take back what was fetched ahead.
+                room = 1
             [message] = await inbox.read(self._unsettled, self._auto_ack, 1, room, math.inf)
         except ClientClosed:
-            raise StopAsyncIteration from None
+            if inbox.is_closed:
+                raise StopAsyncIteration from None
+            raise
         return message
 
     def __del__(self) -> None:
-        self._inbox.left_behind |= self._unsettled
+        if self._auto_ack and self._unsettled:  # This can run anywhere, so it takes no lock.
+            self._inbox.left_behind.append((self._start, self._unsettled))
+
+
+async def handle(inbox: Inbox, handler: Callable[[Message], Any]) -> None:
+    async for message in Messages(inbox, auto_ack=True, prefetch=1):
+        try:
+            result = handler(message)
+            if hasattr(result, "__await__"):
+                result = await result
+            if message._awaits_reply and not inbox.is_closed:
+                await message.reply(result)
+        except Exception:
+            warn("The handler failed on %r", message, exc_info=True)
+            await message.retry()
+        except BaseException:
+            with suppress(SandbankError):
+                inbox.give_back([message])
+            raise
+        if inbox.has_completed:
+            return

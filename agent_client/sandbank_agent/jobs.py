@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 
-from .errors import AgentCompleted, ClaimLost, ClientClosed, Conflict, RelayError, Unavailable
+from .errors import AgentCompleted, ClaimLost, ClientClosed, Conflict, RelayError, Unavailable, warn
 from .idleness import Polls
 from .leases import Hold
 
@@ -59,8 +59,8 @@ class _Claim(Hold):
         if self not in self.holds.all:
             return
         self.drop()
-        params = {**self.ids, "result": {"error": _describe(error)} if self.is_last else None}
-        self.given_back = self.holds.send("job.release", params)
+        params = {**self.ids, "result": {"error": _describe(error)}}
+        self.given_back = self.holds.driver.send("job.release", params)
 
     def lost(self, cause: str) -> ClaimLost:
         return ClaimLost(f"job {self.wire['id']} ({self.wire['title']!r}) is not yours: {cause}")
@@ -73,7 +73,7 @@ class _Claim(Hold):
             if self.left_at < math.inf or self not in holds.all:
                 raise self.lost("it was given back as its loop ended. Finish it inside the loop")
             params = {**self.ids, "status": status, "result": result}
-            holds.owe(call := holds.driver.start("job.finish", params))
+            holds.driver.finish_before_closing(call := holds.driver.start("job.finish", params))
             self.settled, renewed = True, self._renewed
             self.drop()
         await holds.driver.wait(call, None)
@@ -154,8 +154,10 @@ class Jobs:
             while True:
                 try:
                     result = await self._try(wait, idle)
-                except (ClientClosed, AgentCompleted):
-                    raise StopAsyncIteration from None
+                except (ClientClosed, AgentCompleted) as error:
+                    if self._holds.is_closed or isinstance(error, AgentCompleted):
+                        raise StopAsyncIteration from None
+                    raise
                 if self._claim:
                     return Job(self._claim)
                 if not result["open"]:
@@ -193,9 +195,7 @@ async def work(holds: Holds, handler: Callable[[Job], Any]) -> None:
             result = handler(job)
             await job.finish(await result if hasattr(result, "__await__") else result)
         except Exception as error:
-            import logging
-
-            logging.getLogger("sandbank_agent").warning("%r failed", job, exc_info=True)
+            warn("The handler failed on %r", job, exc_info=True)
             await job.retry(error)
         except BaseException as error:
             with holds.mutex:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from .errors import ClientClosed, Unavailable
-from .waiting import FAREWELL, HANG_UP, Deadline, Pending, milliseconds
+from .waiting import HANG_UP, Pending, milliseconds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -92,33 +92,20 @@ class Holds:
         self.all: list[Hold] = []
         #: The calls of `job.claim` whose answers no loop has taken yet.
         self.unseen: set[Call] = set()
-        self._closed = False
+        self.is_closed = False
         self._requests: set[Call] = set()
-        self._owed: set[Pending] = set()
         driver.on_tick.append(self._tick)
 
     def request(self, method: str, params: dict[str, Any], wait: float, idle: int | None) -> Call:
         """A wait goes over HTTP, where hanging up ends it before it takes anything."""
         params = {**params, "wait": milliseconds(wait), "idle": idle}
         with self.mutex:
-            if self._closed:
+            if self.is_closed:
                 raise ClientClosed(f"cannot call {method}: the client is closed")
             call = self.driver.start(method, params, over_http=wait > 0)
             self._requests.add(call)
         call.on_done(partial(self._requests.discard, call))
         return call
-
-    def owe(self, pending: Pending) -> None:
-        """Closing will wait for it."""
-        self._owed.add(pending)
-        pending.on_done(partial(self._owed.discard, pending))
-
-    def send(self, method: str, params: dict[str, Any]) -> Call | None:
-        """A call that no cancellation stops. Once the client is closed, leases just run out."""
-        with suppress(ClientClosed):
-            self.owe(call := self.driver.start(method, params))
-            return call
-        return None
 
     def withdraw(self, claim: Call) -> None:
         """Whatever that call got, or is about to get, goes back without costing an attempt."""
@@ -126,7 +113,7 @@ class Holds:
             if claim in self.unseen:
                 self.unseen.remove(claim)
                 self.driver.abandon(claim)
-                self.send("job.release", {"idempotencyKey": claim.key})
+                self.driver.send("job.release", {"idempotencyKey": claim.key})
 
     def end_all(self, error: object) -> None:
         with self.mutex:
@@ -135,7 +122,7 @@ class Holds:
 
     async def close(self, error: object) -> None:
         with self.mutex:
-            self._closed = True
+            self.is_closed = True
             for claim in self.unseen.copy():
                 self.withdraw(claim)
             waits = [call for call in self._requests.copy() if call.waits and not call.abandoned]
@@ -144,9 +131,6 @@ class Holds:
         if waits and self.all:  # lest one of them take what is given back
             await self.driver.wait(Pending(), HANG_UP)
         self.end_all(error)
-        deadline = Deadline(FAREWELL)
-        while (owed := self._owed.copy()) and (left := deadline.left()):
-            await self.driver.wait(owed.pop(), left)
 
     def _tick(self, now: float) -> None:
         with self.mutex, suppress(ClientClosed):

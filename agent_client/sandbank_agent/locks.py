@@ -80,7 +80,7 @@ class _PathHold(Hold):
         if request and not request.done:
             self.holds.driver.abandon(request)
             if request.waits:  # the relay may grant it until it sees the hang-up
-                self.holds.owe(self.gone)
+                self.holds.driver.finish_before_closing(self.gone)
                 timer = threading.Timer(HANG_UP, self._leave)
                 timer.daemon = True
                 timer.start()
@@ -107,7 +107,7 @@ class _PathHold(Hold):
         with self.holds.mutex:
             self.holds.all.remove(self)
             if not any(other.key == self.key for other in self._others()):
-                self.release = self.holds.send("lock.release", {"name": self.path})
+                self.release = self.holds.driver.send("lock.release", {"name": self.path})
         self.gone.resolve()
 
 

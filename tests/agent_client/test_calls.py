@@ -221,3 +221,8 @@ def test_bad_configuration_is_explained(monkeypatch, options, complaint):
     with pytest.raises(sa.ConfigError, match=complaint) as raised:
         sa.Client(**options)
     assert "secret" not in str(raised.value)
+
+
+def test_a_plain_with_points_to_the_blocking_client(sandbank):
+    with pytest.raises(TypeError, match=r"with Client\(\)"), sandbank.connect("worker"):
+        pass

@@ -40,8 +40,28 @@ def test_send_and_recv(cli, pending):
     messages = json.loads(cli("recv", "--wait", "1"))
     assert [m["payload"] for m in messages] == [-5e3, {"n": 1}, "NaN", "12", [1, 2], "--steer"]
     assert messages[0]["from"] == "worker"
-    assert pending() == 0
+    assert pending() == 6
     assert cli("recv") == "[]\n"
+    assert pending() == 0
+
+
+@pytest.mark.parametrize(("status", "left"), [("success", 0), ("failure", 1)])
+@pytest.mark.parametrize("completer", ["worker", None])
+def test_only_success_acknowledges_what_recv_printed(
+    cli, sandbank, pending, status, left, completer
+):
+    sandbank.orchestrator.send("worker", "job")
+    cli("recv")
+    assert sandbank.client("worker").recv() == []
+    sandbank.client(completer).call("sandbox.complete", name="worker", status=status)
+    assert pending() == left
+
+
+def test_after_success_recv_acknowledges_at_once(cli, sandbank, pending):
+    sandbank.orchestrator.send("worker", "job")
+    sandbank.client("worker").complete()
+    assert "job" in cli("recv")
+    assert pending() == 0
 
 
 def test_context_keeps_every_digit(cli):

@@ -7,7 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandbank_agent import Client, ProtocolError, TooLarge, Unauthorized, Unavailable, connect
+from sandbank_agent import (
+    Client,
+    ProtocolError,
+    SandbankError,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+    connect,
+)
 from support.faults import FaultProxy
 from support.relay import RelayProcess, until
 
@@ -210,3 +218,17 @@ def test_five_sigkills_under_traffic_lose_duplicate_and_reorder_nothing(tmp_path
             job.result()
         assert [agent.pending for agent in boss.agents()] == [0] * 4
     assert received == {transport: list(range(confirmed[transport])) for transport in transports}
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("loop", ["messages", "jobs"])
+def test_a_failure_of_the_background_thread_is_not_taken_for_the_end(sandbank, monkeypatch, loop):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    worker = sandbank.client("worker")
+    worker.add_job("any")
+    monkeypatch.setattr("sandbank_agent.transport.websocket.Parser.feed", out_of_memory)
+    for _ in range(2):
+        with pytest.raises(SandbankError, match="MemoryError"):
+            list(getattr(worker, loop)())

@@ -1,6 +1,8 @@
 """When a message is acknowledged, and when it comes back."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import pytest
 
@@ -57,12 +59,100 @@ async def test_only_success_acknowledges(worker, pending, status, left):
     assert pending() == left
 
 
-async def test_a_new_loop_acknowledges_where_the_last_broke_off(worker, pending):
+@pytest.mark.parametrize("prefetch", [1, 10])
+@pytest.mark.parametrize("is_reused", [False, True])
+async def test_a_new_loop_starts_with_the_message_that_failed(worker, pending, prefetch, is_reused):
+    seen, reused = [], worker.messages(prefetch=prefetch)
     async with worker:
-        for _ in range(2):
-            async for _ in worker.messages():
+        while len(seen) < 5:
+            with suppress(ValueError):
+                async for message in reused if is_reused else worker.messages(prefetch=prefetch):
+                    seen.append((message.payload, message.attempt))
+                    if message.payload == 1 and message.attempt < 3:
+                        raise ValueError
+                    if message.payload == 2:
+                        break
+    assert seen == [(0, 1), (1, 1), (1, 2), (1, 3), (2, 1)]
+    assert pending() == 0
+
+
+def test_a_new_blocking_loop_does_too_and_says_so_once(sandbank, lead, caplog):
+    lead.send("worker", "first")
+    lead.send("worker", "second")
+    seen = []
+    with sandbank.client("worker") as worker:
+        messages = worker.messages()
+        for _ in range(3):
+            with suppress(ValueError):
+                for message in messages:
+                    seen.append(message.type)
+                    raise ValueError
+    assert seen == ["first"] * 3
+    assert caplog.text.count("message.ack()") == 1
+
+
+async def test_a_message_that_always_fails_ends_as_a_dead_letter(sandbank, worker):
+    seen = []
+    async with worker:
+        while 1 not in seen:
+            async for message in worker.messages():
+                seen.append(message.payload)
                 break
-        assert pending() == 2
+    assert seen == [0] * 10 + [1]
+    assert len(sandbank.orchestrator.call("message.dead")["letters"]) == 1
+
+
+async def test_acknowledging_before_break_lets_a_new_loop_go_on(worker, caplog):
+    async with worker:
+        for expected in range(3):
+            async for message in worker.messages():
+                assert message.payload == expected
+                await message.ack()
+                break
+    assert not caplog.text
+
+
+def test_closing_while_an_exception_passes_acknowledges_nothing(sandbank, lead, remaining):
+    lead.send("worker", "job", 0)
+    with pytest.raises(ValueError), closing(sandbank.client("worker")) as worker:
+        for _ in worker.messages():
+            raise ValueError
+    assert remaining() == [(0, 2)]
+
+
+async def test_handle_retries_a_failure_and_ends_with_the_agent(worker, pending, caplog):
+    seen = []
+
+    async def handler(message):
+        seen.append((message.payload, message.attempt))
+        if seen[-1] == (1, 1):
+            raise ValueError("not yet")
+        if message.payload == 2:
+            await worker.complete()
+
+    async with worker:
+        await worker.handle(handler)
+    assert seen == [(0, 1), (1, 1), (1, 2), (2, 1)]
+    assert "not yet" in caplog.text
+    assert pending() == 0
+
+
+def test_handle_answers_a_question_with_what_the_handler_returns(sandbank, lead):
+    with ThreadPoolExecutor() as pool, sandbank.client("worker") as worker:
+        handling = pool.submit(worker.handle, lambda message: message.payload * 2)
+        assert lead.ask("worker", "double", 21, timeout=20) == 42
+    assert handling.result() is None
+
+
+async def test_a_cancelled_handler_has_not_handled_its_message(worker, remaining):
+    async def handler(message):
+        handling.cancel()
+        await asyncio.sleep(20)
+
+    async with worker:
+        handling = asyncio.create_task(worker.handle(handler))
+        await asyncio.wait([handling])
+    assert remaining() == [(0, 2), (1, 1), (2, 1)]
 
 
 async def test_recv_inside_a_handler_leaves_the_handlers_message_alone(worker, pending):

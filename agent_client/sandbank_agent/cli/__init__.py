@@ -6,11 +6,20 @@ import argparse
 import os
 import re
 import sys
+from contextlib import suppress
 from functools import partial
 
 from .. import wire
 from ..client import AsyncClient
-from ..errors import ClaimLost, ConfigError, InvalidPayload, LockLost, SandbankError, TooLarge
+from ..errors import (
+    ClaimLost,
+    ConfigError,
+    InvalidPayload,
+    LockLost,
+    RelayError,
+    SandbankError,
+    TooLarge,
+)
 from ..transport.config import Config
 from ..transport.core import MAX_REQUEST
 from ..waiting import block, finish
@@ -20,6 +29,9 @@ if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
     from typing import Any
 
+    from ..jobs import Job
+    from .program import Program
+
     Command = Callable[[AsyncClient, argparse.Namespace], Awaitable[int | None]]
 
 USAGE = """\
@@ -27,7 +39,7 @@ usage: sandbank-agent COMMAND ...
 
   send TO TYPE [PAYLOAD] [--steer] [--no-strict]   send a message
   broadcast TYPE [PAYLOAD] [--steer]               send a message to everyone else
-  recv [--wait SECONDS] [--limit N]                print messages, then acknowledge them
+  recv [--wait SECONDS] [--limit N]                print messages; the next recv acknowledges them
   ask TO TYPE [PAYLOAD] [--timeout SECONDS]        send a question, and print the reply
   reply ID [PAYLOAD]                               answer a message that has "ask": true
   task TYPE PROMPT [--timeout SECONDS]             run a sub-agent, and print its result
@@ -54,6 +66,7 @@ set, go with each message. `sandbank-agent COMMAND --help` lists a command's opt
 _ACTIVE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _BROKEN_PIPE, _INTERRUPTED = 141, 130  # what a shell reports for those signals
 _LOST, _TIMED_OUT = 75, 124  # as in sysexits.h, and as timeout(1) has it
+_OUTPUT_IN_ERROR = 3000  # bytes from the end of a failed job's output
 _GROUPS = ("context", "job")
 
 
@@ -131,9 +144,15 @@ async def _broadcast(agent: AsyncClient, args: argparse.Namespace) -> None:
 
 
 async def _recv(agent: AsyncClient, args: argparse.Namespace) -> None:
-    """Leaving the client acknowledges them, unless printing has failed."""
-    messages = await agent.recv(wait=args.wait, limit=args.limit)
+    """The script handles the mail after this command has exited, so the relay keeps it meanwhile.
+
+    Leaving the client gives the messages back if they could not be printed.
+    """
+    await agent.call("message.keep", ids=[])  # Acknowledges what the last `recv` printed.
+    messages = await agent.recv(wait=args.wait, limit=args.limit, auto_ack=False)
     _show([message.payload if args.raw else message._wire for message in messages], args.raw)
+    if ids := agent._inbox.disown(messages):
+        await agent.call("message.keep", ids=ids)
 
 
 async def _ask(agent: AsyncClient, args: argparse.Namespace) -> None:
@@ -185,36 +204,51 @@ async def _list_jobs(agent: AsyncClient, args: argparse.Namespace) -> None:
 
 
 async def _run_jobs(agent: AsyncClient, args: argparse.Namespace) -> int:
-    from tempfile import TemporaryFile
-
     from .program import Program, find
 
     find(args.program[0])
     async for job in agent.jobs():
         about = {"SANDBANK_JOB_ID": job.id, "SANDBANK_JOB_ATTEMPT": str(job.attempt)}
         program = Program(args.program, SANDBANK_JOB_TITLE=job.title.replace("\0", ""), **about)
-        with TemporaryFile() as given, TemporaryFile() as printed:
-            is_text = args.raw and isinstance(job.payload, str)
-            given.write(
-                job.payload.encode(errors="replace") if is_text else wire.dumps(job.payload)
-            )
-            given.seek(0)
-            status = program.run(partial(getattr, job, "lost"), given, printed)
-            printed.seek(0)
-            output = printed.read(MAX_REQUEST + 1).decode(errors="replace").removesuffix("\n")
-        try:
-            if status:
-                _complain(f"{job!r}: exit status {status}")
-                await job.retry(f"{args.program[0]} ended with status {status}")
-            elif len(output) >= MAX_REQUEST:
-                await job.fail({"error": f"the output is over {MAX_REQUEST:,} bytes: use a file"})
-            else:
-                await job.finish(_parsed(output, args.raw) if output else None)
-        except ClaimLost as error:
-            _complain(error)
+        await _run_job(job, program, args.raw)
         if program.stopped_by:
             return 128 + program.stopped_by
     return 0
+
+
+async def _run_job(job: Job, program: Program, raw: bool) -> None:
+    """The program's output becomes the job's result, or else goes to standard error."""
+    from shutil import copyfileobj
+    from tempfile import TemporaryFile
+
+    with TemporaryFile() as stdin, TemporaryFile() as stdout:
+        is_text = raw and isinstance(job.payload, str)
+        stdin.write(job.payload.encode(errors="replace") if is_text else wire.dumps(job.payload))
+        stdin.seek(0)
+        status = program.run(lambda: job.lost, stdin, stdout)
+
+        def output(start: int = 0) -> str:
+            stdout.seek(max(start, 0))
+            return stdout.read().decode(errors="replace").removesuffix("\n")
+
+        size = stdout.seek(0, os.SEEK_END)
+        if status:
+            problem = f"{program.name} ended with status {status}"
+        elif size >= MAX_REQUEST:
+            problem = f"the output is over {MAX_REQUEST:,} bytes: use a file"
+        else:
+            try:
+                await job.finish(_parsed(output() or None, raw))
+                return
+            except (ClaimLost, RelayError) as error:
+                problem = f"its result was not accepted: {error}"
+
+        stdout.seek(0)
+        copyfileobj(stdout, sys.stderr.buffer)
+        _complain(f"{job!r}: {problem}")
+        error_text = f"{problem}\n{output(size - _OUTPUT_IN_ERROR)}".rstrip()
+    with suppress(ClaimLost):
+        await (job.retry(error_text) if status else job.fail({"error": error_text}))
 
 
 async def _get(agent: AsyncClient, args: argparse.Namespace) -> None:

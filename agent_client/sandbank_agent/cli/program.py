@@ -33,6 +33,7 @@ class Program:
     """It stays in our process group: it can use the terminal, and ends with the sandbox."""
 
     def __init__(self, words: list[str], **variables: str) -> None:
+        self.name = words[0]
         self._words, self._env = words, {**os.environ, **variables}
         self._process: subprocess.Popen[bytes] | None = None
         self._unsent: list[int] = []

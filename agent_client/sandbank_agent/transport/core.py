@@ -123,10 +123,12 @@ def replies_in(answer: Any) -> dict[Any, dict[str, Any]]:
     }
 
 
-def require_results(replies: dict[Any, dict[str, Any]]) -> None:
-    for reply in replies.values():
-        if "result" not in reply:
-            raise _from_wire(reply["error"])
+def result_of(replies: dict[Any, dict[str, Any]]) -> Any:
+    """The result of a call that was sent alone. Raises its error, if it has one."""
+    reply = next(iter(replies.values()))
+    if "result" not in reply:
+        raise _from_wire(reply["error"])
+    return reply["result"]
 
 
 def _is_error(error: Any) -> bool:

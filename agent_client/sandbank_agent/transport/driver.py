@@ -9,12 +9,12 @@ import sys
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
-from ..errors import ClientClosed, SandbankError, Unavailable
-from ..waiting import Pending
-from .core import Call, Core, Exchange, require_results
+from ..errors import ClientClosed, MethodNotFound, SandbankError, Unavailable
+from ..waiting import FAREWELL, Deadline, Pending
+from .core import Call, Core, Exchange, result_of
 from .http import Http
 
 TYPE_CHECKING = False
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ..waiting import Waiter
+    from .base_relay import BaseRelay
     from .config import Config
     from .websocket import WebSocket
 
@@ -39,9 +40,14 @@ class Driver:
         self.transport: str | None = None
         self._core, self._http = Core(config), Http(config)
         self._socket: WebSocket | None = None
+        #: Set if the relay has only the base protocol.
+        self.base_relay: BaseRelay | None = None
+        #: Set if the I/O thread has ended with an exception.
+        self.failure: SandbankError | None = None
         self._routed = self._routing = self._tidy = False
         self._tasks: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
+        self._unfinished: set[Pending] = set()
         self._stopping = False
         self._stopped = Pending()
         self._pid: int | None = None
@@ -76,8 +82,25 @@ class Driver:
                 "Make a new one in a child, and call it from no finalizer"
             )
         if not self._soon(partial(self._core.submit, call)):
-            raise ClientClosed(f"cannot call {method}: the client is closed")
+            raise self.failure or ClientClosed(f"cannot call {method}: the client is closed")
         return call
+
+    def send(self, method: str, params: dict[str, Any]) -> Call | None:
+        """Starts a call that no cancellation stops. Returns None if the client is closed."""
+        with suppress(ClientClosed):
+            self.finish_before_closing(call := self.start(method, params))
+            return call
+        return None
+
+    def finish_before_closing(self, pending: Pending) -> None:
+        self._unfinished.add(pending)
+        pending.on_done(partial(self._unfinished.discard, pending))
+
+    async def drain(self) -> None:
+        """Waits a little for what must finish. If the relay is away, the leases just run out."""
+        deadline = Deadline(FAREWELL)
+        while (unfinished := self._unfinished.copy()) and (left := deadline.left()):
+            await self.wait(unfinished.pop(), left)
 
     def abandon(self, call: Call) -> None:
         """It is not sent, or not sent again. If it is under way it may still take effect."""
@@ -141,6 +164,11 @@ class Driver:
                         self._on_socket(self._read)
                 if self._tasks:  # rung for or not: Ctrl-C can come between a task and its ring
                     self._run_tasks()
+        except BaseException as error:
+            self.failure = SandbankError(
+                f"the client's background thread failed with {error!r}: make a new client"
+            )
+            raise
         finally:
             self._shut_down()
 
@@ -153,15 +181,16 @@ class Driver:
     def _shut_down(self) -> None:
         with self._lock:
             self._stopping = True
-        for task in self._tasks:
-            task()
-        self._http.close()
-        if self._socket:
-            self._socket.close()
-        for resource in (self._selector, self._bell, self._ear):
-            resource.close()
-        self._core.close(ClientClosed("the client was closed before the relay answered"))
-        self._stopped.resolve()
+        closed = ClientClosed("the client was closed before the relay answered")
+        with ExitStack() as steps:  # Each step runs even if another fails, the last one first.
+            steps.callback(self._stopped.resolve)
+            steps.callback(self._core.close, self.failure or closed)
+            sockets = (self._selector, self._bell, self._ear, self._socket)
+            for resource in (*sockets, self.base_relay, self._http):
+                if resource:
+                    steps.callback(resource.close)
+            for task in reversed(self._tasks):
+                steps.callback(task)
 
     def _dispatch(self, now: float) -> None:
         if self._tidy and not self._core.batch:
@@ -170,12 +199,9 @@ class Driver:
                 for exchange in self._hang_up(self._socket):
                     self._core.recall(exchange)
         if not (self._routed or self._routing) and self._core.needs_route(now):
-            if self.config.transport == "http":
-                self._routed, self.transport = True, "http"
-            else:
-                self._routing = True
-                if not _in_background(self._route):
-                    self._route()
+            self._routing = True
+            if not _in_background(self._route):
+                self._route()
         for exchange in self._core.take(now, self._routed):
             if self._socket and not exchange.first.over_http:
                 self._socket.send(exchange)
@@ -188,7 +214,7 @@ class Driver:
 
     def _post(self, exchange: Exchange) -> None:
         try:
-            replies = self._http.post(exchange)
+            replies = (self.base_relay or self._http).post(exchange)
         except Exception as error:
             self._soon(partial(self._post_failed, exchange, error))
         else:
@@ -213,10 +239,22 @@ class Driver:
 
         It also keeps a mistyped session from being created, as `session.auth` would do.
         """
-        from .websocket import WebSocket  # which a command never needs
-
         now = time.monotonic()
-        require_results(self._http.post(Exchange([Call("session.ping", {}, now)], now)))
+        try:
+            result_of(self._http.post(Exchange([Call("session.ping", {}, now)], now)))
+        except MethodNotFound:
+            from .base_relay import BaseRelay, lacks
+
+            if self.config.transport == "websocket":  # It would push mail that nobody asked for.
+                raise lacks('WebSocket that this client can use (set transport="http")') from None
+            self.base_relay = self.base_relay or BaseRelay(self._http)
+            return None
+        self.base_relay = None
+        if self.config.transport == "http":
+            return None
+
+        from .websocket import WebSocket  # Imported late, because no shell command needs it.
+
         if self.config.transport == "websocket":
             return WebSocket(self.config)
         with suppress(SandbankError):

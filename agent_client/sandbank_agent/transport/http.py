@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 MAX_IDLE = 8
 #: A timeout holds for a whole `sendall`, and a slow link is not a silent one.
 PIECE = 64 * 1024
+_REASONS = {403: Unauthorized.reason, 413: TooLarge.reason}
 
 
 class Http:
@@ -58,6 +59,9 @@ class Http:
             self._idle.append(connection)
         with suppress(ValueError, RecursionError):
             if replies := replies_in(self._config.loads(body.decode())):
+                if status in _REASONS:  # A relay with only the base protocol gives no reason.
+                    for reply in replies.values():
+                        reply.get("error", {}).setdefault("data", {"reason": _REASONS[status]})
                 return replies
         if status in PASSING_STATUSES:
             raise Unavailable(f"HTTP status {status}")

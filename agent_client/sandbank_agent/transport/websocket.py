@@ -13,7 +13,7 @@ from binascii import b2a_base64
 from contextlib import suppress
 
 from ..errors import TooLarge, Unavailable
-from .core import Call, Exchange, replies_in, require_results
+from .core import Call, Exchange, replies_in, result_of
 from .route import request_head
 
 TYPE_CHECKING = False
@@ -165,7 +165,7 @@ class WebSocket:
         while self.exchanges:
             self.flush()
             for _, replies in self.read():
-                require_results(replies)
+                result_of(replies)
             self.check(time.monotonic())
         self.sock.setblocking(False)
 

@@ -37,6 +37,7 @@ from .records import (
     AGENT,
     COMPLETION,
     GET_SESSION,
+    KEPT,
     TOKEN,
     VIGIL,
     Agent,
@@ -110,7 +111,7 @@ async def _add_process(call: Call, change: Change, agent: Agent, token: str | No
     record = agent.record
     record.nonce, record.token_hash = tokens.new_nonce(), token and tokens.hashed(token)
     change.guards.append(agent.unchanged())
-    change.ops += [agent.save(), Open(agent.name, record.nonce)]
+    change.ops += [agent.save(), Open(agent.name, record.nonce), Delete(KEPT, agent.name)]
     if record.lost_after:
         change.ops.append(Put(VIGIL, agent.name, b"", record.lost_after))
     if token and record.token_hash:
@@ -193,7 +194,7 @@ async def _add_departure(scope: Scope, change: Change, agent: Agent) -> None:
         completions.add_completion(change, agent, cancelled, unregistered=True)
         completion = encode(cancelled)
     _add_revocation(change, agent)
-    change.ops += [Close(name), Delete(AGENT, name), Delete(COMPLETION, name)]
+    change.ops += [Close(name), Delete(AGENT, name), Delete(COMPLETION, name), Delete(KEPT, name)]
     change.ops += [Delete(presence.KIND, key) for key in sightings]
     departure = decode(completion, type=Departure)
     departure.parent, departure.registered = agent.record.parent, agent.record.order

@@ -24,7 +24,7 @@ from ..store.steps import (
     Seal,
     Version,
 )
-from . import holdings
+from . import holdings, kept
 from .change import Change
 from .members import completion_topic
 from .records import AGENT, COMPLETION, VIGIL, Agent, Completion
@@ -97,13 +97,17 @@ async def complete(call: Call, params: Complete) -> object:
     now = shapes.timestamp(call.now)
     completion = Completion(name, params.status, summary, params.result, now, params.reason)
     change = Change()
+    actor: Scope = call
     if first is None:
         assert stored
-        add_completion(change, Agent.of(stored), completion)
+        agent = Agent.of(stored)
+        add_completion(change, agent, completion)
         await holdings.add_release(call, change, [name])
+        if params.status == "success" and await kept.add_acknowledgement(call, change, name):
+            actor = Scope(call.committer, Caller(call.caller.session, name, agent.record.nonce))
     elif _outcome(_read(first)) != _outcome(completion):
         change.emit("agent.late", name, **_outcome(completion))
-    await change.commit(call)
+    await change.commit(actor)
     return OK
 
 

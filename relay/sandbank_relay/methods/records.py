@@ -13,6 +13,7 @@ TOKEN = "token"  # by the hash of an agent's token
 COMPLETION = "completion"  # by name; unregistering moves it to the departed
 VIGIL = "vigil"  # by name: due when a running agent may have been silent for its `lostAfter`
 REPORT = "report"  # one, under the empty key: the latest `session.report`
+KEPT = "kept"  # by name: the ids of its latest `message.keep`
 
 LOCK = "lock"  # by path; due when it runs out
 HOLDING = "holding"  # by agent: the locks and jobs that it holds, and the questions put to it

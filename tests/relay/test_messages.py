@@ -181,3 +181,18 @@ def test_answers_to_pings_count_as_unsent(tmp_path, monkeypatch):
                 if not team.agent("bob")["online"]:
                     break
         until(lambda: not team.agent("bob")["online"])
+
+
+def test_kept_mail_is_acknowledged_by_the_next_keep_or_by_success(team):
+    def pending():
+        return {a["name"]: a["pending"] for a in team.boss("session.agents")["agents"]}["bob"]
+
+    team.ann.send("bob", 1)
+    team.ann.send("bob", 2)
+    for left in (2, 1):
+        [message] = team.bob.recv(limit=1, lease=LONG)
+        for _ in range(2):  # The second call stands for a retry.
+            team.bob("message.keep", ids=[message["id"]])
+        assert pending() == left
+    team.boss("sandbox.complete", name="bob")
+    assert pending() == 0

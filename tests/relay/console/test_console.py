@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from sandbank_agent.wire import TASK_REQUEST
+from support.browser import button, details, rows
 from support.embedded import embedded
 from support.programs import require
 from support.redis import RedisProcess
@@ -27,18 +28,6 @@ listen site
   http-request replace-path /team(/.*) \\1
   server relay 127.0.0.1:{port}
 """
-
-
-def rows(page, label):
-    return page.get_by_role("listbox", name=label).get_by_role("option")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def details(page):
-    return page.get_by_role("complementary")
 
 
 def dead_letter(team, payload):
@@ -75,7 +64,7 @@ def test_signing_in_by_form_lasts_until_signing_out(page, team):
     expect(page.get_by_role("status")).to_have_text("live")
     expect(button(page, "Sessions")).to_have_count(0)
     team.boss("session.close")
-    expect(page.get_by_role("alert")).to_contain_text("sandbank console")
+    expect(page.get_by_role("status")).to_have_text("closed")
     expect(page.get_by_role("banner")).to_contain_text("0/2 running")
 
 

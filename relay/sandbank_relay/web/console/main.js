@@ -16,10 +16,11 @@ function show(next) {
 }
 
 /** The token is kept for this tab only, so that reloading does not sign out. */
-function enter(token, session) {
+function enter(token, session, { isNewPage = false } = {}) {
+  history[isNewPage ? "pushState" : "replaceState"]({ session }, "");
   sessionStorage.setItem("sandbank", JSON.stringify({ token, session }));
   document.title = `${session || "Sessions"} · Sandbank`;
-  show(session ? new SessionScreen(token, session) : new SessionsScreen(token, (id) => enter(token, id)));
+  show(session ? new SessionScreen(token, session) : new SessionsScreen(token, (id) => enter(token, id, { isNewPage: true })));
 }
 
 function signOut(problem, session) {
@@ -60,7 +61,7 @@ function switchTheme() {
 }
 
 function view() {
-  const listSessions = () => enter(JSON.parse(sessionStorage.getItem("sandbank")).token, null);
+  const listSessions = () => enter(JSON.parse(sessionStorage.getItem("sandbank")).token, null, { isNewPage: true });
   return [
     h("header.top", null,
       h("span.brand", null, h("img", { src: ICON, alt: "" }), h("span", null, "Sandbank")),
@@ -73,6 +74,10 @@ function view() {
 
 if (localStorage.getItem("sandbank-theme")) page.dataset.theme = localStorage.getItem("sandbank-theme");
 addEventListener("hashchange", start);
+addEventListener("popstate", ({ state }) => {
+  const kept = JSON.parse(sessionStorage.getItem("sandbank"));
+  if (state && kept) enter(kept.token, state.session);
+});
 addEventListener("resize", redraw);
 addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey) return;

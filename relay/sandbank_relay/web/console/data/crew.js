@@ -1,49 +1,73 @@
-// The agents, from two sources: the roster knows the present, and events know who has left.
+// The agents. The relay says who they are and what state each is in. Events only add what an agent
+// did: its prompt, its latest step and its usage.
 import { excerpt } from "../ui/format.js";
 
 export const ORCHESTRATOR = "orchestrator";
 /** The type of a question that the supervisor answers itself, with a sub-agent's result. */
 export const TASK_REQUEST = "sandbank.task";
-const MOST_AGENTS = 5000;
+export const MOST_AGENTS = 5000;
+const PROMPT_CHARACTERS = 20_000;
 
 const noUsage = () => ({ input: 0, output: 0, cost: 0, isUnpriced: false });
 const amount = (value) => (Number.isFinite(value) && value > 0 ? value : 0);
 
 export class Crew {
-  agents = new Map();
+  /** The usage of the whole session. */
   usage = noUsage();
-  cycles = [];
+  deadlocks = [];
+  /** The word for agents that last ran, once that can no longer be relied on. */
+  insteadOfRunning = null;
+  #agents = new Map();
+
+  /** The agents that the relay has listed, in order of registration. */
+  get all() {
+    return [...this.#agents.values()].filter((agent) => agent.entry).sort((a, b) => a.registered - b.registered);
+  }
+
+  find(name) {
+    const agent = this.#agents.get(name);
+    return agent?.entry && agent;
+  }
 
   #get(name) {
-    if (!this.agents.has(name)) {
-      if (this.agents.size >= MOST_AGENTS) this.#forgetOne();
-      this.agents.set(name, { name, usage: noUsage(), told: {} });
+    if (!this.#agents.has(name)) {
+      if (this.#agents.size >= MOST_AGENTS) this.#forgetOne();
+      this.#agents.set(name, { name, registered: 0, usage: noUsage() });
     }
-    return this.agents.get(name);
+    return this.#agents.get(name);
   }
 
   #forgetOne() {
-    const all = [...this.agents.values()];
-    this.agents.delete((all.find((agent) => !agent.live) ?? all[0]).name);
+    const all = [...this.#agents.values()];
+    this.#agents.delete((all.find((agent) => !agent.isRegistered) ?? all[0]).name);
   }
 
-  note(kind, name, data) {
-    if (kind === "agent.registered") {
-      Object.assign(this.#get(name), { parent: data.parent, status: null, summary: "", last: null });
-    } else if (kind === "agent.completed") {
-      Object.assign(this.#get(name), { status: data.status, summary: excerpt(data.summary) });
-    }
+  /** A name can be registered again, and the new agent inherits nothing from the old one. */
+  register(name, seq, parent) {
+    const agent = this.#get(name);
+    if (seq > agent.registered) Object.assign(agent, { registered: seq, parent, usage: noUsage(), prompt: null, last: null });
+    return agent;
+  }
+
+  /** The agent that has this name now, unless the event belongs to an earlier one. */
+  #author(name, seq) {
+    const agent = name !== ORCHESTRATOR && this.#get(name);
+    return agent && seq >= agent.registered ? agent : null;
   }
 
   did(row) {
-    if (row.agent === ORCHESTRATOR) return;
-    const agent = this.#get(row.agent);
-    if (row.kind === "activity" && ["prompt", "start"].includes(row.label)) agent.told[row.label] = row.text;
-    else agent.last = row;
+    const agent = this.#author(row.agent, row.seq);
+    if (agent) agent.last = row;
   }
 
-  charge(name, data) {
-    for (const usage of name === ORCHESTRATOR ? [this.usage] : [this.usage, this.#get(name).usage]) {
+  wasTold(row, text) {
+    const agent = this.#author(row.agent, row.seq);
+    // A Task's "start" only has a description, which stands in until the prompt comes.
+    if (agent && (row.label === "prompt" || !agent.prompt)) agent.prompt = { seq: row.seq, text: excerpt(text, PROMPT_CHARACTERS) };
+  }
+
+  charge(name, seq, data) {
+    for (const usage of [this.usage, this.#author(name, seq)?.usage].filter(Boolean)) {
       usage.input += amount(data?.input_tokens);
       usage.output += amount(data?.output_tokens);
       usage.cost += amount(data?.cost);
@@ -51,27 +75,39 @@ export class Crew {
     }
   }
 
-  update({ agents, cycles }) {
-    // The relay also counts a question that nobody waits for.
-    const waits = (name, other) => agents.find((agent) => agent.name === name).waitingFor.some((wait) => wait.agent === other);
-    this.cycles = cycles.filter((cycle) => cycle.every((name, index) => waits(name, cycle[(index + 1) % cycle.length])));
-    for (const agent of this.agents.values()) agent.live = null;
-    for (const { name, parent, status, summary, ...live } of agents) {
-      Object.assign(this.#get(name), { parent, live: { ...live, status, summary: excerpt(summary) } });
-    }
+  /** Takes the answers of `session.agents` and `session.departed`. */
+  update({ agents, deadlocks }, departed) {
+    this.deadlocks = deadlocks;
+    for (const entry of departed) this.#take({ pending: 0, waitingFor: [], ...entry }, false);
+    for (const entry of agents) this.#take(entry, true);
   }
 
-  /** One word: running, waiting, deadlocked, or how it ended. */
-  stateOf({ name, live, status }) {
-    if (live?.state !== "running") return live?.status ?? status ?? "gone";
-    if (this.cycles.some((cycle) => cycle.includes(name))) return "deadlocked";
-    return live.waitingFor.length ? "waiting" : "running";
+  #take(entry, isRegistered) {
+    const agent = this.register(entry.name, entry.registered, entry.parent);
+    const lastLine = excerpt(entry.summary?.trimEnd().split("\n").at(-1).trim(), 300);
+    Object.assign(agent, { isRegistered, entry: { ...entry, summary: excerpt(entry.summary), lastLine } });
+    agent.parent ??= entry.parent;
+  }
+
+  /** One word: how the agent ended, or else running, waiting, deadlocked or stalled. */
+  stateOf({ entry }) {
+    return entry.status ?? this.insteadOfRunning ?? entry.condition;
+  }
+
+  isRunning(agent) {
+    return agent.entry.status === null && !this.insteadOfRunning;
+  }
+
+  /** A stall also names waits for mail and for jobs, which are no waits for any one agent. */
+  waitsOf({ name, entry }) {
+    const stalled = this.deadlocks.flatMap(({ waits }) => waits).filter(({ waiter }) => waiter === name);
+    return entry.waitingFor.length ? entry.waitingFor : stalled;
   }
 
   /** Each agent after its parent, as {agent, depth}. */
   tree() {
-    const all = [...this.agents.values()];
-    const children = Map.groupBy(all, ({ parent }) => (this.agents.has(parent) ? parent : null));
+    const { all } = this;
+    const children = Map.groupBy(all, ({ parent }) => (this.find(parent) ? parent : null));
     const placed = new Map();
     const place = (agent, depth) => {
       if (placed.has(agent)) return;
@@ -83,5 +119,3 @@ export class Crew {
     return [...placed.values()];
   }
 }
-
-export const isRunning = (agent) => agent?.live?.state === "running";

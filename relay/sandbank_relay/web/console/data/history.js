@@ -1,11 +1,13 @@
 // Folds the session's events into rows: one for each message, tool call, or other thing done.
 import { excerpt } from "../ui/format.js";
-import { Crew, ORCHESTRATOR, TASK_REQUEST } from "./crew.js";
+import { Crew, ORCHESTRATOR } from "./crew.js";
+import { Mail } from "./mail.js";
 
 const MOST_ROWS = 120_000;
 const MOST_BYTES = 96 * 2 ** 20;
-const ROW_BYTES = 300;
+const ROW_BYTES = 500;
 const STEP_BYTES = 60;
+const OUTPUT_CHARACTERS = 4000;
 const STEPS = { "message.delivered": "delivered", "message.acked": "acknowledged", "message.dead": "dead" };
 const TELLING_ARGUMENTS = ["command", "file_path", "path", "pattern", "description", "query", "url"];
 
@@ -24,9 +26,7 @@ export class History {
   /** {seq, at, kind, agent, label, text, to?, state?, steps?}, oldest first. */
   rows = [];
   crew = new Crew();
-  messages = new Map();
-  /** The questions to the orchestrator that have no answer. */
-  questions = new Set();
+  mail = new Mail();
   /** Whether events were missed, so that sums are lower bounds. */
   hasGap = false;
   version = 0;
@@ -34,15 +34,25 @@ export class History {
   #jobTitles = new Map();
   #bytes = 0;
 
-  add({ events, gap }) {
+  /** Takes a page of `events.read`, and an answer of `message.waiting` that is not newer. */
+  add({ events, gap }, waiting) {
     if (gap) this.#markGap(events[0]);
     for (const event of events) this.#fold(event, Date.parse(event.timestamp));
     if (this.rows.length > MOST_ROWS || this.#bytes > MOST_BYTES) this.#trim();
-    if (gap || events.length) this.version++;
+    if (waiting) this.mail.settle(waiting);
+    if (this.mail.sumUp() || gap || events.length) this.version++;
+  }
+
+  /** No more events will come. */
+  end() {
+    this.#abandonCalls(() => true);
+    this.version++;
   }
 
   #markGap(next) {
     this.hasGap = true;
+    this.mail.noteGap();
+    this.#abandonCalls(() => true, "unknown");
     const text = "Gap: the relay no longer has the events that belong here";
     this.#push({ seq: (next?.seq ?? this.version) - 0.5, kind: "gap", label: "", text });
   }
@@ -50,26 +60,31 @@ export class History {
   #fold({ seq, kind, agent, data }, at) {
     const row = (kind, label, value, more) =>
       this.#push({ seq, at, kind, agent, label, text: excerpt(value), ...more });
+    const step = (id, what, more) => {
+      if (this.mail.step(id, { seq, at, what, agent, ...more })) this.#bytes += STEP_BYTES;
+    };
     if (kind in STEPS) {
-      for (const id of data.ids) this.#step(id, { at, what: STEPS[kind], agent, reason: data.reason });
+      for (const id of data.ids) step(id, STEPS[kind], { reason: data.reason, letter: data.id });
     } else if (kind === "message.sent") {
       const { from, to, priority, ask } = data;
-      const message = row("message", data.type, data.payload, { agent: from, to, priority, ask, state: "pending", steps: [] });
-      this.messages.set(data.id, message);
-      if (ask && to === ORCHESTRATOR && data.type !== TASK_REQUEST) this.questions.add(message);
+      const message = row("message", data.type, data.payload, { agent: from, to, priority, ask });
+      this.mail.add(message);
       this.crew.did(message);
     } else if (kind === "message.replied") {
-      const reply = row("reply", "reply", data.payload, { to: data.to, question: data.id });
-      this.#step(data.id, { at, what: "answered", agent, reply });
+      step(data.id, "answered", { isLate: data.late, reply: row("reply", "reply", data.payload, { to: data.to, question: data.id }) });
+    } else if (kind === "message.abandoned") {
+      step(data.id, "abandoned");
+    } else if (kind === "message.requeued") {
+      step(data.id, "requeued", { agent: data.inbox, to: data.to, newId: String(seq - 1) });
     } else if (kind === "message.refused") {
-      row("message", data.type, data.reason, { to: data.to, state: "refused", steps: [] });
+      row("message", data.type, data.reason, { to: data.to, state: "refused" });
     } else if (kind === "context.changed") {
       this.crew.did(row("context", data.key, data.value, { state: data.deleted ? "deleted" : null }));
     } else if (kind === "activity") {
-      this.#activity(agent, data.type, data.data, row);
+      this.#activity(seq, agent, data.type, data.data, row);
     } else {
-      this.crew.note(kind, agent, data);
-      if (kind === "agent.completed" || kind === "agent.restarted") this.#abandonCalls(agent);
+      if (kind === "agent.registered") this.crew.register(agent, seq, data.parent);
+      if (kind === "agent.completed" || kind === "agent.restarted") this.#abandonCalls((call) => call.agent === agent);
       const made = row(kind.split(".")[0], kind, this.#subject(kind, data), { state: data.status ?? data.state });
       if (kind === "job.added") this.#jobTitles.set(String(seq), made.text);
       if (kind === "job.claimed") this.crew.did(made);
@@ -83,12 +98,12 @@ export class History {
   }
 
   /** Agents choose these shapes, so no field can be relied on. */
-  #activity(speaker, type, data, row) {
+  #activity(seq, speaker, type, data, row) {
     const agent = (speaker === ORCHESTRATOR && excerpt(data?.subagent, 512)) || speaker;
     const key = `${agent}\n${excerpt(data?.call, 200)}`;
     const call = this.#calls.get(key);
     if (type === "usage") {
-      this.crew.charge(agent, data);
+      this.crew.charge(agent, seq, data);
     } else if (type === "tool-call") {
       const state = data?.call ? "running" : null;
       const made = row("tool", excerpt(data?.name, 100), gist(data?.args), { agent, state, key });
@@ -99,31 +114,27 @@ export class History {
       if (type === "tool-approval") call.approval = outcome;
       if (type === "tool-result" || outcome === "refused") {
         if (call.state !== "refused") call.state = outcome;
-        call.reason ||= excerpt(data?.reason, 200);
+        call.reason ||= excerpt(data?.reason);
         call.ms = Number.isFinite(data?.duration_ms) ? data.duration_ms : null;
       }
-      if (type === "tool-result") this.#calls.delete(key);
+      if (type === "tool-result") {
+        call.exitCode = Number.isInteger(data?.exit_code) ? data.exit_code : null;
+        call.output = excerpt(data?.output, OUTPUT_CHARACTERS);
+        this.#bytes += 2 * call.output.length;
+        this.#calls.delete(key);
+      }
     } else if (type !== "done" || agent === speaker) { // A Task's "complete" repeats its "done".
       const text = data?.text ?? GISTS.get(type)?.(data) ?? data;
-      this.crew.did(row("activity", type, text, { agent }));
+      const made = row("activity", type, text, { agent });
+      if (type === "prompt" || type === "start") this.crew.wasTold(made, text);
+      else this.crew.did(made);
     }
   }
 
-  #abandonCalls(agent) {
+  #abandonCalls(fits, state = "unfinished") {
     for (const call of this.#calls.values()) {
-      if (call.agent === agent && call.state === "running") call.state = "unfinished";
+      if (call.state === "running" && fits(call)) call.state = state;
     }
-  }
-
-  #step(id, step) {
-    const message = this.messages.get(id);
-    if (!message) return;
-    message.steps.push(step);
-    this.#bytes += STEP_BYTES;
-    if (step.what === "answered" || step.what === "dead") this.questions.delete(message);
-    if (message.state === "answered" || message.state === "dead") return;
-    const isOwed = message.ask && (step.what === "delivered" || step.what === "acknowledged");
-    message.state = isOwed ? "unanswered" : step.what;
   }
 
   #push(row) {
@@ -137,9 +148,8 @@ export class History {
     while (this.rows.length - dropped > 0.9 * MOST_ROWS || this.#bytes > 0.9 * MOST_BYTES) {
       const row = this.rows[dropped++];
       this.#bytes -= size(row);
-      this.messages.delete(String(row.seq));
+      this.mail.forget(row);
       this.#jobTitles.delete(String(row.seq));
-      this.questions.delete(row);
       if (this.#calls.get(row.key) === row) this.#calls.delete(row.key);
     }
     this.rows = this.rows.slice(dropped);
@@ -157,4 +167,4 @@ function gist(args) {
 }
 
 const size = (row) =>
-  ROW_BYTES + 2 * (row.text.length + row.label.length) + STEP_BYTES * (row.steps?.length ?? 0);
+  ROW_BYTES + 2 * (row.text.length + row.label.length + (row.output?.length ?? 0)) + STEP_BYTES * (row.steps?.length ?? 0);

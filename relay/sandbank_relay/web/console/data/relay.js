@@ -22,15 +22,19 @@ function parse(text) {
     typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER ? JSON.rawJSON(source) : value);
 }
 
+/** A key under which the relay does a thing once, however often the request is repeated. */
+export const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
 /** Gives a function that calls the relay with these credentials, until `signal` aborts. */
 export function connect(token, session, signal) {
   const headers = { "Content-Type": "application/json", "X-Auth-Token": header(token) };
   if (session) headers["X-Session-Id"] = header(session);
-  return async (method, params = {}) => {
+  return async (method, params = {}, { keepalive = false } = {}) => {
     const timeout = AbortSignal.timeout(PATIENCE_MS + (params.wait ?? 0));
     const response = await fetch(ENDPOINT, {
       method: "POST",
       headers,
+      keepalive,
       body: JSON.stringify({ jsonrpc: "2.0", id: 1, method, params }),
       signal: signal ? AbortSignal.any([signal, timeout]) : timeout,
     });

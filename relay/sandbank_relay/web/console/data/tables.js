@@ -1,26 +1,41 @@
 // The parts of a session that are read as they stand. Each `read` gives the new rows.
 import { excerpt } from "../ui/format.js";
+import { TASK_REQUEST } from "./crew.js";
 import { readAll } from "./relay.js";
 
 export const MOST_JOBS = 10_000;
 export const MOST_LETTERS = 1000;
+const MOST_QUESTIONS = 10_000;
 const VALUE_CHARACTERS = 300;
 
-/** `changedBy` names the events after which a table is stale. */
+/** A table is stale after an event that `changedBy` matches, and always if `staleWhile(rows)`. */
 export const tables = (call) => ({
-  locks: { changedBy: "lock.", read: async () => (await call("lock.list")).locks },
+  // Renewing a lock leaves no event.
+  locks: { changedBy: /^lock\./, read: async () => (await call("lock.list")).locks, staleWhile: (locks) => locks.length > 0 },
   jobs: {
-    changedBy: "job.",
+    changedBy: /^job\.|^agent\.(completed|restarted)/,
     read: () => readAll(call, "job.list", "jobs", MOST_JOBS, (job) =>
-      ({ ...job, title: excerpt(job.title, 300), after: job.after.slice(0, 100), payload: excerpt(job.payload), result: excerpt(job.result) })),
+      ({ ...job, title: excerpt(job.title, 512), after: job.after.slice(0, 100), payload: excerpt(job.payload), result: excerpt(errorIn(job.result)) })),
+    // Nor does a claim that runs out.
+    staleWhile: (jobs) => jobs.some(({ state }) => state === "claimed"),
   },
   letters: {
-    changedBy: "message.dead",
+    changedBy: /^message\.(dead|requeued)/,
     read: () => readAll(call, "message.dead", "letters", MOST_LETTERS, ({ message, ...letter }) =>
       ({ ...letter, message: { ...message, payload: excerpt(message.payload) } })),
   },
-  context: { changedBy: "context.", read: contextReader(call) },
+  context: { changedBy: /^context\./, read: contextReader(call) },
+  questions: {
+    changedBy: /^message\.(sent|replied|abandoned|dead)|^agent\./,
+    read: async () => (await readAll(call, "message.questions", "questions", MOST_QUESTIONS, (question) => question))
+      .filter(({ type, abandoned }) => type !== TASK_REQUEST && !abandoned),
+    // A question fails a moment after its message has died, and that leaves no event.
+    staleWhile: (questions) => questions.length > 0,
+  },
 });
+
+/** Our client reports a failure as {error}, and the text alone reads better. */
+export const errorIn = (result) => (typeof result?.error === "string" && Object.keys(result).length === 1 ? result.error : result);
 
 function contextReader(call) {
   const entries = new Map();
@@ -31,8 +46,7 @@ function contextReader(call) {
       const { changes, cursor, reset } = await call("context.changes", { after });
       if (reset) entries.clear();
       for (const { key, value, version, changedBy, deleted } of changes) {
-        if (deleted) entries.delete(key);
-        else entries.set(key, { key, version, changedBy, text: excerpt(value, VALUE_CHARACTERS) });
+        entries.set(key, { key, version, changedBy, deleted, text: excerpt(value, VALUE_CHARACTERS) });
       }
       after = cursor;
       if (!changes.length) break;

@@ -1,7 +1,9 @@
-// Follows one session. Every loop here rests between calls, which is what keeps watching cheap:
-// under heavy traffic the console falls behind, and the agents do not.
+// Follows one session. Events say what happened, and the relay's other answers say how things stand.
+// The loop rests between calls, which is what keeps watching cheap: under heavy traffic the console
+// falls behind, and the agents do not.
+import { MOST_AGENTS } from "./crew.js";
 import { History } from "./history.js";
-import { connect, explain, Refusal } from "./relay.js";
+import { connect, explain, newKey, readAll, Refusal } from "./relay.js";
 import { tables } from "./tables.js";
 
 const PAGE = 1000;
@@ -9,134 +11,230 @@ const BACKLOG_PAGES = 110;
 const EVENTS_REST_MS = 250;
 const STATE_REST_MS = 1000;
 const LONGEST_REST_MS = 5000;
+const KEPT_ANSWERS = 300;
+/** How much of what the details show is fetched ahead when a run ends. */
+const AHEAD = { results: 100, jobs: 100, folders: 10 };
+export const RUN_PARTS = ["log", "conversation", "diff"];
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 export class Watch {
   history = new History();
-  /** loading, live, behind, reconnecting or ended. */
+  /** loading, live, behind or reconnecting; at last closed, interrupted or refused. */
   status = "loading";
   problem = "";
-  mayAct = false;
+  /** The latest answer of `session.overview`. */
+  overview = {};
   mayList = false;
-  isClosed = false;
   /** The rows of each table, once read. */
   rows = {};
-  /** The table on the screen. */
-  wanted = null;
+  #wanted = [];
+  #id = newKey();
   #stopped = new AbortController();
+  #connection;
+  #closingToken = null;
+  #tables = tables((...request) => this.call(...request));
   #stale = new Set();
-  #wake = () => {};
-  #tables;
+  #kept = new Map();
+  #cursor = 0;
+  #backlog = BACKLOG_PAGES;
+  /** The names of agents that have left since the last look, or null to read all who ever did. */
+  #departed = null;
+  /** An answer of `message.waiting`, until the events have caught up with it. */
+  #waiting = null;
+  #reading = Promise.resolve();
+  #nextLook = 0;
   #changed;
 
   constructor(token, session, changed) {
     this.session = session;
-    this.call = connect(token, session, this.#stopped.signal);
-    this.#tables = tables(this.call);
+    this.#connection = connect(token, session, this.#stopped.signal);
     this.#changed = changed;
-    this.#followEvents();
-    this.#followState();
+    this.leave = () => connect(token, session)("session.overview", { watcher: this.#id, done: true }, { keepalive: true }).catch(() => {});
+    addEventListener("pagehide", this.leave, { signal: this.#stopped.signal });
+    this.call("ops.sessions", { after: "\u{10ffff}" }).then(() => (this.mayList = true), () => {});
+    this.#follow();
+  }
+
+  /** Whether what the page shows is the present, and can still change. */
+  get isLive() {
+    return this.status === "live" || this.status === "behind";
+  }
+
+  get mayAct() {
+    return Boolean(this.overview.mayChange) && !["closed", "interrupted", "refused"].includes(this.status);
   }
 
   stop() {
+    this.leave();
     this.#stopped.abort();
   }
 
-  want(table) {
-    if (table !== this.wanted) this.#wake();
-    this.wanted = table;
+  /** A session's token ends with it. The relay gave a second one, for reading how it ended. */
+  async call(method, params) {
+    const connection = this.#connection;
+    try {
+      return await connection(method, params);
+    } catch (error) {
+      if (error.reason !== "unauthorized" || method === "ops.sessions") throw error;
+      if (this.#closingToken) this.#connection = connect(this.#closingToken, this.session, this.#stopped.signal);
+      this.#closingToken = null;
+      if (connection === this.#connection) throw error;
+      return this.#connection(method, params);
+    }
   }
 
-  /** Changes something, and reads the state again at once. */
+  /** Like `call`, but once the session has ended it gives the last answer if the relay has gone. */
+  async read(method, params) {
+    const key = JSON.stringify([method, params]);
+    if (this.#kept.has(key)) return this.#kept.get(key);
+    const isFinal = this.overview.state !== "open";
+    const answer = await this.call(method, params);
+    if (isFinal && this.#kept.size < KEPT_ANSWERS) this.#kept.set(key, answer);
+    return answer;
+  }
+
+  /** Names the tables on the screen. */
+  want(names) {
+    const isNew = names.some((name) => !this.#wanted.includes(name));
+    this.#wanted = names;
+    if (isNew && this.isLive) this.#look().catch(() => {}); // The loop reports any trouble.
+  }
+
+  /** Changes something. When this ends, the page shows the effect. */
   async act(method, params) {
-    await this.call(method, params);
-    this.#stale.add("letters");
-    this.#wake();
+    try {
+      return await this.call(method, params);
+    } finally {
+      for (const name of Object.keys(this.#tables)) this.#stale.add(name);
+      await this.#look().catch(() => {});
+    }
   }
 
-  async #followEvents() {
-    let after = 0;
-    let backlog = BACKLOG_PAGES;
+  async #follow() {
+    let wasOpen = false;
     while (!this.#stopped.signal.aborted) {
       let rest = STATE_REST_MS;
       try {
-        if (!after) await this.#learnRights();
-        const wait = this.status === "live" ? 20_000 : 0;
-        const page = await this.call("events.read", { after, limit: PAGE, wait });
-        after = page.cursor;
-        this.#take(page);
-        const isFull = page.events.length === PAGE;
-        backlog = isFull ? backlog - 1 : 0;
-        this.status = backlog > 0 ? "loading" : isFull ? "behind" : "live";
-        rest = backlog > 0 ? 10 : EVENTS_REST_MS;
+        if (performance.now() >= this.#nextLook) await this.#look();
+        const { state } = this.overview;
+        wasOpen ||= state === "open";
+        const isFull = await this.#readEvents();
+        if (state !== "open" && !isFull) return await this.#finish(wasOpen);
+        this.#backlog = isFull ? this.#backlog - 1 : 0;
+        const isLoading = this.#backlog > 0 || state !== "open";
+        this.#become(isLoading ? "loading" : isFull ? "behind" : "live");
+        rest = isLoading || !this.#nextLook ? 10 : EVENTS_REST_MS;
       } catch (error) {
-        this.#failed(error);
+        if (this.#stopped.signal.aborted) return;
+        if (error instanceof Refusal) return this.#giveUp(error);
+        this.#nextLook = 0;
+        this.#become("reconnecting");
       }
-      // While pages come full, drawing each would only slow the reading, and the machine.
-      if (this.status !== "loading" && this.status !== "behind") this.#changed();
       await sleep(rest);
     }
   }
 
-  /** Requeueing no letters changes nothing, and is refused to whoever may only look. */
-  async #learnRights() {
-    this.mayList = await this.call("ops.sessions", { limit: 1 }).then(() => true, () => false);
-    try {
-      await this.call("message.requeue", { ids: [] });
-      this.mayAct = true;
-    } catch (error) {
-      if (error.reason === "closed") this.isClosed = true;
-      else if (error.reason !== "forbidden") throw error;
-    }
+  #become(status) {
+    // While pages come full, drawing each would only slow the reading, and the machine.
+    const isBusy = status === this.status && (status === "loading" || status === "behind");
+    this.status = status;
+    this.history.crew.insteadOfRunning = { reconnecting: "unknown", refused: "unknown", interrupted: "interrupted" }[status];
+    if (!isBusy) this.#changed();
   }
 
-  #take(page) {
-    this.history.add(page);
+  /** Whether the page of events was full, so that more are waiting. */
+  async #readEvents() {
+    const waiting = this.#waiting;
+    const wait = this.status === "live" && !waiting ? Math.max(0, this.#nextLook - performance.now()) : 0;
+    const page = await this.call("events.read", { after: this.#cursor, limit: PAGE, wait });
+    // A page is also cut short by its size, so only an empty one or the clock proves the end.
+    const isCaughtUp = !page.events.length || page.cursor >= this.overview.clock;
+    this.#cursor = page.cursor;
+    this.history.add(page, isCaughtUp && waiting);
+    if (isCaughtUp && waiting === this.#waiting) this.#waiting = null;
+
     const kinds = [...new Set(page.events.map(({ kind }) => kind))];
     for (const [name, { changedBy }] of Object.entries(this.#tables)) {
-      if (page.gap || kinds.some((kind) => kind.startsWith(changedBy))) this.#stale.add(name);
+      if (page.gap || kinds.some((kind) => changedBy.test(kind))) this.#stale.add(name);
     }
-    if (kinds.includes("session.closed")) [this.isClosed, this.mayAct] = [true, false];
+    if (page.gap) this.#departed = null;
+    for (const { kind, agent } of page.events) if (kind === "agent.unregistered") this.#departed?.add(agent);
+    if (kinds.includes("session.closed")) this.#nextLook = 0;
+    return page.events.length === PAGE || (this.overview.state !== "open" && !isCaughtUp);
   }
 
-  async #followState() {
-    while (!this.#stopped.signal.aborted) {
-      const woken = new Promise((resolve) => (this.#wake = resolve));
+  /** Reads how things stand, after any reading that is under way. */
+  #look(names = ["questions", ...this.#wanted]) {
+    this.#reading = this.#reading.catch(() => {}).then(async () => {
       const began = performance.now();
-      try {
-        if (!document.hidden) await this.#readState();
-      } catch (error) {
-        this.#failed(error);
-      }
+      const overview = await this.call("session.overview", { watcher: this.#id });
+      this.#closingToken = overview.closingToken;
+      await Promise.all([
+        this.#readAgents(),
+        this.call("message.waiting").then((waiting) => (this.#waiting = waiting)),
+        ...[...new Set(names)].map((name) => this.#readTable(name)),
+      ]);
+      this.overview = overview;
+      this.#nextLook = performance.now() + Math.min(LONGEST_REST_MS, STATE_REST_MS + 5 * (performance.now() - began));
       this.#changed();
-      const rest = Math.min(LONGEST_REST_MS, STATE_REST_MS + 5 * (performance.now() - began));
-      await Promise.race([sleep(rest), woken]);
+    });
+    return this.#reading;
+  }
+
+  async #readAgents() {
+    const { crew } = this.history;
+    const roster = await this.call("session.agents");
+    const present = new Set(roster.agents.map(({ name }) => name));
+    const names = this.#departed;
+    for (const { name, isRegistered } of crew.all) if (isRegistered && !present.has(name)) names?.add(name);
+    this.#departed = new Set();
+    try {
+      const departed = !names || names.size > PAGE
+        ? await readAll((...request) => this.call(...request), "session.departed", "agents", MOST_AGENTS - present.size, (entry) => ({ ...entry, id: entry.name }))
+        : names.size ? (await this.call("session.departed", { names: [...names] })).agents : [];
+      crew.update(roster, departed);
+    } catch (error) {
+      this.#departed = null;
+      throw error;
     }
   }
 
-  async #readState() {
-    this.history.crew.update(await this.call("session.agents"));
-    // Renewing a lock and requeueing a letter leave no event of their own.
-    if (this.wanted === "locks" || this.wanted === "letters") this.#stale.add(this.wanted);
-    for (const name of new Set(["letters", this.wanted ?? "letters"])) {
-      if (!this.#stale.delete(name) && this.rows[name]) continue;
-      this.rows[name] = await this.#tables[name].read().catch((error) => {
-        this.#stale.add(name);
-        throw error;
-      });
-    }
+  async #readTable(name) {
+    const { read, staleWhile } = this.#tables[name];
+    if (!this.#stale.delete(name) && this.rows[name] && !staleWhile?.(this.rows[name])) return;
+    this.rows[name] = await read().catch((error) => {
+      this.#stale.add(name);
+      throw error;
+    });
   }
 
-  #failed(error) {
-    if (this.#stopped.signal.aborted) return;
-    this.status = error instanceof Refusal ? "ended" : "reconnecting";
-    if (this.status !== "ended") return;
+  /** Reads all that the page may be asked to show, since a run's own relay waits for this and stops. */
+  async #finish(wasOpen) {
+    await this.#look(Object.keys(this.#tables));
+    this.history.add({ events: [] }, this.#waiting);
+    this.history.end();
+    if (wasOpen) await this.#readAhead();
+    this.#become(this.overview.state);
+    await this.call("session.overview", { watcher: this.#id, done: true }).catch(() => {});
+  }
+
+  async #readAhead() {
+    const hasFailed = (agent) => agent.entry.status === "failure";
+    const agents = this.history.crew.all.sort((a, b) => hasFailed(b) - hasFailed(a));
+    const jobs = this.rows.jobs.filter(({ state, attempt }) => state === "failure" || attempt > 1);
+    const withFolder = this.overview.hasRunFolder ? agents.slice(0, AHEAD.folders) : [];
+    await Promise.allSettled([
+      ...agents.slice(0, AHEAD.results).map(({ name }) => this.read("sandbox.result", { name })),
+      ...jobs.slice(0, AHEAD.jobs).map(({ id }) => this.read("job.get", { id })),
+      ...withFolder.flatMap(({ name }) => RUN_PARTS.map((part) => this.read("run.read", { agent: name, part }))),
+    ]);
+  }
+
+  #giveUp(error) {
     this.problem = error.reason === "unauthorized"
       ? "This token does not open this session, or no longer does. Once a run has ended, `sandbank console` opens it again; so do the admin and viewer tokens."
       : explain(error);
-    this.mayAct = false;
-    this.history.crew.update({ agents: [], cycles: [] }); // Or they would seem to run for ever.
-    this.stop();
+    this.#become("refused");
   }
 }

@@ -1,17 +1,23 @@
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 const whole = new Intl.NumberFormat("en");
+const monthAndDay = new Intl.DateTimeFormat("en", { month: "short", day: "numeric" });
 const pad = (number, length = 2) => String(number).padStart(length, "0");
 
 export const count = (number) => whole.format(number);
 export const short = (number) => compact.format(number);
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const dollars = (cost) => `$${cost.toFixed(!cost || cost >= 0.1 ? 2 : cost < 0.001 ? 4 : 3)}`;
-export const date = (time) => new Date(time).toLocaleString();
 
+const day = (at) => `${at.getFullYear()}-${pad(at.getMonth() + 1)}-${pad(at.getDate())}`;
+const timeOfDay = (at) => [at.getHours(), at.getMinutes(), at.getSeconds()].map((part) => pad(part)).join(":");
+
+export const date = (time) => `${day(new Date(time))} ${timeOfDay(new Date(time))}`;
+
+/** A time of today has its milliseconds, and any other its day. */
 export function clock(time) {
   const at = new Date(time);
-  const seconds = [at.getHours(), at.getMinutes(), at.getSeconds()].map((part) => pad(part));
-  return `${seconds.join(":")}.${pad(at.getMilliseconds(), 3)}`;
+  if (day(at) !== day(new Date())) return `${monthAndDay.format(at)} ${timeOfDay(at)}`;
+  return `${timeOfDay(at)}.${pad(at.getMilliseconds(), 3)}`;
 }
 
 export function duration(ms) {
@@ -27,11 +33,24 @@ export function excerpt(value, length = 2000) {
   return text.length > length ? structuredClone(`${text.slice(0, length)}…`) : text;
 }
 
-export const pretty = (value) =>
-  excerpt(typeof value === "string" ? value : JSON.stringify(value, null, 2), 200_000);
+/** Whether `excerpt` may have left something out. */
+export const isCut = (text) => text.endsWith("…");
 
-/** Tells whether any of some texts holds the query, in any case. */
+const isMultiline = (value) => typeof value === "string" && value.includes("\n");
+
+/** A value for reading. In an object, a text of several lines stands below its name, unescaped. */
+export function pretty(value) {
+  let text = typeof value === "string" ? value : JSON.stringify(value, null, 2);
+  if (value && typeof value === "object" && !Array.isArray(value) && Object.values(value).some(isMultiline)) {
+    const field = ([key, each]) => (isMultiline(each) ? `${key}:\n${each.replace(/^/gm, "  ")}` : `${key}: ${JSON.stringify(each)}`);
+    text = Object.entries(value).map(field).join("\n");
+  }
+  return excerpt(text, 200_000);
+}
+
+/** Tells whether any of some texts holds the query in any case, as typed or as JSON would escape it. */
 export function matcher(query) {
-  const pattern = new RegExp(query.trim().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "i");
+  const forms = [query.trim(), JSON.stringify(query.trim()).slice(1, -1)];
+  const pattern = new RegExp(forms.map((form) => form.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|"), "i");
   return query.trim() ? (...texts) => texts.some((text) => text && pattern.test(text)) : () => true;
 }

@@ -1,21 +1,26 @@
-// Controls that call the relay. Each gives a function that draws it.
-import { explain, Refusal } from "../data/relay.js";
+// Controls that change something. Each gives a function that draws it.
+// `perform` gives a sentence that says what happened, which the screen shows.
+import { explain, newKey, Refusal } from "../data/relay.js";
 import { h, redraw } from "../ui/dom.js";
-import { pretty } from "../ui/format.js";
 
-function attempt(perform) {
+/** What `perform` throws if the relay answered, but did not do all that was asked. */
+export class Shortfall extends Error {}
+
+function attempt(screen, perform) {
   const state = {
     isBusy: false,
-    outcome: null,
+    /** Stays the same until the relay answers, so that trying again never does a thing twice. */
+    key: newKey(),
     async run(...values) {
       if (state.isBusy) return false;
-      [state.isBusy, state.outcome] = [true, null];
+      state.isBusy = true;
       try {
-        await perform(...values);
+        screen.report(await perform(state.key, ...values));
+        state.key = newKey();
         return true;
       } catch (error) {
-        const doubt = error instanceof Refusal ? "" : " This may or may not have been done.";
-        state.outcome = h("p.problem", { role: "alert" }, explain(error), doubt);
+        const doubt = error instanceof Refusal ? "" : " This may or may not have been done. It is safe to try again.";
+        screen.report(error instanceof Shortfall ? error.message : explain(error) + doubt, { isProblem: true });
         return false;
       } finally {
         state.isBusy = false;
@@ -26,30 +31,35 @@ function attempt(perform) {
   return state;
 }
 
-/** A button. With a `confirmation`, it takes a second press. */
-export function action(label, confirmation, perform) {
-  const state = attempt(perform);
+/** A button. A `confirmation` is a second button in another place, which no double click can reach. */
+export function action(screen, label, confirmation, perform) {
+  const state = attempt(screen, perform);
   let isArmed = false;
-  function onclick() {
-    isArmed = Boolean(confirmation) && !isArmed;
-    if (!isArmed) state.run();
+  function run({ detail: clicks }) {
+    if (clicks > 1) return;
+    isArmed = false;
+    state.run();
   }
-  return () => [
-    h("button", { type: "button", class: isArmed ? "danger" : null, "aria-busy": state.isBusy, onclick, onblur: () => (isArmed = false) },
-      isArmed ? confirmation : label),
-    state.outcome,
+  return (look = "button") => [
+    h(look, { type: "button", "aria-busy": state.isBusy, onclick: confirmation ? () => (isArmed = true) : run }, label),
+    isArmed && h("div.confirmation", null,
+      h("button.danger", { type: "button", onclick: run }, confirmation),
+      h("button", { type: "button", onclick: () => (isArmed = false) }, "No")),
   ];
 }
 
-/** A text field with its button. What was typed stays if the call fails. */
-export function composer(label, placeholder, perform) {
-  const state = attempt(perform);
+/** A text field with its button. Only what has been sent is ever cleared from it. */
+export function composer(screen, label, placeholder, perform) {
+  const state = attempt(screen, perform);
+  let tried;
   async function onsubmit(event) {
     event.preventDefault();
-    const form = event.target;
-    if (!(await state.run(form.elements.text.value))) return;
-    form.reset();
-    state.outcome = h("p.faint", null, "Sent.");
+    const field = event.target.elements.text;
+    const typed = field.value;
+    if (state.isBusy) return;
+    if (!typed.trim()) return screen.report("Nothing was sent: type some text first.", { isProblem: true });
+    if (typed !== tried) [tried, state.key] = [typed, newKey()];
+    if ((await state.run(typed)) && field.value.startsWith(typed)) field.setRangeText("", 0, typed.length);
   }
   function onkeydown({ key, ctrlKey, metaKey, target }) {
     if (key === "Enter" && (ctrlKey || metaKey)) target.form.requestSubmit();
@@ -57,22 +67,5 @@ export function composer(label, placeholder, perform) {
   return (...beside) =>
     h("form.composer", { onsubmit },
       h("textarea", { name: "text", rows: 2, required: true, placeholder, "aria-label": label, onkeydown }),
-      h("div.buttons", null, h("button.primary", { "aria-busy": state.isBusy }, label), beside),
-      state.outcome);
-}
-
-/** Shows the excerpt that the page has kept, until `read` gives the whole value. */
-export function wholeValue(excerpt, read) {
-  let text = excerpt;
-  read().then((value) => {
-    if (value !== undefined) text = pretty(value);
-    redraw();
-  }, () => {}); // The excerpt stays, and the heading already says that the relay is away.
-  return () => h("pre", { tabindex: 0 }, text);
-}
-
-/** The data of one event, unless the relay has trimmed it. */
-export async function eventData(watch, seq) {
-  const [event] = (await watch.call("events.read", { after: seq - 1, limit: 1 })).events;
-  return event?.seq === seq ? event.data : undefined;
+      h("div.buttons", null, h("button.primary", { "aria-busy": state.isBusy }, label), beside));
 }

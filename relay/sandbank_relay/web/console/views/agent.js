@@ -1,31 +1,38 @@
-// One agent: what it does, what it was told, and the ways to intervene.
-import { isRunning } from "../data/crew.js";
+// One agent: how it ended or what it does, what it was told, and the ways to intervene.
 import { isMail } from "../data/history.js";
+import { RUN_PARTS } from "../data/watch.js";
 import { h } from "../ui/dom.js";
-import { count, date } from "../ui/format.js";
-import { badge, code, facts, name, remembering, section } from "../ui/parts.js";
-import { action, composer } from "./actions.js";
-import { rowDetails } from "./activity.js";
+import { count, date, plural, pretty } from "../ui/format.js";
+import { badge, block, code, facts, name, remembering, section } from "../ui/parts.js";
+import { action, composer, Shortfall } from "./actions.js";
+import { outcomeOf, rowDetails } from "./activity.js";
 import { cost, doing } from "./agents.js";
+import { recipientChoice } from "./letters.js";
+import { PART_TITLES, runPartDetails } from "./run.js";
+import { eventData, fetched, wholeValue } from "./values.js";
 
 const RECENT = 6;
 
 export function agentDetails(screen, agent) {
   const { watch } = screen;
   const { history } = watch;
-  const steer = composer("Steer", "It reads this before its other mail", (payload) =>
-    watch.act("message.send", { to: agent.name, type: "steer", priority: "steer", strict: true, payload }));
-  const cancel = action("Cancel agent", "Really cancel it", () =>
-    watch.act("sandbox.complete", { name: agent.name, status: "cancelled", summary: "Cancelled from the console" }));
-  const latest = (fits) => history.rows.filter(fits).slice(-RECENT).reverse();
+  const { crew } = history;
+  const completion = fetched(async () => (await watch.read("sandbox.result", { name: agent.name })).completion);
+  const prompt = wholeValue(async () => (await eventData(watch, agent.prompt.seq))?.data?.text);
+  const controls = interventions(screen, agent);
+
+  const latest = (fits) => history.rows.filter((row) => row.seq >= agent.registered && fits(row)).slice(-RECENT).reverse();
   const recent = remembering(() => ({
-    mail: latest((row) => isMail(row) && row.state !== "refused" && (row.to ? row.to === agent.name : row.agent !== agent.name)),
+    mail: latest((row) => isMail(row) && row.state !== "refused" && (row.to === agent.name || row.copies?.has(agent.name))),
     tools: latest((row) => row.kind === "tool" && row.agent === agent.name),
   }));
-
-  const entry = (row, ...lead) =>
-    h("button.entry", { onclick: () => screen.open(rowDetails(screen, row)) },
-      h("span", null, lead, h("b", null, name(row.label))), row.state ? badge(row.state) : h("span"), code(row.text));
+  const entry = (row, state, ...lead) =>
+    h("button.entry", { onclick: () => screen.open(rowDetails(screen, row), { stack: true }) },
+      h("span", null, lead, h("b", null, name(row.label))), state || h("span"), code(row.text));
+  const mailEntry = (row) => {
+    const state = row.to === null ? row.copies.get(agent.name).state : row.state;
+    return entry(row, state && badge(state), name(row.agent), " · ");
+  };
   const showAll = (label, tab, kind) =>
     h("button.link", {
       onclick() {
@@ -34,26 +41,67 @@ export function agentDetails(screen, agent) {
         screen.close();
       },
     }, label);
+  const partButton = (part) =>
+    h("button", { onclick: () => screen.open(runPartDetails(screen, agent, part), { stack: true }) }, PART_TITLES[part]);
+
+  function ending() {
+    const { value, problem } = completion(`${agent.registered} ${agent.entry.status}`);
+    const summary = value?.summary ?? agent.entry.summary;
+    return [
+      summary && section("Summary", block(pretty(summary))),
+      value?.result != null && section("Result", block(pretty(value.result))),
+      !value && problem && section("Result", problem),
+    ];
+  }
 
   function view() {
-    const { live, usage, told } = agent;
-    const { mail, tools } = recent(history.version);
-    const task = told.prompt ?? told.start;
+    const { entry: { status, pending, online, lastSeen }, usage } = agent;
+    const { mail, tools } = recent(history.version, agent.registered);
+    const isRunning = crew.isRunning(agent);
+    // The view keeps its shape, so that the field for steering keeps what is typed into it.
     return [
       facts({
-        State: badge(history.crew.stateOf(agent)),
-        [!isRunning(agent) ? "Summary" : live.waitingFor.length ? "Waits" : "Doing"]: doing(agent),
+        State: badge(crew.stateOf(agent)),
+        [crew.waitsOf(agent).length ? "Waits" : "Doing"]: isRunning && doing(crew, agent),
         Parent: agent.parent,
-        Inbox: live && `${count(live.pending)} pending`,
-        Seen: live && (live.online ? "connected now" : live.lastSeen && date(live.lastSeen)),
+        Inbox: agent.isRegistered && `${count(pending)} pending`,
+        Seen: watch.isLive && (online ? "connected now" : lastSeen && date(lastSeen)),
         Tokens: usage.input + usage.output && `${count(usage.input)} in, ${count(usage.output)} out`,
         Cost: usage.input + usage.output + usage.cost && cost(usage, history.hasGap),
       }),
-      watch.mayAct && isRunning(agent) && section("Intervene", steer(cancel())),
-      section("What it was told", task && h("pre", null, task),
-        mail.map((row) => entry(row, name(row.agent), " · ")), showAll("All its messages", "Messages", "")),
-      tools.length > 0 && section("Latest tool calls", tools.map((row) => entry(row)), showAll("All its tool calls", "Activity", "tool")),
+      h("div.group", null, status !== null && ending()),
+      watch.overview.hasRunFolder && section("From the run's folder", h("div.buttons", null, RUN_PARTS.map(partButton))),
+      watch.mayAct && (status === null ? controls.running() : controls.ended()),
+      section("What it was told", agent.prompt && prompt(agent.prompt.text, agent.prompt.seq),
+        mail.map(mailEntry), showAll("All its messages", "Messages", "")),
+      tools.length > 0 &&
+        section("Latest tool calls", tools.map((row) => entry(row, outcomeOf(row, "span.badge"))), showAll("All its tool calls", "Activity", "tool")),
     ];
   }
   return { title: agent.name, view };
+}
+
+function interventions(screen, agent) {
+  const { watch } = screen;
+  const steer = composer(screen, "Steer", "It reads this before its other mail", async (idempotencyKey, payload) => {
+    await watch.act("message.send", { to: agent.name, type: "steer", priority: "steer", strict: true, payload, idempotencyKey });
+    return `Sent to ${agent.name}.`;
+  });
+  const cancel = action(screen, "Cancel agent", "Really cancel it", async () => {
+    await watch.act("sandbox.complete", { name: agent.name, status: "cancelled", summary: "Cancelled from the console" });
+    const { status } = agent.entry;
+    if (status && status !== "cancelled") throw new Shortfall(`${agent.name} was not cancelled: it had already ended with ${status}.`);
+    return `Cancelled ${agent.name}.`;
+  });
+  const target = { to: "" };
+  const move = action(screen, "Move mail", null, async () => {
+    if (!target.to) throw new Shortfall("Nothing was moved: choose who gets the mail first.");
+    const { moved } = await watch.act("message.move", { name: agent.name, to: target.to });
+    return moved ? `Moved ${plural(moved, "message")} to ${target.to}.` : `${agent.name} has no unread mail left.`;
+  });
+  return {
+    running: () => section("Intervene", steer(cancel())),
+    ended: () => agent.entry.pending > 0 &&
+      section("Unread mail", h("div.buttons", null, recipientChoice(watch, target, "Choose a recipient"), move())),
+  };
 }

@@ -1,12 +1,14 @@
-import { isRunning, TASK_REQUEST } from "../data/crew.js";
+import { TASK_REQUEST } from "../data/crew.js";
 import { h } from "../ui/dom.js";
 import { count, dollars, short } from "../ui/format.js";
 import { List } from "../ui/list.js";
-import { heads, name, tone } from "../ui/parts.js";
-import { agentDetails } from "./agent.js";
+import { choice, name, tone } from "../ui/parts.js";
 
-export function agentsPane(screen) {
-  const { history } = screen.watch;
+const STATES = ["running", "waiting", "success", "failure", "cancelled"];
+
+export function agentsPane(screen, agentDetails) {
+  const { crew } = screen.watch.history;
+  const filter = { state: "" };
   const list = new List({
     label: "Agents",
     identify: ({ agent }) => agent.name,
@@ -14,21 +16,28 @@ export function agentsPane(screen) {
   });
 
   function row({ agent, depth }) {
-    const state = history.crew.stateOf(agent);
+    const state = crew.stateOf(agent);
     const tokens = agent.usage.input + agent.usage.output;
     const indent = `--depth: ${Math.min(depth, 6)}`;
+    const isStuck = state === "deadlocked" || state === "stalled";
     return [
-      h("span.who", { style: indent }, h("span.dot", { class: `${tone(state)} ${isRunning(agent) ? "" : "hollow"}` }), name(agent.name)),
-      h("span.inbox", null, agent.live?.pending ? count(agent.live.pending) : ""),
+      h("span.who", { style: indent }, h("span.dot", { class: `${tone(state)} ${crew.isRunning(agent) ? "" : "hollow"}` }), name(agent.name)),
+      h("span.inbox", null, agent.entry.pending ? count(agent.entry.pending) : ""),
       h("span.faint", null, tokens ? short(tokens) : ""),
       h("span", null, tokens || agent.usage.cost ? cost(agent.usage) : ""),
-      h("span.doing", { style: indent }, h("span.state", { class: tone(state) }, state), " ", h("bdi", null, state === "deadlocked" && "waiting ", doing(agent).slice(0, 200).replace(/^cancelled (?=by|from)/i, ""))),
+      h("span.doing", { style: indent }, h("span.state", { class: tone(state) }, state), " ",
+        h("bdi", null, isStuck && "waiting ", doing(crew, agent).slice(0, 200).replace(/^cancelled (?=by|from)/i, ""))),
     ];
   }
 
-  const view = () =>
-    h("div.agents", null, heads("Agent", "Inbox", "Tokens", "Cost"), list.view(history.crew.tree(), row, "No agents yet."));
-  return { view };
+  function view() {
+    const shown = crew.tree().filter(({ agent }) => !filter.state || crew.stateOf(agent) === filter.state);
+    const titles = ["Inbox", "Tokens", "Cost"].map((title) => h("span", null, title));
+    return h("div.agents", null,
+      h("div.row.heads", null, h("span", null, choice(filter, "state", "All agents", STATES, "Show agents")), titles),
+      list.view(shown, row, filter.state ? "No agent is in that state." : "No agents yet."));
+  }
+  return { view, filter };
 }
 
 /** A model without a known price makes the sum a lower bound. */
@@ -37,15 +46,20 @@ export function cost({ cost, isUnpriced }, hasGap = false) {
 }
 
 export function waitsFor({ kind, agent, name }) {
+  if (kind === "mail") return "for mail";
+  if (kind === "task") return `for its Task ${agent}`;
+  if (kind === "job") return "for a job";
   if (kind === "lock") return `for ${agent} to unlock ${name}`;
   if (name === TASK_REQUEST) return "for a Task to end";
   return kind === "answer" ? `for ${agent} to answer ${name}` : `for ${agent} to complete`;
 }
 
-export function doing(agent) {
-  const { live, last } = agent;
-  if (!isRunning(agent)) return live?.summary || agent.summary || "";
-  if (live.waitingFor.length) return live.waitingFor.slice(0, 3).map(waitsFor).join(", ");
+/** One line about an agent. The last line of a failure's summary is the one that names the error. */
+export function doing(crew, agent) {
+  const { entry, last } = agent;
+  if (entry.status !== null) return entry.status === "failure" ? entry.lastLine : entry.summary;
+  const waits = crew.isRunning(agent) ? crew.waitsOf(agent) : [];
+  if (waits.length) return waits.slice(0, 3).map(waitsFor).join(", ");
   if (last?.kind === "message") return `sent ${last.label} to ${last.to ?? "everyone"}`;
   if (last?.kind === "context") return `changed ${last.label}`;
   if (last?.kind === "job") return `claimed ${last.text}`;

@@ -1,17 +1,19 @@
 // The sequence diagram: a lane for each agent, and a row for each message.
 import { ORCHESTRATOR } from "../data/crew.js";
 import { isMail, joinGaps } from "../data/history.js";
-import { h } from "../ui/dom.js";
-import { matcher, plural } from "../ui/format.js";
+import { DeepSearch } from "../data/search.js";
+import { h, redraw } from "../ui/dom.js";
+import { isCut, matcher, plural } from "../ui/format.js";
 import { List } from "../ui/list.js";
-import { badge, choice, code, gap, name, remembering, route, search, time, tone } from "../ui/parts.js";
-import { messageDetails } from "./message.js";
+import { badge, caveat, choice, code, gap, name, remembering, route, search, time, tone } from "../ui/parts.js";
+import { messageDetails, stateOf } from "./message.js";
 
 const MOST_LANES = 32;
-const STATES = ["pending", "delivered", "acknowledged", "unanswered", "answered", "dead", "refused"];
+const STATES = ["pending", "delivered", "acknowledged", "unanswered", "answered", "answered late", "abandoned", "dead", "requeued", "refused"];
 
 export function messagesTab(screen) {
   const { watch: { history }, filter } = screen;
+  const deep = new DeepSearch(screen.watch, ["events"], redraw);
   const list = new List({
     label: "Messages",
     live: true,
@@ -19,16 +21,16 @@ export function messagesTab(screen) {
     open: (row) => row.kind !== "gap" && screen.open(messageDetails(screen, row)),
   });
 
-  const select = remembering((_, query, agent, state) => {
+  const select = remembering((_, query, agent, state, found) => {
     const matches = matcher(query);
     const id = Number(query.trim().replace(/^#/, ""));
     const involved = new Set();
     let total = 0;
     const rows = history.rows.filter((row) => {
       if (!isMail(row)) return row.kind === "gap";
-      if (agent && row.agent !== agent && row.to && row.to !== agent) return false;
+      if (agent && row.agent !== agent && row.to !== agent && !row.copies?.has(agent)) return false;
       if (state && row.state !== state) return false;
-      if (query && row.seq !== id && !matches(row.text, row.label, row.agent, row.to)) return false;
+      if (query && row.seq !== id && !matches(row.text, row.label, row.agent, row.to) && !found.has(String(row.seq))) return false;
       involved.add(row.agent).add(row.to);
       return ++total;
     });
@@ -38,24 +40,26 @@ export function messagesTab(screen) {
   });
 
   function view() {
-    const { rows, total, names } = select(history.version, filter.query, filter.agent, filter.state);
+    deep.update(filter.query, history.version, history.rows, (row) => isMail(row) && isCut(row.text));
+    const { rows, total, names } = select(history.version, filter.query, filter.agent, filter.state, deep.ids);
     const lanes = names.length > MOST_LANES ? [...names.slice(0, MOST_LANES - 1), `${names.length - MOST_LANES + 1} others`] : names;
     const lane = (agent) => (lanes.includes(agent) ? lanes.indexOf(agent) : lanes.length - 1);
     const row = (item) => item.kind === "gap" ? gap(item) : [
       time(item.at),
       h("span.lanes", { "aria-hidden": true }, arrows(item, lane(item.agent), item.to && lane(item.to), lanes.length)),
       h("span.says", null, route(item.agent, item.to), h("b", null, name(item.label)), item.priority === "steer" && item.label !== "steer" && badge("steer"), code(item.text)),
-      h("span.state", { class: stateTone(item.state) }, item.state),
+      stateOf(item, "span.state", stateTone),
     ];
     return [
       h("div.toolbar", null,
         search(filter, "Search messages"),
-        choice(filter, "agent", "All agents", [ORCHESTRATOR, ...history.crew.agents.keys()]),
+        choice(filter, "agent", "All agents", [ORCHESTRATOR, ...history.crew.all.map((agent) => agent.name)]),
         choice(filter, "state", "Any state", STATES),
-        h("span.faint", null, plural(total, "message"))),
+        h("span.faint", null, plural(total, "message")),
+        caveat(deep)),
       h("div.diagram", { style: `--lanes: ${lanes.length || 1}` },
         h("div.row.heads", { "aria-hidden": true }, h("span.time"), h("span.lanes", null, lanes.map((each) => h("span", null, name(each))))),
-        list.view(rows, row, filter.query || filter.agent || filter.state ? "No message fits these filters." : "No messages yet.")),
+        list.view(rows, row, deep.caveat ? "No message fits in what was searched." : filter.query || filter.agent || filter.state ? "No message fits these filters." : "No messages yet.")),
     ];
   }
   return { title: "Messages", view };

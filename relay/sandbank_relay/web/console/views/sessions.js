@@ -1,16 +1,21 @@
 import { connect, explain, readAll } from "../data/relay.js";
 import { h, redraw } from "../ui/dom.js";
-import { count, date, matcher } from "../ui/format.js";
+import { count, date, matcher, plural } from "../ui/format.js";
 import { List } from "../ui/list.js";
-import { badge, heads, name, search } from "../ui/parts.js";
+import { badge, choice, heads, name, search } from "../ui/parts.js";
 
 const MOST_SESSIONS = 10_000;
 const REST_MS = 5000;
+const FILTERS = {
+  "with failures": ({ failedAgents, failedJobs }) => failedAgents + failedJobs > 0,
+  open: ({ closed }) => !closed,
+  closed: ({ closed }) => closed,
+};
 
 export class SessionsScreen {
   #sessions = null;
   #problem = "";
-  #filter = { query: "" };
+  #filter = { query: "", state: "" };
   #stopped = new AbortController();
   #list;
 
@@ -40,20 +45,29 @@ export class SessionsScreen {
 
   view() {
     const matches = matcher(this.#filter.query);
+    const shown = (this.#sessions ?? []).filter((each) => matches(each.id) && (FILTERS[this.#filter.state]?.(each) ?? true));
     return h("main.sessions", { key: "sessions" },
-      h("div.toolbar", null, h("h1", null, "Sessions"), search(this.#filter, "Search sessions")),
+      h("div.toolbar", null, h("h1", null, "Sessions"), search(this.#filter, "Search sessions"),
+        choice(this.#filter, "state", "All sessions", Object.keys(FILTERS))),
       this.#problem && h("p.problem", { role: "alert" }, this.#problem),
-      heads("Session", "State", "Agents", "Pending", "Dead", "Created", "Last used"),
-      this.#list.view((this.#sessions ?? []).filter(({ id }) => matches(id)), row, this.#sessions && "No sessions."));
+      heads("Session", "State", "Failed", "Agents", "Pending", "Dead", "Created", "Last used"),
+      this.#list.view(shown, row, this.#sessions && "No sessions to show."));
   }
 }
 
-const row = ({ id, closed, agents, pending, dead, createdAt, lastSeen }) => [
+/** A session from before the relay counted failures has null for both. */
+function failures(agents, jobs) {
+  if (agents === null) return h("span.faint", { title: "This session is older than the count of failures" }, "?");
+  return h("span.problem", null, [agents && plural(agents, "agent"), jobs && plural(jobs, "job")].filter(Boolean).join(", "));
+}
+
+const row = ({ id, closed, agents, departed, failedAgents, failedJobs, pending, dead, createdAt, lastSeen }) => [
   name(id),
   h("span", null, badge(closed ? "closed" : "open")),
-  h("span", null, count(agents)),
+  failures(failedAgents, failedJobs),
+  h("span", null, count(agents + departed)),
   h("span", null, count(pending)),
-  h("span", { class: dead ? "problem" : null }, count(dead)),
+  h("span", { class: dead && !closed ? "problem" : null }, count(dead)),
   h("span.faint", null, date(createdAt)),
   h("span.faint", null, date(lastSeen)),
 ];

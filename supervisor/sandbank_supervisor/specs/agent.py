@@ -27,7 +27,7 @@ from .base import (
     NAME_RULE,
     Folder,
     HostPath,
-    ProviderName,
+    Providers,
     Seconds,
     ShellLine,
     Spec,
@@ -232,7 +232,7 @@ class CommonOptions(Spec):
     network: Annotated[bool | None, Inherited(excess=_excess_network)] = None
     """Whether the sandbox may use the network. By default, its provider decides."""
 
-    providers: Annotated[Sequence[ProviderName] | None, Inherited()] = None
+    providers: Annotated[Providers | None, Inherited()] = None
     """The sandbox providers to try, in place of the session's list."""
     capabilities: Sequence[Capability] = ()
     """Capabilities that the provider must have."""
@@ -257,13 +257,6 @@ class CommonOptions(Spec):
     @classmethod
     def _drop_empty_mounts(cls, mounts: Sequence[Any], info: ValidationInfo) -> Sequence[Any]:
         return [mount for mount in mounts if mount] if team_folder(info) else mounts
-
-    @field_validator("providers")
-    @classmethod
-    def _check_providers(cls, providers: Sequence[str] | None) -> Sequence[str] | None:
-        if providers is not None and not providers:
-            raise ValueError("this cannot be empty; leave it out for the session's own")
-        return providers
 
     @field_validator("image")
     @classmethod

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import UnionType
@@ -138,7 +138,7 @@ def _host_path(path: str | os.PathLike[str], info: ValidationInfo) -> str:
 
 Text = Annotated[str, AfterValidator(not_blank)]
 ShellLine = Annotated[str, AfterValidator(_shell_line)]
-ProviderName = Annotated[str, AfterValidator(_provider_name)]
+Providers = Annotated[Sequence[Annotated[str, AfterValidator(_provider_name)]], Field(min_length=1)]
 Seconds = Annotated[float, Field(gt=0)]
 AnyPath = Annotated[Any, PlainValidator(check_path, json_schema_input_type=str)]
 Folder = Annotated[AnyPath, AfterValidator(_folder)]

@@ -1,6 +1,6 @@
 """The options of a session, and of the workspace in which it works."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,7 +12,7 @@ from ..policy import Person
 from ..workspace import Consistency, OnConflict, WorkspaceError
 from ..workspace.sync.merge import CONFLICT_ROOT, check_policy
 from ..workspace.workspace import check_workspace_name
-from .base import AnyPath, Folder, HostPath, ProviderName, Seconds, Spec
+from .base import AnyPath, Folder, HostPath, Providers, Seconds, Spec
 from .budget import Limits
 from .subagents import SubagentType, TypeName, load_profiles
 
@@ -68,19 +68,14 @@ class WorkspaceSpec(WorkspaceOptions):
 class SharedOptions(Spec):
     """The options that are both keywords of `Session` and keys at the top of a team file."""
 
-    providers: Sequence[ProviderName] = Field(default=("bubblewrap",), min_length=1)
+    providers: Providers = ("bubblewrap",)
     """The sandbox providers to try. Each agent gets the first that has what it needs."""
     on_deadlock: Literal["warn", "fail"] = "warn"
     """What happens when agents can only wait for each other: a warning, or the end of the run."""
-    subagents: Mapping[TypeName, SubagentType] = {}
+    subagents: Mapping[TypeName, SubagentType] | None = None
     """The types of sub-agent that Task can start, by name."""
     profiles: HostPath | None = None
     """A JSON file with more types of sub-agent, which several teams can share."""
-
-    @field_validator("subagents", mode="before")
-    @classmethod
-    def _none_means_empty(cls, subagents: object) -> object:
-        return {} if subagents is None else subagents
 
     @field_validator("profiles")
     @classmethod
@@ -92,7 +87,7 @@ class SharedOptions(Spec):
     def subagent_types(self) -> dict[str, SubagentType]:
         """The types from `profiles`, and over them those from `subagents`."""
         shared = {} if self.profiles is None else load_profiles(Path(self.profiles))
-        return {**shared, **self.subagents}
+        return {**shared, **(self.subagents or {})}
 
 
 class SessionOptions(SharedOptions, Limits):

@@ -126,7 +126,10 @@ async def readable(connection: socket.socket) -> None:
 async def receive_socket(connection: socket.socket) -> socket.socket:
     """The socket that comes with the next answer. Raises ConnectionError if the keeper is gone."""
     await readable(connection)
-    if not (files := socket.recv_fds(connection, keeper.NUMBER_SIZE, 1)[1]):
+    answer, files, _, _ = socket.recv_fds(connection, keeper.NUMBER_SIZE, 1)
+    if failure := -keeper.unpack(answer):
+        raise OSError(failure, os.strerror(failure))
+    if not files:
         raise ConnectionResetError
     os.set_inheritable(files[0], False)
     return socket.socket(fileno=files[0])

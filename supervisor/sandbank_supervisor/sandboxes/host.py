@@ -11,6 +11,7 @@ import contextlib
 import json
 import re
 import shutil
+import socket
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,9 +21,9 @@ from pathlib import Path
 from secrets import token_hex
 
 from ..disk import too_new
-from . import background, control, gateway, key_gateway
+from . import background, control, gateway
 from .errors import ProviderError, SandboxNotFound, WrongState
-from .key import Key
+from .gateway import Key
 from .mounts import check_sources
 from .piped import PipedProcess
 from .process import Process
@@ -36,6 +37,7 @@ ID_PATTERN = re.compile(r"[0-9a-f]{20}")
 
 _keeper_ends: dict[str, Future[None]] = {}
 """For the sandboxes that this process made, and whose keepers still run."""
+_serving: set[asyncio.Task[None]] = set()
 
 
 def new_id() -> str:
@@ -92,17 +94,51 @@ class HostSandbox(Sandbox):
         if self._network and upstream.is_direct and not key:
             return url
         if (upstream, key) not in self._gateways:
-            route = upstream.route()
-            with self._keeper_errors("open a gateway"), contextlib.ExitStack() as undo:
-                connection = undo.enter_context(await control.request(self._control, "listen"))
-                listener = await control.receive_socket(connection)
-                undo.pop_all()
-            self._gateways[upstream, key] = listener.getsockname()[1]
-            if key:
-                key_gateway.start(listener, route, connection, key)
-            else:
-                background.submit(gateway.serve(listener, route, connection))
+            # A key's meter charges the budget, which is not thread-safe.
+            port = await self._serve(upstream.handler(key), on_this_loop=key is not None)
+            self._gateways[upstream, key] = port
         return gateway.url_inside(url, self._gateways[upstream, key])
+
+    async def open_port(self, port: int, connect: gateway.Connect) -> None:
+        """Listen at `port` on the sandbox's loopback, and join each connection to `connect()`.
+
+        `connect` runs on the background thread's event loop.
+        """
+        await self._serve(gateway.pipe_to(connect), port)
+
+    async def connect(self, port: int) -> gateway.Stream:
+        """Connect to `port` on the sandbox's loopback. Raises OSError if nothing listens there."""
+        with await control.request(self._control, "socket", "127.0.0.1") as connection:
+            inside = await control.receive_socket(connection)
+        with inside:
+            inside.setblocking(False)
+            await asyncio.get_running_loop().sock_connect(inside, ("127.0.0.1", port))
+            return await asyncio.open_connection(sock=inside.dup())
+
+    async def _serve(
+        self,
+        handle: gateway.Handler,
+        port: int = 0,
+        *,
+        host: str = "127.0.0.1",
+        on_this_loop: bool = False,
+    ) -> int:
+        """Serve a port on the sandbox's loopback until the sandbox ends, and return its number."""
+        action = f"listen at port {port}" if port else "open a gateway"
+        with self._keeper_errors(action), contextlib.ExitStack() as undo:
+            keeper = undo.enter_context(await control.request(self._control, "socket", host))
+            listener = undo.enter_context(await control.receive_socket(keeper))
+            listener.bind((host, port))
+            listener.listen(socket.SOMAXCONN)
+            undo.pop_all()
+        port = int(listener.getsockname()[1])
+        serving = gateway.serve(listener, handle, keeper)
+        if on_this_loop:
+            _serving.add(task := asyncio.create_task(serving))
+            task.add_done_callback(_serving.discard)
+        else:
+            background.submit(serving)
+        return port
 
     @contextlib.contextmanager
     def _keeper_errors(self, action: str) -> Iterator[None]:

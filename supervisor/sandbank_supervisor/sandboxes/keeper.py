@@ -10,8 +10,8 @@ The answers are single numbers:
                                           Hanging up before that kills the process.
     ("kill", serial, signal)              0
     ("discard",) + a pipe                 none; the keeper reads the pipe to its end
-    ("listen",)                           0 + a socket that listens on the sandbox's loopback
-    ("socket",)                           0 + a socket of the sandbox's network, to connect with
+    ("socket", address)                   0 + a new socket in the sandbox's network, of the right
+                                          family to listen at or connect to that address
     ("stop",)                             none; the connection closes when every process is gone
 """
 
@@ -65,12 +65,12 @@ class Caller:
         except OSError:
             return  # The hang-up is handled when it is read.
 
-    def hand_over(self, made: socket.socket) -> None:
-        with made:
-            try:
+    def send_socket(self, family: int) -> None:
+        try:
+            with socket.socket(family) as made:
                 socket.send_fds(self.connection, [pack(0)], [made.fileno()])
-            except OSError:
-                return
+        except OSError as error:
+            self.answer(-(error.errno or errno.EINVAL))
 
 
 class Keeper:
@@ -139,10 +139,8 @@ class Keeper:
                 caller.answer(0)
             case ("discard",):
                 self.selector.register(caller.files.pop(), selectors.EVENT_READ)
-            case ("listen",):
-                caller.hand_over(socket.create_server(("127.0.0.1", 0), backlog=512))
-            case ("socket",):
-                caller.hand_over(socket.socket())
+            case ("socket", address):
+                caller.send_socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
             case ("stop",):
                 return False
             case _:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .errors import ExecTimeout, ProviderError, UnsupportedOption
-from .key import Key
+from .gateway import Key
 from .process import ExecResult, ExitStatus, Process
 from .provider import Provider, State
 

@@ -18,7 +18,7 @@ from sandbank_supervisor.sandboxes import (
     WrongState,
     provider_named,
 )
-from sandbank_supervisor.sandboxes.key import Key
+from sandbank_supervisor.sandboxes.gateway import Key
 from support.command import Sandbank
 from support.podman import IMAGE, Podman, SlowToCreate
 from support.programs import require
@@ -125,7 +125,7 @@ async def test_it_sees_only_what_it_is_given(create, podman, home, workdir, serv
     assert "refused" in (await post(sandbox, server)).stderr
     assert (
         "made-up-key"
-        in (await post(sandbox, await sandbox.reach(server, key), key.stand_in)).stdout
+        in (await post(sandbox, await sandbox.reach(server, key), key.substitute)).stdout
     )
 
     details = podman.get(f"/containers/sandbank-{sandbox.id}/json")

@@ -6,6 +6,7 @@ import socket
 import pytest
 from websockets.asyncio.server import serve
 
+from sandbank_supervisor.sandboxes import ProviderError
 from support.programs import require
 
 only_bubblewrap = pytest.mark.parametrize("provider", ["bubblewrap"], indirect=True)
@@ -87,26 +88,39 @@ async def test_it_leads_to_one_address_and_says_when_that_is_down(sandbox, port)
 
 @only_bubblewrap
 async def test_each_request_gets_the_servers_name_and_bodies_stay_as_they_are(sandbox):
-    def requests(host, closing=""):
+    def requests(host):
         body = "x\r\nHost: text\r\n\r\n"
-        return (
-            f"POST / HTTP/1.1\r\nhost: {host}\r\nContent-Length: {len(body)}\r\n\r\n{body}"
-            f"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\nHost: {host}\r\n{closing}\r\n"
-            f"{len(body):x}\r\n{body}\r\n0\r\n\r\n"
-        )
+        head = f"POST / HTTP/1.1\r\nHost: {host}\r\n"
+        return [
+            f"{head}Content-Length: {len(body)}\r\n\r\n{body}",
+            f"{head}Transfer-Encoding: chunked\r\n\r\n{len(body):x}\r\n{body}\r\n0\r\n\r\n",
+        ]
 
     callers = asyncio.Queue()
     async with await asyncio.start_server(lambda *ends: callers.put(ends), "127.0.0.1") as server:
         host = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
         port = (await sandbox.reach(f"http://{host}")).rpartition(":")[2]
-        send = (
-            f"import socket; socket.create_connection(('127.0.0.1', {port}))"
-            f".sendall({requests('inside').encode()})"
-        )
-        await sandbox.start(["python3", "-c", send])
+        _, client = await sandbox.connect(int(port))
+        client.write("".join(requests("inside")).encode())
         reader, writer = await callers.get()
-        assert (await reader.read()).decode() == requests(host, "Connection: close\r\n")
+        for request in requests(host):
+            assert (await reader.readexactly(len(request))).decode() == request
+            writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
         writer.close()
+        client.close()
+
+
+@only_bubblewrap
+async def test_a_port_can_lead_into_another_sandbox(provider, sandbox):
+    require("curl")
+    other = await provider.create()
+    await other.write_file("page", "from the other")
+    server = await other.start(["python3", "-um", "http.server", "-b", "127.0.0.1", "8000"])
+    await server.stdout.readline()
+    await sandbox.open_port(5000, lambda: other.connect(8000))
+    assert (await sandbox.exec("curl -sS 127.0.0.1:5000/page")).stdout == "from the other"
+    with pytest.raises(ProviderError, match="cannot listen at port 5000: Address already in use"):
+        await sandbox.open_port(5000, lambda: other.connect(8000))
 
 
 async def test_a_url_needs_a_scheme(sandbox):

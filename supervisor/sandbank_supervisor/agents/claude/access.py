@@ -11,8 +11,8 @@ from ...errors import SupervisorError
 from ...extras import install_command
 from ...sandboxes import Provider, Sandbox
 from ...sandboxes.gateway import Upstream
+from ...sandboxes.gateway.key import Key, MeterRequest, check_secret
 from ...sandboxes.host import HostProvider
-from ...sandboxes.key import Key, Toll, check_secret
 from ...sandboxes.local import INHERITED, LocalProvider
 from ...specs.tools import RELAY_TOOLS
 
@@ -81,12 +81,12 @@ def has_key() -> bool:
     return _key_variable() is not None
 
 
-async def way_to_model(sandbox: Sandbox, toll: Toll) -> dict[str, str]:
+async def way_to_model(sandbox: Sandbox, meter: MeterRequest) -> dict[str, str]:
     """Open it, and return the variables that tell Claude Code of it."""
     if variable := _key_variable():
-        key = Key.for_paths(_secret(), _service(), PATHS, toll)
+        key = Key.for_paths(_secret(), _service(), PATHS, meter)
         url = await sandbox.reach(_service(), key)
-        return {**QUIET, "ANTHROPIC_BASE_URL": url, variable: key.stand_in}
+        return {**QUIET, "ANTHROPIC_BASE_URL": url, variable: key.substitute}
     return QUIET | (_set(*FOR_A_LOGIN) if isinstance(sandbox.provider, LocalProvider) else {})
 
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from ...errors import BudgetExhausted
 from ...lifecycle.assignment import Assignment
-from ...sandboxes.key import Reading
+from ...sandboxes.gateway.key import ReadResponse
 from ...specs.budget import Usage
 from .access import has_key
 from .answer import Answer
@@ -27,7 +27,7 @@ class Meter:
         self._shown = Answer()
 
     @asynccontextmanager
-    async def toll(self) -> AsyncIterator[Reading]:
+    async def request(self) -> AsyncIterator[ReadResponse]:
         """One request at the gateway, from whichever program in the sandbox."""
         answer = Answer()
 

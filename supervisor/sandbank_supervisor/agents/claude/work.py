@@ -44,7 +44,7 @@ class ClaudeWork(Work):
                 self._recall.restored(sandbox) as resuming,
             ):
                 argv = command_line(await program_in(sandbox, env, assignment.tools), assignment)
-                env = VARIABLES | env | await way_to_model(sandbox, self._meter.toll)
+                env = VARIABLES | env | await way_to_model(sandbox, self._meter.request)
                 self._prompt = RESUMED if resuming else self._prompt
                 await self._reporter.emit("prompt", text=self._prompt)
                 process = await sandbox.start(argv + resuming, env=env, stdin=True)

@@ -16,8 +16,8 @@ from aiodocker import DockerError
 
 from .. import background, control, gateway
 from ..errors import SandboxError, WrongState
+from ..gateway import Key
 from ..host import HostSandbox
-from ..key import Key
 from ..mounts import WORKDIR
 from ..process import ExitStatus, Process
 from ..provider import Provider, State
@@ -100,7 +100,8 @@ class DockerSandbox(HostSandbox):
                 keeper = control.connect(self._control)
             listener = socket.create_server(("127.0.0.1", 0))
             self._ports[port] = listener.getsockname()[1]
-            background.submit(gateway.accept_while(keeper, listener, partial(self._let_in, port)))
+            handle = gateway.pipe_to(partial(self.connect, port))
+            background.submit(gateway.serve(listener, handle, keeper))
         return f"http://127.0.0.1:{self._ports[port]}"
 
     @property
@@ -135,22 +136,6 @@ class DockerSandbox(HostSandbox):
         # Podman 4 does not say why. Nothing inside can kill the keeper: only the kernel, or a user.
         killed = state.get("ExitCode") == ExitStatus(signal=SIGKILL).shell_code
         return f"its container was killed, most likely because {cause}" if killed else None
-
-    async def _let_in(
-        self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            with await control.request(self._control, "socket") as connection:
-                inside = await control.receive_socket(connection)
-            with inside:
-                inside.setblocking(False)
-                await asyncio.get_running_loop().sock_connect(inside, ("127.0.0.1", port))
-                far_reader, far_writer = await asyncio.open_connection(sock=inside.dup())
-            with contextlib.closing(far_writer):
-                await asyncio.gather(
-                    gateway.copy(gateway.rest(reader), far_writer),
-                    gateway.copy(gateway.rest(far_reader), writer),
-                )
 
     async def _engine_state(self) -> dict[str, Any]:
         async with self._engine.client("inspect it", self.id) as docker:

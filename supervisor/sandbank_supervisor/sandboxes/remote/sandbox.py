@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any, BinaryIO
 from ...waiting import cancel_and_wait
 from .. import gateway
 from ..errors import ExecTimeout, SandboxError, SandboxNotFound
-from ..key import Key
+from ..gateway import Key
 from ..process import ExecResult, ExitStatus, Process
 from ..provider import Options, State
 from ..sandbox import Sandbox, Sink, _Tail, check_argv
@@ -98,13 +98,13 @@ class RemoteSandbox(Sandbox):
         """Only what needs a key goes by way of this machine."""
         if not key:
             return url
-        route = gateway.Upstream.of(url).route()
-        process = await self.start(["python3", "-I", "-S", "-c", tunnel.FAR_END], stdin=True)
+        handle = gateway.Upstream.of(url).handler(key)
+        process = await self.start(["python3", "-I", "-S", "-c", tunnel.REMOTE_PROGRAM], stdin=True)
         if not (port := (await process.stdout.readline()).strip()).isdigit():
             await process.kill()
             said = (await process.stderr.read(2000)).decode(errors="replace").strip()
             raise ScriptFailed(f"cannot open a gateway: {said}", *self.place)
-        self._own(asyncio.create_task(tunnel.serve(process, route, key)))
+        self._own(asyncio.create_task(tunnel.serve(process, handle)))
         return gateway.url_inside(url, int(port))
 
     async def destroy(self) -> None:

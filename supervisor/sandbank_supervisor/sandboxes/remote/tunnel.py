@@ -10,20 +10,16 @@ import logging
 import socket
 import struct
 
-from sandbank_agent.transport.route import Route
-
 from ...waiting import cancel_and_wait
-from .. import key_gateway
 from ..errors import SandboxError
-from ..gateway import MAX_CONNECTIONS
-from ..key import Key
+from ..gateway.ports import MAX_CONNECTIONS, Handler
 from ..process import Process
 
 HEAD = struct.Struct(">II")
 MAX_FRAME = 1 << 16
 MAX_WAITING = 128 << 20
 """Bytes of requests that the gateway has yet to take."""
-FAR_END = f"""
+REMOTE_PROGRAM = f"""
 import contextlib, itertools, os, socket, struct, sys, threading
 head, source, sink = struct.Struct({HEAD.format!r}), sys.stdin.buffer, sys.stdout.buffer
 lock, connections = threading.Lock(), {{}}
@@ -59,47 +55,47 @@ os._exit(0)
 logger = logging.getLogger("sandbank.supervisor")
 
 
-async def serve(far_end: Process, route: Route, key: Key) -> None:
-    """Until the far end has ended. Nothing that it sends is trusted."""
+async def serve(remote: Process, handle: Handler) -> None:
+    """Serve the connections that `remote` carries, until it ends. Nothing from it is trusted."""
     writers: dict[int, asyncio.StreamWriter] = {}
-    answering: set[asyncio.Task[None]] = set()
+    tasks: set[asyncio.Task[None]] = set()
 
     async def answer(number: int, reader: asyncio.StreamReader) -> None:
         try:
             with contextlib.suppress(OSError):
                 while data := await reader.read(MAX_FRAME):
-                    await far_end.write(HEAD.pack(number, len(data)) + data)
-            await far_end.write(HEAD.pack(number, 0))
+                    await remote.write(HEAD.pack(number, len(data)) + data)
+            await remote.write(HEAD.pack(number, 0))
         except BrokenPipeError:
             pass
         except SandboxError as error:  # A frame may be cut, so no later one can be read.
-            logger.warning("A sandbox has lost its way to the model: %s", error)
-            far_end.close_stdin()
+            logger.warning("A sandbox has lost its connection to the gateway: %s", error)
+            remote.close_stdin()
 
-    listener = socket.create_server(("127.0.0.1", 0))
-    address, (ours, theirs) = listener.getsockname(), socket.socketpair()
-    theirs.setblocking(False)
-    key_gateway.start(listener, route, theirs, key)
+    async def accept(number: int) -> None:
+        ours, gateways = socket.socketpair()
+        reader, writers[number] = await asyncio.open_connection(sock=ours)
+        for job in (answer(number, reader), handle(*await asyncio.open_connection(sock=gateways))):
+            tasks.add(task := asyncio.create_task(job))
+            task.add_done_callback(tasks.discard)
+
     try:
         with contextlib.suppress(asyncio.IncompleteReadError):
             while _within_limits(writers):
-                number, size = HEAD.unpack(await far_end.stdout.readexactly(HEAD.size))
+                number, size = HEAD.unpack(await remote.stdout.readexactly(HEAD.size))
                 if size > MAX_FRAME:
                     break
                 if size and number not in writers:
-                    reader, writers[number] = await asyncio.open_connection(*address)
-                    answering.add(task := asyncio.create_task(answer(number, reader)))
-                    task.add_done_callback(answering.discard)
+                    await accept(number)
                 if size:
-                    writers[number].write(await far_end.stdout.readexactly(size))
+                    writers[number].write(await remote.stdout.readexactly(size))
                 elif writer := writers.pop(number, None):
                     writer.transport.abort()
     finally:
-        far_end.close_stdin()
-        ours.close()
+        remote.close_stdin()
         for writer in writers.values():
             writer.transport.abort()
-        await cancel_and_wait(*answering)
+        await cancel_and_wait(*tasks)
 
 
 def _within_limits(writers: dict[int, asyncio.StreamWriter]) -> bool:

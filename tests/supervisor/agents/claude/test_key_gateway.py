@@ -10,7 +10,7 @@ import pytest
 
 from sandbank_supervisor.agents.claude.meter import AT_ONCE, Meter
 from sandbank_supervisor.sandboxes import choose
-from sandbank_supervisor.sandboxes.key import Key
+from sandbank_supervisor.sandboxes.gateway import Key
 from sandbank_supervisor.specs.budget import Budget, Limits
 from support.models import KEY
 from support.waiting import eventually
@@ -34,7 +34,8 @@ async def gateway():
     async def post(path="/v1/messages?beta=true", key=None, more="Content-Length: 2"):
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         with closing(writer):
-            head = f"POST {path} HTTP/1.1\r\nx-api-key: {key or kept.stand_in}\r\n{more}"
+            head = f"POST {path} HTTP/1.1\r\nHost: inside\r\nConnection: close\r\n"
+            head += f"x-api-key: {key or kept.substitute}\r\n{more}"
             writer.write(f"{head}\r\nAccept-Encoding: gzip\r\n\r\n{{}}".encode())
             yield reader
 
@@ -49,7 +50,7 @@ async def gateway():
     async with await asyncio.start_server(lambda *ends: calls.put(ends), "127.0.0.1") as service:
         url = f"http://127.0.0.1:{service.sockets[0].getsockname()[1]}"
         meter = Meter(SimpleNamespace(budget=budget, charge=charge))
-        kept = Key.for_paths(KEY, url, ["/v1/messages"], meter.toll)
+        kept = Key.for_paths(KEY, url, ["/v1/messages"], meter.request)
         sandbox = await (await choose(["local"])).provider.create()
         try:
             port = urlsplit(await sandbox.reach(url, kept)).port
@@ -75,12 +76,12 @@ def chunks(**event):
 async def test_only_the_requests_that_the_key_is_for_pass(gateway):
     for request, cause in [
         ({"path": "/v1/files"}, "only POST to /v1/messages"),
-        ({"key": "another"}, "lacks this sandbox's stand-in"),
-        ({"more": "Transfer-Encoding: chunked"}, "needs one Content-Length"),
-        ({"more": "Content-Length: 2\r\nContent-Length: 0"}, "needs one Content-Length"),
+        ({"key": "another"}, "lacks this sandbox's substitute"),
     ]:
         answer = await gateway.answer_to(**request)
         assert answer.startswith("HTTP/1.1 403") and cause in answer
+    answer = await gateway.answer_to(more="Content-Length: 2\r\nContent-Length: 0")
+    assert answer.startswith("HTTP/1.1 400") and "conflicting Content-Length" in answer
     assert gateway.calls.empty()
 
 

@@ -19,7 +19,7 @@ from sandbank_supervisor.sandboxes import (
     WrongState,
     provider_named,
 )
-from sandbank_supervisor.sandboxes.key import Key
+from sandbank_supervisor.sandboxes.gateway import Key
 from sandbank_supervisor.sandboxes.remote import Channel, base, process
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
@@ -182,7 +182,7 @@ async def test_a_key_is_added_outside_the_sandbox(sandbox, cloud):
         )
         await sandbox.write_file("ask.py", ASK)
         asked = await sandbox.exec(
-            f"python3 ask.py {await sandbox.reach(service, key)} {key.stand_in}"
+            f"python3 ask.py {await sandbox.reach(service, key)} {key.substitute}"
         )
     assert (asked.stdout, asked.stderr) == ("True True 403\n", "")
     machine = cloud.machines[sandbox.id]

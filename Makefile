@@ -29,8 +29,9 @@ run: $(VENV)/installed-run
 test: $(VENV)/installed-dev test-programs
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal --no-fold-skipped $(ARGS)
 
-test-programs:
+test-programs: | $(BIN)/pip
 	@sh scripts/install-programs.sh $(TEST_PROGRAMS)
+	@sh scripts/install-redis-variants.sh $(abspath $(VENV))/servers
 
 # Compares the relay with NATS JetStream, on Linux. ARGS goes to benchmarks/compare.py.
 # Debian puts nats-server in /usr/sbin, which only root has on PATH.

@@ -43,6 +43,7 @@ class Settings(BaseSettings):
     home: UserPath = Field(default_factory=default_home)
     store: str | None = Field(default=None, repr=False)
     sync: Annotated[Literal["normal", "full"], BeforeValidator(_lower)] = "normal"
+    redis_replicas: int | None = Field(default=None, ge=0)
 
     log_format: Annotated[Literal["text", "json"], BeforeValidator(_lower)] = "text"
     log_level: Annotated[Literal["info", "warning", "error"], BeforeValidator(_lower)] = "warning"

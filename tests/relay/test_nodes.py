@@ -1,6 +1,5 @@
 """Two nodes on one Redis, and what happens when one of the three fails."""
 
-import signal
 import time
 from contextlib import ExitStack, closing, contextmanager
 from types import SimpleNamespace
@@ -10,7 +9,7 @@ import pytest
 from sandbank_relay.node import scope
 from sandbank_relay.node.presence import KIND, Presence
 from sandbank_relay.store.steps import Record
-from support.redis import RedisProcess
+from support.redis import RedisProcess, frozen
 from support.relay import RelayProcess, until
 from support.wire import TOKENS, Caller, Team, payloads, reason
 
@@ -132,15 +131,6 @@ def killed(redis):
         yield
     finally:
         redis.start()
-
-
-@contextmanager
-def frozen(server):
-    server.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        server.process.send_signal(signal.SIGCONT)
 
 
 @pytest.mark.parametrize("outage", [killed, frozen])

@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 from urllib.parse import quote, urlsplit
 
@@ -12,7 +12,7 @@ import redis
 from sandbank_relay import EmbeddedRelay, Settings, StartupError
 from sandbank_relay.store.redis import keys
 from support.command import ROOT, Sandbank
-from support.redis import RedisProcess
+from support.redis import ClusterRedis, RedisProcess
 from support.relay import RelayProcess, free_port, until
 from support.tls import Authority
 from support.wire import ADMIN, TOKENS, Caller, Team, payloads, reason
@@ -65,7 +65,8 @@ def test_the_documented_user_works_in_its_database_and_its_password_stays_unsaid
         assert reason(team.admin, "session.agents") == "unavailable"
     log = relay.log.read_text()
     assert f"Storing in redis://127.0.0.1:{server.port}/3" in log and "Calls are refused" in log
-    assert "hunter2" not in log and "WARNING" not in log
+    assert "hunter2" not in log
+    assert log.count("WARNING") == log.count("has no replica connected") == 1
 
 
 def test_the_documented_and_the_checked_rights_are_those_that_the_scripts_use():
@@ -73,7 +74,7 @@ def test_the_documented_and_the_checked_rights_are_those_that_the_scripts_use():
     checked = set(re.findall(r"\{ '([A-Z]+)'", scripts.pop("forbidden")))
     used = set(re.findall(r"(?:redis\.call|in_chunks)\('([A-Z]+)'", "".join(scripts.values())))
     assert checked == used
-    others = {"SELECT", "INFO", "EVALSHA", "SCRIPT|LOAD", "PUBLISH", "SUBSCRIBE"}
+    others = {"SELECT", "WAIT", "CLUSTER|SLOTS", "EVALSHA", "SCRIPT|LOAD", "PUBLISH", "SUBSCRIBE"}
     assert set(re.findall(r"\+(\S+)", ACL.upper())) == used | others
 
 
@@ -81,6 +82,8 @@ def test_the_documented_and_the_checked_rights_are_those_that_the_scripts_use():
     ("rules", "advice"),
     [
         ("-xtrim -hdel", "Add +hdel +xtrim to its ACL"),
+        ("-wait", "Add +wait to its ACL"),
+        ("-info", "Add +info to its ACL"),
         ("-script", "gives the ACL"),
         ("resetkeys ~sandbank:index:*", "gives the ACL"),
     ],
@@ -113,6 +116,11 @@ def test_a_wrong_password_is_named_and_not_shown(server, tmp_path):
         ("redis://:hunter2@{here}?decode_responses=yes", "takes no options"),
         ("redis://:hunter2@{here}?ssl_ca_certs=ca.pem", "only with rediss://"),
         ("rediss://:hunter2@{here}?ssl_ca_certs=missing.pem", "Cannot read the file"),
+        ("redis://:hunter2@{here},{here}", "name any one"),
+        ("redis+sentinel://:hunter2@{here}", "must look like"),
+        ("redis+sentinel://:hunter2@{here},/name", "must look like"),
+        ("redis+sentinel://{here}/name?password=hunter2", "takes no options"),
+        ("redis+sentinel://{here}/name?sentinel_password=hunter2", "no Sentinel names"),
         ("reddis://:hunter2@{here}", "redis://HOST"),
         ("REDIS://:hunter2@{here}", "Start it"),
     ],
@@ -145,7 +153,7 @@ def test_tls_verifies_the_certificate_and_its_name(tmp_path):
 )
 def test_a_redis_that_can_lose_messages_is_warned_of(server, caplog, setting, value, advice):
     server.client.config_set(setting, value)
-    with node(server.url):
+    with node(server.url, redis_replicas=0):
         [warning] = caplog.messages
     assert advice in warning
 
@@ -172,24 +180,31 @@ def test_a_full_redis_refuses_changes_and_keeps_what_it_confirmed(server):
         assert payloads(team.bob.recv()) == ["before", "after"]
 
 
-def test_keys_and_scripts_suit_redis_cluster(tmp_path):
-    with ExitStack() as stack:
-        options = ["--cluster-enabled", "yes", "--cluster-port", str(free_port())]
-        server = stack.enter_context(RedisProcess(tmp_path, *options))
-        cluster = server.client.execute_command
-        cluster("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
-        until(lambda: b"cluster_state:ok" in cluster("CLUSTER", "INFO"))
-        with pytest.raises(redis.ResponseError, match="same slot"):
-            server.client.eval("return 1", 2, "a", "b")
+def test_the_documented_user_works_in_a_cluster(tmp_path):
+    with ClusterRedis(tmp_path, replicas=False, down_after_ms=60_000) as cluster:
+        for server in cluster.servers:
+            url = as_user(server)
+        assert "only database 0" in complaint(url)
+        with node(url.removesuffix("/3")) as relay:
+            converse(relay)
+        for server in cluster.servers:
+            assert {entry["object"] for entry in server.client.acl_log()} <= {"client|setinfo"}
+        as_user(server, "-cluster")
+        assert "Add +cluster|slots to its ACL" in complaint(url.removesuffix("/3"))
 
-        relay = stack.enter_context(node(server.url))
-        sessions = [converse(relay).id, "}{", "/"]
-        for session in sessions[1:]:
-            Caller(relay, session, ADMIN)("session.create")
-        declared = [keys.INDEX, *map(keys.of_session, sessions)]
-        slots = [{cluster("CLUSTER", "KEYSLOT", key) for key in group} for group in declared]
-        assert [len(group) for group in slots] == [1] * 4 and len(set.union(*slots)) == 4
-        assert {key.decode() for key in server.client.scan_iter()} <= set().union(*declared)
+
+def test_a_failing_background_job_is_logged_and_makes_the_node_unhealthy(server, caplog):
+    def health():
+        with closing(Caller(relay).connection()) as connection:
+            connection.request("GET", "/healthz")
+            return connection.getresponse().status
+
+    with node(server.url) as relay:
+        server.client.zadd(keys.INDEX[2], {b"not UTF-8: \xff": 0})
+        until(lambda: health() == 503)
+        assert "background job" in caplog.text and "UnicodeDecodeError" in caplog.text
+        server.client.delete(keys.INDEX[2])
+        until(lambda: health() == 200)
 
 
 def test_expired_sessions_give_their_space_to_new_ones(empty_store_url):

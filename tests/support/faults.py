@@ -42,6 +42,10 @@ class FaultProxy:
         for link in self._links.copy():
             _end(link)
 
+    def point_at(self, url):
+        """New connections go to this server, as after a change in DNS. Open ones stay."""
+        self._targets = deque([("127.0.0.1", urlsplit(url).port)])
+
     def go_silent(self):
         """The open connections stay open and carry nothing more. New ones work."""
         self._silent |= self._links.copy()

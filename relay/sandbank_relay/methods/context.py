@@ -36,8 +36,8 @@ CONTEXT = "context"  # the kind of the records, and the topic that a change wake
 
 # A reader that pages through keys older than a forgotten deletion would be reset at every page. So
 # its cursor also says, above the bits of the version, how much was forgotten when it got the page.
-_VERSIONS = 2**42
-_MARKS = 2039  # a prime, and low enough for a cursor to stay exact in JavaScript
+_VERSIONS = 2**46  # failovers make a session on Redis reach this after 11 years, at the earliest
+_MARKS = 127  # a prime, and low enough for a cursor to stay exact in JavaScript
 
 
 class _Entry(Struct, rename="camel"):

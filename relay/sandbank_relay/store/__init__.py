@@ -10,7 +10,9 @@ from .sqlite.database import path_of
 async def open_store(settings: Settings, listeners: Listeners) -> Store:
     if path := path_of(settings.store, settings.home):
         return SqliteStore(path, settings, listeners)
-    if settings.store and settings.store.lower().startswith(("redis://", "rediss://")):
+    if settings.store and settings.store.lower().startswith(
+        ("redis:", "rediss:", "redis+", "rediss+")
+    ):
         from .redis import RedisStore  # importing redis-py would slow every other start
 
         return await RedisStore.open(settings.store, settings, listeners)

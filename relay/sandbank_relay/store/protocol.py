@@ -29,6 +29,10 @@ class Store(Protocol):
     buried: int
     """How many messages have become dead letters in this node's commits."""
 
+    @property
+    def replicas(self) -> int | None:
+        """The fewest replicas connected to any primary, or None if the store is not Redis."""
+
     async def commit(self, steps: list[Step]) -> list[Outcome]:
         """Runs the steps in order, and returns once they are stored.
 

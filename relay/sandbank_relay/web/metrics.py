@@ -48,6 +48,8 @@ class _Scrape(Collector):
         yield from _of_calls(self.node)
         yield from _of_node(self.node)
         yield _gauge("store_up", "Whether the store could be counted.", self.totals is not None)
+        if (replicas := self.node.store.replicas) is not None:
+            yield _gauge("store_replicas", "The fewest replicas of any Redis primary.", replicas)
         if self.totals:
             yield from _of_store(self.totals)
         yield from ProcessCollector(registry=None).collect()

@@ -32,7 +32,7 @@ def backup(
     from sandbank_relay.store.sqlite.database import path_of
 
     url = store or os.environ.get("SANDBANK_STORE") or None
-    if url and url.lower().startswith(("redis://", "rediss://")):
+    if url and url.lower().startswith("redis"):
         fail(_REDIS, status=2)
     if not (source := path_of(url, default_home())):
         fail("The store must be a URL such as sqlite:////var/lib/sandbank/relay.db.", status=2)

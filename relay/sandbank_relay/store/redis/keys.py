@@ -2,6 +2,8 @@
 
 from urllib.parse import quote
 
+from redis.crc import key_slot
+
 FORMAT = 1
 
 INDEX = [
@@ -18,6 +20,11 @@ _PARTS = (
 def of_session(session: str) -> list[str]:
     """In the order in which lua/session.lua takes and explains them."""
     return [f"sandbank:session:{{{quote(session, safe='')}}}:{part}" for part in _PARTS]
+
+
+def slot_of(key: str) -> int:
+    """The hash slot by which Redis Cluster assigns this key to a shard."""
+    return key_slot(key.encode())
 
 
 def channel(database: int) -> str:

@@ -3,10 +3,11 @@
 import hashlib
 from collections.abc import Sequence
 from importlib.resources import files
+from typing import NamedTuple
 
 from ... import limits
 from .. import steps
-from .keys import FORMAT
+from .keys import FORMAT, slot_of
 
 _CONSTANTS = {
     "FORMAT": FORMAT,
@@ -29,7 +30,7 @@ def _bulk(*parts: str | bytes) -> bytes:
     return b"".join([b"$%d\r\n%b\r\n" % (len(part), part) for part in encoded])
 
 
-def command(*parts: str | bytes) -> bytes:
+def encode_command(*parts: str | bytes) -> bytes:
     return b"*%d\r\n%b" % (len(parts), _bulk(*parts))
 
 
@@ -42,26 +43,33 @@ class Script:
         self.source = "\n".join(parts)
         self._sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
-    def bind(self, keys: Sequence[str], *arguments: str | bytes) -> "Call":
-        return Call("EVALSHA", self._sha, str(len(keys)), *keys, *arguments)
+    def bind(self, keys: Sequence[str], *arguments: str | bytes) -> "ScriptCall":
+        """Fixes the keys, which must share a hash slot, and every argument but the last."""
+        parts = ("EVALSHA", self._sha, str(len(keys)), *keys, *arguments)
+        return ScriptCall(slot_of(keys[0]), parts)
 
 
-class Call:
-    """A command that lacks only its last argument. The rest is encoded once."""
+class Command(NamedTuple):
+    slot: int
+    encoded: bytes
 
-    def __init__(self, *parts: str | bytes) -> None:
-        self._head = b"*%d\r\n%b" % (len(parts) + 1, _bulk(*parts))
 
-    def __call__(self, last: bytes) -> bytes:
-        return b"%b$%d\r\n%b\r\n" % (self._head, len(last), last)
+class ScriptCall:
+    """A script's command that lacks only its last argument. The rest is encoded once."""
+
+    def __init__(self, slot: int, parts: Sequence[str | bytes]) -> None:
+        self._slot, self._head = slot, b"*%d\r\n%b" % (len(parts) + 1, _bulk(*parts))
+
+    def __call__(self, last: bytes) -> Command:
+        return Command(self._slot, b"%b$%d\r\n%b\r\n" % (self._head, len(last), last))
 
 
 COMMIT = Script(
-    *("buffers", "session", "events", "records", "messages"),
+    *("buffers", "session", "failover", "events", "records", "messages"),
     *("leases", "take", "once", "inboxes", "commit"),
 )
 DROP = Script("drop")
 INDEX = Script("index")
 FORBIDDEN = Script("forbidden")
 
-LOAD_ALL = [command("SCRIPT", "LOAD", script.source) for script in (COMMIT, DROP, INDEX)]
+LOAD_ALL = [encode_command("SCRIPT", "LOAD", script.source) for script in (COMMIT, DROP, INDEX)]

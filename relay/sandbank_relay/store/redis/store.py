@@ -1,9 +1,10 @@
-"""Commits as one script call for each session, and the chores that keep the hints true."""
+"""The store on Redis: commits, and the background jobs that repair what a failure leaves behind."""
 
 import asyncio
+import logging
 import secrets
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from typing import Self
 
@@ -15,74 +16,80 @@ from ..complaints import Complaints
 from ..protocol import Listeners, Unavailable
 from ..steps import UNAVAILABLE, Outcome, Refusal, Step
 from . import keys
-from .checks import check_server
 from .codec import decode_outcome, encode_steps
-from .hearing import Hearing
 from .index import Index, Summary
-from .link import Link, Server
-from .scripts import COMMIT, DROP, Call
+from .router import Router
+from .scripts import COMMIT, DROP, ScriptCall
+from .startup import connect
+from .subscriber import WakeupSubscriber
+from .url import RedisUrl
 
-_STEPS_AT_ONCE = 2_000  # Redis serves nobody else while a script runs
+logger = logging.getLogger(__name__)
+
 _PURGED_AT_ONCE = 20
+_RESUBSCRIBE_SECONDS = 0.2
+_MONITOR_SECONDS = 0.5
 _POLL_SECONDS = 0.9
-_POLLED_WATCHED = 500
-_POLLED_OTHERS = 100
-_NEWS_LAG_SECONDS = 0.1
+_WATCHED_SESSIONS_IN_POLL = 500
+_OTHER_SESSIONS_IN_POLL = 100
+_PUBLISH_DELAY_SECONDS = 0.1
 
 
 class RedisStore:
     @classmethod
     async def open(cls, url: str, settings: Settings, listeners: Listeners) -> Self:
-        store = cls(Server(url), settings, listeners)
-        try:
-            await check_server(store._link, store._index, store.location)
-        except BaseException:
-            await store.close()
-            raise
-        store._chores = [
-            asyncio.create_task(work) for work in (store._hearing.run(), store._poll())
-        ]
-        return store
+        parsed = RedisUrl(url)
+        return cls(parsed, await connect(parsed, settings.redis_replicas), settings, listeners)
 
-    def __init__(self, server: Server, settings: Settings, listeners: Listeners) -> None:
-        self.location, self.buried = server.location, 0
-        self._settings, self._listeners = settings, listeners
-        self._link = Link(server)
-        self._index = Index(self._link)
-        self._channel, origin = keys.channel(server.database), secrets.token_hex(6)
-        self._hearing = Hearing(server, self._channel, origin, listeners)
+    def __init__(
+        self, url: RedisUrl, router: Router, settings: Settings, listeners: Listeners
+    ) -> None:
+        self.location, self.buried = url.location, 0
+        self._url, self._router, self._settings, self._listeners = url, router, settings, listeners
+        self._index = Index(router)
+        self._channel, own_id = keys.channel(url.database), secrets.token_hex(6)
+        self._subscriber = WakeupSubscriber(self._channel, own_id, listeners)
         self._complaints = Complaints(self.location)
-        self._chores: list[asyncio.Task[None]] = []
-        self._arguments = b"".join(
+        self._script_settings = b"".join(
             msgpack.encode(value)
             for value in (
                 *(settings.max_inbox_messages, settings.max_inbox_steer, settings.max_inbox_bytes),
-                *(settings.max_history_events, settings.max_history_bytes, origin, self._channel),
+                *(settings.max_history_events, settings.max_history_bytes, own_id, self._channel),
             )
         )
-        self._call = lru_cache(maxsize=1024)(self._bind)
+        self._commit_call = lru_cache(maxsize=1024)(self._bind_commit)
+        self._unpolled_sessions: list[str] = []
+        self._poll_cursor = ""
+        self._failing_jobs: set[str] = set()
+        self._jobs = [
+            asyncio.create_task(self._repeat(job, pause))
+            for job, pause in (
+                (self._listen_for_wakeups, _RESUBSCRIBE_SECONDS),
+                (self._poll_sessions, _POLL_SECONDS),
+                (router.check_primaries, _MONITOR_SECONDS),
+                (router.follow_topology, _MONITOR_SECONDS),
+            )
+        ]
+
+    @property
+    def replicas(self) -> int:
+        return min(primary.connected_replicas for primary in self._router.primaries())
 
     async def commit(self, steps: list[Step]) -> list[Outcome]:
+        """Runs one script for each session, and then waits once for each primary's replicas."""
         outcomes = [UNAVAILABLE] * len(steps)
-        refused: set[str] = set()
-        try:
-            shut_out = await self._admit([step for step in steps if step.create])
-            for first in range(0, len(steps), _STEPS_AT_ONCE):
-                batches = defaultdict[str, list[int]](list)
-                for index, step in enumerate(steps[first : first + _STEPS_AT_ONCE], first):
-                    if step.create and step.session in shut_out:
-                        outcomes[index] = Outcome(0, 0, [], Refusal.SESSIONS)
-                    elif step.session not in refused:
-                        batches[step.session].append(index)
-                refused |= await self._run(steps, batches, outcomes)
-            if refused:  # a Redis that is out of memory can still be read
-                batches = defaultdict(list)
-                for index, step in enumerate(steps):
-                    if outcomes[index] is UNAVAILABLE and step.only_reads:
-                        batches[step.session].append(index)
-                await self._run(steps, batches, outcomes)
-        except Unavailable as error:
-            self._complaints.log(str(error))
+        batches = defaultdict[str, list[int]](list)
+        not_admitted = await self._admit([step for step in steps if step.create])
+        for index, step in enumerate(steps):
+            refusal = not_admitted.get(step.session)
+            if refusal is Refusal.SESSIONS and step.create:
+                outcomes[index] = Outcome(0, 0, [], refusal)
+            elif refusal is not Refusal.UNAVAILABLE:
+                batches[step.session].append(index)
+        if refused := await self._run_batches(steps, batches, outcomes):
+            # A Redis that is out of memory can still be read.
+            reads = {name: [i for i in batches[name] if steps[i].only_reads] for name in refused}
+            await self._run_batches(steps, {name: i for name, i in reads.items() if i}, outcomes)
         return outcomes
 
     async def due(self) -> list[str]:
@@ -90,10 +97,13 @@ class RedisStore:
 
     async def beat(self, node: str) -> dict[str, int]:
         try:
-            return await self._index.beat(node, self._channel)
+            beats = await self._index.beat(node, self._channel)
         except Unavailable as error:
             self._complaints.log(str(error))
             raise
+        if self._failing_jobs:
+            raise Unavailable(f"a background job is failing: {', '.join(self._failing_jobs)}")
+        return beats
 
     async def sessions(self, after: str, limit: int) -> list[str]:
         return await self._index.sessions(after, limit)
@@ -102,31 +112,48 @@ class RedisStore:
         ttl = int(self._settings.session_ttl * 1000)
         cutoff, sessions = await self._index.unused(ttl, _PURGED_AT_ONCE)
         for session in sessions:
-            await self._drop(session, unless_used_after=cutoff)
+            if await self._router.run_one(DROP.bind(keys.of_session(session))(b"%d" % cutoff)):
+                await self._index.forget(session)
+                self._listeners.wake(session, None)
 
     async def close(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
-        await self._link.close()
+        for job in self._jobs:
+            job.cancel()
+        await asyncio.gather(*self._jobs, return_exceptions=True)
+        await self._router.close()
 
-    def _bind(self, session: str) -> Call:
-        return COMMIT.bind(keys.of_session(session), self._arguments, session)
+    def _bind_commit(self, session: str) -> ScriptCall:
+        return COMMIT.bind(keys.of_session(session), self._script_settings, session)
 
-    async def _run(
+    async def _admit(self, creations: list[Step]) -> dict[str, Refusal]:
+        """Lists new sessions in the index. Returns the reason for each that it cannot list."""
+        refusals = {}
+        for position, step in enumerate(creations):
+            try:
+                if not await self._index.admit(step.session, step.max_sessions):
+                    refusals[step.session] = Refusal.SESSIONS
+            except Unavailable as error:
+                self._complaints.log(str(error))
+                return refusals | {s.session: Refusal.UNAVAILABLE for s in creations[position:]}
+        return refusals
+
+    async def _run_batches(
         self, steps: list[Step], batches: dict[str, list[int]], outcomes: list[Outcome]
-    ) -> set[str]:
-        """Fills in the outcomes of these steps. Gives the sessions whose script Redis refused."""
-        calls = [
-            self._call(session)(encode_steps([steps[index] for index in indexes]))
+    ) -> list[str]:
+        """Fills in the outcomes of these steps. Returns the sessions whose script Redis refused."""
+        commands = [
+            self._commit_call(session)(encode_steps([steps[index] for index in indexes]))
             for session, indexes in batches.items()
         ]
-        refused = set()
-        replies = await self._link.pipeline(calls) if calls else []
+        refused = []
+        replies = await self._router.run(commands, replicated=True)
         for (session, indexes), reply in zip(batches.items(), replies, strict=True):
-            if isinstance(reply, ResponseError):
+            if isinstance(reply, Exception):
                 self._complaints.log(str(reply))
-                refused.add(session)
+                if isinstance(reply, ResponseError):
+                    refused.append(session)
+                else:
+                    self._subscriber.note_unknown_outcome(session)
                 continue
             now, results, topics, summary, buried = reply
             self.buried += buried
@@ -138,44 +165,42 @@ class RedisStore:
                 self._listeners.wake(session, [topic.decode() for topic in topics])
         return refused
 
-    async def _summarise(self, sessions: list[str]) -> dict[str, Summary | None]:
-        """Asks the sessions themselves, and mends the index. A removed one gives None."""
-        replies = await self._link.pipeline([self._call(s)(encode_steps([])) for s in sessions])
-        summaries: dict[str, Summary | None] = {}
+    async def _repeat(self, job: Callable[[], Awaitable[None]], pause: float) -> None:
+        """Keeps a job running. While a fault other than an outage stops it, `beat` fails."""
+        while True:
+            try:
+                await job()
+                self._failing_jobs.discard(job.__name__)
+            except Unavailable:
+                pass  # Commits and beats report an outage.
+            except Exception:
+                if job.__name__ not in self._failing_jobs:
+                    logger.exception("The store's background job %s has failed", job.__name__)
+                self._failing_jobs.add(job.__name__)
+            await asyncio.sleep(pause)
+
+    async def _listen_for_wakeups(self) -> None:
+        """Any primary will do, because Redis Cluster passes what is published to all of them."""
+        address = self._router.topology.primary_of(keys.slot_of(keys.INDEX[0]))
+        await self._subscriber.listen(self._url.connection(address))
+
+    async def _poll_sessions(self) -> None:
+        """Makes up for lost wake-ups, and for what a dead node never wrote to the index."""
+        remaining = self._unpolled_sessions or list(self._listeners.sessions())
+        watched = set(remaining[:_WATCHED_SESSIONS_IN_POLL])
+        self._unpolled_sessions = remaining[_WATCHED_SESSIONS_IN_POLL:]
+        others = await self._index.sessions(self._poll_cursor, _OTHER_SESSIONS_IN_POLL)
+        self._poll_cursor = others[-1] if len(others) == _OTHER_SESSIONS_IN_POLL else ""
+        sessions = list(watched.union(others))
+        replies = await self._router.run([self._commit_call(s)(encode_steps([])) for s in sessions])
+        revisions = {}
         for session, reply in zip(sessions, replies, strict=True):
-            if isinstance(reply, ResponseError):
-                raise Unavailable(str(reply))
-            summary = summaries[session] = reply[3] and Summary(*reply[3])
+            if isinstance(reply, Exception):
+                continue
+            summary = reply[3] and Summary(*reply[3])  # a removed session has none
             if summary:
                 self._index.note(session, summary)
-        return summaries
-
-    async def _admit(self, creations: list[Step]) -> set[str]:
-        """Lists new sessions in the index. Returns those for which there is no room."""
-        return {
-            step.session
-            for step in creations
-            if not await self._index.admit(step.session, step.max_sessions)
-        }
-
-    async def _drop(self, session: str, unless_used_after: int) -> None:
-        if await self._link.ask(DROP.bind(keys.of_session(session))(b"%d" % unless_used_after)):
-            await self._index.forget(session)
-            self._listeners.wake(session, None)
-
-    async def _poll(self) -> None:
-        """Makes up for lost wake-ups, and for what a dead node never wrote to the index."""
-        watched: list[str] = []
-        cursor = ""
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            watched = watched or list(self._listeners.sessions())
-            turn, watched = watched[:_POLLED_WATCHED], watched[_POLLED_WATCHED:]
-            with suppress(Unavailable):
-                others = await self._index.sessions(cursor, _POLLED_OTHERS)
-                cursor = others[-1] if len(others) == _POLLED_OTHERS else ""
-                summaries = await self._summarise(list({*turn, *others}))
-                await asyncio.sleep(_NEWS_LAG_SECONDS)
-                self._hearing.check(
-                    {name: s.pulse if (s := summaries[name]) else 0 for name in turn}
-                )
+            if session in watched:
+                revisions[session] = summary.revision if summary else 0
+        await asyncio.sleep(_PUBLISH_DELAY_SECONDS)  # what is merely on its way is not missed
+        self._subscriber.catch_up(revisions)

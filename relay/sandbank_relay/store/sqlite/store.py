@@ -27,6 +27,8 @@ def _wall_clock() -> int:
 
 
 class SqliteStore:
+    replicas = None
+
     """Runs on the event loop: a commit takes less time than a hop to a thread and back."""
 
     def __init__(self, path: Path, settings: Settings, listeners: Listeners) -> None:

@@ -5,7 +5,10 @@ local NONE = {}
 
 -- An outcome is {stamp, refusal, results}, or the stamp alone if there is nothing else to say.
 local function run_step(ops, guards, actor, nonce, key, wakes, create)
-  exists = exists or create
+  if create and not exists then
+    exists = true
+    start_numbering()
+  end
   step.stamp, step.actor, step.stamp_is_used = session.clock + 1, actor and inbox_named(actor), false
   if not exists or actor and not (step.actor and step.actor.nonce == nonce) then
     return { step.stamp, 'revoked', NONE }
@@ -44,18 +47,18 @@ local function save_tallies()
   end
 end
 
--- Tells the other nodes what was woken. It may fail: they also watch the pulse.
+-- Tells the other nodes what was woken. Publishing may fail, since they also poll the revision.
 local function announce()
   for name, inbox in pairs(loaded_inboxes) do
-    local has_news = inbox and inbox.stirred and inbox.ready[STEER] + inbox.ready[NORMAL] > 0
+    local has_news = inbox and inbox.needs_wakeup and inbox.ready[STEER] + inbox.ready[NORMAL] > 0
     if has_news then topics[INBOX_TOPIC .. name] = true end
   end
   local woken = {}
   for topic in pairs(topics) do woken[#woken + 1] = topic end
   if woken[1] then
-    local previous = session.pulse
-    session.pulse = math.max(previous + 1, microseconds)
-    redis.pcall('PUBLISH', channel, cmsgpack.pack({ origin, ARGV[2], previous, session.pulse, woken }))
+    local previous = session.revision
+    raise_revision()
+    redis.pcall('PUBLISH', channel, cmsgpack.pack({ node_id, ARGV[2], previous, session.revision, woken }))
   end
   return woken
 end
@@ -76,9 +79,10 @@ for _, buffer in ipairs({ messages, places, timers, once, once_order, records, b
   buffer:flush()
 end
 local woken = announce()
-local counters = cmsgpack.pack(session.clock, session.used, session.timer, session.due, session.pulse)
-if counters ~= head:get('') then head:set('', counters) end
+local counters = pack_counters()
+if counters ~= stored_counters then head:set('', counters) end
 head:flush()
+if counters == stored_counters and steps[1] then write_for_replicas() end
 
 local due = math.min(session.timer, session.due)
-return { now, outcomes, woken, { session.pulse, session.used, due < NEVER and due }, buried }
+return { now, outcomes, woken, { session.revision, session.used, due < NEVER and due }, buried }

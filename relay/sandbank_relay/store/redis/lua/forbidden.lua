@@ -5,7 +5,7 @@ local key, forbidden = KEYS[1], {}
 if not redis.acl_check_cmd then return forbidden end -- before Redis 7
 
 for _, call in ipairs({
-  { 'TIME' }, { 'GET', key }, { 'SETNX', key, '0' }, { 'UNLINK', key },
+  { 'TIME' }, { 'INFO' }, { 'GET', key }, { 'SETNX', key, '0' }, { 'UNLINK', key },
   { 'HDEL', key, '0' }, { 'HGET', key, '0' }, { 'HKEYS', key },
   { 'HMGET', key, '0' }, { 'HSET', key, '0', '0' },
   { 'XADD', key, '*', '0', '0' }, { 'XRANGE', key, '-', '+' }, { 'XTRIM', key, 'MINID', '0' },

@@ -29,7 +29,7 @@ local function end_lease(inbox, message)
     bury(inbox, message, 'expired')
   else
     move(inbox, message, READY, message.expires)
-    inbox.stirred = true
+    inbox.needs_wakeup = true
   end
 end
 
@@ -76,7 +76,7 @@ function run.Nack(ids, delay)
   for _, message in ipairs(messages_by_id(inbox, ids)) do
     if is_leased(message) and delay > 0 then
       move(inbox, message, DELAYED, now + delay)
-      inbox.stirred = true
+      inbox.needs_wakeup = true
     elseif is_leased(message) then
       end_lease(inbox, message)
     end

@@ -14,7 +14,7 @@ local function make_inbox(name, nonce, sealed, counts, ready, size, keys, budget
   return {
     name = name, prefix = name .. '\0', nonce = nonce, sealed = sealed, count = counts,
     ready = ready, size = size, keys = keys, budget = budget, timer = timer,
-    fresh = false, stirred = false, new_keys = false,
+    fresh = false, needs_wakeup = false, new_keys = false,
   }
 end
 
@@ -69,7 +69,7 @@ end
 
 local function count_message(inbox, message, sign)
   inbox.count[message.priority] = inbox.count[message.priority] + sign
-  inbox.size, inbox.stirred, changed_inboxes[inbox] = inbox.size + sign * message.size, true, true
+  inbox.size, inbox.needs_wakeup, changed_inboxes[inbox] = inbox.size + sign * message.size, true, true
 end
 
 local function add_message(inbox, id, body, priority, ttl)

@@ -1,6 +1,6 @@
 -- One session's keys and counters. keys.py names the keys, in this order.
 
-local head = hash(KEYS[1]) --        '' -> the counters below; kind -> its tally
+local head = hash(KEYS[1]) --        '' -> the counters below; kind -> its tally; see also failover.lua
 local inboxes = hash(KEYS[2]) --     name -> inbox
 local messages = hash(KEYS[3]) --    inbox \0 id -> message; with a 'b' behind -> its body
 local places = sorted(KEYS[4]) --    inbox \0 place \0 priority id
@@ -21,7 +21,7 @@ local function hex(number)
   return string.format('%014x', number < NEVER and number or NEVER)
 end
 
-local max_normal, max_steer, max_inbox_bytes, max_history, max_history_bytes, origin, channel =
+local max_normal, max_steer, max_inbox_bytes, max_history, max_history_bytes, node_id, channel =
   cmsgpack.unpack(ARGV[1])
 
 local time = redis.call('TIME')
@@ -29,19 +29,30 @@ local microseconds = time[1] * 1000000 + time[2]
 local now = math.floor(microseconds / 1000)
 
 -- `timer` and `due` are never later than the first deadline of a message, and of a record.
--- `pulse` rises with every wake-up, so that a node can tell when it has missed one.
-local session = { clock = 0, used = now, timer = NEVER, due = NEVER, pulse = 0 }
-local exists = head:get('') ~= false
+-- `revision` rises with every wake-up, so that a node can tell when it has missed one.
+local session = { clock = 0, used = now, timer = NEVER, due = NEVER, revision = 0 }
+local NUMBERING = '\0numbering'
+head:prefetch({ '', NUMBERING })
+local stored_counters = head:get('')
+local exists = stored_counters ~= false
 if exists then
-  session.clock, session.used, session.timer, session.due, session.pulse =
-    cmsgpack.unpack(head:get(''))
+  session.clock, session.used, session.timer, session.due, session.revision =
+    cmsgpack.unpack(stored_counters)
 end
 
-local step = {} -- of the one that runs: stamp, stamp_is_used, actor
+local function pack_counters()
+  return cmsgpack.pack(session.clock, session.used, session.timer, session.due, session.revision)
+end
+
+local function raise_revision()
+  session.revision = math.max(session.revision + 1, microseconds)
+end
+
+local step = {} -- the running step's stamp, stamp_is_used and actor
 local topics = {}
 
 -- Guards and operations by the name of their class in steps.py, with its fields as arguments.
--- One that refuses returns the details and the refusal.
+-- To refuse a step, such a function returns the details and the name of the refusal.
 local run = {}
 
 local tallies, changed_tallies = {}, {}

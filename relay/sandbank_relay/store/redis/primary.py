@@ -1,0 +1,193 @@
+"""The connection to one primary, and the wait for its replicas."""
+
+import asyncio
+import logging
+from typing import Any
+
+from redis.exceptions import NoScriptError, RedisError, ResponseError
+
+from ..protocol import Unavailable
+from .scripts import LOAD_ALL, encode_command
+from .topology import Topology
+from .url import Address, RedisUrl
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 2
+_SLOWEST_BYTES_A_SECOND = 4_000_000
+# A call may wait for the commit before its own too, and must still fail within 5 seconds.
+_REPLICA_TIMEOUT_MS = 1_500
+# How long the news of a promotion may take to reach the old primary, or a Sentinel.
+_PROMOTION_NEWS_SECONDS = 0.5
+
+_INFO_REPLICATION = encode_command("INFO", "replication")
+
+
+class Primary:
+    """Runs one pipeline at a time, and never repeats a command that may have taken effect.
+
+    When a pipeline fails, those that were queued behind it fail too, so no caller waits twice.
+    """
+
+    def __init__(
+        self, address: Address, url: RedisUrl, topology: Topology, required_replicas: int | None
+    ) -> None:
+        """With `required_replicas` None, a commit needs one replica while any is connected."""
+        self.address = address
+        self.connected_replicas = 0
+        self.failure: Unavailable | None = None
+        """Why the last pipeline failed, if it did."""
+        self._topology, self._required_replicas = topology, required_replicas
+        self._connection = url.connection(address)
+        self._lock = asyncio.Lock()
+        # Set while the server or its replicas keep commits waiting. No further change is sent
+        # until a probe succeeds, because the change would take effect without being confirmed.
+        self._is_stalled = False
+        self._has_warned_of_no_replica = False
+
+    async def run(self, commands: list[bytes], *, replicated: bool = False) -> list[Any]:
+        """Returns the replies, with a `ResponseError` for each command that Redis refused.
+
+        With `replicated`, it returns only once enough replicas have what the commands wrote.
+        """
+        if self._is_stalled and self.failure and self._topology.is_sharded:
+            raise Unavailable(str(self.failure))  # waiting would hold up the other shards' sessions
+        return await self._run_in_turn(commands, replicated)
+
+    async def check(self) -> None:
+        """Counts the replicas, and finds out whether the server has failed or recovered."""
+        await self._run_in_turn([], replicated=True)
+
+    async def close(self) -> None:
+        async with self._lock:
+            await self._connection.disconnect(nowait=True)
+
+    async def _run_in_turn(self, commands: list[bytes], replicated: bool) -> list[Any]:
+        earlier_failure = self.failure
+        async with self._lock:
+            if self.failure in (None, earlier_failure):
+                try:
+                    replies = await self._run(commands, replicated)
+                except Unavailable as error:
+                    self.failure = error
+                else:
+                    self.failure = None
+                    return replies
+            raise Unavailable(str(self.failure))
+
+    async def _run(self, commands: list[bytes], replicated: bool) -> list[Any]:
+        if self._is_stalled:
+            await self._wait_for_replicas(await self._replicas_needed(await self._read_info()))
+            self._is_stalled = False
+        if not replicated:
+            return await self._run_scripts(commands)
+        *replies, info = await self._run_scripts([*commands, _INFO_REPLICATION])
+        if replies and all(isinstance(reply, ResponseError) for reply in replies):
+            return replies
+        needed = await self._replicas_needed(info)
+        if replies:
+            await self._wait_for_replicas(needed)
+        return replies
+
+    async def _replicas_needed(self, info: bytes | ResponseError) -> int:
+        """How many replicas must have a commit, given the reply to `INFO replication`."""
+        connected = await self._count_replicas(info)
+        if connected < self.connected_replicas and self._required_replicas != 0:
+            connected = await self._rule_out_promotion()
+        self._note_replicas(connected)
+        if self._required_replicas is None:
+            return min(connected, 1)
+        if connected < self._required_replicas:
+            raise self._stall(
+                f"{self.address} has {connected} replicas connected, and SANDBANK_REDIS_REPLICAS "
+                f"demands {self._required_replicas}"
+            )
+        return self._required_replicas
+
+    async def _count_replicas(self, info: bytes | ResponseError) -> int:
+        if isinstance(info, ResponseError):
+            raise Unavailable(str(info))
+        if b"role:master" not in info:
+            # After a failover, the same host name may lead to the new primary.
+            await self._connection.disconnect(nowait=True)
+            raise Unavailable(f"{self.address} is a read only replica")
+        return info.count(b",state=online,")
+
+    async def _rule_out_promotion(self) -> int:
+        """Checks that a replica which has left was not promoted. Returns how many are connected.
+
+        A replica disconnects when it is promoted, before its old primary learns why. Whatever
+        that primary confirmed from then on would be lost.
+        """
+        await asyncio.sleep(_PROMOTION_NEWS_SECONDS)
+        try:
+            await self._topology.refresh()
+        except Unavailable as error:
+            raise self._stall(str(error)) from None
+        if self.address not in self._topology.primaries():
+            raise self._stall(f"{self.address} is no longer a primary")
+        return await self._count_replicas(await self._read_info())
+
+    def _note_replicas(self, connected: int) -> None:
+        self.connected_replicas = connected
+        if self._required_replicas is None and not connected:
+            if not self._has_warned_of_no_replica:
+                logger.warning(
+                    "Redis at %s has no replica connected, so changes are confirmed without one. "
+                    "If it is meant to run alone, set SANDBANK_REDIS_REPLICAS=0.",
+                    self.address,
+                )
+            self._has_warned_of_no_replica = True
+        elif self._has_warned_of_no_replica:
+            logger.warning("Redis at %s has a replica now, and changes wait for it.", self.address)
+            self._has_warned_of_no_replica = False
+
+    async def _wait_for_replicas(self, needed: int) -> None:
+        """WAIT covers only the writes of its own connection, so it must follow them there."""
+        if needed:
+            wait = encode_command("WAIT", str(needed), str(_REPLICA_TIMEOUT_MS))
+            [reply] = await self._exchange([wait], extra_seconds=_REPLICA_TIMEOUT_MS / 1000)
+            if isinstance(reply, ResponseError):
+                raise Unavailable(str(reply))
+            if reply < needed:
+                raise self._stall(f"a replica of {self.address} is connected, but does not answer")
+
+    def _stall(self, reason: str) -> Unavailable:
+        self._is_stalled = True
+        return Unavailable(reason)
+
+    async def _read_info(self) -> Any:
+        return (await self._exchange([_INFO_REPLICATION]))[0]
+
+    async def _run_scripts(self, commands: list[bytes]) -> list[Any]:
+        """Loads our scripts if the server lacks them, as it does after a restart."""
+        replies = await self._exchange(commands)
+        if unknown := [i for i, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
+            again = await self._exchange([*LOAD_ALL, *(commands[i] for i in unknown)])
+            for index, reply in zip(unknown, again[len(LOAD_ALL) :], strict=True):
+                replies[index] = reply
+        return replies
+
+    async def _exchange(self, commands: list[bytes], extra_seconds: float = 0) -> list[Any]:
+        connection, data = self._connection, b"".join(commands)
+        timeout = _TIMEOUT_SECONDS + extra_seconds + len(data) / _SLOWEST_BYTES_A_SECOND
+        replies: list[Any] = []
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(timeout) as deadline:
+                await connection.send_packed_command(data, check_health=False)
+                for _ in commands:
+                    try:
+                        replies.append(await connection.read_response())
+                    except ResponseError as error:
+                        replies.append(error)
+                    if not deadline.expired():  # the timeout is for each reply, not for all
+                        deadline.reschedule(loop.time() + timeout)
+        except BaseException as error:
+            await connection.disconnect(nowait=True)  # unread replies may still arrive on it
+            if isinstance(error, TimeoutError):
+                raise self._stall(f"{self.address} does not answer") from None
+            if isinstance(error, RedisError | OSError):
+                raise Unavailable(str(error)) from None
+            raise
+        return replies

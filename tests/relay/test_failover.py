@@ -1,0 +1,334 @@
+"""Replicas and their promotion: by hand, by Sentinel, and in Redis Cluster."""
+
+import re
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from urllib.request import Request
+
+import pytest
+
+from sandbank_agent import Client
+from sandbank_relay import Settings, StartupError
+from sandbank_relay.node.wakeups import Wakeups
+from sandbank_relay.store import open_store
+from sandbank_relay.store.redis import keys
+from sandbank_relay.store.steps import Emit, Open, Refusal, Step
+from support.embedded import embedded
+from support.faults import FaultProxy
+from support.redis import (
+    FAILOVER_SECONDS,
+    ClusterRedis,
+    ReplicatedRedis,
+    SentinelRedis,
+    frozen,
+    is_primary,
+    other_server,
+)
+from support.relay import DIRECT, until
+from support.wire import ADMIN, Caller, Refused, Team, payloads, reason
+
+
+@pytest.fixture(params=["redis", "redis-6.2", "valkey"])
+def program(request):
+    return None if request.param == "redis" else other_server(request.param)
+
+
+@pytest.fixture
+def pair(tmp_path, program):
+    """A primary and a replica. `url` is like a host name that `move_name` points elsewhere."""
+    with ReplicatedRedis(tmp_path, program=program) as group, FaultProxy(group.url) as name:
+        primary, replica = group.servers
+        url = name.url.replace("http", "redis")
+        yield SimpleNamespace(primary=primary, replica=replica, url=url, move_name=name.point_at)
+
+
+def succeeds(call, *arguments, **params):
+    """The result of a call that is repeated, as a client does, for as long as it is unavailable."""
+
+    def attempt():
+        try:
+            return [call(*arguments, **params)]
+        except Refused as refusal:
+            assert refusal.data["reason"] == "unavailable"
+
+    return until(attempt, FAILOVER_SECONDS)[0]
+
+
+def metric(relay, name):
+    request = Request(f"http://127.0.0.1:{relay.port}/metrics")
+    request.add_header("Authorization", f"Bearer {ADMIN}")
+    with DIRECT.open(request) as response:
+        return float(re.search(rf"^sandbank_{name} (.*)", response.read().decode(), re.M)[1])
+
+
+def take_numbers(team, label):
+    """A message id, a version, a fence and a job id, in this order."""
+    return [
+        int(succeeds(team.ann.send, "bob", label, idempotencyKey=label)["id"]),
+        team.ann("context.set", key=label)["version"],
+        team.ann("lock.acquire", name=label)["fence"],
+        int(team.ann("job.add", title=label)["id"]),
+    ]
+
+
+def test_no_number_is_used_twice_and_cursors_go_on_after_a_lagging_replica_is_promoted(
+    pair, tmp_path
+):
+    with embedded(tmp_path, pair.url, redis_replicas=0) as relay:
+        team = Team(relay, "ann", "bob")
+        with Client(
+            f"http://127.0.0.1:{relay.port}", session_id=team.id, token=team.bob.token
+        ) as bob:
+            inbox = bob.messages()
+            numbers = take_numbers(team, "kept")
+            assert next(inbox).payload == "kept"
+            until(lambda: pair.replica.has_caught_up_with(pair.primary))
+            with pair.replica.lagging():
+                for label in ("lost 1", "lost 2", "lost 3"):
+                    numbers += take_numbers(team, label)
+                    assert next(inbox).payload == label
+                events_cursor = team.boss("events.read")["cursor"]
+                changes_cursor = team.boss("context.changes")["cursor"]
+                pair.primary.kill()
+            pair.replica("REPLICAOF", "NO", "ONE")
+            pair.move_name(pair.replica.url)
+            new_labels = ["new 1", "new 2", "new 3"]
+            for label in new_labels:
+                numbers += take_numbers(team, label)
+            received = (message.payload for message in inbox if message.payload != "kept")
+            assert [next(received) for _ in new_labels] == new_labels
+        assert team.boss("context.keys")["keys"] == ["kept", *new_labels]
+        events = team.boss("events.read", after=events_cursor)["events"]
+        assert payloads([e["data"] for e in events if e["kind"] == "message.sent"]) == new_labels
+        changes = team.boss("context.changes", after=changes_cursor)["changes"]
+        assert [change["key"] for change in changes] == new_labels
+
+        # The first primary comes back, and knows nothing of what the second one did.
+        pair.replica.kill()
+        pair.primary.start()
+        pair.move_name(pair.primary.url)
+        numbers += take_numbers(team, "last")
+    assert numbers == sorted(set(numbers))
+
+
+def test_a_node_leaves_a_primary_that_has_become_a_replica(pair, tmp_path):
+    with embedded(tmp_path, pair.url) as relay:
+        team = Team(relay, "ann", "bob")
+        succeeds(team.ann.send, "bob", 1, idempotencyKey="1")
+        pair.replica("REPLICAOF", "NO", "ONE")
+        pair.primary("REPLICAOF", "127.0.0.1", pair.replica.port)
+        pair.move_name(pair.replica.url)  # the node's connection stays open
+        succeeds(team.ann.send, "bob", 2, idempotencyKey="2")
+        assert payloads(succeeds(team.bob.recv, lease=60_000)) == [1, 2]
+
+
+@contextmanager
+def counting_waits(server):
+    def total():
+        return server.client.info("commandstats").get("cmdstat_wait", {"calls": 0})["calls"]
+
+    before = total()
+    yield lambda: total() - before
+
+
+async def test_a_commit_waits_once_and_a_retry_is_not_confirmed_before_the_replica_has_it(pair):
+    sessions = [f"session {number}" for number in range(50)]
+    first, second = [await open_store(Settings(store=pair.url), Wakeups()) for _ in range(2)]
+    try:
+        with counting_waits(pair.primary) as waits:
+            created = await first.commit([Step(s, [Open("a", "n")], create=True) for s in sessions])
+            assert [outcome.refusal for outcome in created] == [None] * 50 and waits() == 1
+        step = Step(sessions[0], [Emit("note", None, b"{}")], actor="a", nonce="n", once="key")
+        with frozen(pair.replica):
+            for store in (first, second):
+                [outcome] = await store.commit([step])
+                assert outcome.refusal is Refusal.UNAVAILABLE
+        [outcome] = await second.commit([step])
+        assert (outcome.refusal, outcome.stamp) == (None, 1)
+    finally:
+        await first.close()
+        await second.close()
+
+
+def test_a_silent_replica_fails_calls_in_time_and_a_missing_one_is_reported(tmp_path, caplog):
+    with ReplicatedRedis(tmp_path) as group, embedded(tmp_path, group.url) as relay:
+        primary, replica = group.servers
+        team = Team(relay, "ann", "bob")
+        assert metric(relay, "store_replicas") == 1 and not caplog.messages
+        with frozen(replica):
+            for number in (1, 2):
+                began = time.monotonic()
+                assert (
+                    reason(team.ann.send, "bob", number, idempotencyKey=str(number))
+                    == "unavailable"
+                )
+                assert time.monotonic() - began < 5
+            replica.kill()
+        succeeds(team.ann.send, "bob", 1, idempotencyKey="1")
+        assert payloads(team.bob.recv()) == [1]  # the second was refused before it took effect
+        assert metric(relay, "store_replicas") == 0
+        assert "does not answer" in caplog.text and "confirmed without one" in caplog.text
+        group.restart_as_replica(replica, of=primary)
+        until(lambda: "has a replica now" in caplog.text)
+        assert metric(relay, "store_replicas") == 1
+
+
+def test_a_demanded_number_of_replicas_is_never_waived(tmp_path, caplog):
+    with (
+        ReplicatedRedis(tmp_path) as group,
+        embedded(tmp_path, group.url, redis_replicas=1) as relay,
+    ):
+        primary, replica = group.servers
+        team = Team(relay, "ann", "bob")
+        replica.kill()
+        until(lambda: "SANDBANK_REDIS_REPLICAS demands 1" in caplog.text)
+        assert reason(team.ann.send, "bob", "refused") == "unavailable"
+        group.restart_as_replica(replica, of=primary)
+        succeeds(team.ann.send, "bob", "accepted", idempotencyKey="key")
+        assert payloads(team.bob.recv()) == ["accepted"]
+
+
+@contextmanager
+def sending_all_along(team):
+    """Ann sends rising numbers to Bob during the block. Afterwards he must have each, once."""
+    confirmed, errors, stop = [], [], threading.Event()
+
+    def send():
+        try:
+            while not stop.wait(0.005):
+                number = len(confirmed)
+                succeeds(team.ann.send, "bob", number, idempotencyKey=str(number))
+                confirmed.append(number)
+        except BaseException as error:
+            errors.append(error)
+
+    def wait_for_progress():
+        target = len(confirmed) + 5
+        until(lambda: errors or len(confirmed) >= target, FAILOVER_SECONDS)
+
+    sender = threading.Thread(target=send)
+    sender.start()
+    try:
+        wait_for_progress()
+        yield wait_for_progress
+        wait_for_progress()
+    finally:
+        stop.set()
+        sender.join()
+    assert not errors
+    received = []
+    while page := succeeds(team.bob.recv, lease=60_000):
+        received += payloads(page)
+    assert received == confirmed
+
+
+@pytest.mark.parametrize("deployment", [SentinelRedis, ClusterRedis])
+@pytest.mark.parametrize("server", ["valkey", pytest.param("redis", marks=pytest.mark.slow)])
+def test_nothing_confirmed_is_lost_in_an_automatic_or_a_forced_failover(
+    tmp_path, deployment, server
+):
+    """tests/test_faults.py does the same to Redis, under a heavier load."""
+    program = other_server(server) if server == "valkey" else None
+    with deployment(tmp_path, program=program) as group, embedded(tmp_path, group.url) as relay:
+        team = Team(relay, "ann", "bob")
+        key = keys.of_session(team.id)[0]
+        with sending_all_along(team) as wait_for_progress:
+            primary, replica = group.pair(key)
+            group.switch_over(key)
+            until(lambda: group.pair(key) == (replica, primary), FAILOVER_SECONDS)
+            wait_for_progress()
+            primary, replica = group.pair(key)
+            primary.kill()
+            until(lambda: is_primary(replica), FAILOVER_SECONDS)
+
+
+def test_sentinels_may_have_their_own_password_and_some_may_be_down(tmp_path):
+    def complaint(url):
+        with pytest.raises(StartupError) as caught, embedded(tmp_path, url):
+            pass
+        assert "hunter" not in str(caught.value)
+        return str(caught.value)
+
+    with SentinelRedis(tmp_path, down_after_ms=60_000) as group:
+        assert "is a Sentinel" in complaint(group.sentinels[0].url)
+        assert "No such master" in complaint(group.url.replace(group.NAME, "other"))
+        assert "Name the primary" in complaint(group.servers[1].url)
+        for sentinel in group.sentinels:
+            sentinel("ACL", "SETUSER", "relay", "on", ">hunter+2@", "+sentinel|master")
+            sentinel("ACL", "SETUSER", "default", "off")
+        group.servers[0]("ACL", "SETUSER", "app", "on", ">hunter3", "~*", "&*", "+@all")
+        group.servers[0]("ACL", "SETUSER", "default", "off")
+        url = group.url.replace("://", "://app:hunter3@").removesuffix("/0") + "/2"
+        assert "sentinel_password" in complaint(url)
+        group.sentinels[0].kill()
+        with embedded(
+            tmp_path, url + "?sentinel_username=relay&sentinel_password=hunter+2%40"
+        ) as relay:
+            Team(relay, "ann")
+        assert list(group.servers[0].client.info("keyspace")) == ["db2"]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    with ExitStack() as stack:
+        group = stack.enter_context(ClusterRedis(folder, replicas=False, down_after_ms=60_000))
+        group.nodes = [stack.enter_context(embedded(folder, s.url)) for s in group.servers[:2]]
+        yield group
+
+
+def team_on(cluster, server):
+    """A new team whose session is on this server."""
+    while True:
+        team = Team(cluster.nodes[0], "ann", "bob")
+        if cluster.primary(keys.of_session(team.id)[0]) is server:
+            return team
+
+
+def test_sessions_spread_over_the_shards(cluster):
+    sessions = [f"spread-{number}" for number in range(20)] + ["}{", "/"]
+    for session in sessions:
+        Caller(cluster.nodes[0], session, ADMIN)("session.create")
+    assert all(server.client.keys("*spread-*") for server in cluster.servers)
+    listed = Caller(cluster.nodes[1], None, ADMIN)("ops.sessions")["sessions"]
+    assert {row["id"] for row in listed} >= set(sessions)
+    for group in [keys.INDEX, *map(keys.of_session, sessions)]:
+        slots = {cluster.servers[0]("CLUSTER", "KEYSLOT", key) for key in group}
+        assert slots == {keys.slot_of(group[0])}
+
+
+def test_a_session_and_the_index_move_between_shards_while_in_use(cluster):
+    team = Team(cluster.nodes[0], "ann", "bob", "cy")
+    team.cy.relay = cluster.nodes[1]
+    with team.cy.socket(push=False) as socket:
+        socket("message.subscribe")
+        with sending_all_along(team) as wait_for_progress:
+            for key in [keys.of_session(team.id)[0], keys.INDEX[0]] * 2:
+                with cluster.moving_slot(key):
+                    time.sleep(0.05)  # so that calls meet the migration
+                wait_for_progress()
+        team.ann.send("cy", "from the other node")
+        assert socket.notified()["payload"] == "from the other node"
+
+
+def test_a_stuck_migration_or_a_frozen_shard_fails_only_its_own_sessions(cluster):
+    with_index = cluster.primary(keys.INDEX[0])
+    troubled = next(server for server in cluster.servers if server is not with_index)
+    victim, bystander = team_on(cluster, troubled), team_on(cluster, with_index)
+
+    def check_only_the_victim_fails():
+        assert reason(victim.ann, "context.get", key="k") == "unavailable"
+        began = time.monotonic()
+        for _ in range(20):  # if each of these waited, they would take 10 seconds or more
+            assert reason(victim.ann, "context.get", key="k") == "unavailable"
+            bystander.ann("context.set", key="k")
+        assert time.monotonic() - began < 8
+
+    with frozen(troubled):
+        check_only_the_victim_fails()
+    succeeds(victim.ann, "context.set", key="k", value=1)
+    with cluster.moving_slot(keys.of_session(victim.id)[0]):
+        check_only_the_victim_fails()
+    assert victim.ann("context.get", key="k")["value"] == 1

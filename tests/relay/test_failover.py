@@ -192,7 +192,7 @@ def test_a_demanded_number_of_replicas_is_never_waived(tmp_path, caplog):
 
 @contextmanager
 def sending_all_along(team):
-    """Ann sends rising numbers to Bob during the block. Afterwards he must have each, once."""
+    """Ann sends rising numbers to Bob during the block. Each must be stored, and only once."""
     confirmed, errors, stop = [], [], threading.Event()
 
     def send():
@@ -218,10 +218,10 @@ def sending_all_along(team):
         stop.set()
         sender.join()
     assert not errors
-    received = []
-    while page := succeeds(team.bob.recv, lease=60_000):
-        received += payloads(page)
-    assert received == confirmed
+    stored, page = [], {"cursor": 0}
+    while (page := succeeds(team.boss, "events.read", after=page["cursor"]))["events"]:
+        stored += [event["data"] for event in page["events"] if event["kind"] == "message.sent"]
+    assert payloads(stored) == confirmed
 
 
 @pytest.mark.parametrize("deployment", [SentinelRedis, ClusterRedis])
@@ -293,7 +293,7 @@ def test_sessions_spread_over_the_shards(cluster):
         Caller(cluster.nodes[0], session, ADMIN)("session.create")
     assert all(server.client.keys("*spread-*") for server in cluster.servers)
     listed = Caller(cluster.nodes[1], None, ADMIN)("ops.sessions")["sessions"]
-    assert {row["id"] for row in listed} >= set(sessions)
+    assert {row["sessionId"] for row in listed} >= set(sessions)
     for group in [keys.INDEX, *map(keys.of_session, sessions)]:
         slots = {cluster.servers[0]("CLUSTER", "KEYSLOT", key) for key in group}
         assert slots == {keys.slot_of(group[0])}

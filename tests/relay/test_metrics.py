@@ -155,7 +155,8 @@ def test_a_store_that_is_down_is_reported_and_not_taken_for_empty(tmp_path):
         assert "pending_messages" not in scrape(relay)
 
 
-def test_the_manual_names_every_metric_and_no_other(embedded_nodes):
+def test_the_manual_names_every_metric_and_no_other(embedded_nodes, store_url):
     served = re.findall(r"# TYPE (sandbank_\w+)", fetch(embedded_nodes[0])[1])
     named = re.findall(r"sandbank_(?!relay)\w+", MANUAL.read_text())
-    assert {name.removesuffix("_bucket") for name in named} == set(served)
+    unserved = set() if store_url.startswith("redis") else {"sandbank_store_replicas"}
+    assert {name.removesuffix("_bucket") for name in named} - unserved == set(served)

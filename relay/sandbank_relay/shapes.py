@@ -26,14 +26,27 @@ class Body(Struct, gc=False, omit_defaults=True, rename={"sender": "from"}):
     tracestate: str | None = None
 
 
-@lru_cache(maxsize=256)
 def timestamp(ms: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(ms // 1000)) + f".{ms % 1000:03}Z"
+    return _timestamp(ms).decode()
+
+
+@lru_cache(maxsize=256)
+def _timestamp(ms: int) -> bytes:
+    second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(ms // 1000))
+    return f"{second}.{ms % 1000:03}Z".encode()
+
+
+_MESSAGE = b'{"id":"%d","timestamp":"%b","attempt":%d,%b'
+_PUSH = b'{"jsonrpc":"2.0","method":"message","params":%b}' % _MESSAGE
 
 
 def message(stored: Message) -> Raw:
-    parts = (stored.id, timestamp(stored.at).encode(), stored.attempt, stored.body[1:])
-    return Raw(b'{"id":"%d","timestamp":"%b","attempt":%d,%b' % parts)
+    return Raw(_MESSAGE % (stored.id, _timestamp(stored.at), stored.attempt, stored.body[1:]))
+
+
+def pushes(messages: list[Message]) -> list[bytes]:
+    """A `message` notification for each."""
+    return [_PUSH % (m.id, _timestamp(m.at), m.attempt, m.body[1:]) for m in messages]
 
 
 def letter(record: Record) -> dict[str, object]:

@@ -12,7 +12,7 @@ import pytest
 from sandbank_relay import limits
 from sandbank_relay.node.committer import Committer
 from sandbank_relay.node.turns import Turns
-from sandbank_relay.store.steps import UNAVAILABLE, Broadcast, Enqueue
+from sandbank_relay.store.steps import UNAVAILABLE, Broadcast, Enqueue, EnqueueEach
 from support.relay import until
 from support.wire import Team, payloads, reason, refusal, request
 
@@ -23,9 +23,12 @@ def sends(count, size=0, method="message.send"):
 
 
 def mail_in(steps):
-    return Counter(
-        step.session for step in steps for op in step.ops if isinstance(op, Enqueue | Broadcast)
-    )
+    mail = Counter()
+    for step in steps:
+        for op in step.ops:
+            if isinstance(op, Enqueue | EnqueueEach | Broadcast):
+                mail[step.session] += len(op.messages) if isinstance(op, EnqueueEach) else 1
+    return mail
 
 
 @pytest.fixture
@@ -45,23 +48,20 @@ def commits(monkeypatch):
 @pytest.mark.parametrize(
     ("count", "size", "method", "most"),
     [
-        (1_000, 0, "message.send", 500),
-        (4, 1_000_000, "message.send", 2),
-        (20, 0, "message.broadcast", 2),
+        (1_000, 0, "message.send", 704),
+        (4, 1_000_000, "message.send", 1),
+        (20, 0, "message.broadcast", 1),
     ],
 )
-def test_a_flood_is_spread_over_commits_in_order(
-    crew, commits, monkeypatch, count, size, method, most
-):
-    monkeypatch.setattr(limits, "STEPS_OF_SESSION", 500)
+def test_a_flood_is_spread_over_commits_in_order(crew, commits, count, size, method, most):
     crew.cy.batch(sends(count, size, method))
     assert max(mail[crew.id] for mail in commits) == most
     assert [n for n, _ in payloads(crew.ann.recv(limit=count))] == list(range(count))
 
 
-def test_another_session_does_not_wait_for_the_end_of_a_flood(crew, commits, monkeypatch):
+def test_another_session_goes_ahead_of_the_rest_of_a_flood(crew, commits, monkeypatch):
     other, commit = Team(crew.relay, "ann"), Committer._commit
-    monkeypatch.setattr(limits, "STEPS_OF_SESSION", 1)
+    monkeypatch.setattr(limits, "STEPS_OF_SESSION", 10)
     with crew.cy.socket(push=False) as loud, other.ann.socket(push=False) as quiet:
         begun = threading.Event()
 
@@ -72,9 +72,9 @@ def test_another_session_does_not_wait_for_the_end_of_a_flood(crew, commits, mon
             return await commit(self, steps)
 
         monkeypatch.setattr(Committer, "_commit", send_once_the_flood_has_begun)
-        loud.websocket.send(json.dumps(sends(300)))
-        loud.finish(299)
-    assert Counter({crew.id: 1, other.id: 1}) in commits
+        loud.websocket.send(json.dumps(sends(1_000)))
+        loud.finish(999)
+    assert Counter({other.id: 1}) in commits[:-1]
 
 
 def test_a_broadcast_that_would_hold_up_everyone_is_refused_whole(crew):
@@ -111,8 +111,7 @@ def test_a_swamped_session_refuses_requests_until_it_has_caught_up(crew, monkeyp
         return await commit(self, steps)
 
     monkeypatch.setattr(Committer, "_commit", slow)
-    monkeypatch.setattr(limits, "STEPS_OF_SESSION", 500)
-    monkeypatch.setattr(limits, "WAITING_STEPS", 100)
+    monkeypatch.setattr(limits, "WAITING_STEPS", 50)
     with crew.cy.socket(push=False) as loud:
         loud.websocket.send(json.dumps(sends(1_000)))
         until(begun.is_set)

@@ -30,6 +30,7 @@ from ..store.steps import (
     Broadcast,
     Emit,
     Enqueue,
+    EnqueueEach,
     Extend,
     Guard,
     Message,
@@ -44,6 +45,8 @@ from ..store.steps import (
 )
 from . import questions, tracing
 from .table import method
+
+_SENT = b'{"ok":true,"id":"%d"}'
 
 Ids = Annotated[list[str], Meta(max_length=limits.IDS_IN_CALL)]
 
@@ -69,14 +72,38 @@ class Send(Mail, kw_only=True):
     ask: bool = False
     ttl: Duration | None = None
 
+    def enqueue(self, sender: str) -> Enqueue:
+        body = self.body(sender, self.to, self.ask)
+        ttl = None if self.ttl is None else int(self.ttl)
+        return Enqueue(self.to, body, self.priority == "steer", self.strict or self.ask, ttl)
 
-@method("message.send", Access.ACT)
+
+def _send_group(call: Call, group: list[Send]) -> Plan | None:
+    """Serves the sends of one batch with one step."""
+    if any(params.ask for params in group):
+        return None
+    caller = call.caller
+    topics = map(subscription.arrival_topic, {params.to for params in group})
+    call.connection.node.wakeups.wake(caller.session, list(topics))
+    messages = [params.enqueue(caller.name) for params in group]
+    keys = [params.idempotency_key and "send " + params.idempotency_key for params in group]
+
+    def answer(outcome: Outcome) -> list[bytes | RpcError]:
+        return [
+            (_SENT % result if params.idempotency_key else bytes(OK))
+            if type(result) is int
+            else _note_refusal(call, params.to, params.type, result)
+            for params, result in zip(group, outcome.results[0], strict=True)
+        ]
+
+    return Plan(caller.step((EnqueueEach(messages, keys),)), answer)
+
+
+@method("message.send", Access.ACT, group_handler=_send_group)
 def send(call: Call, params: Send) -> Plan:
     """Puts a message into an inbox."""
     caller, key, to = call.caller, params.idempotency_key, params.to
-    body = params.body(caller.name, to, params.ask)
-    ttl = None if params.ttl is None else int(params.ttl)
-    enqueue = Enqueue(to, body, params.priority == "steer", params.strict or params.ask, ttl)
+    enqueue = params.enqueue(caller.name)
     call.connection.node.wakeups.wake(caller.session, (subscription.arrival_topic(to),))
     step = caller.step((enqueue,), (), key and "send " + key)
     if params.ask:
@@ -88,8 +115,7 @@ def send(call: Call, params: Send) -> Plan:
 def _sent(call: Call, params: Send, outcome: Outcome) -> object:
     if outcome.refusal:
         raise _note_refusal(call, params.to, params.type, outcome)
-    has_id = params.idempotency_key or params.ask
-    return Raw(b'{"ok":true,"id":"%d"}' % outcome.stamp) if has_id else OK
+    return Raw(_SENT % outcome.stamp) if params.idempotency_key or params.ask else OK
 
 
 def _note_refusal(call: Call, to: str | None, type: str, outcome: Outcome) -> RpcError:

@@ -1,7 +1,8 @@
 """Group commit: the steps that arrive in one turn of the event loop share a commit.
 
-A session gets only so much of each commit. What it has beyond that waits for the next, so a flood
-holds up its own session, and the others for no longer than one share takes.
+A session gets only a share of each commit, and the rest of its steps wait for the next. After it
+has used up a share, it also gives way for a moment if other sessions have steps. So a quiet
+session's call, and the call that follows from its answer, wait for at most one share of a flood.
 """
 
 import asyncio
@@ -12,12 +13,14 @@ from itertools import zip_longest
 
 from .. import limits, logs
 from ..store.protocol import Store
-from ..store.steps import UNAVAILABLE, Broadcast, Enqueue, Outcome, Put, Step
+from ..store.steps import UNAVAILABLE, Broadcast, Enqueue, EnqueueEach, Outcome, Put, Step
 from .meters import Durations
 
 logger = logs.logger_for(__name__)
 
 _FROZEN_SECONDS = 3
+_GIVE_WAY_SECONDS = 0.004
+_GROUPED_SENDS_LIKE_A_STEP = 3
 _BYTES_LIKE_A_STEP = 2 * 1024
 _STEPS_LIKE_A_BROADCAST = 250
 
@@ -38,6 +41,8 @@ class Committer:
         self.durations = Durations()
         self.steps_committed = 0
         self._queues = defaultdict[str, _Queue](_Queue)
+        self._flooding: set[str] = set()  # the sessions that used up their share
+        self._give_way_until = 0.0
         self._latecomers: list[Callable[[], None]] = []
         self._wanted = asyncio.Event()
         self._troubled = time.monotonic()
@@ -102,6 +107,9 @@ class Committer:
             unfinished = set(self._queues)
             if not unfinished:
                 self._wanted.clear()
+            elif not steps:  # only floods are left, and they are giving way
+                await asyncio.sleep(_GIVE_WAY_SECONDS / 4)
+                return
             outcomes = await self._commit(steps)
             for step, outcome in zip(steps, outcomes, strict=True):
                 if outcome is UNAVAILABLE:
@@ -126,16 +134,29 @@ class Committer:
     def _drop_queue(self, session: str) -> list[Then | None]:
         return [then for _, then, _ in self._queues.pop(session, ())]
 
+    def _sessions_to_serve(self) -> list[str]:
+        if self._flooding:
+            quiet = [session for session in self._queues if session not in self._flooding]
+            now = time.monotonic()
+            if quiet and not self._give_way_until:
+                self._give_way_until = now + _GIVE_WAY_SECONDS
+            if now < self._give_way_until:
+                return quiet
+            self._flooding, self._give_way_until = set(), 0
+        return list(self._queues)
+
     def _take_shares(self, callbacks: list[Then | None]) -> list[Step]:
         steps = []
-        for session, queue in list(self._queues.items()):
-            share = 0
+        for session in self._sessions_to_serve():
+            queue, share = self._queues[session], 0
             while queue and share < limits.STEPS_OF_SESSION:
                 step, then, weight = queue.popleft()
                 steps.append(step)
                 callbacks.append(then)
                 share += weight
             queue.weight -= share
+            if share >= limits.STEPS_OF_SESSION:
+                self._flooding.add(session)
             if not queue:
                 del self._queues[session]
         return steps
@@ -155,6 +176,9 @@ def _weight(step: Step) -> int:
     for op in step.ops:
         if type(op) is Enqueue:
             weight += len(op.body) // _BYTES_LIKE_A_STEP
+        elif type(op) is EnqueueEach:
+            size = sum([len(message.body) for message in op.messages])
+            weight += len(op.messages) // _GROUPED_SENDS_LIKE_A_STEP + size // _BYTES_LIKE_A_STEP
         elif type(op) is Put:
             weight += len(op.value) // _BYTES_LIKE_A_STEP
         elif type(op) is Broadcast:

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from itertools import groupby
+from typing import Any, NamedTuple, Protocol, cast
 
 from .. import logs
 from ..rpc import errors, frames
@@ -22,6 +23,8 @@ logger = logs.logger_for(__name__)
 
 NOBODY = Caller("")
 _VERIFY_AGAIN_SECONDS = 0.5
+_GROUP_CALLS = 64
+_GROUP_BYTES = 128 * 1024  # going by the batch's average
 
 
 class Credentials(NamedTuple):
@@ -36,7 +39,7 @@ class Outlet(Protocol):
     @property
     def unsent(self) -> int: ...
 
-    def send(self, item: bytes) -> None: ...
+    def send(self, *items: bytes) -> None: ...
 
     def when_drained(self, callback: Callable[[], object]) -> None:
         """Calls back once, when less than `limits.PUSH_BYTES` is unsent."""
@@ -67,7 +70,7 @@ class Connection:
         self._on_wait = on_wait
         self._allowed: dict[str, Method] = {}  # what this caller is known to be permitted
         self._transport = Transport.SOCKET if outlet else Transport.HTTP
-        self._queue: deque[tuple[Request | None, Exchange]] = deque()
+        self._queue: deque[tuple[list[Request | None], Exchange]] = deque()
         self._holder: Call | None = None  # the call that holds back those in the queue
         self._held: Callable[[], Awaitable[object]] | None = None  # its work, until it starts
         self._plans = 0  # calls whose one step is on its way to the store
@@ -87,7 +90,10 @@ class Connection:
     def receive(self, frame: Frame, deliver: Callable[[Exchange], None]) -> None:
         exchange = Exchange(frame, deliver)
         self.open_calls += len(frame.requests)
-        self._queue += [(request, exchange) for request in frame.requests]
+        if frame.is_batch:
+            self._queue += [(group, exchange) for group in _groups(frame)]
+        else:
+            self._queue.append((frame.requests, exchange))
         self._advance()
 
     def step_aside(self, call: Call) -> None:
@@ -166,12 +172,31 @@ class Connection:
 
     def _advance(self) -> None:
         while self._queue and self._holder is None:
-            request, exchange = self._queue.popleft()
-            call = Call(self, exchange, request)
-            try:
-                self._start(call, request)
-            except Exception as error:
-                self._fail(call, error)
+            requests, exchange = self._queue.popleft()
+            call = Call(self, exchange, requests[0])
+            if len(requests) == 1:
+                try:
+                    self._start(call, requests[0])
+                except Exception as error:
+                    self._fail(call, error)
+            elif not self._start_group(call, cast(list[Request], requests)):
+                self._queue.extendleft([([request], exchange) for request in reversed(requests)])
+
+    def _start_group(self, call: Call, requests: list[Request]) -> bool:
+        """Starts calls of one method together. Returns False if they must start one by one."""
+        try:
+            method = self._allowed.get(name := requests[0].method) or self._permitted(name)
+            call.exchange.check_room()
+            if not (method.group_handler and (params := method.params.read_all(requests))):
+                return False
+            plan: Plan | None = method.group_handler(call, params)
+        except Exception:  # each call then meets the same error, and is answered with it
+            return False
+        if plan:
+            self._plans += 1
+            then = partial(self._group_committed, call.exchange, requests, plan.answer)
+            self.node.committer.submit(plan.step, then)
+        return bool(plan)
 
     def _start(self, call: Call, request: Request | None) -> None:
         if request is None:
@@ -235,8 +260,34 @@ class Connection:
         if self._held:
             self._run_held()
 
+    def _group_committed(
+        self,
+        exchange: Exchange,
+        requests: list[Request],
+        answer: Callable[[Outcome], Any],
+        outcome: Outcome,
+    ) -> None:
+        self._plans -= 1
+        try:
+            results: list[bytes | Exception] = answer(checked(outcome))
+        except Exception as error:
+            results = [error] * len(requests)
+        responses, succeeded = [], 0
+        for request, result in zip(requests, results, strict=True):
+            if isinstance(result, bytes):
+                succeeded += 1
+                if request.id:
+                    responses.append(frames.SUCCESS % (request.id, result))
+            else:
+                self._respond(exchange, responses, succeeded)
+                responses, succeeded = [], 0
+                self._fail(Call(self, exchange, request), result)
+        self._respond(exchange, responses, succeeded)
+        if self._held:
+            self._run_held()
+
     def _succeed(self, call: Call, result: object) -> None:
-        self._respond(call, frames.success(call.id, result) if call.id else None)
+        self._respond(call.exchange, [frames.success(call.id, result)] if call.id else [], 1)
 
     def _fail(self, call: Call, problem: Exception) -> None:
         if isinstance(problem, RpcError):
@@ -250,7 +301,8 @@ class Connection:
         for failed in [call, *overtakers]:
             self.node.meters.note_error(failed.request, error)
             failed.exchange.statuses.append(error.status)
-            self._respond(failed, frames.failure(failed.id, error) if failed.id else None)
+            responses = [frames.failure(failed.id, error)] if failed.id else []
+            self._respond(failed.exchange, responses, 1)
 
     def _about(self, call: Call, **more: str) -> dict[str, object]:
         """Names only a known method and an admitted caller: any other text might be a secret."""
@@ -260,24 +312,37 @@ class Connection:
 
     def _take_unstarted(self) -> list[Call]:
         """The calls that would overtake the retry of an earlier one."""
-        calls = [Call(self, exchange, request) for request, exchange in self._queue]
+        calls = [
+            Call(self, exchange, request) for group, exchange in self._queue for request in group
+        ]
         self._queue.clear()
         if self._holder and self._held:
             calls.insert(0, self._holder)
             self._holder = self._held = None
         return calls
 
-    def _respond(self, call: Call, response: bytes | None) -> None:
-        exchange = call.exchange
-        if response is not None:
-            exchange.responses.append(response)
+    def _respond(self, exchange: Exchange, responses: list[bytes], calls: int) -> None:
+        """Ends this many calls. Those that were sent as notifications have no response."""
+        if not calls:
+            return
+        exchange.responses += responses
+        for response in responses:
             exchange.size += len(response)
-        self.open_calls -= 1
-        exchange.unanswered -= 1
+        self.open_calls -= calls
+        exchange.unanswered -= calls
         if not exchange.unanswered:
             self.node.meters.note_frame(exchange.frame.requests, exchange.began)
             exchange.deliver(exchange)
             self._close_if_idle()
+
+
+def _groups(frame: Frame) -> Iterator[list[Request | None]]:
+    """Cuts a batch into runs of one method. A run is committed whole, so it is kept small."""
+    most = min(_GROUP_CALLS, max(1, _GROUP_BYTES * len(frame.requests) // frame.size))
+    for name, same in groupby(frame.requests, lambda request: request and request.method):
+        run, size = list(same), most if name else 1
+        for first in range(0, len(run), size):
+            yield run[first : first + size]
 
 
 _MANAGING = (Access.MANAGE, Access.AUDIT)

@@ -79,9 +79,8 @@ class Follower:
             return
         self.connection.node.meters.note_taken(outcome.results[0])
         messages = sorted(outcome.results[0].messages, key=lambda message: message.id)
-        for message in messages:
-            room -= len(message.body)
-            self._outlet.send(frames.notification(b"message", shapes.message(message)))
+        room -= sum([len(message.body) for message in messages])
+        self._outlet.send(*shapes.pushes(messages))
         if room < 0 or len(messages) == limits.PAGE_ITEMS:
             self._drain()
         else:

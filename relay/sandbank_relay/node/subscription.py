@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Sequence
 
 from .. import limits, shapes
-from ..rpc import frames
 from ..store.steps import Guard, Outcome, Refusal, Release, Step, Take, Taken, inbox_topic
 from .committer import Then
 from .connection import Connection, Outlet
@@ -86,10 +85,11 @@ class Subscription:
         taken: Taken = outcome.results[0]
         self._node.meters.note_taken(taken)
         self._resuming = taken.again
-        for message in taken.messages:
-            room -= len(message.body)
-            self._newest = max(self._newest, message.id)
-            self._outlet.send(frames.notification(b"message", shapes.message(message)))
+        if taken.messages:
+            pushes = shapes.pushes(taken.messages)
+            room -= sum(map(len, pushes))
+            self._newest = max(self._newest, *[message.id for message in taken.messages])
+            self._outlet.send(*pushes)
         if self._again or taken.again or room < 0 or len(taken.messages) == limits.PAGE_ITEMS:
             self._look_again()
         else:

@@ -13,6 +13,7 @@ from .text import hide_lone_surrogates, nests_deeper
 
 NULL = Raw(b"null")
 OK = Raw(b'{"ok":true}')
+SUCCESS = b'{"jsonrpc":"2.0","id":%b,"result":%b}'
 
 
 class Request(Struct, gc=False):
@@ -55,7 +56,7 @@ def parse(data: bytes) -> Frame:
     if isinstance(parsed, Request):
         return Frame([_well_formed(parsed)], False, len(data))
     _check_batch(len(parsed))
-    return Frame([_well_formed(request) for request in parsed], True, len(data))
+    return Frame(list(map(_well_formed, parsed)), True, len(data))
 
 
 def _parse_members(data: bytes) -> Frame:
@@ -92,7 +93,7 @@ def not_a_request() -> RpcError:
 
 
 def success(id: Raw, result: object) -> bytes:
-    return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (id, encode(result))
+    return SUCCESS % (id, encode(result))
 
 
 def failure(id: Raw, error: RpcError) -> bytes:

@@ -8,7 +8,7 @@ from msgspec import Meta, Raw, Struct
 from .. import limits
 from ..store.steps import numbered
 from .errors import invalid_params
-from .frames import NULL
+from .frames import NULL, Request
 
 _NO_CONTROLS = r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)"
 
@@ -44,6 +44,13 @@ class Reader(Generic[P]):
             return self._decode(params)
         except (msgspec.DecodeError, UnicodeDecodeError):
             return self._read_without_nulls(params)
+
+    def read_all(self, requests: list[Request]) -> list[P] | None:
+        """The parameters of each request, or None if any of them needs a closer look."""
+        try:
+            return [self._decode(request.params) for request in requests]
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return None
 
     def _read_without_nulls(self, params: Raw) -> P:
         """Null means absent. That is rare enough to be left out of the first attempt."""

@@ -31,6 +31,7 @@ class Method:
     access: Access
     transport: Transport
     is_plan: bool  # the handler is no coroutine: it returns its one step
+    group_handler: Callable[[Any, list[Any]], Any] | None = None
 
 
 Handler = TypeVar("Handler", bound=Callable[[Any, Any], Any])
@@ -40,15 +41,24 @@ class Table(dict[str, Method]):
     """Methods by name."""
 
     def method(
-        self, name: str, access: Access, transport: Transport = Transport.BOTH
+        self,
+        name: str,
+        access: Access,
+        transport: Transport = Transport.BOTH,
+        group_handler: Callable[[Any, list[Any]], Any] | None = None,
     ) -> Callable[[Handler], Handler]:
-        """Registers `handler(call, params)`. The annotation of `params` says how to read them."""
+        """Registers `handler(call, params)`. The annotation of `params` says how to read them.
+
+        `group_handler(call, [params, ...])` may serve consecutive calls of one batch together. It
+        returns a plan whose answer lists, for each call, its result as JSON or its `RpcError`. If
+        it returns None, the calls go to `handler` one by one.
+        """
 
         def register(handler: Handler) -> Handler:
             _, params = inspect.signature(handler).parameters
             reader = Reader(get_type_hints(handler)[params])
             is_plan = not inspect.iscoroutinefunction(handler)
-            self[name] = Method(name, handler, reader, access, transport, is_plan)
+            self[name] = Method(name, handler, reader, access, transport, is_plan, group_handler)
             return handler
 
         return register

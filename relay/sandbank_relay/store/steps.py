@@ -310,6 +310,16 @@ class Enqueue(Op[None]):
     is_free: bool = False
 
 
+class EnqueueEach(Op[list["int | Outcome"]]):
+    """Runs each message as a step of its own, with its `once` key. It must be a step's only op.
+
+    For each message, it gives the id, or else the outcome that refused it.
+    """
+
+    messages: list[Enqueue]
+    keys: list[str | None]
+
+
 class Broadcast(Op[list[str]]):
     """Enqueues for all but the actor, under one event. Gives the names of the full inboxes."""
 

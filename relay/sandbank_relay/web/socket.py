@@ -30,6 +30,7 @@ _core_logger = logs.logger_for(__name__)
 _core_logger.setLevel(logging.WARNING)  # below that, `websockets` logs headers and frames
 
 _DATA = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
+_ARRAY = ord("[")
 _CLOSING_SECONDS = 5
 _SHARED_FRAME_BYTES = 64 * 1024
 _LONG_READ_BYTES = 128 * 1024
@@ -93,17 +94,15 @@ class Socket(asyncio.Protocol):
     def unsent(self) -> int:
         return self._outbox_bytes + self._transport.get_write_buffer_size()
 
-    def send(self, item: bytes) -> None:
+    def send(self, *items: bytes) -> None:
         if self._connection.gone:
             return
+        if self._outbox_bytes > limits.PUSH_BYTES:
+            self._flush()
         if not self._outbox:
             self._loop.call_soon(self._flush)
-        elif self._outbox_bytes > limits.PUSH_BYTES:
-            self._flush()
-            self.send(item)
-            return
-        self._outbox.append(item)
-        self._outbox_bytes += len(item)
+        self._outbox += items
+        self._outbox_bytes += sum(map(len, items))
 
     def when_drained(self, callback: Callable[[], object]) -> None:
         self._on_drained.append(callback)
@@ -270,6 +269,8 @@ class Socket(asyncio.Protocol):
 
 def _shared_frames(items: list[bytes]) -> list[bytes]:
     """The items as arrays, with the members of batch responses among the rest."""
+    if sum(map(len, items)) <= _SHARED_FRAME_BYTES:
+        return [frames.array([item[1:-1] if item[0] == _ARRAY else item for item in items])]
     shared: list[bytes] = []
     members: list[bytes] = []
     size = 0
@@ -277,7 +278,7 @@ def _shared_frames(items: list[bytes]) -> list[bytes]:
         if members and size + len(item) > _SHARED_FRAME_BYTES:
             shared.append(frames.array(members))
             members, size = [], 0
-        members.append(item[1:-1] if item.startswith(b"[") else item)
+        members.append(item[1:-1] if item[0] == _ARRAY else item)
         size += len(item)
     return [*shared, frames.array(members)]
 

@@ -49,14 +49,17 @@ def random_step(rng, number, ids):
     some = rng.sample(ids[-8:], min(len(ids), 3))
     lease, owner = rng.choice([LONG, LONG, None]), rng.choice("xy")
     send = s.Enqueue("a", b'{"n":%d}' % number, steer=rng.random() < 0.2)
+    plain = s.Enqueue("a", b'{"n":%d}' % number)
+    keys = [str(rng.choice([number, 1000 + number])), str(2000 + number)]
     choices = {
         "send": by("orchestrator", send, once=str(rng.randrange(200))),
         "take": by("a", s.Take(rng.randint(1, 3), BIG, lease, owner, lease and 4)),
         "ack": by("a", s.Ack(some)),
         "nack": by("a", s.Nack(some, 0)),
+        "group": by("orchestrator", s.EnqueueEach([plain, plain], keys)),
         "put": by("a", s.Put("k", "key", b"")),
     }
-    return choices[rng.choices(list(choices), [20, 8, 8, 1, 1])[0]]
+    return choices[rng.choices(list(choices), [20, 8, 8, 1, 6, 1])[0]]
 
 
 @pytest.mark.parametrize("seed", range(20))

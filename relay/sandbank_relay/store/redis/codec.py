@@ -37,6 +37,8 @@ def encode_steps(batch: list[Step]) -> bytes:
 
 def _for_lua(op: Op[Any]) -> Op[Any]:
     """Lua's MessagePack has no binary type, but its strings can hold any bytes."""
+    if type(op) is steps.EnqueueEach:
+        return replace(op, messages=[_for_lua(message) for message in op.messages])
     if field := _BYTES_FIELD.get(type(op)):
         data = getattr(op, field)
         return replace(op, **{field: Raw(b"\xdb%b%b" % (len(data).to_bytes(4), data))})
@@ -89,5 +91,8 @@ def decode_outcome(step: Step, reply: Any, now: int) -> Outcome:
     if refusal:
         details = [results[0].decode(), _names(results[1])] if results else []
         return Outcome(stamp, now, details, Refusal(refusal.decode()))
+    if step.ops and type(step.ops[0]) is steps.EnqueueEach:
+        each = [r if isinstance(r, int) else decode_outcome(step, r, now) for r in results[0]]
+        return Outcome(stamp, now, [each])
     pairs = zip(step.ops, results, strict=False)  # a repeated step has only its first result
     return Outcome(stamp, now, [r if r is None else _DECODERS[type(op)](r) for op, r in pairs])

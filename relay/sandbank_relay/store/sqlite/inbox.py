@@ -71,9 +71,9 @@ class Inbox:
                 self.first_ready[steer] = next(iter(ready))
             ready.clear()
 
-    def free_place(self, owner: str | None, steer: bool) -> None:
+    def free_place(self, owner: str | None, steer: bool, count: int = 1) -> None:
         if owner is not None and self.leases is not None:
-            if (left := self.leases[owner, steer] - 1) > 0:
+            if (left := self.leases[owner, steer] - count) > 0:
                 self.leases[owner, steer] = left
             else:
                 self.leases.pop((owner, steer), None)

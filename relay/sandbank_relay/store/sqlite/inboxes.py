@@ -117,6 +117,28 @@ def enqueue(session: Session, op: Enqueue) -> None:
     _add(session, inbox, _send(session, op.body, op.is_free), op.body, op.steer, op.ttl)
 
 
+def enqueue_all(session: Session, messages: list[Enqueue]) -> range | None:
+    """A shortcut for ordinary messages to one inbox that has room for all. Returns their ids.
+
+    In any other case it changes nothing, and returns None.
+    """
+    actor, now, name = session.actor, session.now, messages[0].inbox
+    inbox = session.inboxes.get(name)
+    bodies = [m.body for m in messages if m.inbox == name and not m.steer and m.ttl is None]
+    size = sum(map(len, bodies))
+    if len(bodies) < len(messages) or actor.budget is not None or inbox is None or inbox.sealed:
+        return None
+    if not _has_room(session, inbox, len(bodies), 0, size):
+        return None
+    ids, ready = session.emit_all("message.sent", actor.name, bodies, size), inbox.ready[False]
+    for id, body in enumerate(bodies, ids.start):
+        ready[id] = Recent(False, id, now, None, body)
+    session.with_recent.add(inbox)
+    session.count_messages(inbox, False, len(bodies), size)
+    session.topics.add(inbox.topic)
+    return ids
+
+
 def broadcast(session: Session, op: Broadcast) -> list[str]:
     _check_budget(session.actor)
     if len(op.body) * (len(session.inboxes) - 1) > limits.BROADCAST_BYTES:

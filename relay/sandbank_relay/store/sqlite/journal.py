@@ -16,6 +16,7 @@ from .database import SQL
 OPERATIONS = frozenset((Enqueue, Take, Ack, Emit))
 
 _MOST_BYTES = 4 * 1024 * 1024
+_ROW_BYTES = 512 * 1024  # past this, writing the data twice costs more than the journal saves
 _ROWS = 2**20  # of one session; queries.sql has the same number
 
 
@@ -46,9 +47,9 @@ class Journal:
             yield at, [Step("", e.ops, (), e.actor, e.nonce, e.once) for e in _decode(entries)]
 
     def append(self, at: int, steps: list[Step]) -> bool:
-        """False if the journal is too long to take them."""
+        """Returns False if the steps must go to the tables instead."""
         entries = msgpack.encode(steps)
-        if self._bytes + len(entries) > _MOST_BYTES:
+        if len(entries) > _ROW_BYTES or self._bytes + len(entries) > _MOST_BYTES:
             return False
         self._db.execute(SQL["add_journal"], (self._first + self._rows, at, entries))
         self._rows, self._bytes = self._rows + 1, self._bytes + len(entries)

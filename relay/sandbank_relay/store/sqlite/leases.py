@@ -1,5 +1,7 @@
 """How leases end: in an acknowledgement, another attempt or a dead letter."""
 
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Raw
@@ -21,8 +23,10 @@ from ..steps import (
 )
 from . import records
 from .database import SQL
-from .inbox import Inbox
+from .inbox import Inbox, Recent
 from .session import Session
+
+_holder = attrgetter("owner", "steer")
 
 
 class Entry(NamedTuple):
@@ -47,16 +51,20 @@ def find(session: Session, query: str, inbox: Inbox, *arguments: object) -> list
 
 def ack(session: Session, op: Ack) -> None:
     inbox = session.actor
-    acked, others = [], []
+    acked, others, leased = [], [], inbox.leased
+    removed: list[Recent] = []
     for id in op.ids:
-        if recent := inbox.leased.pop(id, None) or inbox.pop_ready(id):
+        if recent := leased.pop(id, None) or inbox.pop_ready(id):
             acked.append(id)
-            session.count_messages(inbox, recent.steer, -1, -len(recent.body))
-            inbox.free_place(recent.owner, recent.steer)
+            removed.append(recent)
             if recent.has_row:
                 session.gone_messages.append((inbox.id, recent.steer, id))
         else:
             others.append(id)
+    for (owner, steer), same in groupby(removed, _holder):
+        sizes = [len(recent.body) for recent in same]
+        session.count_messages(inbox, steer, -len(sizes), -sum(sizes))
+        inbox.free_place(owner, steer, len(sizes))
     if others:
         acked += _ack_rows(session, inbox, others)
     if acked:

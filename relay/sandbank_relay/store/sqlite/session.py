@@ -72,6 +72,15 @@ class Session:
         self._emitted.size += len(data)
         return seq
 
+    def emit_all(self, kind: str, agent: str, datas: list[bytes], size: int) -> range:
+        """Appends events whose data have this size in all, and returns their seqs."""
+        first, now = self.clock + 1, self.now
+        self.events.unsaved += [Event(n, now, kind, agent, d) for n, d in enumerate(datas, first)]
+        self.clock += len(datas)
+        self._emitted.count += len(datas)
+        self._emitted.size += size
+        return range(first, self.clock + 1)
+
     def count(self, kind: str, items: int, size: int) -> None:
         tally = self.tallies[kind]
         tally.count += items

@@ -2,15 +2,17 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from itertools import count
+from typing import Any, cast
 
 import msgspec
 
 from ... import limits
 from .. import steps
-from ..steps import EVENTS, Outcome, Read, Refusal, Step
+from ..steps import EVENTS, EnqueueEach, Outcome, Read, Refusal, Step
 from . import inboxes, journal, leases, records, take
 from .database import SQL
+from .inbox import Inbox
 from .session import Capacity, Refused, Session
 
 _RUN: dict[type, Callable[[Session, Any], Any]] = {
@@ -57,9 +59,13 @@ _UNLIMITED = Capacity(sys.maxsize, sys.maxsize, sys.maxsize)
 def run_steps(session: Session, batch: list[Step]) -> list[Outcome]:
     """Runs them, and writes what they did to the session's journal or else to its tables."""
     changes, clock = session.db.total_changes, session.clock
-    outcomes, effective = [], []
+    outcomes: list[Outcome] = []
+    effective: list[Step] = []
     fits_journal = True
     for step in batch:
+        if step.ops and type(op := step.ops[0]) is EnqueueEach:
+            outcomes.append(_enqueue_each(session, step, op, effective))
+            continue
         before = session.clock
         outcomes.append(_run_step(session, step))
         for op in step.ops:
@@ -115,6 +121,50 @@ def _run_step(session: Session, step: Step) -> Outcome:
     return Outcome(stamp, session.now, results)
 
 
+def _enqueue_each(session: Session, step: Step, op: EnqueueEach, effective: list[Step]) -> Outcome:
+    """Adds the steps that took effect to `effective`, for the journal."""
+    name, nonce = step.actor, step.nonce
+    outcome = _run_step(session, Step("", (), (), name, nonce))
+    if outcome.refusal:
+        return outcome
+    singles = [
+        Step("", (message,), (), name, nonce, key)
+        for message, key in zip(op.messages, op.keys, strict=True)
+    ]
+    if _are_new(session.actor, op.keys) and (ids := inboxes.enqueue_all(session, op.messages)):
+        _remember_all(session, cast(list[str], op.keys), ids)
+        effective += singles
+        outcome.results = [list(ids)]
+        return outcome
+    results: list[int | Outcome] = []
+    for single in singles:
+        before = session.clock
+        result = _run_step(session, single)
+        results.append(result if result.refusal else result.stamp)
+        if session.clock != before:
+            effective.append(single)
+    outcome.results = [results]
+    return outcome
+
+
+def _are_new(actor: Inbox, keys: list[str | None]) -> bool:
+    """Whether all are keys, and rise above the actor's highest, as those of our client do."""
+    last = (len(actor.top_key), actor.top_key)
+    for key in keys:
+        if key is None or (len(key), key) <= last:
+            return False
+        last = (len(key), key)
+    return True
+
+
+def _remember_all(session: Session, keys: list[str], stamps: range) -> None:
+    actor, now = session.actor, session.now
+    for number, key, stamp in zip(count(actor.keys + 1), keys, stamps):
+        session.new_keys[actor.id, key] = (actor.id, key, number, now, stamp, None)
+    actor.top_key = keys[-1]
+    _count_keys(session, len(keys))
+
+
 def _recall(session: Session, key: str) -> Outcome | None:
     actor = session.actor
     if (len(key), key) > (len(actor.top_key), actor.top_key):  # so counters need no look-up
@@ -132,16 +182,15 @@ def _recall(session: Session, key: str) -> Outcome | None:
 
 def _remember(session: Session, key: str, result: object) -> None:
     actor = session.actor
-    actor.keys += 1
-    session.changed_inboxes.add(actor)
     encoded = None if result is None else msgspec.json.encode(result)
-    session.new_keys[actor.id, key] = (
-        actor.id,
-        key,
-        actor.keys,
-        session.now,
-        session.stamp,
-        encoded,
-    )
-    if actor.keys % limits.IDEMPOTENCY_KEYS == 0:
+    row = (actor.id, key, actor.keys + 1, session.now, session.stamp, encoded)
+    session.new_keys[actor.id, key] = row
+    _count_keys(session, 1)
+
+
+def _count_keys(session: Session, added: int) -> None:
+    actor = session.actor
+    actor.keys += added
+    session.changed_inboxes.add(actor)
+    if actor.keys % limits.IDEMPOTENCY_KEYS < added:
         session.db.execute(SQL["forget_keys"], (actor.id, actor.keys - limits.IDEMPOTENCY_KEYS - 1))

@@ -37,6 +37,21 @@ local function run_step(ops, guards, actor, nonce, key, wakes, create)
   return results and { step.stamp, false, results } or step.stamp
 end
 
+function run.EnqueueEach(messages, keys)
+  local actor, stamp, fields, results = step.actor, step.stamp, {}, {}
+  for index = 1, #messages do fields[index] = keys[index] and actor.name .. '\0' .. keys[index] end
+  local known = {}
+  for _, field in pairs(fields) do known[#known + 1] = field end
+  once:prefetch(known)
+  for index, message in ipairs(messages) do
+    local outcome = run_step({ message }, nil, actor.name, actor.nonce, fields[index])
+    local is_repeat = type(outcome) == 'table' and not outcome[2]
+    results[index] = is_repeat and outcome[1] or outcome
+  end
+  step.stamp, step.stamp_is_used = stamp, false
+  return results
+end
+
 local function save_tallies()
   for kind, tally in pairs(changed_tallies) do
     if (kind == EVENTS or HISTORY[kind]) and not is_within_history(tally, 0.01) then

@@ -21,14 +21,14 @@ FOLDERS = {CLIENT: "agent_client", RELAY: "relay", SUPERVISOR: "supervisor"}
 # Lowest first. A part imports only from the rows before its own.
 LAYERS = {
     RELAY: [
-        "errors home limits run_folder",
-        "circles settings",
-        "store tls",
+        "home limits run_folder",
+        "settings",
+        "store",
         "rpc shapes",
         "logs",
         "node",
         "methods",
-        "census upkeep",
+        "maintenance",
         "web",
         "server",
         "__init__",

@@ -6,31 +6,30 @@ import gc
 import resource
 import signal
 import socket
+import ssl
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple, Self, cast
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, Self, cast
 
 import uvicorn
 import uvloop
 
 from . import logs
-from .errors import StartupError
 from .home import local_admin_token
-from .methods import METHODS
+from .maintenance import start_maintenance
 from .methods.overview import let_watchers_finish
 from .node.node import Node
 from .node.wakeups import Wakeups
 from .run_folder import RunFolder
-from .settings import Settings
+from .settings import Settings, StartupError
 from .store import open_store
-from .tls import tls_context
-from .upkeep import start_upkeep
-from .web.app import create_app
 from .web.headers import is_loopback
-from .web.socket import Socket
+from .web.http import create_app
+from .web.socket import socket_factory
 
 logger = logs.logger_for(__name__)
 
@@ -66,11 +65,11 @@ async def run_relay(
     with _listen(settings) as listener:
         wakeups = Wakeups()
         store = await open_store(settings, wakeups)
-        node = Node(settings, admin_token, METHODS, store, wakeups)
+        node = Node(settings, admin_token, store, wakeups)
         node.run_folder = run_folder
         try:
             node.repeat("commit", node.committer.commit_next)
-            start_upkeep(node)
+            start_maintenance(node)
             server = _Server(_configure(node))
             server.config.load()
             server.config.ssl = tls
@@ -132,7 +131,7 @@ def _configure(node: Node) -> uvicorn.Config:
     return uvicorn.Config(
         create_app(node),
         http="httptools",
-        ws=cast(Any, partial(Socket, node)),
+        ws=cast(Any, socket_factory(node)),
         interface="asgi3",
         lifespan="off",
         log_config=None,
@@ -219,3 +218,52 @@ class EmbeddedRelay:
             if self._address.done():
                 raise
             self._address.set_exception(error)
+
+
+_CERT, _KEY = "--tls-cert (SANDBANK_TLS_CERT)", "--tls-key (SANDBANK_TLS_KEY)"
+_MISMATCH = ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
+    """None where the settings ask for plain HTTP."""
+    if settings.tls_cert is None:
+        if settings.tls_key is not None:
+            raise StartupError(f"A TLS key needs its certificate. Give that with {_CERT}.")
+        return None
+    cert, key = settings.tls_cert, settings.tls_key or settings.tls_cert
+    _check(cert, "certificate", _CERT)
+    _check(key, "private key", _KEY)
+
+    def refuse_to_prompt() -> NoReturn:
+        raise StartupError(
+            f"The key in {key} has a passphrase. Make a copy without one, with "
+            f"`openssl pkey -in KEY -out COPY`, and give that with {_KEY}."
+        )
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(cert, key, refuse_to_prompt)
+    except ssl.SSLError as error:
+        if error.reason in _MISMATCH:
+            raise StartupError(
+                f"The key in {key} does not belong to the first certificate in {cert}. "
+                "Give the pair that was issued together, with the relay's own certificate first."
+            ) from None
+        raise StartupError(
+            f"Cannot use the certificate in {cert} with the key in {key}: "
+            f"{error.reason or 'one of them is damaged'}. Copy or issue them again."
+        ) from None
+    return context
+
+
+def _check(path: Path, kind: str, option: str) -> None:
+    """OpenSSL's own errors do not say which of the two files they mean."""
+    try:
+        with path.open("rb") as file:
+            found = any(f"{kind.upper()}-----".encode() in line for line in file)
+    except OSError as error:
+        raise StartupError(
+            f"Cannot read the TLS {kind} {path}: {error.strerror}. Check {option}."
+        ) from None
+    if not found:
+        raise StartupError(f"{path} holds no {kind} in PEM form. Give one with {option}.")

@@ -10,6 +10,10 @@ from .home import default_home
 from .limits import MIB
 
 
+class StartupError(Exception):
+    """The relay cannot start. The message names the cause and the way out."""
+
+
 def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 

@@ -11,8 +11,8 @@ import pytest
 
 from sandbank_relay import limits
 from sandbank_relay.node.committer import Committer
-from sandbank_relay.node.turns import Turns
 from sandbank_relay.store.steps import UNAVAILABLE, Broadcast, Enqueue, EnqueueEach
+from sandbank_relay.web.socket import Turns
 from support.relay import until
 from support.wire import Team, payloads, reason, refusal, request
 

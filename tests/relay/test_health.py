@@ -5,9 +5,9 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from sandbank_relay.node.base_push import Feed
 from sandbank_relay.node.committer import Committer
-from sandbank_relay.node.feed import Feed
-from sandbank_relay.node.meters import Meters
+from sandbank_relay.node.metrics import Metrics
 from sandbank_relay.node.presence import Presence
 from sandbank_relay.store.sqlite import SqliteStore
 from support.embedded import embedded
@@ -65,7 +65,11 @@ def test_a_failing_periodic_task_is_named_until_it_recovers(relay, task, part):
 
 @pytest.mark.parametrize(
     ("subscribes", "part"),
-    [(True, (Meters, "note_taken")), (False, (Meters, "note_taken")), (False, (Feed, "_announce"))],
+    [
+        (True, (Metrics, "note_taken")),
+        (False, (Metrics, "note_taken")),
+        (False, (Feed, "_announce")),
+    ],
 )
 def test_a_socket_whose_pushes_fail_is_closed(relay, subscribes, part):
     team = Team(relay, "ann", "bob")

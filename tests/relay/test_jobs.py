@@ -90,7 +90,7 @@ def test_racing_workers_get_each_job_once(crew):
 
 
 def test_a_finish_is_not_held_off_by_a_stream_of_dependents(crew, monkeypatch):
-    monkeypatch.setattr("sandbank_relay.node.call._RETRIES", 1)
+    monkeypatch.setattr("sandbank_relay.node.connection._RETRIES", 1)
     root = add(crew)
     held = claim(crew.ann)
     with ThreadPoolExecutor() as pool:

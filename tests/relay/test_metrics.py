@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from sandbank_relay import census
 from sandbank_relay.node.committer import Committer
 from sandbank_relay.store.steps import Oldest
+from sandbank_relay.web import metrics
 from support.embedded import embedded
 from support.redis import RedisProcess
 from support.relay import until
@@ -141,8 +141,8 @@ def test_a_slow_count_gives_way_to_the_last_one(relay, monkeypatch):
     async def endless(self):
         await asyncio.Event().wait()
 
-    monkeypatch.setattr(census, "_PATIENCE_SECONDS", 0.01)
-    monkeypatch.setattr(census.Census, "_count", endless)
+    monkeypatch.setattr(metrics, "_COUNT_TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr(metrics.StoreCounter, "_count", endless)
     when = "store_counted_timestamp_seconds"
     assert scrape(relay)[when] == first[when]
 

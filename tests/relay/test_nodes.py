@@ -118,10 +118,10 @@ def test_an_outage_also_excuses_a_node_that_started_just_before_it():
     online = Record(KIND, "ann\tfar", 1, 10_500, None, entry)
     presence.note_beats({presence.node: 10_000})
     presence.note_beats({presence.node: 60_000, "far": 10_500})
-    assert presence.sighting(ann, [online], 60_000).online
+    assert presence.last_seen(ann, [online], 60_000).online
     for now in range(61_000, 67_000, 1_000):
         presence.note_beats({presence.node: now, "far": 10_500})
-    assert not presence.sighting(ann, [online], now).online
+    assert not presence.last_seen(ann, [online], now).online
 
 
 @contextmanager

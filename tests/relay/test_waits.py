@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from sandbank_relay import upkeep
+from sandbank_relay import maintenance
 from sandbank_relay.methods import holdings, questions
 from sandbank_relay.node import presence
 from sandbank_relay.node.committer import Committer
@@ -144,9 +144,9 @@ def test_an_agent_at_full_speed_can_be_ended(crew, end):
 def test_a_stream_of_questions_does_not_keep_a_silent_agent_alive(crew, monkeypatch):
     free, asked = holdings._free, []
 
-    async def overtaken(scope, change, estate, upto):
-        await free(scope, change, estate, upto)
-        if estate.names == ["mute"] and Seal("mute") in change.ops:
+    async def overtaken(scope, change, cleanup, upto):
+        await free(scope, change, cleanup, upto)
+        if cleanup.names == ["mute"] and Seal("mute") in change.ops:
             _, ops = questions.opening("ann", "mute", "q", NULL)
             asked.append(await scope.commit(ops, change.guards))
 
@@ -163,7 +163,7 @@ def test_what_is_left_for_the_sweep_is_of_no_more_use(crew, monkeypatch):
         pass
 
     monkeypatch.setattr(holdings, "CONFLICTS_BEFORE_DEFERRING", 0)
-    monkeypatch.setattr(upkeep, "_sweep_session", no_sweep)
+    monkeypatch.setattr(maintenance, "_sweep_session", no_sweep)
     held = {"id": crew.boss("job.add", title="job")["id"], "attempt": 1}
     crew.ann("job.claim")
     crew.ann("sandbox.complete")

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from sandbank_relay import limits
-from sandbank_relay.methods import METHODS
+from sandbank_relay.rpc.table import METHODS
 from support.wire import LONG, payloads, request
 
 PARENT = "00-" + "a1" * 16 + "-" + "b2" * 8 + "-01"

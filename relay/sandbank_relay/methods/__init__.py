@@ -1,13 +1,15 @@
-"""The rules of the protocol, each written once for every store and transport."""
+"""The rules of the protocol, each written once for every store and transport.
 
-from . import (
+Importing a module registers its methods in `rpc.table.METHODS`.
+"""
+
+from . import (  # noqa: F401
     agents,
     completions,
     context,
     deadlocks,
     discovery,
     events,
-    job_attempts,
     jobs,
     kept,
     letters,
@@ -17,23 +19,3 @@ from . import (
     questions,
     sessions,
 )
-from .table import METHODS
-
-__all__ = [
-    "METHODS",
-    "agents",
-    "completions",
-    "context",
-    "deadlocks",
-    "discovery",
-    "events",
-    "job_attempts",
-    "jobs",
-    "kept",
-    "letters",
-    "locks",
-    "messages",
-    "overview",
-    "questions",
-    "sessions",
-]

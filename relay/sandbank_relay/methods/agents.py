@@ -5,14 +5,13 @@ from collections import defaultdict
 from msgspec.json import decode, encode
 
 from .. import limits, shapes
-from ..circles import circles
 from ..node import presence
-from ..node.call import Call
-from ..node.scope import Caller, Scope, Stale, revocation_topic
+from ..node.connection import Call
+from ..node.scope import Caller, Change, Scope, Stale, revocation_topic
 from ..rpc import errors
 from ..rpc.frames import OK
 from ..rpc.params import Duration, Name, Params, Position, Token
-from ..rpc.table import Access
+from ..rpc.table import Access, method
 from ..store.steps import (
     DEPARTED,
     FAILED_AGENT,
@@ -32,21 +31,19 @@ from ..store.steps import (
     Version,
 )
 from . import completions, deadlocks, holdings, questions, tokens
-from .change import Change
 from .records import (
     AGENT,
     COMPLETION,
     GET_SESSION,
     KEPT,
+    LIVENESS_DEADLINE,
     TOKEN,
-    VIGIL,
     Agent,
     AgentRecord,
     Departure,
     TokenRecord,
     session_of,
 )
-from .table import method
 
 
 class Register(Params):
@@ -113,13 +110,13 @@ async def _add_process(call: Call, change: Change, agent: Agent, token: str | No
     change.guards.append(agent.unchanged())
     change.ops += [agent.save(), Open(agent.name, record.nonce), Delete(KEPT, agent.name)]
     if record.lost_after:
-        change.ops.append(Put(VIGIL, agent.name, b"", record.lost_after))
+        change.ops.append(Put(LIVENESS_DEADLINE, agent.name, b"", record.lost_after))
     if token and record.token_hash:
         session, holder = await call.read(GET_SESSION, Get(TOKEN, record.token_hash))
         if holder and decode(holder.value, type=TokenRecord).name == agent.name:
             raise Stale  # a retry of this very call has just got there first
         assert session
-        node = call.connection.node
+        node = call.node
         if (
             holder
             or tokens.is_admin(node, token)
@@ -181,7 +178,7 @@ async def departure_of_all(scope: Scope) -> Change:
 
 async def _add_departure(scope: Scope, change: Change, agent: Agent) -> None:
     name = agent.name
-    stored, sightings = await scope.read(
+    stored, presence_records = await scope.read(
         Get(COMPLETION, name), Keys(presence.KIND, presence.prefix(name))
     )
     if stored:
@@ -195,7 +192,7 @@ async def _add_departure(scope: Scope, change: Change, agent: Agent) -> None:
         completion = encode(cancelled)
     _add_revocation(change, agent)
     change.ops += [Close(name), Delete(AGENT, name), Delete(COMPLETION, name), Delete(KEPT, name)]
-    change.ops += [Delete(presence.KIND, key) for key in sightings]
+    change.ops += [Delete(presence.KIND, key) for key in presence_records]
     departure = decode(completion, type=Departure)
     departure.parent, departure.registered = agent.record.parent, agent.record.order
     change.ops.append(Put(DEPARTED, name, encode(departure)))
@@ -211,22 +208,22 @@ async def _roster(scope: Scope) -> list[Agent]:
 async def list_agents(call: Call, params: Params) -> object:
     """Lists the registered agents, in the order of registration."""
     roster = await _roster(call)
-    sightings = defaultdict[str, list[Record]](list)
+    presence_records = defaultdict[str, list[Record]](list)
     for entry in await call.scan(presence.KIND):
-        sightings[presence.name_in(entry)].append(entry)
+        presence_records[presence.name_in(entry)].append(entry)
     [pending] = await call.read(Pending())
     asked = await questions.unanswered(call, roster)
-    watch = call.connection.node.presence
+    watch = call.node.presence
     rows, waiting_on, observed = list[dict[str, object]](), {}, {}
     for name, _, _, record in roster:
         agent = Caller(call.caller.session, name, record.nonce)
-        seen = watch.sighting(agent, sightings[name], call.now)
-        awaited = watch.awaited(agent, sightings[name])
+        seen = watch.last_seen(agent, presence_records[name], call.now)
+        awaited = watch.awaited(agent, presence_records[name])
         waiting_on[name] = sorted(asked[name] | {wait.agent for wait in awaited if wait.agent})
         if record.status is not None:
             awaited, waiting_on[name] = [], []
         else:
-            standstill = watch.standstill(agent, sightings[name])
+            standstill = watch.standstill(agent, presence_records[name])
             observed[name] = deadlocks.Observation(bool(awaited), standstill, pending.get(name, 0))
         rows.append(
             {
@@ -247,4 +244,8 @@ async def list_agents(call: Call, params: Params) -> object:
     diagnosis = await deadlocks.diagnose(call, roster, observed)
     for member, row in zip(roster, rows, strict=True):
         row["condition"] = diagnosis.conditions.get(member.name)
-    return {"agents": rows, "cycles": circles(waiting_on), "deadlocks": diagnosis.deadlocks}
+    return {
+        "agents": rows,
+        "cycles": deadlocks.circles(waiting_on),
+        "deadlocks": diagnosis.deadlocks,
+    }

@@ -9,7 +9,7 @@ from msgspec.json import decode, encode
 
 from .. import limits
 from ..node.node import Node
-from ..node.scope import Scope
+from ..node.scope import Change, Scope
 from ..node.wakeups import one_at_a_time
 from ..store.steps import (
     JOB_ATTEMPT,
@@ -23,9 +23,15 @@ from ..store.steps import (
     Version,
     numbered,
 )
-from .change import Change
-from .members import hold, let_go
-from .records import FAILED_JOB, JOB, JOB_DEPENDENT, JOB_OPEN, JOB_READY
+from .records import (
+    FAILED_JOB,
+    JOB,
+    JOB_DEPENDENT,
+    JOB_OPEN,
+    JOB_READY,
+    add_holding,
+    remove_holding,
+)
 
 TOPIC = one_at_a_time("jobs")
 
@@ -76,7 +82,7 @@ class Board:
         job = self._load(stored)
         job.state, job.holder, job.attempt = "claimed", holder, job.attempt + 1
         self._change.emit("job.claimed", holder, id=id_of(stored.key), attempt=job.attempt)
-        self._change.ops += [Delete(JOB_READY, ready_key), hold(holder, JOB, stored.key)]
+        self._change.ops += [Delete(JOB_READY, ready_key), add_holding(holder, JOB, stored.key)]
         self.extend(stored, lease)
         return job
 
@@ -130,7 +136,7 @@ class Board:
     def _unclaim(self, stored: Record) -> Job:
         job = self._load(stored)
         if job.holder:
-            self._change.ops.append(let_go(job.holder, JOB, stored.key))
+            self._change.ops.append(remove_holding(job.holder, JOB, stored.key))
         self._change.wakes.append(TOPIC)
         return job
 

@@ -5,13 +5,13 @@ from msgspec.json import decode, encode
 
 from .. import shapes
 from ..node import presence
-from ..node.call import Call
+from ..node.connection import Call
 from ..node.node import Node
-from ..node.scope import Caller, Scope
+from ..node.scope import Caller, Change, Scope
 from ..rpc import errors
 from ..rpc.frames import NULL, OK
 from ..rpc.params import Idle, Name, Params, Wait
-from ..rpc.table import Access
+from ..rpc.table import Access, method
 from ..store.steps import (
     DEPARTED,
     FAILED_AGENT,
@@ -25,10 +25,7 @@ from ..store.steps import (
     Version,
 )
 from . import holdings, kept
-from .change import Change
-from .members import completion_topic
-from .records import AGENT, COMPLETION, VIGIL, Agent, Completion
-from .table import method
+from .records import AGENT, COMPLETION, LIVENESS_DEADLINE, Agent, Completion, completion_topic
 
 _PRESENCE_LAG_MS = 300  # another node writes down a call this much later, at most
 
@@ -58,7 +55,7 @@ def add_completion(change: Change, agent: Agent, completion: Completion, **detai
     change.ops += [
         agent.save(),
         Put(COMPLETION, agent.name, encode(completion)),
-        Delete(VIGIL, agent.name),
+        Delete(LIVENESS_DEADLINE, agent.name),
         Seal(agent.name),
     ]
     if completion.status == "failure":
@@ -125,7 +122,7 @@ async def wait(call: Call, params: WaitFor) -> object:
         _, stored = await _find(call, params.name)
         return _read(stored) if stored else None
 
-    with call.connection.node.presence.waiting(call.caller, params.idle) as waiting:
+    with call.node.presence.waiting(call.caller, params.idle) as waiting:
         waiting.is_for(presence.Awaited("completion", params.name))
         completion = await call.until(look, bool, params.wait, [completion_topic(params.name)])
         waiting.is_satisfied = bool(completion)
@@ -153,23 +150,25 @@ async def _find(scope: Scope, name: str) -> tuple[Record | None, Record | None]:
     return agent, completion or departed
 
 
-async def keep_vigil(node: Node, scope: Scope, vigil: Record) -> None:
+async def check_liveness(node: Node, scope: Scope, deadline: Record) -> None:
     """Fails an agent that has been silent for its `lostAfter`, or else looks again later."""
-    name, session = vigil.key, scope.caller.session
-    stored, sightings = await scope.read(
+    name, session = deadline.key, scope.caller.session
+    stored, presence_records = await scope.read(
         Get(AGENT, name), Scan(presence.KIND, presence.prefix(name))
     )
-    change = Change([Version(VIGIL, name, vigil.version)])
+    change = Change([Version(LIVENESS_DEADLINE, name, deadline.version)])
     if stored is None:
         return
     agent = Agent.of(stored)
     allowed = agent.record.lost_after or 0
-    patience = allowed + _PRESENCE_LAG_MS
-    seen = node.presence.sighting(Caller(session, name, agent.record.nonce), sightings, scope.now)
-    if (left := patience - (scope.now - max(seen.at, agent.changed))) > 0:
-        change.ops.append(Put(VIGIL, name, b"", left))
-    elif (left := patience - node.committer.steady_for) > 0:  # an older node may know sooner
-        change.ops.append(Put(VIGIL, name, b"", min(left, 1_000)))
+    limit = allowed + _PRESENCE_LAG_MS
+    seen = node.presence.last_seen(
+        Caller(session, name, agent.record.nonce), presence_records, scope.now
+    )
+    if (left := limit - (scope.now - max(seen.at, agent.changed))) > 0:
+        change.ops.append(Put(LIVENESS_DEADLINE, name, b"", left))
+    elif (left := limit - node.committer.ms_since_outage) > 0:  # an older node may know sooner
+        change.ops.append(Put(LIVENESS_DEADLINE, name, b"", min(left, 1_000)))
     else:
         summary = f"Lost: no call and no open socket for {allowed / 1000:g} s"
         add_completion(change, agent, completion_of(scope, name, "failure", summary, "lost"))

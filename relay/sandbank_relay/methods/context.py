@@ -6,12 +6,12 @@ from msgspec import Raw, Struct
 from msgspec.json import decode, encode
 
 from .. import limits
-from ..node.call import Call
-from ..node.scope import Stale, is_cut_short
+from ..node.connection import Call
+from ..node.scope import Stale, is_full_page
 from ..rpc import errors
 from ..rpc.frames import NULL, OK
 from ..rpc.params import Name, Params, Position, Prefix, Wait
-from ..rpc.table import Access
+from ..rpc.table import Access, method
 from ..store.steps import (
     TOMBSTONE,
     Below,
@@ -30,7 +30,6 @@ from ..store.steps import (
     Since,
     Version,
 )
-from .table import method
 
 CONTEXT = "context"  # the kind of the records, and the topic that a change wakes
 
@@ -151,7 +150,7 @@ async def _changes(call: Call, position: int, prefix: str) -> dict[str, Any]:
         return await _changes(call, 0, prefix) | {"reset": True}
     cursor = max(outcome.stamp - 1, after)
     for records in (live, deleted):
-        if is_cut_short([record.value for record in records]):
+        if is_full_page([record.value for record in records]):
             cursor = min(cursor, records[-1].version)
     listed, size = [], 0
     for record in sorted(live + deleted, key=lambda record: record.version):

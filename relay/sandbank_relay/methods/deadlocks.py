@@ -8,7 +8,8 @@ The relay sees waiting calls, but not what else a caller is doing. A client says
 `idle` parameter of a waiting call, and the orchestrator says what it knows with `session.report`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Annotated, Literal, NamedTuple
 
@@ -16,17 +17,15 @@ from msgspec import Meta, Struct
 from msgspec.json import decode, encode
 
 from .. import limits
-from ..circles import circles
 from ..node import presence
-from ..node.call import Call, Plan
+from ..node.connection import Call, Plan
 from ..node.presence import Awaited, Standstill
 from ..node.scope import Scope
 from ..rpc.params import Name, Params
-from ..rpc.table import Access
+from ..rpc.table import Access, method
 from ..store.steps import ABANDONED, ORCHESTRATOR, QUESTION, Get, Put, Scan
 from .questions import Question
 from .records import HOLDING, JOB, JOB_READY, LOCK, REPORT, Agent
-from .table import method
 
 TASK_REQUEST = "sandbank.task"
 """The type of a question that the supervisor answers by running a sub-agent. No person sees it."""
@@ -177,3 +176,19 @@ def _circles(waits: Mapping[str, list[Wait]]) -> list[Deadlock]:
         Deadlock("circle", [first_wait_for[a][b] for a, b in pairwise([*names, names[0]])])
         for names in circles(first_wait_for)
     ]
+
+
+def circles(waiting_on: Mapping[str, Iterable[str]]) -> list[list[str]]:
+    """Lists of names, each of which waits for the next, and the last for the first."""
+    graph = {name: sorted(set(others)) for name, others in waiting_on.items()}
+    found: list[list[str]] = []
+    while len(found) < limits.CIRCLES:
+        try:
+            TopologicalSorter(graph).prepare()
+            break
+        except CycleError as error:
+            circle = error.args[1][:0:-1]
+        graph[circle[-1]].remove(circle[0])
+        first = circle.index(min(circle))
+        found.append(circle[first:] + circle[:first])
+    return found

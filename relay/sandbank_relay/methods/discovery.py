@@ -9,10 +9,9 @@ from msgspec import Raw
 from msgspec.json import decode, encode, schema
 from msgspec.structs import FieldInfo, fields
 
-from ..node.call import Call, Plan
+from ..node.connection import Call, Plan
 from ..rpc.params import Params
-from ..rpc.table import Access, Method, Transport
-from .table import METHODS, method
+from ..rpc.table import METHODS, Access, Method, Transport, method
 
 _TRANSPORTS = {Transport.HTTP: "http", Transport.SOCKET: "websocket"}
 

@@ -6,12 +6,11 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from .. import shapes
-from ..node.call import Call, Plan
+from ..node.connection import Call, Plan
 from ..rpc.frames import NULL
 from ..rpc.params import Limit, Name, Params, Position, Wait, page_size
-from ..rpc.table import Access
+from ..rpc.table import Access, method
 from ..store.steps import EVENTS, Count, Emit, Events
-from .table import method
 
 
 class ReadEvents(Params):

@@ -6,18 +6,16 @@ from msgspec import Struct
 from msgspec.json import decode, encode
 
 from ..node.node import Node
-from ..node.scope import Scope, Stale
+from ..node.scope import Change, Scope, Stale
 from ..store.steps import QUESTION, Delete, Get, Holds, Put, Record, Unacked, Unchanged, Version
 from . import locks, questions
 from .board import Board
-from .change import Change
-from .members import holdings_of
-from .records import ESTATE, HOLDING, JOB, LOCK
+from .records import HOLDING, JOB, LOCK, PENDING_CLEANUP, holdings_of
 
 CONFLICTS_BEFORE_DEFERRING = 3
 
 
-class _Estate(Struct):
+class _Cleanup(Struct):
     names: list[str]
     is_restart: bool
 
@@ -33,21 +31,24 @@ async def add_release(
     if scope.conflicts < CONFLICTS_BEFORE_DEFERRING:
         since = await scope.clock()
         change.guards += [Unchanged(HOLDING, holdings_of(name), since) for name in names]
-        await _free(scope, change, _Estate(names, is_restart), since)
+        await _free(scope, change, _Cleanup(names, is_restart), since)
     else:
-        estate = encode(_Estate(names, is_restart))
-        change.ops.append(Put(ESTATE, "", estate, due_in=0, is_numbered=True))
+        cleanup = encode(_Cleanup(names, is_restart))
+        change.ops.append(Put(PENDING_CLEANUP, "", cleanup, due_in=0, is_numbered=True))
 
 
-async def settle_estate(node: Node, scope: Scope, estate: Record) -> None:
-    change = Change([Version(ESTATE, estate.key, estate.version)], [Delete(ESTATE, estate.key)])
-    await _free(scope, change, decode(estate.value, type=_Estate), estate.version)
+async def run_cleanup(node: Node, scope: Scope, cleanup: Record) -> None:
+    change = Change(
+        [Version(PENDING_CLEANUP, cleanup.key, cleanup.version)],
+        [Delete(PENDING_CLEANUP, cleanup.key)],
+    )
+    await _free(scope, change, decode(cleanup.value, type=_Cleanup), cleanup.version)
     await change.commit(scope)
 
 
-async def _free(scope: Scope, change: Change, estate: _Estate, upto: int) -> None:
+async def _free(scope: Scope, change: Change, cleanup: _Cleanup, upto: int) -> None:
     board = Board(scope, change)
-    for name in estate.names:
+    for name in cleanup.names:
         held = await _held(scope, change, name, upto)
         for lock in held[LOCK]:
             locks.add_release(change, lock, "holder_gone")
@@ -55,7 +56,7 @@ async def _free(scope: Scope, change: Change, estate: _Estate, upto: int) -> Non
             board.note_failure(job, "holder_gone")
             await board.lose_claim(job)
         asked = {int(question.key): question for question in held[QUESTION]}
-        if estate.is_restart and asked:
+        if cleanup.is_restart and asked:
             [unread] = await scope.read(Unacked(name, list(asked)))
             change.guards.append(Holds(name, unread))
             asked = {id: asked[id] for id in asked.keys() - set(unread)}

@@ -1,4 +1,4 @@
-"""The job board's methods."""
+"""The job board's methods: adding, claiming, finishing, listing and retrying jobs."""
 
 from contextlib import nullcontext
 from typing import Annotated, Any, Literal
@@ -6,17 +6,19 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Raw, Struct
 from msgspec.json import decode, encode
 
-from .. import limits
-from ..node.call import Call
-from ..node.scope import Stale, is_cut_short
+from .. import limits, shapes
+from ..node.connection import Call
+from ..node.scope import Change, Stale, is_full_page
 from ..rpc import errors
 from ..rpc.frames import NULL, OK
 from ..rpc.params import Duration, Idle, Name, Params, Position, Wait, serial_key
-from ..rpc.table import Access
+from ..rpc.table import Access, method
 from ..store.steps import (
     CLAIM_KEY,
+    JOB_ATTEMPT,
     Below,
     Count,
+    Delete,
     Exists,
     Get,
     Put,
@@ -24,13 +26,21 @@ from ..store.steps import (
     Refusal,
     Room,
     Scan,
+    Unchanged,
     Version,
 )
-from .board import TOPIC, Board, Job, id_of, job_key
-from .change import Change
-from .members import Member, completion_topic
-from .records import JOB, JOB_DEPENDENT, JOB_OPEN, JOB_READY, JOB_RESULT, JOB_SPEC
-from .table import method
+from .board import TOPIC, Board, FailedAttempt, Job, id_of, job_key
+from .records import (
+    FAILED_JOB,
+    JOB,
+    JOB_DEPENDENT,
+    JOB_OPEN,
+    JOB_READY,
+    JOB_RESULT,
+    JOB_SPEC,
+    Member,
+    completion_topic,
+)
 
 OPEN_STATES = ("blocked", "ready", "claimed")
 _WITHDRAWN = b"null"  # in place of the claim that was made under a key
@@ -68,7 +78,7 @@ class Add(Params):
 @method("job.add", Access.ACT)
 async def add(call: Call, params: Add) -> object:
     """Adds a job, which is ready once those in `after` have succeeded."""
-    async with call.connection.node.turn(call.caller.session) if params.after else nullcontext():
+    async with call.node.session_lock(call.caller.session) if params.after else nullcontext():
         return await _add(call, params)
 
 
@@ -125,13 +135,13 @@ async def claim(call: Call, params: Claim) -> object:
     """Claims the first ready job. It never waits while no job is open."""
 
     async def attempt() -> dict[str, Any]:
-        async with call.connection.node.turn(call.caller.session):
+        async with call.node.session_lock(call.caller.session):
             if call.connection.gone:
                 raise errors.unavailable()
             return await _try_claim(call, params)
 
     topics = [TOPIC, completion_topic(call.caller.name)]
-    with call.connection.node.presence.waiting_for_anyone(call.caller, "job", params.idle) as wait:
+    with call.node.presence.waiting_for_anyone(call.caller, "job", params.idle) as wait:
         result = await call.until(attempt, lambda r: r["job"] or not r["open"], params.wait, topics)
         wait.is_satisfied = bool(result["job"])
     return result
@@ -227,7 +237,7 @@ class Finish(Held):
 @method("job.finish", Access.ACT)
 async def finish(call: Call, params: Finish) -> object:
     """Ends a claimed job for good. A failure cancels all that depends on it."""
-    async with call.connection.node.turn(call.caller.session):
+    async with call.node.session_lock(call.caller.session):
         change = Change()
         stored = await _claimed(call, change, params, or_finished=True)
         if Job.of(stored).state == "claimed":
@@ -258,7 +268,7 @@ class Release(Params):
 @method("job.release", Access.ACT)
 async def release(call: Call, params: Release) -> object:
     """Gives a claim back: as a failed attempt, or by its key as if it had never been made."""
-    async with call.connection.node.turn(call.caller.session):
+    async with call.node.session_lock(call.caller.session):
         match params.id, params.attempt, params.idempotency_key:
             case str(id), int(attempt), None:
                 await _give_up(call, Held(id=id, attempt=attempt), bytes(params.result))
@@ -305,10 +315,111 @@ async def list_jobs(call: Call, params: ListJobs) -> object:
     scans = [Scan(kind, after=after) for kind in (JOB_SPEC, JOB, JOB_RESULT)]
     specs, jobs, results, open = (await call.attempt([*scans, Count(JOB_OPEN)])).results
     values = {result.key: result.value for result in results}
-    last = results[-1].key if is_cut_short(list(values.values())) else None
+    last = results[-1].key if is_full_page(list(values.values())) else None
     rows = [
         view(spec, Job.of(job), values.get(spec.key, NULL))
         for spec, job in zip(specs, jobs, strict=False)
         if last is None or spec.key <= last
     ]
     return {"jobs": rows, "open": open.count}
+
+
+class JobId(Params):
+    id: str
+
+
+def _no_such_job(id: str) -> errors.RpcError:
+    return errors.refused("not_found", f"No job has the id {id[:40]!r}")
+
+
+@method("job.get", Access.WATCH)
+async def get(call: Call, params: JobId) -> object:
+    """Gives one job, with each of its attempts that failed."""
+    key = serial_key(params.id)
+    reads = (Get(JOB_SPEC, key), Get(JOB, key), Get(JOB_RESULT, key), Scan(JOB_ATTEMPT, f"{key} "))
+    spec, job, result, attempts = (await call.attempt(reads)).results
+    if job is None:
+        raise _no_such_job(params.id)
+    found = view(spec, Job.of(job), result.value if result else b"null")
+    return {"job": found | {"failedAttempts": [_attempt_view(each) for each in attempts]}}
+
+
+def _attempt_view(stored: Record) -> dict[str, object]:
+    failed = decode(stored.value, type=FailedAttempt)
+    return {
+        "attempt": failed.attempt,
+        "holder": failed.holder,
+        "reason": failed.reason,
+        "result": Raw(failed.result),
+        "timestamp": shapes.timestamp(stored.written),
+    }
+
+
+class Retry(JobId):
+    idempotency_key: Name | None = None
+
+
+@method("job.retry", Access.MANAGE)
+async def retry(call: Call, params: Retry) -> object:
+    """Reopens a failed job, with the jobs that its failure cancelled."""
+    once = params.idempotency_key and f"retry {params.idempotency_key}"
+    async with call.node.session_lock(call.caller.session):
+        key, began = serial_key(params.id), await call.clock()
+        [stored] = await call.read(Get(JOB, key))
+        if stored is None:
+            raise _no_such_job(params.id)
+        job = Job.of(stored)
+        if job.state != "failure":
+            if not await call.was_done(once):
+                message = f"Job {params.id} is {_describe(job)}: only a failed job can be retried"
+                raise errors.refused("conflict", message, state=job.state)
+            return {"ok": True, "reopened": []}
+
+        # A job that is added meanwhile would be cancelled on account of this failure.
+        change = Change([Unchanged(JOB_SPEC, "", began)], wakes=[TOPIC])
+        # Attempts keep their numbers, so that the holder of an old one can never finish a new one.
+        job.attempts_per_try = job.attempts_per_try or job.max_attempts
+        job.max_attempts, job.holder = job.attempt + job.attempts_per_try, None
+        _reopen(call, change, stored, job, waits_for=[])
+        change.ops += [Delete(JOB_RESULT, key), Delete(FAILED_JOB, key)]
+        reopened = await _reopen_dependents(call, change, key)
+        await change.commit(call, once)
+    return {"ok": True, "reopened": [id_of(each) for each in reopened]}
+
+
+def _describe(job: Job) -> str:
+    return {
+        "success": "done",
+        "cancelled": "cancelled, because a job before it failed",
+    }.get(job.state, f"open ({job.state})")
+
+
+def _reopen(call: Call, change: Change, stored: Record, job: Job, waits_for: list[str]) -> None:
+    key = stored.key
+    job.state, job.unmet = "blocked" if waits_for else "ready", len(waits_for)
+    change.guards.append(Version(JOB, key, stored.version))
+    change.emit("job.reopened", call.caller.name, id=id_of(key), state=job.state)
+    change.ops += [Put(JOB, key, encode(job)), Put(JOB_OPEN, key, b"")]
+    change.ops += [Put(JOB_DEPENDENT, f"{other} {key}", b"") for other in waits_for]
+    if not waits_for:
+        change.ops.append(Put(JOB_READY, key, b""))
+
+
+async def _reopen_dependents(call: Call, change: Change, failed: str) -> list[str]:
+    """Gives the keys of all reopened jobs. One that needs another failed job stays cancelled."""
+    records = await call.scan(JOB)
+    states = {record.key: Job.of(record).state for record in records}
+    reopened = {failed: None}  # an ordered set
+    # A job can only come after older jobs, so one pass in order of age finds them all.
+    for stored in records:
+        if stored.key < failed or states[stored.key] != "cancelled":
+            continue
+        [spec] = await call.read(Get(JOB_SPEC, stored.key))
+        assert spec
+        needs = {serial_key(id) for id in decode(spec.value, type=Spec).after}
+        others = [key for key in needs - reopened.keys() if states[key] != "success"]
+        if needs & reopened.keys() and all(states[key] in OPEN_STATES for key in others):
+            change.guards += [Exists(JOB_OPEN, key) for key in others]
+            _reopen(call, change, stored, Job.of(stored), [*others, *(needs & reopened.keys())])
+            reopened[stored.key] = None
+    return list(reopened)

@@ -7,16 +7,14 @@ acknowledge them. It asks the relay to keep them instead.
 from msgspec.json import decode, encode
 
 from .. import limits
-from ..node.call import Call
-from ..node.scope import Scope
+from ..node.connection import Call
+from ..node.scope import Change, Scope
 from ..rpc.frames import OK
 from ..rpc.params import serial_numbers
-from ..rpc.table import Access
+from ..rpc.table import Access, method
 from ..store.steps import Ack, Delete, Extend, Get, Put, Record, Version
-from .change import Change
 from .messages import Settle
 from .records import AGENT, KEPT, Agent
-from .table import method
 
 
 @method("message.keep", Access.ACT)

@@ -6,12 +6,12 @@ from msgspec import Meta
 from msgspec.json import decode, encode
 
 from .. import limits, shapes
-from ..node.call import Call
-from ..node.scope import is_cut_short
+from ..node.connection import Call
+from ..node.scope import Change, is_full_page
 from ..rpc import errors
 from ..rpc.frames import OK
 from ..rpc.params import Limit, Name, Params, page_size, serial_numbers
-from ..rpc.table import Access
+from ..rpc.table import Access, method
 from ..store.steps import (
     DEPARTED,
     LETTER,
@@ -26,11 +26,9 @@ from ..store.steps import (
     Record,
     Since,
 )
-from .change import Change
 from .completions import not_registered
 from .messages import undeliverable
 from .records import AGENT, Agent
-from .table import method
 
 
 class ListLetters(Params):
@@ -147,7 +145,7 @@ async def move(call: Call, params: Move) -> object:
             message = f"{error}. {moved:,} messages were moved, and the rest are dead letters"
             raise errors.refused(error.cause, message, moved=moved)
         moved += len(unread)
-        if not is_cut_short([record.value for record in page]):
+        if not is_full_page([record.value for record in page]):
             return {"ok": True, "moved": moved}
         after = page[-1].version
 

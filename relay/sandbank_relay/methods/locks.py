@@ -7,19 +7,16 @@ from msgspec import Struct
 from msgspec.json import decode, encode
 
 from .. import limits, shapes
-from ..node.call import Call
+from ..node.connection import Call
 from ..node.node import Node
 from ..node.presence import Awaited
-from ..node.scope import Scope, Stale
+from ..node.scope import Change, Scope, Stale
 from ..rpc import errors
 from ..rpc.frames import OK
 from ..rpc.params import Duration, Idle, Name, Params, Wait
-from ..rpc.table import Access
+from ..rpc.table import Access, method
 from ..store.steps import Below, Delete, Get, Put, Record, Refusal, Scan, Unchanged, Version
-from .change import Change
-from .members import Member, completion_topic, hold, let_go
-from .records import LOCK
-from .table import method
+from .records import LOCK, Member, add_holding, completion_topic, remove_holding
 
 _FIRST_PAGE = 4  # mostly the first lock below a path settles the matter
 
@@ -67,7 +64,7 @@ async def acquire(call: Call, params: Acquire) -> object:
     key = _key(params.name)
     topics = [f"freed at {path}" for path in (*_above(key), key)]
     topics += [f"freed below {key}", completion_topic(call.caller.name)]
-    with call.connection.node.presence.waiting(call.caller, params.idle) as wait:
+    with call.node.presence.waiting(call.caller, params.idle) as wait:
 
         async def attempt() -> dict[str, Any]:
             result = await _try(call, key, int(params.ttl))
@@ -103,7 +100,7 @@ async def _try(call: Call, key: str, ttl: int) -> dict[str, Any]:
     if not fence:
         change.emit("lock.acquired", name, name=_name(key))
     value = encode(_Lock(name, call.caller.nonce, fence))
-    change.ops += [Put(LOCK, key, value, ttl), hold(name, LOCK, key)]
+    change.ops += [Put(LOCK, key, value, ttl), add_holding(name, LOCK, key)]
     outcome = await change.commit(call)
     if outcome.refusal is Refusal.LIMIT:
         raise errors.over_limit("locks in a session", limits.LOCKS, "lock a folder in their place")
@@ -126,7 +123,7 @@ async def _clear_lapsed(call: Call, found: list[Record]) -> None:
 def add_release(change: Change, stored: Record, reason: str) -> None:
     key, holder = stored.key, _holder(stored)
     change.guards.append(Version(LOCK, key, stored.version))
-    change.ops += [Delete(LOCK, key), let_go(holder, LOCK, key)]
+    change.ops += [Delete(LOCK, key), remove_holding(holder, LOCK, key)]
     change.emit("lock.released", holder, name=_name(key), fence=_fence(stored), reason=reason)
     change.wakes += [f"freed at {key}", *(f"freed below {path}" for path in _above(key))]
 

@@ -8,7 +8,7 @@ from msgspec.json import encode
 
 from .. import limits, shapes
 from ..node import subscription
-from ..node.call import Call, Plan
+from ..node.connection import Call, Plan
 from ..rpc import errors
 from ..rpc.errors import RpcError
 from ..rpc.frames import NULL, OK
@@ -23,7 +23,7 @@ from ..rpc.params import (
     page_size,
     serial_numbers,
 )
-from ..rpc.table import Access, Transport
+from ..rpc.table import Access, Transport, method
 from ..store.steps import (
     SUBSCRIBER,
     Ack,
@@ -44,7 +44,6 @@ from ..store.steps import (
     inbox_topic,
 )
 from . import questions, tracing
-from .table import method
 
 _SENT = b'{"ok":true,"id":"%d"}'
 
@@ -84,7 +83,7 @@ def _send_group(call: Call, group: list[Send]) -> Plan | None:
         return None
     caller = call.caller
     topics = map(subscription.arrival_topic, {params.to for params in group})
-    call.connection.node.wakeups.wake(caller.session, list(topics))
+    call.node.wakeups.wake(caller.session, list(topics))
     messages = [params.enqueue(caller.name) for params in group]
     keys = [params.idempotency_key and "send " + params.idempotency_key for params in group]
 
@@ -104,7 +103,7 @@ def send(call: Call, params: Send) -> Plan:
     """Puts a message into an inbox."""
     caller, key, to = call.caller, params.idempotency_key, params.to
     enqueue = params.enqueue(caller.name)
-    call.connection.node.wakeups.wake(caller.session, (subscription.arrival_topic(to),))
+    call.node.wakeups.wake(caller.session, (subscription.arrival_topic(to),))
     step = caller.step((enqueue,), (), key and "send " + key)
     if params.ask:
         step.guards, ops = questions.opening(caller.name, to, params.type, params.payload)
@@ -144,7 +143,7 @@ def undeliverable(call: Call, outcome: Outcome) -> RpcError:
         return errors.refused("unknown_recipient", message, known=known)
     if outcome.refusal is Refusal.RECIPIENT_GONE:
         return errors.refused("recipient_gone", f"{name!r} has completed, and may never read this")
-    settings = call.connection.node.settings
+    settings = call.node.settings
     message = (
         f"The inbox of {name!r} is full: it holds {settings.max_inbox_messages:,} normal and "
         f"{settings.max_inbox_steer:,} steer messages, or {settings.max_inbox_bytes:,} bytes. "
@@ -191,11 +190,11 @@ async def receive(call: Call, params: Receive) -> object:
     async def attempt() -> list[Message]:
         outcome = await call.attempt([*first, take])
         first.clear()
-        call.connection.node.meters.note_taken(outcome.results[-1])
+        call.node.metrics.note_taken(outcome.results[-1])
         messages: list[Message] = outcome.results[-1].messages
         return messages
 
-    presence = call.connection.node.presence
+    presence = call.node.presence
     with presence.waiting_for_anyone(call.caller, "mail", params.idle) as wait:
         messages = await call.until(attempt, bool, params.wait, [inbox_topic(call.caller.name)])
         wait.is_satisfied = bool(messages)
@@ -219,10 +218,10 @@ async def subscribe(call: Call, params: Subscribe) -> object:
         guards.append(Version(SUBSCRIBER, slot, outcome.stamp))
     if stop := connection.streams.pop(subscription.STREAM, None):
         stop()
-    if connection.outlet and not connection.ending:
+    if connection.socket and not connection.ending:
         owner, lease = key and _owner(key), int(params.lease)
         subscription.Subscription(
-            connection, connection.outlet, params.prefetch, lease, owner, guards
+            connection, connection.socket, params.prefetch, lease, owner, guards
         )
     return OK
 

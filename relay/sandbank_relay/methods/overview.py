@@ -11,14 +11,14 @@ from msgspec import Meta, Raw
 from msgspec.json import decode
 
 from .. import limits
-from ..node.call import Call
+from ..node.connection import Call
 from ..node.node import Node
 from ..node.scope import Caller, Scope
 from ..rpc import errors
 from ..rpc.errors import RpcError
+from ..rpc.frames import restore_lone_surrogates
 from ..rpc.params import Name, Params, Position, Prefix
-from ..rpc.table import Access
-from ..rpc.text import restore_lone_surrogates
+from ..rpc.table import Access, method
 from ..run_folder import Part
 from ..store.steps import (
     DEPARTED,
@@ -37,7 +37,6 @@ from . import tokens
 from .board import id_of
 from .context import CONTEXT
 from .records import FAILED_JOB, GET_SESSION, JOB_RESULT, JOB_SPEC, Departure, session_of
-from .table import method
 
 _LAST_LOOK_SECONDS = 10
 
@@ -50,7 +49,7 @@ class Overview(Params):
 @method("session.overview", Access.AUDIT)
 async def overview(call: Call, params: Overview) -> object:
     """Gives the session's state, what needs attention in it, and what the caller may do."""
-    node, session_id = call.connection.node, call.caller.session
+    node, session_id = call.node, call.caller.session
     outcome = await call.attempt([GET_SESSION, Count(LETTER), Count(FAILED_JOB)])
     stored, letters, failed_jobs = outcome.results
     session = session_of(stored)
@@ -183,7 +182,7 @@ class ReadRun(Params):
 async def read_run(call: Call, params: ReadRun) -> object:
     """Gives an agent's log, conversation or diff. Only a run's own relay can."""
     await call.clock()  # The step fails if the caller's token has been revoked.
-    if (folder := call.connection.node.run_folder) is None:
+    if (folder := call.node.run_folder) is None:
         raise errors.refused("not_found", "This relay belongs to no run, so it has no run folder")
     content = await asyncio.to_thread(folder.read, params.agent, params.part)
     return {"content": content}

@@ -7,14 +7,14 @@ from msgspec import Raw, Struct
 from msgspec.json import decode, encode
 
 from .. import limits, shapes
-from ..node.call import Call
+from ..node.connection import Call
 from ..node.node import Node
 from ..node.presence import Awaited
-from ..node.scope import Scope
+from ..node.scope import Change, Scope
 from ..rpc import errors
 from ..rpc.frames import NULL, OK
 from ..rpc.params import Idle, Name, Params, Wait, serial_key
-from ..rpc.table import Access
+from ..rpc.table import Access, method
 from ..store.steps import (
     ABANDONED,
     ANSWER,
@@ -32,10 +32,7 @@ from ..store.steps import (
     Scan,
     Version,
 )
-from .change import Change
-from .members import Member, hold, let_go
-from .records import AGENT, Agent
-from .table import method
+from .records import AGENT, Agent, Member, add_holding, remove_holding
 
 _FAILURES = {
     "recipient_gone": "{to!r} ended or restarted without answering",
@@ -65,7 +62,7 @@ def opening(asker: str, to: str, type: str, payload: Raw) -> tuple[list[Guard], 
         Below(QUESTION, "", limits.OPEN_QUESTIONS),
         Room(QUESTION, len(value), limits.QUESTION_BYTES),
     ]
-    return guards, [Put(QUESTION, "", value, is_numbered=True), hold(to, QUESTION)]
+    return guards, [Put(QUESTION, "", value, is_numbered=True), add_holding(to, QUESTION)]
 
 
 def _topic(key: str) -> str:
@@ -77,7 +74,7 @@ def _add_outcome(change: Change, stored: Record, settled: Question) -> None:
     change.guards.append(Version(QUESTION, stored.key, stored.version))
     change.ops += [
         Delete(QUESTION, stored.key),
-        let_go(settled.to, QUESTION, stored.key),
+        remove_holding(settled.to, QUESTION, stored.key),
         Put(ANSWER, stored.key, encode(settled)),
     ]
     change.wakes.append(_topic(stored.key))
@@ -199,7 +196,7 @@ async def await_reply(call: Call, params: Await) -> object:
         return {"from": question.to, "payload": question.reply, "timestamp": timestamp}
 
     topics = [_topic(serial_key(params.id))]
-    with call.connection.node.presence.waiting(call.caller, params.idle) as wait:
+    with call.node.presence.waiting(call.caller, params.idle) as wait:
         return {"reply": await call.until(look, bool, params.wait, topics)}
 
 

@@ -5,19 +5,21 @@ from typing import NamedTuple
 from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.json import decode, encode
 
-from ..store.steps import Get, Put, Record, Version
+from ..node.scope import Scope
+from ..rpc import errors
+from ..store.steps import Delete, Get, Guard, Put, Record, Version
 
 SESSION = "session"  # one, under the empty key
 AGENT = "agent"  # by name, while it is registered
 TOKEN = "token"  # by the hash of an agent's token
 COMPLETION = "completion"  # by name; unregistering moves it to the departed
-VIGIL = "vigil"  # by name: due when a running agent may have been silent for its `lostAfter`
+LIVENESS_DEADLINE = "vigil"  # by name: due when an agent may have been silent for `lostAfter`
 REPORT = "report"  # one, under the empty key: the latest `session.report`
 KEPT = "kept"  # by name: the ids of its latest `message.keep`
 
 LOCK = "lock"  # by path; due when it runs out
 HOLDING = "holding"  # by agent: the locks and jobs that it holds, and the questions put to it
-ESTATE = "estate"  # numbered, and due at once: holdings that are yet to be freed
+PENDING_CLEANUP = "estate"  # numbered, and due at once: holdings that are yet to be freed
 
 # All by the job's number.
 JOB = "job"  # its state; due when its claim runs out
@@ -102,3 +104,47 @@ class Agent(NamedTuple):
 
 def session_of(stored: Record) -> SessionRecord:
     return decode(stored.value, type=SessionRecord)
+
+
+def completion_topic(name: str) -> str:
+    return "completed " + name
+
+
+class Member(NamedTuple):
+    """The caller, made from the result of `read`. The orchestrator has no record."""
+
+    stored: Record | None
+
+    @staticmethod
+    def read(scope: Scope) -> Get:
+        return Get(AGENT, scope.caller.name)
+
+    @property
+    def has_completed(self) -> bool:
+        return self.stored is not None and not Agent.of(self.stored).running
+
+    def still_running(self) -> list[Guard]:
+        """Guards that keep a completed agent from taking anything."""
+        if self.stored is None:
+            return []
+        agent = Agent.of(self.stored)
+        if not agent.running:
+            raise errors.refused("completed", f"{agent.name!r} has completed, and can hold nothing")
+        return [agent.unchanged()]
+
+    def was_there_at(self, stamp: int) -> bool:
+        """False for what belongs to an earlier agent of the same name."""
+        return self.stored is None or stamp >= Agent.of(self.stored).record.order
+
+
+def holdings_of(name: str) -> str:
+    return name + "\t"  # no name holds a control character
+
+
+def add_holding(name: str, kind: str, key: str = "") -> Put:
+    """Lists a record among an agent's holdings. Without a key, it is the step's numbered one."""
+    return Put(HOLDING, f"{holdings_of(name)}{kind}\t{key}", b"", is_numbered=not key)
+
+
+def remove_holding(name: str, kind: str, key: str) -> Delete:
+    return Delete(HOLDING, add_holding(name, kind, key).key)

@@ -5,16 +5,14 @@ from typing import Any
 from msgspec.json import encode
 
 from .. import limits, shapes
-from ..node.call import Call, Plan
-from ..node.connection import NOBODY, Credentials
-from ..node.feed import Feed
+from ..node.connection import NOBODY, Call, Credentials, Plan
 from ..node.node import Node
 from ..node.scope import Caller, Scope, checked, revocation_topic
 from ..rpc import errors
 from ..rpc.errors import RpcError
 from ..rpc.frames import OK
 from ..rpc.params import Name, Params, Prefix, Token
-from ..rpc.table import Access, Transport
+from ..rpc.table import Access, Transport, method
 from ..store.protocol import Unavailable
 from ..store.steps import (
     DEPARTED,
@@ -37,7 +35,6 @@ from ..store.steps import (
 )
 from . import agents, tokens
 from .records import AGENT, FAILED_JOB, GET_SESSION, SESSION, SessionRecord, session_of
-from .table import method
 from .tokens import Login
 
 
@@ -87,7 +84,7 @@ class Auth(Params):
 @method("session.auth", Access.OWN, Transport.SOCKET)
 async def auth(call: Call, params: Auth) -> object:
     """Says who is on this socket. Without a name, it creates the session if there is none."""
-    connection, node = call.connection, call.connection.node
+    connection, node = call.connection, call.node
     if connection.caller is not NOBODY:
         raise RpcError(errors.INVALID_REQUEST, "A socket can authenticate only once")
     token = params.token or tokens.mint()
@@ -95,8 +92,8 @@ async def auth(call: Call, params: Auth) -> object:
     login = await authenticate(node, credentials, create=params.sandbox_name is None)
     connection.admit(login.caller)
     connection.batching = params.batch
-    if params.push and login.caller.nonce and connection.outlet and not connection.ending:
-        Feed.follow(connection, connection.outlet, login.clock)
+    if params.push and login.caller.nonce and connection.socket and not connection.ending:
+        connection.socket.start_base_push(login.clock)
     if tokens.is_admin(node, token):
         token = tokens.derived_token(node, params.session_id, login.session)
     name = None if login.caller.name == ORCHESTRATOR else login.caller.name
@@ -110,7 +107,7 @@ class Create(Params):
 @method("session.create", Access.OWN, Transport.HTTP)
 async def create(call: Call, params: Create) -> object:
     """Creates the session that `X-Session-Id` names, and gives its token."""
-    connection, node = call.connection, call.connection.node
+    connection, node = call.connection, call.node
     session_id, presented, _ = connection.credentials
     if session_id is None:
         raise errors.no_session_id()
@@ -161,7 +158,7 @@ class ListSessions(Params):
 @method("ops.sessions", Access.OWN, Transport.HTTP)
 async def list_sessions(call: Call, params: ListSessions) -> object:
     """Lists the sessions by id, for the admin and the viewer."""
-    node, token = call.connection.node, call.connection.credentials.token
+    node, token = call.node, call.connection.credentials.token
     if not (tokens.is_admin(node, token) or tokens.is_viewer(node, token)):
         if call.caller is NOBODY:
             raise errors.unauthorized()

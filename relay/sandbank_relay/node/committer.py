@@ -14,7 +14,7 @@ from itertools import zip_longest
 from .. import limits, logs
 from ..store.protocol import Store
 from ..store.steps import UNAVAILABLE, Broadcast, Enqueue, EnqueueEach, Outcome, Put, Step
-from .meters import Durations
+from .metrics import Durations
 
 logger = logs.logger_for(__name__)
 
@@ -24,10 +24,10 @@ _GROUPED_SENDS_LIKE_A_STEP = 3
 _BYTES_LIKE_A_STEP = 2 * 1024
 _STEPS_LIKE_A_BROADCAST = 250
 
-Then = Callable[[Outcome], object]
+OnOutcome = Callable[[Outcome], object]
 
 
-class _Queue(deque[tuple[Step, Then | None, int]]):
+class _Queue(deque[tuple[Step, OnOutcome | None, int]]):
     """A session's steps, each with its callback and weight."""
 
     weight = 0
@@ -43,40 +43,40 @@ class Committer:
         self._queues = defaultdict[str, _Queue](_Queue)
         self._flooding: set[str] = set()  # the sessions that used up their share
         self._give_way_until = 0.0
-        self._latecomers: list[Callable[[], None]] = []
+        self._before_commit: list[Callable[[], None]] = []
         self._wanted = asyncio.Event()
-        self._troubled = time.monotonic()
+        self._last_outage = time.monotonic()
         self._last_beat = time.time()  # unlike the monotonic clock, this runs on in a suspend
 
     @property
-    def steady_for(self) -> int:
+    def ms_since_outage(self) -> int:
         """Milliseconds since this node began to serve, regained the store or woke from a freeze."""
         if time.time() - self._last_beat > _FROZEN_SECONDS:
             return 0
-        return int((time.monotonic() - self._troubled) * 1000)
+        return int((time.monotonic() - self._last_outage) * 1000)
 
     def note_beat(self) -> None:
         """A node that was suspended, as by Ctrl-Z or a laptop's lid, could hear nobody."""
-        if not self.steady_for:
-            self.note_trouble()
+        if not self.ms_since_outage:
+            self.note_outage()
         self._last_beat = time.time()
 
-    def note_trouble(self) -> None:
-        self._troubled = time.monotonic()
+    def note_outage(self) -> None:
+        self._last_outage = time.monotonic()
 
-    def submit(self, step: Step, then: Then | None = None) -> None:
+    def submit(self, step: Step, then: OnOutcome | None = None) -> None:
         if not self._queues:
             self._wanted.set()
         queue, weight = self._queues[step.session], _weight(step)
         queue.append((step, then, weight))
         queue.weight += weight
 
-    def is_swamped(self, session: str) -> bool:
+    def is_overloaded(self, session: str) -> bool:
         return session in self._queues and self._queues[session].weight > limits.WAITING_STEPS
 
     def before_commit(self, submit: Callable[[], None]) -> None:
         """Calls `submit` at the last moment, so that its step follows all the others."""
-        self._latecomers.append(submit)
+        self._before_commit.append(submit)
         self._wanted.set()
 
     def commit(self, step: Step) -> asyncio.Future[Outcome]:
@@ -97,11 +97,11 @@ class Committer:
         """
         await self._wanted.wait()
         await asyncio.sleep(0)  # sockets get a turn, and what they bring shares this commit
-        latecomers, self._latecomers = self._latecomers, []
-        callbacks: list[Then | None] = []
+        before_commit, self._before_commit = self._before_commit, []
+        callbacks: list[OnOutcome | None] = []
         outcomes: list[Outcome] = []
         try:
-            for submit in latecomers:
+            for submit in before_commit:
                 submit()
             steps = self._take_shares(callbacks)
             unfinished = set(self._queues)
@@ -113,11 +113,11 @@ class Committer:
             outcomes = await self._commit(steps)
             for step, outcome in zip(steps, outcomes, strict=True):
                 if outcome is UNAVAILABLE:
-                    self.note_trouble()
+                    self.note_outage()
                     if step.session in unfinished:  # its later steps would overtake the retry
                         callbacks += self._drop_queue(step.session)
         except BaseException:
-            self.note_trouble()
+            self.note_outage()
             self._wanted.set()
             outcomes = []
             for session in list(self._queues):
@@ -131,7 +131,7 @@ class Committer:
                 except Exception:
                     logger.exception("An outcome was not handled")
 
-    def _drop_queue(self, session: str) -> list[Then | None]:
+    def _drop_queue(self, session: str) -> list[OnOutcome | None]:
         return [then for _, then, _ in self._queues.pop(session, ())]
 
     def _sessions_to_serve(self) -> list[str]:
@@ -145,7 +145,7 @@ class Committer:
             self._flooding, self._give_way_until = set(), 0
         return list(self._queues)
 
-    def _take_shares(self, callbacks: list[Then | None]) -> list[Step]:
+    def _take_shares(self, callbacks: list[OnOutcome | None]) -> list[Step]:
         steps = []
         for session in self._sessions_to_serve():
             queue, share = self._queues[session], 0

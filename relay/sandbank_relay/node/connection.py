@@ -1,30 +1,170 @@
-"""The calls of one socket or one HTTP request, which take effect in the order sent."""
+"""A connection (one WebSocket, or one HTTP request) and its calls.
+
+The calls take effect in the order in which they were sent, except that a call which waits lets
+later calls pass.
+"""
 
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol, cast
+from time import monotonic
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
-from .. import logs
+from msgspec import Struct
+
+from .. import limits, logs
 from ..rpc import errors, frames
 from ..rpc.errors import RpcError
 from ..rpc.frames import Frame, Request
-from ..rpc.table import Access, Method, Transport
-from ..store.steps import Outcome, Refusal, Step
-from .call import Call, Exchange, Plan
-from .committer import Then
+from ..rpc.table import METHODS, Access, Method, Transport
+from ..store.steps import Op, Outcome, Refusal, Step
+from .committer import OnOutcome
 from .node import Node
-from .scope import Caller, checked, revocation_topic
+from .scope import Caller, Scope, Stale, checked, revocation_topic
 
 logger = logs.logger_for(__name__)
 
-NOBODY = Caller("")
+T = TypeVar("T")
+
+NOBODY = Caller("")  # the caller of a connection that has not authenticated
+_MANAGING = (Access.MANAGE, Access.AUDIT)
+_CHANGING = (Access.ACT, Access.MANAGE)
+_RETRIES = 100
 _VERIFY_AGAIN_SECONDS = 0.5
 _GROUP_CALLS = 64
-_GROUP_BYTES = 128 * 1024  # going by the batch's average
+_GROUP_BYTES = 128 * 1024  # estimated from the average size of the batch's calls
+
+
+class Plan(Struct):
+    """What a method returns if it is one step with a small result.
+
+    Such a call needs no task and holds back no later one, so a whole batch shares a commit.
+    """
+
+    step: Step
+    answer: Callable[[Outcome], object] = lambda _: frames.OK
+
+
+class Exchange:
+    """The responses to one frame. `deliver` gets it when the last of its calls has ended."""
+
+    __slots__ = ("began", "deliver", "frame", "responses", "size", "statuses", "unanswered")
+
+    def __init__(self, frame: frames.Frame, deliver: Callable[["Exchange"], None]) -> None:
+        self.frame, self.deliver = frame, deliver
+        self.unanswered = len(frame.requests)
+        self.responses: list[bytes] = []
+        self.statuses: list[int] = []  # of the calls that failed
+        self.size = 0
+        self.began: float | None = monotonic()  # None once a call has waited
+
+    def check_room(self) -> None:
+        if self.size > limits.BATCH_RESPONSE_BYTES:
+            what = "bytes in the response to one batch"
+            raise errors.over_limit(what, limits.BATCH_RESPONSE_BYTES, "repeat this call alone")
+
+
+class Call(Scope):
+    __slots__ = ("connection", "exchange", "id", "request")
+
+    def __init__(
+        self, connection: "Connection", exchange: Exchange, request: frames.Request | None
+    ) -> None:
+        self.committer, self.caller = connection.node.committer, connection.caller
+        self.connection, self.exchange, self.conflicts = connection, exchange, 0
+        self.request, self.id = request, request.id if request else frames.NULL
+
+    @property
+    def node(self) -> Node:
+        return self.connection.node
+
+    def plan(self, *ops: Op[Any]) -> Plan:
+        """One step, answered with `{ok}`."""
+        return Plan(self.caller.step(ops))
+
+    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Starts over for as long as others change what the attempt has read."""
+        for _ in range(_RETRIES):
+            with suppress(Stale):
+                return await attempt()
+            self.conflicts += 1
+        raise errors.unavailable("Too many others are changing the same thing")
+
+    async def until(
+        self,
+        attempt: Callable[[], Awaitable[T]],
+        done: Callable[[T], object],
+        wait: float,
+        topics: Sequence[str],
+    ) -> T:
+        """Repeats `attempt` whenever a topic wakes, and returns its last result.
+
+        That is when it is `done` or `wait` milliseconds have passed, and also when the connection
+        closes, the caller's token is revoked or the relay stops. No attempt starts after that.
+        """
+        if self.connection.gone:
+            raise errors.unavailable()
+        if wait <= 0:
+            return await self.retrying(attempt)
+        deadline = asyncio.get_running_loop().time() + min(wait, limits.WAIT_MS) / 1000
+        with self._listening([*topics, revocation_topic(self.caller.name)]) as woken:
+            result = await self.retrying(attempt)
+            if done(result):
+                return result
+            with self._waiting():
+                while not done(result) and await self._sleep(woken, deadline):
+                    self.exchange.check_room()
+                    try:
+                        result = await self.retrying(attempt)
+                    except RpcError as error:
+                        if error.reason != "unauthorized":
+                            raise
+                        break
+        return result
+
+    async def _sleep(self, woken: asyncio.Event, deadline: float) -> bool:
+        if not self.connection.ending:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    await woken.wait()
+                woken.clear()
+                return not self.connection.ending
+        return False
+
+    @contextmanager
+    def _listening(self, topics: list[str]) -> Iterator[asyncio.Event]:
+        woken = asyncio.Event()
+        connection, session = self.connection, self.caller.session
+        connection.waiters.add(woken)
+        for topic in topics:
+            connection.node.wakeups.listen(session, topic, woken.set)
+        try:
+            yield woken
+        finally:
+            connection.waiters.remove(woken)
+            for topic in topics:
+                connection.node.wakeups.forget(session, topic, woken.set)
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        waits = self.node.waits
+        who = (self.caller.session, self.caller.nonce)
+        if waits[who] >= limits.WAITS_OF_CALLER:
+            what = "waiting calls of one caller"
+            raise errors.over_limit(what, limits.WAITS_OF_CALLER, "let one of them end first")
+        waits[who] += 1
+        self.exchange.began = None
+        self.connection.let_later_calls_pass(self)
+        try:
+            yield
+        finally:
+            waits[who] -= 1
+            if not waits[who]:
+                del waits[who]
 
 
 class Credentials(NamedTuple):
@@ -33,7 +173,7 @@ class Credentials(NamedTuple):
     name: str | None = None
 
 
-class Outlet(Protocol):
+class WebSocket(Protocol):
     """The sending side of a WebSocket."""
 
     @property
@@ -44,37 +184,40 @@ class Outlet(Protocol):
     def when_drained(self, callback: Callable[[], object]) -> None:
         """Calls back once, when less than `limits.PUSH_BYTES` is unsent."""
 
+    def start_base_push(self, since: int) -> None:
+        """Starts the base protocol's notifications, with the first event after `since`."""
+
     def close(self, code: int, reason: str) -> None: ...
 
 
 class Connection:
-    """Without an `outlet` this is an HTTP request, and `on_wait` is told when a call waits."""
+    """Without an `socket` this is an HTTP request, and `on_wait` is told when a call waits."""
 
     def __init__(
         self,
         node: Node,
         credentials: Credentials,
-        outlet: Outlet | None = None,
+        socket: WebSocket | None = None,
         on_wait: Callable[[], None] | None = None,
     ) -> None:
-        self.node, self.credentials, self.outlet = node, credentials, outlet
+        self.node, self.credentials, self.socket = node, credentials, socket
         self.caller = NOBODY
         self.batching = False  # responses and notifications may share a frame
         self.ending = node.draining  # no call may wait any more
         self.gone = False
         self.open_calls = 0
-        self.sleepers: set[asyncio.Event] = set()
-        self.streams: dict[
-            str, Callable[[], None]
-        ] = {}  # what pushes to the socket: how to stop it
+        self.waiters: set[asyncio.Event] = set()
+        self.streams: dict[str, Callable[[], None]] = {}  # for each kind of push, what stops it
         self._on_wait = on_wait
         self._allowed: dict[str, Method] = {}  # what this caller is known to be permitted
-        self._transport = Transport.SOCKET if outlet else Transport.HTTP
+        self._transport = Transport.SOCKET if socket else Transport.HTTP
         self._queue: deque[tuple[list[Request | None], Exchange]] = deque()
-        self._holder: Call | None = None  # the call that holds back those in the queue
-        self._held: Callable[[], Awaitable[object]] | None = None  # its work, until it starts
+        self._blocker: Call | None = None  # the call that holds back those in the queue
+        self._blocker_work: Callable[[], Awaitable[object]] | None = (
+            None  # its work, until it starts
+        )
         self._plans = 0  # calls whose one step is on its way to the store
-        self._farewell: tuple[int, str] | None = None
+        self._close_frame: tuple[int, str] | None = None
         node.connections.add(self)
 
     def admit(self, caller: Caller) -> None:
@@ -82,8 +225,8 @@ class Connection:
             return
         self.caller = caller
         self._allowed.clear()
-        self.node.presence.enter(caller, at_once=self.outlet is not None)
-        if self.outlet:
+        self.node.presence.enter(caller, at_once=self.socket is not None)
+        if self.socket:
             self.node.wakeups.listen(caller.session, revocation_topic(caller.name), self._verify)
             self._verify()
 
@@ -96,7 +239,7 @@ class Connection:
             self._queue.append((frame.requests, exchange))
         self._advance()
 
-    def step_aside(self, call: Call) -> None:
+    def let_later_calls_pass(self, call: Call) -> None:
         """Lets later calls go ahead of one that waits."""
         if self._on_wait:
             self._on_wait()
@@ -104,11 +247,11 @@ class Connection:
 
     def end(self, code: int, reason: str) -> None:
         """Ends the waits as if they had timed out, then closes the socket."""
-        self._farewell = self._farewell or (code, reason)
+        self._close_frame = self._close_frame or (code, reason)
         self._stop()
         self._close_if_idle()
 
-    def push_with(self, prepare: Callable[[], tuple[Step, Then] | None]) -> None:
+    def push_with(self, prepare: Callable[[], tuple[Step, OnOutcome] | None]) -> None:
         """Adds a step that pushes messages to the end of the next commit.
 
         If `prepare` or the step's callback raises, the socket is closed. Its client then connects
@@ -122,7 +265,7 @@ class Connection:
             except Exception:
                 self.end_after_fault()
 
-        def finish(then: Then, outcome: Outcome) -> None:
+        def finish(then: OnOutcome, outcome: Outcome) -> None:
             try:
                 then(outcome)
             except Exception:
@@ -144,21 +287,21 @@ class Connection:
         self.node.connections.remove(self)
         if (caller := self.caller) is not NOBODY:
             self.node.presence.leave(caller)
-            if self.outlet:
+            if self.socket:
                 self.node.wakeups.forget(
                     caller.session, revocation_topic(caller.name), self._verify
                 )
 
     def _stop(self) -> None:
         self.ending = True
-        for sleeper in self.sleepers:
-            sleeper.set()
+        for waiter in self.waiters:
+            waiter.set()
         while self.streams:
             self.streams.popitem()[1]()
 
     def _close_if_idle(self) -> None:
-        if self._farewell and self.outlet and not self.open_calls:
-            self.outlet.close(*self._farewell)
+        if self._close_frame and self.socket and not self.open_calls:
+            self.socket.close(*self._close_frame)
 
     def _verify(self) -> None:
         if not self.ending:
@@ -171,7 +314,7 @@ class Connection:
             asyncio.get_running_loop().call_later(_VERIFY_AGAIN_SECONDS, self._verify)
 
     def _advance(self) -> None:
-        while self._queue and self._holder is None:
+        while self._queue and self._blocker is None:
             requests, exchange = self._queue.popleft()
             call = Call(self, exchange, requests[0])
             if len(requests) == 1:
@@ -209,20 +352,20 @@ class Connection:
             self._plans += 1
             self.node.committer.submit(plan.step, partial(self._committed, call, plan.answer))
         else:
-            self._holder = call
-            self._held = partial(method.handler, call, params)
-            self._run_held()
+            self._blocker = call
+            self._blocker_work = partial(method.handler, call, params)
+            self._run_blocker()
 
     def _permitted(self, name: str) -> Method:
-        method, caller = self.node.methods.get(name), self.caller
+        method, caller = METHODS.get(name), self.caller
         if caller is NOBODY and not (method and method.access is Access.OWN):
-            if self.outlet:
+            if self.socket:
                 raise RpcError(errors.INVALID_REQUEST, "Call session.auth to authenticate first")
             raise errors.unauthorized()
         if method is None:
             raise RpcError(errors.UNKNOWN_METHOD, f"Unknown method: {name[:100]}")
         if method.transport is not Transport.BOTH and method.transport is not self._transport:
-            other = "HTTP" if self.outlet else "a WebSocket"
+            other = "HTTP" if self.socket else "a WebSocket"
             raise RpcError(errors.UNKNOWN_METHOD, f"{name} works only over {other}")
         if method.access in _MANAGING and not (caller.manages or caller.is_viewer):
             raise errors.refused("forbidden", f"Only the orchestrator may call {name}")
@@ -233,11 +376,11 @@ class Connection:
         self._allowed[name] = method
         return method
 
-    def _run_held(self) -> None:
+    def _run_blocker(self) -> None:
         """Starts the holder, once the calls before it are known not to need a retry."""
-        if self._holder and self._held and not self._plans:
-            self.node.spawn(self._run(self._holder, self._held))
-            self._held = None
+        if self._blocker and self._blocker_work and not self._plans:
+            self.node.spawn(self._run(self._blocker, self._blocker_work))
+            self._blocker_work = None
 
     async def _run(self, call: Call, handler: Callable[[], Awaitable[object]]) -> None:
         try:
@@ -247,8 +390,8 @@ class Connection:
         self._release(call)
 
     def _release(self, call: Call) -> None:
-        if self._holder is call:
-            self._holder = None
+        if self._blocker is call:
+            self._blocker = None
             self._advance()
 
     def _committed(self, call: Call, answer: Callable[[Outcome], Any], outcome: Outcome) -> None:
@@ -257,8 +400,8 @@ class Connection:
             self._succeed(call, answer(checked(outcome)))
         except Exception as error:
             self._fail(call, error)
-        if self._held:
-            self._run_held()
+        if self._blocker_work:
+            self._run_blocker()
 
     def _group_committed(
         self,
@@ -283,8 +426,8 @@ class Connection:
                 responses, succeeded = [], 0
                 self._fail(Call(self, exchange, request), result)
         self._respond(exchange, responses, succeeded)
-        if self._held:
-            self._run_held()
+        if self._blocker_work:
+            self._run_blocker()
 
     def _succeed(self, call: Call, result: object) -> None:
         self._respond(call.exchange, [frames.success(call.id, result)] if call.id else [], 1)
@@ -299,7 +442,7 @@ class Connection:
             error = errors.internal()
         overtakers = self._take_unstarted() if error.reason == "unavailable" else []
         for failed in [call, *overtakers]:
-            self.node.meters.note_error(failed.request, error)
+            self.node.metrics.note_error(failed.request, error)
             failed.exchange.statuses.append(error.status)
             responses = [frames.failure(failed.id, error)] if failed.id else []
             self._respond(failed.exchange, responses, 1)
@@ -308,7 +451,7 @@ class Connection:
         """Names only a known method and an admitted caller: any other text might be a secret."""
         if self.caller is not NOBODY:
             more |= {"session": self.caller.session, "agent": self.caller.name}
-        return logs.fields(method=self.node.meters.method_of(call.request), **more)
+        return logs.fields(method=self.node.metrics.method_of(call.request), **more)
 
     def _take_unstarted(self) -> list[Call]:
         """The calls that would overtake the retry of an earlier one."""
@@ -316,9 +459,9 @@ class Connection:
             Call(self, exchange, request) for group, exchange in self._queue for request in group
         ]
         self._queue.clear()
-        if self._holder and self._held:
-            calls.insert(0, self._holder)
-            self._holder = self._held = None
+        if self._blocker and self._blocker_work:
+            calls.insert(0, self._blocker)
+            self._blocker = self._blocker_work = None
         return calls
 
     def _respond(self, exchange: Exchange, responses: list[bytes], calls: int) -> None:
@@ -331,7 +474,7 @@ class Connection:
         self.open_calls -= calls
         exchange.unanswered -= calls
         if not exchange.unanswered:
-            self.node.meters.note_frame(exchange.frame.requests, exchange.began)
+            self.node.metrics.note_frame(exchange.frame.requests, exchange.began)
             exchange.deliver(exchange)
             self._close_if_idle()
 
@@ -343,7 +486,3 @@ def _groups(frame: Frame) -> Iterator[list[Request | None]]:
         run, size = list(same), most if name else 1
         for first in range(0, len(run), size):
             yield run[first : first + size]
-
-
-_MANAGING = (Access.MANAGE, Access.AUDIT)
-_CHANGING = (Access.ACT, Access.MANAGE)

@@ -4,25 +4,20 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from .. import logs
-from ..rpc.table import Table
+from ..rpc.table import METHODS
 from ..run_folder import RunFolder
 from ..settings import Settings
 from ..store.protocol import Store, Unavailable
 from ..store.steps import UNAVAILABLE, Step
 from .committer import Committer
-from .meters import Meters
+from .metrics import Metrics
 from .presence import Presence
-from .turns import Turns
 from .wakeups import Wakeups
 from .watchers import Watchers
-
-if TYPE_CHECKING:
-    from .connection import Connection
-    from .feed import Feed
 
 logger = logs.logger_for(__name__)
 
@@ -30,29 +25,36 @@ _RETRY_SECONDS = 0.2
 _HEALTH_SECONDS = 5
 
 
+class OpenConnection(Protocol):
+    """What the node needs in order to count a connection, and to end it."""
+
+    @property
+    def socket(self) -> object | None: ...
+
+    def end(self, code: int, reason: str) -> None: ...
+
+
 class Node:
     def __init__(
-        self, settings: Settings, admin_token: str, methods: Table, store: Store, wakeups: Wakeups
+        self, settings: Settings, admin_token: str, store: Store, wakeups: Wakeups
     ) -> None:
-        self.settings, self.admin_token, self.methods = settings, admin_token, methods
+        self.settings, self.admin_token = settings, admin_token
         self.store, self.wakeups = store, wakeups
         self.committer = Committer(store)
-        self.meters = Meters(methods)
-        self.long_reads = Turns()
+        self.metrics = Metrics(METHODS)
         self.presence = Presence(self.committer)
         self.watchers = Watchers()
         self.run_folder: RunFolder | None = None
-        self.connections: set[Connection] = set()
-        self.feeds: dict[str, Feed] = {}
+        self.connections: set[OpenConnection] = set()
         self.waits = Counter[tuple[str, str]]()
         self.draining = self._closed = False
         self.failing: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._turns = WeakValueDictionary[str, asyncio.Lock]()
+        self._session_locks = WeakValueDictionary[str, asyncio.Lock]()
 
-    def turn(self, session: str) -> asyncio.Lock:
+    def session_lock(self, session: str) -> asyncio.Lock:
         """For calls that would mostly make each other start over if they ran at once."""
-        return self._turns.setdefault(session, asyncio.Lock())
+        return self._session_locks.setdefault(session, asyncio.Lock())
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -60,8 +62,8 @@ class Node:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def repeat(self, name: str, chore: Callable[[], Awaitable[None]], pause: float = 0) -> None:
-        """Runs `chore` again and again until the node closes, whatever it raises.
+    def repeat(self, name: str, job: Callable[[], Awaitable[None]], pause: float = 0) -> None:
+        """Runs `job` again and again until the node closes, whatever it raises.
 
         From a failure until the next success, `name` is in `failing`, and `/healthz` says so.
         """
@@ -69,9 +71,9 @@ class Node:
         async def run() -> None:
             while not self._closed:
                 try:
-                    await chore()
+                    await job()
                 except Unavailable:
-                    self.committer.note_trouble()
+                    self.committer.note_outage()
                 except (Exception, asyncio.CancelledError):
                     if self._closed:
                         raise

@@ -98,7 +98,7 @@ class _Entry(Struct):
     still: list[_StillWait] = []
 
 
-class Sighting(NamedTuple):
+class LastSeen(NamedTuple):
     online: bool = False
     at: int = 0  # never, if 0
 
@@ -222,19 +222,19 @@ class Presence:
         idle_since = max(wait.idle_since for wait in still) if is_idle else None
         return Standstill(tuple(wait.awaited for wait in still), idle_since)
 
-    def sighting(self, caller: Caller, records: list[Record], now: int) -> Sighting:
+    def last_seen(self, caller: Caller, records: list[Record], now: int) -> LastSeen:
         """What this node knows of an agent, together with the records of all nodes."""
         key = _identity(caller)
-        sightings = [Sighting(False, now if key in self._changed else 0)]
+        candidates = [LastSeen(False, now if key in self._changed else 0)]
         if key in self._present:
-            sightings.append(Sighting(True, now))
+            candidates.append(LastSeen(True, now))
         for record, entry in _entries(caller, records):
             if entry.online and _node_in(record) != self.node:
                 lives = self._lives(record)
-                sightings.append(Sighting(lives, now if lives else self._counts_until(record)))
+                candidates.append(LastSeen(lives, now if lives else self._counts_until(record)))
             else:
-                sightings.append(Sighting(False, record.written))
-        return max(sightings)
+                candidates.append(LastSeen(False, record.written))
+        return max(candidates)
 
     def _counts_until(self, record: Record) -> int:
         return max(self._beats.get(_node_in(record), 0), record.written) + NODE_LIFETIME_MS

@@ -1,14 +1,17 @@
 """A handle on one session, through which the rules read and write."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 from msgspec import Struct
+from msgspec.json import encode
 
 from .. import limits
 from ..rpc import errors
 from ..store.steps import (
     ORCHESTRATOR,
+    Emit,
     Exists,
     Guard,
     Op,
@@ -130,10 +133,23 @@ class Scope:
         while True:
             [page] = await self.read(Scan(kind, prefix, records[-1].key if records else ""))
             records += page
-            if not is_cut_short([record.value for record in page]):
+            if not is_full_page([record.value for record in page]):
                 return records
 
 
-def is_cut_short(values: list[bytes]) -> bool:
+def is_full_page(values: list[bytes]) -> bool:
     """Whether a list of the default length may go on past these values."""
     return len(values) >= limits.PAGE_ITEMS or sum(map(len, values)) > limits.PAGE_BYTES
+
+
+@dataclass
+class Change:
+    guards: list[Guard] = field(default_factory=list)
+    ops: list[Op[Any]] = field(default_factory=list)
+    wakes: list[str] = field(default_factory=list)
+
+    def emit(self, kind: str, agent: str, /, **data: object) -> None:
+        self.ops.append(Emit(kind, agent, encode(data)))
+
+    async def commit(self, scope: Scope, once: str | None = None) -> Outcome:
+        return await scope.commit(self.ops, self.guards, once, self.wakes)

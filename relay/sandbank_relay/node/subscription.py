@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from .. import limits, shapes
 from ..store.steps import Guard, Outcome, Refusal, Release, Step, Take, Taken, inbox_topic
-from .committer import Then
-from .connection import Connection, Outlet
+from .committer import OnOutcome
+from .connection import Connection, WebSocket
 
 STREAM = "subscription"
 _RETRY_SECONDS = 0.5
@@ -27,13 +27,13 @@ class Subscription:
     def __init__(
         self,
         connection: Connection,
-        outlet: Outlet,
+        socket: WebSocket,
         prefetch: int,
         lease: int,
         key: str | None,
         guards: Sequence[Guard],
     ) -> None:
-        self._node, self._caller, self._outlet = connection.node, connection.caller, outlet
+        self._node, self._caller, self._socket = connection.node, connection.caller, socket
         self._connection = connection
         self._prefetch, self._lease, self._guards = prefetch, lease, guards
         self._keyed, self._owner = key is not None, key or "socket " + secrets.token_hex(8)
@@ -62,12 +62,12 @@ class Subscription:
     def _look_again(self) -> None:
         self._connection.push_with(self._take)
 
-    def _take(self) -> tuple[Step, Then] | None:
+    def _take(self) -> tuple[Step, OnOutcome] | None:
         if self._stopped:
             return None
-        room = limits.PUSH_BYTES - self._outlet.unsent
+        room = limits.PUSH_BYTES - self._socket.unsent
         if room <= 0:
-            self._outlet.when_drained(self._look_again)
+            self._socket.when_drained(self._look_again)
             return None
         self._again = False
         resume = self._newest if self._resuming else None
@@ -83,13 +83,13 @@ class Subscription:
         if outcome.refusal or self._stopped:
             return
         taken: Taken = outcome.results[0]
-        self._node.meters.note_taken(taken)
+        self._node.metrics.note_taken(taken)
         self._resuming = taken.again
         if taken.messages:
             pushes = shapes.pushes(taken.messages)
             room -= sum(map(len, pushes))
             self._newest = max(self._newest, *[message.id for message in taken.messages])
-            self._outlet.send(*pushes)
+            self._socket.send(*pushes)
         if self._again or taken.again or room < 0 or len(taken.messages) == limits.PAGE_ITEMS:
             self._look_again()
         else:

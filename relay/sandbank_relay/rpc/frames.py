@@ -1,6 +1,8 @@
 """From the bytes of a request to calls, and from results to bytes."""
 
+import re
 from codecs import BOM_UTF8
+from itertools import accumulate
 from typing import Literal
 
 import msgspec
@@ -9,7 +11,6 @@ from msgspec.json import Decoder, encode
 
 from .. import limits
 from .errors import INVALID_REQUEST, PARSE_ERROR, RpcError
-from .text import hide_lone_surrogates, nests_deeper
 
 NULL = Raw(b"null")
 OK = Raw(b'{"ok":true}')
@@ -106,3 +107,31 @@ def notification(method: bytes, params: bytes | Raw) -> bytes:
 
 def array(items: list[bytes]) -> bytes:
     return b"[%b]" % b",".join(items)
+
+
+# msgspec refuses the escape of a lone surrogate, which JavaScript writes for a string cut inside an
+# emoji, yet it lets bytes that are not UTF-8 through a `Raw`. So on the way in, the `\u` of such an
+# escape becomes the byte 0xFF, which valid text never holds, and on the way out it changes back.
+_MARK = b"\xff"
+_ESCAPE = re.compile(
+    rb"\\(?:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?-i:u)(d[89a-f][0-9a-f]{2})|\\)", re.IGNORECASE
+)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_UP_AND_DOWN = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+
+def hide_lone_surrogates(text: bytes) -> bytes:
+    return _ESCAPE.sub(lambda match: _MARK + match[1] if match[1] else match[0], text)
+
+
+def restore_lone_surrogates(text: bytes) -> bytes:
+    return text.replace(_MARK, b"\\u")
+
+
+def nests_deeper(text: bytes, limit: int) -> bool:
+    if text.count(b"[") + text.count(b"{") <= limit:
+        return False
+    structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    outside_strings = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
+    steps = memoryview(outside_strings.translate(_UP_AND_DOWN)).cast("b")
+    return max(accumulate(steps), default=0) > limit

@@ -36,29 +36,27 @@ class Method:
 
 Handler = TypeVar("Handler", bound=Callable[[Any, Any], Any])
 
+METHODS: dict[str, Method] = {}  # filled by importing the package `methods`
 
-class Table(dict[str, Method]):
-    """Methods by name."""
 
-    def method(
-        self,
-        name: str,
-        access: Access,
-        transport: Transport = Transport.BOTH,
-        group_handler: Callable[[Any, list[Any]], Any] | None = None,
-    ) -> Callable[[Handler], Handler]:
-        """Registers `handler(call, params)`. The annotation of `params` says how to read them.
+def method(
+    name: str,
+    access: Access,
+    transport: Transport = Transport.BOTH,
+    group_handler: Callable[[Any, list[Any]], Any] | None = None,
+) -> Callable[[Handler], Handler]:
+    """Registers `handler(call, params)`. The annotation of `params` says how to read them.
 
-        `group_handler(call, [params, ...])` may serve consecutive calls of one batch together. It
-        returns a plan whose answer lists, for each call, its result as JSON or its `RpcError`. If
-        it returns None, the calls go to `handler` one by one.
-        """
+    `group_handler(call, [params, ...])` may serve consecutive calls of one batch together. It
+    returns a plan whose answer lists, for each call, its result as JSON or its `RpcError`. If
+    it returns None, the calls go to `handler` one by one.
+    """
 
-        def register(handler: Handler) -> Handler:
-            _, params = inspect.signature(handler).parameters
-            reader = Reader(get_type_hints(handler)[params])
-            is_plan = not inspect.iscoroutinefunction(handler)
-            self[name] = Method(name, handler, reader, access, transport, is_plan, group_handler)
-            return handler
+    def register(handler: Handler) -> Handler:
+        _, params = inspect.signature(handler).parameters
+        reader = Reader(get_type_hints(handler)[params])
+        is_plan = not inspect.iscoroutinefunction(handler)
+        METHODS[name] = Method(name, handler, reader, access, transport, is_plan, group_handler)
+        return handler
 
-        return register
+    return register

@@ -1,7 +1,6 @@
 """Where a relay keeps its state."""
 
-from ..errors import StartupError
-from ..settings import Settings
+from ..settings import Settings, StartupError
 from .protocol import Listeners, Store
 from .sqlite import SqliteStore
 from .sqlite.database import path_of

@@ -1,5 +1,7 @@
 """What the relay needs of a store."""
 
+import logging
+import time
 from collections.abc import Collection
 from typing import Protocol
 
@@ -53,3 +55,20 @@ class Store(Protocol):
         """Removes some of the sessions that have been unused for too long."""
 
     async def close(self) -> None: ...
+
+
+logger = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 60
+
+
+class OutageLog:
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self._last = ("", 0.0)
+
+    def log(self, problem: str) -> None:
+        last, when = self._last
+        if problem != last or time.monotonic() - when > _QUIET_SECONDS:
+            logger.error("Calls are refused until this is mended: %s: %s", self._location, problem)
+            self._last = (problem, time.monotonic())

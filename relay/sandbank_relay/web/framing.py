@@ -34,14 +34,14 @@ class Splitter:
     to `on_other`, as they come.
     """
 
-    __slots__ = ("_head", "_in_message", "_largest", "_on_other", "_on_text", "_owed")
+    __slots__ = ("_head", "_in_message", "_largest", "_on_other", "_on_text", "_remaining")
 
     def __init__(
         self, on_text: Callable[[bytes], None], on_other: Callable[[bytes], None], largest: int
     ) -> None:
         self._on_text, self._on_other, self._largest = on_text, on_other, largest
         self._head = b""  # the start of a frame whose length is not known yet
-        self._owed = 0  # what `on_other` still lacks of its frame
+        self._remaining = 0  # what `on_other` still lacks of its frame
         self._in_message = False
 
     def feed(self, data: bytes) -> None:
@@ -49,9 +49,9 @@ class Splitter:
             data, self._head = self._head + data, b""
         at, end = 0, len(data)
         while at < end:
-            if self._owed:
-                part = data[at : at + self._owed]
-                at, self._owed = at + len(part), self._owed - len(part)
+            if self._remaining:
+                part = data[at : at + self._remaining]
+                at, self._remaining = at + len(part), self._remaining - len(part)
                 self._on_other(part)
                 continue
             second = data[at + 1] if at + 1 < end else 0
@@ -68,6 +68,6 @@ class Splitter:
                 at = start + size
                 self._on_text(apply_mask(data[start:at], data[mask:start]))
             else:
-                self._owed = start + size - at
+                self._remaining = start + size - at
                 if not first & _CONTROL:
                     self._in_message = not first & _FINAL

@@ -1,19 +1,24 @@
-"""`POST /rpc`, as a bare ASGI application: that is twice as fast as Request and Response."""
+"""The HTTP routes, and `POST /rpc` in particular."""
 
 import asyncio
 
-from starlette.types import Receive, Scope, Send
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..methods.sessions import authenticate
-from ..node.call import Exchange
-from ..node.connection import Connection, Credentials
+from ..node.connection import Connection, Credentials, Exchange
 from ..node.node import Node
 from ..node.scope import Caller
 from ..rpc import errors, frames
 from ..rpc.errors import RpcError
-from ..rpc.table import Access
-from ..rpc.text import restore_lone_surrogates
+from ..rpc.frames import restore_lone_surrogates
+from ..rpc.table import METHODS, Access
+from . import console
 from .headers import Headers, check_origin, credentials_in
+from .metrics import MetricsEndpoint
 
 _LOGINS = 10_000
 
@@ -23,6 +28,8 @@ class _Disconnected(Exception):
 
 
 class RpcEndpoint:
+    """A bare ASGI application, which is twice as fast as Starlette's Request and Response."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
         self._logins: dict[Credentials, Caller] = {}
@@ -35,7 +42,7 @@ class RpcEndpoint:
             frame = frames.parse(await self._read_body(headers, receive))
             status, body = _response(await self._serve(frame, credentials_in(headers), receive))
         except RpcError as error:
-            self._node.meters.note_rejection(error)
+            self._node.metrics.note_rejection(error)
             request = frame.requests[0] if frame and not frame.is_batch else None
             id = (request and request.id) or frames.NULL
             status, body = error.status, frames.failure(id, error)
@@ -71,7 +78,7 @@ class RpcEndpoint:
     ) -> Exchange:
         """Each step checks its caller, so a login may be reused until no call gets through."""
         # Nothing else holds back a caller that posts and hangs up.
-        if credentials.session and self._node.committer.is_swamped(credentials.session):
+        if credentials.session and self._node.committer.is_overloaded(credentials.session):
             raise errors.unavailable("This session's calls come faster than they can be stored")
         if (caller := self._logins.get(credentials)) and not _registers_only(frame):
             exchange = await self._run(frame, credentials, caller, receive)
@@ -110,7 +117,7 @@ class RpcEndpoint:
         """None only where the first call checks the token itself."""
         node = self._node
         name = frame.requests[0].method if frame.requests[0] else ""
-        first = node.methods.get(name)
+        first = METHODS.get(name)
         optional = first is not None and first.access is Access.OWN
         if credentials.session is None:
             if optional:
@@ -133,7 +140,7 @@ class RpcEndpoint:
 
 
 def _registers_only(frame: frames.Frame) -> bool:
-    """Then the name in the headers does not count."""
+    """OnOutcome the name in the headers does not count."""
     return all(request and request.method == "session.register" for request in frame.requests)
 
 
@@ -145,3 +152,23 @@ def _response(exchange: Exchange) -> tuple[int, bytes]:
     if not responses:
         return 204 if status == 200 else status, b""
     return status, frames.array(responses) if exchange.frame.is_batch else responses[0]
+
+
+def create_app(node: Node) -> ASGIApp:
+    """Everything but WebSockets, which the server hands to `Socket`."""
+
+    async def health(request: Request) -> Response:
+        if problems := await node.problems():
+            return JSONResponse({"ok": False, "failing": problems}, 503)
+        return JSONResponse({"ok": True})
+
+    rpc = RpcEndpoint(node)
+    routes = Starlette(routes=[Route("/rpc", rpc, methods=["POST"]), Route("/healthz", health)])
+    routes.add_route("/metrics", MetricsEndpoint(node).get)
+    routes.router.routes += console.ROUTES
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        is_call = scope["path"] == "/rpc" and scope["method"] == "POST"
+        await (rpc if is_call else routes)(scope, receive, send)
+
+    return app

@@ -1,5 +1,7 @@
 """`GET /metrics`. docs/operations.md describes each metric."""
 
+import asyncio
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,18 +17,81 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from ..census import Census, Totals
 from ..methods import tokens
-from ..node.meters import BOUNDS, Durations
+from ..methods.records import AGENT
+from ..node.metrics import BOUNDS, Durations
 from ..node.node import Node
+from ..store.protocol import Unavailable
+from ..store.steps import LETTER, Count, Oldest, Outcome, Pending, Refusal, Step
 
 _MEDIA_TYPE = "text/plain; version=0.0.4"
 _BOUND_LABELS = (*map(str, BOUNDS), "+Inf")
+_READS = (Count(AGENT), Count(LETTER), Pending(), Oldest())
+_SESSIONS_IN_COMMIT = 25
+_LONGEST_PAUSE_SECONDS = 0.003  # after each commit, agents get about as long to themselves
+_COUNT_TIMEOUT_SECONDS = 5  # half of what Prometheus gives a scrape
+
+
+@dataclass
+class Totals:
+    taken_at: float
+    sessions: int = 0
+    agents: int = 0
+    dead_letters: int = 0
+    pending: int = 0
+    deepest_inbox: int = 0
+    oldest_seconds: float = 0
+
+    def add(self, outcome: Outcome) -> None:
+        roster, letters, depths, oldest = outcome.results
+        self.sessions += 1
+        self.agents += roster.count
+        self.dead_letters += letters.count
+        self.pending += sum(depths.values())
+        self.deepest_inbox = max([self.deepest_inbox, *depths.values()])
+        if oldest is not None:
+            self.oldest_seconds = max(self.oldest_seconds, (outcome.now - oldest) / 1000)
+
+
+class StoreCounter:
+    """Adds up all sessions without holding up their calls. Concurrent scrapes share one count."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._counting: asyncio.Task[None] | None = None
+        self._latest: Totals | None = None
+
+    async def totals(self) -> Totals | None:
+        """Fresh totals, or the last if counting takes long. None if the store cannot be read."""
+        if self._counting is None or self._counting.done():
+            self._counting = self._node.spawn(self._refresh())
+        await asyncio.wait([self._counting], timeout=_COUNT_TIMEOUT_SECONDS)
+        return self._latest
+
+    async def _refresh(self) -> None:
+        try:
+            self._latest = await self._count()
+        except Unavailable:
+            self._latest = None
+
+    async def _count(self) -> Totals:
+        node, totals, after = self._node, Totals(time.time()), ""
+        while ids := await node.store.sessions(after, _SESSIONS_IN_COMMIT):
+            began = time.monotonic()
+            for future in [node.committer.commit(Step(id, _READS)) for id in ids]:
+                outcome = await future
+                if outcome.refusal is Refusal.UNAVAILABLE:
+                    raise Unavailable
+                if outcome.refusal is None:  # else the session has just been removed
+                    totals.add(outcome)
+            after = ids[-1]
+            await asyncio.sleep(min(time.monotonic() - began, _LONGEST_PAUSE_SECONDS))
+        return totals
 
 
 class MetricsEndpoint:
     def __init__(self, node: Node) -> None:
-        self._node, self._census = node, Census(node)
+        self._node, self._counter = node, StoreCounter(node)
 
     async def get(self, request: Request) -> Response:
         node = self._node
@@ -35,7 +100,7 @@ class MetricsEndpoint:
         if not (tokens.is_admin(node, token) or tokens.is_viewer(node, token)):
             advice = "Send `Authorization: Bearer TOKEN`, with the viewer or the admin token.\n"
             return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
-        scrape = _Scrape(node, await self._census.totals())
+        scrape = _Scrape(node, await self._counter.totals())
         return Response(generate_latest(scrape), media_type=_MEDIA_TYPE)
 
 
@@ -60,19 +125,19 @@ def _of_calls(node: Node) -> list[Metric]:
     seconds = HistogramMetricFamily(
         "sandbank_call_seconds", "From a request to its answer, unless it waits.", labels=["method"]
     )
-    for method, durations in node.meters.calls.items():
+    for method, durations in node.metrics.calls.items():
         calls.add_metric([method], sum(durations.counts) + durations.untimed)
         if any(durations.counts):
             seconds.add_metric([method], _buckets(durations), durations.seconds)
     errors = CounterMetricFamily(
         "sandbank_call_errors", "Calls that have failed.", labels=["method", "reason"]
     )
-    for labels, count in node.meters.errors.items():
+    for labels, count in node.metrics.errors.items():
         errors.add_metric(labels, count)
     rejected = CounterMetricFamily(
         "sandbank_rejected_requests", "Requests turned away before any call.", labels=["reason"]
     )
-    for reason, count in node.meters.rejections.items():
+    for reason, count in node.metrics.rejections.items():
         rejected.add_metric([reason], count)
     return [calls, seconds, errors, rejected]
 
@@ -81,15 +146,15 @@ def _of_node(node: Node) -> list[Metric]:
     connections = GaugeMetricFamily(
         "sandbank_connections", "Open sockets, and requests in progress.", labels=["transport"]
     )
-    sockets = sum(connection.outlet is not None for connection in node.connections)
+    sockets = sum(connection.socket is not None for connection in node.connections)
     connections.add_metric(["websocket"], sockets)
     connections.add_metric(["http"], len(node.connections) - sockets)
-    meters, commits = node.meters, node.committer.durations
+    metrics, commits = node.metrics, node.committer.durations
     return [
         connections,
         _gauge("waiting_calls", "Calls that are waiting.", node.waits.total()),
-        _counter("deliveries", "Messages handed out.", meters.deliveries),
-        _counter("redeliveries", "Those with an attempt above 1.", meters.redeliveries),
+        _counter("deliveries", "Messages handed out.", metrics.deliveries),
+        _counter("redeliveries", "Those with an attempt above 1.", metrics.redeliveries),
         _counter("dead_messages", "Messages that became dead letters.", node.store.buried),
         _counter("commit_steps", "Steps given to the store.", node.committer.steps_committed),
         HistogramMetricFamily(

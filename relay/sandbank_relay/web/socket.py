@@ -6,7 +6,9 @@ peer that has stopped reading.
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 from uvicorn.server import ServerState
@@ -17,12 +19,12 @@ from websockets.server import ServerProtocol
 
 from .. import limits, logs
 from ..methods.sessions import authenticate
-from ..node.call import Exchange
-from ..node.connection import NOBODY, Connection, Credentials
+from ..node.base_push import Feed
+from ..node.connection import NOBODY, Connection, Credentials, Exchange
 from ..node.node import Node
 from ..rpc import errors, frames
 from ..rpc.errors import RpcError
-from ..rpc.text import restore_lone_surrogates
+from ..rpc.frames import restore_lone_surrogates
 from .framing import Splitter, text_frame
 from .headers import check_origin, credentials_in
 
@@ -36,14 +38,26 @@ _SHARED_FRAME_BYTES = 64 * 1024
 _LONG_READ_BYTES = 128 * 1024
 
 
+def socket_factory(node: Node) -> Callable[..., "Socket"]:
+    """What uvicorn calls for each upgrade request. All its sockets share the feeds and turns."""
+    return partial(Socket, node, {}, Turns())
+
+
 class Socket(asyncio.Protocol):
     """uvicorn hands over the transport, and replays the upgrade request to `data_received`."""
 
     _transport: asyncio.Transport
     _timer: asyncio.TimerHandle
 
-    def __init__(self, node: Node, server_state: ServerState, **_: object) -> None:
-        self._node = node
+    def __init__(
+        self,
+        node: Node,
+        feeds: dict[str, Feed],
+        long_reads: "Turns",
+        server_state: ServerState,
+        **_: object,
+    ) -> None:
+        self._node, self._feeds, self._long_reads = node, feeds, long_reads
         self._registry: set[Any] = server_state.connections
         self._loop = asyncio.get_running_loop()
         largest = node.settings.max_request_bytes
@@ -77,7 +91,7 @@ class Socket(asyncio.Protocol):
         self._feed(data)
         if len(data) >= _LONG_READ_BYTES:  # else uvloop reads 8 MB of each socket in one turn
             self._awaits_turn = True
-            self._node.long_reads.wait(self._take_turn)
+            self._long_reads.wait(self._take_turn)
         if self._must_pause():
             self._transport.pause_reading()
 
@@ -107,6 +121,9 @@ class Socket(asyncio.Protocol):
     def when_drained(self, callback: Callable[[], object]) -> None:
         self._on_drained.append(callback)
 
+    def start_base_push(self, since: int) -> None:
+        Feed.follow(self._feeds, self._connection, self, since)
+
     def close(self, code: int, reason: str) -> None:
         self._flush()
         self._hang_up(code, reason)
@@ -135,14 +152,14 @@ class Socket(asyncio.Protocol):
         if request.path.partition("?")[0] not in ("/", "/rpc"):
             response = core.reject(404, "The WebSocket is at /rpc\n")
         elif response.status_code == 101:
-            response = await self._screen(request) or response
+            response = await self._check_upgrade(request) or response
         if not self._connection.gone:
             core.send_response(response)
             self._write()
             if self._node.draining:
                 self._hang_up(1012, "The relay is stopping")
 
-    async def _screen(self, request: Request) -> Response | None:
+    async def _check_upgrade(self, request: Request) -> Response | None:
         """Admits the caller that the headers name, if any. Returns a refusal."""
         headers = {
             name.lower().encode(): _bytes(value) for name, value in request.headers.raw_items()
@@ -155,7 +172,7 @@ class Socket(asyncio.Protocol):
                     raise errors.unauthorized()
                 self._connection.admit((await authenticate(self._node, credentials)).caller)
         except RpcError as error:
-            self._node.meters.note_rejection(error)
+            self._node.metrics.note_rejection(error)
             return self._core.reject(error.status, f"{error}\n")
         return None
 
@@ -165,7 +182,7 @@ class Socket(asyncio.Protocol):
         try:
             frame = frames.parse(data)
         except RpcError as error:
-            self._node.meters.note_rejection(error)
+            self._node.metrics.note_rejection(error)
             self.send(frames.failure(frames.NULL, error))
         else:
             self._open_bytes += frame.size
@@ -286,3 +303,21 @@ def _shared_frames(items: list[bytes]) -> list[bytes]:
 def _bytes(header: str) -> bytes:
     """websockets decodes headers as Latin-1 since version 17, and with surrogates before."""
     return header.encode("latin-1", "surrogateescape")
+
+
+class Turns:
+    """A queue for heavy work. It runs one callback in each turn of the event loop, oldest first."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Callable[[], None]] = deque()
+
+    def wait(self, callback: Callable[[], None]) -> None:
+        if not self._waiting:
+            asyncio.get_running_loop().call_soon(self._next)
+        self._waiting.append(callback)
+
+    def _next(self) -> None:
+        callback = self._waiting.popleft()
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._next)
+        callback()

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 from redis.exceptions import NoPermissionError, ResponseError
 
-from ...errors import StartupError
+from ...settings import StartupError
 from ..protocol import Unavailable
 from . import keys
 from .index import Index

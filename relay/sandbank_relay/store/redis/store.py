@@ -12,8 +12,7 @@ from msgspec import msgpack
 from redis.exceptions import ResponseError
 
 from ...settings import Settings
-from ..complaints import Complaints
-from ..protocol import Listeners, Unavailable
+from ..protocol import Listeners, OutageLog, Unavailable
 from ..steps import UNAVAILABLE, Outcome, Refusal, Step
 from . import keys
 from .codec import decode_outcome, encode_steps
@@ -49,7 +48,7 @@ class RedisStore:
         self._index = Index(router)
         self._channel, own_id = keys.channel(url.database), secrets.token_hex(6)
         self._subscriber = WakeupSubscriber(self._channel, own_id, listeners)
-        self._complaints = Complaints(self.location)
+        self._outages = OutageLog(self.location)
         self._script_settings = b"".join(
             msgpack.encode(value)
             for value in (
@@ -99,7 +98,7 @@ class RedisStore:
         try:
             beats = await self._index.beat(node, self._channel)
         except Unavailable as error:
-            self._complaints.log(str(error))
+            self._outages.log(str(error))
             raise
         if self._failing_jobs:
             raise Unavailable(f"a background job is failing: {', '.join(self._failing_jobs)}")
@@ -133,7 +132,7 @@ class RedisStore:
                 if not await self._index.admit(step.session, step.max_sessions):
                     refusals[step.session] = Refusal.SESSIONS
             except Unavailable as error:
-                self._complaints.log(str(error))
+                self._outages.log(str(error))
                 return refusals | {s.session: Refusal.UNAVAILABLE for s in creations[position:]}
         return refusals
 
@@ -149,7 +148,7 @@ class RedisStore:
         replies = await self._router.run(commands, replicated=True)
         for (session, indexes), reply in zip(batches.items(), replies, strict=True):
             if isinstance(reply, Exception):
-                self._complaints.log(str(reply))
+                self._outages.log(str(reply))
                 if isinstance(reply, ResponseError):
                     refused.append(session)
                 else:

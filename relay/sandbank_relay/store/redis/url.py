@@ -9,7 +9,7 @@ from redis.asyncio.connection import Connection, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from ...errors import StartupError
+from ...settings import StartupError
 
 _REDIS_PORT, _SENTINEL_PORT = 6379, 26379
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from importlib.resources import files
 from pathlib import Path
 
-from ...errors import StartupError
+from ...settings import StartupError
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"SBNK")

@@ -20,8 +20,7 @@ from ..steps import (
 )
 from . import leases
 from .database import SQL, run_each
-from .inbox import Inbox, Recent
-from .session import Refused, Session
+from .session import CachedMessage, Inbox, Refused, Session
 
 
 def open_inbox(session: Session, op: Open) -> None:
@@ -132,7 +131,7 @@ def enqueue_all(session: Session, messages: list[Enqueue]) -> range | None:
         return None
     ids, ready = session.emit_all("message.sent", actor.name, bodies, size), inbox.ready[False]
     for id, body in enumerate(bodies, ids.start):
-        ready[id] = Recent(False, id, now, None, body)
+        ready[id] = CachedMessage(False, id, now, None, body)
     session.with_recent.add(inbox)
     session.count_messages(inbox, False, len(bodies), size)
     session.topics.add(inbox.topic)
@@ -195,7 +194,7 @@ def _add(
     if ttl is not None:
         expires = session.now + ttl
         session.set_deadline(expires, inbox)
-    inbox.ready[steer][id] = Recent(steer, id, session.now, expires, body)
+    inbox.ready[steer][id] = CachedMessage(steer, id, session.now, expires, body)
     session.with_recent.add(inbox)
     session.count_messages(inbox, steer, 1, len(body))
     session.topics.add(inbox.topic)

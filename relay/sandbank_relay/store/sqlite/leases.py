@@ -1,6 +1,7 @@
-"""How leases end: in an acknowledgement, another attempt or a dead letter."""
+"""Delivering messages under a lease, which ends in an ack, another attempt or a dead letter."""
 
-from itertools import groupby
+from collections import Counter
+from itertools import groupby, islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -15,16 +16,18 @@ from ..steps import (
     Expire,
     Extend,
     Letter,
+    Message,
     Nack,
     Put,
     Record,
     Release,
+    Take,
+    Taken,
     numbered,
 )
 from . import records
 from .database import SQL
-from .inbox import Inbox, Recent
-from .session import Session
+from .session import CachedMessage, Inbox, Session, page
 
 _holder = attrgetter("owner", "steer")
 
@@ -52,7 +55,7 @@ def find(session: Session, query: str, inbox: Inbox, *arguments: object) -> list
 def ack(session: Session, op: Ack) -> None:
     inbox = session.actor
     acked, others, leased = [], [], inbox.leased
-    removed: list[Recent] = []
+    removed: list[CachedMessage] = []
     for id in op.ids:
         if recent := leased.pop(id, None) or inbox.pop_ready(id):
             acked.append(id)
@@ -64,7 +67,7 @@ def ack(session: Session, op: Ack) -> None:
     for (owner, steer), same in groupby(removed, _holder):
         sizes = [len(recent.body) for recent in same]
         session.count_messages(inbox, steer, -len(sizes), -sum(sizes))
-        inbox.free_place(owner, steer, len(sizes))
+        inbox.free_slot(owner, steer, len(sizes))
     if others:
         acked += _ack_rows(session, inbox, others)
     if acked:
@@ -78,7 +81,7 @@ def _ack_rows(session: Session, inbox: Inbox, ids: list[int]) -> list[int]:
     rows = session.db.execute(SQL["ack_messages"], (inbox.id, str(ids))).fetchall()
     for _, steer, owner, size in rows:
         session.count_messages(inbox, steer, -1, -size)
-        inbox.free_place(owner, steer)
+        inbox.free_slot(owner, steer)
     return [row[0] for row in rows]
 
 
@@ -90,7 +93,7 @@ def nack(session: Session, op: Nack) -> None:
         if op.delay:
             session.db.execute(SQL["disown_message"], (session.now + op.delay, entry.rowid))
             session.set_deadline(session.now + op.delay, inbox)
-            inbox.free_place(entry.owner, entry.steer)
+            inbox.free_slot(entry.owner, entry.steer)
             session.wake_if_ready(inbox)
         else:
             end(session, inbox, entry)
@@ -139,7 +142,7 @@ def end(session: Session, inbox: Inbox, entry: Entry) -> None:
         bury(session, inbox, entry, "expired")
     else:
         session.db.execute(SQL["disown_message"], (None, entry.rowid))
-        inbox.free_place(entry.owner, entry.steer)
+        inbox.free_slot(entry.owner, entry.steer)
         inbox.first_ready[entry.steer] = 0
         if entry.expires is not None:
             session.set_deadline(entry.expires, inbox)
@@ -149,7 +152,7 @@ def end(session: Session, inbox: Inbox, entry: Entry) -> None:
 def bury(session: Session, inbox: Inbox, entry: Entry, reason: str) -> None:
     [(at, body)] = session.db.execute(SQL["delete_message"], (entry.rowid,)).fetchall()
     session.count_messages(inbox, entry.steer, -1, -len(body))
-    inbox.free_place(entry.owner, entry.steer)
+    inbox.free_slot(entry.owner, entry.steer)
     seq = session.emit(
         "message.dead", inbox.name, encode({"reason": reason, "ids": [str(entry.id)]})
     )
@@ -157,3 +160,116 @@ def bury(session: Session, inbox: Inbox, entry: Entry, reason: str) -> None:
     records.put(session, Put(LETTER, str(seq), encode(letter)), version=seq)
     records.make_due(session, QUESTION, numbered("", entry.id))
     session.buried += 1
+
+
+_LAST_ID = 2**63 - 1
+
+
+def take(session: Session, op: Take) -> Taken:
+    """For each priority, takes the messages in the table first, and then the cached ones."""
+    inbox = session.actor
+    expire_inbox(session, inbox)
+    if op.resume is not None and (held := _take_again(session, inbox, op)):
+        return Taken(held, again=True)
+    if op.after or op.upto is not None:
+        session.write_messages(inbox)
+    messages: list[Message] = []
+    size = op.size
+    for steer in (True, False):
+        if inbox.first_ready[steer] is None and not inbox.ready[steer]:
+            continue
+        limit = op.limit
+        if op.window is not None:
+            places = op.window - _leases(session, inbox).get((op.owner, steer), 0)
+            limit = min(limit, len(messages) + places)
+        if inbox.first_ready[steer] is not None and len(messages) < limit and size >= 0:
+            size = _take_rows(session, op, steer, messages, limit - len(messages), size)
+        if inbox.ready[steer] and len(messages) < limit and size >= 0:
+            size = _take_recent(session, op, steer, messages, limit - len(messages), size)
+    if messages:
+        session.emit("message.delivered", inbox.name, id_list([m.id for m in messages]))
+        if op.window is not None and not inbox.has_ready:
+            session.topics.discard(inbox.topic)  # nothing is left to wake anyone for
+    return Taken(messages)
+
+
+def _take_rows(
+    session: Session, op: Take, steer: bool, messages: list[Message], most: int, size: int
+) -> int:
+    """Adds to `messages`, and gives what is left of `size`."""
+    inbox = session.actor
+    session.write_messages(inbox)
+    first = max(inbox.first_ready[steer] or 0, op.after + 1)
+    ready = session.db.execute(
+        SQL["ready_messages"], (inbox.id, steer, first, op.upto or _LAST_ID, most)
+    )
+    taken = [Message(*row) for row in page(ready, size)]
+    ready.close()
+    taken_size = sum([len(message.body) for message in taken])
+    if not op.after and op.upto is None:
+        drained = len(taken) < most and taken_size <= size
+        inbox.first_ready[steer] = None if drained else taken[-1].id + 1
+    if taken:
+        span = (inbox.id, steer, taken[0].id, taken[-1].id)
+        if op.lease is None:
+            session.db.execute(SQL["delete_ready_messages"], span)
+        else:
+            lease = (session.now + op.lease, op.owner)
+            session.db.execute(SQL["lease_ready_messages"], (*lease, *span))
+        _count_taken(session, op, steer, len(taken), taken_size)
+        messages += taken
+    return size - taken_size
+
+
+def _take_recent(
+    session: Session, op: Take, steer: bool, messages: list[Message], most: int, size: int
+) -> int:
+    """Adds to `messages`, and gives what is left of `size`."""
+    inbox, before, left = session.actor, len(messages), size
+    ready, hidden = inbox.ready[steer], session.now + (op.lease or 0)
+    for recent in list(islice(ready.values(), most)):
+        id = recent.id
+        del ready[id]
+        messages.append(Message(id, recent.at, steer, 1, recent.body))
+        if op.lease is not None:
+            recent.attempt, recent.hidden, recent.owner = 1, hidden, op.owner
+            recent.is_saved = False
+            inbox.leased[id] = recent
+        elif recent.has_row:
+            session.gone_messages.append((inbox.id, steer, id))
+        left -= len(recent.body)
+        if left < 0:
+            break
+    _count_taken(session, op, steer, len(messages) - before, size - left)
+    return left
+
+
+def _count_taken(session: Session, op: Take, steer: bool, count: int, size: int) -> None:
+    inbox = session.actor
+    if op.lease is None:
+        session.count_messages(inbox, steer, -count, -size)
+    else:
+        session.set_deadline(session.now + op.lease, inbox)
+        session.changed_inboxes.add(inbox)
+        if inbox.leases is not None:
+            inbox.leases[op.owner, steer] = inbox.leases.get((op.owner, steer), 0) + count
+
+
+def _take_again(session: Session, inbox: Inbox, op: Take) -> list[Message]:
+    counts = _leases(session, inbox)
+    if op.lease is None or not (counts[op.owner, False] or counts[op.owner, True]):
+        return []
+    session.write_messages(inbox)
+    owned = session.db.execute(SQL["owned_messages"], (inbox.id, op.owner, op.resume, op.limit))
+    held = [Message(*row) for row in page(owned, op.size)]
+    owned.close()
+    renew(session, [message.id for message in held], op.lease)
+    return sorted(held, key=lambda message: not message.steer)
+
+
+def _leases(session: Session, inbox: Inbox) -> Counter[tuple[str, bool]]:
+    if inbox.leases is None:
+        session.write_messages(inbox)
+        rows = session.db.execute(SQL["count_leases"], (inbox.id,))
+        inbox.leases = Counter({(owner, steer): count for owner, steer, count in rows})
+    return inbox.leases

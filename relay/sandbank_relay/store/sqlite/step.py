@@ -10,10 +10,9 @@ import msgspec
 from ... import limits
 from .. import steps
 from ..steps import EVENTS, EnqueueEach, Outcome, Read, Refusal, Step
-from . import inboxes, journal, leases, records, take
+from . import inboxes, journal, leases, records
 from .database import SQL
-from .inbox import Inbox
-from .session import Capacity, Refused, Session
+from .session import Capacity, Inbox, Refused, Session
 
 _RUN: dict[type, Callable[[Session, Any], Any]] = {
     steps.Version: records.check_version,
@@ -44,7 +43,7 @@ _RUN: dict[type, Callable[[Session, Any], Any]] = {
     steps.Close: inboxes.close,
     steps.Enqueue: inboxes.enqueue,
     steps.Broadcast: inboxes.broadcast,
-    steps.Take: take.take,
+    steps.Take: leases.take,
     steps.Ack: leases.ack,
     steps.Nack: leases.nack,
     steps.Extend: leases.extend,

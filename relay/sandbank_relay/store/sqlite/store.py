@@ -10,8 +10,7 @@ from typing import Any
 
 from ... import limits
 from ...settings import Settings
-from ..complaints import Complaints
-from ..protocol import Listeners, Unavailable
+from ..protocol import Listeners, OutageLog, Unavailable
 from ..steps import UNAVAILABLE, Outcome, Refusal, Step
 from .database import FORMAT, SQL, open_database, run_each
 from .session import Session
@@ -39,7 +38,7 @@ class SqliteStore:
             self._db = open_database(path, settings.sync, resources)
             self._resources = resources.pop_all()
         self._cache: dict[str, Session] = {}
-        self._complaints = Complaints(self.location)
+        self._outages = OutageLog(self.location)
         self._now = _wall_clock()  # the time of the current transaction, or of the last
         self._refuses_writes = False
 
@@ -190,5 +189,5 @@ class SqliteStore:
                 raise
             with suppress(sqlite3.Error):  # on a full disk, this lets the log's space be used again
                 self._db.execute("PRAGMA wal_checkpoint")
-            self._complaints.log(str(error))
+            self._outages.log(str(error))
             raise Unavailable from error

@@ -28,7 +28,7 @@ class Durations:
         self.seconds += seconds
 
 
-class Meters:
+class Metrics:
     def __init__(self, methods: Iterable[str]) -> None:
         self.calls = {name: Durations() for name in (*methods, UNKNOWN)}
         self.errors = Counter[tuple[str, str]]()  # by method and cause

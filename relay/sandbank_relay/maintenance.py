@@ -8,7 +8,7 @@ from functools import partial
 
 from . import logs
 from .methods import board, completions, holdings, locks, questions
-from .methods.records import ESTATE, JOB, LOCK, VIGIL
+from .methods.records import JOB, LIVENESS_DEADLINE, LOCK, PENDING_CLEANUP
 from .node.node import Node
 from .node.scope import Caller, Scope, Stale
 from .rpc.errors import RpcError
@@ -18,15 +18,15 @@ logger = logs.logger_for(__name__)
 
 _DUE_AT_ONCE = 1_000
 _ON_DUE: dict[str, Callable[[Node, Scope, Record], Awaitable[None]]] = {
-    VIGIL: completions.keep_vigil,
+    LIVENESS_DEADLINE: completions.check_liveness,
     LOCK: locks.expire,
     JOB: board.expire_claim,
     QUESTION: questions.fail_as_dead_letter,
-    ESTATE: holdings.settle_estate,
+    PENDING_CLEANUP: holdings.run_cleanup,
 }
 
 
-def start_upkeep(node: Node) -> None:
+def start_maintenance(node: Node) -> None:
     # In the copy of a run that is over, no agent is lost and no lease runs out.
     if not (node.run_folder and node.run_folder.is_over):
         node.repeat("sweep", partial(_sweep, node), 0.2)

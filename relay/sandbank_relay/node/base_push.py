@@ -1,4 +1,10 @@
-"""The base protocol's notifications, made from the event log so that they keep its order."""
+"""The push of Sandbank's base protocol, which its TypeScript clients rely on.
+
+A socket that authenticates without `push: false` is sent `message`, `context.changed` and
+`sandbox.state` notifications. They are made from the event log, so they keep its order. A message
+that is pushed this way has no lease: it leaves the inbox as it is sent. Our own client uses
+`message.subscribe` instead (subscription.py).
+"""
 
 import asyncio
 from collections import deque
@@ -11,10 +17,10 @@ from ..rpc import frames
 from ..rpc.errors import RpcError
 from ..store.steps import EVENTS, ORCHESTRATOR, Count, Event, Events, Outcome, Refusal, Step, Take
 from . import subscription
-from .committer import Then
-from .connection import Connection, Outlet
+from .committer import OnOutcome
+from .connection import Connection, WebSocket
 from .node import Node
-from .scope import Caller, Scope, is_cut_short
+from .scope import Caller, Scope, is_full_page
 
 _RETRY_SECONDS = 0.5
 _FELL_BEHIND = (1013, "Notifications cannot be kept complete: connect again")
@@ -29,9 +35,9 @@ class _Completed(Struct):
 class Follower:
     """One socket's notifications. A number in `_queue` stands for the messages up to that id."""
 
-    def __init__(self, connection: Connection, outlet: Outlet, since: int) -> None:
+    def __init__(self, connection: Connection, socket: WebSocket, since: int) -> None:
         self.connection, self.name, self.since = connection, connection.caller.name, since
-        self._outlet = outlet
+        self._socket = socket
         self._queue: deque[bytes | int] = deque()
         self._queued_bytes = 0
         self._pushed = since
@@ -52,21 +58,21 @@ class Follower:
         while self._queue and isinstance(item := self._queue[0], bytes):
             self._queue.popleft()
             self._queued_bytes -= len(item)
-            self._outlet.send(item)
+            self._socket.send(item)
         self._busy = bool(self._queue)
         if self._busy:
             self.connection.push_with(self._take)
 
-    def _take(self) -> tuple[Step, Then] | None:
+    def _take(self) -> tuple[Step, OnOutcome] | None:
         connection, upto = self.connection, self._queue[0]
         assert isinstance(upto, int)
-        room = limits.PUSH_BYTES - self._outlet.unsent
+        room = limits.PUSH_BYTES - self._socket.unsent
         if connection.ending:
             return None
         if subscription.STREAM in connection.streams:
             self._passed(upto)
         elif room <= 0:
-            self._outlet.when_drained(self._drain)
+            self._socket.when_drained(self._drain)
         else:
             take = Take(limits.PAGE_ITEMS, room, after=self._pushed, upto=upto)
             return connection.caller.step([take]), lambda outcome: self._push(outcome, upto, room)
@@ -77,10 +83,10 @@ class Follower:
             self.connection.end(*_FELL_BEHIND)
         if outcome.refusal:
             return
-        self.connection.node.meters.note_taken(outcome.results[0])
+        self.connection.node.metrics.note_taken(outcome.results[0])
         messages = sorted(outcome.results[0].messages, key=lambda message: message.id)
         room -= sum([len(message.body) for message in messages])
-        self._outlet.send(*shapes.pushes(messages))
+        self._socket.send(*shapes.pushes(messages))
         if room < 0 or len(messages) == limits.PAGE_ITEMS:
             self._drain()
         else:
@@ -96,21 +102,26 @@ class Follower:
 class Feed:
     """Reads one session's events for all its followers on this node."""
 
-    def __init__(self, node: Node, session: str, cursor: int) -> None:
-        self._node, self._session, self._cursor = node, session, cursor
+    def __init__(self, feeds: dict[str, "Feed"], node: Node, session: str, cursor: int) -> None:
+        self._feeds, self._node, self._session, self._cursor = feeds, node, session, cursor
         self._followers: dict[str, list[Follower]] = {}
         self._news = asyncio.Event()
         node.wakeups.listen(session, EVENTS, self._news.set)
         self._task = node.spawn(self._run())
 
     @classmethod
-    def follow(cls, connection: Connection, outlet: Outlet, since: int) -> None:
-        """Notifies the socket of what happens after the seq `since`, until it closes."""
-        node, session = connection.node, connection.caller.session
-        if session not in node.feeds:
-            node.feeds[session] = cls(node, session, since)
-        feed = node.feeds[session]
-        follower = Follower(connection, outlet, max(since, feed._cursor))
+    def follow(
+        cls, feeds: dict[str, "Feed"], connection: Connection, socket: WebSocket, since: int
+    ) -> None:
+        """Notifies the socket of the events after `since`, until it closes.
+
+        `feeds` holds the node's running feeds, by session.
+        """
+        session = connection.caller.session
+        if session not in feeds:
+            feeds[session] = cls(feeds, connection.node, session, since)
+        feed = feeds[session]
+        follower = Follower(connection, socket, max(since, feed._cursor))
         feed._followers.setdefault(follower.name, []).append(follower)
         connection.streams["feed"] = lambda: feed._leave(follower)
 
@@ -121,7 +132,7 @@ class Feed:
         if not self._followers:
             self._task.cancel()
             self._node.wakeups.forget(self._session, EVENTS, self._news.set)
-            del self._node.feeds[self._session]
+            del self._feeds[self._session]
 
     def _everyone(self) -> list[Follower]:
         return [follower for same_name in self._followers.values() for follower in same_name]
@@ -147,7 +158,7 @@ class Feed:
             for event in events:
                 self._cursor = event.seq
                 self._announce(event)
-            if not is_cut_short([event.data for event in events]):
+            if not is_full_page([event.data for event in events]):
                 await self._news.wait()
 
     def _announce(self, event: Event) -> None:

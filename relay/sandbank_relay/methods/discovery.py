@@ -46,7 +46,20 @@ def _describe(method: Method) -> dict[str, object]:
 
 
 def _schema(field: FieldInfo) -> dict[str, Any]:
-    if field.required:
-        return schema(field.type)
-    default = field.default_factory() if callable(field.default_factory) else field.default
-    return schema(field.type) | {"default": decode(encode(default))}
+    described = schema(field.type)
+    described = _inline(described, described.pop("$defs", {}))
+    if not field.required:
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        described["default"] = decode(encode(default))
+    return described
+
+
+def _inline(node: Any, definitions: dict[str, Any]) -> Any:
+    """Replaces references, which would not resolve inside the OpenRPC document."""
+    if isinstance(node, list):
+        return [_inline(item, definitions) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        node = definitions[node["$ref"].rpartition("/")[2]]
+    return {key: _inline(value, definitions) for key, value in node.items()}

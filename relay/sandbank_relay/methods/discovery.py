@@ -46,8 +46,8 @@ def _describe(method: Method) -> dict[str, object]:
 
 
 def _schema(field: FieldInfo) -> dict[str, Any]:
-    described = schema(field.type)
-    described = _inline(described, described.pop("$defs", {}))
+    generated = schema(field.type)
+    described: dict[str, Any] = _inline(generated, generated.pop("$defs", {}))
     if not field.required:
         default = field.default_factory() if callable(field.default_factory) else field.default
         described["default"] = decode(encode(default))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 from functools import cache
+from graphlib import TopologicalSorter
 from importlib.metadata import packages_distributions
 from importlib.util import resolve_name
 
@@ -34,29 +35,24 @@ LAYERS = {
         "__init__",
     ],
     SUPERVISOR: [
-        "errors extras harmless redaction waiting",
-        "disk lazy",
-        "policy sandboxes workspace",
-        "runs specs",
-        "link",
-        "lifecycle",
-        "agents",
+        "errors events extras harmless redaction waiting",
+        "disk lazy log",
+        "policy workspace",
+        "sandboxes",
+        "specs",
+        "state",
+        "agents runs",
         "session",
         "__init__",
         "cli pytest_plugin",
     ],
-}
-UPWARD = {
-    (f"{SUPERVISOR}.runs", f"{SUPERVISOR}.lifecycle.journal.journals"),
-    # The annotation of an argument.
-    (f"{SUPERVISOR}.agents.model.task_tool", f"{SUPERVISOR}.session.session.Session"),
 }
 
 # For all else, the supervisor is a client of the relay like any other.
 SHARED = ("home", "limits", "settings.CENTURY_SECONDS", "web.headers.is_loopback")
 TO_RUN_IT = ("EmbeddedRelay", "Settings", "StartupError")
 USES_OF_THE_RELAY = {
-    "link.link": TO_RUN_IT,
+    "session.link": TO_RUN_IT,
     "pytest_plugin": TO_RUN_IT,
     "cli.watch.access": TO_RUN_IT,
     "cli.serve": (*TO_RUN_IT, "server"),
@@ -118,7 +114,38 @@ def test_each_part_imports_only_from_lower_layers(package):
         and part(module) != part(name)
         and height[part(module)] <= height[part(name)]
     }
-    assert upward == {pair for pair in UPWARD if within(pair[0], package)}
+    assert not upward
+
+
+def source_of(name):
+    """The module that an imported name comes from, or None if it is not ours."""
+    while name and (package := name.partition(".")[0]) in FOLDERS:
+        path = ROOT / FOLDERS[package] / name.replace(".", "/")
+        if path.is_dir() or path.with_suffix(".py").is_file():
+            return name
+        name = name.rpartition(".")[0]
+    return None
+
+
+STILL_IN_A_CIRCLE = ("sandbank_relay.node", "sandbank_supervisor.sandboxes")
+
+
+@pytest.mark.parametrize("package", FOLDERS)
+def test_no_files_import_each_other_in_a_circle(package):
+    order = TopologicalSorter()
+    for module, name in imports(package):
+        importer, source = module.removesuffix(".__init__"), source_of(name)
+        if source and source != importer and not within(importer, *STILL_IN_A_CIRCLE):
+            order.add(importer, source)
+    order.prepare()  # Raises CycleError, which names the files.
+    assert order.get_ready()
+
+
+@pytest.mark.parametrize("package", FOLDERS)
+def test_no_package_imports_what_is_private_to_another(package):
+    others = FOLDERS.keys() - {package}
+    uses = {(module, name) for module, name in imports(package) if within(name, *others)}
+    assert not {(module, name) for module, name in uses if "._" in name}
 
 
 def test_the_client_loads_with_the_standard_library_alone():

@@ -9,9 +9,9 @@ from .lazy import lazy_names
 
 if TYPE_CHECKING:
     from .errors import SessionEnded, SupervisorError, TaskRefused
-    from .lifecycle.agent import Agent
-    from .link.link import UnreadMessage
-    from .session.activity import Activity
+    from .events import Activity
+    from .session.agent import Agent
+    from .session.link import UnreadMessage
     from .session.run_agent import RunResult, run_agent
     from .session.session import Session
     from .specs.agent import AgentSpec
@@ -42,8 +42,8 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     {
-        "Activity": ".session.activity",
-        "Agent": ".lifecycle.agent",
+        "Activity": ".events",
+        "Agent": ".session.agent",
         "AgentSpec": ".specs.agent",
         "JobSpec": ".specs.jobs",
         "RunResult": ".session.run_agent",
@@ -53,7 +53,7 @@ __getattr__ = lazy_names(
         "SupervisorError": ".errors",
         "TaskRefused": ".errors",
         "TaskResult": ".specs.task",
-        "UnreadMessage": ".link.link",
+        "UnreadMessage": ".session.link",
         "Usage": ".specs.budget",
         "WorkspaceSpec": ".specs.session",
         "run_agent": ".session.run_agent",

@@ -55,12 +55,13 @@ class Run:
 
     def why_kept(self) -> str | None:
         """A sentence if the folder may hold the only copy of edits that were to be merged."""
-        from .lifecycle.journal import journals
+        from .state import state_files
 
         try:
-            names = [name for name, j in journals(self.folder).items() if j.has_unmerged_edits]
+            files = state_files(self.folder)
         except (SupervisorError, OSError):
             return "it does not say whether its agents' edits were merged"
+        names = [name for name, file in files.items() if file.state.folder.has_unmerged_edits]
         return f"edits of {', '.join(names[:10])} were never merged" if names else None
 
     def remove(self, *, force: bool = False) -> None:
@@ -178,14 +179,20 @@ class LiveRun:
         os.close(self._lock)
         raise SupervisorError(_STILL_LIVE.format(run.id))
 
+    def require_same(self, *, remote: str | None, workspace: str | None) -> None:
+        """Note the run's remote relay and workspace. A resumed run must have the ones it had."""
+        given = {"remote": remote, "workspace": workspace}
+        for key, what in (("remote", "relay"), ("workspace", "workspace")):
+            if self.is_resumed and (before := self.details.get(key)) != given[key]:
+                had = f"the {what} {before}" if before else f"no {what} named"
+                raise SupervisorError(f"run {self.id} began with {had}: resume it with the same")
+        self.details |= given
+
     def record(self, relay_url: str | None) -> None:
         _write_record(self.folder, self.details | {"pid": os.getpid(), "relayUrl": relay_url})
 
     def keep_token(self, token: str) -> None:
         write_durably(self.folder / _TOKEN, token)
-
-    def agent_folder(self, name: str) -> Path:
-        return agent_folder(self.folder, name)
 
     def release(self) -> None:
         if not self.can_be_resumed:

@@ -41,6 +41,12 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     return task.result()
 
 
+async def first_of(*futures: asyncio.Future[Any], timeout: float | None = None) -> bool:
+    """Wait until one of them is done, and say whether that was in time. None is cancelled."""
+    done, _ = await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    return bool(done)
+
+
 async def cancel_and_wait(*tasks: asyncio.Task[Any]) -> None:
     """Return once the tasks have cleaned up after themselves."""
     for task in tasks:

@@ -57,7 +57,7 @@ def join(
 
     Prints what it needs to connect, with its token.
     """
-    from ..link.link import new_token
+    from ..session.link import new_token
     from ..specs.base import NAME_RULE, is_name
 
     with plain_endings():

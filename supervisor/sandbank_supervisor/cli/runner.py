@@ -89,7 +89,7 @@ async def _work(
 ) -> None:
     """Cancelling this closes the session, which gives every agent a result."""
     async with session:
-        keep_team_file(session.folder, file)
+        await asyncio.to_thread(keep_team_file, session.folder, file)
         announce(session, display.console)
         async with display.showing(session):
             for key, value in () if session.resumed else team.context.items():

@@ -9,10 +9,11 @@ import contextlib
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, ClassVar
 
+from ..workspace.sync.mirror import Mirror
 from .errors import ExecTimeout, ProviderError, UnsupportedOption
 from .gateway import Key
 from .process import ExecResult, ExitStatus, Process
@@ -37,6 +38,9 @@ def check_argv(argv: Sequence[str]) -> None:
 
 class Sandbox(ABC):
     """Relative paths start at `workdir`. Cancelling a call kills the command that it ran."""
+
+    outlives_supervisor: ClassVar[bool] = False
+    """Whether it goes on when the process that made it is killed."""
 
     def __init__(self, provider: Provider, sandbox_id: str, workdir: str) -> None:
         self.provider = provider
@@ -68,6 +72,29 @@ class Sandbox(ABC):
 
         With a `key`, only the requests that it is for pass, and it is added to them on the way.
         """
+
+    @contextlib.asynccontextmanager
+    async def batch(
+        self, argv: Sequence[str], env: Mapping[str, str], *, has_input: bool
+    ) -> AsyncIterator[Process]:
+        """A process that gets all of its input before its output is read. Any provider can do that.
+
+        Without input, it has one stream of output.
+        """
+        yield await self.start(argv, env=env, stdin=has_input, merge_stderr=not has_input)
+
+    async def send_files(
+        self, files: Mirror, env: Mapping[str, str], warn: Callable[[str], None]
+    ) -> bool:
+        """Get the sandbox ready for an agent whose working folder is `files`.
+
+        Returns whether the sandbox has a copy, which `fetch_files` must bring back. A sandbox on
+        this machine works in the folder itself.
+        """
+        return False
+
+    async def fetch_files(self, files: Mirror) -> None:  # noqa: B027
+        """Bring the copy back for the last time, even if another process sent it."""
 
     async def destroy(self) -> None:
         await self.provider.destroy(self.id)

@@ -1,1 +1,14 @@
-"""`Session` and its parts: what the user does and hears as the orchestrator."""
+"""A session and its agents. Each module uses only those below it in this list.
+
+run_agent   one coding agent in one call
+session     `Session`: opening, closing, the orchestrator's calls, and dispatching events
+waits       tells the relay who waits, and learns of deadlocks
+team        which agents there are, and who may join them
+tasks       one Task from call to result, and requests for Tasks from sandboxes
+agent       one agent's life, from its registration to its one result
+resume      what an earlier supervisor of the run has left
+folder      an agent's working folder, and merging its edits back
+slots       which sub-agents may work now
+listeners   the user's callbacks for mail, context and state
+link        the calls to the relay
+"""

@@ -6,25 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import SupervisorError
+from ..events import Activity, Metrics
 from ..sandboxes import provider_named
 from ..specs.agent import DEFAULT_MAX_STEPS, AgentSpec
 from ..specs.claude_code import OWN_TOOLS, RUNNER
 from ..workspace.sync.private_copy import InPlace
-from .activity import Activity
 from .listeners import Listener
 from .session import Session
-
-
-@dataclass(frozen=True, kw_only=True)
-class Metrics:
-    total_tokens: int
-    input_tokens: int
-    output_tokens: int
-    cost_usd: float | None
-    duration_ms: int
-    tool_calls: int
-    permission_denials: int
-    terminal_reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +58,7 @@ async def run_agent(
     figures: dict[str, Any] = {}
 
     def keep_metrics(activity: Activity) -> None:
-        if (activity.agent, activity.type) == (spec.name, "metrics"):
+        if (activity.agent, activity.type) == (spec.name, Metrics.type):
             figures.update(activity.data)
 
     async with Session([sandbox]) as session:
@@ -78,13 +66,14 @@ async def run_agent(
         if on_event:
             session.on_activity(on_event)
         (agent,) = await session.spawn_all([spec])
+        lifecycle = agent._lifecycle
         completion = await agent.wait()
-    summary, work = completion.summary or "", agent._lifecycle.work
-    if not (figures and work):
+    summary = completion.summary or ""
+    if not (figures and lifecycle and lifecycle.runner):
         raise SupervisorError(f"Claude Code did not run to its end: {summary}")
     return RunResult(
-        text=work.output(),
+        text=lifecycle.runner.output(),
         error=None if completion.status == "success" else summary,
-        session_id=figures.pop("session_id"),
+        session_id=figures["session_id"],
         metrics=Metrics(**figures),
     )

@@ -1,72 +1,135 @@
-"""A relay, a provider of sandboxes, and the agents that the user starts on them."""
+"""A session: a relay, providers of sandboxes, and the agents that the user starts on them."""
 
 import asyncio
+import contextlib
+import logging
 import os
+import resource
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from sandbank_agent import Completion, JobInfo, Message
+from sandbank_agent import (
+    AsyncClient,
+    Completion,
+    InvalidParams,
+    JobInfo,
+    LimitReached,
+    Message,
+    SandbankError,
+    TooLarge,
+)
+from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST
+from sandbank_relay.limits import AGENTS
 
+from ..agents.registry import Runners
 from ..errors import SessionEnded, SupervisorError
-from ..lifecycle.agent import Agent
-from ..link import remote
+from ..events import (
+    CANCEL_SESSION,
+    CANCELLED_BY_OPERATOR,
+    Activity,
+    ActivityEmitted,
+    AgentCompleted,
+    Event,
+    Gap,
+    MessageSent,
+)
 from ..policy import Person
-from ..sandboxes import Sandbox
+from ..redaction import Redactor
+from ..runs import LiveRun
+from ..sandboxes import Sandbox, Scheduler
 from ..specs.agent import AgentSpec
-from ..specs.budget import Usage
-from ..specs.jobs import JobSpec
+from ..specs.budget import Budget, Usage
+from ..specs.jobs import JobSpec, check_jobs, in_order
 from ..specs.session import SessionOptions
 from ..specs.subagents import SubagentType
 from ..specs.task import TaskRequest, TaskResult
-from .activity import Activity
-from .base import SessionBase
-from .listeners import Cancel, Listener
+from ..waiting import cancel_and_wait, keep_running, uninterrupted
+from ..workspace import Merged, Workspace
+from .agent import Agent
+from .folder import open_folders
+from .link import Link, UnreadMessage, check_remote, embedded_relay, remote_address
+from .listeners import Callbacks, Cancel, Context, Listener, Listeners, Mail
+from .resume import Past
+from .team import Team
+from .waits import poll_waits
 
 Priority = Literal["normal", "steer"]
 
+EVENT_POLL = 30.0
+OPEN_FILES = 16 * AGENTS
+"""An agent costs about ten, and systems start programs with 256 or 1,024."""
 
-class Session(SessionBase):
+logger = logging.getLogger("sandbank.supervisor")
+
+
+class Session:
     """Use it once, with `async with`. docs/supervisor.md has the rules of an agent's life.
 
     Each agent gets the first of `providers` that has what it needs, and never an unlisted one.
-    docs/task.md has `subagents`, `profiles` and the limits. After `timeout` seconds it closes.
-    Without a `person`, approvals and questions are refused.
-    It starts a relay of its own, unless `relay` is the URL of one. When agents wait in a
-    circle or stall, it logs a warning, or with `on_deadlock="fail"` it closes.
-    With `resume`, the id of a run whose supervisor died, spawning a name again carries it on.
+    The keywords are the fields of `SessionOptions`. The session starts a relay of its own, unless
+    `relay` is the URL of one. With `resume`, the id of a run whose supervisor died, spawning a name
+    again carries that agent on.
     """
 
+    id: str
+    folder: Path
+    """Holds the agents' files and logs, which outlast the session."""
+    provider: str
+    isolation: str
+    """One sentence on what the provider keeps its sandboxes from."""
+    passed_over: dict[str, str]
+    """For each provider listed before the chosen one, why it does not work here."""
+    workspace: Workspace | None = None
+    taken: Merged | None = None
+    """What the workspace took in from its `files` as the session opened."""
+    resumed: tuple[str, ...] = ()
+    """The names that the run's earlier supervisors had spawned."""
+
     def __init__(self, providers: Sequence[str] = ("bubblewrap",), **keywords: Any) -> None:
-        options = SessionOptions(providers=providers, **keywords)
-        relay, token, home = options.relay, options.admin_token, options.home
-        super().__init__(
-            providers=options.providers,
-            address=None if relay is None else remote.address_of(relay, token, home),
-            workspace=options.workspace,
-            resume=options.resume,
-            types=options.subagent_types(),
-            person=options.person or Person(),
-            limits=options,
-            on_deadlock=options.on_deadlock,
-            home=home,
-        )
+        self._options = options = SessionOptions(providers=providers, **keywords)
+        self._remote = None
+        if options.relay is not None:
+            self._remote = remote_address(options.relay, options.admin_token, options.home)
+        self._types = options.subagent_types()
+        self._person = options.person or Person()
+        self._budget = Budget(options)
+        self._redactor = Redactor()
+        self._callbacks = Callbacks()
+        self._mail = Mail(self._client, self._callbacks)
+        self._state_listeners = Listeners[Agent](self._callbacks)
+        self._activity_listeners = Listeners[Activity](self._callbacks)
+        self._job_ids: dict[str, str] = {}
+        self._earlier_job_ids: dict[str, str] = {}
+        self._final_jobs: list[JobInfo] | None = None
+        self._adding_jobs = asyncio.Lock()
+        self._resources = contextlib.AsyncExitStack()
+        self._opening: asyncio.Task[None] | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._orchestrator: AsyncClient | None = None
+        self._team: Team | None = None
+        self._has_followed_events = False
+        self.context = Context(self._client, self._callbacks)
+        self.unread: list[UnreadMessage] = []
+        """Once the session has closed, the mail that nobody read."""
+
+    # Agents
 
     @property
     def agents(self) -> list[Agent]:
         """Every agent so far, in the order of spawning."""
-        return [lifecycle.agent for lifecycle in self._roster.lifecycles.values()]
+        return list(self._team.agents.values()) if self._team else []
 
     @property
     def subagents(self) -> Mapping[str, SubagentType]:
         """The types that Task can start, those from `profiles` included."""
-        return MappingProxyType(self._tree.types)
+        return MappingProxyType(self._types)
 
     @property
     def usage(self) -> Usage:
-        """What all of its agents have used so far."""
+        """What all of the session's agents have used so far."""
         return self._budget.spent
 
     async def spawn(self, name: str, command: str | None = None, **options: Any) -> Agent:
@@ -85,16 +148,15 @@ class Session(SessionBase):
         """
         if self._closing:
             raise SessionEnded("the session has closed, and starts no more agents")
-        self._client()
-        specs = list(specs)
+        team, specs = self._opened_team(), list(specs)
         for spec in specs:
-            await self._preflight.check_work(spec, self._surroundings.scheduler)
-        team = self._roster.start(specs, self._surroundings)
-        for lifecycle in team:
-            await lifecycle.assignment.has_had_sandbox.wait()
+            await self._runners.check(spec)
+        spawned = team.spawn(specs)
+        for lifecycle in spawned:
+            await lifecycle.has_started.wait()
         if self._closing:
             raise SessionEnded("the session closed while the agents were starting")
-        return [lifecycle.agent for lifecycle in team]
+        return [lifecycle.agent for lifecycle in spawned]
 
     async def task(
         self,
@@ -117,20 +179,41 @@ class Session(SessionBase):
         request = TaskRequest(
             prompt, subagent_type, description=description, system_prompt=system_prompt, tools=tools
         )
-        await self._preflight.check_request(request, self.subagents.get(subagent_type or ""), model)
+        await self._runners.check_request(request, self._types.get(subagent_type or ""), model)
         if merge and not (files and os.path.isdir(files)):
             raise ValueError(f"`merge` needs a folder as `files`, not {files!r}")
-        own: dict[str, Any] = {"model": model} if model else {}
-        own |= {"merge_into": Path(files).resolve()} if merge and files else {"files": files}
-        return await self._tree.start(None, request, **own).result()
+        options: dict[str, Any] = {"model": model} if model else {}
+        options |= {"merge_into": Path(files).resolve()} if merge and files else {"files": files}
+        return await self._opened_team().start_task(None, request, **options).result()
+
+    async def wait_for(self, name: str, timeout: float | None = None) -> Completion:
+        """As `Agent.wait`."""
+        return await self._opened_team()[name].wait(timeout)
+
+    async def wait_all(self, timeout: float | None = None) -> list[Completion]:
+        """As `Agent.wait`, for all spawned so far, in order, daemons and sub-agents aside."""
+        agents = [agent for agent in self.agents if not (agent.daemon or agent.depth)]
+        try:
+            async with asyncio.timeout(timeout):
+                return await asyncio.gather(*(agent.wait(timeout) for agent in agents))
+        except TimeoutError:
+            late = ", ".join(agent.name for agent in agents if agent.completion is None)
+            raise TimeoutError(
+                f"after {timeout:g} s these had not ended: {late or 'some that have completed'}"
+            ) from None
 
     def get_sandbox(self, name: str) -> Sandbox | None:
-        """The agent's sandbox: None between two attempts, and after its end."""
-        return self._roster[name].assignment.current_sandbox
+        """The agent's sandbox. There is none between two attempts, or after the agent's end."""
+        team = self._opened_team()
+        lifecycle = team.live.get(team[name].name)
+        return lifecycle.sandbox if lifecycle else None
 
     def list_sandboxes(self) -> list[str]:
         """The names of the agents that have a sandbox now."""
-        return [name for name in self._roster.lifecycles if self.get_sandbox(name)]
+        live = self._team.live if self._team else {}
+        return [name for name, lifecycle in live.items() if lifecycle.sandbox]
+
+    # Mail and jobs
 
     async def send(
         self,
@@ -169,13 +252,30 @@ class Session(SessionBase):
         """Put jobs on the board, in any order, and return their ids. Do it before workers start.
 
         A used title, an unknown one in `after` or a circle raises ValueError, and none is added.
+        In a resumed run, a title that the board already has gives the job that is there.
         """
-        return await self._board.add(list(specs))
+        specs, ids = list(specs), self._job_ids
+        async with self._adding_jobs:
+            check_jobs(specs, ids)
+            for spec in in_order(specs):
+                ids[spec.title] = self._earlier_job_ids.get(spec.title) or await self._add_job(spec)
+        return [ids[spec.title] for spec in specs]
+
+    async def _add_job(self, spec: JobSpec) -> str:
+        after = [self._job_ids[title] for title in spec.after]
+        try:
+            return await self._client().add_job(
+                spec.title, spec.payload, after=after, max_attempts=spec.max_attempts
+            )
+        except (InvalidParams, LimitReached, TooLarge) as error:
+            raise SupervisorError(f"the relay refused the job {spec.title!r}: {error}") from error
 
     async def list_jobs(self) -> list[JobInfo]:
         """Every job with its state and result. After closing, as the session left them."""
-        jobs = await self._client().list_jobs() if self._board.final is None else self._board.final
+        jobs = await self._client().list_jobs() if self._final_jobs is None else self._final_jobs
         return [replace(job, result=self._redactor.redact_data(job.result)) for job in jobs]
+
+    # Listening
 
     def on_message(self, listener: Listener[Message]) -> Cancel:
         """Call `listener` with the orchestrator's mail, from the oldest that is still unread."""
@@ -183,24 +283,228 @@ class Session(SessionBase):
 
     def on_sandbox_state(self, listener: Listener[Agent]) -> Cancel:
         """Call `listener` with an agent when it is spawned, and whenever its `state` changes."""
-        return self._states.add(listener)
+        return self._state_listeners.add(listener)
 
     def on_activity(self, listener: Listener[Activity]) -> Cancel:
         """Call `listener` with each tool call, decision, usage figure and Task event from now."""
-        return self._activities.add(listener)
+        return self._activity_listeners.add(listener)
 
-    async def wait_for(self, name: str, timeout: float | None = None) -> Completion:
-        """As `Agent.wait`."""
-        return await self._roster[name].agent.wait(timeout)
+    # Opening
 
-    async def wait_all(self, timeout: float | None = None) -> list[Completion]:
-        """As `Agent.wait`, for all spawned so far, in order, daemons and sub-agents aside."""
-        agents = [agent for agent in self.agents if not (agent.daemon or agent.depth)]
+    async def __aenter__(self) -> Self:
+        if self._opening or self._closing:
+            raise SupervisorError("a Session can be entered only once; make a new one")
+        self._opening = asyncio.create_task(self._open())
         try:
-            async with asyncio.timeout(timeout):
-                return await asyncio.gather(*(agent.wait(timeout) for agent in agents))
-        except TimeoutError:
-            late = ", ".join(agent.name for agent in agents if agent.completion is None)
-            raise TimeoutError(
-                f"after {timeout:g} s these had not ended: {late or 'some that have completed'}"
-            ) from None
+            await asyncio.shield(self._opening)
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def _open(self) -> None:
+        """This is never cancelled. `_close` undoes it in reverse, as far as it has come."""
+        options, enter = self._options, self._resources.enter_async_context
+        _allow_open_files()
+        scheduler = await enter(Scheduler(options.providers, home=options.home))
+        choice = await scheduler.choose()
+        self.provider, self.isolation = choice.provider.name, choice.provider.isolation
+        self.passed_over = choice.passed_over
+        self._runners = Runners(scheduler)
+        for kind in self._types.values():
+            await self._runners.check(kind)
+
+        run, past = await self._open_run()
+        link = self._link
+        folders = await enter(
+            open_folders(run, options.home, options.workspace, had_agents=bool(past.files))
+        )
+        if folders.shared:
+            self.workspace, self.taken = folders.shared.workspace, folders.shared.taken
+        if run.is_resumed:
+            self.resumed = tuple(name for name, file in past.files.items() if not file.state.depth)
+            self._budget.charge(past.spent)
+            self._earlier_job_ids = {job.title: job.id for job in reversed(await link.jobs())}
+            await past.end_tasks(link, folders)
+
+        # The user's calls have a client of their own, so that they never queue before ours.
+        self._orchestrator = await enter(link.orchestrator())
+        self._team = team = Team(
+            run_folder=run.folder,
+            past=past,
+            link=link,
+            scheduler=scheduler,
+            runners=self._runners,
+            folders=folders,
+            types=self._types,
+            budget=self._budget,
+            person=self._person,
+            redactor=self._redactor,
+            mail=self._mail,
+            state_listeners=self._state_listeners,
+        )
+        if run.is_resumed:
+            await team.task_server.refuse_all()
+        jobs = {
+            "Following the events": self._follow_events,
+            "Delivering mail": self._mail.serve,
+            "Serving Tasks": team.task_server.serve,
+            "Watching waits": self._watch_waits,
+        }
+        running = [asyncio.create_task(keep_running(*job)) for job in jobs.items()]
+        self._resources.push_async_callback(cancel_and_wait, *running)
+        if options.timeout:
+            cause = f"the session timed out after {options.timeout:g} s"
+            loop = asyncio.get_running_loop()
+            timer = loop.call_later(options.timeout, self._begin_closing, "failure", cause)
+            self._resources.callback(timer.cancel)
+
+    async def _open_run(self) -> tuple[LiveRun, Past]:
+        """Make the run's folder and its session on a relay, or take both over from the dead."""
+        options, enter = self._options, self._resources.enter_async_context
+        if self._remote:
+            await check_remote(self._remote)
+        run = await asyncio.to_thread(LiveRun, options.home, options.resume)
+        self._resources.callback(run.release)
+        self.id, self.folder = run.id, run.folder
+        run.require_same(
+            remote=self._remote.url if self._remote else None,
+            workspace=options.workspace.name if options.workspace else None,
+        )
+        past = Past(run.folder)
+        await past.end_sandboxes(options.home)
+        address = self._remote or await enter(embedded_relay(run.folder, options.home))
+        await asyncio.to_thread(run.record, address.url)
+        self._link = await enter(Link(address, run.id, run.earlier_token))
+        if run.is_resumed:
+            await past.read(self._link)
+        self._resources.push_async_callback(self._close_run, run, past)
+        if not run.is_resumed:
+            await asyncio.to_thread(run.keep_token, self._link.session_token)
+        return run, past
+
+    def _client(self) -> AsyncClient:
+        if self._orchestrator:
+            return self._orchestrator
+        if self._closing:
+            raise SessionEnded("the session has closed")
+        raise SupervisorError(_NOT_OPEN)
+
+    def _opened_team(self) -> Team:
+        if not self._team:
+            raise SupervisorError(_NOT_OPEN)
+        return self._team
+
+    # Following the relay
+
+    async def _follow_events(self) -> None:
+        """One waiting call serves any number of agents."""
+        if self._has_followed_events:  # An exception may have cost some.
+            await self._look_again()
+        self._has_followed_events = True
+        while True:
+            for event in await self._link.next_events(EVENT_POLL):
+                await self._dispatch(event)
+            self._mail.wake()
+
+    async def _catch_up(self) -> None:
+        while events := await self._link.next_events():
+            for event in events:
+                await self._dispatch(event)
+
+    async def _dispatch(self, event: Event) -> None:
+        """The one place where the session acts on an event."""
+        team = self._opened_team()
+        match event:
+            case AgentCompleted():
+                team.note_completed(event.agent)
+            case MessageSent(to="orchestrator") if event.type in (TASK_REQUEST, TASK_CANCEL):
+                team.task_server.wake()
+            case ActivityEmitted():
+                data, timestamp = self._redactor.redact_data(event.data), event.raw["timestamp"]
+                self._activity_listeners.tell(Activity(event.agent, event.type, data, timestamp))
+                if (event.agent, event.type) == ("orchestrator", CANCEL_SESSION):
+                    self._begin_closing("cancelled", CANCELLED_BY_OPERATOR)
+            case Gap():
+                await self._look_again()
+
+    async def _look_again(self) -> None:
+        """Events were missed, so ask the relay how things stand now."""
+        team = self._opened_team()
+        team.task_server.wake()
+        for agent in await self._link.agents():
+            if agent.state == "completed":
+                team.note_completed(agent.name)
+
+    async def _watch_waits(self) -> None:
+        def is_busy() -> bool:
+            return bool(self._callbacks.running) or self._person.is_being_asked
+
+        team = self._opened_team()
+        async for waits in poll_waits(self._link, team, is_busy):
+            team.slots.note_waits_at_the_relay(waits.waiters)
+            for description in waits.new_deadlocks:
+                if self._options.on_deadlock == "fail":
+                    self._begin_closing("failure", description)
+                else:
+                    logger.warning("Deadlock: %s", description)
+
+    # Closing
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Cancel the agents that still run, destroy every sandbox and stop the session's own relay.
+
+        It may be called again, and from anywhere. A cancellation takes effect when all is done.
+        """
+        await uninterrupted(self._begin_closing("cancelled", "the session closed"))
+
+    def _begin_closing(self, status: str, cause: str) -> asyncio.Task[None]:
+        if self._closing is None:
+            if self._team:
+                self._team.stop_all(status, cause)
+            self._closing = asyncio.create_task(self._close())
+        return self._closing
+
+    async def _close(self) -> None:
+        async with self._resources:
+            if self._opening:
+                await asyncio.gather(self._opening, return_exceptions=True)
+            if self._team:
+                self._link.begin_closing()
+                await self._team.close()
+                with contextlib.suppress(SandbankError):  # Listeners get the last events and mail.
+                    await self._catch_up()
+                    await self._mail.deliver()
+            await self._callbacks.close()
+            self._orchestrator = None
+            await self.context._close()
+
+    async def _close_run(self, run: LiveRun, past: Past) -> None:
+        """Make the counts and the jobs final. The run stays open for agents not yet resumed."""
+        link = self._link
+        link.begin_closing()
+        try:
+            while await link.next_events():
+                pass
+            if left := ", ".join(past.left_to_do):
+                logger.warning("Run %s can still be resumed, for: %s", run.id, left)
+            else:
+                run.can_be_resumed = False
+                self.unread = await link.close_session()
+            self._final_jobs = await link.jobs()
+        except SandbankError as error:
+            logger.warning("The session could not be closed on the relay: %s", error)
+
+
+_NOT_OPEN = "the session is not open: use `async with Session(...) as session`"
+
+
+def _allow_open_files() -> None:
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if most == resource.RLIM_INFINITY else min(OPEN_FILES, most)
+    if 0 <= allowed < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))

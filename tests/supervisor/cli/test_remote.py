@@ -12,7 +12,7 @@ import pytest
 from sandbank_agent import Client
 from sandbank_relay import EmbeddedRelay, Settings
 from sandbank_supervisor import AgentSpec, Session, SupervisorError
-from sandbank_supervisor.link import remote
+from sandbank_supervisor.session import link
 from support.agents import AWAIT_MAIL, python
 from support.programs import require
 from support.relay import RelayProcess, free_port, until
@@ -157,10 +157,10 @@ def test_a_plain_serve_needs_no_token_and_may_be_killed_during_the_run(sandbank,
 KILLED = """
 import asyncio, os, sys
 from sandbank_supervisor import AgentSpec, Session
-from sandbank_supervisor.link import presence
+from sandbank_supervisor.session import link
 
 async def main():
-    presence.LOST_AFTER = 2
+    link.LOST_AFTER = 2
     async with Session(["local"], relay=sys.argv[1], admin_token=sys.argv[2]) as session:
         await session.spawn_all([AgentSpec("silent", "sleep 300"), AgentSpec("waits", sys.argv[3])])
         print(session.id, flush=True)
@@ -207,7 +207,7 @@ async def test_a_wrong_address_is_named(relay, front_door, monkeypatch):
         (f"{relay.url}/elsewhere", 20, "404"),
         (front_door, 20, "SANDBANK_CA_FILE"),
     ]:
-        monkeypatch.setattr(remote, "PATIENCE", patience)
+        monkeypatch.setattr(link, "FIRST_PATIENCE", patience)
         message = await refusal(url)
         assert f"cannot use the relay at {url}" in message
         assert cause in message

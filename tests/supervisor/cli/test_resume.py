@@ -137,10 +137,10 @@ def test_a_model_goes_on_from_its_last_step_with_its_memory_and_budget(sandbank,
 FIRST = """
 import asyncio, sys
 from sandbank_supervisor import Session
-from sandbank_supervisor.link import presence
+from sandbank_supervisor.session import link
 
 async def main():
-    presence.LOST_AFTER = 3
+    link.LOST_AFTER = 3
     async with Session(["local"], relay=sys.argv[1], admin_token=sys.argv[2]) as session:
         agent = await session.spawn("a", "sleep 600", max_messages=1)
         (agent.files / "f").write_text("file")

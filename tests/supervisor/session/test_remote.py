@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from sandbank_supervisor import Session, SubagentType, WorkspaceSpec
-from sandbank_supervisor.lifecycle import outpost
+from sandbank_supervisor.sandboxes.remote import sandbox, sync
 from sandbank_supervisor.sandboxes.remote.sandbox import RemoteSandbox
 from sandbank_supervisor.workspace import limits
 from support.clouds.e2b import E2B
@@ -81,7 +81,7 @@ async def test_a_cancelled_agent_may_say_goodbye_and_keeps_its_files(cloud):
 
 
 async def test_a_lost_sandbox_fails_its_agent_and_leaves_the_files_last_fetched(cloud, monkeypatch):
-    monkeypatch.setattr(outpost, "REFRESH_EVERY", 0.1)
+    monkeypatch.setattr(sync, "REFRESH_EVERY", 0.1)
     async with Session(["e2b"]) as session:
         agent = await session.spawn("a", command="touch early; sleep 300")
         await eventually((agent.files / "early").exists)
@@ -100,7 +100,7 @@ async def test_a_relay_out_of_reach_fails_with_the_remedy(cloud, monkeypatch):
             return f"{url.partition(':')[0]}://127.0.0.1:{deaf.getsockname()[1]}"
 
         monkeypatch.setattr(RemoteSandbox, "reach", elsewhere)
-        monkeypatch.setattr(outpost, "RELAY_PATIENCE", 0.1)
+        monkeypatch.setattr(sandbox, "RELAY_PATIENCE", 0.1)
         async with Session(["e2b"]) as session:
             agent = await session.spawn("a", command="touch ran")
             result = await agent.wait()

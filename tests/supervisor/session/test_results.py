@@ -9,10 +9,10 @@ import time
 import pytest
 
 from sandbank_agent import Unavailable
-from sandbank_supervisor import AgentSpec, Session
-from sandbank_supervisor.lifecycle import assignment, lifecycle, log
-from sandbank_supervisor.link import presence
+from sandbank_supervisor import AgentSpec, Session, log
+from sandbank_supervisor.agents import runner
 from sandbank_supervisor.sandboxes import ProviderError, provider_named
+from sandbank_supervisor.session import link
 from support.agents import AWAIT_MAIL, eventually, python
 from support.relay import until
 
@@ -57,7 +57,7 @@ async def test_children_that_hold_the_pipes_delay_nothing_and_go(each_session, s
 async def test_an_agent_out_of_time_is_killed_though_it_ignores_sigterm(
     each_session, sleepers, monkeypatch
 ):
-    monkeypatch.setattr(assignment, "TERMINATION_GRACE", 0.1)
+    monkeypatch.setattr(runner, "TERMINATION_GRACE", 0.1)
     agent = await each_session.spawn("w", f"trap '' TERM; {sleepers.line}", timeout=1)
     completion = await agent.wait()
     assert (completion.status, completion.summary) == (
@@ -86,7 +86,7 @@ async def test_after_completing_an_agent_has_time_to_end(session):
 
 
 async def test_an_agent_that_lingers_is_ended_and_keeps_its_result(session, sleepers, monkeypatch):
-    monkeypatch.setattr(lifecycle, "GRACE", 0.2)
+    monkeypatch.setattr("sandbank_supervisor.session.agent.GRACE", 0.2)
     agent = await session.spawn("w", f"sandbank-agent complete success ok; {sleepers.line}")
     assert (await agent.wait()).summary == "ok"
     assert sleepers.pids() == []
@@ -174,8 +174,8 @@ async def test_pings_keep_a_silent_agent_alive_while_the_loop_is_blocked(
     monkeypatch, pings, status
 ):
     """Without the pings the same agent is lost, which shows that the silence is long enough."""
-    monkeypatch.setattr(presence, "LOST_AFTER", 1.5)
-    monkeypatch.setattr(presence, "PINGS", pings)
+    monkeypatch.setattr(link, "LOST_AFTER", 1.5)
+    monkeypatch.setattr(link, "PINGS", pings)
     async with Session(["local"]) as session:
         agent = await session.spawn("w", "until [ -e go ]; do sleep 0.1; done")
         await eventually(lambda: agent.state == "running")
@@ -185,7 +185,7 @@ async def test_pings_keep_a_silent_agent_alive_while_the_loop_is_blocked(
 
 
 def test_a_slow_ping_does_not_hold_up_the_others(monkeypatch):
-    monkeypatch.setattr(presence, "LOST_AFTER", 0.2)
+    monkeypatch.setattr(link, "LOST_AFTER", 0.2)
     in_flight, release = set(), threading.Event()
 
     def slow_client(name):
@@ -193,7 +193,7 @@ def test_a_slow_ping_does_not_hold_up_the_others(monkeypatch):
         release.wait()
         raise Unavailable("no answer")
 
-    pinging = presence.Presence(slow_client)
+    pinging = link.Pinger(slow_client)
     try:
         pinging.names |= set("abcdefgh")
         assert until(lambda: len(in_flight) == 8)

@@ -8,7 +8,7 @@ import pytest
 
 from sandbank_supervisor import AgentSpec, Session, SubagentType, SupervisorError, TaskRefused
 from sandbank_supervisor.agents import Person, Policy
-from sandbank_supervisor.lifecycle import child, tree
+from sandbank_supervisor.session import folder, team
 from sandbank_supervisor.workspace import WorkspaceError
 from support.programs import require
 from support.waiting import eventually
@@ -56,13 +56,13 @@ async def test_the_prompt_goes_in_and_the_output_comes_back(provider):
 
 @pytest.mark.parametrize("fails", [False, True])
 async def test_nothing_runs_before_the_files_are_there(session, tmp_path, monkeypatch, fails):
-    async def late(*args, fork=child.fork):
+    async def late(*args, fork=folder.fork):
         await eventually(session.list_sandboxes)
         if fails:
             raise WorkspaceError("the disk is full")
         return await fork(*args)
 
-    monkeypatch.setattr(child, "fork", late)
+    monkeypatch.setattr(folder, "fork", late)
     (project := tmp_path / "project").mkdir()
     (project / "f").write_text("there")
     ended = await session.task("cat f", "sh", files=project, merge=True)
@@ -250,7 +250,7 @@ async def test_max_agents_counts_every_agent_ever_started():
 
 
 async def test_without_limits_the_sub_agents_are_still_counted(session, monkeypatch):
-    monkeypatch.setattr(tree, "DEFAULT_SUBAGENTS", 1)
+    monkeypatch.setattr(team, "DEFAULT_SUBAGENTS", 1)
     await session.task("true", "sh")
     with pytest.raises(TaskRefused, match="unless max_agents is set"):
         await session.task("true", "sh")

@@ -35,7 +35,7 @@ async def test_a_failure_is_told_to_all_but_fellow_replicas(session):
         "summary": "ended with exit status 7",
         "result": None,
         "timestamp": (await failed.wait()).timestamp,
-        "reason": None,
+        "reason": "ended",
     }
     await session.send("w-2", "stop")
     assert [message["type"] for message in json.loads((await fellow.wait()).summary)] == ["stop"]

@@ -1,1 +1,1 @@
-"""Claude Code as an agent's work. `access` loads without the extra `claude`."""
+"""Claude Code as an agent. `access` loads without the extra `claude`."""

@@ -3,11 +3,9 @@
 import asyncio
 import os
 from collections.abc import Collection
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ...errors import SupervisorError
-from ...extras import install_command
 from ...specs.tools import WEB_TOOLS
 
 if TYPE_CHECKING:
@@ -36,12 +34,6 @@ async def load_model(name: str) -> "Model":
 def _load(name: str) -> "Model":
     os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
     os.environ.setdefault("PYDANTIC_AI_NO_BANNER", "1")
-    try:
-        import_module(".work", __package__)
-    except ImportError as error:
-        raise SupervisorError(
-            f"model {name!r} needs the extra `agents` ({error}): {install_command('agents')}"
-        ) from error
     from pydantic_ai.models import infer_model
 
     try:

@@ -1,7 +1,10 @@
-"""What happens around each request to the model."""
+"""What happens around each request to the model, and around each tool call."""
 
+import asyncio
+from collections.abc import Coroutine
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability, RetryOnModelErrors
@@ -14,11 +17,15 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
+
+from sandbank_agent.tools import RELAY_TOOLS
 
 from ...errors import BudgetExhausted
-from ...lifecycle.assignment import Assignment
+from ...events import Retry, Text, ToolCall
 from ...specs.budget import Usage
-from ..reporter import Reporter
+from ...waiting import cancel_and_wait
+from ..runner import Host, Waits
 from ..tools import Tools
 from ..tools.output import encodable
 from .inbox import Inbox
@@ -32,8 +39,7 @@ LONGEST_PAUSE = 120.0
 class Meter(AbstractCapability[Any]):
     """The budget before each attempt, and the bill after it."""
 
-    assignment: Assignment
-    reporter: Reporter
+    host: Host
 
     def with_retries(self) -> list[AbstractCapability[Any]]:
         return [self, RetryOnModelErrors(max_attempts=ATTEMPTS, max_delay=LONGEST_PAUSE)]
@@ -41,9 +47,9 @@ class Meter(AbstractCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        self.assignment.budget.check()
+        self.host.budget.check()
         if request_context.attempt > 1:
-            await self.reporter.emit("retry", attempt=request_context.attempt)
+            await self.host.emit(Retry(request_context.attempt))
         return request_context
 
     async def after_model_request(
@@ -55,15 +61,14 @@ class Meter(AbstractCapability[Any]):
     async def charge(self, response: ModelResponse) -> None:
         used = response.usage
         cost = None if used.cost is None else float(used.cost)
-        await self.assignment.charge(Usage(used.input_tokens, used.output_tokens, cost))
+        await self.host.charge(Usage(used.input_tokens, used.output_tokens, cost))
 
 
 @dataclass
 class Steps(AbstractCapability[Any]):
     """Brings mail into the conversation, stores each step, and only then acknowledges the mail."""
 
-    assignment: Assignment
-    reporter: Reporter
+    host: Host
     inbox: Inbox
     transcript: Transcript
     texts: list[str]
@@ -74,7 +79,7 @@ class Steps(AbstractCapability[Any]):
         self, ctx: RunContext[Any], messages: list[ModelMessage]
     ) -> list[ModelMessage]:
         try:
-            self._count()
+            self.host.begin_step()
         except BudgetExhausted:  # The mail stays in the inbox, since no model will read it.
             await self.transcript.store(messages)
             raise
@@ -101,15 +106,71 @@ class Steps(AbstractCapability[Any]):
                 part.args = encodable(part.args)
         if response.text:
             self.texts.append(response.text)
-            await self.reporter.emit("text", text=response.text)
+            await self.host.emit(Text(response.text))
         await self.transcript.store([*ctx.messages, response])
         for call in response.tool_calls:
-            about = {"call": call.tool_call_id, "name": call.tool_name}
-            await self.reporter.emit("tool-call", **about, args=call.args_as_dict())
+            await self.host.emit(ToolCall(call.tool_call_id, call.tool_name, call.args_as_dict()))
         return response
 
-    def _count(self) -> None:
-        self.assignment.budget.check()
-        if self.assignment.journal.steps >= (most := self.assignment.spec.max_steps):
-            raise BudgetExhausted(f"it was not done after {most} steps, which is its max_steps")
-        self.assignment.journal.steps += 1
+
+LONG = 1.0
+"""Seconds that a call may run undisturbed."""
+UNBROKEN = ("Write", "Edit")
+"""Half of one of these would leave half a file."""
+GO_ON = ("Task", "Ask")
+"""These wait for another agent, which may be waiting for an answer from this one."""
+WAITS = ("Task", *(name for name, tool in RELAY_TOOLS.items() if tool.waits))
+WANTED: dict[str, Literal["mail", "job"]] = {"Wait": "mail", "ClaimJob": "job"}
+
+
+@dataclass
+class Interruptible(WrapperToolset[Any]):
+    """Tool calls that give way to urgent mail, and while they wait, to other sub-agents."""
+
+    inbox: Inbox
+    tools: Tools
+    waits: Waits
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        waits = name in WAITS and not tool_args.get("background")
+        # The default timeout only gives the model another turn. One that it sets is a time limit.
+        is_unlimited = waits and tool_args.get("timeout") is None
+
+        async def run() -> Any:
+            with nullcontext() if is_unlimited else self.waits.finite_call():
+                return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+
+        if name in UNBROKEN:
+            return await run()
+        async with self.waits.waiting(WANTED.get(name)) if waits else nullcontext():
+            return await self._unless_urgent(run(), name, ctx.tool_call_id or "")
+
+    async def _unless_urgent(
+        self, running: Coroutine[Any, Any, Any], name: str, call_id: str
+    ) -> Any:
+        call = asyncio.create_task(running)
+        urgent = asyncio.create_task(self._urgent_mail(questions_too=name in GO_ON))
+        try:
+            await asyncio.wait([call, urgent], return_when=asyncio.FIRST_COMPLETED)
+            if not call.done():
+                urgent.result()
+        except BaseException:
+            await cancel_and_wait(call, urgent)
+            raise
+        if name in GO_ON and not call.done():
+            self.inbox.expect(call, name, call_id)
+            note = "A message needs you. This call goes on, and its result will come by itself."
+            return {"background": True, "call": call_id, "note": note}
+        await cancel_and_wait(call, urgent)
+        if not call.cancelled():
+            return call.result()
+        so_far = self.tools.output_so_far(call_id) or {}
+        return {**so_far, "interrupted": True, "error": "A steer message interrupted this call."}
+
+    async def _urgent_mail(self, questions_too: bool) -> None:
+        await asyncio.sleep(LONG)
+        await self.inbox.until(
+            lambda: any(m.steers or (questions_too and m.asks) for m in self.inbox.unread)
+        )

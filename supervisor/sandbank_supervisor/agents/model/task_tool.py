@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from sandbank_agent.tools import TASK_PERMISSION, task_definition
 
@@ -13,8 +13,15 @@ from ..tools import CORE_TOOLS, OutputPolicy, Tool, ToolError, Tools
 from ..tools.tool import Result
 from .relay_tools import table_tool
 
-if TYPE_CHECKING:
-    from ...session.session import Session
+
+class StartsTasks(Protocol):
+    """What `tools_with_task` uses of a `Session`."""
+
+    @property
+    def subagents(self) -> Mapping[str, SubagentType]: ...
+
+    @property
+    def task(self) -> Callable[..., Awaitable[TaskResult]]: ...
 
 
 def task_tool(
@@ -46,7 +53,7 @@ def task_tool(
 
 
 def tools_with_task(
-    session: "Session",
+    session: StartsTasks,
     sandbox: Sandbox,
     *,
     files: str | os.PathLike[str],

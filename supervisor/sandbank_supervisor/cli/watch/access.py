@@ -17,9 +17,8 @@ from sandbank_relay.home import default_home, local_admin_token
 from sandbank_relay.settings import CENTURY_SECONDS
 
 from ...errors import SupervisorError
-from ...link.link import new_token
-from ...link.remote import address_of
 from ...runs import STORE, Run, known_record, live_token
+from ...session.link import new_token, remote_address
 from .relays import LocalRelay
 
 PATIENCE = 3.0
@@ -48,7 +47,7 @@ class Access:
 def relay_access(url: str) -> Access:
     given = os.environ.get("SANDBANK_ADMIN_TOKEN") or os.environ.get("SANDBANK_VIEWER_TOKEN")
     try:
-        address = address_of(url, given, default_home())
+        address = remote_address(url, given, default_home())
     except ValueError as error:
         raise SupervisorError(str(error)) from None
     return Access(address.url, address.admin_token)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ...events import ActivityEmitted, ContextChanged, JobClaimed, MessageSent, ToolCall
 from ..terminal import complain
 from .common import AsJson, OptionalSession, Relay, found
 from .output import brief, json_text, print_json, print_table
@@ -42,7 +43,7 @@ def _as_object(member: "Member") -> dict[str, object]:
         "waitingFor": member.waiting_for,
         "deadlocked": member.condition in ("deadlocked", "stalled"),
         "condition": member.condition,
-        "latest": member.latest,
+        "latest": member.latest and member.latest.raw,
         "tokens": member.usage.tokens,
         "cost": member.usage.cost,
     }
@@ -70,15 +71,15 @@ def _detail(member: "Member") -> str:
             for wait in member.waiting_for
         )
         return f"waits for {', '.join(waits)}"
-    match member.latest:
-        case {"kind": "message.sent", "data": data}:
-            return f"sent {data['type']} to {data['to'] or 'everyone'}"
-        case {"kind": "context.changed", "data": data}:
-            return f"changed {data['key']}"
-        case {"kind": "job.claimed", "data": data}:
-            return f"claimed job {data['id']}"
-        case {"data": {"type": "tool-call", "data": {"name": tool, "args": args}}}:
+    match event := member.latest:
+        case MessageSent():
+            return f"sent {event.type} to {event.to or 'everyone'}"
+        case ContextChanged():
+            return f"changed {event.key}"
+        case JobClaimed():
+            return f"claimed job {event.id}"
+        case ActivityEmitted(type=ToolCall.type, data={"name": tool, "args": args}):
             return f"{tool} {json_text(args)}"
-        case {"data": {"type": type, "data": data}}:
-            return f"{type} {json_text(data)}"
+        case ActivityEmitted():
+            return f"{event.type} {json_text(event.data)}"
     return ""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...errors import SupervisorError
+from ...events import CANCEL_SESSION, CANCELLED_BY_OPERATOR
 from .common import AsJson, Relay, SessionId, changing, found
 from .output import report
 
@@ -47,15 +48,19 @@ def cancel(
 
 def _cancel_agent(client: "Client", name: str) -> str:
     """The status that stands."""
-    from ...link.link import CANCELLED
-
     states = {agent.name: agent.state for agent in client.agents()}
     if name not in states:
         known = ", ".join(states) or "none"
         raise SupervisorError(f"there is no agent {name!r}; the session has: {known}")
     if states[name] == "completed":
         return client.wait_for(name).status
-    client.call("sandbox.complete", name=name, status="cancelled", summary=CANCELLED)
+    client.call(
+        "sandbox.complete",
+        name=name,
+        status="cancelled",
+        summary=CANCELLED_BY_OPERATOR,
+        reason="cancelled",
+    )
     return "cancelled"
 
 
@@ -77,8 +82,6 @@ def _ask_supervisor(client: "Client") -> bool:
     """False once the session is gone."""
     from sandbank_agent import SessionClosed, Unauthorized, Unavailable
 
-    from ...link.link import CANCEL_SESSION
-
     with suppress(SessionClosed, Unauthorized, Unavailable):
         client.call("events.emit", type=CANCEL_SESSION)
         return True
@@ -89,12 +92,14 @@ def _cancel_session(client: "Client") -> None:
     """It may have a supervisor on another machine, which then closes it, or none."""
     from sandbank_agent import SessionClosed, Unauthorized
 
-    from ...link.link import CANCEL_SESSION, CANCELLED
-
     client.call("events.emit", type=CANCEL_SESSION)
     with suppress(SessionClosed, Unauthorized):
         for agent in client.agents():
             if agent.state == "running":
                 client.call(
-                    "sandbox.complete", name=agent.name, status="cancelled", summary=CANCELLED
+                    "sandbox.complete",
+                    name=agent.name,
+                    status="cancelled",
+                    summary=CANCELLED_BY_OPERATOR,
+                    reason="cancelled",
                 )

@@ -1,16 +1,14 @@
 """Reading a session's events."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ...events import Event, events_of
 
 if TYPE_CHECKING:
     from sandbank_agent import Client
 
-Event = dict[str, Any]
-
 PAGE = 1000
-GAP = "gap"
-"""The kind of the event that stands for those which the relay had already trimmed."""
 
 
 class History:
@@ -21,8 +19,7 @@ class History:
         after = self.cursor
         page = client.call("events.read", after=after, limit=PAGE, wait=round(wait * 1000))
         self.cursor = page["cursor"]
-        gap = {"seq": None, "timestamp": None, "kind": GAP, "agent": None, "data": {"after": after}}
-        return [gap, *page["events"]] if page.get("gap") else list(page["events"])
+        return events_of(page, after)
 
     def so_far(self, client: "Client") -> Iterator[Event]:
         """Ends even where events come faster than they are read."""

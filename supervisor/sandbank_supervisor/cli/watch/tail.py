@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ...events import ActivityEmitted, ContextChanged, Event, Gap, MessageSent, SessionClosed
 from ..terminal import complain, harmless
 from .common import AsJson, Follow, OptionalSession, Relay, found, rest
-from .history import GAP, Event, History, newest_seq
+from .history import History, newest_seq
 from .output import brief, json_text, print_json
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def tail(
         event = None
         for event in filter(wanted.admits, _events(place, follow or new, new)):
             if as_json:
-                print_json(event)
+                print_json(event.raw)
             else:
                 print(harmless(_line(event)))
         if event is None and (agent or kind or type):
@@ -70,7 +71,7 @@ def _events(place: "Place", follow: bool, new: bool) -> Iterator[Event]:
                     history.cursor = newest_seq(client)
                 is_closed = not place.live
                 for event in history.so_far(client):
-                    is_closed |= event["kind"] == "session.closed"
+                    is_closed |= isinstance(event, SessionClosed)
                     yield event
                 if is_lost:
                     complain("The relay is back.")
@@ -95,7 +96,7 @@ def _until_closed(history: History, client: "Client") -> Iterator[Event]:
         rest(_REST)
         for event in history.page(client, _WAIT):
             yield event
-            if event["kind"] == "session.closed":
+            if isinstance(event, SessionClosed):
                 return
 
 
@@ -107,10 +108,10 @@ class _Filter:
 
     def admits(self, event: Event) -> bool:
         """A gap may have held anything, so it always passes."""
-        kind, data = event["kind"], event["data"]
-        is_broadcast = kind == "message.sent" and data["to"] is None
-        return kind == GAP or (
-            (is_broadcast or _matches(self.agents, event["agent"], data.get("to")))
+        kind, data = event.raw["kind"], event.raw["data"]
+        is_broadcast = isinstance(event, MessageSent) and event.to is None
+        return isinstance(event, Gap) or (
+            (is_broadcast or _matches(self.agents, event.agent, data.get("to")))
             and _matches(self.kinds, kind, kind.partition(".")[0])
             and _matches(self.types, data.get("type"))
         )
@@ -125,22 +126,21 @@ def _matches(patterns: list[str], *texts: str | None) -> bool:
 
 
 def _line(event: Event) -> str:
-    if event["kind"] == GAP:
+    if isinstance(event, Gap):
         return "--- gap: the relay has trimmed events here ---"
-    time = f"{datetime.fromisoformat(event['timestamp']).astimezone():%H:%M:%S.%f}"[:-3]
-    return f"{time}  {event['kind']:<18}  {event['agent']}  {_details(event)}".rstrip()
+    time = f"{datetime.fromisoformat(event.raw['timestamp']).astimezone():%H:%M:%S.%f}"[:-3]
+    return f"{time}  {event.raw['kind']:<18}  {event.agent}  {_details(event)}".rstrip()
 
 
 def _details(event: Event) -> str:
-    data = event["data"]
-    match event["kind"]:
-        case "message.sent":
-            head = f"-> {data['to'] or 'everyone'}  #{data['id']} {data['type']}"
-            return f"{head} {brief(json_text(data['payload']))}"
-        case "context.changed":
-            value = "deleted" if data["deleted"] else f"= {brief(json_text(data['value']))}"
-            return f"{data['key']} {value}"
-        case "activity":
-            return f"{data['type']} {brief(json_text(data.get('data')))}"
-    shown = {key: value for key, value in data.items() if value is not None}
+    match event:
+        case MessageSent():
+            head = f"-> {event.to or 'everyone'}  #{event.id} {event.type}"
+            return f"{head} {brief(json_text(event.payload))}"
+        case ContextChanged():
+            value = "deleted" if event.deleted else f"= {brief(json_text(event.value))}"
+            return f"{event.key} {value}"
+        case ActivityEmitted():
+            return f"{event.type} {brief(json_text(event.data))}"
+    shown = {key: value for key, value in event.raw["data"].items() if value is not None}
     return " ".join(f"{key}={brief(json_text(value))}" for key, value in shown.items())

@@ -7,13 +7,15 @@ from typing import Any
 
 from sandbank_agent import Client
 
+from ... import events
+from ...events import Event
 from ...specs.budget import Usage
-from .history import GAP, Event, History
+from .history import History
 from .places import Opened
 
 _LARGEST_AMOUNT = 1e15
-_DEEDS = ("activity", "message.sent", "context.changed", "job.claimed")
-_BOOKKEEPING = ("tool-approval", "tool-decision", "tool-result")
+_ACTIONS = (events.ActivityEmitted, events.MessageSent, events.ContextChanged, events.JobClaimed)
+_AFTER_A_CALL = (events.ToolApproval.type, events.ToolDecision.type, events.ToolResult.type)
 
 
 @dataclass
@@ -60,23 +62,24 @@ class Team:
         return self.members.setdefault(name, Member(name))
 
     def _take_in(self, event: Event) -> None:
-        kind, name, data = event["kind"], event["agent"], event["data"]
-        if kind == GAP:
-            self.partial = True
-        elif kind == "agent.registered":
-            self.members[name] = Member(name, data.get("parent"))
-        elif kind == "agent.completed":
-            member = self._member(name)
-            member.state, member.status = "completed", data["status"]
-            member.summary = data["summary"]
-        elif kind == "agent.unregistered":
-            self._member(name).state = "completed"
-        elif kind == "activity" and data["type"] == "usage" and name != "orchestrator":
-            self._member(name).usage += _usage(data.get("data"))
-        elif kind == "activity" and data["type"] in _BOOKKEEPING:
-            pass
-        elif kind in _DEEDS and name in self.members:
-            self.members[name].latest = event
+        name = event.agent
+        match event:
+            case events.Gap():
+                self.partial = True
+            case events.AgentRegistered():
+                self.members[name] = Member(name, event.parent)
+            case events.AgentCompleted():
+                member = self._member(name)
+                member.state, member.status = "completed", event.status
+                member.summary = event.summary
+            case events.AgentUnregistered():
+                self._member(name).state = "completed"
+            case events.ActivityEmitted(type=events.UsageCharged.type) if name != "orchestrator":
+                self._member(name).usage += _usage(event.data)
+            case events.ActivityEmitted() if event.type in _AFTER_A_CALL:
+                pass
+            case _ if isinstance(event, _ACTIONS) and name in self.members:
+                self.members[name].latest = event
 
     def _add_registered(self, client: Client) -> None:
         listing = client.call("session.agents")

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import os
 import shlex
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
 from secrets import token_hex
 from typing import IO, TYPE_CHECKING, Any, BinaryIO
 
+from ...errors import SupervisorError
 from ...waiting import cancel_and_wait
+from ...workspace.sync.mirror import Mirror
 from .. import gateway
 from ..errors import ExecTimeout, SandboxError, SandboxNotFound
 from ..gateway import Key
@@ -20,11 +22,23 @@ from . import tunnel
 from .channel import Channel
 from .job import Job, ScriptFailed, exports
 from .process import Batch, Streamed
+from .sync import RemoteSync, install_client
 
 if TYPE_CHECKING:
     from .base import RemoteProvider
 
 KILL_TIMEOUT = 15
+RELAY_PATIENCE = 3.0
+RELAY_PROBE = """
+import sys, sandbank_agent as s
+try:
+    with s.Client(transport="http", retry_for=float(sys.argv[1])) as client:
+        client.agents()
+except s.AgentCompleted:
+    pass
+except s.SandbankError as error:
+    sys.exit(str(error))
+"""
 SETTLE_IN = """
 for program in setsid base64 tail head tar gzip; do
   command -v $program >/dev/null || { echo "its image lacks the program $program"; exit 1; }
@@ -38,12 +52,14 @@ class RemoteSandbox(Sandbox):
     """One from `Provider.list` is not contacted until it is used. Till then `workdir` is "."."""
 
     provider: "RemoteProvider"
+    outlives_supervisor = True
 
     def __init__(self, provider: "RemoteProvider", sandbox_id: str) -> None:
         super().__init__(provider, sandbox_id, ".")
         self.own_folder = ""
         """Where Sandbank keeps its files in the sandbox, outside `workdir`."""
         self.place = provider.name, sandbox_id
+        self._sync: RemoteSync | None = None
         self._spent: list[str] = []
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -80,19 +96,41 @@ class RemoteSandbox(Sandbox):
 
     @contextlib.asynccontextmanager
     async def batch(
-        self, argv: Sequence[str], env: Mapping[str, str], *, fed: bool
+        self, argv: Sequence[str], env: Mapping[str, str], *, has_input: bool
     ) -> AsyncIterator[Process]:
-        """A process that needs no `exec.stream`. Leaving kills it.
-
-        Unless it is `fed`, it has no input and one stream of output.
-        """
-        process = Batch(partial(self.job, argv, env=env, merge_stderr=not fed))
-        if not fed:
+        process = Batch(partial(self.job, argv, env=env, merge_stderr=not has_input))
+        if not has_input:
             process.close_stdin()
         try:
             yield process
         finally:
             await cancel_and_wait(process.running)
+
+    async def send_files(
+        self, files: Mirror, env: Mapping[str, str], warn: Callable[[str], None]
+    ) -> bool:
+        await install_client(self.check_call, self.own_folder)
+        if "SANDBANK_RELAY_URL" in env:
+            await self._check_relay(env)
+        self._sync = RemoteSync(files, self.check_call, self.own_folder)
+        await self._sync.start(warn)
+        return True
+
+    async def fetch_files(self, files: Mirror) -> None:
+        await (self._sync or RemoteSync(files, self.check_call, self.own_folder)).finish()
+
+    async def _check_relay(self, env: Mapping[str, str]) -> None:
+        said = bytearray()
+        probe = ["python3", "-c", RELAY_PROBE, str(RELAY_PATIENCE)]
+        async with self.job(probe, env=env, merge_stderr=True) as job:
+            status = await job.follow(said.extend, said.extend)
+        if not status.ok:
+            raise SupervisorError(
+                f"its {self.provider.name} sandbox cannot reach the relay at "
+                f"{env['SANDBANK_RELAY_URL']}. Run `sandbank serve` at an address that the sandbox "
+                "can reach, and name it with --relay or Session(relay=...). The sandbox says: "
+                + said[-500:].decode(errors="replace").strip()
+            )
 
     async def reach(self, url: str, key: Key | None = None) -> str:
         """Only what needs a key goes by way of this machine."""

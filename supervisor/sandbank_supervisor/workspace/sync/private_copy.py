@@ -51,13 +51,6 @@ async def project_folder(source: Path, *, data_folder: Path) -> Folder:
     return Folder(source, tracked=await in_thread(paths), only_tracked=True)
 
 
-def set_aside(folder: Path) -> Path | None:
-    """Free the name of a folder that may hold work. Returns its new path, unless it was empty."""
-    if not (folder.exists() and any(folder.iterdir())):
-        return None
-    return folder.rename(folder.with_name(f"{folder.name}-{os.urandom(4).hex()}"))
-
-
 def _copy(source: Path, target: Path, data_folder: Path, stop: threading.Event) -> set[str]:
     source = source.resolve()
     ours = {str(data_folder.resolve()), str(target.resolve())}

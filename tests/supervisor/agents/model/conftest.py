@@ -1,7 +1,7 @@
 import pytest
 
 from sandbank_supervisor import Session
-from sandbank_supervisor.agents.model import interrupt
+from sandbank_supervisor.agents.model import hooks
 from support.models import MODELS, ModelServer
 from support.programs import require
 
@@ -19,7 +19,7 @@ def server(tmp_path, monkeypatch):
 @pytest.fixture
 def interruptible(monkeypatch):
     """A call gives way to urgent mail at once."""
-    monkeypatch.setattr(interrupt, "LONG", 0)
+    monkeypatch.setattr(hooks, "LONG", 0)
 
 
 @pytest.fixture(params=["anthropic", "openai"])

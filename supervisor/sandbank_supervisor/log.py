@@ -1,23 +1,33 @@
-"""An agent's output: on disk within a limit, and its end in memory for the summary."""
+"""An agent's output without its secrets: on disk within a limit, and its end in memory."""
 
 import asyncio
 import contextlib
+import json
+from collections.abc import Mapping
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
-from ..redaction import Redactor
+from sandbank_agent.quoting import cut
+
+from .events import Report
+from .redaction import Redactor
 
 MAX_FILE = 16 << 20
 """Bytes after which the log becomes `NAME.1`, in place of the one before, and starts anew."""
 MAX_TAIL = 2000
+MAX_TEXT = 2000
+"""Characters of one text in an activity."""
+MAX_FIELD = 16_000
+"""Characters of JSON in one field of an activity, past which the field becomes a text."""
 
 
 class Log:
-    """A disk that takes no more costs lines of the log, and never the agent its life."""
+    """If the disk is full, lines are dropped and the agent goes on."""
 
     def __init__(self, path: Path, redactor: Redactor) -> None:
         self._path = path
-        self._redactor = redactor
+        self.redactor = redactor
         self._held: dict[object, bytes] = {}
         """For each stream, the last bytes that came if they may be the beginning of a secret."""
         self._file: FileIO | None = None
@@ -27,10 +37,28 @@ class Log:
     def output(self, data: bytes, stream: object = None, *, last: bool = False) -> None:
         """Add a chunk of `stream`, without the secrets in it."""
         data = self._held.get(stream, b"") + data
-        data, self._held[stream] = self._redactor.redact_chunk(data, last=last)
+        data, self._held[stream] = self.redactor.redact_chunk(data, last=last)
         if data:
             self._tail = (self._tail + data)[-MAX_TAIL - 1 :]
             self._write(data)
+
+    def activity(self, report: Report) -> dict[str, Any]:
+        """Add a line for the activity, and return its data as an event may hold it."""
+        data = {}
+        for name, value in report.as_data().items():
+            text = json.dumps(shown := self._shown(value, depth=8), ensure_ascii=False)
+            data[name] = shown if len(text) <= MAX_FIELD else cut(text, MAX_TEXT)
+        self.output(f"{report.type} {json.dumps(data, ensure_ascii=False)}\n".encode())
+        return data
+
+    def _shown(self, value: Any, depth: int) -> Any:
+        if depth and isinstance(value, Mapping):
+            return {self._shown(k, 0): self._shown(v, depth - 1) for k, v in value.items()}
+        if depth and isinstance(value, list | tuple):
+            return [self._shown(item, depth - 1) for item in value]
+        if value is None or (isinstance(value, int | float) and abs(value) < 2**53):
+            return value
+        return cut(self.redactor.redact(str(value)), MAX_TEXT)
 
     def _flush(self) -> None:
         for stream in self._held:
@@ -43,7 +71,7 @@ class Log:
 
     def note(self, text: str) -> None:
         """Add a line of the supervisor's, which is no part of the tail."""
-        line = f"[sandbank] {self._redactor.redact(text)}\n".encode()
+        line = f"[sandbank] {self.redactor.redact(text)}\n".encode()
         self._write(line if self._at_line_start else b"\n" + line)
 
     def forget_tail(self) -> None:

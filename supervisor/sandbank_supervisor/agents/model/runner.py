@@ -1,0 +1,164 @@
+"""The runner for a model. The loop and the key stay here, and only tools run in the sandbox."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+from pydantic import BaseModel, Field
+from pydantic_ai import Agent, ModelRetry, RunContext, ToolOutput, UsageLimits
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.exceptions import AgentRunError, UnexpectedModelBehavior, UserError
+from pydantic_ai.messages import ModelResponse, repair_messages
+from pydantic_ai.models import Model
+
+from sandbank_agent import AsyncClient
+from sandbank_agent.quoting import cut
+
+from ...errors import SupervisorError
+from ...events import Prompt
+from ...log import MAX_TEXT
+from ...sandboxes import Sandbox
+from ...specs.budget import Budget
+from ..context import CompactionError, context_capabilities, gather
+from ..runner import RESUMED, Host, Outcome, Runner, RunnerConfig
+from ..tools.output import encodable
+from .agent_tools import AgentTools
+from .check import load_model
+from .hooks import Meter, Steps
+from .inbox import Inbox
+from .memory import Memory
+from .transcript import Transcript
+
+_BROKEN_OFF = {
+    "length": "its answer was cut off at the limit on output tokens",
+    "content_filter": "its answer was stopped by the provider's content filter",
+    "error": "its answer was broken off by an error at the provider",
+}
+
+
+class GivingUp(BaseModel):
+    reason: str = Field(description="What stands in the way.")
+
+
+FAIL = ToolOutput(GivingUp, name="Fail", description="End your work as a failure.")
+"""It touches nothing, so every model has it, whatever its `tools` and its policy."""
+
+
+async def whole_answer(ctx: RunContext[None], answer: str | GivingUp) -> str | GivingUp:
+    """pydantic-ai takes any text for an answer, even a blank one or one that was not finished."""
+    if isinstance(answer, str):
+        last = next(each for each in reversed(ctx.messages) if isinstance(each, ModelResponse))
+        if why := _BROKEN_OFF.get(last.finish_reason or ""):
+            raise UnexpectedModelBehavior(why)
+        if not answer.strip():
+            raise ModelRetry("You said nothing. Go on with your work, answer, or call Fail.")
+    return answer
+
+
+MALFORMED = 5
+"""How often in a row a model may get one tool's call wrong, or say nothing."""
+MORE_MAIL = "You have mail. Deal with it, then give your whole answer again."
+LOOK_AGAIN = 0.25
+
+_models: WeakKeyDictionary[Budget, dict[str, Model]] = WeakKeyDictionary()
+"""The agents of one session, which have one budget, share a model's client and its connections."""
+
+
+class ModelRunner(Runner):
+    has_token_in_sandbox = False  # With one, the shell could get round the policy on relay tools.
+    reports_every_wait = True
+
+    def __init__(self, config: RunnerConfig, host: Host) -> None:
+        super().__init__(config, host)
+        self._redact = config.log.redactor.redact
+        self._texts: list[str] = []
+        self._memory = None
+        if config.memory:
+            recalled = config.memories_recalled
+            self._memory = Memory(config.memory, config.folder.name, recalled, self._redact)
+
+    def output(self) -> str:
+        return self._redact("\n\n".join(self._texts))
+
+    async def run(self, sandbox: Sandbox, env: Mapping[str, str]) -> Outcome:
+        prompt = str(self.config.spec.prompt)
+        await self.host.emit(Prompt(prompt))
+        async with await self._model() as model, self.host.client() as client:
+            try:
+                answer = await self._converse(model, sandbox, client)
+            except (AgentRunError, UserError, CompactionError) as error:
+                return self._failed("the model failed", str(error))
+        if isinstance(answer, GivingUp):
+            return self._failed("the model gave up", answer.reason)
+        self._texts[:] = [answer]
+        if self._memory:
+            try:
+                await self._memory.note_run(prompt, self.output())
+            except SupervisorError as error:
+                self.config.log.note(f"this run did not enter its memory: {error}")
+        return Outcome("success", self.output())
+
+    def _failed(self, how: str, cause: str) -> Outcome:
+        return self.failure(f"{how}: {cut(self._redact(cause), MAX_TEXT)}")
+
+    async def _model(self) -> Model:
+        name, loaded = str(self.config.spec.model), _models.setdefault(self.host.budget, {})
+        return loaded.get(name) or loaded.setdefault(name, await load_model(name))
+
+    async def _converse(
+        self, model: Model, sandbox: Sandbox, client: AsyncClient
+    ) -> str | GivingUp:
+        config, host = self.config, self.host
+        options = config.spec.context_options
+        transcript = Transcript(config.folder / "conversation.jsonl")
+        self.transcript = transcript.path
+        inbox, meter = Inbox(client, sandbox), Meter(host)
+        tools = AgentTools(config, host, sandbox, client, inbox, model, meter, self._memory)
+        memories = await self._memory.recall(str(config.spec.prompt)) if self._memory else ""
+        async with contextlib.aclosing(tools), inbox.listening():
+            context, _ = await asyncio.gather(
+                gather(sandbox, options=options), asyncio.to_thread(transcript.load)
+            )
+            for problem in context.problems:
+                config.log.note(problem)
+            agent = Agent[None, str | GivingUp](
+                model,
+                name=config.name,
+                instructions=tools.instructions(context, memories),
+                toolsets=[tools.toolset(context)],
+                output_type=[str, FAIL],
+                retries=MALFORMED,
+                capabilities=[
+                    Steps(host, inbox, transcript, self._texts, tools.tools),
+                    *meter.with_retries(),  # The later, the sooner it sees a response.
+                    *context_capabilities(options, summarizer_capabilities=meter.with_retries()),
+                    *await self._code_mode(),
+                ],
+            )
+            agent.output_validator(whole_answer)
+            history = repair_messages(transcript.messages)
+            prompt = RESUMED if history else encodable(config.spec.prompt)
+            while True:
+                unlimited = UsageLimits(request_limit=None)  # `Steps` counts over all these runs.
+                result = await agent.run(prompt, message_history=history, usage_limits=unlimited)
+                if isinstance(result.output, GivingUp):
+                    return result.output
+                if not await self._more_to_read(inbox, tools):
+                    return result.output
+                prompt, history = MORE_MAIL, result.all_messages()
+
+    async def _code_mode(self) -> list[AbstractCapability[Any]]:
+        if not self.config.spec.code_mode:
+            return []
+        module = await asyncio.to_thread(import_module, ".code_mode", __package__)
+        return cast("list[AbstractCapability[Any]]", module.code_mode(MALFORMED))
+
+    async def _more_to_read(self, inbox: Inbox, tools: AgentTools) -> bool:
+        """After a final answer: waits for what runs in the background, and looks for mail."""
+        async with self.host.waits.waiting("mail"):
+            while (tools.has_background_tasks or inbox.late_calls) and not inbox.unread:
+                await inbox.until(lambda: inbox.unread, LOOK_AGAIN)
+        return await inbox.has_mail()

@@ -1,0 +1,82 @@
+"""Which runner an agent gets, and whether this machine has what that runner needs."""
+
+import asyncio
+from collections.abc import Iterable
+from importlib import import_module
+from typing import cast
+
+from ..errors import SupervisorError
+from ..extras import install_command
+from ..sandboxes import Needs, NoUsableProvider, Scheduler, UnsupportedOption
+from ..specs.agent import AgentSpec, ContextOptions, needs_of, passed_variables
+from ..specs.subagents import SubagentType
+from ..specs.task import TaskRequest
+from .claude.access import check_access
+from .model.check import check_model, check_tools
+from .runner import Host, Runner, RunnerConfig
+
+RUNNERS = {
+    "command": (".command", "CommandRunner", None),
+    "model": (".model.runner", "ModelRunner", "agents"),
+    "claude-code": (".claude.runner", "ClaudeRunner", "claude"),
+}
+"""Each runner's module and class, and the extra that it needs. It is imported on first use."""
+
+
+class Runners:
+    """Makes the runners of one session. Its checks raise errors that say what to install or set."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._classes: dict[str, type[Runner]] = {}
+        self._usable_models: set[str] = set()
+
+    async def create(self, config: RunnerConfig, host: Host) -> Runner:
+        spec = config.spec
+        kind = spec.runner or ("command" if spec.model is None else "model")
+        return (await self._load(kind, f"the runner {kind!r}"))(config, host)
+
+    async def check(self, work: AgentSpec | SubagentType) -> None:
+        """Find out before anything starts whether an agent, or a type of sub-agent, can work."""
+        if isinstance(work, AgentSpec):
+            try:
+                provider = (await self._scheduler.choose(needs_of(work))).provider
+            except (NoUsableProvider, UnsupportedOption) as error:
+                raise type(error)(f"for the agent {work.name!r}, {error}") from None
+        elif work.runner:
+            needs = Needs(providers=work.providers, capabilities=["exec.stream"])
+            provider = (await self._scheduler.choose(needs)).provider
+        if work.runner:
+            env = {**passed_variables(work.pass_env or ()), **(work.env or {})}
+            await check_access(provider, env)
+        else:
+            more = work.additional_tools if isinstance(work, SubagentType) else ()
+            await self._check_model(work.model, [*(work.tools or ()), *more], work.context_options)
+
+    async def check_request(
+        self, request: TaskRequest, kind: SubagentType | None, model: str | None
+    ) -> None:
+        """As `check`, for a Task of the orchestrator's. A coding agent names models its own way."""
+        if not (kind and kind.runner):
+            await self._check_model(model, request.tools)
+
+    async def _check_model(
+        self, model: str | None, tools: Iterable[str] | None, context: ContextOptions | None = None
+    ) -> None:
+        check_tools(tuple(tools or ()))
+        for name in (model, context and context.summarizer_model):
+            if name and name not in self._usable_models:
+                await self._load("model", f"model {name!r}")
+                await check_model(name)
+                self._usable_models.add(name)
+
+    async def _load(self, kind: str, needed_by: str) -> type[Runner]:
+        if kind not in self._classes:
+            module, name, extra = RUNNERS[kind]
+            try:  # In a thread, because the libraries take seconds to load.
+                loaded = await asyncio.to_thread(import_module, module, __package__)
+            except ImportError as error:
+                problem = f"{needed_by} needs the extra `{extra}` ({error})"
+                raise SupervisorError(f"{problem}: {install_command(str(extra))}") from error
+            self._classes[kind] = cast("type[Runner]", getattr(loaded, name))
+        return self._classes[kind]

@@ -1,1 +1,0 @@
-"""The life of agents and their sub-agents, whatever their work is: `agents` has the kinds."""

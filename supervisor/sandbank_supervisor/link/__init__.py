@@ -1,1 +1,0 @@
-"""The supervisor's way to a relay, its own or a remote one."""

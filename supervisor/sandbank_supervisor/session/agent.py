@@ -1,0 +1,577 @@
+"""One agent's life, from its registration to exactly one result.
+
+Four things race: the agent completes itself, its runner ends, its time runs out, or it is stopped.
+The first decides. The relay keeps the first result that it is given, so the relay settles any tie.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple, Protocol
+
+from sandbank_agent import AgentCompleted, AsyncClient, Completion, SandbankError
+
+from ..agents.runner import Outcome, Runner, run_shell
+from ..errors import BudgetExhausted, SessionEnded, SupervisorError
+from ..events import Report, UsageCharged
+from ..log import Log
+from ..policy import Person
+from ..runs import LOG
+from ..sandboxes import Choice, Sandbox, SandboxError
+from ..specs.agent import AgentSpec
+from ..specs.budget import Budget, Usage
+from ..specs.task import TaskRequest, TaskResult
+from ..state import StateFile
+from ..waiting import cancel_and_wait, first_of, uninterrupted
+from ..workspace import Merged, WorkspaceError
+from ..workspace.sync.private_copy import InPlace
+from .folder import WorkingFolder
+from .link import Link, MessageCounts, new_token
+from .slots import Slot
+
+MAX_SUMMARY = 100_000
+"""Characters that the relay gets. A longer summary is kept whole in the agent's directory."""
+GRACE = 10.0
+"""Seconds that an agent has to exit after it has completed itself, unless as `cancelled`."""
+RECORDING_PATIENCE = 60.0
+"""Seconds after which a wait returns a result that the relay has yet to record."""
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
+"""Seconds before a restart. They double, so that a crash at the start does not spin."""
+
+State = Literal["starting", "running", "restarting", "completed"]
+Reason = Literal[
+    "ended", "error", "budget", "timeout", "cancelled", "parent_ended", "session_closed"
+]
+
+logger = logging.getLogger("sandbank.supervisor")
+
+
+class Verdict(NamedTuple):
+    """The result that the supervisor gives an agent which has not given itself one."""
+
+    status: str
+    summary: str
+    reason: Reason
+
+
+class SetupFailed(SupervisorError):
+    pass
+
+
+class Agent:
+    """What `Session.spawn` returns. Its attributes stay readable after the session has closed."""
+
+    def __init__(
+        self, file: StateFile, counts: MessageCounts, completion: Completion | None = None
+    ) -> None:
+        self.name = file.state.name
+        self.parent = file.state.parent
+        """The name of the agent whose Task this is."""
+        self.depth = file.state.depth
+        """0 for an agent that was spawned, and for a sub-agent one more than its parent's."""
+        self.daemon = False
+        self.files = file.directory / "files"
+        """The working folder, on this machine."""
+        self.log = file.directory / LOG
+        self.provider: str | None = None
+        self.passed_over: dict[str, str] = {}
+        """For each provider listed before the agent's own, why that one was not taken."""
+        self.state: State = "completed" if completion else "starting"
+        self.completion = completion
+        self._file, self._counts = file, counts
+        self._lifecycle: Lifecycle | None = None
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name!r} {self.completion.status if self.completion else self.state}>"
+
+    @property
+    def attempt(self) -> int:
+        return self._file.state.attempt
+
+    @property
+    def usage(self) -> Usage:
+        """What the agent's own model calls have used, without those of its children."""
+        return self._file.state.usage
+
+    @property
+    def sent(self) -> int:
+        return self._counts.sent[self.name]
+
+    @property
+    def received(self) -> int:
+        """A message that is handed to the agent again counts again."""
+        return self._counts.received[self.name]
+
+    @property
+    def changes(self) -> Merged | None:
+        """What the agent brought to the workspace. It is final once `wait` has returned."""
+        return self._file.state.folder.changes
+
+    @property
+    def sync_error(self) -> str | None:
+        """Why the agent's last edits are not in the workspace, or in its parent's files."""
+        return self._file.state.folder.merge_error or self._file.state.lost_edits
+
+    async def wait(self, timeout: float | None = None) -> Completion:
+        """The result, once the sandbox is gone and so the files and the log are final.
+
+        Raises TimeoutError, or SessionEnded if the session closes while the agent still runs.
+        A timeout or a cancellation leaves the agent running.
+        """
+        if self._lifecycle:
+            try:
+                async with asyncio.timeout(timeout):
+                    await self._lifecycle.wait(is_unlimited=timeout is None)
+            except TimeoutError:
+                problem = f"agent {self.name!r} did not end within {timeout:g} s"
+                raise TimeoutError(problem) from None
+        assert self.completion
+        return self.completion
+
+    async def cancel(self) -> Completion:
+        """End the agent and its descendants as `cancelled`, and return the result that stands."""
+        if lifecycle := self._lifecycle:
+            lifecycle.stop(Verdict("cancelled", "cancelled by the orchestrator", "cancelled"))
+            await lifecycle.ended()
+        assert self.completion
+        return self.completion
+
+
+class RunningTask(Protocol):
+    child: "Lifecycle"
+    is_background: bool
+    finished: asyncio.Task[TaskResult]
+
+    async def result(self) -> TaskResult: ...
+
+
+class Team(Protocol):
+    """What one agent's life needs from the rest of its session."""
+
+    async def provider_for(self, lifecycle: "Lifecycle") -> Choice: ...
+
+    async def runner_for(self, lifecycle: "Lifecycle") -> Runner: ...
+
+    def start_task(
+        self, parent: "Lifecycle", request: TaskRequest, *, is_background: bool = False
+    ) -> RunningTask: ...
+
+    def state_changed(self, agent: Agent) -> None: ...
+
+    async def process_replaced(self, name: str) -> None: ...
+
+    async def deliver_mail(self) -> None: ...
+
+    async def announce_failure(self, failed: "Lifecycle", completion: Completion) -> None: ...
+
+
+class Lifecycle:
+    """Takes one agent through its life. To the agent's runner, it is the `Host`."""
+
+    def __init__(
+        self,
+        file: StateFile,
+        spec: AgentSpec,
+        *,
+        variables: Mapping[str, str],
+        labels: Mapping[str, str],
+        log: Log,
+        folder: WorkingFolder,
+        slot: Slot,
+        link: Link,
+        budget: Budget,
+        person: Person,
+        team: Team,
+    ) -> None:
+        """`variables` go to its processes, and `labels` into each of its activities."""
+        self.name, self.directory, self.spec = file.state.name, file.directory, spec
+        self.labels, self.log, self.folder = labels, log, folder
+        self.waits, self.budget, self.person = slot, budget, person
+        self.agent = Agent(file, link.counts)
+        self.agent.daemon, self.agent.files = spec.daemon, folder.files.path
+        self.agent._lifecycle = self
+        self.runner: Runner | None = None
+        self.sandbox: Sandbox | None = None
+        self.is_isolated = True
+        """Whether the agent's provider isolates. If so, those of its children must too."""
+        self.tasks: set[RunningTask] = set()
+        self.usage_of_descendants = Usage()
+        self.unlimited_waiters = 0
+        """How many calls of the orchestrator wait for the agent's end without a time limit."""
+        self.has_started = asyncio.Event()
+        """Set once the agent has had a sandbox, or will not get one soon."""
+        self._file, self._variables, self._link, self._team = file, variables, link, team
+        self._token = new_token()
+        self._reporter: AsyncClient | None = None
+        self._filling: asyncio.Task[None] | None = None
+        self._is_decided = False
+        self._has_files, self._has_ended = asyncio.Event(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        self._completed: asyncio.Future[None] = loop.create_future()
+        self._stopped: asyncio.Future[Verdict] = loop.create_future()
+
+    # What the session does with an agent
+
+    async def register(self, known_as: Literal["running", "lost"] | None = None) -> None:
+        """`known_as` is how the relay has the agent, if an earlier supervisor registered it."""
+        name, link = self.name, self._link
+        if known_as == "running":  # The relay has its inbox, and what is left of its limit.
+            try:
+                await link.restart(name, self._token)
+            except AgentCompleted:  # An operator has ended it meanwhile.
+                self.note_completed()
+            return
+        await self._file.save()
+        if known_as == "lost":
+            await link.revive(name, self._token)
+        else:
+            await link.register(name, self._token, self.agent.parent)
+        most = self.spec.max_messages
+        if most is None and self.spec.command is None:
+            most = self.budget.limits.max_messages
+        if most is not None:
+            await link.limit(name, max(0, most - self.agent.sent))
+
+    async def live(self, registered: asyncio.Task[None]) -> None:
+        """The agent's whole life. Returns once nothing is left of it and its result is recorded."""
+        self._team.state_changed(self.agent)
+        await asyncio.wait([registered])
+        if self.folder.fills_at_once and not registered.exception():
+            self._start_filling()
+        await first_of(self.waits.turn, self._stopped, self._completed)
+        working = asyncio.create_task(self._work(registered))
+        try:
+            await first_of(working, self._stopped, self._completed, timeout=self.spec.timeout)
+            has_completed_itself = self._completed.done()
+            verdict = self._decide(working)
+            # Recorded before the process is asked to end, which might answer with a result.
+            recording = asyncio.create_task(self._record(verdict))
+            if not (await first_of(recording, timeout=RECORDING_PATIENCE) or self.agent.completion):
+                self._show(self._unrecorded(verdict, "it does not answer"))
+            if has_completed_itself:
+                await self._let_it_exit(working)
+        finally:
+            await cancel_and_wait(working, *filter(None, [self._filling]))
+            await self._clean_up()
+        await recording
+
+    async def recall(self, completion: Completion) -> None:
+        """In place of `live`, for an agent that got its result under an earlier supervisor."""
+        self.note_completed()
+        self._show(self.log.redactor.redact_completion(completion))
+        await self._clean_up()
+
+    def note_completed(self) -> None:
+        """Take note that the relay has a result for the agent."""
+        if not self._completed.done():
+            self._completed.set_result(None)
+
+    def stop(self, verdict: Verdict) -> None:
+        if not self._stopped.done():
+            self._stopped.set_result(verdict)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it is settled that the agent ends, though it may still be cleaning up."""
+        return self._is_decided or self._stopped.done() or self._completed.done()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._has_ended.is_set()
+
+    async def ended(self) -> Completion:
+        """The result, once the sandbox is gone and the edits are merged."""
+        await self._has_ended.wait()
+        assert self.agent.completion
+        return self.agent.completion
+
+    async def wait(self, *, is_unlimited: bool) -> None:
+        """Like `ended`, for the orchestrator, which learns if the session closed over the agent."""
+        self.unlimited_waiters += is_unlimited
+        try:
+            completion = await self.ended()
+        finally:
+            self.unlimited_waiters -= is_unlimited
+        if completion.reason == "session_closed":
+            raise SessionEnded(f"agent {self.name!r} did not finish: {completion.summary}")
+
+    async def note_result_delivered(self) -> None:
+        await self._file.save_progress(background_task=None)
+
+    # What the agent's runner may ask: see `Host`
+
+    @property
+    def usage(self) -> Usage:
+        return self._file.state.usage
+
+    def client(self) -> AsyncClient:
+        return self._link.as_agent(self.name, self._token)
+
+    async def emit(self, report: Report) -> None:
+        await self._send(report.type, self.log.activity(report))
+
+    async def charge(self, usage: Usage) -> None:
+        self.budget.charge(usage)
+        await self._file.save_progress(usage=self.usage + usage)
+        await self._send(UsageCharged.type, UsageCharged(**asdict(usage)).as_data())
+
+    def begin_step(self) -> None:
+        self.budget.check()
+        if (steps := self._file.state.steps) >= self.spec.max_steps:
+            raise BudgetExhausted(f"it was not done after {steps} steps, which is its max_steps")
+        self._file.change(steps=steps + 1)
+
+    async def task(self, request: TaskRequest) -> TaskResult:
+        task = self._adopt(self._team.start_task(self, request))
+        self.waits.step_aside()
+        return await task.result()
+
+    async def start_task(self, request: TaskRequest) -> tuple[str, asyncio.Task[TaskResult]]:
+        task = self._adopt(self._team.start_task(self, request, is_background=True))
+        await (
+            task.child._has_files.wait()
+        )  # It can be sent mail, and has the files as they are now.
+        return task.child.name, task.finished
+
+    def _adopt(self, task: RunningTask) -> RunningTask:
+        def forget(_: object) -> None:
+            self.tasks.remove(task)
+            self.usage_of_descendants += task.child.usage + task.child.usage_of_descendants
+
+        self.tasks.add(task)
+        task.finished.add_done_callback(forget)
+        return task
+
+    async def _send(self, type: str, data: dict[str, Any]) -> None:
+        """An activity that the relay refuses is no reason to stop working."""
+        self._reporter = self._reporter or self._link.on_behalf_of(self.name)
+        try:
+            await self._reporter.call("events.emit", type=type, data={**data, **self.labels})
+        except AgentCompleted:
+            pass  # The agent's history has ended.
+        except SandbankError as error:
+            logger.warning("An activity of agent %r was not recorded: %s", self.name, error)
+
+    # Working
+
+    async def _work(self, registered: asyncio.Task[None]) -> Verdict:
+        if self._stopped.done():
+            return self._stopped.result()
+        try:
+            registered.result()
+            if not self._filling:
+                await self._start_filling()
+            self.runner = runner = await self._team.runner_for(self)
+            self.waits.sees_every_wait = runner.reports_every_wait
+            return Verdict(*await self._attempts(runner), "ended")
+        except SetupFailed as error:
+            return Verdict("failure", str(error), "error")
+        except BudgetExhausted as error:
+            return self._failure(str(error), "budget")
+        except Exception as error:
+            if not isinstance(error, OSError | SandboxError | SandbankError | SupervisorError):
+                logger.exception("Running agent %r failed unexpectedly", self.name)
+            return self._failure(f"could not be run: {error}", "error")
+
+    def _start_filling(self) -> asyncio.Task[None]:
+        if self.folder.may_queue:
+            self.has_started.set()  # Spawning does not wait for the agent's turn.
+        self._filling = asyncio.create_task(self._fill())
+        self._filling.add_done_callback(lambda _: self._has_files.set())
+        return self._filling
+
+    async def _fill(self) -> None:
+        self.directory.mkdir(parents=True, exist_ok=True)
+        self.agent.log.touch()
+        await self.folder.fill(self._about())
+
+    async def _attempts(self, runner: Runner) -> Outcome:
+        pause = FIRST_PAUSE
+        while True:
+            # A sandbox for each attempt, so that nothing a crashed one left running meets the next.
+            async with self._new_sandbox(runner) as (sandbox, env):
+                outcome = await runner.run(sandbox, env)
+            if outcome.status == "success" or not self.spec.restarts:
+                return outcome
+            cause, newline, rest = outcome.summary.partition("\n")
+            cause += f" (attempt {self.agent.attempt})"
+            if self.agent.attempt > self.spec.restarts or not await self._restart(cause):
+                return outcome._replace(summary=cause + newline + rest)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    async def _restart(self, cause: str) -> bool:
+        """Returns False if the agent has its result already."""
+        self._token = new_token()
+        try:
+            await self._link.restart(self.name, self._token)
+        except AgentCompleted:
+            return False
+        await self._team.process_replaced(self.name)
+        self.log.note(f"{cause}; restarting")
+        await self._file.save_progress(attempt=self.agent.attempt + 1)
+        self._set_state("restarting")
+        await self.folder.sync()
+        return True
+
+    @contextlib.asynccontextmanager
+    async def _new_sandbox(self, runner: Runner) -> AsyncIterator[tuple[Sandbox, dict[str, str]]]:
+        """A sandbox around the agent's files, set up, and the variables for its processes."""
+        choice = await self._team.provider_for(self)
+        provider = choice.provider
+        self.agent.provider, self.agent.passed_over = provider.name, choice.passed_over
+        self.is_isolated = provider.isolates
+        workdir = {"workdir": self.agent.files} if "workdir" in provider.honours else {}
+        self.agent.files.mkdir(parents=True, exist_ok=True)
+        self.sandbox = sandbox = await provider.create(**workdir, **choice.options)
+        self.has_started.set()
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(lambda: uninterrupted(self._destroy(sandbox)))
+            if sandbox.outlives_supervisor:
+                where = provider.name, sandbox.id
+                await self._file.save_progress(sandbox=where, lost_edits=None)
+            env = dict(self._variables)
+            if runner.has_token_in_sandbox or self.spec.setup:
+                env |= await self._link.variables(sandbox, self.name, self._token)
+            assert self._filling
+            await asyncio.shield(self._filling)
+            if await sandbox.send_files(self.folder.files, env, self.log.note):
+                stack.push_async_callback(lambda: uninterrupted(self._fetch_files(sandbox)))
+                # What `setup` had installed went with the last sandbox. A folder of the user's own
+                # may have moved on by the time that the run is resumed, so it is not fetched then.
+                is_ours = not isinstance(self.spec.files, InPlace)
+                await self._file.save_progress(is_set_up=False, is_mirrored=is_ours)
+            await self._set_up(sandbox, env)
+            self._set_state("running")
+            yield sandbox, env
+
+    async def _set_up(self, sandbox: Sandbox, env: Mapping[str, str]) -> None:
+        if self.spec.setup and not self._file.state.is_set_up:
+            status = await run_shell(sandbox, self.spec.setup, env, self.log)
+            if not status.ok:
+                raise SetupFailed(f"setup failed with {status}\n{self.log.tail()}".rstrip())
+            await self._file.save_progress(is_set_up=True)
+
+    async def _fetch_files(self, sandbox: Sandbox) -> None:
+        """Files that cannot come back fail the agent. If the sandbox is gone, it may restart."""
+        try:
+            await sandbox.fetch_files(self.folder.files)
+        except (WorkspaceError, OSError) as error:
+            problem = f"its latest edits did not come back: {error}"
+            self._file.change(lost_edits=problem)  # A result of the agent's own must not hide this.
+            self.log.note(problem)
+            logger.warning("Sandbox %s: %s", sandbox.id, problem)
+            if await sandbox.state() == "running":
+                raise SupervisorError(problem) from error
+        finally:
+            await self._file.save_progress(is_mirrored=False)
+
+    async def _destroy(self, sandbox: Sandbox) -> None:
+        """The user must know of a sandbox that will not go, but it is no part of the result."""
+        self.sandbox = None
+        try:
+            await sandbox.destroy()
+        except (SandboxError, OSError) as error:
+            logger.warning("Sandbox %s could not be destroyed: %s", sandbox.id, error)
+        else:
+            if self._file.state.sandbox:
+                await self._file.save_progress(sandbox=None)
+
+    # Ending
+
+    def _decide(self, working: asyncio.Task[Verdict]) -> Verdict:
+        if working.done():
+            verdict = working.result()
+        elif self._stopped.done():
+            verdict = self._stopped.result()
+        elif self._completed.done():
+            verdict = Verdict("failure", "it completed, but its result could not be read", "error")
+        else:
+            cause = f"timed out after {self.spec.timeout:g} s and was killed"
+            verdict = self._failure(cause, "timeout")
+        self._is_decided = True
+        for task in self.tasks:
+            task.child.stop(Verdict("cancelled", f"its parent {self.name!r} ended", "parent_ended"))
+        summary = self.log.redactor.redact_summary(verdict.status, verdict.summary)
+        return verdict._replace(summary=self._bounded(summary))
+
+    def _failure(self, cause: str, reason: Reason) -> Verdict:
+        outcome = self.runner.failure(cause) if self.runner else Outcome("failure", cause)
+        return Verdict(*outcome, reason)
+
+    def _bounded(self, summary: str) -> str:
+        if len(summary) <= MAX_SUMMARY:
+            return summary
+        whole = self.directory / "summary.txt"
+        try:
+            whole.write_text(summary, encoding="utf-8", errors="replace")
+            note = f"all of it is in {whole}"
+        except OSError as error:
+            note = f"the rest could not be stored: {error}"
+        return f"{summary[:MAX_SUMMARY]}… ({note})"
+
+    async def _record(self, verdict: Verdict) -> None:
+        """Offer the verdict to the relay for as long as the session lasts, and show what stands."""
+        try:
+            completion = await self._link.complete(self.name, *verdict)
+        except Exception as error:
+            self._show(self._unrecorded(verdict, error))
+            return
+        completion = self.log.redactor.redact_completion(completion)
+        if completion.status != "success" and completion.reason:
+            self.log.note(completion.summary.partition("\n")[0])
+        try:
+            await self._team.deliver_mail()  # Listeners see an agent's last message before its end.
+        finally:
+            self._show(completion)
+        if completion.status != "success" and not self.agent.depth:
+            await self._team.announce_failure(self, completion)
+
+    def _unrecorded(self, verdict: Verdict, why: object) -> Completion:
+        logger.warning("The relay has not recorded the result of agent %r: %s", self.name, why)
+        now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        return Completion(self.name, verdict.status, verdict.summary, None, now, verdict.reason)
+
+    def _show(self, completion: Completion) -> None:
+        self.agent.completion = completion
+        self._set_state("completed")
+
+    def _set_state(self, state: State) -> None:
+        if self.agent.state != "completed":
+            self.agent.state = state
+            self._team.state_changed(self.agent)
+
+    async def _let_it_exit(self, working: asyncio.Task[Verdict]) -> None:
+        if self.agent.completion and self.agent.completion.status == "cancelled":
+            return
+        if not await first_of(working, self._stopped, timeout=GRACE):
+            self.log.note(f"still running {GRACE:g} s after it completed; ending it")
+
+    async def _clean_up(self) -> None:
+        """The children's edits are merged into the agent's folder first, and then its own go on."""
+        try:
+            await asyncio.gather(*(task.finished for task in self.tasks), return_exceptions=True)
+            await self.folder.close(self._about())
+            if self._reporter:
+                await self._reporter.close()
+        finally:
+            self.log.close()
+            self.agent._lifecycle = None
+            for event in (self.has_started, self._has_files, self._has_ended):
+                event.set()
+
+    def _about(self) -> dict[str, Any]:
+        """What a workspace keeps about the agent."""
+        given = ("command", "runner", "model", "prompt", "system_prompt")
+        completion = self.agent.completion
+        return {
+            "agent": self.name,
+            "input": {key: value for key in given if (value := getattr(self.spec, key))},
+            "state": "completed" if completion else "running",
+            "attempt": self.agent.attempt,
+            "usage": asdict(self.usage),
+            "result": completion and asdict(completion),
+        }

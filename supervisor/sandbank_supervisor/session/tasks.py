@@ -1,0 +1,224 @@
+"""Tasks: the result that a parent gets from a sub-agent, and requests for Tasks from sandboxes."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from sandbank_agent import Completion, SandbankError
+from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST, dumps
+
+from ..errors import SupervisorError, TaskRefused
+from ..events import Report, TaskComplete, TaskDone, TaskStarted
+from ..policy import Approval, Policy
+from ..sandboxes import SandboxError
+from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskRequest, TaskResult, need_of_task
+from ..waiting import cancel_and_wait, uninterrupted
+from .agent import Lifecycle, Verdict
+from .link import Link
+
+MAX_CONFLICTS = 20
+RESULTS = ".sandbank/results"
+REQUEST_KEYS = ("prompt", "subagent_type", "description", "system_prompt", "tools")
+
+logger = logging.getLogger("sandbank.supervisor")
+
+
+class Task:
+    """Registers a sub-agent, waits for its end, and turns that into a `TaskResult`."""
+
+    def __init__(
+        self, child: Lifecycle, parent: Lifecycle | None, link: Link, *, is_background: bool
+    ) -> None:
+        self.child, self.is_background = child, is_background
+        self._parent, self._link = parent, link
+        self._began = time.monotonic()
+        self.registered = asyncio.create_task(self._register())
+        self.finished = asyncio.create_task(self._finish())
+
+    async def result(self) -> TaskResult:
+        """Cancelling cancels the child, and takes effect once nothing of the child is left."""
+        try:
+            return await asyncio.shield(self.finished)
+        except asyncio.CancelledError:
+            self.child.stop(Verdict("cancelled", "its Task was cancelled", "cancelled"))
+            await uninterrupted(self.finished)
+            raise
+
+    async def _register(self) -> None:
+        await self.child.register()
+        await self._emit(TaskStarted(self.child.agent.parent))
+
+    async def _finish(self) -> TaskResult:
+        completion = await self.child.ended()
+        result = await self._bounded(self._result_of(completion))
+        result = replace(result, duration_ms=round(1000 * (time.monotonic() - self._began)))
+        error = result.error and result.error[:PREVIEW]
+        transcript = self.child.runner.transcript if self.child.runner else None
+        await self._emit(TaskDone(completion.status, error))
+        messages = str(transcript) if transcript else None
+        await self._emit(TaskComplete(completion.status, error, messages))
+        if self.is_background:
+            await self._mail_to_parent(result)
+        return result
+
+    def _result_of(self, completion: Completion) -> TaskResult:
+        child = self.child
+        text, error = child.runner.output() if child.runner else "", completion.summary
+        if completion.reason:  # The summary is the supervisor's: a cause, then the output's end.
+            cause, _, tail = error.partition("\n")
+            if text.rstrip().endswith(tail.removeprefix("…")):
+                error = cause
+        elif (given := completion.result) is not None:
+            text = given if isinstance(given, str) else dumps(given).decode()
+        elif completion.status == "success":
+            text = completion.summary or text
+        errors = [] if completion.status == "success" else [error or completion.status]
+        errors += filter(None, [child.agent.sync_error])
+        merged = child.folder.merged
+        return TaskResult(
+            subagent=child.name,
+            description=child.labels["description"],
+            result=text,
+            error="\n".join(errors) or None,
+            usage=child.usage + child.usage_of_descendants,
+            duration_ms=0,
+            changes=merged.summary() if merged else "",
+            conflicts=merged.conflicts[:MAX_CONFLICTS] if merged else (),
+        )
+
+    async def _bounded(self, result: TaskResult) -> TaskResult:
+        """The orchestrator's code gets a long result whole. A parent gets a preview and a file."""
+        if result.error and self._parent:
+            result = replace(result, error=result.error[:PREVIEW])
+        text = result.result
+        if len(text) <= PREVIEW:
+            return result
+        whole = text.encode(errors="replace")
+        with contextlib.suppress(OSError):
+            (self.child.directory / "result.txt").write_bytes(whole)
+        if not self._parent:
+            return result
+        path = await self._write_for(self._parent, whole)
+        rest = f"all of it is in the file {path}" if path else "the rest could not be handed over"
+        cut = f"\n[{len(text) - PREVIEW:,} characters left out: {rest}]\n"
+        tail = PREVIEW // 4
+        return replace(result, result=text[: PREVIEW - tail] + cut + text[-tail:], result_file=path)
+
+    async def _write_for(self, parent: Lifecycle, whole: bytes) -> str | None:
+        """The file is written from inside the parent's sandbox, so its links lead nowhere else."""
+        if sandbox := parent.sandbox:
+            with contextlib.suppress(SandboxError, OSError):
+                await sandbox.write_file(f"{RESULTS}/.gitignore", "*\n")
+                await sandbox.write_file(path := f"{RESULTS}/{self.child.name}.txt", whole)
+                return path
+        return None
+
+    async def _mail_to_parent(self, result: TaskResult) -> None:
+        try:
+            if self._parent and not self._parent.is_over:
+                await self._link.notify(self._parent.name, RESULT_MESSAGE, result.as_dict())
+        except SandbankError as error:
+            logger.warning("The result of %r did not reach its parent: %s", self.child.name, error)
+        else:
+            await self.child.note_result_delivered()
+
+    async def _emit(self, report: Report) -> None:
+        """As the orchestrator, because a child that has ended can no longer emit."""
+        try:
+            await self._link.emit(report.type, {**report.as_data(), **self.child.labels})
+        except SandbankError as error:
+            logger.warning("An activity of Task %r was not recorded: %s", self.child.name, error)
+
+
+class TaskServer:
+    """Serves `agent.task`, which arrives as a question to the orchestrator.
+
+    It reads the relay's list of open questions, so the user's own mail stays in the inbox.
+    """
+
+    def __init__(self, link: Link, lifecycle_of: Callable[[str], Lifecycle | None]) -> None:
+        self._link, self._lifecycle_of = link, lifecycle_of
+        self._last_id = "0"
+        self._serving: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._reading = asyncio.Lock()
+        self._has_news = asyncio.Event()
+
+    def wake(self) -> None:
+        self._has_news.set()
+
+    async def serve(self) -> None:
+        """Read the new requests after each `wake`, until cancelled."""
+        while True:
+            self._has_news.clear()
+            await self.read_new()
+            await self._has_news.wait()
+
+    async def read_new(self) -> None:
+        async with self._reading:
+            async for question in self._link.questions(after=self._last_id):
+                self._last_id = id = question["id"]
+                sender, payload = question["from"], question["payload"]
+                if question["type"] == TASK_REQUEST:
+                    answering = asyncio.create_task(self._answer(sender, id, payload))
+                    self._serving[sender, id] = answering
+                    await self._link.acknowledge(id)
+                elif question["type"] == TASK_CANCEL:
+                    if cancelled := self._serving.get((sender, str(payload))):
+                        cancelled.cancel()
+                    await self._link.reply(id, None)
+
+    async def refuse_all(self) -> None:
+        """For a resumed run, in which the processes that made the open requests are gone."""
+        async for question in self._link.questions(after=self._last_id):
+            self._last_id = question["id"]
+            if question["type"] in (TASK_REQUEST, TASK_CANCEL):
+                await self._link.reply(question["id"], {"refused": "its supervisor died"})
+
+    async def cancel_requests_of(self, name: str) -> None:
+        """The agent's process is gone, so nobody waits for the Tasks that it asked for."""
+        await self.read_new()
+        for (sender, _), answering in self._serving.items():
+            if sender == name:
+                answering.cancel()
+
+    async def close(self) -> None:
+        await cancel_and_wait(*self._serving.values())
+
+    async def _answer(self, sender: str, id: str, payload: Any) -> None:
+        answer: dict[str, Any] = {"refused": "the Task was cancelled"}
+        try:
+            answer = (await self._run(sender, payload)).as_dict()
+        except Exception as error:
+            if not isinstance(error, SupervisorError):
+                logger.exception("A Task of agent %r failed unexpectedly", sender)
+            answer = {"refused": str(error)}
+        finally:
+            try:
+                await self._link.reply(id, answer)
+            except SandbankError as error:
+                logger.warning("A Task of agent %r could not be answered: %s", sender, error)
+            finally:
+                del self._serving[sender, id]
+
+    async def _run(self, sender: str, payload: Any) -> TaskResult:
+        if not (parent := self._lifecycle_of(sender)):
+            raise TaskRefused(f"agent {sender!r} has ended, or this supervisor did not start it")
+        if (
+            not isinstance(payload, dict)
+            or "prompt" not in payload
+            or payload.keys() - REQUEST_KEYS
+        ):
+            raise TaskRefused(f"a Task has a prompt, and may have: {', '.join(REQUEST_KEYS[1:])}")
+        request = TaskRequest(**payload)
+        policy, need = parent.spec.policy or Policy(), need_of_task(request.subagent_type)
+        objection = policy.objection(need, "/")
+        if not objection and policy.asks("Task", [need]):
+            objection = await parent.person.objection(Approval(sender, "Task", payload, [need]))
+        if objection:
+            raise TaskRefused(objection)
+        async with parent.waits.waiting():
+            return await parent.task(request)

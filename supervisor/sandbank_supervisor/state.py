@@ -1,0 +1,126 @@
+"""What a later supervisor must know about an agent, beyond what the relay knows."""
+
+import asyncio
+import json
+import logging
+import threading
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from .disk import write_durably
+from .errors import SupervisorError
+from .specs.budget import Usage
+from .waiting import uninterrupted
+from .workspace import Merged
+
+_FILE = "state.json"
+
+logger = logging.getLogger("sandbank.supervisor")
+
+
+@dataclass(frozen=True)
+class FolderState:
+    """Where an agent's files came from, and whether its edits have gone back there."""
+
+    has_files: bool = False
+    """Until this is set, the working folder holds half a copy at most."""
+    checkout: str | None = None
+    """The workspace's id for the working folder."""
+    is_synced: bool = False
+    """Whether the agent has ended, and the workspace has seen its files as it left them."""
+    changes: Merged | None = None
+    """What the agent has brought to the workspace."""
+    fork: tuple[str, str] | None = None
+    """The folder that a Task's files came from and the tree they were, until they are merged."""
+    merge_error: str | None = None
+    """Why the agent's latest edits are only in its working folder."""
+
+    @property
+    def awaits_sync(self) -> bool:
+        return bool(self.checkout) and not self.is_synced
+
+    @property
+    def has_unmerged_edits(self) -> bool:
+        """Whether the working folder may hold the only copy of edits that were to be merged."""
+        is_refused = self.changes and self.changes.is_refused
+        return bool(self.awaits_sync or self.fork or self.merge_error or is_refused)
+
+
+@dataclass(frozen=True)
+class AgentState:
+    name: str
+    parent: str | None = None
+    depth: int = 0
+    attempt: int = 1
+    steps: int = 0
+    usage: Usage = field(default_factory=Usage)
+    is_set_up: bool = False
+    background_task: str | None = None
+    """The description of a background Task, until its result is in the parent's inbox."""
+    sandbox: tuple[str, str] | None = None
+    """The provider and id of a sandbox that would not end with the supervisor."""
+    is_mirrored: bool = False
+    """Whether that sandbox has all the files, and so may have newer ones than the folder here."""
+    lost_edits: str | None = None
+    """Why the latest edits did not come back from that sandbox."""
+    folder: FolderState = field(default_factory=FolderState)
+
+
+class StateFile:
+    """Owns the state of one agent. Every change goes through it, and no flush blocks the loop."""
+
+    def __init__(self, directory: Path, state: AgentState) -> None:
+        self.directory = directory
+        """The agent's directory in the run's folder."""
+        self._state = state
+        self._writing = threading.Lock()
+
+    @property
+    def state(self) -> AgentState:
+        return self._state
+
+    def change(self, **changes: Any) -> None:
+        """Change fields in memory. They reach the disk with the next save."""
+        self._state = replace(self._state, **changes)
+
+    async def save(self, **changes: Any) -> None:
+        """Change fields, and return once they would survive a power cut. Raises OSError."""
+        self.change(**changes)
+        await uninterrupted(asyncio.to_thread(self._write))
+
+    async def save_progress(self, **changes: Any) -> None:
+        """Like `save`, for changes where a full disk is no reason to stop the agent."""
+        try:
+            await self.save(**changes)
+        except OSError as error:
+            logger.warning("The progress of agent %r was not saved: %s", self._state.name, error)
+
+    def _write(self) -> None:
+        with self._writing:
+            stored = asdict(self._state)
+            stored |= stored.pop("folder")
+            stored["owed"] = stored.pop("background_task")
+            self.directory.mkdir(parents=True, exist_ok=True)
+            write_durably(self.directory / _FILE, json.dumps(stored))
+
+
+def state_files(run_folder: Path) -> dict[str, StateFile]:
+    """The state of each agent of a run, by name.
+
+    On disk, the fields of `FolderState` stand beside the others, and `background_task` is `owed`.
+    """
+    found, adapter = {}, TypeAdapter(AgentState)
+    for path in sorted(run_folder.glob(f"agents/*/{_FILE}")):
+        try:
+            stored = dict(json.loads(path.read_bytes()))
+            nested = {**stored, "folder": stored, "background_task": stored.get("owed")}
+            state = adapter.validate_python(nested)
+        except (ValueError, TypeError) as error:
+            raise SupervisorError(
+                f"{path} is damaged, so the run cannot go on. The agent's files are beside it"
+            ) from error
+        found[state.name] = StateFile(path.parent, state)
+    return found

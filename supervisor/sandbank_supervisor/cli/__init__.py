@@ -12,6 +12,7 @@ from .doctor import doctor
 from .init import init
 from .join import join
 from .run import run
+from .schema import schema
 from .serve import serve
 from .streams import prepare_streams
 from .watch.agents import agents
@@ -33,7 +34,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (init, run, doctor, clean, serve, join, backup):
+for command in (init, run, schema, doctor, clean, serve, join, backup):
     app.command()(command)
 for watching in (sessions, agents, tail, logs, context, console, send, cancel):
     app.command()(watching)

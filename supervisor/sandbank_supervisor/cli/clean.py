@@ -1,6 +1,5 @@
 """`sandbank clean`."""
 
-import re
 from collections import Counter
 from datetime import UTC, datetime
 from typing import Annotated
@@ -9,14 +8,15 @@ import typer
 
 from .terminal import complain, counted, harmless
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-
 
 def _seconds(age: str) -> float:
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) *([smhd])", age.lower())):
+    from ..specs.base import parse_duration
+
+    try:
+        return parse_duration(age)
+    except ValueError:
         problem = f"{age!r} is not an age such as 30m, 12h or 7d."
-        raise typer.BadParameter(problem, param_hint="--older-than")
-    return float(found[1]) * _SECONDS[found[2]]
+        raise typer.BadParameter(problem, param_hint="--older-than") from None
 
 
 def clean(

@@ -38,9 +38,13 @@ class Grant(_Data):
     """Allows the needs that it matches. `*`, or a field left out, matches anything."""
 
     kind: Word
+    """The kind of resource, such as "workspace.path"."""
     id: Word | None = None
+    """Which resource of that kind."""
     scope: Word | None = None
+    """The folder or glob within which the grant holds."""
     actions: tuple[Word, ...] | None = None
+    """What may be done with the resource, such as "read"."""
 
     def covers(self, need: Need, root: str) -> bool:
         return (
@@ -62,9 +66,13 @@ class ApprovalRule(_Data):
     """Selects the calls that need a person's approval. An empty rule matches every call."""
 
     tool: Word | None = None
+    """The name of the tool that is called."""
     kind: Word | None = None
+    """The kind of resource that the call needs, such as "workspace.path"."""
     id: Word | None = None
+    """Which resource of that kind."""
     action: Word | None = None
+    """What the call would do with the resource, such as "write"."""
 
     def matches(self, tool: str, needs: Sequence[Need]) -> bool:
         if not _word_matches(self.tool, tool):
@@ -83,10 +91,15 @@ class Policy(_Data):
     """What an agent's tools may do. An unset list allows everything, an empty list nothing."""
 
     allowed_tools: tuple[Word, ...] | None = None
+    """The names of the tools that may be called. The model is not shown the others."""
     readable_paths: tuple[Word, ...] | None = None
+    """The folders or globs that the file tools may read."""
     writable_paths: tuple[Word, ...] | None = None
+    """The folders or globs that the file tools may change."""
     grants: tuple[Grant, ...] | None = None
+    """The resources that calls may use. Each need of a call must match one grant."""
     require_approval: tuple[ApprovalRule, ...] = ()
+    """A call that matches one of these rules waits for a person's approval."""
     parent: "Policy | None" = None
     """A policy that each call must pass as well. `narrow` sets it."""
 

@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     PlainValidator,
     ValidationInfo,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -27,6 +28,7 @@ from .base import (
     NAME_RULE,
     Folder,
     HostPath,
+    Minutes,
     Providers,
     Seconds,
     ShellLine,
@@ -153,6 +155,7 @@ def _value_of_variable(variable: re.Match[str]) -> str:
 
 AgentName = Annotated[str, AfterValidator(_agent_name)]
 MessageCount = Annotated[int, Field(ge=0, le=10**9)]
+_RunnerName = Annotated[str, AfterValidator(_runner_name), WithJsonSchema({"enum": [*RUNNERS]})]
 _VariableName = Annotated[str, AfterValidator(_variable_name)]
 _Mount = Annotated[Any, PlainValidator(_mount, json_schema_input_type=str)]
 _Image = Annotated[
@@ -196,7 +199,7 @@ class CommonOptions(Spec):
     """A shell line to run in the agent's working folder, in place of a model."""
     model: Text | None = None
     """The model that does the work: any pydantic-ai model name."""
-    runner: Annotated[str, AfterValidator(_runner_name)] | None = None
+    runner: _RunnerName | None = None
     """A ready-made agent program that does the work, such as "claude-code"."""
     system_prompt: Text | None = None
     """The model's standing instructions."""
@@ -315,7 +318,7 @@ class AgentOptions(CommonOptions):
     """The provider's volumes to attach to the sandbox."""
     user: Annotated[str | None, Inherited()] = None
     """The user as whom commands run in the sandbox."""
-    auto_destroy_minutes: Annotated[float | None, Inherited()] = Field(default=None, gt=0)
+    auto_destroy_minutes: Annotated[Minutes | None, Inherited()] = None
     """Minutes after which the sandbox is destroyed, whatever it is doing."""
 
     @model_validator(mode="after")

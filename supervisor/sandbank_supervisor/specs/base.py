@@ -13,6 +13,7 @@ from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PlainValidator,
@@ -28,6 +29,8 @@ from ..sandboxes.registry import check_provider_name
 MAX_NAME = 500
 """Leaves room for a replica's number within the relay's 512 characters."""
 NAME_RULE = f"1 to {MAX_NAME} characters, no control characters and no space at either end"
+_DURATION = r"^([0-9]+(?:\.[0-9]+)?) *([smhdSMHD])$"
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 KeyPath = tuple[str | int, ...]
 """The keys and list positions that lead to a value, such as ("jobs", 2, "title")."""
@@ -118,6 +121,23 @@ def _provider_name(name: str) -> str:
     return name.lower()
 
 
+def parse_duration(text: str) -> float:
+    """The seconds in a text such as "90s", "10m", "1.5h" or "7d"."""
+    if not (found := re.fullmatch(_DURATION, text)):
+        raise ValueError('expected a number, or a duration such as "90s", "10m", "12h" or "7d"')
+    return float(found[1]) * _SECONDS_IN[found[2].lower()]
+
+
+def _duration_in(unit: str) -> BeforeValidator:
+    """Lets a number of this unit also be given as a text such as "10m"."""
+
+    def convert(value: object) -> object:
+        return parse_duration(value) / _SECONDS_IN[unit] if isinstance(value, str) else value
+
+    number, text = Annotated[float, Field(gt=0)], Annotated[str, Field(pattern=_DURATION)]
+    return BeforeValidator(convert, json_schema_input_type=number | text)
+
+
 def check_path(path: object) -> str | os.PathLike[str]:
     """Returns the caller's own object, where pydantic would turn it into a plain path."""
     if not isinstance(path, str | os.PathLike):
@@ -138,7 +158,8 @@ def _host_path(path: str | os.PathLike[str], info: ValidationInfo) -> str:
 Text = Annotated[str, AfterValidator(not_blank)]
 ShellLine = Annotated[str, AfterValidator(_shell_line)]
 Providers = Annotated[Sequence[Annotated[str, AfterValidator(_provider_name)]], Field(min_length=1)]
-Seconds = Annotated[float, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0), _duration_in("s")]
+Minutes = Annotated[float, Field(gt=0), _duration_in("m")]
 AnyPath = Annotated[Any, PlainValidator(check_path, json_schema_input_type=str)]
 Folder = Annotated[AnyPath, AfterValidator(_folder)]
 HostPath = Annotated[AnyPath, AfterValidator(_host_path)]

@@ -1,6 +1,7 @@
 """The team file: its top-level keys, and a loader that gives each mistake a line and advice."""
 
 import hashlib
+import logging
 import os
 import re
 import tomllib
@@ -17,11 +18,13 @@ from pydantic_core import ErrorDetails
 from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
 from ..disk import read_regular_file
-from .agent import AgentName, AgentOptions, AgentSpec, members
+from .agent import VARIABLE, AgentName, AgentOptions, AgentSpec, members
 from .base import KeyPath, Mistake, explain, key_of, nearest_key
 from .budget import Limits
 from .jobs import JobSpec, Payload, mistakes_in
 from .session import SharedOptions, WorkspaceOptions, WorkspaceSpec
+
+logger = logging.getLogger("sandbank.supervisor")
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 32
@@ -101,6 +104,19 @@ class Team(SharedOptions):
                 yield Mistake(("agents", spec.name), f"two agents would be named {min(twice)!r}")
             taken.update(members(spec))
 
+    def warnings(self) -> Iterator[Mistake]:
+        """What is allowed, but probably does not do what its author meant."""
+        for table, by_name in ("agents", self.agents), ("subagents", self.subagents or {}):
+            for name, options in by_name.items():
+                for key, value in options.env.items():
+                    if variable := VARIABLE.search(value):
+                        message = (
+                            f"warning: ${{{variable['name']}}} is not expanded, so the agent gets "
+                            "this very text. To pass on a variable from your environment, write "
+                            f'pass_env = ["{variable["name"]}"]'
+                        )
+                        yield Mistake((table, name, "env", key), message)
+
 
 def _default_workspace_name(folder: Path) -> str:
     """The folder's name, and a hash that tells it from other folders of that name."""
@@ -110,7 +126,7 @@ def _default_workspace_name(folder: Path) -> str:
 
 
 def load_team(path: Path) -> Team:
-    """Read and check a whole team file, or raise TeamFileError."""
+    """Read and check a whole team file, or raise TeamFileError. Warnings are logged."""
     text = _read(path)
     lines = _locate_keys(path, text)
     try:
@@ -125,6 +141,8 @@ def load_team(path: Path) -> Team:
         raise TeamFileError(_report(path, lines, mistakes, len(errors))) from None
     if contradictions := list(team.contradictions()):
         raise TeamFileError(_report(path, lines, contradictions, len(contradictions)))
+    if warnings := list(team.warnings()):
+        logger.warning("%s", _report(path, lines, warnings, len(warnings)))
     return team
 
 

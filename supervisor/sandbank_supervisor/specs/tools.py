@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, WithJsonSchema
 
 from sandbank_agent import tools
 
@@ -26,7 +26,8 @@ def _known_tools(names: Sequence[str]) -> Sequence[str]:
     return names
 
 
-ToolNames = Annotated[Sequence[str], AfterValidator(_known_tools)]
+_ToolName = Annotated[str, WithJsonSchema({"enum": [*ALL_TOOLS]})]
+ToolNames = Annotated[Sequence[_ToolName], AfterValidator(_known_tools)]
 _NeedsApproval = bool | Callable[[dict[str, Any]], bool | Awaitable[bool]]
 
 

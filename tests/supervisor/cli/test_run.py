@@ -78,6 +78,15 @@ def test_the_summary_says_that_a_status_of_ones_own_is_not_success(sandbank, tea
     assert "The status 'All done' is not 'success', so it counts as a failure." in run.stdout
 
 
+def test_a_variable_in_env_is_passed_as_written_with_a_warning(sandbank, team):
+    team("""agents.a = { command = 'echo "$KEY"', env = { KEY = "${MY_KEY}", PRICE = "$5" } }""")
+    run = sandbank("run", env={"MY_KEY": "made-up"})
+    (warning,) = (line for line in run.stderr.splitlines() if "warning:" in line)
+    assert warning.startswith("team.toml:2: agents.a.env.KEY: warning: ${MY_KEY} is not expanded")
+    assert warning.endswith('pass_env = ["MY_KEY"]')
+    assert (run.returncode, "made-up" in run.stdout) == (0, False)
+
+
 def test_a_failure_gives_1_with_its_output_its_log_and_unread_mail(sandbank, team):
     team("""
         agents.good.command = "sandbank-agent send orchestrator note 1"

@@ -104,6 +104,8 @@ def test_files_as_people_save_them_read_like_clean_ones(load, saved):
         ("= 3", "= 0", "10: agents.worker.replicas", "replicas"),
         ("= 3", "= 3_000_000_000", "24: limits.max_agents", "the limit is 4"),
         ("= 2", "= -1", "11: agents.worker.restarts", "restarts"),
+        ("= 600", '= "600"', "12: agents.worker.timeout", 'a duration such as "90s"'),
+        ("= 600", '= "0m"', "12: agents.worker.timeout", "must be above 0"),
         ("= 600", "= nan", "12: agents.worker.timeout", "timeout"),
         ('"fast"', "1", "14: agents.worker.env.MODE", "expected a string"),
         ('["."]', '["absent"]', "16: agents.worker.mounts[0]", "there is nothing at /"),
@@ -188,3 +190,16 @@ def test_mounts_are_expanded_and_start_from_the_files_folder(tmp_path, monkeypat
     path.write_text(AGENT + 'mounts = ["${NOT_SET:-near}", "~/far", "${GIVEN}", "${NOT_SET:-}"]')
     expected = [str(tmp_path / name) for name in ("team/near", "home/far", "given")]
     assert load_team(path).agents["a"].mounts == expected
+
+
+def test_every_duration_may_have_a_unit(load):
+    team = load("""
+        limits.timeout = "1d"
+        workspace.lock_ttl = "90s"
+        subagents.b = { timeout = "1.5 H", tool_options.Bash.timeout = "2m" }
+        agents.a = { command = "true", timeout = "10m", auto_destroy_minutes = "2h" }
+    """)
+    (agent,), kind = team.specs(), team.subagent_types()["b"]
+    assert (team.limits.timeout, team.workspace.lock_ttl) == (86400, 90)
+    assert (kind.timeout, kind.tool_options["Bash"].timeout) == (5400, 120)
+    assert (agent.timeout, agent.auto_destroy_minutes) == (600, 120)

@@ -8,4 +8,5 @@ To add an option, add a field with a docstring to the model that it belongs to:
     team.Team               the top of the team file only
 
 The field's type is its validation, and its docstring is its description in the JSON Schema.
+Mark it `Inherited()` if sub-agents take it from their parent. A test asks for its row in the docs.
 """

@@ -66,7 +66,7 @@ _Marker = TypeVar("_Marker")
 
 
 @dataclass(frozen=True)
-class Runner:
+class RunnerRules:
     """What a ready-made agent program, such as Claude Code, can be asked for."""
 
     tools: Collection[str]
@@ -74,7 +74,7 @@ class Runner:
     """Takes the model, the tools and the policy, and raises ValueError if it cannot obey them."""
 
 
-RUNNERS = {claude_code.RUNNER: Runner(claude_code.CLI_NAMES, claude_code.check_options)}
+RUNNER_RULES = {claude_code.RUNNER: RunnerRules(claude_code.CLI_NAMES, claude_code.check_options)}
 
 
 @dataclass(frozen=True)
@@ -123,8 +123,8 @@ def _agent_name(name: str) -> str:
 
 
 def _runner_name(name: str) -> str:
-    if name not in RUNNERS:
-        raise ValueError(f"there is no runner {name!r}; the runners are: {', '.join(RUNNERS)}")
+    if name not in RUNNER_RULES:
+        raise ValueError(f"there is no runner {name!r}; the runners are: {', '.join(RUNNER_RULES)}")
     return name
 
 
@@ -155,7 +155,9 @@ def _value_of_variable(variable: re.Match[str]) -> str:
 
 AgentName = Annotated[str, AfterValidator(_agent_name)]
 MessageCount = Annotated[int, Field(ge=0, le=10**9)]
-_RunnerName = Annotated[str, AfterValidator(_runner_name), WithJsonSchema({"enum": [*RUNNERS]})]
+_RunnerName = Annotated[
+    str, AfterValidator(_runner_name), WithJsonSchema({"enum": [*RUNNER_RULES]})
+]
 _VariableName = Annotated[str, AfterValidator(_variable_name)]
 _Mount = Annotated[Any, PlainValidator(_mount, json_schema_input_type=str)]
 _Image = Annotated[
@@ -297,7 +299,7 @@ class CommonOptions(Spec):
         if self.runner:
             if given := [key for key in self.marked(ModelOnly) if getattr(self, key)]:
                 raise ValueError(f"`{given[0]}` is for a model agent, and not for a `runner`")
-            RUNNERS[self.runner].check_options(self.model, self.tools or (), self.policy)
+            RUNNER_RULES[self.runner].check_options(self.model, self.tools or (), self.policy)
         return self
 
 

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, model_validator
 
 from ..disk import read_regular_file
 from ..errors import TaskRefused
-from .agent import RUNNERS, AgentSpec, CommonOptions, Inherited, ModelOnly, tools_of
+from .agent import RUNNER_RULES, AgentSpec, CommonOptions, Inherited, ModelOnly, tools_of
 from .base import Seconds, plain_errors
 from .task import TaskRequest
 from .tools import ALL_TOOLS, DEFAULT_TOOLS, ToolNames
@@ -134,7 +134,7 @@ def _child_tools(
 ) -> list[str]:
     available = tools_of(parent) if parent else ALL_TOOLS
     if runner:
-        available = tuple(name for name in available if name in RUNNERS[runner].tools)
+        available = tuple(name for name in available if name in RUNNER_RULES[runner].tools)
     if request.tools is not None:
         if lacking := [name for name in request.tools if name not in available]:
             raise TaskRefused(

@@ -122,3 +122,9 @@ def test_a_spec_comes_back_from_json_as_it_was(tmp_path):
     )
     assert AgentSpec.from_json(json.loads(json.dumps(spec.to_json()))) == spec
     assert agent(files=Path()).to_json()["files"] == os.getcwd()
+
+
+def test_a_changed_copy_is_checked_again():
+    assert agent(restarts=1).replace(name="b") == AgentSpec("b", "true", restarts=1)
+    with pytest.raises(ValueError, match="network"):
+        agent().replace(network="false")

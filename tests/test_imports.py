@@ -127,7 +127,7 @@ def source_of(name):
     return None
 
 
-STILL_IN_A_CIRCLE = ("sandbank_relay.node", "sandbank_supervisor.sandboxes")
+STILL_IN_A_CIRCLE = ("sandbank_supervisor.sandboxes",)
 
 
 @pytest.mark.parametrize("package", FOLDERS)

@@ -1,3 +1,4 @@
+# The official image builds CPython with profile-guided and link-time optimisation, as docs/performance.md assumes.
 FROM python:3.13-slim AS build
 WORKDIR /source
 COPY . .

@@ -1,4 +1,4 @@
-"""What a node does by the clock: one scan serves every lease and deadline."""
+"""A node's periodic work: deadlines, presence, heartbeats and removing unused sessions."""
 
 import asyncio
 import time
@@ -53,7 +53,7 @@ async def _sweep_session(node: Node, session: str) -> None:
 
 
 async def _act_on(node: Node, session: str, record: Record) -> None:
-    """Starts over at once after a conflict, unless the record itself has changed."""
+    """Handles a record whose deadline has passed. It retries a conflict if the record is intact."""
     scope = Scope(node.committer, Caller(session))
     with suppress(RpcError):
         while scope.conflicts <= holdings.CONFLICTS_BEFORE_DEFERRING:
@@ -75,15 +75,20 @@ async def _beat(node: Node) -> None:
 
 
 class _Purger:
-    """Removes unused sessions. A session with an open socket counts as used."""
+    """Removes unused sessions. A session with an open socket counts as used.
+
+    A relay that has been down for long, or serves an old backup, finds all its sessions unused. It
+    therefore removes none at first, so that their users have time to come back.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._touched = time.time()  # unlike the monotonic clock, this runs on while we sleep
+        self._started = self._touched = time.time()  # this clock runs on while a laptop sleeps
 
     async def purge(self) -> None:
         node, now = self._node, time.time()
         if now - self._touched >= min(3600, node.settings.session_ttl / 4):
             await node.presence.touch_sessions()
             self._touched = now
-        await node.store.purge()
+        if now - self._started >= min(3600, node.settings.session_ttl):
+            await node.store.purge()

@@ -1,8 +1,11 @@
 """When sessions, locks, claims and leases run out, and when they must not."""
 
 import signal
+import sqlite3
 import time
+from contextlib import closing
 
+from support.embedded import embedded
 from support.relay import RelayProcess, until
 from support.wire import ADMIN, OK, TOKENS, Caller, Team, reason, refusal
 
@@ -19,6 +22,29 @@ def test_a_session_goes_when_it_is_unused_and_has_no_socket(store_url, tmp_path)
             until(lambda: unused.id not in sessions())
             assert sessions() == {connected.id}
         assert reason(unused.bob, "session.ping") == "unauthorized"
+
+
+def test_an_old_store_is_not_emptied_when_it_is_served_again(tmp_path):
+    with embedded(tmp_path, None) as relay:
+        team = Team(relay)
+        team.boss("context.set", key="plan", value="kept")
+    with closing(sqlite3.connect(tmp_path / "relay.db")) as store, store:
+        store.execute("UPDATE sessions SET used = used - 8 * 86400000")  # eight days pass
+    with embedded(tmp_path, None) as team.boss.relay:
+        assert team.boss("context.get", key="plan")["value"] == "kept"
+
+
+def test_a_retry_after_a_long_sleep_takes_effect_once(tmp_path, monkeypatch):
+    def calls():
+        claim = team.ann("job.claim", idempotencyKey="claim")
+        return team.ann.send("ann", idempotencyKey="send"), claim["job"]
+
+    with embedded(tmp_path, None) as relay:
+        team = Team(relay, "ann")
+        team.boss("job.add", title="job")
+        first, clock = calls(), time.time_ns
+        monkeypatch.setattr(time, "time_ns", lambda: clock() + 3600 * 10**9)
+        assert calls() == first
 
 
 def test_a_flood_of_sessions_removes_none_and_leaves_room_for_the_admin(empty_store_url, tmp_path):

@@ -72,7 +72,7 @@ def id_of(key: str) -> str:
 
 
 class Board:
-    """Adds moves of jobs to one change. Each move sees those before it."""
+    """Adds state changes of jobs to one `Change`. Each sees the effect of those before it."""
 
     def __init__(self, scope: Scope, change: Change) -> None:
         self._scope, self._change = scope, change
@@ -115,7 +115,7 @@ class Board:
             self._make_ready(stored.key)
 
     async def release(self, stored: Record, *, counts: bool) -> Job:
-        """Its holder gives it back. An attempt that does not count is given out again."""
+        """Gives a job back for its holder. Unless it `counts`, the attempt is not used up."""
         job = self._load(stored)
         about = {"id": id_of(stored.key), "attempt": job.attempt, "counts": counts}
         self._change.emit("job.released", job.holder or ORCHESTRATOR, **about)

@@ -65,7 +65,7 @@ async def _free(scope: Scope, change: Change, cleanup: _Cleanup, upto: int) -> N
 
 
 async def _held(scope: Scope, change: Change, name: str, upto: int) -> dict[str, list[Record]]:
-    """By kind, the records that this agent has held since that version or longer."""
+    """Returns, by kind, the records that the agent acquired at or before version `upto`."""
     holdings = [h for h in await scope.scan(HOLDING, holdings_of(name)) if h.version <= upto]
     change.guards += [Version(HOLDING, holding.key, holding.version) for holding in holdings]
     held = defaultdict[str, list[Record]](list)

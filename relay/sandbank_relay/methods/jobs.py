@@ -175,7 +175,7 @@ async def _try_claim(call: Call, params: Claim) -> dict[str, Any]:
 
 
 async def _repeat_claim(call: Call, earlier: Record) -> dict[str, Any] | None:
-    """The first result under this key, unless it is old or that claim was lost."""
+    """Returns the earlier result under this key, unless the key is old or the claim was lost."""
     is_recent = earlier.written > call.now - limits.IDEMPOTENCY_MS
     if earlier.value == _WITHDRAWN:
         if is_recent:
@@ -201,7 +201,10 @@ class Held(Params):
 async def _claimed(
     call: Call, change: Change, params: Held, *, or_finished: bool = False
 ) -> Record:
-    """The caller's claim. That of a completed agent is lost, even before it is freed."""
+    """Returns the job that the caller has claimed, or raises `conflict`.
+
+    A completed agent has lost its claims, even if they have not been freed yet.
+    """
     agent, stored = await call.read(Member.read(call), Get(JOB, serial_key(params.id)))
     me, job = Member(agent), stored and Job.of(stored)
     if stored and job and _is_callers(call, job, params.attempt):
@@ -251,7 +254,7 @@ async def finish(call: Call, params: Finish) -> object:
 
 
 async def _commit_with_result(call: Call, change: Change, key: str, result: bytes) -> bool:
-    """Changes nothing if there is no room for it. Null takes none, so a job can always end."""
+    """Returns False, and changes nothing, if the result does not fit. Null always fits."""
     if result != bytes(NULL):
         guards = [*change.guards, Room(JOB_RESULT, len(result), limits.JOB_BYTES)]
         change = Change(guards, [*change.ops, Put(JOB_RESULT, key, result)], change.wakes)
@@ -290,7 +293,7 @@ async def _give_up(call: Call, held: Held, result: bytes) -> None:
 
 
 async def _withdraw(call: Call, slot: str) -> None:
-    """Also bars the key, for the claim may still be on its way."""
+    """Undoes the claim made under a key, and bars the key in case that claim is yet to arrive."""
     [earlier] = await call.read(Get(CLAIM_KEY, slot))
     change = Change([Version(CLAIM_KEY, slot, earlier.version if earlier else 0)])
     change.ops.append(Put(CLAIM_KEY, slot, _WITHDRAWN))

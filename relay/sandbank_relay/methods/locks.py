@@ -108,7 +108,10 @@ async def _try(call: Call, key: str, ttl: int) -> dict[str, Any]:
 
 
 async def _clear_lapsed(call: Call, found: list[Record]) -> None:
-    """Frees those that only await the sweep, and starts over. No process inherits a fence."""
+    """Frees those of these locks that are no longer valid, and then raises `Stale`.
+
+    That includes the caller's own from before a restart, so a new process gets a new fence.
+    """
     change = Change()
     for lock in found:
         if _holder(lock) == call.caller.name and _process(lock) != call.caller.nonce:

@@ -78,7 +78,7 @@ class Departure(Completion):
 
 
 class Agent(NamedTuple):
-    """An agent as it was read."""
+    """An agent's record, with the version and time at which it was last written."""
 
     name: str
     version: int
@@ -124,7 +124,7 @@ class Member(NamedTuple):
         return self.stored is not None and not Agent.of(self.stored).running
 
     def still_running(self) -> list[Guard]:
-        """Guards that keep a completed agent from taking anything."""
+        """Raises if the agent has completed. Returns guards that fail if it does so meanwhile."""
         if self.stored is None:
             return []
         agent = Agent.of(self.stored)
@@ -133,7 +133,7 @@ class Member(NamedTuple):
         return [agent.unchanged()]
 
     def was_there_at(self, stamp: int) -> bool:
-        """False for what belongs to an earlier agent of the same name."""
+        """Whether the caller was registered by then. If not, an earlier agent had its name."""
         return self.stored is None or stamp >= Agent.of(self.stored).record.order
 
 
@@ -142,7 +142,7 @@ def holdings_of(name: str) -> str:
 
 
 def add_holding(name: str, kind: str, key: str = "") -> Put:
-    """Lists a record among an agent's holdings. Without a key, it is the step's numbered one."""
+    """Notes that an agent holds this record. Without a key, it is the step's numbered record."""
     return Put(HOLDING, f"{holdings_of(name)}{kind}\t{key}", b"", is_numbered=not key)
 
 

@@ -39,7 +39,7 @@ from .tokens import Login
 
 
 async def authenticate(node: Node, credentials: Credentials, *, create: bool = False) -> Login:
-    """With `create`, an unknown session comes into being if this token may make one."""
+    """Logs the caller in. With `create`, it first creates an unknown session if the token may."""
     login = await tokens.log_in(node, credentials)
     session_id, token, _ = credentials
     if login is None and create and session_id and token and _may_create(node, token):

@@ -54,7 +54,7 @@ def is_viewer(node: Node, token: str | None) -> bool:
 
 
 def derived_token(node: Node, session_id: str, session: SessionRecord) -> str:
-    """The session token that the admin token is given, which therefore need not be stored."""
+    """The session token for a caller who has the admin token. It is computed, and never stored."""
     subject = f"{session.nonce} {session_id}".encode()
     return hmac.digest(node.admin_token.encode(), subject, "sha256").hex()
 
@@ -74,7 +74,7 @@ def opens_session(node: Node, session_id: str, session: SessionRecord, token: st
 
 
 async def log_in(node: Node, credentials: Credentials) -> Login | None:
-    """None if there is no such session. Raises `unauthorized` for all else that is wrong."""
+    """Returns None if the session does not exist, and raises `unauthorized` for a wrong token."""
     session_id, token, name = credentials
     assert session_id is not None
     reads = [GET_SESSION, Get(TOKEN, hashed(token or "")), Get(AGENT, name or ORCHESTRATOR)]

@@ -33,7 +33,11 @@ class _Completed(Struct):
 
 
 class Follower:
-    """One socket's notifications. A number in `_queue` stands for the messages up to that id."""
+    """Sends one socket its notifications in order.
+
+    `_queue` holds finished notifications, and numbers. A number means: take the messages up to this
+    id from the inbox, and push them.
+    """
 
     def __init__(self, connection: Connection, socket: WebSocket, since: int) -> None:
         self.connection, self.name, self.since = connection, connection.caller.name, since
@@ -182,7 +186,10 @@ class Feed:
                 follower.add(item)
 
     def _possible_recipients(self, event: Event) -> list[Follower]:
-        """A needless attempt to take is harmless, and the first of a name's sockets wins."""
+        """Returns the sockets that may find this message in their inbox.
+
+        Listing too many does no harm, because only one of them can take the message.
+        """
         to = decode(event.data, type=shapes.Body).to
         if to is None:
             return self._everyone()

@@ -56,7 +56,7 @@ class Committer:
         return int((time.monotonic() - self._last_outage) * 1000)
 
     def note_beat(self) -> None:
-        """A node that was suspended, as by Ctrl-Z or a laptop's lid, could hear nobody."""
+        """Records a heartbeat. A long gap means that this process was suspended: an outage."""
         if not self.ms_since_outage:
             self.note_outage()
         self._last_beat = time.time()
@@ -75,12 +75,12 @@ class Committer:
         return session in self._queues and self._queues[session].weight > limits.WAITING_STEPS
 
     def before_commit(self, submit: Callable[[], None]) -> None:
-        """Calls `submit` at the last moment, so that its step follows all the others."""
+        """Calls `submit` just before the next commit, so that its step follows the others."""
         self._before_commit.append(submit)
         self._wanted.set()
 
     def commit(self, step: Step) -> asyncio.Future[Outcome]:
-        """Cancelling the future does not take the step back."""
+        """Submits a step and returns its future outcome. Cancelling does not undo the step."""
         future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
         def resolve(outcome: Outcome) -> None:
@@ -171,7 +171,7 @@ class Committer:
 
 
 def _weight(step: Step) -> int:
-    """About how many small steps cost as much as this one."""
+    """Estimates the cost of a step, as a number of small steps."""
     weight = 1
     for op in step.ops:
         if type(op) is Enqueue:

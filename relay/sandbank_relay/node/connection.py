@@ -40,9 +40,9 @@ _GROUP_BYTES = 128 * 1024  # estimated from the average size of the batch's call
 
 
 class Plan(Struct):
-    """What a method returns if it is one step with a small result.
+    """What a method returns if its work is one step with a small result.
 
-    Such a call needs no task and holds back no later one, so a whole batch shares a commit.
+    Such a call needs no task and does not hold back later calls, so a whole batch shares a commit.
     """
 
     step: Step
@@ -50,7 +50,7 @@ class Plan(Struct):
 
 
 class Exchange:
-    """The responses to one frame. `deliver` gets it when the last of its calls has ended."""
+    """Collects the responses to one frame, and calls `deliver` once all its calls have ended."""
 
     __slots__ = ("began", "deliver", "frame", "responses", "size", "statuses", "unanswered")
 
@@ -69,6 +69,8 @@ class Exchange:
 
 
 class Call(Scope):
+    """One call, as the method that serves it sees it."""
+
     __slots__ = ("connection", "exchange", "id", "request")
 
     def __init__(
@@ -83,11 +85,11 @@ class Call(Scope):
         return self.connection.node
 
     def plan(self, *ops: Op[Any]) -> Plan:
-        """One step, answered with `{ok}`."""
+        """Returns a plan of these operations, whose answer is `{"ok": true}`."""
         return Plan(self.caller.step(ops))
 
     async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Starts over for as long as others change what the attempt has read."""
+        """Runs `attempt` again each time another caller has changed what it read."""
         for _ in range(_RETRIES):
             with suppress(Stale):
                 return await attempt()
@@ -191,7 +193,10 @@ class WebSocket(Protocol):
 
 
 class Connection:
-    """Without an `socket` this is an HTTP request, and `on_wait` is told when a call waits."""
+    """Runs one peer's calls in order.
+
+    An HTTP request has no `socket`. It passes `on_wait` to learn when one of its calls waits.
+    """
 
     def __init__(
         self,
@@ -213,9 +218,7 @@ class Connection:
         self._transport = Transport.SOCKET if socket else Transport.HTTP
         self._queue: deque[tuple[list[Request | None], Exchange]] = deque()
         self._blocker: Call | None = None  # the call that holds back those in the queue
-        self._blocker_work: Callable[[], Awaitable[object]] | None = (
-            None  # its work, until it starts
-        )
+        self._blocker_work: Callable[[], Awaitable[object]] | None = None  # until it starts
         self._plans = 0  # calls whose one step is on its way to the store
         self._close_frame: tuple[int, str] | None = None
         node.connections.add(self)
@@ -279,7 +282,10 @@ class Connection:
         self.end(1011, "Internal error: connect again")
 
     def close(self) -> None:
-        """The peer has gone. Calls that it sent still take effect, except those that take."""
+        """Notes that the peer has gone.
+
+        Calls that it has sent still take effect, unless they would take a message, lock or job.
+        """
         if self.gone:
             return
         self.gone = True
@@ -377,7 +383,7 @@ class Connection:
         return method
 
     def _run_blocker(self) -> None:
-        """Starts the holder, once the calls before it are known not to need a retry."""
+        """Starts the blocking call, once no call before it can still need a retry."""
         if self._blocker and self._blocker_work and not self._plans:
             self.node.spawn(self._run(self._blocker, self._blocker_work))
             self._blocker_work = None
@@ -448,13 +454,13 @@ class Connection:
             self._respond(failed.exchange, responses, 1)
 
     def _about(self, call: Call, **more: str) -> dict[str, object]:
-        """Names only a known method and an admitted caller: any other text might be a secret."""
+        """Returns log fields. Unknown methods and callers are left out: they may be secrets."""
         if self.caller is not NOBODY:
             more |= {"session": self.caller.session, "agent": self.caller.name}
         return logs.fields(method=self.node.metrics.method_of(call.request), **more)
 
     def _take_unstarted(self) -> list[Call]:
-        """The calls that would overtake the retry of an earlier one."""
+        """Removes and returns the queued calls, which would overtake an earlier call's retry."""
         calls = [
             Call(self, exchange, request) for group, exchange in self._queue for request in group
         ]

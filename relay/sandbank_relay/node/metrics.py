@@ -14,7 +14,7 @@ UNKNOWN = "unknown"  # stands for every name that is no method's
 
 
 class Durations:
-    """`counts` has a place for each of `BOUNDS`, and one for what took longer."""
+    """A histogram. `counts` has a bucket for each of `BOUNDS`, and one for longer times."""
 
     __slots__ = ("counts", "seconds", "untimed")
 
@@ -36,7 +36,10 @@ class Metrics:
         self.deliveries = self.redeliveries = 0
 
     def note_frame(self, requests: list[Request | None], began: float | None) -> None:
-        """A frame is answered as one, so its calls share a duration; none if one has waited."""
+        """Counts a frame's calls, each with the duration of the whole frame.
+
+        `began` is None if one of them has waited. The calls are then counted but not timed.
+        """
         calls = self.calls
         if began is None:
             for request in requests:

@@ -53,7 +53,7 @@ class Node:
         self._session_locks = WeakValueDictionary[str, asyncio.Lock]()
 
     def session_lock(self, session: str) -> asyncio.Lock:
-        """For calls that would mostly make each other start over if they ran at once."""
+        """A lock for calls that would keep conflicting if they ran at once. It only saves work."""
         return self._session_locks.setdefault(session, asyncio.Lock())
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

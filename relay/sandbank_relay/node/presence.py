@@ -70,7 +70,7 @@ class Wait:
         self.stored: tuple[Awaited | None, _StillWait | None] = (None, None)
 
     def is_for(self, awaited: Awaited | None) -> None:
-        """Called at each look. A later look means that something has moved."""
+        """Records what the call waits for. It is called again each time the wait is woken."""
         self.awaited, self.still_since = awaited, time.monotonic()
         for wait in self._earlier:
             if wait.awaited == awaited:
@@ -122,7 +122,7 @@ class Presence:
         self._timed_out: dict[Caller, dict[Awaited, Wait]] = {}
 
     def enter(self, caller: Caller, *, at_once: bool = False) -> None:
-        """Counts a socket or a call in, until `leave`."""
+        """Marks the caller as online until the matching `leave`."""
         if caller.nonce:
             key = _identity(caller)
             self._present[key] += 1
@@ -194,7 +194,10 @@ class Presence:
             self._write(caller)
 
     def note_beats(self, beats: dict[str, int]) -> None:
-        """Nodes that lived when the store went out of reach get time to find it again."""
+        """Records each node's last heartbeat.
+
+        After an outage of the store, the nodes that were alive before it get time to reconnect.
+        """
         now = beats[self.node]
         before = self._beats.get(self.node, now)
         for node, stored in beats.items():
@@ -240,7 +243,7 @@ class Presence:
         return max(self._beats.get(_node_in(record), 0), record.written) + NODE_LIFETIME_MS
 
     def _lives(self, record: Record) -> bool:
-        """Whether its node was beating when this one last looked."""
+        """Whether the node that wrote this record was alive at our last heartbeat."""
         return self._counts_until(record) > self._beats.get(self.node, 0)
 
     def _live_entries(self, caller: Caller, records: list[Record]) -> Iterator[_Entry]:
@@ -272,12 +275,12 @@ def _node_in(record: Record) -> str:
 
 
 def _entries(caller: Caller, records: list[Record]) -> Iterator[tuple[Record, _Entry]]:
-    """Those that are about the agent's present process."""
+    """Yields the records about the agent's present process, not those from before a restart."""
     for record in records:
         if (entry := decode(record.value, type=_Entry)).nonce == caller.nonce:
             yield record, entry
 
 
 def _identity(caller: Caller) -> Caller:
-    """The same for every token that acts as this agent."""
+    """Returns a key that is the same for every token that acts as this agent."""
     return Caller(caller.session, caller.name, caller.nonce) if caller.manages else caller

@@ -34,7 +34,11 @@ class Stale(Exception):
 
 
 class Caller(Struct, frozen=True, gc=False, cache_hash=True):
-    """Who is calling. Without a nonce there is no inbox: a viewer, or a session that is closed."""
+    """Who is calling.
+
+    `nonce` identifies the process that owns the inbox `name`, and changes when the agent restarts.
+    It is empty if the caller has no inbox: for a viewer, and in a closed session.
+    """
 
     session: str
     name: str = ORCHESTRATOR
@@ -59,7 +63,7 @@ def revocation_topic(name: str) -> str:
 
 
 def checked(outcome: Outcome) -> Outcome:
-    """Raises for the refusals that mean the same to every method."""
+    """Raises the error for a refusal that any step can get, and otherwise returns the outcome."""
     if outcome.refusal is not None:
         if outcome.refusal is Refusal.UNAVAILABLE:
             raise errors.unavailable()
@@ -87,7 +91,7 @@ class Scope:
         once: str | None = None,
         wakes: Sequence[str] = (),
     ) -> Outcome:
-        """Runs one step, and leaves a failed guard to the caller."""
+        """Runs one step. If a guard fails, the outcome's `refusal` says which kind."""
         outcome = checked(await self.committer.commit(self.caller.step(ops, guards, once, wakes)))
         self.now = outcome.now
         return outcome
@@ -124,7 +128,7 @@ class Scope:
         return bool(once) and not (await self.attempt((), [Exists("", "")], once)).refusal
 
     async def clock(self) -> int:
-        """The highest version so far."""
+        """Returns the highest version or event number that the session has given out."""
         return (await self.attempt(())).stamp - 1
 
     async def scan(self, kind: str, prefix: str = "") -> list[Record]:
@@ -138,12 +142,14 @@ class Scope:
 
 
 def is_full_page(values: list[bytes]) -> bool:
-    """Whether a list of the default length may go on past these values."""
+    """Whether a read stopped at the size of a page, so that more records may follow."""
     return len(values) >= limits.PAGE_ITEMS or sum(map(len, values)) > limits.PAGE_BYTES
 
 
 @dataclass
 class Change:
+    """A step that several functions build together, and that is committed as a whole."""
+
     guards: list[Guard] = field(default_factory=list)
     ops: list[Op[Any]] = field(default_factory=list)
     wakes: list[str] = field(default_factory=list)

@@ -14,14 +14,15 @@ _RETRY_SECONDS = 0.5
 
 
 def arrival_topic(name: str) -> str:
-    """Woken on the sender's node before the commit, so that send and push can share it."""
+    """A send wakes this topic before it is committed, so that the push can share its commit."""
     return "arriving " + name
 
 
 class Subscription:
-    """Takes for the socket whenever its inbox stirs. The store counts the window.
+    """Pushes leased messages to a socket whenever its inbox changes, up to `prefetch` at a time.
 
-    With a `key`, the leases outlive the socket, and `guards` fail once another has taken over.
+    With a `key`, the leases outlive the socket, and `guards` fail once another socket has
+    subscribed with the same key.
     """
 
     def __init__(

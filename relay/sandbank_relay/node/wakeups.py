@@ -1,4 +1,4 @@
-"""Who on this node wants to hear of which topic."""
+"""Wakes the calls and pushes on this node that wait for a topic, such as an inbox."""
 
 from collections.abc import Callable, Collection
 

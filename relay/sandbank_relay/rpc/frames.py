@@ -61,7 +61,7 @@ def parse(data: bytes) -> Frame:
 
 
 def _parse_members(data: bytes) -> Frame:
-    """The slow way, on which a member that is not a request fails alone."""
+    """Parses a batch member by member, so that an invalid member fails alone. This is slower."""
     whole = _ANY_JSON.decode(data)
     is_batch = data.lstrip().startswith(b"[")
     members = msgspec.json.decode(data, type=list[Raw]) if is_batch else [whole]

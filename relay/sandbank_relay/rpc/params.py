@@ -53,7 +53,7 @@ class Reader(Generic[P]):
             return None
 
     def _read_without_nulls(self, params: Raw) -> P:
-        """Null means absent. That is rare enough to be left out of the first attempt."""
+        """Tries again with null values treated as absent, and explains what is still wrong."""
         try:
             given = msgspec.json.decode(params, type=dict[str, Raw] | tuple[()] | None)
         except (msgspec.DecodeError, UnicodeDecodeError):

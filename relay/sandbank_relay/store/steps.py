@@ -330,9 +330,10 @@ class Broadcast(Op[list[str]]):
 class Take(Op[Taken]):
     """Takes the actor's next messages, steer first, and emits `message.delivered`.
 
-    Without `lease` they leave the inbox. With `window`, the owner holds at most that many of each
-    priority. With `resume`, what the owner still holds after that id is leased anew and given
-    instead, if there is any. `after` and `upto` bound the ids. It stops after passing `size`.
+    Without `lease`, the messages leave the inbox. With `window`, `owner` holds at most that many of
+    each priority. With `resume`, the messages after that id which `owner` still holds are leased
+    anew and returned instead, if there are any. `after` and `upto` bound the ids. Taking stops at
+    the message that exceeds `size` bytes.
     """
 
     limit: int
@@ -352,7 +353,7 @@ class Ack(Op[None]):
 
 
 class Nack(Op[None]):
-    """Takes these leases from their owners now, and ends them after `delay`."""
+    """Takes these messages from their holders now, and makes them ready again after `delay`."""
 
     ids: list[int]
     delay: int
@@ -370,7 +371,7 @@ class Release(Op[None]):
 
 
 class Expire(Op[list[Record]]):
-    """Ends the leases and buries the messages whose time has come. Gives the records now due."""
+    """Ends expired leases, makes dead letters of expired messages, and returns the due records."""
 
     limit: int
 
@@ -378,10 +379,10 @@ class Expire(Op[list[Record]]):
 class Step(Data):
     """One call's work.
 
-    `actor` names the caller's inbox, whose nonce must still be `nonce`: that keeps a token from
-    outliving its revocation. A step with the actor's `once` key of an earlier one changes nothing,
-    and gets that one's stamp and first result. `wakes` are topics to wake after the commit.
-    `create` makes the session if there is none, unless the store has `max_sessions` already.
+    `actor` names the caller's inbox, whose nonce must still be `nonce`, so that a revoked token
+    changes nothing. `once` is an idempotency key: if the actor has used it before, the step changes
+    nothing, and gets the earlier step's stamp and first result. `wakes` are topics to wake after
+    the commit. `create` makes the session if there is none, unless the store has `max_sessions`.
     """
 
     session: str

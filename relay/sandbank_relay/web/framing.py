@@ -41,7 +41,7 @@ class Splitter:
     ) -> None:
         self._on_text, self._on_other, self._largest = on_text, on_other, largest
         self._head = b""  # the start of a frame whose length is not known yet
-        self._remaining = 0  # what `on_other` still lacks of its frame
+        self._remaining = 0  # bytes of the current frame that are yet to go to `on_other`
         self._in_message = False
 
     def feed(self, data: bytes) -> None:

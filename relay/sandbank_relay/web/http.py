@@ -76,7 +76,7 @@ class RpcEndpoint:
     async def _serve(
         self, frame: frames.Frame, credentials: Credentials, receive: Receive
     ) -> Exchange:
-        """Each step checks its caller, so a login may be reused until no call gets through."""
+        """Runs a frame's calls. Logins are cached, since every step checks its caller anyway."""
         # Nothing else holds back a caller that posts and hangs up.
         if credentials.session and self._node.committer.is_overloaded(credentials.session):
             raise errors.unavailable("This session's calls come faster than they can be stored")
@@ -114,7 +114,7 @@ class RpcEndpoint:
                 watcher.cancel()
 
     async def _identify(self, frame: frames.Frame, credentials: Credentials) -> Caller | None:
-        """None only where the first call checks the token itself."""
+        """Authenticates the request. Returns None if the first call checks the token itself."""
         node = self._node
         name = frame.requests[0].method if frame.requests[0] else ""
         first = METHODS.get(name)
@@ -140,7 +140,7 @@ class RpcEndpoint:
 
 
 def _registers_only(frame: frames.Frame) -> bool:
-    """OnOutcome the name in the headers does not count."""
+    """In such a request, the base protocol ignores the name in the headers."""
     return all(request and request.method == "session.register" for request in frame.requests)
 
 

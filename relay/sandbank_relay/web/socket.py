@@ -99,7 +99,7 @@ class Socket(asyncio.Protocol):
         self._notify_drained()
 
     def shutdown(self) -> None:
-        """uvicorn calls this once the node has had its moment to drain."""
+        """uvicorn calls this at its end, after the node has tried to close the socket cleanly."""
         self._transport.abort()
 
     # The connection's side
@@ -160,7 +160,7 @@ class Socket(asyncio.Protocol):
                 self._hang_up(1012, "The relay is stopping")
 
     async def _check_upgrade(self, request: Request) -> Response | None:
-        """Admits the caller that the headers name, if any. Returns a refusal."""
+        """Admits the caller that the headers name, if any. Returns a response only to refuse."""
         headers = {
             name.lower().encode(): _bytes(value) for name, value in request.headers.raw_items()
         }
@@ -285,7 +285,7 @@ class Socket(asyncio.Protocol):
 
 
 def _shared_frames(items: list[bytes]) -> list[bytes]:
-    """The items as arrays, with the members of batch responses among the rest."""
+    """Packs responses and notifications into as few JSON arrays as their size allows."""
     if sum(map(len, items)) <= _SHARED_FRAME_BYTES:
         return [frames.array([item[1:-1] if item[0] == _ARRAY else item for item in items])]
     shared: list[bytes] = []

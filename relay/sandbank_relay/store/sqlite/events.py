@@ -43,7 +43,7 @@ class EventLog:
         self.unsaved.clear()
 
     def trim(self, most: int, largest: int) -> None:
-        """Forgets the oldest saved events, until no more than these are left."""
+        """Deletes the oldest events, until at most `most` events and `largest` bytes remain."""
         tally = self._tally
         with closing(self._db.execute(SQL["oldest_events"], (self._session,))) as blocks:
             for last, count, size in blocks:

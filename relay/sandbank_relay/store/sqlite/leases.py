@@ -196,7 +196,7 @@ def take(session: Session, op: Take) -> Taken:
 def _take_rows(
     session: Session, op: Take, steer: bool, messages: list[Message], most: int, size: int
 ) -> int:
-    """Adds to `messages`, and gives what is left of `size`."""
+    """Takes messages from the table into `messages`. Returns what is left of `size`."""
     inbox = session.actor
     session.write_messages(inbox)
     first = max(inbox.first_ready[steer] or 0, op.after + 1)
@@ -224,7 +224,7 @@ def _take_rows(
 def _take_recent(
     session: Session, op: Take, steer: bool, messages: list[Message], most: int, size: int
 ) -> int:
-    """Adds to `messages`, and gives what is left of `size`."""
+    """Takes cached messages into `messages`. Returns what is left of `size`."""
     inbox, before, left = session.actor, len(messages), size
     ready, hidden = inbox.ready[steer], session.now + (op.lease or 0)
     for recent in list(islice(ready.values(), most)):

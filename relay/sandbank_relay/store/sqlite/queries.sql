@@ -43,6 +43,11 @@ WHERE inbox IN (
     WHERE used > :start - :keys
 ) AND at > :start - :keys;
 
+-- name: postpone_claim_keys
+UPDATE records SET written = written + :length
+WHERE session IN (SELECT id FROM sessions WHERE used > :start - :keys)
+AND kind = 'claim_key' AND written > :start - :keys;
+
 -- name: load_tallies
 SELECT kind, count, size, forgotten FROM tallies WHERE session = ?;
 

@@ -1,4 +1,4 @@
-"""One session as it is cached between commits, with what its tables still lack."""
+"""A session and its inboxes as they are cached between commits, with their unsaved changes."""
 
 import sqlite3
 from collections import Counter, defaultdict
@@ -45,9 +45,10 @@ class Inbox:
     due: int | None = None
     budget: int | None = None
 
-    # The rest is not stored. The recent messages are newer than all others, and go by priority
-    # while they are `ready`. Of the others, no ready one has an id below `first_ready`, and None
-    # means that none is ready. `leases` counts by owner and priority, once it is needed.
+    # The remaining fields are not stored. Pairs are indexed by `steer`: normal first, then steer.
+    # `ready` and `leased` are the cached messages, which are newer than all those in the table.
+    # In the table, no ready message has an id below `first_ready`, and None means that none is
+    # ready. `leases` counts the leases by owner and priority, and is None until that is needed.
     ready: tuple[dict[int, CachedMessage], dict[int, CachedMessage]] = field(
         default_factory=lambda: ({}, {})
     )
@@ -74,7 +75,7 @@ class Inbox:
         return self.ready[False].pop(id, None) or self.ready[True].pop(id, None)
 
     def forget_recent(self) -> None:
-        """From now on only their rows stand for them."""
+        """Drops the cached messages. They must have been written to the table first."""
         self.leased.clear()
         for steer, ready in enumerate(self.ready):
             if ready and self.first_ready[steer] is None:
@@ -101,7 +102,7 @@ class Refused(Exception):
 
 
 class Capacity(NamedTuple):
-    """Of an inbox."""
+    """How many normal and steer messages, and how many bytes, an inbox may hold."""
 
     normal: int
     steer: int
@@ -183,7 +184,7 @@ class Session:
             self.topics.add(inbox.topic)
 
     def write_messages(self, inbox: Inbox) -> None:
-        """Leaves an inbox's messages to the table, for a query to find or change."""
+        """Moves an inbox's cached messages to the table, so that a query can see them."""
         self._save_messages([inbox])
         inbox.forget_recent()
         self.with_recent.discard(inbox)
@@ -199,7 +200,7 @@ class Session:
             self.new_keys.clear()
 
     def free_memory(self, now: int) -> None:
-        """After `save`: lets go of the messages that nobody seems about to read."""
+        """Drops cached messages that are old or large. Call it only after `save`."""
         for inbox in list(self.with_recent):
             oldest = min([message.at for message in inbox.recent], default=0)
             if inbox.size > _RECENT_BYTES or oldest < now - _RECENT_MS:
@@ -272,7 +273,7 @@ class Session:
 
 
 def page(rows: Iterable[tuple[Any, ...]], size: int = limits.PAGE_BYTES) -> list[tuple[Any, ...]]:
-    """The rows up to the one with which their last columns pass `size`."""
+    """Returns the first rows, up to the row at which their last columns exceed `size` bytes."""
     kept = []
     for row in rows:
         kept.append(row)

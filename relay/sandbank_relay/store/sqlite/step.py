@@ -56,7 +56,7 @@ _UNLIMITED = Capacity(sys.maxsize, sys.maxsize, sys.maxsize)
 
 
 def run_steps(session: Session, batch: list[Step]) -> list[Outcome]:
-    """Runs them, and writes what they did to the session's journal or else to its tables."""
+    """Runs one session's steps, and writes their effects to its journal or to its tables."""
     changes, clock = session.db.total_changes, session.clock
     outcomes: list[Outcome] = []
     effective: list[Step] = []
@@ -84,7 +84,7 @@ def run_steps(session: Session, batch: list[Step]) -> list[Outcome]:
 
 
 def replay_journal(session: Session) -> None:
-    """What was accepted then is accepted now, even if the limits have been lowered since."""
+    """Runs the journal's steps again. Limits do not apply, as they may have been lowered since."""
     capacity, session.capacity = session.capacity, _UNLIMITED
     for at, batch in session.journal.read():
         session.now = at
@@ -121,7 +121,7 @@ def _run_step(session: Session, step: Step) -> Outcome:
 
 
 def _enqueue_each(session: Session, step: Step, op: EnqueueEach, effective: list[Step]) -> Outcome:
-    """Adds the steps that took effect to `effective`, for the journal."""
+    """Runs a group of sends, and adds those that took effect to `effective`, for the journal."""
     name, nonce = step.actor, step.nonce
     outcome = _run_step(session, Step("", (), (), name, nonce))
     if outcome.refusal:
@@ -147,7 +147,7 @@ def _enqueue_each(session: Session, step: Step, op: EnqueueEach, effective: list
 
 
 def _are_new(actor: Inbox, keys: list[str | None]) -> bool:
-    """Whether all are keys, and rise above the actor's highest, as those of our client do."""
+    """Whether the keys rise from the actor's highest, as our client's do. Then none is a repeat."""
     last = (len(actor.top_key), actor.top_key)
     for key in keys:
         if key is None or (len(key), key) <= last:

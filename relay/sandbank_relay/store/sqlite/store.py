@@ -92,7 +92,7 @@ class SqliteStore:
             self._save_all()
 
     def _run(self, steps: list[Step]) -> tuple[list[Outcome], list[str]]:
-        """The outcomes, and the sessions that the steps were in."""
+        """Returns the steps' outcomes, and the names of their sessions."""
         now = self._now
         outcomes = [UNAVAILABLE] * len(steps)
         batches = defaultdict[str, list[int]](list)
@@ -130,7 +130,7 @@ class SqliteStore:
         return self._load(name)
 
     def _save_all(self) -> None:
-        """Empties the journal, so that the table of sessions tells their deadlines and last use."""
+        """Moves the journal into the tables, so that queries see current deadlines and times."""
         for (name,) in self._db.execute(SQL["journalled_sessions"]).fetchall():
             if session := self._cache.get(name) or self._load(name):
                 session.save()
@@ -156,8 +156,8 @@ class SqliteStore:
             self._db.execute("BEGIN")
             self._save_all()
             pause = {"start": self._now, "length": length, "keys": limits.IDEMPOTENCY_MS}
-            for query in ("postpone_records", "postpone_leases", "postpone_keys"):
-                self._db.execute(SQL[query], pause)
+            for what in ("records", "leases", "keys", "claim_keys"):
+                self._db.execute(SQL[f"postpone_{what}"], pause)
             self._db.execute("COMMIT")
         finally:
             self._cache.clear()

@@ -23,6 +23,11 @@ gc.set_threshold(50_000)
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--model-seeds",
+        default="1",
+        help="for tests/relay/model: one seed, or a range such as 2-51",
+    )
 
 
 def pytest_collection_modifyitems(config, items):

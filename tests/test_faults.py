@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from faults import cluster as faults
+from faults import deployment as faults
 from faults.checker import violations
 from faults.load import record
 from sandbank_agent.transport import core
@@ -13,13 +13,13 @@ ROUND = 400
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with faults.start_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
-        yield cluster
+def deployment(tmp_path_factory):
+    with faults.start_deployment(tmp_path_factory.mktemp("deployment")) as deployment:
+        yield deployment
 
 
-async def history_of(cluster, *schedule):
-    return await record(cluster, ROUND * len(schedule), schedule, Random(1))
+async def history_of(deployment, *schedule):
+    return await record(deployment, ROUND * len(schedule), schedule, Random(1))
 
 
 def leave_out(monkeypatch, parameter):
@@ -32,15 +32,15 @@ def leave_out(monkeypatch, parameter):
     monkeypatch.setattr(core.Call, "__init__", without)
 
 
-async def test_every_promise_holds_under_every_fault(cluster):
-    history = await history_of(cluster, *faults.FAULTS)
+async def test_every_promise_holds_under_every_fault(deployment):
+    history = await history_of(deployment, *faults.FAULTS["single"])
     assert violations(history) == {}
     events = [event["event"] for event in history]
-    assert events.count("confirmed") == ROUND * len(faults.FAULTS)
-    assert events.count("counted") > len(faults.FAULTS)
+    assert events.count("confirmed") == ROUND * len(faults.FAULTS["single"])
+    assert events.count("counted") > len(faults.FAULTS["single"])
 
 
-async def test_a_retry_without_its_idempotency_key_counts_twice(cluster, monkeypatch):
+async def test_a_retry_without_its_idempotency_key_counts_twice(deployment, monkeypatch):
     encode = core.Call.encode
 
     def with_a_new_key(call, now):
@@ -48,33 +48,47 @@ async def test_a_retry_without_its_idempotency_key_counts_twice(cluster, monkeyp
 
     monkeypatch.setattr(core.Call, "encode", with_a_new_key)
     schedule = faults.lose_the_answer_to_a_send, faults.lose_the_answer_to_a_swap
-    found = violations(await history_of(cluster, *schedule))
+    found = violations(await history_of(deployment, *schedule))
     assert found.keys() >= {"stored twice", "increment counted twice"}
 
 
-async def test_without_leases_a_lost_answer_loses_messages(cluster, monkeypatch):
+async def test_without_leases_a_lost_answer_loses_messages(deployment, monkeypatch):
     leave_out(monkeypatch, "lease")
-    found = violations(await history_of(cluster, faults.lose_a_delivery))
+    found = violations(await history_of(deployment, faults.lose_a_delivery))
     assert found.keys() == {"confirmed but not delivered"}
 
 
-async def test_without_versions_increments_are_lost(cluster, monkeypatch):
+async def test_without_versions_increments_are_lost(deployment, monkeypatch):
     leave_out(monkeypatch, "ifVersion")
-    found = violations(await history_of(cluster, faults.cut_the_clients_off))
+    found = violations(await history_of(deployment, faults.cut_the_clients_off))
     assert found.keys() == {"increment lost"}
 
 
-async def test_batches_sent_backwards_break_the_order(cluster, monkeypatch):
+async def test_batches_sent_backwards_break_the_order(deployment, monkeypatch):
     next_batch = core.Core._next_batch
     monkeypatch.setattr(core.Core, "_next_batch", lambda self: next_batch(self)[::-1])
-    found = violations(await history_of(cluster, faults.cut_the_clients_off))
+    found = violations(await history_of(deployment, faults.cut_the_clients_off))
     assert found.keys() == {"stored out of order", "delivered out of order"}
 
 
 async def test_a_redis_with_only_snapshots_forgets_what_it_confirmed(tmp_path):
-    def take_a_snapshot(cluster, random):
-        cluster.redis.client.save()
+    def take_a_snapshot(deployment, random):
+        deployment.redis.client.save()
 
-    with faults.start_cluster(tmp_path, "--appendonly", "no") as cluster:
-        found = violations(await history_of(cluster, take_a_snapshot, faults.kill_redis))
+    with faults.start_deployment(tmp_path, "single", "--appendonly", "no") as deployment:
+        found = violations(await history_of(deployment, take_a_snapshot, faults.kill_redis))
     assert "confirmed but not stored" in found
+
+
+@pytest.mark.parametrize("kind", ["sentinel", "cluster"])
+async def test_every_promise_holds_when_replicas_are_promoted_and_slots_move(tmp_path, kind):
+    schedule = [faults.promote_a_lagging_replica]
+    schedule += [faults.move_the_session if kind == "cluster" else faults.force_a_failover]
+    with faults.start_deployment(tmp_path, kind) as deployment:
+        assert violations(await history_of(deployment, *schedule)) == {}
+
+
+async def test_without_the_wait_for_a_replica_a_promotion_loses_messages(tmp_path):
+    with faults.start_deployment(tmp_path, "sentinel", SANDBANK_REDIS_REPLICAS="0") as deployment:
+        found = violations(await history_of(deployment, faults.promote_a_lagging_replica))
+    assert "confirmed but not stored" in found and "id used twice" not in found

@@ -1,1 +1,1 @@
-"""The fault test: `load` records a history while `cluster` is broken, and `checker` judges it."""
+"""The fault test: `load` records a history while `deployment` fails, and `checker` judges it."""

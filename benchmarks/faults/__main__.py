@@ -3,9 +3,11 @@
 import argparse
 import asyncio
 import json
+import logging
 import sys
 import tempfile
 from collections import Counter
+from itertools import cycle, islice
 from pathlib import Path
 from random import Random
 
@@ -13,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 sys.path[:1] = [str(ROOT / "benchmarks"), str(ROOT / "tests")]
 
 from faults.checker import violations  # noqa: E402
-from faults.cluster import FAULTS, start_cluster  # noqa: E402
+from faults.deployment import FAULTS, start_deployment  # noqa: E402
 from faults.load import record  # noqa: E402
 
 MESSAGES_FOR_A_FAULT = 400  # with fewer, the load can end before the fault strikes
@@ -23,17 +25,27 @@ def main():
     parser = argparse.ArgumentParser(prog="python benchmarks/faults", description=__doc__)
     parser.add_argument("--messages", type=int, default=100_000)
     parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--redis", choices=FAULTS, default="single")
+    parser.add_argument("--replicas", type=int, help="SANDBANK_REDIS_REPLICAS; 0 loses messages")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--history", type=argparse.FileType("w"), help="save it as JSON lines")
     options = parser.parse_args()
     if not 0 < options.faults <= options.messages / MESSAGES_FOR_A_FAULT:
         parser.error(f"give at least one fault, and {MESSAGES_FOR_A_FAULT} messages for each")
 
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("faults").setLevel(logging.INFO)
     random = Random(options.seed)
-    faults = [FAULTS[index % len(FAULTS)] for index in range(options.faults)]
+    faults = list(islice(cycle(FAULTS[options.redis]), options.faults))
     random.shuffle(faults)
-    with tempfile.TemporaryDirectory() as folder, start_cluster(folder) as cluster:
-        history = asyncio.run(record(cluster, options.messages, faults, random))
+    variables = {
+        "SANDBANK_REDIS_REPLICAS": "" if options.replicas is None else str(options.replicas)
+    }
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        start_deployment(folder, options.redis, **variables) as deployment,
+    ):
+        history = asyncio.run(record(deployment, options.messages, faults, random))
     if options.history:
         with options.history as file:
             file.writelines(json.dumps(event) + "\n" for event in history)
@@ -42,6 +54,9 @@ def main():
 
 def report(history):
     counts = Counter(event["event"] for event in history)
+    faults = Counter(event["name"] for event in history if event["event"] == "fault")
+    for name, count in faults.most_common():
+        print(f"{count:9,} {name.replace('_', ' ')}")
     for kind in ("fault", "confirmed", "stored", "delivered", "counted"):
         print(f"{counts[kind]:9,} {kind}")
     print(f"{sum(event.get('attempt', 1) > 1 for event in history):9,} delivered after a lease")

@@ -29,6 +29,7 @@ def violations(history):
         "confirmed but not stored": _missing(confirmed, stored),
         "confirmed but not delivered": _missing(confirmed, delivered),
         "delivered but not confirmed": _missing(delivered, confirmed),
+        "id used twice": _repeated(event["id"] for event in confirmed),
         "stored twice": _repeated(event["number"] for event in stored),
         "delivered twice as a first attempt": _repeated(e["number"] for e in first_attempts),
         "stored out of order": _overtaken(stored),

@@ -2,12 +2,15 @@
 
 import asyncio
 import itertools
+import logging
 import secrets
 import time
 from contextlib import AsyncExitStack
 
 from sandbank_agent import connect
 from support.wire import ADMIN
+
+logger = logging.getLogger(__name__)
 
 TRANSPORTS = ("websocket", "http")
 SENDERS = [f"sender-{n}" for n in range(4)]
@@ -18,15 +21,15 @@ LEASE_SECONDS = 3
 DRAIN_SECONDS = 60
 
 
-async def record(cluster, messages, faults, random):
+async def record(deployment, messages, faults, random):
     """The history of a fresh session. A call that fails in spite of its retries is raised."""
     async with AsyncExitStack() as stack:
 
         def client(token, **options):
             options |= {"session_id": session, "token": token, "lease": LEASE_SECONDS}
-            return stack.enter_async_context(connect(cluster.front.url, **options))
+            return stack.enter_async_context(connect(deployment.front.url, **options))
 
-        session = secrets.token_hex(8)
+        session = deployment.session = secrets.token_hex(8)
         boss = await client(ADMIN, transport="http")
         await boss.call("session.create")
         agents = {}
@@ -35,7 +38,7 @@ async def record(cluster, messages, faults, random):
             await boss.call("session.register", name=name, sandboxId=name, token=token)
             agents[name] = await client(token, name=name, transport=transport)
         load = Load(boss, agents, random)
-        await load.run(cluster, messages, faults)
+        await load.run(deployment, messages, faults)
         return load.history
 
 
@@ -50,12 +53,13 @@ class Load:
     def note(self, event, **details):
         self.history.append({"event": event, **details})
 
-    async def run(self, cluster, messages, faults):
+    async def run(self, deployment, messages, faults):
         async with asyncio.TaskGroup() as group:
             readers = [group.create_task(self.read(name)) for name in READERS]
             counters = [group.create_task(self.count(name)) for name in COUNTERS]
             for index, fault in enumerate(faults):
-                await self.round(cluster, fault, len(range(index, messages, len(faults))))
+                logger.info("Fault %d of %d: %s", index + 1, len(faults), fault.__name__)
+                await self.round(deployment, fault, len(range(index, messages, len(faults))))
             self.counting = False
             await asyncio.wait(counters)
             await self.drain()
@@ -63,7 +67,7 @@ class Load:
                 reader.cancel()
         await self.audit()
 
-    async def round(self, cluster, fault, messages):
+    async def round(self, deployment, fault, messages):
         """Sends this many messages, and sets the fault off within the first half of them."""
         strike = self.random.randrange(messages // 2)
         routes = [
@@ -75,7 +79,7 @@ class Load:
                 group.create_task(self.send(sender, reader, next(self.numbers)))
                 if index == strike:
                     self.note("fault", name=fault.__name__)
-                    group.create_task(asyncio.to_thread(fault, cluster, self.random))
+                    group.create_task(asyncio.to_thread(fault, deployment, self.random))
 
     async def send(self, sender, reader, number):
         id = await self.agents[sender].send(reader, "number", number)

@@ -291,10 +291,11 @@ def test_sessions_spread_over_the_shards(cluster):
     sessions = [f"spread-{number}" for number in range(20)] + ["}{", "/"]
     for session in sessions:
         Caller(cluster.nodes[0], session, ADMIN)("session.create")
+    DIRECT.open(f"{cluster.nodes[0].url}/healthz").close()
     assert all(server.client.keys("*spread-*") for server in cluster.servers)
     listed = Caller(cluster.nodes[1], None, ADMIN)("ops.sessions")["sessions"]
     assert {row["sessionId"] for row in listed} >= set(sessions)
-    for group in [keys.INDEX, *map(keys.of_session, sessions)]:
+    for group in [keys.INDEX, *map(keys.of_session, ["", *sessions])]:
         slots = {cluster.servers[0]("CLUSTER", "KEYSLOT", key) for key in group}
         assert slots == {keys.slot_of(group[0])}
 

@@ -1,6 +1,7 @@
 """Random histories, run on real relays and on a plain model, must get the same answers.
 
-For a longer search, set MODEL_HISTORIES and give pytest --timeout=0.
+For a wider search, give pytest other seeds, as in `--model-seeds 2-51`. For more histories with
+each seed, set MODEL_HISTORIES and give it --timeout=0.
 """
 
 import os
@@ -24,6 +25,11 @@ QUICK = settings(
 )
 
 
+def pytest_generate_tests(metafunc):
+    first, _, last = metafunc.config.getoption("--model-seeds").partition("-")
+    metafunc.parametrize("model_seed", range(int(first), int(last or first) + 1))
+
+
 @pytest.fixture
 def nodes(store_url, tmp_path):
     with ExitStack() as stack:
@@ -32,5 +38,5 @@ def nodes(store_url, tmp_path):
 
 
 @pytest.mark.parametrize("machine", [Delivery, Coordination])
-def test_the_relay_answers_as_the_model_does(nodes, machine):
-    run_state_machine_as_test(seed(1)(lambda: machine(nodes)), settings=QUICK)
+def test_the_relay_answers_as_the_model_does(nodes, machine, model_seed):
+    run_state_machine_as_test(seed(model_seed)(lambda: machine(nodes)), settings=QUICK)

@@ -19,7 +19,9 @@ _PARTS = (
 
 def of_session(session: str) -> list[str]:
     """In the order in which lua/session.lua takes and explains them."""
-    return [f"sandbank:session:{{{quote(session, safe='')}}}:{part}" for part in _PARTS]
+    # The health check reads a session with an empty id, and Redis would ignore an empty tag.
+    tag = quote(session, safe="") or "/"
+    return [f"sandbank:session:{{{tag}}}:{part}" for part in _PARTS]
 
 
 def slot_of(key: str) -> int:

@@ -30,6 +30,10 @@ class AgentCompleted(Event, frozen=True):
     summary: str
 
 
+class AgentProposed(Event, frozen=True):
+    pass
+
+
 class AgentUnregistered(Event, frozen=True):
     pass
 
@@ -71,6 +75,7 @@ class SessionClosed(Event, frozen=True):
 _KINDS: dict[str, type[Event]] = {
     "agent.registered": AgentRegistered,
     "agent.completed": AgentCompleted,
+    "agent.proposed": AgentProposed,
     "agent.unregistered": AgentUnregistered,
     "message.sent": MessageSent,
     "message.delivered": MessagesDelivered,
@@ -174,6 +179,13 @@ class ToolDecision(ToolOutcome, frozen=True):
 
 class ToolResult(ToolOutcome, frozen=True):
     type = "tool-result"
+
+
+class CheckRan(Report, frozen=True):
+    type = "check"
+    command: str
+    passed: bool
+    output: str | None = None
 
 
 class Metrics(Report, frozen=True):

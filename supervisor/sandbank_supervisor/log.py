@@ -16,6 +16,9 @@ from .redaction import Redactor
 MAX_FILE = 16 << 20
 """Bytes after which the log becomes `NAME.1`, in place of the one before, and starts anew."""
 MAX_TAIL = 2000
+"""Bytes from the end of the output that a summary has."""
+MAX_KEPT = 8000
+"""Bytes from the end of the output that stay in memory."""
 MAX_TEXT = 2000
 """Characters of one text in an activity."""
 MAX_FIELD = 16_000
@@ -39,7 +42,7 @@ class Log:
         data = self._held.get(stream, b"") + data
         data, self._held[stream] = self.redactor.redact_chunk(data, last=last)
         if data:
-            self._tail = (self._tail + data)[-MAX_TAIL - 1 :]
+            self._tail = (self._tail + data)[-MAX_KEPT - 1 :]
             self._write(data)
 
     def activity(self, report: Report) -> dict[str, Any]:
@@ -78,12 +81,12 @@ class Log:
         self._flush()
         self._tail = b""
 
-    def tail(self) -> str:
+    def tail(self, size: int = MAX_TAIL) -> str:
         """The end of the output since `forget_tail`."""
         self._flush()
-        if len(self._tail) <= MAX_TAIL:
+        if len(self._tail) <= size:
             return self._tail.decode(errors="replace").strip()
-        whole_characters = self._tail[1:].lstrip(bytes(range(0x80, 0xC0)))
+        whole_characters = self._tail[-size:].lstrip(bytes(range(0x80, 0xC0)))
         return "…" + whole_characters.decode(errors="replace").rstrip()
 
     def close(self) -> None:

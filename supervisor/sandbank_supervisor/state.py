@@ -37,6 +37,8 @@ class FolderState:
     """The folder that a Task's files came from and the tree they were, until they are merged."""
     merge_error: str | None = None
     """Why the agent's latest edits are only in its working folder."""
+    is_held_back: bool = False
+    """Whether the edits of a Task were left unmerged because it did not pass its check."""
 
     @property
     def awaits_sync(self) -> bool:
@@ -46,7 +48,9 @@ class FolderState:
     def has_unmerged_edits(self) -> bool:
         """Whether the working folder may hold the only copy of edits that were to be merged."""
         is_refused = self.changes and self.changes.is_refused
-        return bool(self.awaits_sync or self.fork or self.merge_error or is_refused)
+        return bool(
+            self.awaits_sync or self.fork or self.merge_error or self.is_held_back or is_refused
+        )
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class AgentState:
     steps: int = 0
     usage: Usage = field(default_factory=Usage)
     is_set_up: bool = False
+    has_check: bool = False
     background_task: str | None = None
     """The description of a background Task, until its result is in the parent's inbox."""
     sandbox: tuple[str, str] | None = None

@@ -52,6 +52,7 @@ class Register(Params):
     token: Token | None = None
     parent: Name | None = None
     lost_after: Duration | None = None
+    reviewed: bool = False
 
 
 @method("session.register", Access.MANAGE)
@@ -69,6 +70,7 @@ async def register(call: Call, params: Register) -> object:
     record = AgentRecord(
         outcome.stamp, params.sandbox_id, params.parent, "", None, lost_after or None
     )
+    record.is_reviewed = params.reviewed
     change = Change([Below(AGENT, name, limits.AGENTS)])
     change.emit("agent.registered", name, sandboxId=params.sandbox_id, parent=params.parent)
     change.ops += [Delete(DEPARTED, name), Delete(FAILED_AGENT, name)]

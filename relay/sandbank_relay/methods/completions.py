@@ -25,7 +25,15 @@ from ..store.steps import (
     Version,
 )
 from . import holdings, kept
-from .records import AGENT, COMPLETION, LIVENESS_DEADLINE, Agent, Completion, completion_topic
+from .records import (
+    AGENT,
+    COMPLETION,
+    LIVENESS_DEADLINE,
+    PROPOSAL,
+    Agent,
+    Completion,
+    completion_topic,
+)
 
 _PRESENCE_LAG_MS = 300  # another node writes down a call this much later, at most
 
@@ -58,6 +66,8 @@ def add_completion(change: Change, agent: Agent, completion: Completion, **detai
         Delete(LIVENESS_DEADLINE, agent.name),
         Seal(agent.name),
     ]
+    if agent.record.is_reviewed:
+        change.ops.append(Delete(PROPOSAL, agent.name))
     if completion.status == "failure":
         change.ops.append(Put(FAILED_AGENT, agent.name, b""))
     outcome = _outcome(completion) | ({"reason": completion.reason} if completion.reason else {})
@@ -98,6 +108,8 @@ async def complete(call: Call, params: Complete) -> object:
     if first is None:
         assert stored
         agent = Agent.of(stored)
+        if agent.record.is_reviewed and params.status == "success" and name == call.caller.name:
+            return await _propose(call, agent, completion)
         add_completion(change, agent, completion)
         await holdings.add_release(call, change, [name])
         if params.status == "success" and await kept.add_acknowledgement(call, change, name):
@@ -105,6 +117,17 @@ async def complete(call: Call, params: Complete) -> object:
     elif _outcome(_read(first)) != _outcome(completion):
         change.emit("agent.late", name, **_outcome(completion))
     await change.commit(actor)
+    return OK
+
+
+async def _propose(call: Call, agent: Agent, completion: Completion) -> object:
+    """Keeps a success for the orchestrator to judge. As with completions, the first stands."""
+    [first] = await call.read(Get(PROPOSAL, agent.name))
+    if first is None:
+        change = Change([agent.unchanged(), Version(PROPOSAL, agent.name, 0)])
+        change.ops.append(Put(PROPOSAL, agent.name, encode(completion)))
+        change.emit("agent.proposed", agent.name, **_outcome(completion))
+        await change.commit(call)
     return OK
 
 
@@ -138,6 +161,13 @@ async def result(call: Call, params: Named) -> object:
     """Gives an agent's completion at once, also to the viewer and in a closed session."""
     _, stored = await _find(call, params.name)
     return {"completion": _read(stored) if stored else None}
+
+
+@method("sandbox.proposal", Access.AUDIT)
+async def proposal(call: Call, params: Named) -> object:
+    """Gives the success that a reviewed agent has claimed, while the agent has no completion."""
+    [stored] = await call.read(Get(PROPOSAL, params.name))
+    return {"proposal": _read(stored) if stored else None}
 
 
 async def _find(scope: Scope, name: str) -> tuple[Record | None, Record | None]:

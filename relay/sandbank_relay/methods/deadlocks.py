@@ -36,6 +36,7 @@ class AgentReport(Params):
 
     state: Literal["working", "waiting", "idle"] | None = None
     tasks: Annotated[list[Name], Meta(max_length=limits.AGENTS)] = []  # noqa: RUF012
+    after: Annotated[list[Name], Meta(max_length=limits.AGENTS)] = []  # noqa: RUF012
     wants: Annotated[list[Literal["mail", "job"]], Meta(max_length=2)] = []  # noqa: RUF012
 
 
@@ -89,7 +90,8 @@ async def diagnose(
             waits[name], conditions[name] = list[Wait](), "running"
             continue
         waits[name] = _waits_of(name, seen.standstill, reported)
-        conditions[name] = "waiting" if seen.is_waiting or reported.tasks else "running"
+        is_waiting = seen.is_waiting or reported.tasks or reported.after
+        conditions[name] = "waiting" if is_waiting else "running"
         if waits[name] and (reported.state == "idle" or seen.standstill.idle_since is not None):
             idle.add(name)
 
@@ -112,6 +114,7 @@ def _waits_of(name: str, standstill: Standstill, reported: AgentReport) -> list[
     awaited = [
         *standstill.waits,
         *(Awaited("task", child) for child in reported.tasks),
+        *(Awaited("completion", other) for other in reported.after),
         *(Awaited(kind) for kind in reported.wants),
     ]
     if reported.tasks:  # The report names the sub-agent behind such a question.

@@ -14,6 +14,7 @@ AGENT = "agent"  # by name, while it is registered
 TOKEN = "token"  # by the hash of an agent's token
 COMPLETION = "completion"  # by name; unregistering moves it to the departed
 LIVENESS_DEADLINE = "vigil"  # by name: due when an agent may have been silent for `lostAfter`
+PROPOSAL = "proposal"  # by name: the success that a reviewed agent claims, until it is completed
 REPORT = "report"  # one, under the empty key: the latest `session.report`
 KEPT = "kept"  # by name: the ids of its latest `message.keep`
 
@@ -57,6 +58,7 @@ class AgentRecord(Struct):
     lost_after: int | None
     status: str | None = None
     summary: Raw = Raw(b"null")
+    is_reviewed: bool = False
 
 
 class Completion(Struct):

@@ -18,7 +18,8 @@ class CommandRunner(Runner):
 
     async def run(self, sandbox: Sandbox, env: Mapping[str, str]) -> Outcome:
         spec, log = self.config.spec, self.config.log
-        serve = None if spec.prompt is None else self._converse
+        has_answer = spec.prompt is not None or spec.schema_of_result is not None
+        serve = self._converse if has_answer else None
         status = await run_shell(sandbox, str(spec.command), env, log, serve)
         return Outcome("success", log.tail()) if status.ok else self.failure(f"ended with {status}")
 
@@ -38,7 +39,7 @@ class CommandRunner(Runner):
 
         async def ask() -> None:
             with contextlib.suppress(BrokenPipeError):
-                await process.write(str(self.config.spec.prompt).encode(errors="replace"))
+                await process.write((self.config.spec.prompt or "").encode(errors="replace"))
             process.close_stdin()
 
         async with asyncio.TaskGroup() as group:

@@ -6,6 +6,7 @@ or a coding agent. Sandboxes, restarts, timeouts, files and the result are the s
 
 import asyncio
 import contextlib
+import json
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
@@ -50,6 +51,16 @@ class RunnerConfig:
     memories_recalled: int = 0
 
 
+def result_instructions(spec: AgentSpec) -> str:
+    """Tells a model what its answer will be held to."""
+    lines = []
+    if (schema := spec.schema_of_result) is not None:
+        lines.append(f"Your result must be JSON alone, and fit this schema: {json.dumps(schema)}")
+    if spec.check:
+        lines.append(f"You succeed only if this command passes after your answer: {spec.check}")
+    return "\n".join(lines)
+
+
 class Waits(Protocol):
     """A runner says when its agent waits, so that others can work and stalls can be named."""
 
@@ -89,6 +100,13 @@ class Host(Protocol):
 
     def begin_step(self) -> None:
         """Count one request to the model, or raise BudgetExhausted."""
+
+    async def review(self, answer: str) -> str | None:
+        """Hold a final answer to the agent's `result_schema` and `check`, if it has them.
+
+        Returns None if the answer passes, or else a prompt that tells a model what to mend. After
+        a runner that does not call this, the session does, and a rejection is then final.
+        """
 
     async def task(self, request: TaskRequest) -> TaskResult:
         """Run a sub-agent to its end, or raise TaskRefused. Cancelling cancels the sub-agent."""

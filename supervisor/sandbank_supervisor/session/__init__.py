@@ -6,6 +6,7 @@ waits       tells the relay who waits, and learns of deadlocks
 team        which agents there are, and who may join them
 tasks       one Task from call to result, and requests for Tasks from sandboxes
 agent       one agent's life, from its registration to its one result
+review      the check and the schema that an agent's work must pass
 resume      what an earlier supervisor of the run has left
 folder      an agent's working folder, and merging its edits back
 slots       which sub-agents may work now

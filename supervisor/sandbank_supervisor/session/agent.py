@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -30,6 +30,7 @@ from ..workspace import Merged, WorkspaceError
 from ..workspace.sync.private_copy import InPlace
 from .folder import WorkingFolder
 from .link import Link, MessageCounts, new_token
+from .review import Review
 from .slots import Slot
 
 MAX_SUMMARY = 100_000
@@ -41,9 +42,11 @@ RECORDING_PATIENCE = 60.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
 """Seconds before a restart. They double, so that a crash at the start does not spin."""
 
+TRY_AGAIN = "Mend that, and then give your whole answer again."
+
 State = Literal["starting", "running", "restarting", "completed"]
 Reason = Literal[
-    "ended", "error", "budget", "timeout", "cancelled", "parent_ended", "session_closed"
+    "ended", "rejected", "error", "budget", "timeout", "cancelled", "parent_ended", "session_closed"
 ]
 
 logger = logging.getLogger("sandbank.supervisor")
@@ -54,7 +57,9 @@ class Verdict(NamedTuple):
 
     status: str
     summary: str
-    reason: Reason
+    reason: Reason | None
+    """None for the agent's own proposal, which has passed its review."""
+    result: Any = None
 
 
 class SetupFailed(SupervisorError):
@@ -199,19 +204,24 @@ class Lifecycle:
         """Whether the agent's provider isolates. If so, those of its children must too."""
         self.tasks: set[RunningTask] = set()
         self.usage_of_descendants = Usage()
+        self.has_proposed = False
         self.unlimited_waiters = 0
         """How many calls of the orchestrator wait for the agent's end without a time limit."""
         self.has_started = asyncio.Event()
         """Set once the agent has had a sandbox, or will not get one soon."""
         self._file, self._variables, self._link, self._team = file, variables, link, team
+        self._review = Review(spec, log, self.emit)
+        self._env: Mapping[str, str] = {}
         self._token = new_token()
         self._reporter: AsyncClient | None = None
         self._filling: asyncio.Task[None] | None = None
         self._is_decided = False
+        self._completion: Completion | None = None
         self._has_files, self._has_ended = asyncio.Event(), asyncio.Event()
         loop = asyncio.get_running_loop()
         self._completed: asyncio.Future[None] = loop.create_future()
         self._stopped: asyncio.Future[Verdict] = loop.create_future()
+        self._may_have_proposed = asyncio.Event()
 
     # What the session does with an agent
 
@@ -226,9 +236,9 @@ class Lifecycle:
             return
         await self._file.save()
         if known_as == "lost":
-            await link.revive(name, self._token)
+            await link.revive(name, self._token, self._review.is_needed)
         else:
-            await link.register(name, self._token, self.agent.parent)
+            await link.register(name, self._token, self.agent.parent, self._review.is_needed)
         most = self.spec.max_messages
         if most is None and self.spec.command is None:
             most = self.budget.limits.max_messages
@@ -268,6 +278,10 @@ class Lifecycle:
         """Take note that the relay has a result for the agent."""
         if not self._completed.done():
             self._completed.set_result(None)
+
+    def note_proposed(self) -> None:
+        """Take note that the relay may have a proposal of the agent's."""
+        self._may_have_proposed.set()
 
     def stop(self, verdict: Verdict) -> None:
         if not self._stopped.done():
@@ -324,6 +338,13 @@ class Lifecycle:
             raise BudgetExhausted(f"it was not done after {steps} steps, which is its max_steps")
         self._file.change(steps=steps + 1)
 
+    async def review(self, answer: str) -> str | None:
+        if not self._review.is_needed:
+            return None
+        assert self.sandbox
+        objection = await self._review.objection(self.sandbox, self._env, answer)
+        return objection and f"Your answer is not accepted, because {objection}\n\n{TRY_AGAIN}"
+
     async def task(self, request: TaskRequest) -> TaskResult:
         task = self._adopt(self._team.start_task(self, request))
         self.waits.step_aside()
@@ -366,7 +387,7 @@ class Lifecycle:
                 await self._start_filling()
             self.runner = runner = await self._team.runner_for(self)
             self.waits.sees_every_wait = runner.reports_every_wait
-            return Verdict(*await self._attempts(runner), "ended")
+            return await self._attempts(runner)
         except SetupFailed as error:
             return Verdict("failure", str(error), "error")
         except BudgetExhausted as error:
@@ -388,20 +409,60 @@ class Lifecycle:
         self.agent.log.touch()
         await self.folder.fill(self._about())
 
-    async def _attempts(self, runner: Runner) -> Outcome:
+    async def _attempts(self, runner: Runner) -> Verdict:
         pause = FIRST_PAUSE
         while True:
             # A sandbox for each attempt, so that nothing a crashed one left running meets the next.
             async with self._new_sandbox(runner) as (sandbox, env):
-                outcome = await runner.run(sandbox, env)
-            if outcome.status == "success" or not self.spec.restarts:
-                return outcome
-            cause, newline, rest = outcome.summary.partition("\n")
+                if self._review.is_needed:
+                    verdict = await self._reviewed_attempt(runner, sandbox, env)
+                else:
+                    verdict = Verdict(*await runner.run(sandbox, env), "ended")
+            if verdict.status == "success" or verdict.reason != "ended" or not self.spec.restarts:
+                return verdict
+            cause, newline, rest = verdict.summary.partition("\n")
             cause += f" (attempt {self.agent.attempt})"
             if self.agent.attempt > self.spec.restarts or not await self._restart(cause):
-                return outcome._replace(summary=cause + newline + rest)
+                return verdict._replace(summary=cause + newline + rest)
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
+
+    async def _reviewed_attempt(
+        self, runner: Runner, sandbox: Sandbox, env: Mapping[str, str]
+    ) -> Verdict:
+        """A success, whether the runner's or one that the agent proposes, must pass the review."""
+        review, self._env = self._review, env
+        outcome = Outcome("success", "")
+        if not await self._link.proposal(self.name):  # It may be from an earlier supervisor's time.
+            running = asyncio.create_task(runner.run(sandbox, env))
+            lingering = asyncio.create_task(self._grace_after_proposal())
+            try:
+                await first_of(running, lingering)
+            finally:
+                await cancel_and_wait(running, lingering)
+            outcome = outcome if running.cancelled() else running.result()
+        proposal = await self._link.proposal(self.name)
+        if not proposal and outcome.status != "success":
+            return Verdict(*outcome, "ended")
+        await self._end_tasks()  # The check must see their edits.
+        if proposal:
+            await review.objection(sandbox, env, proposal.summary, proposal.result)
+        elif not (review.has_passed or review.last_objection):
+            await review.objection(sandbox, env, runner.output())
+        if review.last_objection:
+            return Verdict("failure", review.last_objection, "rejected")
+        if proposal:
+            return Verdict("success", proposal.summary, None, review.result)
+        return Verdict(*outcome, "ended", review.result)
+
+    async def _grace_after_proposal(self) -> None:
+        while await self._may_have_proposed.wait():
+            self._may_have_proposed.clear()
+            if await self._link.proposal(self.name):
+                self.has_proposed = True
+                await asyncio.sleep(GRACE)
+                self.log.note(f"still running {GRACE:g} s after it completed; ending it")
+                return
 
     async def _restart(self, cause: str) -> bool:
         """Returns False if the agent has its result already."""
@@ -493,13 +554,25 @@ class Lifecycle:
             cause = f"timed out after {self.spec.timeout:g} s and was killed"
             verdict = self._failure(cause, "timeout")
         self._is_decided = True
+        self._stop_tasks()
+        redactor = self.log.redactor
+        summary = self._bounded(redactor.redact_summary(verdict.status, verdict.summary))
+        return verdict._replace(summary=summary, result=redactor.redact_data(verdict.result))
+
+    def _stop_tasks(self) -> None:
         for task in self.tasks:
             task.child.stop(Verdict("cancelled", f"its parent {self.name!r} ended", "parent_ended"))
-        summary = self.log.redactor.redact_summary(verdict.status, verdict.summary)
-        return verdict._replace(summary=self._bounded(summary))
+
+    async def _end_tasks(self) -> None:
+        """Returns once the edits of the agent's children are in its folder."""
+        self._stop_tasks()
+        if self.tasks:
+            await asyncio.wait([task.finished for task in self.tasks])
 
     def _failure(self, cause: str, reason: Reason) -> Verdict:
         outcome = self.runner.failure(cause) if self.runner else Outcome("failure", cause)
+        if objection := self._review.last_objection:
+            outcome = outcome._replace(summary=f"{outcome.summary}\nBefore that, {objection}")
         return Verdict(*outcome, reason)
 
     def _bounded(self, summary: str) -> str:
@@ -533,10 +606,13 @@ class Lifecycle:
     def _unrecorded(self, verdict: Verdict, why: object) -> Completion:
         logger.warning("The relay has not recorded the result of agent %r: %s", self.name, why)
         now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        return Completion(self.name, verdict.status, verdict.summary, None, now, verdict.reason)
+        return Completion(
+            self.name, verdict.status, verdict.summary, verdict.result, now, verdict.reason
+        )
 
     def _show(self, completion: Completion) -> None:
-        self.agent.completion = completion
+        self._completion = completion
+        self.agent.completion = replace(completion, result=self._review.typed(completion))
         self._set_state("completed")
 
     def _set_state(self, state: State) -> None:
@@ -553,7 +629,9 @@ class Lifecycle:
     async def _clean_up(self) -> None:
         """The children's edits are merged into the agent's folder first, and then its own go on."""
         try:
-            await asyncio.gather(*(task.finished for task in self.tasks), return_exceptions=True)
+            await self._end_tasks()
+            if self.spec.check and not (self._completion and self._completion.status == "success"):
+                await self.folder.hold_back()
             await self.folder.close(self._about())
             if self._reporter:
                 await self._reporter.close()
@@ -566,7 +644,7 @@ class Lifecycle:
     def _about(self) -> dict[str, Any]:
         """What a workspace keeps about the agent."""
         given = ("command", "runner", "model", "prompt", "system_prompt")
-        completion = self.agent.completion
+        completion = self._completion
         return {
             "agent": self.name,
             "input": {key: value for key in given if (value := getattr(self.spec, key))},

@@ -61,6 +61,9 @@ class WorkingFolder:
     async def close(self, about: dict[str, Any] | None) -> None:
         """Pass on the last edits, once nothing writes to the folder any more."""
 
+    async def hold_back(self) -> None:
+        """The agent has not passed its check. If it is a Task, its edits stay where they are."""
+
     async def _fill(self, about: dict[str, Any]) -> None:
         """Copy the files into the folder, which exists."""
 
@@ -111,6 +114,11 @@ class ForkedFolder(WorkingFolder):
     async def _fill(self, about: dict[str, Any]) -> None:
         self._fork = await fork(self._store, self._origin, self.files)
         await self._update(fork=(str(self._origin.path), self._fork.base.id))
+
+    async def hold_back(self) -> None:
+        if self._fork:
+            self._fork = None
+            await self._update(fork=None, is_held_back=True)
 
     async def close(self, about: dict[str, Any] | None) -> None:
         if not self._fork:

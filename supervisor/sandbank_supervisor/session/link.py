@@ -276,7 +276,7 @@ class Link:
 
     # Agents
 
-    async def register(self, name: str, token: str, parent: str | None) -> None:
+    async def register(self, name: str, token: str, parent: str | None, is_reviewed: bool) -> None:
         """The agent counts as present from now until `complete`."""
         self.keep_alive(name)
         await self._insist(
@@ -286,16 +286,17 @@ class Link:
             sandboxId=f"{self._session_id}/{name}"[:512],
             token=token,
             parent=parent,
+            reviewed=is_reviewed,
             lostAfter=round(LOST_AFTER * 1000),
         )
 
     def keep_alive(self, name: str) -> None:
         self._pinger.names.add(name)
 
-    async def revive(self, name: str, token: str) -> None:
+    async def revive(self, name: str, token: str, is_reviewed: bool) -> None:
         """Register a completed agent anew, with the mail that it had."""
         await self._insist("session.unregister", name=name)
-        await self.register(name, token, None)
+        await self.register(name, token, None, is_reviewed)
         ids = [
             letter["id"]
             async for letter in self._pages("message.dead", "letters", limit=PAGE)
@@ -311,18 +312,25 @@ class Link:
         """Frees what the old process held. Raises AgentCompleted if the agent has its result."""
         await self._insist("sandbox.restart", name=name, token=token)
 
-    async def complete(self, name: str, status: str, summary: str, reason: str) -> Completion:
+    async def complete(
+        self, name: str, status: str, summary: str, reason: str | None, result: Any = None
+    ) -> Completion:
         """Give the agent this result unless it has one, and return the one that stands."""
-        result = {"status": status, "summary": summary, "reason": reason}
+        given = {"status": status, "summary": summary, "reason": reason, "result": result}
         try:
             while not (completion := await self.completion(name)):
-                await self._insist("sandbox.complete", name=name, **result)
+                await self._insist("sandbox.complete", name=name, **given)
             return completion
         finally:  # If the relay has not taken the result, the agent's silence ends the waits on it.
             self._pinger.names.discard(name)
 
     async def completion(self, name: str) -> Completion | None:
         found = (await self._insist("sandbox.wait", name=name))["completion"]
+        return from_wire(Completion, found) if found else None
+
+    async def proposal(self, name: str) -> Completion | None:
+        """The success that a reviewed agent has claimed with its own `complete`."""
+        found = (await self._insist("sandbox.proposal", name=name))["proposal"]
         return from_wire(Completion, found) if found else None
 
     async def agents(self) -> list[AgentInfo]:

@@ -86,9 +86,12 @@ class Past:
                 self.results[name] = await link.complete(name, "cancelled", ORPHANED, "orphaned")
             with contextlib.closing(Log(file.directory / LOG, Redactor())) as log:
                 folder = folders.for_agent(file, log, files=None)
+                completion = self.results.get(name)
+                if file.state.has_check and not (completion and completion.status == "success"):
+                    await folder.hold_back()
                 await folder.close(about=None)
             if file.state.parent and file.state.background_task is not None:
-                result = _result(file.state, self.results.get(name), folder)
+                result = _result(file.state, completion, folder)
                 await link.notify(file.state.parent, RESULT_MESSAGE, result.as_dict())
                 await file.save(background_task=None)
 

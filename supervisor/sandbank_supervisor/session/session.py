@@ -32,6 +32,7 @@ from ..events import (
     Activity,
     ActivityEmitted,
     AgentCompleted,
+    AgentProposed,
     Event,
     Gap,
     MessageSent,
@@ -169,6 +170,7 @@ class Session:
         model: str | None = None,
         files: str | os.PathLike[str] | None = None,
         merge: bool = False,
+        output_type: Any = None,
     ) -> TaskResult:
         """Run a sub-agent in a private copy of `files`, and return however it ends.
 
@@ -183,6 +185,8 @@ class Session:
         if merge and not (files and os.path.isdir(files)):
             raise ValueError(f"`merge` needs a folder as `files`, not {files!r}")
         options: dict[str, Any] = {"model": model} if model else {}
+        if output_type is not None:
+            options |= {"output_type": output_type, "result_schema": None}
         options |= {"merge_into": Path(files).resolve()} if merge and files else {"files": files}
         return await self._opened_team().start_task(None, request, **options).result()
 
@@ -418,6 +422,8 @@ class Session:
         match event:
             case AgentCompleted():
                 team.note_completed(event.agent)
+            case AgentProposed():
+                team.note_proposed(event.agent)
             case MessageSent(to="orchestrator") if event.type in (TASK_REQUEST, TASK_CANCEL):
                 team.task_server.wake()
             case ActivityEmitted():
@@ -435,6 +441,8 @@ class Session:
         for agent in await self._link.agents():
             if agent.state == "completed":
                 team.note_completed(agent.name)
+            else:
+                team.note_proposed(agent.name)
 
     async def _watch_waits(self) -> None:
         def is_busy() -> bool:

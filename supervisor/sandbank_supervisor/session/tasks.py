@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from sandbank_agent import Completion, SandbankError
+from sandbank_agent.quoting import cut
 from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST, dumps
 
 from ..errors import SupervisorError, TaskRefused
@@ -68,7 +69,9 @@ class Task:
     def _result_of(self, completion: Completion) -> TaskResult:
         child = self.child
         text, error = child.runner.output() if child.runner else "", completion.summary
-        if completion.reason:  # The summary is the supervisor's: a cause, then the output's end.
+        if completion.status == "success" and child.spec.schema_of_result is not None:
+            text = completion.result
+        elif completion.reason:  # The summary is the supervisor's: a cause, then the output's end.
             cause, _, tail = error.partition("\n")
             if text.rstrip().endswith(tail.removeprefix("…")):
                 error = cause
@@ -78,6 +81,8 @@ class Task:
             text = completion.summary or text
         errors = [] if completion.status == "success" else [error or completion.status]
         errors += filter(None, [child.agent.sync_error])
+        if child.folder.state.is_held_back:
+            errors.append(f"its edits were not merged, and stay in {child.agent.files}")
         merged = child.folder.merged
         return TaskResult(
             subagent=child.name,
@@ -93,9 +98,9 @@ class Task:
     async def _bounded(self, result: TaskResult) -> TaskResult:
         """The orchestrator's code gets a long result whole. A parent gets a preview and a file."""
         if result.error and self._parent:
-            result = replace(result, error=result.error[:PREVIEW])
+            result = replace(result, error=cut(result.error, PREVIEW))
         text = result.result
-        if len(text) <= PREVIEW:
+        if not isinstance(text, str) or len(text) <= PREVIEW:
             return result
         whole = text.encode(errors="replace")
         with contextlib.suppress(OSError):
@@ -104,9 +109,9 @@ class Task:
             return result
         path = await self._write_for(self._parent, whole)
         rest = f"all of it is in the file {path}" if path else "the rest could not be handed over"
-        cut = f"\n[{len(text) - PREVIEW:,} characters left out: {rest}]\n"
+        gap = f"\n[{len(text) - PREVIEW:,} characters left out: {rest}]\n"
         tail = PREVIEW // 4
-        return replace(result, result=text[: PREVIEW - tail] + cut + text[-tail:], result_file=path)
+        return replace(result, result=text[: PREVIEW - tail] + gap + text[-tail:], result_file=path)
 
     async def _write_for(self, parent: Lifecycle, whole: bytes) -> str | None:
         """The file is written from inside the parent's sandbox, so its links lead nowhere else."""

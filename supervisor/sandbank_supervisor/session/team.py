@@ -133,6 +133,7 @@ class Team:
             name,
             parent.name if parent else None,
             depth,
+            has_check=bool(spec.check),
             background_task=request.description if is_background else None,
         )
         origin = self._folders.merge_target(merge_into) if merge_into else None
@@ -287,6 +288,10 @@ class Team:
     def note_completed(self, name: str) -> None:
         if lifecycle := self.live.get(name):
             lifecycle.note_completed()
+
+    def note_proposed(self, name: str) -> None:
+        if lifecycle := self.live.get(name):
+            lifecycle.note_proposed()
 
     def stop_all(self, status: str, cause: str) -> None:
         self._is_closing = True

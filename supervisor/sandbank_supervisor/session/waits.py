@@ -94,7 +94,8 @@ def _moves_by_itself(lifecycle: Lifecycle) -> bool:
     """
     timeout = lifecycle.spec.timeout
     has_time_limit = timeout is not None and timeout < DEFAULT_TASK_TIMEOUT
-    return has_time_limit or lifecycle.is_over or lifecycle.agent.state != "running"
+    is_ending = lifecycle.is_over or lifecycle.has_proposed
+    return has_time_limit or is_ending or lifecycle.agent.state != "running"
 
 
 def _waiters(listing: dict[str, Any]) -> set[str]:

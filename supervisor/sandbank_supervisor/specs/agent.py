@@ -13,6 +13,7 @@ from pydantic import (
     BaseModel,
     Field,
     PlainValidator,
+    TypeAdapter,
     ValidationInfo,
     WithJsonSchema,
     field_validator,
@@ -41,6 +42,7 @@ from .base import (
     plain_errors,
     team_folder,
 )
+from .results import OutputType, ResultSchema
 from .tools import DEFAULT_TOOLS, SANDBOX_TOOLS, ToolNames, ToolOptions
 
 DEFAULT_MAX_STEPS = 50
@@ -224,6 +226,12 @@ class CommonOptions(Spec):
 
     setup: ShellLine | None = None
     """A shell line that runs in the sandbox before the agent starts."""
+    check: Annotated[ShellLine, AfterValidator(not_blank)] | None = None
+    """A shell line that must pass in the agent's sandbox, or the agent does not succeed."""
+    result_schema: ResultSchema | None = None
+    """A JSON Schema that the agent's result must fit."""
+    output_type: OutputType = None
+    """In Python, a type that the result must fit, such as a pydantic model."""
     timeout: Seconds | None = None
     """Seconds over all attempts. Then the agent is killed, and ends as `failure`."""
     max_messages: Annotated[MessageCount | None, Inherited()] = None
@@ -257,6 +265,12 @@ class CommonOptions(Spec):
             for each in field.metadata
             if isinstance(each, marker)
         }
+
+    @property
+    def schema_of_result(self) -> Mapping[str, Any] | None:
+        if self.output_type is None:
+            return self.result_schema
+        return TypeAdapter(self.output_type).json_schema()
 
     @field_validator("mounts")
     @classmethod
@@ -294,6 +308,8 @@ class CommonOptions(Spec):
         if self.command and (self.runner or self.model):
             other = "runner" if self.runner else "model"
             raise ValueError(f"give it a `command` or a `{other}`, not both")
+        if self.result_schema is not None and self.output_type is not None:
+            raise ValueError("give it a `result_schema` or an `output_type`, not both")
         if self.command and self.system_prompt:
             raise ValueError("`system_prompt` is for a `model`; a `command` has no use for it")
         if self.runner:
@@ -362,7 +378,10 @@ class AgentSpec(AgentOptions):
                 return value.model_dump(exclude_unset=True)
             return asdict(value) if isinstance(value, Mount) else os.path.abspath(value)
 
-        return dict(json.loads(json.dumps(self.given(), default=encode)))
+        given = self.given()
+        if given.pop("output_type", None) is not None:
+            given["result_schema"] = self.schema_of_result
+        return dict(json.loads(json.dumps(given, default=encode)))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:

@@ -1,8 +1,10 @@
 """What a Task is asked, and what it answers."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from sandbank_agent.tools import TASK_PERMISSION
 
@@ -54,7 +56,8 @@ class TaskResult:
 
     subagent: str
     description: str
-    result: str
+    result: Any
+    """A text, unless the sub-agent has succeeded with a `result_schema` or an `output_type`."""
     error: str | None
     usage: Usage
     duration_ms: int
@@ -65,7 +68,8 @@ class TaskResult:
     def as_dict(self) -> dict[str, Any]:
         """As JSON for the parent, without the fields that have nothing to say."""
         always = ("subagent", "description", "result", "duration_ms")
-        found = {key: value for key, value in asdict(self).items() if value or key in always}
+        fields = asdict(replace(self, result=None)) | {"result": to_jsonable_python(self.result)}
+        found = {key: value for key, value in fields.items() if value or key in always}
         if self.conflicts:
             found["conflicts"] = list(found["conflicts"])
         return found

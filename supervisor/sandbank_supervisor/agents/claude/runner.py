@@ -27,7 +27,15 @@ from ...specs.claude_code import CLI_NAMES, OWN_TOOLS, RELAY_SERVER, TASK_SERVER
 from ...specs.task import TaskRequest
 from ...specs.tools import RELAY_TOOLS
 from ...waiting import cancel_and_wait, uninterrupted
-from ..runner import RESUMED, TERMINATION_GRACE, Host, Outcome, Runner, RunnerConfig
+from ..runner import (
+    RESUMED,
+    TERMINATION_GRACE,
+    Host,
+    Outcome,
+    Runner,
+    RunnerConfig,
+    result_instructions,
+)
 from .access import program_in, way_to_model
 from .meter import SMALLEST_COST, Meter
 from .observer import PATIENCE, Guard, Observer, Recall
@@ -71,7 +79,9 @@ def command_line(program: str, config: RunnerConfig, budget: Budget) -> list[str
         "max-turns": spec.max_steps,
         # For a model whose price only Claude Code knows.
         "max-budget-usd": max(budget.limits.max_cost - (budget.spent.cost or 0), SMALLEST_COST),
-        "append-system-prompt": "\n\n".join(filter(None, [spec.system_prompt, briefing])),
+        "append-system-prompt": "\n\n".join(
+            filter(None, [spec.system_prompt, briefing, result_instructions(spec)])
+        ),
         **({"model": cli_model(spec.model)} if spec.model else {}),
     }
     flags = ["--print", "--verbose", "--include-partial-messages", "--strict-mcp-config"]
@@ -115,6 +125,7 @@ class ClaudeRunner(Runner):
         super().__init__(config, host)
         self.transcript = config.folder / "claude-code.jsonl"
         self._redactor = config.log.redactor
+        self._turns = 0
         self._meter = Meter(host)
         self._recall, self._prompt = Recall(config.folder), str(config.spec.prompt)
         self._observer = Observer(host, self._meter, self._recall, self.transcript)
@@ -183,9 +194,24 @@ class ClaudeRunner(Runner):
             verbatim_prompts=True,  # Or `@path` would read a file, and `/name` run a command.
         )
         async with ClaudeSDKClient(options, transport) as client:
-            await client.query(self._prompt)
-            async for _ in client.receive_response():
-                pass  # The observer has seen it.
+            prompt: str | None = self._prompt
+            while prompt:
+                await client.query(prompt)
+                async for _ in client.receive_response():
+                    pass  # The observer has seen it.
+                prompt = await self._objection(self._observer.result)
+
+    async def _objection(self, result: Message | None) -> str | None:
+        """Claude Code counts turns for each prompt anew, so they are added up here."""
+        if not result or result["is_error"] or self._guard.exhausted:
+            return None
+        self._turns += result["num_turns"]
+        objection = await self.host.review(result.get("result") or "")
+        if objection and self._turns < self.config.spec.max_steps:
+            self._observer.result = None
+            await self.host.emit(Prompt(objection))
+            return objection
+        return None
 
     def _outcome(self, result: Message) -> Outcome:
         if result["subtype"] == "error_max_turns":

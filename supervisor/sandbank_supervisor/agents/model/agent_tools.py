@@ -17,7 +17,7 @@ from ...specs.task import TaskRequest, TaskResult
 from ...specs.tools import SANDBOX_TOOLS
 from ..context import Instructions
 from ..guard import PolicyToolset
-from ..runner import Host, RunnerConfig
+from ..runner import Host, RunnerConfig, result_instructions
 from ..skills import skill_toolset
 from ..tools import OutputPolicy, ResultCache, Tool, ToolError, Tools, Web
 from .check import WEB_KEY
@@ -112,9 +112,8 @@ class AgentTools:
         parent = f" You work for the agent {agent.parent}." if agent.parent else ""
         hints = {k: hint for k, hint in self.tools.hints.items() if k in (*SANDBOX_TOOLS, "Task")}
         briefing = BRIEFING.format(name=agent.name, parent=parent)
-        return "\n\n".join(
-            filter(None, [spec.system_prompt, briefing, context.system_prompt(hints), memories])
-        )
+        parts = [spec.system_prompt, briefing, result_instructions(spec)]
+        return "\n\n".join(filter(None, [*parts, context.system_prompt(hints), memories]))
 
     async def aclose(self) -> None:
         await self.tools.close()

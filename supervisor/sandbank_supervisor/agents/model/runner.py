@@ -8,7 +8,7 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, Field
-from pydantic_ai import Agent, ModelRetry, RunContext, ToolOutput, UsageLimits
+from pydantic_ai import Agent, ModelRetry, RunContext, StructuredDict, ToolOutput, UsageLimits
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import AgentRunError, UnexpectedModelBehavior, UserError
 from pydantic_ai.messages import ModelResponse, repair_messages
@@ -16,6 +16,7 @@ from pydantic_ai.models import Model
 
 from sandbank_agent import AsyncClient
 from sandbank_agent.quoting import cut
+from sandbank_agent.wire import dumps
 
 from ...errors import SupervisorError
 from ...events import Prompt
@@ -45,6 +46,18 @@ class GivingUp(BaseModel):
 
 FAIL = ToolOutput(GivingUp, name="Fail", description="End your work as a failure.")
 """It touches nothing, so every model has it, whatever its `tools` and its policy."""
+
+
+def _result_tool(schema: Mapping[str, Any] | None) -> list[Any]:
+    """A model may give an object through a tool. Any other typed result is JSON in its answer."""
+    if schema is None or schema.get("type") != "object":
+        return []
+    try:
+        shape = StructuredDict(dict(schema))
+    except UserError:  # The schema refers to itself, which tool schemas cannot.
+        return []
+    description = "End your work, with this as your result."
+    return [ToolOutput(shape, name="final_result", description=description, strict=False)]
 
 
 async def whole_answer(ctx: RunContext[None], answer: str | GivingUp) -> str | GivingUp:
@@ -129,7 +142,7 @@ class ModelRunner(Runner):
                 name=config.name,
                 instructions=tools.instructions(context, memories),
                 toolsets=[tools.toolset(context)],
-                output_type=[str, FAIL],
+                output_type=[str, FAIL, *_result_tool(config.spec.schema_of_result)],
                 retries=MALFORMED,
                 capabilities=[
                     Steps(host, inbox, transcript, self._texts, tools.tools),
@@ -146,9 +159,15 @@ class ModelRunner(Runner):
                 result = await agent.run(prompt, message_history=history, usage_limits=unlimited)
                 if isinstance(result.output, GivingUp):
                     return result.output
-                if not await self._more_to_read(inbox, tools):
-                    return result.output
                 prompt, history = MORE_MAIL, result.all_messages()
+                if not await self._more_to_read(inbox, tools):
+                    output = result.output
+                    answer = output if isinstance(output, str) else dumps(output).decode()
+                    if objection := await host.review(answer):
+                        tools.tools.files_changed()
+                        prompt = objection
+                    elif not inbox.unread:  # Mail may have come during a check.
+                        return answer
 
     async def _code_mode(self) -> list[AbstractCapability[Any]]:
         if not self.config.spec.code_mode:

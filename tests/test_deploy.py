@@ -1,10 +1,12 @@
 """docker-compose.yml, and its topology run as plain processes."""
 
 import shlex
-import socket
+import socketserver
+import struct
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+import threading
+from contextlib import ExitStack, contextmanager, suppress
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
@@ -34,6 +36,29 @@ def compose():
     return yaml.safe_load(done.stdout)
 
 
+@contextmanager
+def resolver(names):
+    """Stands in for Docker's DNS server: these names lead to 127.0.0.1. Yields its port."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            query, sock = self.request
+            question = query[12 : query.index(0, 12) + 5]  # the name, its type and its class
+            is_known = question[1:-5].decode() in names
+            has_answer = is_known and question[-4:-2] == b"\0\1"  # there are only A records
+            flags = 0x8180 if is_known else 0x8183  # no error, or no such name
+            header = query[:2] + struct.pack("!5H", flags, 1, has_answer, 0, 0)
+            record = struct.pack("!3HIH4B", 0xC00C, 1, 1, 600, 4, 127, 0, 0, 1)
+            sock.sendto(header + question + (record if has_answer else b""), self.client_address)
+
+    with socketserver.UDPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()
+
+
 @pytest.fixture
 def site(compose, tmp_path):
     services = compose["services"]
@@ -45,16 +70,16 @@ def site(compose, tmp_path):
             stack.enter_context(RelayProcess(tmp_path, redis.url, **services[name]["environment"]))
             for name in ("relay1", "relay2")
         ]
-        dns = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
-        dns.bind(("127.0.0.1", 0))
-        port = free_port()
-        ports = {"RELAY1": nodes[0].port, "RELAY2": nodes[1].port}
-        ports |= {"LISTEN": port, "DNS": dns.getsockname()[1]}
-        assert ports.keys() == services["proxy"]["environment"].keys()
+        dns_port, port = stack.enter_context(resolver(services.keys())), free_port()
+        variables = {"LISTEN": f"127.0.0.1:{port}", "DNS": f"127.0.0.1:{dns_port}"}
+        for variable, node in zip(["RELAY1", "RELAY2"], nodes, strict=True):
+            host = services["proxy"]["environment"][variable].partition(":")[0]
+            variables[variable] = f"{host}:{node.port}"
+        assert variables.keys() == services["proxy"]["environment"].keys()
         log = tmp_path / "haproxy.log"
         proxy = subprocess.Popen(
             [require("haproxy"), "-db", "-f", ROOT / "deploy/haproxy.cfg"],
-            env={name: f"127.0.0.1:{number}" for name, number in ports.items()},
+            env=variables,
             stdout=stack.enter_context(log.open("w")),
         )
         stack.callback(proxy.wait)

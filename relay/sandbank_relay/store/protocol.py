@@ -65,10 +65,11 @@ _QUIET_SECONDS = 60
 class OutageLog:
     def __init__(self, location: str) -> None:
         self._location = location
-        self._last = ("", 0.0)
+        self._recent: dict[str, float] = {}  # several shards can each have a problem
 
     def log(self, problem: str) -> None:
-        last, when = self._last
-        if problem != last or time.monotonic() - when > _QUIET_SECONDS:
+        now = time.monotonic()
+        self._recent = {text: at for text, at in self._recent.items() if now - at < _QUIET_SECONDS}
+        if problem not in self._recent:
             logger.error("Calls are refused until this is mended: %s: %s", self._location, problem)
-            self._last = (problem, time.monotonic())
+            self._recent[problem] = now

@@ -1,4 +1,4 @@
-"""Steps on their way to Lua, and outcomes on their way back."""
+"""Encodes steps for the commit script, and decodes its outcomes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ _BYTES_FIELD: dict[type, str] = {
 
 
 def encode_steps(batch: list[Step]) -> bytes:
-    """As the arguments of `run_step` in lua/commit.lua. An empty list would cost it a table."""
+    """Encodes the arguments of `run_step` in lua/commit.lua. None is cheaper there than []."""
     return msgpack.encode(
         [
             (

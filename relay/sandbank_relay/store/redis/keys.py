@@ -1,4 +1,4 @@
-"""The names of our keys. Those that one script uses share a hash tag, as Redis Cluster asks."""
+"""The names of our keys. The keys of one script share a hash tag, as Redis Cluster requires."""
 
 from urllib.parse import quote
 
@@ -18,7 +18,7 @@ _PARTS = (
 
 
 def of_session(session: str) -> list[str]:
-    """In the order in which lua/session.lua takes and explains them."""
+    """A session's keys, in the order in which lua/session.lua takes and explains them."""
     # The health check reads a session with an empty id, and Redis would ignore an empty tag.
     tag = quote(session, safe="") or "/"
     return [f"sandbank:session:{{{tag}}}:{part}" for part in _PARTS]

@@ -1,4 +1,4 @@
-"""The Lua scripts, and their calls as they go over the wire."""
+"""The Lua scripts, and the encoding of the commands that call them."""
 
 import hashlib
 from collections.abc import Sequence

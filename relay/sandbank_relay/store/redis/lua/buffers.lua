@@ -1,4 +1,4 @@
--- Hashes and sorted sets that gather their writes, so that many steps share a few commands.
+-- Hashes and sorted sets that buffer their writes, so that many steps share a few commands.
 
 local CHUNK = 1000 -- `unpack` cannot spread a long list
 
@@ -8,7 +8,7 @@ local function in_chunks(command, key, arguments)
   end
 end
 
--- `false` stands for a field that does not exist.
+-- A hash with a cache. `get` returns false for a missing field, and setting false deletes a field.
 local Hash = {}
 Hash.__index = Hash
 
@@ -64,7 +64,7 @@ local function sorted(key)
   return setmetatable({ key = key, changed = {} }, Sorted)
 end
 
--- `false` removes the member.
+-- A score of false removes the member.
 function Sorted:set(member, score)
   self.changed[member] = score
 end
@@ -85,7 +85,7 @@ function Sorted:flush()
   self.changed = {}
 end
 
--- Members that start with `prefix`: those past the member `after`, up to `prefix .. last`.
+-- Returns the members that start with `prefix`, from after the member `after` to `prefix .. last`.
 function Sorted:under(prefix, limit, after, last)
   self:flush()
   local from, to = after and '(' .. after or '[' .. prefix, '[' .. prefix .. (last or '\255')

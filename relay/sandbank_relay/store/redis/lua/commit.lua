@@ -1,6 +1,6 @@
 -- Runs the steps in ARGV[3] on the session named in ARGV[2]. codec.py reads the reply.
 
-local MOST_FIELDS = 9 -- of an operation
+local MOST_FIELDS = 9 -- the name and arguments of the longest operation
 local NONE = {}
 
 -- An outcome is {stamp, refusal, results}, or the stamp alone if there is nothing else to say.
@@ -62,7 +62,7 @@ local function save_tallies()
   end
 end
 
--- Tells the other nodes what was woken. Publishing may fail, since they also poll the revision.
+-- Publishes the topics to wake. That is allowed to fail, because nodes also poll the revision.
 local function announce()
   for name, inbox in pairs(loaded_inboxes) do
     local has_news = inbox and inbox.needs_wakeup and inbox.ready[STEER] + inbox.ready[NORMAL] > 0

@@ -1,4 +1,5 @@
--- The log of events. Those of one call share an entry, whose id is the seq of the last.
+-- The event log, a Redis stream. The events of one script call are stored together as one entry,
+-- called a block, whose id is the seq of its last event.
 
 local FIELDS = 3 -- kind, agent and data
 local BLOCK_EVENTS, BLOCK_BYTES = 256, 128 * 1024
@@ -32,7 +33,8 @@ function run.Count(kind)
   return { unpack(tally_of(kind)) }
 end
 
--- Calls `visit(last seq, size, events)` for the blocks that end past `after`, until it is true.
+-- Calls `visit(last seq, size, events)` for each block that ends after the seq `after`, until
+-- `visit` returns true.
 local function each_block(after, visit)
   local at_once = 1 -- a block may be as large as a request
   while after < session.clock do
@@ -47,7 +49,8 @@ local function each_block(after, visit)
   end
 end
 
--- Calls `visit(seq, at, kind, agent, data)` for a block's events past `after`, until it is true.
+-- Calls `visit(seq, at, kind, agent, data)` for each of a block's events after the seq `after`,
+-- until `visit` returns true.
 local function each_event(packed, after, visit)
   local at, numbers, fields = cmsgpack.unpack(packed)
   for index, seq in ipairs(numbers) do
@@ -69,7 +72,8 @@ function run.Events(after, limit)
   return found
 end
 
--- The oldest block may keep events that count as forgotten.
+-- Only whole blocks can be deleted. The tally records the last seq that was trimmed, and readers
+-- skip the events up to it that remain in the oldest block.
 local function trim_events(tally)
   local is_whole = false
   each_block(tally[3], function(last, size, packed)

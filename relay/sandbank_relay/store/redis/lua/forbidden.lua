@@ -1,5 +1,5 @@
--- Gives the commands of our scripts that this user may not run on a session's key, KEYS[1].
--- Redis undoes nothing, so a script that met one of them would leave half a change behind.
+-- Returns the commands of our scripts that this user may not run on a session's key, KEYS[1].
+-- Redis undoes nothing, so a script that is denied a command would leave half a change behind.
 
 local key, forbidden = KEYS[1], {}
 if not redis.acl_check_cmd then return forbidden end -- before Redis 7

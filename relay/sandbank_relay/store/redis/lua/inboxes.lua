@@ -1,4 +1,4 @@
--- The operations that make inboxes and fill them.
+-- The operations that create inboxes and add messages to them.
 
 function run.Open(name, nonce)
   local inbox = inbox_named(name) or make_inbox(name, '', false, { 0, 0 }, { 0, 0 }, 0, 0, false, NEVER)
@@ -44,7 +44,7 @@ function run.Pending()
   return rows
 end
 
--- Looks at the first message of each place and priority.
+-- Messages are sorted by id within each place and priority, so only the first of each is read.
 function run.Oldest()
   save_inboxes()
   local member, oldest = places:under('', 1)[1], NEVER
@@ -87,7 +87,7 @@ local function has_room(inbox, normal, steer, size)
     and inbox.size + size <= max_inbox_bytes
 end
 
--- The inbox that takes these messages, or the details and the refusal.
+-- Returns the inbox that will accept these messages, or else the details and name of a refusal.
 local function recipient(name, strict, normal, steer, size)
   local inbox = inbox_named(name) or not strict and inbox_named(ORCHESTRATOR)
   if not inbox then return { name, inbox_names() }, 'unknown_recipient' end

@@ -1,4 +1,4 @@
--- What concerns more than one session. ARGV[1] names the action, and ARGV[2] holds its arguments.
+-- The index of all sessions and nodes. ARGV[1] names the action, and ARGV[2] holds its arguments.
 
 local FORMAT_KEY, NODES, SESSIONS, USED, DUE = unpack(KEYS)
 local NODE_MEMORY_MS = 600000
@@ -36,7 +36,7 @@ function actions.pop_due()
   return due
 end
 
--- Gives 1 if the session may exist.
+-- Lists the session and returns 1, unless it is new and `limit` sessions are listed already.
 function actions.admit(session, limit)
   if redis.call('ZSCORE', SESSIONS, session) then return 1 end
   if limit and redis.call('ZCARD', SESSIONS) >= limit then return 0 end

@@ -33,7 +33,7 @@ local function end_lease(inbox, message)
   end
 end
 
--- Gives how many messages it looked at.
+-- Ends the inbox's leases that have run out. Returns how many messages it had to read.
 local function expire_leases(inbox)
   local hidden = hidden_messages(inbox)
   inbox.timer, changed_inboxes[inbox] = NEVER, true

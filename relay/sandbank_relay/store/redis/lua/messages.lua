@@ -1,8 +1,14 @@
--- Where inboxes and messages are kept.
+-- How inboxes and messages are stored.
 --
--- A message's priority is 1 for steer and 2 for normal. An inbox has, by priority, the `count` of
--- its messages, how many of those in `places` are `ready`, and the `fresh` ones of this call. These
--- are written last, since most are taken at once. Its `timer` is never later than its first lease.
+-- Every message has a *place*: it is ready, delayed, or leased to an owner. The sorted set `places`
+-- lists an inbox's messages by place, then priority, then id.
+--
+-- An inbox has these fields, of which the first three are lists indexed by priority:
+--   count   how many messages it holds
+--   ready   how many of those are listed as ready in `places`
+--   fresh   the messages added by this script call. They are written at its end, because most
+--           are taken in the same call.
+--   timer   a time no later than the end of its first lease
 
 local STEER, NORMAL = 1, 2
 local DELAYED, READY = '\1', '\2' -- any other place is the owner of a lease
@@ -47,7 +53,7 @@ local function unlist(inbox, m)
   end
 end
 
--- The `deadline` of a ready message is the end of its life, and otherwise that of its lease.
+-- The `deadline` of a ready message is when it expires. Otherwise it is when its lease or delay ends.
 local function list(inbox, m, place, deadline)
   local field = inbox.prefix .. m.digits
   messages:set(field, cmsgpack.pack(m.at, m.priority, m.attempt, place, deadline, m.expires, m.size))
@@ -117,7 +123,7 @@ local function inbox_names()
   return names
 end
 
--- Those of these messages that exist, once each.
+-- Loads the messages with these sorted ids, skipping repeated ids and messages that are gone.
 local function load_messages(inbox, all_digits)
   local fields, found = {}, {}
   for index, digits in ipairs(all_digits) do fields[index] = inbox.prefix .. digits end
@@ -135,7 +141,7 @@ local function load_messages(inbox, all_digits)
   return found
 end
 
--- The messages that these members of `places` stand for.
+-- Loads the messages that these members of `places` refer to.
 local function messages_at(inbox, members)
   for index, member in ipairs(members) do members[index] = member:sub(-DIGITS) end
   return load_messages(inbox, members)
@@ -146,7 +152,7 @@ local function oldest_first(found)
   return found
 end
 
--- Those that are leased or delayed.
+-- Loads the inbox's leased and delayed messages.
 local function hidden_messages(inbox)
   local before_ready = place_prefix(inbox, READY):sub(#inbox.prefix + 1)
   local members = places:under(inbox.prefix, nil, nil, before_ready)

@@ -1,8 +1,9 @@
--- Idempotency keys. Those that an inbox used in one call share a member of `once_order`.
+-- Idempotency keys. To forget the oldest keys first, `once_order` lists them in order of use, with
+-- one member for all the keys that an inbox used in one script call.
 
 local FORGOTTEN_AT_ONCE = 500
 
--- The stamp and result of the actor's earlier step with this key, if there was one.
+-- Returns the stamp and result of the actor's earlier step with this key, if there was one.
 local function recall(field)
   local packed = once:get(field)
   if not packed then return end

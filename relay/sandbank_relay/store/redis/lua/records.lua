@@ -1,6 +1,6 @@
--- Records. A record's `name` is its kind, \0 and its key.
+-- Records. In this file, a record's `name` is its kind and its key, joined by \0.
 
--- Gives version, written, due and size, or nothing.
+-- Returns a record's version, time of writing, due time and size, or nothing if it does not exist.
 local function describe(name)
   local packed = records:get(name)
   if packed then return cmsgpack.unpack(packed) end
@@ -51,7 +51,7 @@ local function make_due(kind, key)
   end
 end
 
--- These records, up to the one with which they pass the size of a page.
+-- Loads these records, and stops after the one that brings their total size over PAGE_BYTES.
 local function page(names)
   records:prefetch(names)
   local found, values, room = {}, {}, PAGE_BYTES

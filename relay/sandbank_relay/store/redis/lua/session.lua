@@ -2,12 +2,12 @@
 
 local head = hash(KEYS[1]) --        '' -> the counters below; kind -> its tally; see also failover.lua
 local inboxes = hash(KEYS[2]) --     name -> inbox
-local messages = hash(KEYS[3]) --    inbox \0 id -> message; with a 'b' behind -> its body
+local messages = hash(KEYS[3]) --    inbox \0 id -> message; the same with 'b' appended -> its body
 local places = sorted(KEYS[4]) --    inbox \0 place \0 priority id
-local timers = sorted(KEYS[5]) --    inbox, by its timer; inbox \0 id, by the end of its life
+local timers = sorted(KEYS[5]) --    inbox, by its timer; inbox \0 id, by when it expires
 local once = hash(KEYS[6]) --        inbox \0 key -> the first outcome
 local once_order = sorted(KEYS[7]) -- inbox \0 number keys
-local records = hash(KEYS[8]) --     kind \0 key -> record; with a \0 behind -> its value
+local records = hash(KEYS[8]) --     kind \0 key -> record; the same with \0 appended -> its value
 local by_key = sorted(KEYS[9]) --    kind \0 key
 local by_version = sorted(KEYS[10]) -- kind \0 version key
 local dues = sorted(KEYS[11]) --     kind \0 key, by when it is due
@@ -16,7 +16,7 @@ local EVENT_LOG = KEYS[12] --        a stream of blocks of events
 local NEVER = 2 ^ 53
 local DIGITS = 14
 
--- A number as text that sorts as the number does.
+-- Formats a number so that sorting the texts sorts the numbers.
 local function hex(number)
   return string.format('%014x', number < NEVER and number or NEVER)
 end
@@ -28,7 +28,8 @@ local time = redis.call('TIME')
 local microseconds = time[1] * 1000000 + time[2]
 local now = math.floor(microseconds / 1000)
 
--- `timer` and `due` are never later than the first deadline of a message, and of a record.
+-- `clock` is the last id, version or event number that was given out. `timer` is no later than the
+-- first deadline of any message, and `due` no later than the first deadline of any record.
 -- `revision` rises with every wake-up, so that a node can tell when it has missed one.
 local session = { clock = 0, used = now, timer = NEVER, due = NEVER, revision = 0 }
 local NUMBERING = '\0numbering'

@@ -1,6 +1,7 @@
--- Handing out messages: for each priority those that were written first, then the fresh ones.
+-- Handing out messages. Within each priority, stored messages go before those added by this call.
 
--- Moves candidates to `taken` until it has `limit` or passes its room. Gives the room left.
+-- Adds candidates to `taken` until it has `limit` messages or exceeds `room` bytes. Returns the
+-- room that is left.
 local function pick(taken, candidates, limit, room)
   for _, message in ipairs(candidates) do
     if room < 0 or #taken >= limit then break end
@@ -30,7 +31,7 @@ local function pick_ready(taken, priority, limit, room, after, upto)
   return room
 end
 
--- One flat list, which Redis sends much faster than a list of lists.
+-- The reply is one flat list, which Redis sends much faster than a list of lists.
 local function reply_with(taken, again)
   local prefix, fields, reply = step.actor.prefix, {}, { again }
   for _, message in ipairs(taken) do

@@ -178,7 +178,11 @@ class ToolDecision(ToolOutcome, frozen=True):
 
 
 class ToolResult(ToolOutcome, frozen=True):
+    """For a command that failed, it also has the exit status and the end of the output."""
+
     type = "tool-result"
+    exit_code: int | None = None
+    output: str | None = None
 
 
 class CheckRan(Report, frozen=True):

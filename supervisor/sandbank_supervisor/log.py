@@ -10,7 +10,7 @@ from typing import Any
 
 from sandbank_agent.quoting import cut
 
-from .events import Report
+from .events import Prompt, Report, ToolResult
 from .redaction import Redactor
 
 MAX_FILE = 16 << 20
@@ -21,6 +21,8 @@ MAX_KEPT = 8000
 """Bytes from the end of the output that stay in memory."""
 MAX_TEXT = 2000
 """Characters of one text in an activity."""
+MAX_PROMPT = 200_000
+"""Characters of a prompt, which is told once and is worth having whole."""
 MAX_FIELD = 16_000
 """Characters of JSON in one field of an activity, past which the field becomes a text."""
 
@@ -47,12 +49,19 @@ class Log:
 
     def activity(self, report: Report) -> dict[str, Any]:
         """Add a line for the activity, and return its data as an event may hold it."""
-        data = {}
-        for name, value in report.as_data().items():
-            text = json.dumps(shown := self._shown(value, depth=8), ensure_ascii=False)
-            data[name] = shown if len(text) <= MAX_FIELD else cut(text, MAX_TEXT)
+        data = {name: self._field(report, name, value) for name, value in report.as_data().items()}
         self.output(f"{report.type} {json.dumps(data, ensure_ascii=False)}\n".encode())
         return data
+
+    def _field(self, report: Report, name: str, value: Any) -> Any:
+        # Secrets are hidden before anything is cut, so that no part of one is left over.
+        if isinstance(report, Prompt):
+            return cut(self.redactor.redact(value), MAX_PROMPT)
+        if isinstance(report, ToolResult) and name == "output":
+            output = self.redactor.redact(value).rstrip()
+            return output if len(output) <= MAX_TAIL else f"…{output[-MAX_TAIL:]}"
+        text = json.dumps(shown := self._shown(value, depth=8), ensure_ascii=False)
+        return shown if len(text) <= MAX_FIELD else cut(text, MAX_TEXT)
 
     def _shown(self, value: Any, depth: int) -> Any:
         if depth and isinstance(value, Mapping):

@@ -37,6 +37,8 @@ class PolicyToolset(WrapperToolset[Any]):
     person: Person | None = None
     audit: Callable[[dict[str, Any]], object] | None = None
     agent: str = "agent"
+    audits_output: bool = False
+    """Whether the record of a command that failed also has its `output`, secrets included."""
     _reported: set[str] = field(default_factory=set, repr=False)
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
@@ -71,11 +73,19 @@ class PolicyToolset(WrapperToolset[Any]):
             return {"error": f"The policy refused this call of {name}: it could not be logged."}
 
         started = time.monotonic()
-        outcome, why = "ok", None
+        outcome, why, details = "ok", None, dict[str, object]()
         try:
             result = await self.wrapped.call_tool(name, tool_args, ctx, tool)
             if isinstance(result, Mapping) and result.get("error"):
                 outcome, why = "failed", "the tool returned an error"
+            elif isinstance(result, Mapping) and _is_failed_command(result):
+                outcome, why = "failed", f"the command exited with {result['exit_code']}"
+                details["exit_code"] = result["exit_code"]
+                if self.audits_output:
+                    streams = (
+                        str(result.get(name) or "").rstrip() for name in ("stdout", "stderr")
+                    )
+                    details["output"] = "\n".join(filter(None, streams))
             return result
         except BaseException as error:
             outcome = "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"
@@ -83,7 +93,7 @@ class PolicyToolset(WrapperToolset[Any]):
             raise
         finally:
             elapsed = round((time.monotonic() - started) * 1000)
-            await trail.note("call", outcome, reason=why, duration_ms=elapsed)
+            await trail.note("call", outcome, reason=why, duration_ms=elapsed, **details)
 
     async def _objection(
         self, name: str, args: dict[str, Any], metadata: Mapping[str, Any], trail: "_Trail"
@@ -118,6 +128,10 @@ class PolicyToolset(WrapperToolset[Any]):
     def _trail(self, ctx: RunContext[Any], tool: str, call_id: str | None) -> "_Trail":
         about = {"agent": self.agent, "run": ctx.run_id, "model": ctx.model.model_name}
         return _Trail(self.audit, {**about, "tool": tool, "call": call_id})
+
+
+def _is_failed_command(result: Mapping[str, Any]) -> bool:
+    return isinstance(result.get("exit_code"), int) and result["exit_code"] != 0
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from .watch.cancel import cancel
 from .watch.console import console
 from .watch.context import context
 from .watch.dead import dead
+from .watch.jobs import jobs
 from .watch.logs import logs
 from .watch.send import send
 from .watch.sessions import sessions
@@ -39,6 +40,7 @@ for command in (init, run, schema, doctor, clean, serve, join, backup):
 for watching in (sessions, agents, tail, logs, context, console, send, cancel):
     app.command()(watching)
 app.add_typer(dead)
+app.add_typer(jobs)
 app.add_typer(workspace)
 
 

@@ -42,8 +42,10 @@ from sandbank_relay.web.headers import is_loopback
 from ..disk import read_regular_file
 from ..errors import SupervisorError
 from ..events import Event, MessagesDelivered, MessageSent, events_of
+from ..redaction import Redactor
 from ..runs import STORE
 from ..sandboxes import Sandbox
+from .run_view import RunView
 
 PATIENCE = 20.0
 """Seconds for one attempt at a call. Once the session closes, the next attempt is the last."""
@@ -104,7 +106,9 @@ async def check_remote(address: Address) -> None:
 
 
 @contextlib.asynccontextmanager
-async def embedded_relay(run_folder: Path, home: Path) -> AsyncIterator[Address]:
+async def embedded_relay(
+    run_folder: Path, home: Path, redactor: Redactor
+) -> AsyncIterator[Address]:
     """A relay for this run alone. Its token stays in memory, and opens no other relay."""
     token = new_token()
     try:
@@ -118,7 +122,8 @@ async def embedded_relay(run_folder: Path, home: Path) -> AsyncIterator[Address]
                 tls_cert=None,
                 tls_key=None,
                 session_ttl=CENTURY_SECONDS,  # The run's data stays until `sandbank clean`.
-            )
+            ),
+            RunView(run_folder, redactor),
         )
         await asyncio.to_thread(relay.start)
     except ValidationError as error:

@@ -377,7 +377,9 @@ class Session:
         )
         past = Past(run.folder)
         await past.end_sandboxes(options.home)
-        address = self._remote or await enter(embedded_relay(run.folder, options.home))
+        address = self._remote or await enter(
+            embedded_relay(run.folder, options.home, self._redactor)
+        )
         await asyncio.to_thread(run.record, address.url)
         self._link = await enter(Link(address, run.id, run.earlier_token))
         if run.is_resumed:

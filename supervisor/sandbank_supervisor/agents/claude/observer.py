@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -153,16 +154,33 @@ class Observer:
                 name, args = our_name(block["name"]), block["input"]
                 await self._host.emit(ToolCall(block["id"], name, args))
             case "user", "tool_result" if self.is_running(call := block["tool_use_id"]):
-                await self._ended(call, "failed" if block.get("is_error") else "ok")
+                if block.get("is_error"):
+                    await self._ended(call, "failed", *_failed_command(block.get("content")))
+                else:
+                    await self._ended(call, "ok")
 
-    async def _ended(self, call: str, outcome: Literal["ok", "failed", "cancelled"]) -> None:
+    async def _ended(
+        self,
+        call: str,
+        outcome: Literal["ok", "failed", "cancelled"],
+        exit_code: int | None = None,
+        output: str | None = None,
+    ) -> None:
         name, began = self._running.pop(call)
-        await self._host.emit(ToolResult(call, name, outcome, duration_ms=_ms_since(began)))
+        await self._host.emit(
+            ToolResult(call, name, outcome, None, _ms_since(began), exit_code, output)
+        )
 
     def _store(self, message: Message) -> None:
         """Nothing is resumed from the file, so a full disk is no reason to stop."""
         with contextlib.suppress(OSError), self._transcript.open("a") as file:
             print(json.dumps(message), file=file)
+
+
+def _failed_command(content: object) -> tuple[int | None, str | None]:
+    """The exit status and the output, if this is how Claude Code's Bash reports a failure."""
+    found = re.match(r"Exit code (\d{1,3})\b\n?", content) if isinstance(content, str) else None
+    return (int(found[1]), found.string[found.end() :]) if found else (None, None)
 
 
 def _ms_since(moment: float) -> int:

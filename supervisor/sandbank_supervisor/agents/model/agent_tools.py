@@ -82,8 +82,9 @@ class AgentTools:
     async def _audit(self, record: dict[str, Any]) -> None:
         stage = {"approval": ToolApproval, "decision": ToolDecision, "call": ToolResult}
         about = record["call"], record["tool"], record["outcome"]
-        details = record.get("reason"), record.get("duration_ms")
-        await self._host.emit(stage[record["event"]](*about, *details))
+        names = ("reason", "duration_ms", "exit_code", "output")
+        details = {name: record[name] for name in names if name in record}
+        await self._host.emit(stage[record["event"]](*about, **details))
 
     async def _submit_plan(self, plan: str) -> None:
         """The model hears why, so that it does not revise a plan for nobody."""
@@ -103,6 +104,7 @@ class AgentTools:
             working_directory=self._sandbox.workdir,
             person=self._host.person,
             audit=self._audit,
+            audits_output=True,
             agent=config.name,
         )
         return Interruptible(guarded, self._inbox, self.tools, self._host.waits)

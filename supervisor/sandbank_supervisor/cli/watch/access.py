@@ -17,8 +17,10 @@ from sandbank_relay.home import default_home, local_admin_token
 from sandbank_relay.settings import CENTURY_SECONDS
 
 from ...errors import SupervisorError
+from ...redaction import Redactor
 from ...runs import STORE, Run, known_record, live_token
 from ...session.link import new_token, remote_address
+from ...session.run_view import RunView
 from .relays import LocalRelay
 
 PATIENCE = 3.0
@@ -83,7 +85,8 @@ def _copy_served(run: Run) -> Iterator[Access]:
 
     The files are copied as they are, since SQLite leaves side files even where it only reads.
     """
-    token = new_token()
+    token, redactor = new_token(), Redactor()
+    redactor.add_environment({})  # The secrets that this process has are likely those of the run.
     with tempfile.TemporaryDirectory(prefix="sandbank-reading-") as scratch:
         for name in (STORE, f"{STORE}-wal"):
             if (run.folder / name).exists():
@@ -99,7 +102,7 @@ def _copy_served(run: Run) -> Iterator[Access]:
             max_history_bytes=sys.maxsize,
         )
         try:
-            with EmbeddedRelay(settings) as relay:
+            with EmbeddedRelay(settings, RunView(run.folder, redactor, is_over=True)) as relay:
                 yield Access(relay.url, token, is_copy=True)
         except StartupError as error:
             raise SupervisorError(f"cannot read {run.folder / STORE}: {error}") from None

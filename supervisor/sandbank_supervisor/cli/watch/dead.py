@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ...errors import SupervisorError
-from ..terminal import fail
+from ..terminal import complain, fail
 from .common import AsJson, OptionalSession, Relay, SessionId, changing, found
 from .history import PAGE
 from .output import brief, json_text, print_json, print_table, report
@@ -56,10 +56,31 @@ def requeue(
         if unknown := [id for id in chosen if id not in known]:
             problem = f"there is no dead letter {unknown[0]!r}, so none was requeued"
             raise SupervisorError(f"{problem}. `sandbank dead list` has their ids")
+        is_complete = True
         for first in range(0, len(chosen), PAGE):
-            client.call("message.requeue", ids=(batch := chosen[first : first + PAGE]), to=to)
-            for id in batch:
+            batch = chosen[first : first + PAGE]
+            outcome = client.call("message.requeue", ids=batch, to=to, each=True)
+            for id in outcome["requeued"]:
                 report(as_json, {"requeued": id}, f"Requeued letter {id}.")
+            for refused in outcome["refused"]:
+                complain(f"Letter {refused['id']} was not requeued. {refused['message']}")
+                is_complete = False
+        if not is_complete:
+            raise typer.Exit(1)
+
+
+@dead.command()
+def move(
+    session: SessionId,
+    agent: Annotated[str, typer.Argument(metavar="AGENT", help="An agent that has ended.")],
+    to: Annotated[str, typer.Option(metavar="AGENT", help="Who gets its mail.")],
+    as_json: AsJson = False,
+    relay: Relay = None,
+) -> None:
+    """Give the unread mail of an agent that has ended to another agent."""
+    with found(session, relay) as place, changing(place) as client:
+        moved = client.call("message.move", name=agent, to=to)["moved"]
+        report(as_json, {"moved": moved}, f"Messages moved from {agent} to {to}: {moved}.")
 
 
 def _letters(client: "Client") -> Iterator[dict[str, Any]]:

@@ -118,7 +118,9 @@ def _on_relay(access: Access) -> Iterator[Place]:
             while rows := client.call("ops.sessions", after=after)["sessions"]:
                 for row in rows:
                     after, started = row["sessionId"], datetime.fromisoformat(row["createdAt"])
-                    yield Place(after, started, not row["closed"], row["agents"], access)
+                    yield Place(
+                        after, started, not row["closed"], row["agents"] + row["departed"], access
+                    )
         except Unauthorized:
             raise SupervisorError(
                 f"the relay at {access.url} refused the token: set SANDBANK_ADMIN_TOKEN or "

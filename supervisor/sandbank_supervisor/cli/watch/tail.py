@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...events import ActivityEmitted, ContextChanged, Event, Gap, MessageSent, SessionClosed
+from ...events import (
+    ActivityEmitted,
+    ContextChanged,
+    Event,
+    Gap,
+    MessageSent,
+    SessionClosed,
+    ToolResult,
+)
 from ..terminal import complain, harmless
 from .common import AsJson, Follow, OptionalSession, Relay, found, rest
 from .history import History, newest_seq
@@ -22,6 +30,8 @@ if TYPE_CHECKING:
 _REST = 0.25
 """Seconds between two pages while following, which bounds what a tail can cost the relay."""
 _WAIT = 2.0
+_OUTPUT = 400
+"""Characters from the end of a failed command's output. `--json` has more."""
 
 
 def tail(
@@ -140,6 +150,13 @@ def _details(event: Event) -> str:
         case ContextChanged():
             value = "deleted" if event.deleted else f"= {brief(json_text(event.value))}"
             return f"{event.key} {value}"
+        case ActivityEmitted(
+            type=ToolResult.type, data={"exit_code": code, "name": name, "output": str(output)}
+        ):
+            end = output if len(output) <= _OUTPUT else f"…{output[-_OUTPUT:]}"
+            return (
+                f"{event.type} {brief(str(name))} failed, exit {brief(str(code))}: {json_text(end)}"
+            )
         case ActivityEmitted():
             return f"{event.type} {brief(json_text(event.data))}"
     shown = {key: value for key, value in event.raw["data"].items() if value is not None}

@@ -1,4 +1,4 @@
-"""A session's agents. The relay lists none once it has closed, and never knows their cost."""
+"""A session's agents. The relay gives their states, and events add what each did and cost."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -41,6 +41,7 @@ class Team:
         """Whether some events were trimmed, and so may be missing from the sums."""
         for event in History().so_far(opened.client):
             self._take_in(event)
+        self._add_departed(opened.client)
         self._add_registered(opened.client)
         for member in self.members.values():
             if opened.access.is_copy and member.state == "running":
@@ -80,6 +81,18 @@ class Team:
                 pass
             case _ if isinstance(event, _ACTIONS) and name in self.members:
                 self.members[name].latest = event
+
+    def _add_departed(self, client: Client) -> None:
+        """The events of these agents may have been trimmed."""
+        rows: list[dict[str, Any]] = []
+        while page := client.call("session.departed", after=rows[-1]["name"] if rows else None)[
+            "agents"
+        ]:
+            rows += page
+        for row in sorted(rows, key=lambda row: row["registered"]):
+            member = self._member(row["name"])
+            member.parent, member.state = row["parent"] or member.parent, "completed"
+            member.status, member.summary = row["status"], row["summary"]
 
     def _add_registered(self, client: Client) -> None:
         listing = client.call("session.agents")

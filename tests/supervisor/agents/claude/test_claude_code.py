@@ -13,6 +13,8 @@ import pytest
 
 from sandbank_supervisor import Session, SubagentType, run_agent
 from sandbank_supervisor.agents import Person, Policy
+from sandbank_supervisor.redaction import Redactor
+from sandbank_supervisor.session.run_view import RunView
 from support.models import KEY, Call, Failure
 from support.programs import require
 
@@ -106,8 +108,14 @@ async def test_jailed_it_edits_is_steered_messages_a_peer_and_never_has_the_key(
     assert [(each["name"], each["outcome"]) for each in of_type(events, "tool-result")] == [
         *[("Read", "ok"), ("Edit", "ok"), ("Bash", "failed"), ("SendMessage", "ok")]
     ]
+    failed = of_type(events, "tool-result")[2]
+    assert failed["exit_code"] == 3 and "=" in failed["output"] and KEY not in failed["output"]
     (metrics,) = of_type(events, "metrics")
     assert (metrics["total_tokens"], metrics["tool_calls"]) == (660, 4)
+    turns = RunView(session.folder, Redactor()).read("coder", "conversation")["turns"]
+    outputs = [turn for turn in turns if turn["role"] == "output"]
+    assert [turn["name"] for turn in outputs[:3]] == ["Read", "Edit", "Bash"]
+    assert outputs[2]["text"].startswith("Exit code 3")
     assert metrics["cost_usd"] == session.usage.cost == pytest.approx(6 * (300 + 150) / 1e6)
     assert metrics["terminal_reason"] == "completed"
 

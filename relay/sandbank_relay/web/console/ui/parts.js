@@ -20,6 +20,8 @@ export const route = (from, to) =>
 export const heads = (...titles) => h("div.row.heads", null, titles.map((title) => h("span", null, title)));
 export const section = (title, ...content) => h("section", null, h("h3", null, title), content);
 export const block = (text) => h("pre", { tabindex: 0 }, text);
+/** For output, whose end is what explains a failure. */
+export const blockAtEnd = (text) => h("pre", { key: "end", tabindex: 0, after: (node, isNew) => isNew && (node.scrollTop = node.scrollHeight) }, text);
 export const caveat = (search) => search.caveat && h("span.caveat", null, search.caveat);
 export const gap = (row) => h("span.gap", null, row.text);
 

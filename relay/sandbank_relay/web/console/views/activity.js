@@ -5,7 +5,7 @@ import { DeepSearch } from "../data/search.js";
 import { h, redraw } from "../ui/dom.js";
 import { date, duration, isCut, matcher, plural } from "../ui/format.js";
 import { List } from "../ui/list.js";
-import { badge, block, caveat, choice, code, facts, gap, heads, name, remembering, search, section, time, tone } from "../ui/parts.js";
+import { badge, blockAtEnd, caveat, choice, code, facts, gap, heads, name, remembering, search, section, time, tone } from "../ui/parts.js";
 import { messageDetails } from "./message.js";
 import { eventData, wholeValue } from "./values.js";
 
@@ -69,7 +69,7 @@ export function rowDetails(screen, row) {
       Took: row.ms != null && duration(row.ms),
     }),
     section(row.kind === "tool" ? "Arguments" : "Data", data(row.text)),
-    row.output && section("The end of its output", block(row.output)),
+    row.output && section("The end of its output", blockAtEnd(row.output)),
   ];
   return { title: row.label, view };
 }

@@ -3,7 +3,7 @@ import { isMail } from "../data/history.js";
 import { RUN_PARTS } from "../data/watch.js";
 import { h } from "../ui/dom.js";
 import { count, date, plural, pretty } from "../ui/format.js";
-import { badge, block, code, facts, name, remembering, section } from "../ui/parts.js";
+import { badge, block, blockAtEnd, code, facts, name, remembering, section } from "../ui/parts.js";
 import { action, composer, Shortfall } from "./actions.js";
 import { outcomeOf, rowDetails } from "./activity.js";
 import { cost, doing } from "./agents.js";
@@ -48,7 +48,7 @@ export function agentDetails(screen, agent) {
     const { value, problem } = completion(`${agent.registered} ${agent.entry.status}`);
     const summary = value?.summary ?? agent.entry.summary;
     return [
-      summary && section("Summary", block(pretty(summary))),
+      summary && section("Summary", (agent.entry.status === "failure" && value ? blockAtEnd : block)(pretty(summary))),
       value?.result != null && section("Result", block(pretty(value.result))),
       !value && problem && section("Result", problem),
     ];

@@ -3,7 +3,7 @@ import { errorIn, MOST_JOBS } from "../data/tables.js";
 import { h, redraw } from "../ui/dom.js";
 import { count, date, isCut, matcher, plural, pretty } from "../ui/format.js";
 import { List } from "../ui/list.js";
-import { badge, block, caveat, choice, code, facts, heads, name, search, section } from "../ui/parts.js";
+import { badge, block, blockAtEnd, caveat, choice, code, facts, heads, name, search, section } from "../ui/parts.js";
 import { action } from "./actions.js";
 import { agentDetails } from "./agent.js";
 import { fetched } from "./values.js";
@@ -64,7 +64,7 @@ function jobDetails(screen, opened) {
     h("div.attempt", null,
       h("p", null, h("b", null, `Attempt ${attempt}: `), holderLink(holder), ` ${REASONS[reason] ?? reason}`),
       h("p.time", null, date(timestamp)),
-      result !== null && block(pretty(errorIn(result))));
+      result !== null && blockAtEnd(pretty(errorIn(result))));
 
   function view() {
     const job = find(id);

@@ -1,7 +1,6 @@
 // An agent's log, conversation and diff. They come from the run's folder, through the run's own relay.
 import { h } from "../ui/dom.js";
-import { pretty } from "../ui/format.js";
-import { block, diff } from "../ui/parts.js";
+import { block, blockAtEnd, diff, prose } from "../ui/parts.js";
 import { fetched } from "./values.js";
 
 export const PART_TITLES = { log: "Log", conversation: "Conversation", diff: "Diff" };
@@ -14,8 +13,12 @@ const NOTHING = {
 const SPEAKERS = { system: "System", user: "Told", model: "Model", thinking: "Thinking", call: "Calls", output: "Output of" };
 
 const turn = ({ role, name, text }) =>
-  h("section.turn", { class: role }, h("h3", null, SPEAKERS[role], name && [" ", h("code", null, name)]), block(pretty(text)));
-const RENDERERS = { log: ({ text }) => block(text), conversation: ({ turns }) => turns.map(turn), diff: ({ text }) => diff(text) };
+  h("section.turn", { class: role }, h("h3", null, SPEAKERS[role], name && [" ", h("code", null, name)]), (role === "output" ? blockAtEnd : block)(text));
+const RENDERERS = {
+  log: ({ text }) => text && block(text),
+  conversation: ({ turns }) => turns?.map(turn),
+  diff: ({ text }) => text && diff(text),
+};
 
 export function runPartDetails({ watch }, agent, part) {
   const content = fetched(async () => (await watch.read("run.read", { agent: agent.name, part })).content);
@@ -26,7 +29,7 @@ export function runPartDetails({ watch }, agent, part) {
     const isChanging = watch.history.crew.isRunning(agent);
     const { value, problem } = content(isChanging ? Math.floor(Date.now() / REFRESH_MS) : watch.status);
     if (!value) return problem ?? h("p.faint", null, value === null ? NOTHING[part] : "Loading…");
-    return h("div.record", { after: scrollToEnd }, value.note && h("p.faint", null, value.note), RENDERERS[part](value), problem);
+    return h("div.record", { after: scrollToEnd }, value.note && h("p.faint", null, prose(value.note)), RENDERERS[part](value), problem);
   }
   return { title: `${PART_TITLES[part]} of ${agent.name}`, view, isWide: true };
 }

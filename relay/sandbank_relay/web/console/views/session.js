@@ -41,6 +41,7 @@ export class SessionScreen {
   showTab(title) {
     this.tab = this.tabs.find((tab) => tab.title === title);
     this.#showsAgents = false;
+    if (this.#details.at(-1)?.isWide) this.#details.pop(); // It would cover the tab.
     this.#wantTables();
   }
 

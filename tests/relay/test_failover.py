@@ -1,5 +1,6 @@
 """Replicas and their promotion: by hand, by Sentinel, and in Redis Cluster."""
 
+import asyncio
 import re
 import threading
 import time
@@ -14,6 +15,8 @@ from sandbank_relay import Settings, StartupError
 from sandbank_relay.node.wakeups import Wakeups
 from sandbank_relay.store import open_store
 from sandbank_relay.store.redis import keys
+from sandbank_relay.store.redis.topology import ClusterTopology
+from sandbank_relay.store.redis.url import RedisUrl
 from sandbank_relay.store.steps import Emit, Open, Refusal, Step
 from support.embedded import embedded
 from support.faults import FaultProxy
@@ -333,3 +336,15 @@ def test_a_stuck_migration_or_a_frozen_shard_fails_only_its_own_sessions(cluster
     with cluster.moving_slot(keys.of_session(victim.id)[0]):
         check_only_the_victim_fails()
     assert victim.ann("context.get", key="k")["value"] == 1
+
+
+async def test_a_lookup_of_the_shards_can_be_cancelled_at_any_moment(cluster):
+    """Otherwise a node that is stopped during a lookup never ends."""
+    topology = ClusterTopology(RedisUrl(cluster.url))
+    for turns in range(40):
+        lookup = asyncio.create_task(topology.refresh())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        if lookup.cancel():
+            with pytest.raises(asyncio.CancelledError):
+                await lookup

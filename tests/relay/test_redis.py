@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from types import SimpleNamespace
 from urllib.parse import quote, urlsplit
 
@@ -12,7 +12,7 @@ import redis
 from sandbank_relay import EmbeddedRelay, Settings, StartupError
 from sandbank_relay.store.redis import keys
 from support.command import ROOT, Sandbank
-from support.redis import ClusterRedis, RedisProcess
+from support.redis import ClusterRedis, RedisProcess, SentinelProcess
 from support.relay import RelayProcess, free_port, until
 from support.tls import Authority
 from support.wire import ADMIN, TOKENS, Caller, Team, payloads, reason
@@ -225,3 +225,34 @@ def test_expired_sessions_give_their_space_to_new_ones(empty_store_url):
             sizes.append(size())
             until(lambda: not Caller(relay, None, ADMIN)("ops.sessions")["sessions"])
     assert 1_000_000 < sizes[1] < sizes[0] * 1.2
+
+
+@pytest.mark.parametrize("kind", ["sentinel", "cluster"])
+def test_tls_reaches_sentinels_and_clusters(tmp_path, kind):
+    ca, port = Authority(tmp_path, names=["127.0.0.1"]), free_port()
+    tls = [
+        "--tls-cert-file",
+        ca.cert_file,
+        "--tls-key-file",
+        ca.key_file,
+        "--tls-auth-clients",
+        "no",
+    ]
+    tls += ["--tls-ca-cert-file", ca.ca_file, "--tls-replication", "yes"]
+    with ExitStack() as stack:
+        if kind == "cluster":
+            tls += ["--cluster-enabled", "yes", "--tls-cluster", "yes"]
+            tls += ["--cluster-port", str(free_port())]
+        server = stack.enter_context(RedisProcess(tmp_path, "--tls-port", str(port), *tls))
+        if kind == "cluster":
+            server("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+            until(lambda: b"cluster_state:ok" in server("CLUSTER", "INFO"))
+            url = f"rediss://127.0.0.1:{port}"
+        else:
+            own_port = str(free_port())
+            sentinel = SentinelProcess(tmp_path / "sentinel", "--tls-port", own_port, *tls)
+            stack.enter_context(sentinel)("SENTINEL", "MONITOR", "name", "127.0.0.1", port, 1)
+            url = f"rediss+sentinel://127.0.0.1:{own_port}/name"
+        assert "ssl_ca_certs=FILE" in complaint(url)
+        with node(f"{url}?ssl_ca_certs={ca.ca_file}") as relay:
+            converse(relay)

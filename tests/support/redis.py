@@ -168,9 +168,10 @@ class ReplicatedRedis(_Group):
         return None
 
 
-class _SentinelProcess(RedisProcess):
+class SentinelProcess(RedisProcess):
     def arguments(self):
-        return [self.folder / "sentinel.conf", "--sentinel"]
+        (self.folder / "sentinel.conf").touch()  # it keeps its state there
+        return [self.folder / "sentinel.conf", "--sentinel", *self.options]
 
 
 class SentinelRedis(ReplicatedRedis):
@@ -190,15 +191,11 @@ class SentinelRedis(ReplicatedRedis):
         self.pair()
 
     def _add_sentinel(self, number):
-        sentinel = _SentinelProcess(self.folder / f"sentinel-{number}", program=self.program)
-        sentinel.folder.mkdir()
-        lines = [
-            f"sentinel monitor {self.NAME} 127.0.0.1 {self.servers[0].port} 2",
-            f"sentinel down-after-milliseconds {self.NAME} {self._down_after_ms}",
-            f"sentinel failover-timeout {self.NAME} 3000",
-        ]
-        (sentinel.folder / "sentinel.conf").write_text("\n".join(lines) + "\n")
+        sentinel = SentinelProcess(self.folder / f"sentinel-{number}", program=self.program)
         self._stack.enter_context(sentinel)
+        sentinel("SENTINEL", "MONITOR", self.NAME, "127.0.0.1", self.servers[0].port, 2)
+        sentinel("SENTINEL", "SET", self.NAME, "down-after-milliseconds", self._down_after_ms)
+        sentinel("SENTINEL", "SET", self.NAME, "failover-timeout", 3000)
         with suppress(redis.ResponseError):  # before Redis 7, the usual 10 and 2 seconds apply
             sentinel("SENTINEL", "DEBUG", "info-period", 500, "publish-period", 500)
         return sentinel

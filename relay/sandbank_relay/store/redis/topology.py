@@ -117,5 +117,8 @@ class ClusterTopology(Topology):
         finally:
             await cluster.aclose()
             await cluster.aclose("startup_nodes")
+            # redis-py uses `asyncio.wait_for`, which can swallow a cancellation in Python 3.11.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError
         self._servers, self._primaries = set(addresses.values()), set(self._primary_by_slot)
         self.needs_refresh = False

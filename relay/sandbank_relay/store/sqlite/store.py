@@ -43,22 +43,20 @@ class SqliteStore:
         self._refuses_writes = False
 
     async def commit(self, steps: list[Step]) -> list[Outcome]:
-        with suppress(Unavailable):
-            with self._transaction():
-                outcomes, touched = self._run(steps)
-            for name in touched:
-                if session := self._cache.get(name):
-                    self.buried, session.buried = self.buried + session.buried, 0
-                    if topics := session.topics:
-                        session.topics = set()
-                        self._wake(name, topics)
-            return outcomes
-        self._refuses_writes = True
-        outcomes = [UNAVAILABLE] * len(steps)
-        reads = [index for index, step in enumerate(steps) if step.only_reads]
-        with suppress(Unavailable), self._transaction(keep=False):  # a full disk can still be read
-            for index, outcome in zip(reads, self._run([steps[i] for i in reads])[0], strict=True):
-                outcomes[index] = outcome
+        try:  # as `_transaction`, without the cost of a generator in every commit
+            self._begin()
+            outcomes, touched = self._run(steps)
+            self._db.execute("COMMIT")
+        except BaseException as error:
+            self._roll_back(error)
+            self._refuses_writes = True
+            return self._run_reads(steps)
+        for name in touched:
+            if session := self._cache.get(name):
+                self.buried, session.buried = self.buried + session.buried, 0
+                if topics := session.topics:
+                    session.topics = set()
+                    self._wake(name, topics)
         return outcomes
 
     async def due(self) -> list[str]:
@@ -95,7 +93,7 @@ class SqliteStore:
         """Returns the steps' outcomes, and the names of their sessions."""
         now = self._now
         outcomes = [UNAVAILABLE] * len(steps)
-        batches = defaultdict[str, list[int]](list)
+        batches: defaultdict[str, list[int]] = defaultdict(list)
         for index, step in enumerate(steps):
             batches[step.session].append(index)
         for name, indexes in batches.items():
@@ -111,6 +109,15 @@ class SqliteStore:
                 for index, outcome in zip(indexes, batch, strict=True):
                     outcomes[index] = outcome
         return outcomes, list(batches)
+
+    def _run_reads(self, steps: list[Step]) -> list[Outcome]:
+        """Serves the steps that only read, which works even if the disk is full."""
+        outcomes = [UNAVAILABLE] * len(steps)
+        reads = [index for index, step in enumerate(steps) if step.only_reads]
+        with suppress(Unavailable), self._transaction(keep=False):
+            for index, outcome in zip(reads, self._run([steps[i] for i in reads])[0], strict=True):
+                outcomes[index] = outcome
+        return outcomes
 
     def _load(self, name: str) -> Session | None:
         row = self._db.execute(SQL["find_session"], (name,)).fetchone()
@@ -138,8 +145,8 @@ class SqliteStore:
             if session.with_recent:
                 session.free_memory(self._now)
 
-    def _advance_clock(self) -> None:
-        """Reads the time, and makes up for any pause since the last transaction.
+    def _begin(self) -> None:
+        """Begins a transaction, after making up for any pause since the last.
 
         While the relay is suspended (by Ctrl-Z, SIGSTOP or a laptop's sleep), nobody can renew a
         lock, claim or lease, or retry a call. So their deadlines move by the length of the pause.
@@ -150,6 +157,7 @@ class SqliteStore:
                 self._postpone_deadlines(now - self._now)
             now = _wall_clock()
         self._now = now
+        self._db.execute("BEGIN")
 
     def _postpone_deadlines(self, length: int) -> None:
         try:
@@ -175,19 +183,22 @@ class SqliteStore:
     @contextmanager
     def _transaction(self, keep: bool = True) -> Iterator[None]:
         try:
-            self._advance_clock()
-            self._db.execute("BEGIN")
+            self._begin()
             yield
             self._db.execute("COMMIT" if keep else "ROLLBACK")
             if not keep:
                 self._cache.clear()
         except BaseException as error:
-            self._cache.clear()  # it is ahead of the file
-            with suppress(sqlite3.Error):
-                self._db.rollback()
-            if not isinstance(error, sqlite3.OperationalError):
-                raise
-            with suppress(sqlite3.Error):  # on a full disk, this lets the log's space be used again
-                self._db.execute("PRAGMA wal_checkpoint")
-            self._outages.log(str(error))
+            self._roll_back(error)
             raise Unavailable from error
+
+    def _roll_back(self, error: BaseException) -> None:
+        """Logs an error of the disk, and raises any other error again."""
+        self._cache.clear()  # it is ahead of the file
+        with suppress(sqlite3.Error):
+            self._db.rollback()
+        if not isinstance(error, sqlite3.OperationalError):
+            raise error
+        with suppress(sqlite3.Error):  # on a full disk, this lets the log's space be used again
+            self._db.execute("PRAGMA wal_checkpoint")
+        self._outages.log(str(error))

@@ -161,11 +161,15 @@ def print_table(results: dict[str, dict[str, Figures]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenarios", nargs="*", help=f"any of {', '.join(SCENARIOS)} (all)")
     parser.add_argument("--seconds", type=float, default=0.7, help="length of each run (0.7)")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each scenario (3)")
     parser.add_argument("--store", help="redis://... of a scratch database (default: SQLite)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     args = parser.parse_args()
+    scenarios = args.scenarios or list(SCENARIOS)
+    if unknown := [name for name in scenarios if name not in SCENARIOS]:
+        parser.error(f"no scenario is named {unknown[0]}; there are {', '.join(SCENARIOS)}")
     if args.seconds <= 0 or args.rounds < 1:
         parser.error("--seconds and --rounds must be positive")
     if missing := [name for name in ("g++", "nats-server", "sandbank") if not shutil.which(name)]:
@@ -175,7 +179,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     with built_generator() as generator:
-        results = {scenario: compare(generator, scenario, args) for scenario in SCENARIOS}
+        results = {scenario: compare(generator, scenario, args) for scenario in scenarios}
 
     redis = (args.store or "").startswith("redis")
     notes = ["Redis is not pinned, and its CPU and memory are not counted."] if redis else []

@@ -75,7 +75,9 @@ def test_a_run_goes_on_under_another_provider_with_results_files_and_mail(sandba
         store.execute("UPDATE sessions SET used = used - 8 * 86400000")  # eight days pass
         store.execute("UPDATE journal SET at = at - 8 * 86400000")
     project, sandbank.folder = sandbank.folder, sandbank.folder.parent
-    resumed = sandbank.here("run", "--resume", run.id, "--json")
+    resumed = sandbank.here(
+        "run", "--resume", run.id, "--json", env={"SANDBANK_SESSION_TTL": "0.01"}
+    )
     assert resumed.returncode == 0, resumed.stderr
     report = json.loads(resumed.stdout)
     helper, done, busy = report["agents"]

@@ -1,6 +1,7 @@
 """A fault in a background task hangs no call, shows in /healthz, and passes."""
 
 import json
+import resource
 from contextlib import closing, contextmanager
 
 import pytest
@@ -11,8 +12,8 @@ from sandbank_relay.node.metrics import Metrics
 from sandbank_relay.node.presence import Presence
 from sandbank_relay.store.sqlite import SqliteStore
 from support.embedded import embedded
-from support.relay import until
-from support.wire import OK, Caller, Team, payloads, reason
+from support.relay import RelayProcess, until
+from support.wire import OK, TOKENS, Caller, Team, payloads, reason
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +80,15 @@ def test_a_socket_whose_pushes_fail_is_closed(relay, subscribes, part):
         with broken(*part):
             team.ann.send("bob")
             assert socket.close_code() == 1011
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_full_disk_is_named_until_there_is_room(tmp_path):
+    with RelayProcess(tmp_path, **TOKENS) as relay:
+        team = Team(relay, "ann")
+        usual = resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE, (1, usual[1]))
+        assert reason(team.ann.send, "ann") == "unavailable"
+        assert health(relay) == (503, {"ok": False, "failing": ["store"]})
+        resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE, usual)
+        assert health(relay) == (200, OK)

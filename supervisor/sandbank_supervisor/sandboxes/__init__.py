@@ -14,7 +14,7 @@ from .errors import (
     WrongState,
 )
 from .process import ExecResult, ExitStatus, Process
-from .provider import Mount, Options, Provider
+from .provider import Mount, Options, Overlay, Provider
 from .registry import provider_named, provider_names
 from .sandbox import Sandbox
 
@@ -28,6 +28,7 @@ __all__ = [
     "Needs",
     "NoUsableProvider",
     "Options",
+    "Overlay",
     "Process",
     "Provider",
     "ProviderError",

@@ -1,18 +1,21 @@
 """The `bubblewrap` provider: Linux namespaces around a file system that starts empty."""
 
+import asyncio
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
+from ..disk import remove_tree
 from . import python
-from .errors import ProviderError
+from .errors import ProviderError, UnsupportedOption
 from .host import HostProvider, Plan
 from .mounts import PRIVATE, WORKDIR, check_isolation, ends
-from .provider import Options
+from .provider import Options, Overlay
 
 HOME = PRIVATE / "home"
 LAUNCHERS = PRIVATE / "bin"
@@ -36,10 +39,19 @@ REMEDY = (
 class BubblewrapProvider(HostProvider):
     name = "bubblewrap"
     isolation = "agents see only their folder, system programs and Python; no network unless asked"
+    honours = HostProvider.honours | {"overlays"}
+    _can_overlay: bool | None = None
 
     def validate(self, options: Options) -> None:
         super().validate(options)
         check_isolation(options, self._home, self.name)
+        for overlay in options.overlays:
+            # bubblewrap would follow a link while it can still see the whole host.
+            target = Path(os.path.realpath(options.workdir or "/nowhere"), overlay.target)
+            is_inside = not os.path.isabs(overlay.target) and target.resolve() == target
+            if not (is_inside and target.is_dir()):
+                problem = f"an overlay needs a folder in `workdir`, and {overlay.target!r} is none"
+                raise UnsupportedOption(problem, self.name)
 
     async def why_unusable(self) -> str | None:
         """Tries a real sandbox, since kernels and containers refuse in many ways."""
@@ -53,6 +65,31 @@ class BubblewrapProvider(HostProvider):
             reason = str(error).partition(": ")[2]
             return f"{reason.rstrip('.')}. {REMEDY}" if "bwrap:" in reason else reason
         return None
+
+    async def can_overlay(self) -> bool:
+        """Tries one. It takes bubblewrap 0.10, Linux 5.11 and a suitable file system."""
+        if self._can_overlay is None:
+            self._can_overlay = await asyncio.to_thread(self._try_overlay)
+        return self._can_overlay
+
+    def _try_overlay(self) -> bool:
+        scratch = Path(tempfile.mkdtemp(prefix="trial-", dir=self._own_folder()))
+        try:
+            (scratch / "source/folder").mkdir(parents=True)
+            mount = _overlay(Overlay(scratch / "source", "", scratch), Path("/tmp"))
+            # Replacing a folder needs extended attributes, which not every file system has.
+            replace = ["/bin/sh", "-c", "rmdir /tmp/folder && mkdir /tmp/folder"]
+            trial = [self._program(), *ISOLATE, "--ro-bind", "/", "/", *mount, *replace]
+            return not subprocess.run(trial, capture_output=True).returncode
+        finally:
+            remove_tree(scratch)
+
+    def _launchers(self) -> Path:
+        return LAUNCHERS
+
+    def _environment(self) -> dict[str, str]:
+        path = f"{LAUNCHERS}:{Path(sys.executable).parent}:{SYSTEM_PATH}"
+        return {"PATH": path, "HOME": str(HOME), "LANG": "C.UTF-8"}
 
     def _program(self) -> str:
         if program := shutil.which("bwrap"):
@@ -68,17 +105,14 @@ class BubblewrapProvider(HostProvider):
             words.append("--share-net")
         words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", HOME]
         words += ["--symlink", "../tmp", "/var/tmp", *self._programs_and_python]
-        words += ["--ro-bind", python.launchers(self._folder), LAUNCHERS]
+        words += ["--ro-bind", python.launchers(self._own_folder()), LAUNCHERS]
         for source, target in sorted(map(ends, options.mounts), key=lambda pair: pair[1]):
             words += self._bind(source, target)
-        words += [*self._bind(workdir, WORKDIR, "--bind"), "--remount-ro", "/"]
-        env = {
-            "PATH": f"{LAUNCHERS}:{Path(sys.executable).parent}:{SYSTEM_PATH}",
-            "HOME": str(HOME),
-            "LANG": "C.UTF-8",
-        }
-        wrapper = [*map(str, words), "--"]
-        return Plan(wrapper, "namespace", str(WORKDIR), env, bool(options.network))
+        words += self._bind(workdir, WORKDIR, "--bind")
+        for overlay in options.overlays:
+            words += _overlay(overlay, WORKDIR / overlay.target)
+        wrapper = [*map(str, words), "--remount-ro", "/", "--"]
+        return Plan(wrapper, "namespace", str(WORKDIR), bool(options.network))
 
     @cached_property
     def _programs_and_python(self) -> list[str | Path]:
@@ -117,6 +151,13 @@ class BubblewrapProvider(HostProvider):
             hidden = target / self._home.relative_to(source)
             words += ["--tmpfs", hidden, "--remount-ro", hidden]
         return words
+
+
+def _overlay(overlay: Overlay, target: Path) -> list[str | Path]:
+    upper, work = overlay.changes / "upper", overlay.changes / "work"
+    for folder in (upper, work):
+        folder.mkdir(exist_ok=True)
+    return ["--overlay-src", overlay.source, "--overlay", upper, work, target]
 
 
 def _outermost(paths: Iterable[Path]) -> list[Path]:

@@ -12,6 +12,7 @@ import json
 import re
 import shutil
 import socket
+import sys
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from pathlib import Path
 from secrets import token_hex
 
 from ..disk import too_new
-from . import background, control, gateway
+from . import background, control, gateway, python
 from .errors import ProviderError, SandboxNotFound, WrongState
 from .gateway import Key
 from .mounts import check_sources
@@ -52,7 +53,6 @@ class Plan:
     wrapper: Sequence[str]
     tracking: str
     workdir: str
-    env: Mapping[str, str]
     network: bool
 
 
@@ -161,11 +161,26 @@ class HostProvider(Provider):
         self._folder = self._home / "sandboxes" / self.name
 
     @abstractmethod
+    def _launchers(self) -> Path:
+        """Where a sandbox sees the folder that `python.launchers` makes."""
+
+    @abstractmethod
+    def _environment(self) -> dict[str, str]:
+        """The variables that a sandbox has unless its options replace them."""
+
+    @abstractmethod
     def _plan(self, options: Options, workdir: Path) -> Plan: ...
 
     def validate(self, options: Options) -> None:
         super().validate(options)
         check_sources(options, self.name)
+
+    async def fingerprint(self, options: Options) -> str:
+        """Compiled packages belong to one version of Python or Node.js."""
+        env = {**self._environment(), **options.env}
+        programs = [sys.executable, shutil.which("node", path=env["PATH"])]
+        files = [Path(program).resolve() for program in programs if program]
+        return repr([(str(file), file.stat().st_size, file.stat().st_mtime) for file in files])
 
     async def _create(self, options: Options) -> Sandbox:
         sandbox_id = new_id()
@@ -183,9 +198,8 @@ class HostProvider(Provider):
         return await self.get(sandbox_id)
 
     async def _launch(self, sandbox_id: str, options: Options) -> None:
-        for folder in (self._home, self._folder):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        workdir = Path(options.workdir or self._folder / sandbox_id).resolve()
+        folder = self._own_folder()
+        workdir = Path(options.workdir or folder / sandbox_id).resolve()
         workdir.mkdir(exist_ok=True)
         plan = self._plan(options, workdir)
         # Written before there is a keeper that a failure would leave behind; named once there is.
@@ -196,7 +210,7 @@ class HostProvider(Provider):
         end = _keeper_ends[sandbox_id] = await control.launch(
             plan.wrapper,
             self._path(sandbox_id, "sock"),
-            {**plan.env, **options.env},
+            python.with_client({**self._environment(), **options.env}, self._launchers()),
             plan.tracking,
             options.auto_destroy_minutes and options.auto_destroy_minutes * 60,
         )
@@ -247,6 +261,11 @@ class HostProvider(Provider):
         except OSError as error:
             reason = str(error) or f"it still runs after {DESTROY_TIMEOUT} s"
             raise ProviderError(f"could not destroy it: {reason}", self.name, sandbox_id) from error
+
+    def _own_folder(self) -> Path:
+        for folder in (self._home, self._folder):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return self._folder
 
     def _path(self, sandbox_id: str, kind: str) -> Path:
         return self._folder / f"{sandbox_id}.{kind}"

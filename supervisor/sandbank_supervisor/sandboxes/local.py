@@ -74,8 +74,14 @@ class LocalProvider(HostProvider):
     async def why_unusable(self) -> None:
         return None
 
-    def _plan(self, options: Options, workdir: Path) -> Plan:
+    def _launchers(self) -> Path:
+        return python.launchers(self._own_folder())
+
+    def _environment(self) -> dict[str, str]:
         env = {name: os.environ[name] for name in INHERITED if name in os.environ}
-        first = python.launchers(self._folder), Path(sys.executable).parent
+        first = self._launchers(), Path(sys.executable).parent
         env["PATH"] = os.pathsep.join([*map(str, first), *os.get_exec_path()])
-        return Plan(wrapper=(), tracking=TRACKING, workdir=str(workdir), env=env, network=True)
+        return env
+
+    def _plan(self, options: Options, workdir: Path) -> Plan:
+        return Plan(wrapper=(), tracking=TRACKING, workdir=str(workdir), network=True)

@@ -32,6 +32,18 @@ class Mount:
     must_protect: bool = True
 
 
+@dataclass(frozen=True)
+class Overlay:
+    """Shows a folder of the host inside the working folder, writable, without copying it."""
+
+    source: Path
+    """The sandbox never changes this folder, and nothing else may while the sandbox lives."""
+    target: str
+    """A folder that exists in `workdir`, as a relative path without links."""
+    changes: Path
+    """An existing folder of one sandbox's own. What the sandbox writes is kept in its `upper`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The keywords of `Provider.create`. What is None or empty is left to the provider."""
@@ -40,6 +52,7 @@ class Options:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     network: bool | None = None
     mounts: Sequence[Mount] = ()
+    overlays: Sequence[Overlay] = ()
     image: str | None = None
     resources: Mapping[str, float] | None = None
     region: str | None = None
@@ -121,6 +134,14 @@ class Provider(ABC):
     @abstractmethod
     async def destroy(self, sandbox_id: str) -> None:
         """Return once none of the sandbox's processes is left. What is already gone succeeds."""
+
+    async def can_overlay(self) -> bool:
+        """Whether `overlays` work on this machine."""
+        return False
+
+    async def fingerprint(self, options: Options) -> str:
+        """A text that changes when packages installed in such a sandbox may no longer work."""
+        return options.image or ""
 
     async def create_volume(self, name: str) -> str:
         """Make an empty volume, unless it is there, and return its name."""

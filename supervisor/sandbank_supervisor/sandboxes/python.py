@@ -1,6 +1,7 @@
 """The supervisor's own Python, as sandboxes on this machine get it."""
 
 import compileall
+import contextlib
 import functools
 import hashlib
 import os
@@ -8,7 +9,7 @@ import shlex
 import site
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import sandbank_agent
@@ -16,6 +17,8 @@ import sandbank_agent
 from . import keeper
 
 CLIENT = Path(sandbank_agent.__file__).parent
+LIBRARY = "lib"
+"""The folder, beside the launchers, that holds the client and no other package."""
 INSTALLATION_PARTS = ("bin", "lib", "lib64", "include", "ssl", "pyvenv.cfg")
 NAMESPACE_DEPTH = 2
 NOT_NAMESPACES = {"__pycache__", "build", "dist", "docs", "examples", "node_modules", "tests"}
@@ -40,8 +43,10 @@ def launchers(parent: Path) -> Path:
         "python": f'{python} "$@"\n',
         "sandbank-agent": f'{python} -P -c "{agent}" "$@"\n',
     }
-    folder = parent / f"bin-{hashlib.sha256(repr(scripts).encode()).hexdigest()[:12]}"
-    folder.mkdir(exist_ok=True)
+    folder = parent / f"bin-{hashlib.sha256(repr((scripts, CLIENT)).encode()).hexdigest()[:12]}"
+    (folder / LIBRARY).mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (folder / LIBRARY / CLIENT.name).symlink_to(CLIENT)
     for name, script in scripts.items():
         if not (folder / name).exists():
             fd, draft = tempfile.mkstemp(dir=folder)
@@ -50,6 +55,12 @@ def launchers(parent: Path) -> Path:
             os.chmod(draft, 0o700)
             os.replace(draft, folder / name)
     return folder
+
+
+def with_client(env: Mapping[str, str], launchers: Path) -> dict[str, str]:
+    """`env`, with which any Python can import the client, such as a virtual environment's."""
+    folders = filter(None, [env.get("PYTHONPATH"), str(launchers / LIBRARY)])
+    return {**env, "PYTHONPATH": os.pathsep.join(folders)}
 
 
 def installation() -> list[Path]:

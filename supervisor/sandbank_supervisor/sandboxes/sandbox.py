@@ -133,6 +133,14 @@ class Sandbox(ABC):
             raise error from None
         return ExecResult(out.text(), err.text(), status.shell_code)
 
+    async def check_call(
+        self, argv: Sequence[str], source: BinaryIO | None = None, sink: Sink = len
+    ) -> None:
+        """Run a program in `workdir`, with streams of any size, and raise if it fails."""
+        err = _Tail(2000)
+        if not (status := await self._pipe(argv, source, sink, err.add)).ok:
+            raise ProviderError(err.text().strip() or str(status), self.provider.name, self.id)
+
     async def read_file(self, path: str, *, limit: int = MAX_READ) -> bytes:
         return await self._collect(MUST_EXIST + REFUSE_SPECIAL + 'exec cat "$1"', path, limit)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbank_supervisor.sandboxes import Mount, UnsupportedOption
+from sandbank_supervisor.sandboxes import Mount, Overlay, UnsupportedOption
 from sandbank_supervisor.sandboxes.python import CLIENT
 
 pytestmark = pytest.mark.parametrize("provider", ["bubblewrap"], indirect=True)
@@ -54,6 +54,24 @@ async def test_a_bad_mount_says_why(provider, home, tmp_path):
     ]:
         with pytest.raises(UnsupportedOption, match=reason):
             await provider.create(mounts=[mount])
+
+
+async def test_an_overlay_is_writable_and_leaves_its_source_alone(provider, workdir, tmp_path):
+    assert await provider.can_overlay()
+    for folder in (source := tmp_path / "source", tmp_path / "changes", workdir / "packages"):
+        folder.mkdir()
+    (source / "file").write_text("shared ")
+    overlay = Overlay(source, "packages", tmp_path / "changes")
+    for expected in ("shared own\n", "shared own\nown\n"):
+        sandbox = await provider.create(workdir=workdir, overlays=[overlay])
+        assert (await sandbox.exec("cd packages; echo own >> file; cat file")).stdout == expected
+        await sandbox.destroy()
+    assert (source / "file").read_text() == "shared "
+
+    (workdir / "link").symlink_to(source)
+    for target in ("link", "absent", "..", str(source)):
+        with pytest.raises(UnsupportedOption, match="needs a folder in `workdir`"):
+            await provider.create(workdir=workdir, overlays=[Overlay(source, target, tmp_path)])
 
 
 async def test_an_editable_install_shows_its_code_and_not_its_project(elsewhere, tmp_path):

@@ -79,3 +79,11 @@ async def test_python_is_the_supervisors_own(sandbox):
     code = "import sys, sandbank_agent, sandbank_relay.home, websockets; print(sys.prefix)"
     assert await sandbox.exec(f"python3 -c '{code}'") == ExecResult(f"{sys.prefix}\n", "", 0)
     assert "recv" in (await sandbox.exec("sandbank-agent --help")).stdout
+
+
+async def test_a_new_virtual_environment_can_import_the_client(provider):
+    sandbox = await provider.create(env={"PYTHONPATH": "src"})
+    await sandbox.write_file("src/app.py", "import sandbank_agent; print('imported')")
+    done = await sandbox.exec("python3 -m venv --without-pip env && env/bin/python -m app")
+    assert done.stdout == "imported\n", done.stderr
+    assert (await sandbox.exec("env/bin/python -c 'import sandbank_supervisor'")).exit_code == 1

@@ -1,6 +1,7 @@
 """Each piece of work gets the first listed provider that has what it needs."""
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -28,10 +29,9 @@ class Imaged(LocalProvider):
     async def why_unusable(self):
         Imaged.asked += 1
 
-    def _plan(self, options, workdir):
-        plan = super()._plan(options, workdir)
-        plan.env["IMAGE"] = options.image or "default"
-        return plan
+    async def _create(self, options):
+        env = {**options.env, "IMAGE": options.image or "default"}
+        return await super()._create(replace(options, env=env))
 
 
 class Mute(LocalProvider):

@@ -70,6 +70,15 @@ class DockerProvider(Provider):
             return f"the engine gave no answer in {PROBE_TIMEOUT} s. Restart it"
         return None
 
+    async def fingerprint(self, options: Options) -> str:
+        """The image's id, because a tag may since have been given to another image."""
+        async with (await engine.find()).client("inspect the image") as docker:
+            try:
+                image = await launch.inspect_image(docker, options.image or DEFAULT_IMAGE)
+            except control.LaunchFailed as error:
+                raise ProviderError(str(error), self.name) from None
+        return str(image["Id"])
+
     async def _create(self, options: Options) -> Sandbox:
         found, sandbox_id = await engine.find(), new_id()
         timeout = options.timeout or CREATE_TIMEOUT

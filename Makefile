@@ -8,7 +8,7 @@ COMPILE = $(BIN)/python -m compileall -q relay agent_client supervisor
 
 # System programs, as PROGRAM or PROGRAM:DEBIAN_PACKAGE.
 RUN_PROGRAMS = bwrap:bubblewrap
-TEST_PROGRAMS = $(RUN_PROGRAMS) curl git rg:ripgrep ps:procps tinyproxy:tinyproxy-bin redis-server \
+TEST_PROGRAMS = $(RUN_PROGRAMS) curl git npm rg:ripgrep ps:procps tinyproxy:tinyproxy-bin redis-server \
 	pg_ctlcluster:postgresql haproxy podman runc docker-compose chromium
 BENCH_PROGRAMS = g++ nats-server
 

@@ -40,7 +40,7 @@ LAYERS = {
         "policy workspace",
         "sandboxes",
         "specs",
-        "state",
+        "pricing state",
         "agents runs",
         "session",
         "__init__",

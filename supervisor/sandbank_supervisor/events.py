@@ -141,6 +141,15 @@ class UsageCharged(Report, frozen=True):
     cost: float | None
 
 
+class NetworkRefusal(Report, frozen=True):
+    """The gateway has refused a request from the agent's sandbox."""
+
+    type = "network-refusal"
+    host: str
+    port: int
+    reason: str
+
+
 class Retry(Report, frozen=True):
     type = "retry"
     attempt: int

@@ -42,7 +42,7 @@ PROGRAMS = [
 ]
 UNUSED = re.compile(
     r"site-packages|dist-packages|tests?|config-.*|idlelib|tkinter|turtledemo|ensurepip|lib2to3|"
-    r"distutils|pydoc_data|unittest|xml|.*\.opt-\d\.pyc|"
+    r"distutils|pydoc_data|unittest|.*\.opt-\d\.pyc|"
     r"(_test|_tkinter|_curses|_codecs_|_dbm|_gdbm|_sqlite|_decimal|nis\.|readline\.|xx).*"
 )
 CONTAINERS_CONF = """

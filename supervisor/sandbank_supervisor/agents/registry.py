@@ -1,6 +1,8 @@
 """Which runner an agent gets, and whether this machine has what that runner needs."""
 
 import asyncio
+import logging
+import os
 from collections.abc import Iterable
 from importlib import import_module
 from typing import cast
@@ -9,8 +11,10 @@ from ..errors import SupervisorError
 from ..extras import install_command
 from ..sandboxes import Needs, NoUsableProvider, Scheduler, UnsupportedOption
 from ..specs.agent import AgentSpec, ContextOptions, needs_of, passed_variables
+from ..specs.secrets import why_unset
 from ..specs.subagents import SubagentType
 from ..specs.task import TaskRequest
+from .access import read_secret
 from .claude.access import check_access
 from .model.check import check_model, check_tools
 from .runner import Host, Runner, RunnerConfig
@@ -22,6 +26,8 @@ RUNNERS = {
 }
 """Each runner's module and class, and the extra that it needs. It is imported on first use."""
 
+logger = logging.getLogger("sandbank.supervisor")
+
 
 class Runners:
     """Makes the runners of one session. Its checks raise errors that say what to install or set."""
@@ -30,6 +36,7 @@ class Runners:
         self._scheduler = scheduler
         self._classes: dict[str, type[Runner]] = {}
         self._usable_models: set[str] = set()
+        self._warned_about: set[str] = set()
 
     async def create(self, config: RunnerConfig, host: Host) -> Runner:
         spec = config.spec
@@ -38,6 +45,7 @@ class Runners:
 
     async def check(self, work: AgentSpec | SubagentType) -> None:
         """Find out before anything starts whether an agent, or a type of sub-agent, can work."""
+        self._check_variables(work)
         if isinstance(work, AgentSpec):
             try:
                 provider = (await self._scheduler.choose(needs_of(work))).provider
@@ -59,6 +67,21 @@ class Runners:
         """As `check`, for a Task of the orchestrator's. A coding agent names models its own way."""
         if not (kind and kind.runner):
             await self._check_model(model, request.tools)
+
+    def _check_variables(self, work: AgentSpec | SubagentType) -> None:
+        who = f"the agent {work.name!r}" if isinstance(work, AgentSpec) else "a type of sub-agent"
+        try:
+            for secret in work.secrets:
+                read_secret(secret)
+        except SupervisorError as error:
+            raise SupervisorError(f"for {who}, {error}") from None
+        for name in work.pass_env:
+            if not (name.endswith("?") or name in os.environ or name in self._warned_about):
+                self._warned_about.add(name)
+                logger.warning(
+                    'warning: %s has %s in `pass_env`, but %s. If it is optional, write "%s?"',
+                    *(who, name, why_unset(name), name),
+                )
 
     async def _check_model(
         self, model: str | None, tools: Iterable[str] | None, context: ContextOptions | None = None

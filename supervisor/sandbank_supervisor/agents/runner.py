@@ -27,6 +27,7 @@ from ..specs.subagents import SubagentType
 from ..specs.task import TaskRequest, TaskResult
 from ..waiting import cancel_and_wait
 from ..workspace import Workspace
+from .access import Access
 
 RESUMED = "You were stopped, and have been started again with a new shell. Go on with your work."
 TERMINATION_GRACE = 2.0
@@ -89,6 +90,10 @@ class Host(Protocol):
 
     @property
     def waits(self) -> Waits: ...
+
+    @property
+    def access(self) -> Access:
+        """What the current sandbox can reach. It is there only during `Runner.run`."""
 
     def client(self) -> AsyncClient:
         """A new client that acts as this agent."""

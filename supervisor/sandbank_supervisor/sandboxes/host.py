@@ -17,14 +17,16 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from secrets import token_hex
+from typing import Any
 
 from ..disk import too_new
 from . import background, control, gateway, python
 from .errors import ProviderError, SandboxNotFound, WrongState
-from .gateway import Key
+from .gateway import Key, proxy
 from .mounts import check_sources
 from .piped import PipedProcess
 from .process import Process
@@ -62,7 +64,7 @@ class HostSandbox(Sandbox):
     ) -> None:
         super().__init__(provider, sandbox_id, workdir)
         self._control = control_path
-        self._network = network
+        self.has_network = network
         self._gateways: dict[tuple[gateway.Upstream, Key | None], int] = {}
 
     async def state(self) -> State:
@@ -86,17 +88,17 @@ class HostSandbox(Sandbox):
         folder = str(Path(self.workdir, cwd or ""))
         with self._keeper_errors(f"start {argv[0]!r} in {folder}"):
             return await PipedProcess.start(
-                self._control, argv, folder, env or {}, stdin, merge_stderr
+                self._control, argv, folder, {**self.variables, **(env or {})}, stdin, merge_stderr
             )
 
     async def reach(self, url: str, key: Key | None = None) -> str:
         upstream = gateway.Upstream.of(url)
-        if self._network and upstream.is_direct and not key:
+        if self.has_network and upstream.is_direct and not key:
             return url
         if (upstream, key) not in self._gateways:
             # A key's meter charges the budget, which is not thread-safe.
-            port = await self._serve(upstream.handler(key), on_this_loop=key is not None)
-            self._gateways[upstream, key] = port
+            handle = upstream.handler(key, self._report_refusal)
+            self._gateways[upstream, key] = await self._serve(handle, on_this_loop=key is not None)
         return gateway.url_inside(url, self._gateways[upstream, key])
 
     async def open_port(self, port: int, connect: gateway.Connect) -> None:
@@ -105,6 +107,12 @@ class HostSandbox(Sandbox):
         `connect` runs on the background thread's event loop.
         """
         await self._serve(gateway.pipe_to(connect), port)
+
+    async def _open_proxy(self, allowed: gateway.AllowList) -> None:
+        await self._serve(proxy.proxy_handler(allowed, self._report_refusal), proxy.PROXY_PORT)
+        for host, port in allowed.loopback_servers:
+            handle = gateway.pipe_to(partial(asyncio.open_connection, host, port))
+            await self._serve(handle, port, host=host)
 
     async def connect(self, port: int) -> gateway.Stream:
         """Connect to `port` on the sandbox's loopback. Raises OSError if nothing listens there."""
@@ -151,7 +159,31 @@ class HostSandbox(Sandbox):
             raise ProviderError(f"cannot {action}: {error.strerror}", *place) from error
 
 
-class HostProvider(Provider):
+class GatewayProvider(Provider):
+    """Makes a `HostSandbox`. For a list of hosts, it turns the network off and opens the proxy."""
+
+    takes_allow_list = True
+
+    async def create(self, **options: Any) -> Sandbox:
+        self.validate(checked := Options(**options))
+        if not (allowed := checked.allow_list):
+            return await self._create(checked)
+        # HTTPS is not decrypted on the way, so the sandbox must trust what the supervisor trusts.
+        certificates = await asyncio.to_thread(proxy.trusted_certificates)
+        trust = dict.fromkeys(proxy.CA_VARIABLES if certificates else (), proxy.CA_BUNDLE)
+        env = {**trust, **checked.env, **proxy.proxy_variables(allowed)}
+        sandbox = await self._create(replace(checked, network=False, env=env))
+        try:
+            assert isinstance(sandbox, HostSandbox)
+            await sandbox._open_proxy(allowed)
+            await sandbox.write_file(proxy.CA_BUNDLE, certificates)
+        except BaseException:
+            await asyncio.shield(sandbox.destroy())
+            raise
+        return sandbox
+
+
+class HostProvider(GatewayProvider):
     capabilities = frozenset({"exec.stream"})
     honours = frozenset({"workdir", "env", "network", "mounts", "auto_destroy_minutes", "timeout"})
     _sandbox_type = HostSandbox

@@ -55,6 +55,7 @@ class LocalProvider(HostProvider):
     name = "local"
     isolation = "isolates nothing: agents can use your files and the network as you can"
     isolates = False
+    takes_allow_list = False
     _sandbox_type = LocalSandbox
 
     def validate(self, options: Options) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from sandbank_relay.home import default_home
 
 from .errors import CapabilityNotSupported, UnsupportedOption
+from .gateway import AllowList
 
 if TYPE_CHECKING:
     from .sandbox import Sandbox
@@ -50,7 +51,7 @@ class Options:
 
     workdir: str | os.PathLike[str] | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    network: bool | None = None
+    network: bool | Sequence[str] | None = None
     mounts: Sequence[Mount] = ()
     overlays: Sequence[Overlay] = ()
     image: str | None = None
@@ -60,6 +61,22 @@ class Options:
     user: str | None = None
     auto_destroy_minutes: float | None = None
     timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.network is not None and not self.network:
+            object.__setattr__(self, "network", False)  # An empty list allows nothing.
+
+    @property
+    def allow_list(self) -> AllowList | None:
+        """`network`, if it is a list of hosts. Raises ValueError for a list that cannot work."""
+        if isinstance(self.network, str):
+            raise ValueError('expected a list of hosts, such as ["pypi.org"]')
+        return None if isinstance(self.network, bool | None) else AllowList(self.network)
+
+    @property
+    def allowed_hosts(self) -> list[str]:
+        """The entries of `allow_list` in their plain spelling, or none if there is no list."""
+        return list(map(str, self.allow_list.entries)) if self.allow_list else []
 
 
 class Provider(ABC):
@@ -72,6 +89,8 @@ class Provider(ABC):
     capabilities: ClassVar[frozenset[Capability]]
     honours: ClassVar[frozenset[str]]
     """The fields of `Options` that it acts on."""
+    takes_allow_list: ClassVar[bool] = False
+    """Whether it can limit a sandbox to a list of hosts, given as `network`."""
 
     def __init__(self, home: Path | None = None) -> None:
         """Cheap, and asks nobody. `home` is Sandbank's data folder."""
@@ -88,9 +107,20 @@ class Provider(ABC):
 
     def validate(self, options: Options) -> None:
         """Raise UnsupportedOption unless every given option can be honoured."""
+        try:
+            allow_list = options.allow_list
+        except ValueError as error:
+            raise UnsupportedOption(f"`network`: {error}", self.name) from None
+        if allow_list and not self.takes_allow_list:
+            raise UnsupportedOption(
+                "cannot limit `network` to a list of hosts: use another provider, such as "
+                "bubblewrap or docker",
+                self.name,
+            )
         for option in dataclasses.fields(options):
             given = getattr(options, option.name) not in (None, (), [], {})
-            if given and option.name not in self.honours:
+            is_allow_list = option.name == "network" and allow_list
+            if given and option.name not in self.honours and not is_allow_list:
                 raise UnsupportedOption(
                     f"cannot honour `{option.name}`: leave it out, or use another provider",
                     self.name,

@@ -9,13 +9,13 @@ import contextlib
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 from ..workspace.sync.mirror import Mirror
 from .errors import ExecTimeout, ProviderError, UnsupportedOption
-from .gateway import Key
+from .gateway import Key, Refusal
 from .process import ExecResult, ExitStatus, Process
 from .provider import Provider, State
 
@@ -29,6 +29,7 @@ MUST_EXIST = f'[ -e "$1" ] || exit {MISSING}; '
 REFUSE_SPECIAL = '[ -f "$1" ] || [ ! -e "$1" ] || { echo "not a regular file" >&2; exit 1; }; '
 
 Sink = Callable[[bytes], object]
+OnRefusal = Callable[[Refusal], Coroutine[Any, Any, None]]
 
 
 def check_argv(argv: Sequence[str]) -> None:
@@ -47,6 +48,11 @@ class Sandbox(ABC):
         self.id = sandbox_id
         self.workdir = workdir
         """The working folder, as processes inside see it."""
+        self.variables: dict[str, str] = {}
+        """Variables for the commands that are started through this object from now on."""
+        self.has_network = True
+        """False if it is known to reach nothing but the gateway."""
+        self._refusal_listener: tuple[asyncio.AbstractEventLoop, OnRefusal] | None = None
 
     @abstractmethod
     async def state(self) -> State: ...
@@ -95,6 +101,15 @@ class Sandbox(ABC):
 
     async def fetch_files(self, files: Mirror) -> None:  # noqa: B027
         """Bring the copy back for the last time, even if another process sent it."""
+
+    def on_refusal(self, callback: OnRefusal) -> None:
+        """Await `callback` on this event loop for each request that the gateway refuses."""
+        self._refusal_listener = asyncio.get_running_loop(), callback
+
+    async def _report_refusal(self, refusal: Refusal) -> None:
+        if self._refusal_listener:
+            loop, callback = self._refusal_listener
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(callback(refusal), loop))
 
     async def destroy(self) -> None:
         await self.provider.destroy(self.id)

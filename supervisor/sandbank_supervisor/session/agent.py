@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from sandbank_agent import AgentCompleted, AsyncClient, Completion, SandbankError
 
+from ..agents.access import Access
 from ..agents.runner import Outcome, Runner, run_shell
 from ..errors import BudgetExhausted, SessionEnded, SupervisorError
 from ..events import Report, UsageCharged
@@ -200,6 +201,7 @@ class Lifecycle:
         self.agent._lifecycle = self
         self.runner: Runner | None = None
         self.sandbox: Sandbox | None = None
+        self.access: Access
         self.is_isolated = True
         """Whether the agent's provider isolates. If so, those of its children must too."""
         self.tasks: set[RunningTask] = set()
@@ -418,6 +420,8 @@ class Lifecycle:
                     verdict = await self._reviewed_attempt(runner, sandbox, env)
                 else:
                     verdict = Verdict(*await runner.run(sandbox, env), "ended")
+                if verdict.status != "success":
+                    verdict = verdict._replace(summary=self.access.explain_failure(verdict.summary))
             if verdict.status == "success" or verdict.reason != "ended" or not self.spec.restarts:
                 return verdict
             cause, newline, rest = verdict.summary.partition("\n")
@@ -494,7 +498,18 @@ class Lifecycle:
             if sandbox.outlives_supervisor:
                 where = provider.name, sandbox.id
                 await self._file.save_progress(sandbox=where, lost_edits=None)
+            self.access = Access(
+                sandbox,
+                self.spec.network,
+                budget=self.budget,
+                charge=self.charge,
+                emit=self.emit,
+                redactor=self.log.redactor,
+            )
+            stack.push_async_callback(lambda: uninterrupted(self.access.meter.flush()))
             env = dict(self._variables)
+            for secret in self.spec.secrets:
+                env |= await self.access.add_secret(secret)
             if runner.has_token_in_sandbox or self.spec.setup:
                 env |= await self._link.variables(sandbox, self.name, self._token)
             assert self._filling
@@ -513,7 +528,8 @@ class Lifecycle:
         if self.spec.setup and not self._file.state.is_set_up:
             status = await run_shell(sandbox, self.spec.setup, env, self.log)
             if not status.ok:
-                raise SetupFailed(f"setup failed with {status}\n{self.log.tail()}".rstrip())
+                problem = f"setup failed with {status}\n{self.log.tail()}".rstrip()
+                raise SetupFailed(self.access.explain_failure(problem))
             await self._file.save_progress(is_set_up=True)
 
     async def _fetch_files(self, sandbox: Sandbox) -> None:

@@ -22,6 +22,7 @@ from pydantic import (
 
 from ..policy import Policy
 from ..sandboxes import Mount, Needs
+from ..sandboxes.gateway import AllowList
 from ..sandboxes.provider import Capability
 from ..sandboxes.registry import check_provider_name
 from . import claude_code
@@ -43,6 +44,7 @@ from .base import (
     team_folder,
 )
 from .results import OutputType, ResultSchema
+from .secrets import Secret, SecretOption, check_variables, name_of
 from .tools import DEFAULT_TOOLS, SANDBOX_TOOLS, ToolNames, ToolOptions
 
 DEFAULT_MAX_STEPS = 50
@@ -101,12 +103,28 @@ def _merge_tables(own: Mapping[str, Any], parents: Mapping[str, Any] | None) -> 
     return {**(parents or {}), **own}
 
 
-def _excess_network(own: bool, parents: bool | None) -> list[str]:
-    return ["true"] if own and not parents else []
+def _excess_network(own: bool | Sequence[str], parents: bool | Sequence[str] | None) -> list[str]:
+    if not own or parents is True:
+        return []
+    if own is True:
+        return ["true"]
+    allowed = AllowList(parents or ())
+    return [str(entry) for entry in AllowList(own).entries if not allowed.includes(entry)]
+
+
+def _excess_secrets(own: Sequence[Secret], parents: Sequence[Secret]) -> list[str]:
+    """A table must be the parent's own, or the child could send the key to another server."""
+    return [name_of(secret) for secret in own if secret not in parents]
 
 
 def _excess_names(own: Sequence[str], parents: Sequence[str]) -> list[str]:
-    return [name for name in own if name not in parents]
+    held = _plain_names(parents)
+    return [name for name in _plain_names(own) if name not in held]
+
+
+def _plain_names(pass_env: Sequence[str]) -> list[str]:
+    """The names without the `?` that marks a variable as optional."""
+    return [name.removesuffix("?") for name in pass_env]
 
 
 def _excess_mounts(own: Sequence[Any], parents: Sequence[Any]) -> list[str]:
@@ -131,7 +149,7 @@ def _runner_name(name: str) -> str:
 
 
 def _variable_name(name: str) -> str:
-    if name in RESERVED_VARIABLES:
+    if name.removesuffix("?") in RESERVED_VARIABLES:
         raise ValueError(f"{name} is the supervisor's own; leave it out of `env` and `pass_env`")
     return name
 
@@ -148,6 +166,13 @@ def _mount(entry: object, info: ValidationInfo) -> Any:
     return path
 
 
+def _network(value: bool | Sequence[str]) -> bool | Sequence[str]:
+    """An empty list allows nothing, which is what `false` says."""
+    if isinstance(value, bool):
+        return value
+    return [str(entry) for entry in AllowList(value).entries] or False
+
+
 def _value_of_variable(variable: re.Match[str]) -> str:
     value: str | None = os.environ.get(variable["name"]) or variable["default"]
     if value is None:
@@ -159,6 +184,11 @@ AgentName = Annotated[str, AfterValidator(_agent_name)]
 MessageCount = Annotated[int, Field(ge=0, le=10**9)]
 _RunnerName = Annotated[
     str, AfterValidator(_runner_name), WithJsonSchema({"enum": [*RUNNER_RULES]})
+]
+Network = Annotated[
+    bool | Sequence[str],
+    expect('true or false, or a list of hosts such as ["pypi.org"]'),
+    AfterValidator(_network),
 ]
 _VariableName = Annotated[str, AfterValidator(_variable_name)]
 _Mount = Annotated[Any, PlainValidator(_mount, json_schema_input_type=str)]
@@ -239,11 +269,13 @@ class CommonOptions(Spec):
     env: Annotated[Mapping[_VariableName, str], Inherited()] = Field(default={}, repr=False)
     """Environment variables to set. The values are used exactly as they are written."""
     pass_env: Annotated[Sequence[_VariableName], Inherited(excess=_excess_names)] = ()
-    """Names of variables to pass on from your environment, where they are set."""
+    """Names of variables to pass on from your environment. "NAME?" need not be set."""
     mounts: Annotated[Sequence[_Mount], Inherited(excess=_excess_mounts)] = ()
     """Files and folders of the host, visible read-only at the same absolute path."""
-    network: Annotated[bool | None, Inherited(excess=_excess_network)] = None
-    """Whether the sandbox may use the network. By default, its provider decides."""
+    network: Annotated[Network | None, Inherited(excess=_excess_network)] = None
+    """The hosts that the sandbox may reach, or true or false. By default, its provider decides."""
+    secrets: Annotated[Sequence[SecretOption], Inherited(excess=_excess_secrets)] = ()
+    """API keys that the sandbox can use but cannot read, such as "OPENAI_API_KEY"."""
 
     providers: Annotated[Providers | None, Inherited()] = None
     """The sandbox providers to try, in place of the session's list."""
@@ -302,6 +334,11 @@ class CommonOptions(Spec):
                     f"set the paths and approvals of {name} in `policy`, which binds children too"
                 )
         return by_tool
+
+    @model_validator(mode="after")
+    def _check_secrets(self) -> Self:
+        check_variables(self.secrets, list(self.env), _plain_names(self.pass_env))
+        return self
 
     @model_validator(mode="after")
     def _check_kind_of_work(self) -> Self:
@@ -413,7 +450,10 @@ def needs_of(spec: AgentSpec, *, isolated: bool = False) -> Needs:
     """What the agent asks of a sandbox provider."""
     return Needs(
         providers=spec.providers,
-        capabilities=[*spec.capabilities, *(["exec.stream"] if spec.runner else [])],
+        capabilities=[
+            *spec.capabilities,
+            *(["exec.stream"] if spec.runner or spec.secrets else []),
+        ],
         programs=spec.programs,
         isolated=isolated,
         options={
@@ -432,7 +472,7 @@ def needs_of(spec: AgentSpec, *, isolated: bool = False) -> Needs:
 
 
 def passed_variables(names: Sequence[str]) -> dict[str, str]:
-    return {name: os.environ[name] for name in names if name in os.environ}
+    return {name: os.environ[name] for name in _plain_names(names) if name in os.environ}
 
 
 def as_mount(mount: str | os.PathLike[str] | Mount) -> Mount:

@@ -113,7 +113,7 @@ class Team(SharedOptions):
                         message = (
                             f"warning: ${{{variable['name']}}} is not expanded, so the agent gets "
                             "this very text. To pass on a variable from your environment, write "
-                            f'pass_env = ["{variable["name"]}"]'
+                            f'pass_env = ["{variable["name"]}"], or list an API key in `secrets`'
                         )
                         yield Mistake((table, name, "env", key), message)
 

@@ -83,7 +83,7 @@ def test_a_variable_in_env_is_passed_as_written_with_a_warning(sandbank, team):
     run = sandbank("run", env={"MY_KEY": "made-up"})
     (warning,) = (line for line in run.stderr.splitlines() if "warning:" in line)
     assert warning.startswith("team.toml:2: agents.a.env.KEY: warning: ${MY_KEY} is not expanded")
-    assert warning.endswith('pass_env = ["MY_KEY"]')
+    assert warning.endswith('pass_env = ["MY_KEY"], or list an API key in `secrets`')
     assert (run.returncode, "made-up" in run.stdout) == (0, False)
 
 

@@ -6,8 +6,6 @@ import os
 import re
 import signal
 import urllib.request
-from contextlib import nullcontext
-from unittest.mock import AsyncMock
 
 import pytest
 
@@ -23,6 +21,7 @@ from support.command import Sandbank
 from support.podman import IMAGE, Podman, SlowToCreate
 from support.programs import require
 from support.providers import OurSuite
+from support.registry import check_only_the_index_is_reached
 from support.waiting import eventually
 
 NO_PYTHON = "localhost/no-python:latest"
@@ -105,7 +104,7 @@ async def test_a_creation_that_the_engine_finishes_late_is_undone(provider, podm
 
 
 async def test_it_sees_only_what_it_is_given(create, podman, home, workdir, server):
-    key = Key.for_paths("made-up-key", server, ["/v1"], lambda: nullcontext(AsyncMock()))
+    key = Key("made-up-key", ["POST /v1"])
     secret = os.urandom(16).hex()
     (home.parent / "notes").write_text("shown\n")
     mounts = [Mount(home.parent, "/shown, here"), Mount(home.parent / "notes", "/a:b")]
@@ -124,13 +123,17 @@ async def test_it_sees_only_what_it_is_given(create, podman, home, workdir, serv
 
     assert "refused" in (await post(sandbox, server)).stderr
     assert (
-        "made-up-key"
+        "X-Api-Key: [secret]"
         in (await post(sandbox, await sandbox.reach(server, key), key.substitute)).stdout
     )
 
     details = podman.get(f"/containers/sandbank-{sandbox.id}/json")
     assert details["Config"]["Labels"]["sandbank.id"] == sandbox.id
     assert secret not in json.dumps(details)
+
+
+async def test_only_the_listed_index_is_reached(create, monkeypatch, tmp_path):
+    await check_only_the_index_is_reached(create, monkeypatch, tmp_path / "index")
 
 
 async def test_the_network_can_be_turned_on(create, server):

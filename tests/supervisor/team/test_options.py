@@ -29,7 +29,7 @@ workspace = partial(WorkspaceSpec, "a")
 @pytest.mark.parametrize(
     ("make", "key", "value", "complaint"),
     [
-        (agent, "network", "false", "expected true or false, found a string"),
+        (agent, "network", "false", "expected true or false, or a list of hosts"),
         (agent, "daemon", "no", "expected true or false"),
         (agent, "volumes", 3, "expected a table, found a whole number"),
         (agent, "env", {"PORT": 80}, "expected a string"),

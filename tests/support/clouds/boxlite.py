@@ -43,7 +43,7 @@ class BoxLite(Service):
 
     async def make(self, request):
         body = await request.json()
-        body.pop("network", None)
+        body["requested_network"] = body.pop("network", None)  # A box describes it otherwise.
         machine = self.create(lifetime=body["auto_stop"], status="configured", **body)
         return JSONResponse(self.describe(machine), 201)
 

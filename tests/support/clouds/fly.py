@@ -24,6 +24,7 @@ class Fly(Service):
             Route("/v1/sprites", self.list),
             Route("/v1/sprites/{id}", self.get),
             Route("/v1/sprites/{id}", self.delete, methods=["DELETE"]),
+            Route("/v1/sprites/{id}/policy/network", self.set_policy, methods=["POST"]),
             Route("/v1/sprites/{id}/fs/write", self.write, methods=["PUT"]),
             WebSocketRoute("/v1/sprites/{id}/exec", self.exec),
         ]
@@ -51,6 +52,10 @@ class Fly(Service):
     async def delete(self, request):
         self.remove(self.find(request).id)
         return Response(status_code=204)
+
+    async def set_policy(self, request):
+        self.find(request).facts |= (policy := await request.json())
+        return JSONResponse(policy)
 
     async def write(self, request):
         self.find(request).write(request.query_params["path"], await request.body())

@@ -1,4 +1,4 @@
-"""Finding Claude Code, and its way to a model: through the gateway, or by the user's login."""
+"""Finding Claude Code, and how it reaches its model: with a key or with the user's login."""
 
 import asyncio
 import importlib.util
@@ -10,14 +10,11 @@ from pathlib import Path
 from ...errors import SupervisorError
 from ...extras import install_command
 from ...sandboxes import Provider, Sandbox
-from ...sandboxes.gateway import Upstream
-from ...sandboxes.gateway.key import Key, MeterRequest, check_secret
 from ...sandboxes.host import HostProvider
 from ...sandboxes.local import INHERITED, LocalProvider
 from ...specs.tools import RELAY_TOOLS
+from ..access import Access, read_secret
 
-SERVICE = "https://api.anthropic.com"
-PATHS = ("/v1/messages", "/v1/messages/count_tokens")
 KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 FOR_A_LOGIN = (
     *("ANTHROPIC_BASE_URL", "CLAUDE_CONFIG_DIR", "CLAUDE_CODE_OAUTH_TOKEN"),
@@ -31,7 +28,7 @@ HAS_MCP = """python3 -c 'import importlib.util as u; raise SystemExit(not u.find
 def program() -> Path:
     """It lies among Python's packages, which a sandbox on this machine sees at the same path."""
     sdk = importlib.util.find_spec("claude_agent_sdk")
-    if not (sdk and sdk.origin and importlib.util.find_spec("genai_prices")):
+    if not (sdk and sdk.origin):
         raise SupervisorError(f"Claude Code needs the extra `claude`: {install_command('claude')}")
     if not (path := Path(sdk.origin).with_name("_bundled") / "claude").is_file():
         raise SupervisorError(f"{path} is missing: install a wheel of claude-agent-sdk")
@@ -57,14 +54,8 @@ async def program_in(sandbox: Sandbox, env: Mapping[str, str], tools: Iterable[s
 async def check_access(provider: Provider, env: Mapping[str, str]) -> None:
     """Raise a SupervisorError that says what to install or set. `env` is the agent's own."""
     claude = program()
-    if has_key():
-        try:
-            Upstream.of(_service())
-            check_secret(_secret())
-        except ValueError as error:
-            raise SupervisorError(
-                f"check ANTHROPIC_BASE_URL and {_key_variable()}: {error}"
-            ) from None
+    if name := key_variable():
+        read_secret(name)
     elif not isinstance(provider, LocalProvider):
         raise SupervisorError(
             f"Claude Code needs a key: set {KEYS[0]}, which stays outside the sandbox. "
@@ -76,30 +67,17 @@ async def check_access(provider: Provider, env: Mapping[str, str]) -> None:
         )
 
 
-def has_key() -> bool:
-    """With a key, the way to the model leads through the gateway."""
-    return _key_variable() is not None
-
-
-async def way_to_model(sandbox: Sandbox, meter: MeterRequest) -> dict[str, str]:
-    """Open it, and return the variables that tell Claude Code of it."""
-    if variable := _key_variable():
-        key = Key.for_paths(_secret(), _service(), PATHS, meter)
-        url = await sandbox.reach(_service(), key)
-        return {**QUIET, "ANTHROPIC_BASE_URL": url, variable: key.substitute}
-    return QUIET | (_set(*FOR_A_LOGIN) if isinstance(sandbox.provider, LocalProvider) else {})
-
-
-def _service() -> str:
-    return os.environ.get("ANTHROPIC_BASE_URL", "").strip() or SERVICE
-
-
-def _key_variable() -> str | None:
+def key_variable() -> str | None:
+    """The supervisor's variable that holds a key. With a key, calls go through the gateway."""
     return next((name for name in KEYS if os.environ.get(name, "").strip()), None)
 
 
-def _secret() -> str:
-    return os.environ[str(_key_variable())].strip()
+async def model_variables(sandbox: Sandbox, access: Access) -> dict[str, str]:
+    """The variables with which Claude Code reaches its model."""
+    # If the agent lists one of the keys in `secrets`, the base URL already belongs to that key.
+    if name := next((name for name in KEYS if name in sandbox.variables), key_variable()):
+        return QUIET | await access.add_secret(name)
+    return QUIET | (_set(*FOR_A_LOGIN) if isinstance(sandbox.provider, LocalProvider) else {})
 
 
 def _set(*names: str) -> dict[str, str]:

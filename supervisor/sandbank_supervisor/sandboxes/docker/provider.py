@@ -17,8 +17,8 @@ from aiodocker.volumes import DockerVolume
 from ...disk import too_new
 from .. import background, control, mounts
 from ..errors import ProviderError, SandboxNotFound, UnsupportedOption
-from ..host import CREATE_TIMEOUT, DESTROY_TIMEOUT, ID_PATTERN, new_id
-from ..provider import Options, Provider, State
+from ..host import CREATE_TIMEOUT, DESTROY_TIMEOUT, ID_PATTERN, GatewayProvider, new_id
+from ..provider import Options, State
 from ..sandbox import Sandbox
 from . import container, engine, launch
 from .container import FORMAT, FORMAT_LABEL, HOME_LABEL, ID_LABEL, name_of
@@ -33,7 +33,7 @@ PROBE_TIMEOUT = 10
 logger = logging.getLogger("sandbank.supervisor")
 
 
-class DockerProvider(Provider):
+class DockerProvider(GatewayProvider):
     name = engine.NAME
     isolation = "agents see only their folder and their image; no network unless asked"
     capabilities = frozenset({"exec.stream", "sleep", "volumes", "snapshot", "port.expose"})

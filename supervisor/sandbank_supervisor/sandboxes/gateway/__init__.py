@@ -7,10 +7,26 @@ which serves it with a handler from this package:
     http        reads requests with h11, and forwards them
     upstream    leads a port to one fixed HTTP server, such as the relay or a model's API
     key         puts a real API key in place of the substitute that the sandbox holds
+    allowlist   says which hosts and ports the list form of `network` allows
+    proxy       is the HTTP proxy that leads to those hosts
 """
 
+from .allowlist import AllowList
+from .http import Refusal, Refused
 from .key import Key
 from .ports import Connect, Handler, Stream, pipe_to, serve
 from .upstream import Upstream, url_inside
 
-__all__ = ["Connect", "Handler", "Key", "Stream", "Upstream", "pipe_to", "serve", "url_inside"]
+__all__ = [
+    "AllowList",
+    "Connect",
+    "Handler",
+    "Key",
+    "Refusal",
+    "Refused",
+    "Stream",
+    "Upstream",
+    "pipe_to",
+    "serve",
+    "url_inside",
+]

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from http import HTTPStatus
+from typing import NamedTuple
 
 import h11
 
@@ -20,6 +21,7 @@ CONNECT_TIMEOUT = 10
 DISCARD_TIMEOUT = 10
 
 Headers = list[tuple[bytes, bytes]]
+Respond = Callable[[h11.Response, AsyncIterator[bytes]], Awaitable[None]]
 
 
 class HttpError(Exception):
@@ -35,6 +37,18 @@ class Refused(HttpError):
 
     def __init__(self, reason: str) -> None:
         super().__init__(HTTPStatus.FORBIDDEN, f"The sandbox's gateway refused this: {reason}")
+        self.reason = reason
+
+
+class Refusal(NamedTuple):
+    """A request that the gateway has refused, as the supervisor learns of it."""
+
+    host: str
+    port: int
+    reason: str
+
+
+ReportRefusal = Callable[[Refusal], Awaitable[None]]
 
 
 class Connection:
@@ -59,6 +73,15 @@ class Connection:
             await self.send(h11.InformationalResponse(status_code=100, headers=[]))
         while isinstance(event := await self.receive(), h11.Data):
             yield bytes(event.data)
+
+    async def whole_body(self, limit: int) -> bytes | None:
+        """The body in one piece, or None if it has more than `limit` bytes."""
+        body = bytearray()
+        async for data in self.body():
+            body += data
+            if len(body) > limit:
+                return None
+        return bytes(body)
 
     async def send(self, *events: h11.Event) -> None:
         self.writer.write(b"".join(self.state.send(event) or b"" for event in events))
@@ -97,24 +120,31 @@ class Client(Connection):
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 self._server = Connection(h11.CLIENT, await connect())
         except (OSError, SandbankError) as error:
-            message = f"The sandbox's gateway could not reach the server: {error!r}"
+            cause = str(error) or f"no answer in {CONNECT_TIMEOUT} s"
+            message = f"The sandbox's gateway could not reach the server: {cause}"
             raise HttpError(HTTPStatus.BAD_GATEWAY, message) from error
         self._destination = destination
         return self._server
 
-    async def forward(self, request: h11.Request, server: Connection) -> None:
+    async def forward(
+        self, request: h11.Request, server: Connection, respond: Respond | None = None
+    ) -> None:
         """Send `request` and its body to the server, and stream the response back."""
         await server.send(request)
         sending = asyncio.create_task(self._send_body_and_watch(server))
         try:
             response = await receive_response(server)
-            await self.send(response)
             if isinstance(response, h11.Response):
-                await self.send_body(server.body())
+                await (respond or self.respond)(response, server.body())
                 return
         finally:
             await cancel_and_wait(sending)
-        await self.pipe(server)  # The server has switched to WebSocket.
+        await self.send(response)  # The server has switched to WebSocket.
+        await self.pipe(server)
+
+    async def respond(self, response: h11.Response, body: AsyncIterator[bytes]) -> None:
+        await self.send(response)
+        await self.send_body(body)
 
     async def pipe(self, server: Connection) -> None:
         """Leave HTTP, and copy bytes both ways from now on."""

@@ -8,19 +8,34 @@ import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
-from urllib.parse import urlsplit
+from http import HTTPStatus
+from urllib.parse import unquote, urlsplit
 
 import h11
 
 from sandbank_agent.transport.route import Route
 
-from .http import CONNECT_TIMEOUT, Client, Refused, http_handler, outgoing_headers, receive_response
+from ...redaction import SHORTEST_SECRET, Redactor
+from .http import (
+    CONNECT_TIMEOUT,
+    Client,
+    Headers,
+    HttpError,
+    Refusal,
+    Refused,
+    ReportRefusal,
+    http_handler,
+    outgoing_headers,
+    receive_response,
+)
 from .key import Key
 from .ports import Handler, Stream
 
 PLAIN_SCHEMES = {"http": "http", "https": "http", "ws": "ws", "wss": "ws"}
 MODEL_TIMEOUT = 900
 """Seconds for which a model's API may send nothing. An answer can take it ten minutes."""
+MAX_METERED_BODY = 64 << 20
+"""Bytes of a request to a model, or of an answer that is no stream. Each is held in memory."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +58,25 @@ class Upstream:
         """Whether a sandbox with a network can reach it with no certificate and no proxy."""
         return not (self.tls or self._route().proxy)
 
-    def handler(self, key: Key | None = None) -> Handler:
+    @property
+    def address(self) -> tuple[str, int]:
+        route = self._route()
+        return route.host, route.port
+
+    def handler(self, key: Key | None, report: ReportRefusal) -> Handler:
         """Serves the port. With a `key`, only the requests that the key is for pass."""
         route = self._route()
-        return http_handler(
-            partial(_forward_with_key, route, key) if key else partial(_forward, route)
-        )
+        if not key:
+            return http_handler(partial(_forward, route))
+
+        async def answer(client: Client, request: h11.Request) -> None:
+            try:
+                await _forward_with_key(route, key, client, request)
+            except Refused as refused:
+                await report(Refusal(route.host, route.port, refused.reason))
+                raise
+
+        return http_handler(answer)
 
     def _route(self) -> Route:
         return Route(f"{'https' if self.tls else 'http'}://{self.authority}")
@@ -80,28 +108,65 @@ async def _forward(route: Route, client: Client, request: h11.Request) -> None:
 
 
 async def _forward_with_key(route: Route, key: Key, client: Client, request: h11.Request) -> None:
-    headers = outgoing_headers(request, route.headers["Host"], (b"accept-encoding", b"upgrade"))
-    headers = [*key.authorize(request, headers), (b"Accept-Encoding", b"identity")]
-    try:
-        async with key.meter() as read:
-            server = await client.connect(route, partial(_connect, route))
-            server.timeout = MODEL_TIMEOUT
-            await server.send(h11.Request(method="POST", target=request.target, headers=headers))
-            await server.send_body(client.body())
-            response = await receive_response(server)
+    target, headers = key.authorize(request, route.headers["Host"])
+    respond = partial(_respond_without_secret, client, key.secret, request.method)
+    if not key.meter:
+        server = await client.connect(route, partial(_connect, route))
+        keyed = h11.Request(method=request.method, target=target, headers=headers)
+        await client.forward(keyed, server, respond)
+        return
 
-            async def body() -> AsyncIterator[bytes]:
-                async for data in server.body():
-                    await read(data)
-                    yield data
+    async with key.meter() as call:
+        if (body := await client.whole_body(MAX_METERED_BODY)) is None:
+            raise Refused(f"a request to a model has at most {MAX_METERED_BODY >> 20} MiB")
+        body = call.check_request(unquote(target.partition("?")[0]), body)
+        headers = [*_without_length(headers), (b"Content-Length", b"%d" % len(body))]
+        keyed = h11.Request(method=request.method, target=target, headers=headers)
+        server = await client.connect(route, partial(_connect, route))
+        server.timeout = MODEL_TIMEOUT
+        call.mark_sent()
+        await server.send(keyed, h11.Data(body), h11.EndOfMessage())
+        response = await receive_response(server)
+        assert isinstance(response, h11.Response)  # No upgrade was asked for.
+        content_type = dict(response.headers).get(b"content-type", b"").lower()
+        if response.status_code == HTTPStatus.OK and b"event-stream" in content_type:
+            # A client that hangs up stops the stream, and pays for what has come so far.
+            await respond(response, call.read_stream(server.body()))
+            return
+        # Any other answer is paid for by now, so it is read even if the client has gone.
+        if (answer := await server.whole_body(MAX_METERED_BODY)) is None:
+            message = f"The model's answer has over {MAX_METERED_BODY >> 20} MiB"
+            raise HttpError(HTTPStatus.BAD_GATEWAY, message)
+        await call.read_response(response.status_code, answer)
+    await respond(response, _in_one_piece(answer))
 
-            if b"event-stream" in dict(response.headers).get(b"content-type", b"").lower():
-                # A client that hangs up stops the stream, and pays for what has come so far.
-                await client.send(response)
-                await client.send_body(body())
-                return
-            # Any other answer is already paid for, so it is read even if the client has gone.
-            whole = b"".join([data async for data in body()])
-    except PermissionError as error:
-        raise Refused(str(error)) from error
-    await client.send(response, h11.Data(whole), h11.EndOfMessage())
+
+async def _respond_without_secret(
+    client: Client, secret: str, method: bytes, response: h11.Response, body: AsyncIterator[bytes]
+) -> None:
+    """Some services repeat the key, as in an error message. The sandbox must not learn it so."""
+    redactor = Redactor()
+    if len(secret) >= SHORTEST_SECRET:
+        redactor.add_secret(secret)
+
+    async def redacted() -> AsyncIterator[bytes]:
+        held = b""
+        async for data in body:
+            safe, held = redactor.redact_chunk(held + data)
+            yield safe
+        yield redactor.redact_chunk(held, last=True)[0]
+
+    headers = response.headers.raw_items()
+    if method != b"HEAD":
+        headers = _without_length(headers)  # The body's length may change.
+    headers = [(name, redactor.redact_chunk(value, last=True)[0]) for name, value in headers]
+    head = h11.Response(status_code=response.status_code, reason=response.reason, headers=headers)
+    await client.respond(head, redacted())
+
+
+def _without_length(headers: Headers) -> Headers:
+    return [h for h in headers if h[0].lower() not in (b"content-length", b"transfer-encoding")]
+
+
+async def _in_one_piece(data: bytes) -> AsyncIterator[bytes]:
+    yield data

@@ -26,6 +26,7 @@ from ..errors import (
     UnsupportedOption,
     WrongState,
 )
+from ..gateway.allowlist import as_address
 from ..process import TIME_IS_UP
 from ..provider import Options, Provider, State
 from ..sandbox import Sandbox
@@ -160,9 +161,12 @@ class RemoteProvider(Provider):
         return None
 
     def validate(self, options: Options) -> None:
-        super().validate(
-            replace(options, network=None) if options.network and self.online else options
-        )
+        is_given_anyway = options.network is True and self.online
+        super().validate(replace(options, network=None) if is_given_anyway else options)
+        for entry in options.allow_list.entries if options.allow_list else ():
+            if entry.port or as_address(entry.host):
+                problem = f"its own allow-list takes only names without a port, and not {entry}"
+                raise UnsupportedOption(f"`network`: {problem}", self.name)
         for name, value in (options.resources or {}).items():
             if self.resources and not (name in self.resources and value > 0 and value % 1 == 0):
                 problem = f"`resources` takes whole numbers above 0 for {', '.join(self.resources)}"
@@ -182,7 +186,7 @@ class RemoteProvider(Provider):
             async with asyncio.timeout(limit):
                 await asyncio.wait([making])
                 with self.errors():
-                    sandbox = RemoteSandbox(self, making.result())
+                    sandbox = RemoteSandbox(self, making.result(), options.allow_list)
                 end = time.monotonic() + (options.auto_destroy_minutes or math.inf) * 60
                 keeping = keep_running("Renewing a sandbox", partial(self._keep, sandbox.id, end))
                 self._keepers[sandbox.id] = asyncio.create_task(keeping)

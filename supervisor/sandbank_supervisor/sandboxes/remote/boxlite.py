@@ -80,6 +80,7 @@ class BoxLiteProvider(RemoteProvider):
     isolation = "a microVM, with an open network and none of this machine's files"
     capabilities = frozenset()
     honours = ALWAYS_HONOURED | {"image", "resources", "user"}
+    takes_allow_list = True
     resources = ("cpu", "memory_mb")
 
     def __init__(self, home: Path | None = None) -> None:
@@ -111,7 +112,9 @@ class BoxLiteProvider(RemoteProvider):
         if self.lifetime:
             idle = math.ceil(self.lifetime)
             ending = {"auto_stop": idle, "auto_delete": idle + 1, "auto_resume": False}
+        outbound = boxlite.OutboundNetworkSpec(mode="enabled", allow_net=options.allowed_hosts)
         wanted = boxlite.BoxOptions(
+            network=boxlite.NetworkSpec(outbound) if options.allowed_hosts else None,
             image=options.image or "python:slim",
             cpus=size.get("cpu"),
             memory_mib=size.get("memory_mb"),

@@ -55,6 +55,7 @@ class DaytonaProvider(ProviderWithVolumes):
     isolation = "a container in Daytona's cloud, with the network that your plan there allows"
     capabilities = frozenset({"volumes", "port.expose"})
     honours = ALWAYS_HONOURED | {"image", "network", "region", "volumes"}
+    takes_allow_list = True
     variables = ("DAYTONA_API_KEY",)
     lifetime: float = 300
     _open: daytona.AsyncDaytona | None = None
@@ -77,6 +78,7 @@ class DaytonaProvider(ProviderWithVolumes):
             snapshot=options.image,
             target=options.region,
             network_block_all=options.network is False,
+            domain_allow_list=",".join(options.allowed_hosts) or None,
             volumes=[
                 daytona.VolumeMount(volume_id=volume, mount_path=path)
                 for volume, path in (options.volumes or {}).items()

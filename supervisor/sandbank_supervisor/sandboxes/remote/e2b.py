@@ -44,17 +44,19 @@ class E2BProvider(ProviderWithVolumes):
     isolation = "a Firecracker microVM in E2B's cloud, with the internet unless it is switched off"
     capabilities = frozenset({"exec.stream", "volumes", "port.expose"})
     honours = ALWAYS_HONOURED | {"image", "network", "resources", "volumes"}
+    takes_allow_list = True
     resources = ("cpu", "memory_mb")
     variables = ("E2B_API_KEY",)
     lifetime: float = 300
 
     async def _make(self, name: str, options: Options) -> str:
-        sizes = size_of(options)
+        sizes, hosts = size_of(options), options.allowed_hosts
         sandbox = await e2b.AsyncSandbox.create(
             template=options.image,
             timeout=int(self.lifetime),
             metadata=labels(name),
-            allow_internet_access=options.network,
+            allow_internet_access=options.network if isinstance(options.network, bool) else None,
+            network={"allow_out": hosts, "deny_out": [e2b.ALL_TRAFFIC]} if hosts else None,
             lifecycle={"on_timeout": "kill"},
             cpu_count=sizes.get("cpu"),
             memory_mb=sizes.get("memory_mb"),

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from pydantic_ai.workspaces import WorkspaceRef
 from pydantic_ai_harness.sprites_sandbox import SpritesSandboxBackend
-from sprites import AsyncSpritesClient, ListOptions, SpriteConfig
+from sprites import AsyncSpritesClient, ListOptions, NetworkPolicy, PolicyRule, SpriteConfig
 from sprites.exceptions import APIError, AuthenticationError, NotFoundError, SpriteError
 
 from ..errors import ProviderError, RateLimited, SandboxError, SandboxNotFound
@@ -22,6 +22,7 @@ class FlyProvider(RemoteProvider):
     capabilities = frozenset()
     honours = ALWAYS_HONOURED | {"resources", "region"}
     resources = ("cpu", "memory_mb")
+    takes_allow_list = True
     variables = ("SPRITE_TOKEN",)
     lifetime = None
 
@@ -33,7 +34,9 @@ class FlyProvider(RemoteProvider):
     async def _make(self, name: str, options: Options) -> str:
         size = size_of(options)
         config = SpriteConfig(size.get("memory_mb"), size.get("cpu"), options.region)
-        await self._client.create_sprite(name, config if size or options.region else None)
+        sprite = await self._client.create_sprite(name, config if size or options.region else None)
+        if allowed := [PolicyRule(host, "allow") for host in options.allowed_hosts]:
+            await sprite.update_network_policy(NetworkPolicy([*allowed, PolicyRule("*", "deny")]))
         return name
 
     async def _records(self) -> list[Record]:

@@ -13,7 +13,7 @@ from ...errors import SupervisorError
 from ...waiting import cancel_and_wait
 from ...workspace.sync.mirror import Mirror
 from .. import gateway
-from ..errors import ExecTimeout, SandboxError, SandboxNotFound
+from ..errors import ExecTimeout, SandboxError, SandboxNotFound, UnsupportedOption
 from ..gateway import Key
 from ..process import ExecResult, ExitStatus, Process
 from ..provider import Options, State
@@ -54,8 +54,14 @@ class RemoteSandbox(Sandbox):
     provider: "RemoteProvider"
     outlives_supervisor = True
 
-    def __init__(self, provider: "RemoteProvider", sandbox_id: str) -> None:
+    def __init__(
+        self,
+        provider: "RemoteProvider",
+        sandbox_id: str,
+        allow_list: gateway.AllowList | None = None,
+    ) -> None:
         super().__init__(provider, sandbox_id, ".")
+        self._allow_list = allow_list
         self.own_folder = ""
         """Where Sandbank keeps its files in the sandbox, outside `workdir`."""
         self.place = provider.name, sandbox_id
@@ -133,10 +139,18 @@ class RemoteSandbox(Sandbox):
             )
 
     async def reach(self, url: str, key: Key | None = None) -> str:
-        """Only what needs a key goes by way of this machine."""
+        """Only what needs a key, or is not on the allow-list, goes by way of this machine."""
+        upstream = gateway.Upstream.of(url)
         if not key:
-            return url
-        handle = gateway.Upstream.of(url).handler(key)
+            if not self._allow_list or self._allow_list.allows(*upstream.address):
+                return url
+            if "exec.stream" not in self.provider.capabilities:
+                raise UnsupportedOption(
+                    f"cannot reach {upstream.authority}: serve it under a name at port 80 or 443, "
+                    "and add that name to `network`",
+                    *self.place,
+                )
+        handle = upstream.handler(key, self._report_refusal)
         process = await self.start(["python3", "-I", "-S", "-c", tunnel.REMOTE_PROGRAM], stdin=True)
         if not (port := (await process.stdout.readline()).strip()).isdigit():
             await process.kill()
@@ -198,7 +212,7 @@ class RemoteSandbox(Sandbox):
             job = Job(f"{self.own_folder}/jobs/{token_hex(8)}", self._run, channel.output_size)
         own, folder = shlex.quote(self.own_folder), shlex.quote(self._locate(cwd or ""))
         preamble = (
-            f"[ -e {own}/env ] && . {own}/env\n{exports(env or {})}"
+            f"[ -e {own}/env ] && . {own}/env\n{exports({**self.variables, **(env or {})})}"
             f'[ -d {own}/lib ] && export PATH={own}/bin:"$PATH" '
             f'PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{own}/lib\n'
             f"cd {folder} || exit 126"

@@ -7,6 +7,7 @@ from functools import cached_property
 from subprocess import DEVNULL, PIPE
 
 from vercel.sandbox import (
+    NetworkPolicy,
     SandboxApiError,
     SandboxClient,
     SandboxQueryByName,
@@ -57,6 +58,7 @@ class VercelProvider(RemoteProvider):
     isolation = "a microVM in Vercel's cloud, with an open network and none of this machine's files"
     capabilities = frozenset({"exec.stream", "port.expose"})
     honours = ALWAYS_HONOURED | {"image", "resources", "region"}
+    takes_allow_list = True
     resources = ("cpu", "memory_mb")
     variables = ("VERCEL_TOKEN", "VERCEL_TEAM_ID", "VERCEL_PROJECT_ID")
 
@@ -66,13 +68,14 @@ class VercelProvider(RemoteProvider):
         return SandboxClient.create(options=options)
 
     async def _make(self, name: str, options: Options) -> str:
-        size = size_of(options)
+        size, hosts = size_of(options), options.allowed_hosts
         resources = SandboxResources(vcpus=size.get("cpu"), memory=size.get("memory_mb"))
         await self._client.create_sandbox(
             name=name,
             image=options.image,
             region=options.region,
             resources=resources if size else None,
+            network_policy=NetworkPolicy.custom(dict.fromkeys(hosts, ())) if hosts else None,
             execution_time_limit=self.lifetime,
             persistent=False,  # Otherwise a snapshot, which is billed, outlives it.
         )

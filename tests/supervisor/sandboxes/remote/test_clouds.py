@@ -30,6 +30,7 @@ from support.waiting import eventually
 # ruff: noqa: RUF012
 pytestmark = pytest.mark.asyncio(loop_scope="class")
 SIZE = {"cpu": 2, "memory_mb": 1024}
+HOSTS = ["example.com", "*.example.org"]
 
 
 @pytest.fixture(scope="class", autouse=True)
@@ -76,6 +77,25 @@ class OnService(OnStandIn):
 
     asked, sent = {}, {}
     retry_after = 7
+    sent_for_hosts = None
+    """What the service gets for `network=HOSTS`, if it has an allow-list."""
+
+    async def test_a_list_of_hosts_goes_to_the_service_or_is_refused(self, provider, cloud):
+        if not self.sent_for_hosts:
+            with pytest.raises(UnsupportedOption, match="cannot limit `network` to a list"):
+                await provider.create(network=HOSTS)
+            return
+        with pytest.raises(UnsupportedOption, match="only names without a port"):
+            await provider.create(network=["127.0.0.1:5432"])
+        sandbox, machine = await with_machine(provider, cloud, network=HOSTS)
+        assert {key: machine.facts.get(key) for key in self.sent_for_hosts} == self.sent_for_hosts
+        assert await sandbox.reach("https://relay.example.org") == "https://relay.example.org"
+        if "exec.stream" in provider.capabilities:
+            assert (await sandbox.reach("https://relay.invalid")).startswith("http://127.0.0.1:")
+        else:
+            with pytest.raises(UnsupportedOption, match="add that name to `network`"):
+                await sandbox.reach("https://relay.invalid")
+        await sandbox.destroy()
 
     async def test_options_reach_the_service_and_secrets_no_argument(self, provider, cloud):
         env = {"FIRST": "s3cret-one"}
@@ -130,6 +150,7 @@ class WithVolumes(Expiring):
 
 class TestE2B(WithVolumes):
     name, stand_in, retry_after = "e2b", E2B, None
+    sent_for_hosts = {"network": {"allowOut": HOSTS, "denyOut": ["0.0.0.0/0"]}}
     asked = {"image": "mine", "network": False, "resources": SIZE}
     sent = {"templateID": "mine", "allow_internet_access": False, "cpuCount": 2, "memoryMB": 1024}
     mounted = {"volumeMounts": [{"name": "cache", "path": "/cache"}]}
@@ -137,6 +158,7 @@ class TestE2B(WithVolumes):
 
 class TestDaytona(WithVolumes):
     name, stand_in, least_lifetime = "daytona", Daytona, 60
+    sent_for_hosts = {"domainAllowList": "example.com,*.example.org", "networkBlockAll": False}
     asked = {"image": "mine", "network": False, "region": "eu"}
     sent = {"snapshot": "mine", "networkBlockAll": True, "target": "eu", "ttlMinutes": 5}
     mounted = {"volumes": [{"volumeId": "cache", "mountPath": "/cache"}]}
@@ -144,12 +166,19 @@ class TestDaytona(WithVolumes):
 
 class TestFly(OnService):
     name, stand_in, retry_after = "fly", Fly, None
+    sent_for_hosts = {
+        "rules": [
+            *({"domain": host, "action": "allow"} for host in HOSTS),
+            {"domain": "*", "action": "deny"},
+        ]
+    }
     asked = {"region": "ams", "resources": SIZE, "network": True}
     sent = {"config": {"cpus": 2, "ram_mb": 1024, "region": "ams"}}
 
 
 class TestVercel(Expiring):
     name, stand_in = "vercel", Vercel
+    sent_for_hosts = {"networkPolicy": {"allow": {host: [] for host in HOSTS}}}
     asked = {"image": "i", "region": "iad1", "resources": SIZE}
     sent = {**asked, "resources": {"vcpus": 2, "memory": 1024}, "persistent": False}
 
@@ -165,6 +194,7 @@ class TestVercel(Expiring):
 
 class TestBoxLite(Expiring):
     name, stand_in, retry_after = "boxlite", BoxLite, None
+    sent_for_hosts = {"requested_network": {"mode": "enabled", "allow_net": HOSTS}}
     asked = {"image": "i", "user": "u", "resources": SIZE}
     sent = {"image": "i", "user": "u", "cpus": 2, "memory_mib": 1024, "auto_delete": 301}
 

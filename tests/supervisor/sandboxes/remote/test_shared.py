@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-from unittest.mock import AsyncMock
 
 import pytest
 
@@ -177,9 +176,7 @@ async def test_a_key_is_added_outside_the_sandbox(sandbox, cloud):
 
     async with await asyncio.start_server(echo, "127.0.0.1", 0) as server:
         service = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        key = Key.for_paths(
-            "made-up-key", service, ["/v1"], lambda: contextlib.nullcontext(AsyncMock())
-        )
+        key = Key("made-up-key", ["POST /v1"])
         await sandbox.write_file("ask.py", ASK)
         asked = await sandbox.exec(
             f"python3 ask.py {await sandbox.reach(service, key)} {key.substitute}"

@@ -139,6 +139,7 @@ class UsageCharged(Report, frozen=True):
     input_tokens: int
     output_tokens: int
     cost: float | None
+    cached_tokens: int = 0
 
 
 class NetworkRefusal(Report, frozen=True):

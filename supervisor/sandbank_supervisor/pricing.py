@@ -1,24 +1,62 @@
 """What a model's response costs. The prices are those of the package `genai-prices`."""
 
+import re
 from contextlib import suppress
 
 import genai_prices
 from genai_prices.data_snapshot import get_snapshot
+from genai_prices.types import AbstractUsage
 
 from .specs.budget import Usage
 
-
-def price(provider: str, model: str, counts: genai_prices.Usage) -> Usage:
-    """A model that is newer than the price list costs what the latest of its family does."""
-    cost = None
-    for name in (model, _latest_of_family(provider, model)):
-        with suppress(LookupError, ValueError):
-            cost = float(genai_prices.calc_price(counts, name, provider_id=provider).total_price)
-            break
-    return Usage(int(counts.input_tokens), int(counts.output_tokens), cost)
+# Matches the 4.1 of "gpt-4.1" and the 4-6 of "claude-sonnet-4-6", but no date and no "20b".
+_VERSION = re.compile(r"(?<!\d)(\d{1,2})(?:[.-](\d{1,2}))?(?![\dbk])")
+_NOT_FOR_TEXT = re.compile("audio|embedding|image|live|realtime|transcribe|tts")
 
 
-def _latest_of_family(provider: str, model: str) -> str:
-    family = "-".join(model.split("-")[:2]) + "-"
-    listed = get_snapshot().find_provider(None, provider, None).models
-    return max((each.id for each in listed if each.id.startswith(family)), default="")
+def price(provider: str | None, model: str, counts: AbstractUsage) -> Usage:
+    """The tokens in `counts`, with their cost if it can be known.
+
+    A model that is newer than the price list costs what the latest model of its family does.
+    """
+    counts = genai_prices.Usage.from_raw(counts)
+    cost = _listed_cost(provider, model, counts)
+    if cost is None and (relative := _latest_of_family(provider, model)):
+        cost = _listed_cost(provider, relative, counts)
+    return Usage(
+        int(counts.input_tokens),
+        int(counts.output_tokens),
+        cost,
+        cached_tokens=int(counts.cache_read_tokens),
+    )
+
+
+def _listed_cost(provider: str | None, model: str, counts: genai_prices.Usage) -> float | None:
+    with suppress(LookupError, ValueError):
+        return float(genai_prices.calc_price(counts, model, provider_id=provider).total_price)
+    return None
+
+
+def _latest_of_family(provider: str | None, model: str) -> str | None:
+    """Among the listed models that begin with the same word, the newest of the most similar.
+
+    So "gpt-9-mini" is priced as the latest "gpt-N-mini", and not as a larger model that is newer.
+    """
+    try:
+        listed = get_snapshot().find_provider(model, provider, None).models
+    except LookupError:
+        return None
+    words = _words(model)
+
+    def similarity(name: str) -> tuple[int, tuple[int, ...], int, str]:
+        found = _VERSION.search(name)
+        version = tuple(int(number or 0) for number in found.groups()) if found else ()
+        return len({*words} & {*_words(name)}), version, -len(_words(name)), name
+
+    family = [each.id for each in listed if _words(each.id)[:1] == words[:1]]
+    for_text = (name for name in family if not _NOT_FOR_TEXT.search(name))
+    return max(for_text, key=similarity, default=None)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", name.lower())

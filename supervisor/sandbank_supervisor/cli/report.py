@@ -76,7 +76,9 @@ def summary(session: Session, jobs: list[JobInfo], folder: Path) -> Iterator[Tex
 
 
 def _spent(usage: Usage) -> str:
-    return f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost_of(usage)}"
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    tokens = f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out"
+    return f"{tokens}, {cost_of(usage)}"
 
 
 def _headline(agent: Agent) -> Text:

@@ -40,8 +40,9 @@ class Past:
         """
 
     @property
-    def spent(self) -> Usage:
-        return sum((file.state.usage for file in self.files.values()), Usage())
+    def spent(self) -> list[Usage]:
+        """For each agent, because the budget counts the agents whose models have no price apart."""
+        return [file.state.usage for file in self.files.values()]
 
     @property
     def subagents(self) -> list[StateFile]:

@@ -327,7 +327,8 @@ class Session:
             self.workspace, self.taken = folders.shared.workspace, folders.shared.taken
         if run.is_resumed:
             self.resumed = tuple(name for name, file in past.files.items() if not file.state.depth)
-            self._budget.charge(past.spent)
+            for usage in past.spent:
+                self._budget.charge(usage)
             self._earlier_job_ids = {job.title: job.id for job in reversed(await link.jobs())}
             await past.end_tasks(link, folders)
 

@@ -12,6 +12,8 @@ from .base import Seconds, Spec
 
 DEFAULT_SUBAGENTS = 50
 """Sub-agents that a session may start if it has no `max_agents`."""
+DEFAULT_UNPRICED_TOKENS = 10_000_000
+"""Tokens that a session without `max_tokens` may spend on models that `max_cost` cannot bound."""
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,16 @@ class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float | None = None
+    cached_tokens: int = 0
+    """How many of the `input_tokens` were read from the provider's cache."""
 
     @property
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
+
+    @property
+    def uncached_tokens(self) -> int:
+        return self.tokens - self.cached_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
         costs = [cost for cost in (self.cost, other.cost) if cost is not None]
@@ -32,6 +40,7 @@ class Usage:
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
             sum(costs) if costs else None,
+            self.cached_tokens + other.cached_tokens,
         )
 
 
@@ -44,8 +53,8 @@ class Limits(Spec):
     """How deeply sub-agents may nest. The team's own agents are at depth 0."""
     max_concurrent: int = Field(default=8, ge=1)
     """How many sub-agents may work at once. Further ones wait for their turn."""
-    max_tokens: int = Field(default=10_000_000, ge=1)
-    """Input and output tokens, over all model calls."""
+    max_tokens: int | None = Field(default=None, ge=1)
+    """Uncached tokens, over all model calls. By default, 10 million on models with no price."""
     max_cost: float = Field(default=20.0, gt=0)
     """US dollars, over all model calls. A model with no known price counts as free."""
     max_messages: MessageCount = 200
@@ -61,16 +70,25 @@ class Budget:
         self.limits = limits
         self.max_agents = limits.max_agents or MAX_AGENTS
         self.spent = Usage()
+        self._unpriced_tokens = 0
 
     def charge(self, usage: Usage) -> None:
         self.spent += usage
+        if not usage.cost:
+            self._unpriced_tokens += usage.uncached_tokens
 
     def check(self) -> None:
         """Raise BudgetExhausted unless there is something left for a model call or a Task."""
         spent, limits = self.spent, self.limits
-        if spent.tokens >= limits.max_tokens:
+        if limits.max_tokens is None:
+            if self._unpriced_tokens >= DEFAULT_UNPRICED_TOKENS:
+                raise BudgetExhausted(
+                    f"the budget is spent: {self._unpriced_tokens:,} tokens on models without a "
+                    f"price, and the limit is {DEFAULT_UNPRICED_TOKENS:,} unless max_tokens is set"
+                )
+        elif spent.uncached_tokens >= limits.max_tokens:
             raise BudgetExhausted(
-                f"the budget is spent: {spent.tokens:,} tokens, "
+                f"the budget is spent: {spent.uncached_tokens:,} uncached tokens, "
                 f"and max_tokens allows {limits.max_tokens:,}"
             )
         if spent.cost is not None and spent.cost >= limits.max_cost:

@@ -8,7 +8,7 @@ export const TASK_REQUEST = "sandbank.task";
 export const MOST_AGENTS = 5000;
 const PROMPT_CHARACTERS = 20_000;
 
-const noUsage = () => ({ input: 0, output: 0, cost: 0, isUnpriced: false });
+const noUsage = () => ({ input: 0, cached: 0, output: 0, cost: 0, isUnpriced: false });
 const amount = (value) => (Number.isFinite(value) && value > 0 ? value : 0);
 
 export class Crew {
@@ -69,6 +69,7 @@ export class Crew {
   charge(name, seq, data) {
     for (const usage of [this.usage, this.#author(name, seq)?.usage].filter(Boolean)) {
       usage.input += amount(data?.input_tokens);
+      usage.cached += amount(data?.cached_tokens);
       usage.output += amount(data?.output_tokens);
       usage.cost += amount(data?.cost);
       usage.isUnpriced ||= !Number.isFinite(data?.cost);

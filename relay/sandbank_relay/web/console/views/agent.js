@@ -66,7 +66,7 @@ export function agentDetails(screen, agent) {
         Parent: agent.parent,
         Inbox: agent.isRegistered && `${count(pending)} pending`,
         Seen: watch.isLive && (online ? "connected now" : lastSeen && date(lastSeen)),
-        Tokens: usage.input + usage.output && `${count(usage.input)} in, ${count(usage.output)} out`,
+        Tokens: usage.input + usage.output && `${count(usage.input)} in${usage.cached ? ` (${count(usage.cached)} cached)` : ""}, ${count(usage.output)} out`,
         Cost: usage.input + usage.output + usage.cost && cost(usage, history.hasGap),
       }),
       h("div.group", null, status !== null && ending()),

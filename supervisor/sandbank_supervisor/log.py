@@ -50,7 +50,7 @@ class Log:
     def activity(self, report: Report) -> dict[str, Any]:
         """Add a line for the activity, and return its data as an event may hold it."""
         data = {name: self._field(report, name, value) for name, value in report.as_data().items()}
-        self.output(f"{report.type} {json.dumps(data, ensure_ascii=False)}\n".encode())
+        self._write_line(f"{report.type} {json.dumps(data, ensure_ascii=False)}")
         return data
 
     def _field(self, report: Report, name: str, value: Any) -> Any:
@@ -82,8 +82,12 @@ class Log:
             self.output(data, stream)
 
     def note(self, text: str) -> None:
-        """Add a line of the supervisor's, which is no part of the tail."""
-        line = f"[sandbank] {self.redactor.redact(text)}\n".encode()
+        """Add a line of the supervisor's."""
+        self._write_line(f"[sandbank] {text}")
+
+    def _write_line(self, text: str) -> None:
+        """The line stays out of the tail, which is a command's own output and its summary."""
+        line = f"{self.redactor.redact(text)}\n".encode()
         self._write(line if self._at_line_start else b"\n" + line)
 
     def forget_tail(self) -> None:

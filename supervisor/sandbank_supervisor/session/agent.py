@@ -494,10 +494,6 @@ class Lifecycle:
         self.sandbox = sandbox = await provider.create(**workdir, **choice.options)
         self.has_started.set()
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(lambda: uninterrupted(self._destroy(sandbox)))
-            if sandbox.outlives_supervisor:
-                where = provider.name, sandbox.id
-                await self._file.save_progress(sandbox=where, lost_edits=None)
             self.access = Access(
                 sandbox,
                 self.spec.network,
@@ -507,6 +503,10 @@ class Lifecycle:
                 redactor=self.log.redactor,
             )
             stack.push_async_callback(lambda: uninterrupted(self.access.meter.flush()))
+            stack.push_async_callback(lambda: uninterrupted(self._destroy(sandbox)))
+            if sandbox.outlives_supervisor:
+                where = provider.name, sandbox.id
+                await self._file.save_progress(sandbox=where, lost_edits=None)
             env = dict(self._variables)
             for secret in self.spec.secrets:
                 env |= await self.access.add_secret(secret)

@@ -58,6 +58,17 @@ async def test_the_openai_client_works_without_key_or_network_until_the_budget_e
     assert not [p for p in home.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]
 
 
+async def test_a_commands_summary_is_its_own_output_alone(server):
+    require("curl")
+    body = '{"model": "gpt-4.1", "input": [{"role": "user", "content": "Hello"}]}'
+    call = f"""curl -fso /dev/null -H "Authorization: Bearer $OPENAI_API_KEY" -d '{body}'"""
+    command = f"printf be; {call} $OPENAI_BASE_URL/responses; curl -s https://b.invalid; echo gun"
+    async with Session(["bubblewrap"]) as session:
+        agent = await session.spawn("a", command, network=["a.invalid"], secrets=["OPENAI_API_KEY"])
+        assert (await agent.wait()).summary == "begun"
+    assert agent.usage.tokens and "\nnetwork-refusal {" in agent.log.read_text()
+
+
 async def test_a_refusal_is_an_event_and_part_of_the_failure(server):
     require("curl")
     activities = []

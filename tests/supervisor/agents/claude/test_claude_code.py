@@ -90,7 +90,9 @@ async def test_jailed_it_edits_is_steered_messages_a_peer_and_never_has_the_key(
     async with Session(["bubblewrap"]) as session:
         session.on_activity(events.append)
         peer = await session.spawn("peer", "python peer.py", files=project)
-        coder = await session.spawn("coder", **CLAUDE, prompt="Mend it.", files=project)
+        coder = await session.spawn(
+            "coder", **CLAUDE, prompt="Mend it.", files=project, network=["a.invalid"]
+        )
         done = await coder.wait()
         assert (done.status, done.summary) == ("success", "Mended.")
         assert "it is mended" in (await peer.wait()).summary

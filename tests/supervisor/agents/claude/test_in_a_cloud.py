@@ -29,6 +29,7 @@ async def test_it_edits_and_sends_mail_and_never_has_the_key(cloud, server, proj
     server.script = lambda _: replies.pop(0)
     claude = {"runner": "claude-code", "model": "claude-sonnet-4-6", "prompt": "Mend it."}
     claude["pass_env"] = ["https_proxy", "no_proxy"]
+    claude["network"] = ["example.com"]  # So the relay, too, is reached through the supervisor.
     image = {"PATH": f"{program().parent}:{os.path.dirname(sys.executable)}:{os.defpath}"}
     async with Session(["e2b"]) as session:
         coder = await session.spawn("coder", **claude, files=project, env=image)
@@ -39,6 +40,7 @@ async def test_it_edits_and_sends_mail_and_never_has_the_key(cloud, server, proj
     assert "it is mended" in repr(session.unread)
     seen = json.dumps(server.requests[-1].body)
     assert "ANTHROPIC_API_KEY=sandbank-" in seen and KEY not in seen
+    assert "can reach only these hosts: example.com" in seen
     assert "Asking again" not in caplog.text
 
 

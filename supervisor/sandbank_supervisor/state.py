@@ -27,12 +27,14 @@ class FolderState:
 
     has_files: bool = False
     """Until this is set, the working folder holds half a copy at most."""
+    origin: tuple[str, str] | None = None
+    """The number of the team's work that its files descend from, and the tree it was given."""
     checkout: str | None = None
     """The workspace's id for the working folder."""
     is_synced: bool = False
     """Whether the agent has ended, and the workspace has seen its files as it left them."""
     changes: Merged | None = None
-    """What the agent has brought to the workspace."""
+    """What the agent has brought to the workspace, or to the team's work."""
     fork: tuple[str, str] | None = None
     """The folder that a Task's files came from and the tree they were, until they are merged."""
     merge_error: str | None = None

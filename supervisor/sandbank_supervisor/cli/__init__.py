@@ -25,6 +25,7 @@ from .watch.logs import logs
 from .watch.send import send
 from .watch.sessions import sessions
 from .watch.tail import tail
+from .work import apply, branch, diff
 from .workspace import workspace
 
 app = typer.Typer(
@@ -39,6 +40,8 @@ for command in (init, run, schema, doctor, clean, serve, join, backup):
     app.command()(command)
 for watching in (sessions, agents, tail, logs, context, console, send, cancel):
     app.command()(watching)
+for getting_the_work in (diff, branch, apply):
+    app.command()(getting_the_work)
 app.add_typer(dead)
 app.add_typer(jobs)
 app.add_typer(workspace)

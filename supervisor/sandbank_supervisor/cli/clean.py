@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from .terminal import complain, counted, harmless
+from .work import why_work_is_kept
 
 
 def _seconds(age: str) -> float:
@@ -25,7 +26,7 @@ def clean(
     ] = "7d",
     everything: Annotated[bool, typer.Option("--all", help="Whatever their age.")] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Also those with edits that were never merged.")
+        bool, typer.Option("--force", help="Also those with work that exists nowhere else.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
 ) -> None:
@@ -47,7 +48,7 @@ def clean(
             tally["live"] += 1
         elif not everything and (now - run.started).total_seconds() < age:
             tally["newer"] += 1
-        elif not force and (why := run.why_kept()):
+        elif not force and (why := run.why_kept() or why_work_is_kept(run)):
             typer.echo(harmless(f"Kept {run.folder}: {why}. --force removes it."))
         else:
             try:

@@ -13,7 +13,7 @@ from sandbank_agent import JobInfo
 from sandbank_agent.wire import dumps  # It can write every number that the client can read.
 
 from .. import Agent, Session, UnreadMessage, Usage
-from . import report_workspace
+from . import report_work
 from .progress import as_tree, cost_of, state_of
 from .terminal import counted, harmless, harmless_lines
 
@@ -53,13 +53,12 @@ def as_json(session: Session, jobs: list[JobInfo], folder: Path) -> str:
         for job in jobs
     ]
     whole = {"sessionId": session.id, "agents": agents, "jobs": board}
-    workspace = report_workspace.as_data(session, folder)
-    text = dumps({**whole, "workspace": workspace} if workspace else whole).decode()
+    text = dumps(whole | report_work.as_data(session, folder)).decode()
     # Plain ASCII survives any encoding of the output, and has nothing that a terminal acts on.
     return re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], text)
 
 
-def summary(session: Session, jobs: list[JobInfo], folder: Path) -> Iterator[Text]:
+def summary(session: Session, jobs: list[JobInfo]) -> Iterator[Text]:
     for agent in as_tree(session.agents):
         indent = "  " * agent.depth
         yield Text(indent) + _headline(agent)
@@ -71,8 +70,8 @@ def summary(session: Session, jobs: list[JobInfo], folder: Path) -> Iterator[Tex
     if session.unread:
         yield Text(f"\n{counted(len(session.unread), 'message')} that nobody read:", "yellow")
         yield from (Text(f"    {harmless(line)}") for line in _unread(session.unread))
-    yield from report_workspace.summary(session, folder)
     yield Text(f"\nThe agents' files and logs stay in {harmless(str(session.folder))}")
+    yield from report_work.summary(session)
 
 
 def _spent(usage: Usage) -> str:

@@ -13,7 +13,7 @@ from ..policy import TerminalPerson
 from ..runs import keep_team_file
 from ..sandboxes import SandboxError
 from ..specs.team import Team
-from . import report, report_workspace
+from . import report, report_work
 from .progress import Display, announce
 from .streams import discard_output
 from .terminal import complain, fail
@@ -59,7 +59,7 @@ async def _run_and_report(
     stderr.line()
     console = stderr if as_json else Console(soft_wrap=True)
     try:
-        for line in report.summary(session, jobs, file.parent):
+        for line in report.summary(session, jobs):
             console.print(line)
         if as_json:
             print(report.as_json(session, jobs, file.parent), flush=True)
@@ -70,7 +70,7 @@ async def _run_and_report(
     awaited = [agent.completion for agent in session.agents if not (agent.daemon or agent.depth)]
     return (
         not failed
-        and report_workspace.is_whole(session)
+        and report_work.is_whole(session)
         and all(completion and completion.status == "success" for completion in awaited)
         and seeded <= {job.id for job in jobs if job.state == "success"}
     )

@@ -1,7 +1,7 @@
 """`sandbank workspace`."""
 
 import json
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from .terminal import counted, fail, harmless
+from .terminal import counted, harmless
+from .work import print_applied, run_async
 
 if TYPE_CHECKING:
     from ..workspace import Folder, Workspace
@@ -28,6 +29,21 @@ workspace = typer.Typer(
 )
 
 
+@workspace.command("list")
+def list_(as_json: AsJson = False) -> None:
+    """List the workspaces, each with its last change and the folder that it last took in."""
+    from ..workspace.workspace import list_workspaces
+
+    rows = [_use(name, _overview) for name in run_async(list_workspaces())]
+    width = max((len(row["name"]) for row in rows), default=0)
+    for row in rows:
+        revision = f"revision {row['revision']}"
+        line = f"{row['name']:<{width}}  {_time(row)}  {revision:<13}  {row['folder'] or ''}"
+        typer.echo(json.dumps(row) if as_json else harmless(line.rstrip()))
+    if not (rows or as_json):
+        typer.echo("There is no workspace yet. `[workspace]` in a team file makes one.")
+
+
 @workspace.command()
 def log(
     name: Name,
@@ -42,8 +58,7 @@ def log(
     """List the revisions, newest first."""
     rows = _use(name, lambda it: it.query("checkpoints" if checkpoints else "log", limit=limit))
     for row in rows:
-        time = datetime.fromtimestamp(row["time"]).strftime("%Y-%m-%d %H:%M:%S")
-        line = f"{row['id']:>5}  {time}  {row['op']:<11}  {_details(row)}".rstrip()
+        line = f"{row['id']:>5}  {_time(row)}  {row['op']:<11}  {_details(row)}".rstrip()
         typer.echo(json.dumps(row) if as_json else harmless(line))
 
 
@@ -106,12 +121,7 @@ def apply(
 
     If it collides with your own changes, nothing is changed.
     """
-    applied = _use(name, lambda it: it.apply(_folder(folder)))
-    for path in (changed := _in_brief(applied.changed)):
-        typer.echo(harmless(path))
-    for item in applied.left_out:
-        typer.echo(harmless(f"Left your {item.path} as it is."))
-    typer.echo(f"Changed {counted(len(changed), 'path')}." if changed else "Already up to date.")
+    print_applied(_use(name, lambda it: it.apply(_folder(folder))))
 
 
 @workspace.command()
@@ -124,8 +134,18 @@ def prune(name: Name, ref: Ref) -> None:
     from ..workspace import prune_workspace
 
     unfinished = {f"before-{run.id}" for run in list_runs() if not run.closed}
-    done = _run(prune_workspace(name, ref, sparing=unfinished))
+    done = run_async(prune_workspace(name, ref, sparing=unfinished))
     typer.echo(f"Forgot {counted(done.revisions, 'revision')} before revision {done.first}.")
+
+
+async def _overview(opened: "Workspace") -> dict[str, Any]:
+    [last], takes = await opened.query("log", limit=1), await opened.query("log", "take", limit=1)
+    folder = takes[0]["data"]["checkout"].partition(":")[2] if takes else None
+    return {"name": opened.name, "revision": last["id"], "time": last["time"], "folder": folder}
+
+
+def _time(row: dict[str, Any]) -> str:
+    return datetime.fromtimestamp(row["time"]).strftime("%Y-%m-%d %H:%M:%S")
 
 
 def _use(name: str, work: Callable[["Workspace"], Awaitable[T]]) -> T:
@@ -135,18 +155,7 @@ def _use(name: str, work: Callable[["Workspace"], Awaitable[T]]) -> T:
         async with await open_workspace(name, create=False) as opened:
             return await work(opened)
 
-    return _run(main())
-
-
-def _run(work: Coroutine[Any, Any, T]) -> T:
-    import asyncio
-
-    from ..workspace import WorkspaceError
-
-    try:
-        return asyncio.run(work)
-    except WorkspaceError as error:
-        fail(error)
+    return run_async(main())
 
 
 def _folder(path: Path) -> "Folder":
@@ -156,7 +165,7 @@ def _folder(path: Path) -> "Folder":
 
 
 def _in_brief(paths: Iterable[str]) -> list[str]:
-    from ..workspace.sync.forks import collapse_repositories
+    from ..workspace.sync.repositories import collapse_repositories
 
     return collapse_repositories(paths)
 

@@ -28,8 +28,7 @@ from ..specs.task import TaskRequest, TaskResult
 from ..state import StateFile
 from ..waiting import cancel_and_wait, first_of, uninterrupted
 from ..workspace import Merged, WorkspaceError
-from ..workspace.sync.private_copy import InPlace
-from .folder import WorkingFolder
+from .folder import InPlace, WorkingFolder
 from .link import Link, MessageCounts, new_token
 from .review import Review
 from .slots import Slot
@@ -113,7 +112,7 @@ class Agent:
 
     @property
     def changes(self) -> Merged | None:
-        """What the agent brought to the workspace. It is final once `wait` has returned."""
+        """What the agent brought to the team's work. It is final once `wait` has returned."""
         return self._file.state.folder.changes
 
     @property
@@ -489,9 +488,9 @@ class Lifecycle:
         provider = choice.provider
         self.agent.provider, self.agent.passed_over = provider.name, choice.passed_over
         self.is_isolated = provider.isolates
-        workdir = {"workdir": self.agent.files} if "workdir" in provider.honours else {}
+        options = self.folder.sandbox_options(provider, dict(choice.options))
         self.agent.files.mkdir(parents=True, exist_ok=True)
-        self.sandbox = sandbox = await provider.create(**workdir, **choice.options)
+        self.sandbox = sandbox = await provider.create(**options)
         self.has_started.set()
         async with contextlib.AsyncExitStack() as stack:
             self.access = Access(
@@ -514,6 +513,7 @@ class Lifecycle:
                 env |= await self._link.variables(sandbox, self.name, self._token)
             assert self._filling
             await asyncio.shield(self._filling)
+            await stack.enter_async_context(self.folder.used_by(provider))
             if await sandbox.send_files(self.folder.files, env, self.log.note):
                 stack.push_async_callback(lambda: uninterrupted(self._fetch_files(sandbox)))
                 # What `setup` had installed went with the last sandbox. A folder of the user's own

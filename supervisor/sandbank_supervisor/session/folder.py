@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -16,17 +17,52 @@ from sandbank_agent.wire import dumps
 from ..errors import SupervisorError
 from ..log import Log
 from ..runs import LiveRun
-from ..specs.session import WorkspaceSpec
-from ..state import FolderState, StateFile
-from ..workspace import Checkout, Folder, Merged, Workspace, WorkspaceError, open_workspace
+from ..sandboxes import Mount, Provider
+from ..specs.session import SessionOptions, WorkspaceSpec
+from ..state import FolderState, StateFile, state_files
+from ..workspace import (
+    Checkout,
+    Folder,
+    Merged,
+    NotFound,
+    Workspace,
+    WorkspaceError,
+    open_workspace,
+)
 from ..workspace.store.objects import FOLDER, Entry, Store
 from ..workspace.sync.forks import Fork, fork
 from ..workspace.sync.mirror import Mirror
-from ..workspace.sync.private_copy import InPlace, private_copy, project_folder
+from ..workspace.sync.user_folder import UserFolder
+from ..workspace.team.origin import why_history_is_private
+from ..workspace.team.results import folder_patch
+from ..workspace.team.work import OBJECTS, TeamWork, WorkspaceView
 
 RECORD_FORMAT = 1
+HISTORY_IN_SANDBOX = "/run/sandbank-history"
 
 logger = logging.getLogger("sandbank.supervisor")
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """As an agent's `files`: the agent works in this very folder, and gets no copy."""
+
+    folder: str | os.PathLike[str]
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.folder)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder of the user's that agents are given, and the team's work on it."""
+
+    folder: UserFolder
+    work: TeamWork
+    history: bool | None
+
+    async def read(self) -> None:
+        await self.work.read_folder(self.folder, self.history)
 
 
 class WorkingFolder:
@@ -36,16 +72,46 @@ class WorkingFolder:
     """Whether it is filled as soon as the agent is registered, while its sandbox starts."""
     may_queue = False
     """Whether filling it may have to wait until another agent has ended."""
+    starts_from_merged_work = False
+    """Set this before `fill` to give the agent the work of those that have ended."""
     merged: Merged | None = None
     """What closing it has merged into a parent's files."""
 
-    def __init__(self, file: StateFile, log: Log, path: Path | None = None) -> None:
-        self.files = Mirror(path or file.directory / "files")
+    def __init__(
+        self, file: StateFile, log: Log, work: TeamWork | None = None, path: Path | None = None
+    ) -> None:
+        self.files = Mirror(path or file.directory / "files", author=file.state.name)
+        self.work = work
+        """The team's work that its files descend from, if they come from a folder or workspace."""
         self._file, self._log = file, log
+        if work and work.has_begun:
+            work.reattach(self.files, file.state.name)
 
     @property
     def state(self) -> FolderState:
         return self._file.state.folder
+
+    def sandbox_options(self, provider: Provider, options: dict[str, Any]) -> dict[str, Any]:
+        """`options`, plus those that show the folder and its git history to the sandbox."""
+        if "workdir" not in provider.honours:
+            return options
+        options = {**options, "workdir": self.files.path}
+        if (history := self.files.rules.history) and _needs_mount(provider):
+            mount = Mount(history.objects, HISTORY_IN_SANDBOX)
+            options["mounts"] = [*(options.get("mounts") or ()), mount]
+        return options
+
+    @contextlib.asynccontextmanager
+    async def used_by(self, provider: Provider) -> AsyncIterator[None]:
+        """While a sandbox of `provider` uses the folder, git looks for the history where it is."""
+        if not ((history := self.files.rules.history) and _needs_mount(provider)):
+            yield
+            return
+        await self.files.borrow_history_from(HISTORY_IN_SANDBOX)
+        try:
+            yield
+        finally:
+            await self.files.borrow_history_from(history.objects)
 
     async def fill(self, about: dict[str, Any]) -> None:
         """Put the files in, unless an earlier supervisor has. `about` describes the agent."""
@@ -53,6 +119,9 @@ class WorkingFolder:
             await self._set_aside_half_a_copy()
         self.files.path.mkdir(parents=True, exist_ok=True)
         await self._fill(about)
+        if self.work and not self.state.has_files:
+            origin = self.work.directory.name, self.files.last_tree.id
+            self._file.change(folder=replace(self.state, origin=origin))
         await self._file.save(folder=replace(self.state, has_files=True))
 
     async def sync(self) -> None:
@@ -87,33 +156,69 @@ class WorkingFolder:
 
 
 class CopiedFolder(WorkingFolder):
-    """A private copy of a folder of the user's."""
+    """A private copy of a folder of the user's. An agent's edits join the team's work."""
 
-    def __init__(self, file: StateFile, log: Log, source: Path, home: Path) -> None:
-        super().__init__(file, log)
-        self._source, self._home = source, home
+    def __init__(self, file: StateFile, log: Log, source: Source) -> None:
+        super().__init__(file, log, source.work)
+        self._source = source
 
     async def _fill(self, about: dict[str, Any]) -> None:
-        if not self.state.has_files:
-            copied = await private_copy(self._source, self.files.path, data_folder=self._home)
-            self.files = Mirror(self.files.path, tracked=copied)
+        if self.state.has_files:
+            return
+        work, state = self._source.work, self._file.state
+        if not (self.starts_from_merged_work and work.has_begun):
+            await self._source.read()
+        tree = work.merged if self.starts_from_merged_work else work.given
+        # The edits of a Task without `merge` stay in its folder.
+        await work.fill(self.files, None if state.depth else state.name, tree)
+
+    async def sync(self) -> None:
+        await self._merge(has_ended=False)
+
+    async def close(self, about: dict[str, Any] | None) -> None:
+        await self._merge(has_ended=True)
+
+    async def _merge(self, *, has_ended: bool) -> None:
+        work, name = self._source.work, self._file.state.name
+        if not (self.state.has_files and work.has_begun and work.awaits(name)):
+            return
+        try:
+            merged = await work.merge(self.files, name, has_ended=has_ended)
+        except (WorkspaceError, OSError) as error:
+            await self._note_failure("merged", error)
+        else:
+            await self._update(changes=_combined(self.state.changes, merged), merge_error=None)
 
 
 class ForkedFolder(WorkingFolder):
-    """A Task's copy of its parent's files, which is merged into them at the end."""
+    """A Task's copy of its parent's or the user's files, into which it is merged at the end."""
 
-    fills_at_once = True
-
-    def __init__(self, file: StateFile, log: Log, origin: Folder, store: Store) -> None:
-        super().__init__(file, log)
-        self._origin, self._store = origin, store
-        self._fork: Fork | None = None
-        if self.state.fork:
-            self._fork = Fork(store, origin, self.files, Entry(FOLDER, self.state.fork[1]))
+    def __init__(
+        self,
+        file: StateFile,
+        log: Log,
+        work: TeamWork | None,
+        store: Store,
+        target: Folder,
+        source: Source | None = None,
+    ) -> None:
+        """With a `source`, the `target` of the merge is that folder of the user's."""
+        super().__init__(file, log, work)
+        self.fills_at_once = not source  # The history must be known before the sandbox starts.
+        self._store, self._target, self._source = store, target, source
+        self._fork = self.state.fork and self._forked_at(Entry(FOLDER, self.state.fork[1]))
 
     async def _fill(self, about: dict[str, Any]) -> None:
-        self._fork = await fork(self._store, self._origin, self.files)
-        await self._update(fork=(str(self._origin.path), self._fork.base.id))
+        if source := self._source:
+            await source.read()
+            self._fork = self._forked_at(await source.work.fill(self.files, tree=source.work.given))
+        else:
+            self._fork = await fork(self._store, self._target, self.files)
+        await self._update(fork=(str(self._target.path), self._fork.base.id))
+
+    def _forked_at(self, base: Entry) -> Fork:
+        is_users = self._target.only_tracked
+        return Fork(self._store, self._target, self.files, base, keeps_branches=is_users)
 
     async def hold_back(self) -> None:
         if self._fork:
@@ -137,6 +242,7 @@ class RunWorkspace:
     spec: WorkspaceSpec
     workspace: Workspace
     run_id: str
+    work: TeamWork
     taken: Merged | None
     checkpoint: int
 
@@ -145,7 +251,8 @@ class WorkspaceFolder(WorkingFolder):
     """A checkout of the run's workspace, which also keeps a record of the agent."""
 
     def __init__(self, file: StateFile, log: Log, shared: RunWorkspace) -> None:
-        super().__init__(file, log)
+        super().__init__(file, log, shared.work)
+        self._view = WorkspaceView(shared.work, self.files, file.state.name)
         self.may_queue = shared.spec.consistency == "exclusive-lock"
         self._shared = shared
         self._checkout: Checkout | None = None
@@ -156,7 +263,7 @@ class WorkspaceFolder(WorkingFolder):
             checkout = await self._reattach(wait=math.inf)
         else:
             self._checkout = checkout = await self._shared.workspace.materialize(
-                self.files,
+                self._view,
                 label=self._file.directory.name,
                 consistency=spec.consistency,
                 on_conflict=spec.on_conflict,
@@ -167,9 +274,12 @@ class WorkspaceFolder(WorkingFolder):
         await self._update(checkout=checkout.id, is_synced=False)
         await self._record(about)
 
-    async def sync(self) -> None:
+    async def sync(self, *, has_ended: bool = False) -> None:
+        shared, name = self._shared, self._file.state.name
         try:
             merged = await (await self._reattach(wait=0)).sync()
+            synced = None if merged.is_refused else self._view.latest
+            await shared.work.note_sync(shared.workspace, name, synced, has_ended=has_ended)
         except (WorkspaceError, OSError) as error:
             await self._note_failure("synced", error)
         else:
@@ -178,7 +288,7 @@ class WorkspaceFolder(WorkingFolder):
     async def close(self, about: dict[str, Any] | None) -> None:
         if not self.state.awaits_sync:
             return
-        await self.sync()
+        await self.sync(has_ended=True)
         try:
             if self._checkout:
                 await self._checkout.close()
@@ -190,7 +300,7 @@ class WorkspaceFolder(WorkingFolder):
 
     async def _reattach(self, wait: float) -> Checkout:
         self._checkout = self._checkout or await self._shared.workspace.reattach(
-            self.files, str(self.state.checkout), wait=wait
+            self._view, str(self.state.checkout), wait=wait
         )
         return self._checkout
 
@@ -209,61 +319,135 @@ def _combined(earlier: Merged | None, latest: Merged) -> Merged:
     return Merged(changed, (*settled, *latest.conflicts), latest.left_out)
 
 
+def _needs_mount(provider: Provider) -> bool:
+    """A remote sandbox gets a copy of the history, and a local one reads it where it is."""
+    return provider.isolates and {"workdir", "mounts"} <= provider.honours
+
+
+def stored_work(file: StateFile) -> TeamWork | None:
+    """The team's work that an earlier supervisor filled the agent's folder from."""
+    origin = file.state.folder.origin
+    return TeamWork(file.directory.parent.parent / "work" / origin[0]) if origin else None
+
+
+def stored_folder(file: StateFile) -> Mirror:
+    """The agent's working folder, as an earlier supervisor left it."""
+    files = Mirror(file.directory / "files")
+    if work := stored_work(file):
+        work.reattach(files, file.state.name)
+    return files
+
+
+async def agent_patch(run_folder: Path, name: str) -> bytes:
+    """What one agent or Task has changed so far, as a git patch. Any process may call this."""
+    file = (await asyncio.to_thread(state_files, run_folder)).get(name)
+    if not (file and (origin := file.state.folder.origin) and (work := stored_work(file))):
+        raise NotFound(f"agent {name!r} was given no files to compare with")
+    return await folder_patch(work, file.directory / "files", Entry(FOLDER, origin[1]))
+
+
 class Folders:
     """Decides which kind of working folder each agent of a run gets."""
 
-    def __init__(self, home: Path, store: Store, shared: RunWorkspace | None) -> None:
-        self.shared = shared
-        self._home, self._store = home, store
-        self._merge_targets: dict[Path, Folder] = {}
+    def __init__(self, run_folder: Path, options: SessionOptions, works: list[TeamWork]) -> None:
+        self.shared: RunWorkspace | None = None
+        self.works = works
+        """The team's work on each folder that agents were given, in the order of first use."""
+        self._run_folder, self._options = run_folder, options
+        self._store = Store(run_folder / OBJECTS)
+        self._sources: dict[Path, Source] = {}
 
     def for_agent(
         self,
         file: StateFile,
         log: Log,
         files: str | os.PathLike[str] | None,
-        origin: Folder | None = None,
+        parent: WorkingFolder | None = None,
+        merge_into: Path | None = None,
     ) -> WorkingFolder:
-        """`files` is the option of that name, and `origin` the folder that a Task merges into."""
+        """`files` is the option of that name. A Task merges into its `parent`, or `merge_into`."""
         if stored := file.state.folder.fork:
-            origin = self.merge_target(Path(stored[0]))
-        if origin:
-            return ForkedFolder(file, log, origin, self._store)
+            work, path = stored_work(file), Path(stored[0])
+            target = Folder(path, only_tracked=True)
+            if path.is_relative_to(self._run_folder):
+                target = Folder(path, rules=work.record.rules if work else None)
+            return ForkedFolder(file, log, work, self._store, target)
+        if parent:
+            return ForkedFolder(file, log, parent.work, self._store, parent.files)
+        if merge_into:
+            source = self.source(merge_into)
+            target = Folder(merge_into, only_tracked=True)
+            target.lock = source.folder.lock  # No Task may copy half of another's merge.
+            return ForkedFolder(file, log, source.work, self._store, target, source)
         if isinstance(files, InPlace):
-            return WorkingFolder(file, log, Path(files).resolve())
+            return WorkingFolder(file, log, path=Path(files).resolve())
         if files is not None:
-            return CopiedFolder(file, log, Path(files).absolute(), self._home)
+            return CopiedFolder(file, log, self.source(Path(files)))
         return WorkspaceFolder(file, log, self.shared) if self.shared else WorkingFolder(file, log)
 
-    def merge_target(self, path: Path) -> Folder:
-        """Tasks that merge into one folder share one object, and so its lock."""
-        return self._merge_targets.setdefault(path, Folder(path))
+    def source(self, path: Path) -> Source:
+        """Agents that are given the same folder share one `Source`."""
+        path = path.resolve()
+        if path not in self._sources:
+            work = self._work_on(str(path), workspace=None)
+            self._sources[path] = Source(self._user_folder(path), work, self._options.history)
+        return self._sources[path]
+
+    async def open_workspace(self, run: LiveRun, workspace: Workspace, had_agents: bool) -> None:
+        """Take in the user's edits, and mark where the run begins."""
+        spec, label = self._options.workspace, f"before-{run.id}"
+        assert spec
+        marked = await workspace.query("checkpoints", label, limit=1) if run.is_resumed else []
+        if had_agents and not marked:
+            raise SupervisorError(
+                f"run {run.id} did not begin in this workspace {spec.name!r}: "
+                "set SANDBANK_WORKSPACE_URL as it was then, and resume again"
+            )
+        user = None if spec.files is None else self._user_folder(Path(spec.files))
+        work = self._work_on(str(user.path) if user else None, spec.name)
+        taken = await work.follow(workspace, user, self._options.history)
+        checkpoint = marked[0]["id"] if marked else (await workspace.checkpoint(label)).id
+        self.shared = RunWorkspace(spec, workspace, run.id, work, taken, checkpoint)
 
     async def discard_forks(self) -> None:
-        """Delete what merging the Tasks took, once all of them have ended."""
-        await asyncio.to_thread(shutil.rmtree, self._store.path, ignore_errors=True)
+        """Once all Tasks have ended, delete their snapshots, unless the team's work needs them."""
+        if not self.works:
+            await asyncio.to_thread(shutil.rmtree, self._store.path, ignore_errors=True)
+
+    def _work_on(self, source: str | None, workspace: str | None) -> TeamWork:
+        for work in self.works:
+            if work.has_begun and (work.record.source, work.record.workspace) == (
+                source,
+                workspace,
+            ):
+                return work
+        number = max((int(work.directory.name) for work in self.works), default=0) + 1
+        self.works.append(work := TeamWork(self._run_folder / "work" / str(number)))
+        return work
+
+    def _user_folder(self, path: Path) -> UserFolder:
+        options = self._options
+
+        @functools.cache
+        def shares_history(prefix: str) -> bool:
+            if options.history is None:
+                return not why_history_is_private(path.resolve() / prefix)
+            return options.history
+
+        return UserFolder(
+            path, home=options.home, include=options.include, shares_history=shares_history
+        )
 
 
 @contextlib.asynccontextmanager
 async def open_folders(
-    run: LiveRun, home: Path, spec: WorkspaceSpec | None, *, had_agents: bool
+    run: LiveRun, options: SessionOptions, *, had_agents: bool
 ) -> AsyncIterator[Folders]:
-    """With a workspace, this takes in the user's edits and marks where the run begins."""
+    folders = Folders(run.folder, options, await asyncio.to_thread(TeamWork.of_run, run.folder))
     async with contextlib.AsyncExitStack() as stack:
-        shared = None
-        if spec:
-            workspace = await stack.enter_async_context(await open_workspace(spec.name, home=home))
-            label = f"before-{run.id}"
-            marked = await workspace.query("checkpoints", label, limit=1) if run.is_resumed else []
-            if had_agents and not marked:
-                raise SupervisorError(
-                    f"run {run.id} did not begin in this workspace {spec.name!r}: "
-                    "set SANDBANK_WORKSPACE_URL as it was then, and resume again"
-                )
-            taken = None
-            if spec.files is not None:
-                project = await project_folder(Path(spec.files), data_folder=home)
-                taken = await workspace.take(project)
-            checkpoint = marked[0]["id"] if marked else (await workspace.checkpoint(label)).id
-            shared = RunWorkspace(spec, workspace, run.id, taken, checkpoint)
-        yield Folders(home, Store(run.folder / "objects.git"), shared)
+        if spec := options.workspace:
+            workspace = await open_workspace(spec.name, home=options.home)
+            await folders.open_workspace(
+                run, await stack.enter_async_context(workspace), had_agents
+            )
+        yield folders

@@ -18,8 +18,7 @@ from ..specs.budget import Usage
 from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
 from ..state import AgentState, StateFile, state_files
 from ..workspace import WorkspaceError
-from ..workspace.sync.mirror import Mirror
-from .folder import Folders, WorkingFolder
+from .folder import Folders, WorkingFolder, stored_folder
 from .link import Link
 
 ORPHANED = "its supervisor died"
@@ -135,7 +134,7 @@ async def _end_sandbox(file: StateFile, provider_name: str, id: str, home: Path)
 async def _fetch_files(file: StateFile, provider: Provider, sandbox_id: str) -> None:
     try:
         sandbox = await provider.get(sandbox_id)
-        await sandbox.fetch_files(Mirror(file.directory / "files"))
+        await sandbox.fetch_files(stored_folder(file))
     except (SandboxError, WorkspaceError, OSError) as error:
         logger.warning("The files of agent %r were not fetched: %s", file.state.name, error)
     else:

@@ -10,7 +10,7 @@ from ..events import Activity, Metrics
 from ..sandboxes import provider_named
 from ..specs.agent import DEFAULT_MAX_STEPS, AgentSpec
 from ..specs.claude_code import OWN_TOOLS, RUNNER
-from ..workspace.sync.private_copy import InPlace
+from .folder import InPlace
 from .listeners import Listener
 from .session import Session
 

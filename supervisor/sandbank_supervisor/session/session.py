@@ -320,9 +320,7 @@ class Session:
 
         run, past = await self._open_run()
         link = self._link
-        folders = await enter(
-            open_folders(run, options.home, options.workspace, had_agents=bool(past.files))
-        )
+        folders = await enter(open_folders(run, options, had_agents=bool(past.files)))
         if folders.shared:
             self.workspace, self.taken = folders.shared.workspace, folders.shared.taken
         if run.is_resumed:

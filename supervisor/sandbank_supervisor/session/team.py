@@ -22,7 +22,6 @@ from ..specs.budget import DEFAULT_SUBAGENTS, Budget
 from ..specs.subagents import UNNAMED, SubagentType, child_spec, type_for
 from ..specs.task import TaskRequest
 from ..state import AgentState, StateFile
-from ..workspace import Folder
 from .agent import Agent, Lifecycle, Verdict
 from .folder import Folders
 from .link import Link
@@ -136,13 +135,13 @@ class Team:
             has_check=bool(spec.check),
             background_task=request.description if is_background else None,
         )
-        origin = self._folders.merge_target(merge_into) if merge_into else None
         child = self._add(
             state,
             spec,
             self.slots.add(name, depth),
             labels={"subagent": name, "description": request.description},
-            origin=parent.folder.files if parent else origin,
+            parent=parent,
+            merge_into=merge_into,
         )
         task = Task(child, parent, self._link, is_background=is_background)
         task.finished.add_done_callback(lambda _: self.slots.remove(name))
@@ -197,7 +196,8 @@ class Team:
         *,
         variables: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
-        origin: Folder | None = None,
+        parent: Lifecycle | None = None,
+        merge_into: Path | None = None,
     ) -> Lifecycle:
         """An agent that an earlier supervisor knew goes on from its stored state, not `state`."""
         name = state.name
@@ -210,7 +210,9 @@ class Team:
             variables=variables or {},
             labels=labels or {},
             log=log,
-            folder=self._folders.for_agent(file, log, spec.files, origin),
+            folder=self._folders.for_agent(
+                file, log, spec.files, parent.folder if parent else None, merge_into
+            ),
             slot=slot,
             link=self._link,
             budget=self._budget,

@@ -1,6 +1,6 @@
 """The options of a session, and of the workspace in which it works."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,6 +10,7 @@ from sandbank_relay.home import default_home
 
 from ..policy import Person
 from ..workspace import Consistency, OnConflict, WorkspaceError
+from ..workspace.sync.ignore import withheld
 from ..workspace.sync.merge import CONFLICT_ROOT, check_policy
 from ..workspace.workspace import check_workspace_name
 from .base import AnyPath, Folder, HostPath, Providers, Seconds, Spec
@@ -31,6 +32,15 @@ def _conflict_root(path: str) -> str:
     except WorkspaceError as error:
         raise ValueError(str(error)) from None
     return path
+
+
+def _inner_path(path: str) -> str:
+    names = [name for name in path.split("/") if name not in ("", ".")]
+    if not names or path.startswith(("/", "~")) or ".." in names or "\0" in path:
+        raise ValueError(f"expected a path inside the folder, such as .npmrc, found {path!r}")
+    if any(map(withheld, names)):
+        raise ValueError(f"{path} never travels: pass an agent the variables that it needs instead")
+    return "/".join(names)
 
 
 _WorkspaceName = Annotated[str, AfterValidator(_workspace_name)]
@@ -76,6 +86,10 @@ class SharedOptions(Spec):
     """The types of sub-agent that Task can start, by name."""
     profiles: HostPath | None = None
     """A JSON file with more types of sub-agent, which several teams can share."""
+    history: bool | None = None
+    """Whether agents get the history of your repository. By default, unless it holds a key file."""
+    include: Sequence[Annotated[str, AfterValidator(_inner_path)]] = ()
+    """Files and folders that agents get although git ignores them, or they may hold a key."""
 
     @field_validator("profiles")
     @classmethod

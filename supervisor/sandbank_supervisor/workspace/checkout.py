@@ -6,40 +6,32 @@ therefore take the checkout over after a crash, and no edit is merged twice.
 
 import os
 import socket
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from itertools import pairwise
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, replace
+from itertools import islice, pairwise
 from typing import Literal, get_args
 
 from ..waiting import uninterrupted
-from .errors import NotFound, WorkspaceError, WriteConflict
+from .errors import NotFound, WorkspaceError
 from .history import Commit, History, NewRevision, check_name
 from .locks import Lock
 from .state import Edit
 from .store.objects import FOLDER, Entry, Store
-from .store.trees import Change, diff, find, is_under, parents, with_entries
+from .store.trees import copy_tree, diff, files_at, files_of, find, is_folder, with_entries
 from .sync.folder import Folder
-from .sync.forks import Merged, collapse_repositories
-from .sync.merge import (
-    CONFLICT_ROOT,
-    Conflict,
-    OnConflict,
-    check_policy,
-    copy_folders,
-    merge,
-    to_keep,
-    with_copies,
-)
-from .sync.repositories import obeyed, protect_repositories
-from .sync.snapshot import FileTree, LeftOut, Snapshot
+from .sync.forks import Merged
+from .sync.ignore import is_key_file
+from .sync.merge import CONFLICT_ROOT, Conflict, OnConflict, add_copies, check_policy, merge
+from .sync.repositories import collapse_repositories, repository_of
+from .sync.snapshot import FileTree
+from .sync.user_folder import plan_application, refusal
 from .threads import in_thread
 
 Consistency = Literal["branch-merge", "exclusive-lock", "none"]
 USER_FOLDER_OPS = ("take", "apply")
+CHECKOUT_OPS = ("materialize", "sync", *USER_FOLDER_OPS)
 _PATH = "files"
-
-
-CHECKOUT_OPS = ("materialize", "sync", "take", "apply")
+_BASES_COMPARED = 20
 
 
 @dataclass(frozen=True)
@@ -83,7 +75,7 @@ class Checkout:
 
     async def sync(self) -> Merged:
         """Merge what changed since the last sync, as one checkpoint, even if cancelled."""
-        return await uninterrupted(self._sync("sync"))
+        return await uninterrupted(self._sync())
 
     async def close(self) -> None:
         """Free the lock of `exclusive-lock`. It does not sync."""
@@ -111,17 +103,24 @@ class Checkout:
             raise NotFound("the revision that these files came from has been pruned")
         return found[1]
 
+    def _durable(self) -> Entry | None:
+        """A tree like the folder's, all of which the backend already has."""
+        found = find_checkout(self._history, self.id)
+        return found and found[1]
+
     def _record(self, base: Entry) -> dict[str, object]:
         return {"checkout": self.id, "terms": asdict(self._options), "base": base.id}
 
-    async def _sync(self, op: str) -> Merged:
+    async def _sync(self) -> Merged:
         async with self._files.lock:
             base = await in_thread(lambda _: self._base())
             snapshot = await self._files.snapshot(self._history.store, [base])
-            changed, conflicts = await in_thread(lambda _: self._merge(op, base, snapshot.tree))
-        return Merged(tuple(sorted(changed)), tuple(conflicts), snapshot.left_out)
+            changed, conflicts = await in_thread(lambda _: self._merge("sync", base, snapshot.tree))
+        return Merged.of(changed, conflicts, snapshot.left_out)
 
-    def _merge(self, op: str, base: Entry, theirs: Entry) -> tuple[set[str], list[Conflict]]:
+    def _merge(
+        self, op: str, base: Entry, theirs: Entry, **details: object
+    ) -> tuple[set[str], list[Conflict]]:
         store, options = self._history.store, self._options
         by_line = options.consistency != "none"
         policy = options.on_conflict if by_line else "sandbox"
@@ -131,22 +130,21 @@ class Checkout:
         def plan(head: Commit) -> NewRevision | None:
             nonlocal changed, conflicts
             ours = head.state.folder(options.path)
-            merged, conflicts = merge(store, base, ours, theirs, policy, by_line=by_line)
+            merged, conflicts = merge(
+                store, base, ours, theirs, policy, label=options.label, by_line=by_line
+            )
             if conflicts and policy == "fail":
                 changed = set()
                 return None
             changed = {change.path for change in diff(store, ours, merged)}
-            if kept := to_keep(store, conflicts, theirs):
-                folders = copy_folders(options.conflict_root, options.label)
-                folder = next(item for item in folders if _is_free(store, merged, item))
-                merged = with_entries(
-                    store, merged, {f"{folder}/{path}": kept[path] for path in kept}
-                )
-                conflicts = with_copies(conflicts, kept, folder)
+            root, label = options.conflict_root, options.label
+            merged, conflicts = add_copies(store, merged, theirs, conflicts, root, label)
             counts = {"changed": len(collapse_repositories(changed)), "conflicts": len(conflicts)}
-            data = self._record(theirs) | counts
+            data = self._record(theirs) | counts | details
             edit = Edit(head.state.put(options.path, merged))
-            return NewRevision(op, data, edit, f"after {options.label}", holds=(base, theirs))
+            return NewRevision(
+                op, data, edit, f"after {options.label}", holds=(self._durable(), theirs)
+            )
 
         self._history.commit(plan)
         return changed, conflicts
@@ -168,16 +166,16 @@ async def copy_out(
     return tree
 
 
-def _is_free(store: Store, tree: Entry, folder: str) -> bool:
-    return all(
-        not (found := find(store, tree, path)) or found.mode == FOLDER for path in parents(folder)
-    )
-
-
 class UserCheckout(Checkout):
-    """The user's own folder, which the workspace recognises by its host name and path."""
+    """The user's own folder, which the workspace recognises by its host name and path.
+
+    Two clones may share a workspace. When the second is first taken in, nothing says which of two
+    versions of a file is the newer. Such a path is recorded as `contested`: a run uses the version
+    of the clone that it starts from, and neither version ever replaces the other in a clone.
+    """
 
     def __init__(self, history: History, folder: Folder, on_conflict: OnConflict = "fail") -> None:
+        self._folder = folder
         if not folder.path.is_dir():
             raise NotFound(f"{folder.path} is not a folder")
         options = CheckoutOptions(
@@ -187,60 +185,109 @@ class UserCheckout(Checkout):
             history, folder, options, f"{socket.gethostname()}:{folder.path.resolve()}"
         )
 
-    def _base(self) -> Entry:
-        found = find_checkout(self._history, self.id)
-        return found[1] if found else self._history.store.add_folder({})
-
     async def take(self) -> Merged:
-        return await self._sync("take")
+        store = self._history.store
+        async with self._files.lock:
+            base, contested = await in_thread(lambda _: self._recall())
+            snapshot = await self._files.snapshot(store, [base] if base else [])
+
+            def work(_: object) -> tuple[set[str], list[Conflict]]:
+                start = base or self._guess_base(snapshot.tree)
+                edited = [item.path for item in diff(store, start, snapshot.tree) if item.old]
+                paths = sorted(contested.intersection(edited) if base else edited)
+                return self._merge("take", start, snapshot.tree, contested=paths)
+
+            changed, conflicts = await in_thread(work)
+        conflicts = [
+            replace(item, resolution="yours") if item.resolution == "sandbox" else item
+            for item in conflicts
+        ]
+        return Merged.of(changed, conflicts, snapshot.left_out)
 
     async def apply(self) -> Merged:
-        history, files = self._history, self._files
-        base = await in_thread(lambda _: self._base())
-        theirs = await in_thread(lambda _: history.head().state.folder(self._options.path))
+        history, store = self._history, self._history.store
+        known, contested = await in_thread(lambda _: self._recall())
+        base = known or await in_thread(lambda _: store.add_folder({}))
+        theirs = await in_thread(lambda _: history.head().state.folder(_PATH))
         await in_thread(lambda _: history.backend.prefetch(theirs))
-        async with files.lock:
-            ours = await files.snapshot(history.store, [base, theirs])
-            changes, spared = await in_thread(lambda _: self._plan(base, ours, theirs))
-            if refused := await files.apply(history.store, changes):
-                done = [change for change in reversed(changes) if change not in refused]
-                await files.apply(history.store, [Change(at, new, old) for at, old, new in done])
-                raise _refusal([Conflict(change.path, "blocked", "fail") for change in refused])
-        changed = tuple(sorted({change.path for change in changes}))
+        async with self._files.lock:
+            ours = await self._files.snapshot(store, [base, theirs])
+            plan = await plan_application(store, base, ours, theirs)
+            # A key file that another clone has stopped sharing does not count as deleted.
+            changes = [item for item in plan.changes if item.new or not is_key_file(item.path)]
+            plan = replace(plan, changes=changes)
+            undone = await in_thread(lambda _: rolled_back(history, self.id))
+            if lost := [
+                Conflict(path, "content" if new else "modify-delete", "fail")
+                for path, old, new in changes
+                if path in undone and old and old.mode != FOLDER
+            ]:
+                raise refusal(
+                    lost, "a rollback has undone edits that were taken in from this folder"
+                )
+            await plan.write(store, self._folder)
         if theirs != base:
-            step = NewRevision(
-                "apply", self._record(theirs) | {"changed": len(collapse_repositories(changed))}
-            )
-            await in_thread(lambda _: history.commit(lambda _: step))
-        return Merged(changed, (), spared)
+            await in_thread(lambda _: self._record_apply(theirs, contested, plan.merged))
+        return plan.merged
 
-    def _plan(
-        self, base: Entry, ours: Snapshot, theirs: Entry
-    ) -> tuple[list[Change], tuple[LeftOut, ...]]:
+    def note_applied(self, source: Store, old: Entry, new: Entry, applied: Merged) -> None:
+        """Record that a run's changes from `old` to `new` are now in the folder. This blocks."""
         store = self._history.store
-        merged, conflicts = merge(store, base, ours.tree, theirs, "fail")
-        unseen = {item.path for item in ours.left_out}
-        changes, spared = protect_repositories([*diff(store, ours.tree, merged)], unseen)
-        around_unseen = {parent for path in unseen for parent in parents(path)}
-        settings = obeyed(unseen)
-        conflicts += [
-            Conflict(path, "blocked", "fail")
-            for path, _, new in changes
-            if path in unseen
-            or is_under(path, unseen)
-            or (new and not settings.isdisjoint([path.lower(), *parents(path.lower())]))
-            or (path in around_unseen and new and new.mode != FOLDER)
-        ]
-        if conflicts:
-            raise _refusal(conflicts)
-        undone = rolled_back(self._history, self.id)
-        if lost := [
-            Conflict(path, "content" if new else "modify-delete", "fail")
-            for path, old, new in changes
-            if path in undone and old and old.mode != FOLDER
-        ]:
-            raise _refusal(lost, "a rollback has undone edits that were taken in from this folder")
-        return changes, spared
+        base, contested = self._recall()
+        if base:
+            for tree in (old, new):
+                copy_tree(source, store, tree)
+            self._record_apply(merge(store, old, base, new, "sandbox")[0], contested, applied)
+
+    def _record_apply(self, base: Entry, contested: Collection[str], applied: Merged) -> None:
+        count = len(collapse_repositories(applied.changed))
+        data = self._record(base) | {"changed": count, "contested": sorted(contested)}
+        step = NewRevision("apply", data, holds=(self._durable(), base))
+        self._history.commit(lambda _: step)
+
+    def _recall(self) -> tuple[Entry | None, set[str]]:
+        """The base of the folder's next merge, and the paths that are contested in it.
+
+        What other clones have changed in contested files since is put into the base. It then
+        counts as undone by an edit of this folder's own, so this folder's version stays.
+        """
+        store = self._history.store
+        takes: list[tuple[Commit, Commit]] = []
+        for commit, before in pairwise(self._history.commits()):
+            op, data = commit.revision.op, commit.revision.data
+            if op in USER_FOLDER_OPS and data["checkout"] == self.id:
+                break
+            if op == "take" and data.get("contested"):
+                takes.append((before, commit))
+        else:
+            return None, set()
+        base = Entry(FOLDER, data["base"])
+        contested = {*data.get("contested", ())} if op == "apply" else set()
+        for before, take in reversed(takes):
+            paths = dict(files_at(store, base, take.revision.data["contested"])).keys()
+            old, new = (
+                with_entries(store, base, dict(files_at(store, each.state.folder(_PATH), paths)))
+                for each in (before, take)
+            )
+            base = merge(store, old, base, new, "sandbox")[0]
+            contested |= paths
+        return base, contested
+
+    def _guess_base(self, files: Entry) -> Entry:
+        """The base for a new folder, such that the agents' work in other clones is not undone.
+
+        A file that another clone has had is unchanged. Any other is an edit of the latest version.
+        """
+        store = self._history.store
+        revisions = (commit.revision for commit in self._history.commits())
+        ids = (item.data["base"] for item in revisions if item.op in USER_FOLDER_OPS)
+        bases = [Entry(FOLDER, id_) for id_ in islice(ids, _BASES_COMPARED)]
+        entries = {}
+        for path, entry in files_of(store, files) if bases else ():
+            versions = [found for base in bases if (found := find(store, base, path))]
+            if versions and not is_folder(versions[0]) and not repository_of(path):
+                entries[path] = entry if entry in versions else versions[0]
+        return with_entries(store, None, entries)
 
 
 def rolled_back(history: History, id_: str) -> set[str]:
@@ -264,14 +311,3 @@ def rolled_back(history: History, id_: str) -> set[str]:
             if not is_undone:
                 break
     return paths
-
-
-def _refusal(
-    conflicts: Sequence[Conflict],
-    cause: str = "the workspace's files would overwrite yours, or cannot be written",
-) -> WriteConflict:
-    return WriteConflict(
-        f"Nothing was changed: {cause}.\n"
-        f"{Merged((), tuple(conflicts), ()).summary()}\n"
-        "Undo your edits to these, or export the workspace and copy its version over them."
-    )

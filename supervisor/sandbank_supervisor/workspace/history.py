@@ -130,7 +130,7 @@ class History:
         return Commit(id_, parent, revision, new) if self.backend.swap(HEAD, parent, id_) else None
 
     def _load(self, id_: str) -> Commit:
-        lines = b"".join(self.store.read(id_)).decode().split("\n")
+        lines = self.store.content(id_).decode().split("\n")
         tree = Entry(FOLDER, lines[0].removeprefix("tree "))
         parent = lines[1].removeprefix("parent ") if lines[1].startswith("parent ") else None
         fields = json.loads(lines[-2])

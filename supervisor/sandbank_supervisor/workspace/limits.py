@@ -15,9 +15,11 @@ MAX_SANITIZED_BYTES = 32 << 20  # A repository's index, and a file named HEAD, a
 MAX_MERGE_BYTES = 8 << 20
 MAX_MERGE_LINES = 200_000
 
-# Patterns beyond these ignore nothing. Each run of stars multiplies the time that a match takes.
-MAX_IGNORE_BYTES = 128 << 10
-MAX_IGNORE_STARS = 4
+# A branch has the agents' work as one commit if they made more commits than this.
+MAX_COMMITS = 5000
+
+# A folder with a longer .gitignore is refused.
+MAX_IGNORE_BYTES = 1 << 20
 
 # A durable workspace refuses what is over these.
 MAX_NAME_BYTES = 255
@@ -32,3 +34,8 @@ def check_total(where: object, entries: int, size: int) -> None:
             f"{where} holds more than {MAX_ENTRIES:,} files or {MAX_BYTES >> 30} GiB: "
             "list the large ones in .gitignore, and use `mounts` for those an agent needs"
         )
+
+
+def check_ignore_file(path: object, size: int) -> None:
+    if size > MAX_IGNORE_BYTES:
+        raise WorkspaceError(f"{path} is over {MAX_IGNORE_BYTES:,} bytes: shorten it")

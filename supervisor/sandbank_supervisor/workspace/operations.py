@@ -52,7 +52,7 @@ class Files(ABC):
         def work(state: State, path: str) -> bytes:
             if (entry := state.need(path)).mode == FOLDER:
                 raise InvalidPath(f"{shown(path)} is a folder: list it")
-            return b"".join(state.store.read(entry.id))
+            return state.store.content(entry.id)
 
         return await self._look(path, work)
 

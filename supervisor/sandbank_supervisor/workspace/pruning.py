@@ -34,7 +34,15 @@ def prune(history: History, before: Ref, sparing: Collection[str]) -> Pruned:
             for each in reversed(commits)
             if each.revision.op in USER_FOLDER_OPS
         }
-        older = {1, *folders.values()}
+        # So does a later take that contested a file, with the revision that it changed.
+        older = {1, *folders.values()} | {
+            each.revision.id - back
+            for each in commits
+            for back in (0, 1)
+            if each.revision.op == "take"
+            and each.revision.data.get("contested")
+            and each.revision.id > min(folders.values())
+        }
         kept = [each for each in commits if each.revision.id >= first or each.revision.id in older]
         undone = {folder: sorted(rolled_back(history, folder)) for folder in folders}
         # With a new revision, a writer on another machine starts again, and uploads what it needs.

@@ -119,7 +119,7 @@ class State:
 
     def _rows(self, index: Entry | None) -> Rows:
         listing = self.store.children(index).get("rows")
-        rows: Rows = json.loads(b"".join(self.store.read(listing.id))) if listing else {}
+        rows: Rows = json.loads(self.store.content(listing.id)) if listing else {}
         return rows
 
 

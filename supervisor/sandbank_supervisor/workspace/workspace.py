@@ -37,12 +37,14 @@ from .locks import POLL, Lock
 from .operations import Files, Operation, Transaction, check_limit
 from .pruning import Pruned, prune
 from .state import Edit, Stat, State, parse, parse_subtree
-from .store.objects import FOLDER, Entry
+from .store import git
+from .store.objects import FOLDER, Entry, Store
 from .store.trees import diff
 from .sync.folder import Folder
 from .sync.forks import Merged
 from .sync.merge import CONFLICT_ROOT, OnConflict
 from .sync.snapshot import FileTree
+from .sync.user_folder import UserFolder
 from .threads import in_thread
 
 URL_VARIABLE = "SANDBANK_WORKSPACE_URL"
@@ -217,11 +219,28 @@ class Workspace(Files):
 
     async def take(self, folder: Folder, *, on_conflict: OnConflict = "sandbox") -> Merged:
         """Merge into `/files` what changed in a user's folder since its last `take` or `apply`."""
+        if not isinstance(folder, UserFolder):
+            folder = UserFolder(folder.path)
         return await uninterrupted(UserCheckout(self._history, folder, on_conflict).take())
 
     async def apply(self, folder: Folder) -> Merged:
         """Merge `/files` into a user's folder, or raise `WriteConflict` and change nothing."""
         return await uninterrupted(UserCheckout(self._history, folder).apply())
+
+    async def _files(self) -> Entry:
+        """The tree of `/files`, with all of its objects on this machine."""
+
+        def work(_: object) -> Entry:
+            self._backend.prefetch(tree := self._history.head().state.folder("files"))
+            return tree
+
+        return await in_thread(work)
+
+    async def _note_applied(
+        self, folder: Folder, source: Store, old: Entry, new: Entry, applied: Merged
+    ) -> None:
+        checkout = UserCheckout(self._history, folder)
+        await in_thread(lambda _: checkout.note_applied(source, old, new, applied))
 
     def _view(self, path: str) -> State:
         return self._history.head().state
@@ -335,8 +354,8 @@ async def prune_workspace(
 
 def _history(name: str, url: str | None, home: Path | None, create: bool) -> History:
     check_workspace_name(name)
-    url = (os.environ.get(URL_VARIABLE, "") if url is None else url).strip()
-    folder = Path(home or default_home()) / "workspaces"
+    git.find()
+    url, folder = _location(url, home)
     backend: Backend
     if url:
         backend = _postgres(url, name, folder / "cache" / name)
@@ -350,6 +369,25 @@ def _history(name: str, url: str | None, home: Path | None, create: bool) -> His
         backend.close()
         raise NotFound(f"there is no workspace {name!r}")
     return History(backend)
+
+
+async def list_workspaces(*, url: str | None = None, home: Path | None = None) -> list[str]:
+    """The names of the workspaces where `open_workspace` would look, in alphabetical order."""
+
+    def work(_: object) -> list[str]:
+        address, folder = _location(url, home)
+        if not address:
+            return sorted(path.stem for path in folder.glob("*.git"))
+        with contextlib.closing(_postgres(address, "", folder / "cache" / ".listing")) as backend:
+            query = "SELECT workspace FROM sandbank.cells WHERE name = %s ORDER BY workspace"
+            return [row["workspace"] for row in backend.sql(query, [HEAD], limits.MAX_ROWS)]
+
+    return await in_thread(work)
+
+
+def _location(url: str | None, home: Path | None) -> tuple[str, Path]:
+    url = os.environ.get(URL_VARIABLE, "") if url is None else url
+    return url.strip(), Path(home or default_home()) / "workspaces"
 
 
 def check_workspace_name(name: str) -> None:

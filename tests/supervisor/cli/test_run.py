@@ -46,7 +46,7 @@ def test_json_has_each_agents_result_files_and_log(sandbank, team):
     run = sandbank("run", "team.toml", "--json", env={"PASSED": "yes", "NOT_PASSED": "no"})
     agents = by_name(run)
     assert run.returncode == 0, run.stderr
-    assert list(json.loads(run.stdout)) == ["sessionId", "agents", "jobs"]
+    assert list(json.loads(run.stdout)) == ["sessionId", "agents", "jobs", "work"]
     assert list(agents) == ["reader", "writer-1", "writer-2", "helper"]
     assert (
         " ".join(agents["reader"]) == "name status summary result files log parent sync_error usage"

@@ -45,7 +45,7 @@ def test_three_agents_edit_a_source_tree_at_once_and_one_is_killed(sandbank, tea
     report = json.loads(done.stdout)
     assert [agent["status"] for agent in report["agents"]] == ["success", "success", "failure"]
     assert {"path": ".env", "reason": "secret"} in report["workspace"]["taken"]["left_out"]
-    assert "build.log" in done.stderr and report["workspace"]["commands"]["apply"] in done.stderr
+    assert "build.log" in done.stderr and report["work"]["commands"]["apply"] in done.stderr
     assert (source / "inbox.py").read_text() == before
 
     for command in ("export", "apply"):

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import urllib.request
 
 import pytest
@@ -18,7 +19,7 @@ from sandbank_supervisor.sandboxes import (
 )
 from sandbank_supervisor.sandboxes.gateway import Key
 from support.command import Sandbank
-from support.podman import IMAGE, Podman, SlowToCreate
+from support.podman import IMAGE, PROGRAMS, Podman, SlowToCreate
 from support.programs import require
 from support.providers import OurSuite
 from support.registry import check_only_the_index_is_reached
@@ -31,7 +32,7 @@ NO_PYTHON = "localhost/no-python:latest"
 def podman():
     with Podman() as podman, pytest.MonkeyPatch.context() as patch:
         patch.setenv("DOCKER_HOST", podman.host)
-        podman.add_image(IMAGE)
+        podman.add_image(IMAGE, [*PROGRAMS, "git"])
         podman.add_image(NO_PYTHON, ["sh"], python=False)
         yield podman
 
@@ -309,3 +310,23 @@ def test_one_team_across_three_providers_shares_messages_and_a_workspace(podman,
         "bubblewrap": "seed ['docker', 'local'] [True, False]",
         "docker": "seed ['bubblewrap', 'local'] [True, True]",
     }
+
+
+def test_git_works_on_a_history_that_the_container_cannot_change(podman, tmp_path):
+    sandbank = Sandbank(tmp_path)
+    command = (
+        "git log --format=%s; ! touch /run/sandbank-history/x 2>/dev/null"
+        " && touch new && git add new && git commit -qm second"
+    )
+    (sandbank.folder / "team.toml").write_text(
+        f"providers = ['docker']\nagents.a = {{ command = '{command}', image = '{IMAGE}' }}"
+    )
+    first = (
+        "git init -q; git add .; git -c user.name=A -c user.email=a@example.com commit -qm first"
+    )
+    subprocess.run(first, shell=True, cwd=sandbank.folder, check=True)
+    run = sandbank("run", "--json", env={"DOCKER_HOST": podman.host})
+    assert (run.returncode, json.loads(run.stdout)["agents"][0]["summary"]) == (0, "first")
+    sandbank.here("branch", "--name", "work")
+    log = subprocess.check_output(["git", "log", "--format=%s", "work"], cwd=sandbank.folder)
+    assert log == b"second\nfirst\n"

@@ -90,7 +90,8 @@ def git(folder, *arguments):
 async def copy_of(session, folder):
     agent = await session.spawn("w", "true", files=folder)
     assert (await agent.wait()).status == "success"
-    return {str(p.relative_to(agent.files)) for p in agent.files.rglob("*") if not p.is_dir()}
+    paths = (p.relative_to(agent.files) for p in agent.files.rglob("*") if not p.is_dir())
+    return {str(path) for path in paths if ".git" not in path.parts}
 
 
 IGNORES = {".gitignore": "\ufeff*.log\r\nbuild/\r\n!\r\n/top\r\n", "sub/.gitignore": "!keep.log"}

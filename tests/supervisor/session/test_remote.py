@@ -64,7 +64,15 @@ async def test_files_come_back_after_a_crash_and_go_out_with_the_restart(cloud, 
     async with Session(["e2b"]) as session:
         agent = await session.spawn("a", command=command, files=project, setup=setup, restarts=1)
         assert (await agent.wait()).status == "success", agent.log.read_text()
-    assert sorted(os.listdir(agent.files)) == [".gitignore", "empty", "made", "notes.txt", "out"]
+    assert set(os.listdir(agent.files)) == {
+        ".git",
+        ".gitignore",
+        "empty",
+        "made",
+        "notes.txt",
+        "out",
+    }
+    assert not (agent.files / ".git/hooks").exists()
     assert (agent.files / "made").read_text() == "first\nagain\n"
     assert os.access(agent.files / "made", os.X_OK)
     assert os.readlink(agent.files / "out") == "/etc"
@@ -127,8 +135,8 @@ async def test_a_model_works_on_the_workspace_with_its_tools(cloud, project, mon
 
 
 async def test_edits_that_cannot_come_back_are_reported_even_after_a_success(cloud, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ENTRIES", 3)
+    monkeypatch.setattr(limits, "MAX_ENTRIES", 20)
     async with Session(["e2b"], workspace=WorkspaceSpec("w")) as session:
-        agent = await session.spawn("a", "touch a b c d e; sandbank-agent complete success ok")
+        agent = await session.spawn("a", "touch $(seq 20); sandbank-agent complete success ok")
         assert (await agent.wait()).status == "success"
     assert "did not come back" in agent.sync_error

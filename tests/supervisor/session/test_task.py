@@ -57,7 +57,7 @@ async def test_the_prompt_goes_in_and_the_output_comes_back(provider):
 @pytest.mark.parametrize("fails", [False, True])
 async def test_nothing_runs_before_the_files_are_there(session, tmp_path, monkeypatch, fails):
     async def late(*args, fork=folder.fork):
-        await eventually(session.list_sandboxes)
+        await eventually(lambda: session.agents[1].provider)
         if fails:
             raise WorkspaceError("the disk is full")
         return await fork(*args)
@@ -65,9 +65,13 @@ async def test_nothing_runs_before_the_files_are_there(session, tmp_path, monkey
     monkeypatch.setattr(folder, "fork", late)
     (project := tmp_path / "project").mkdir()
     (project / "f").write_text("there")
-    ended = await session.task("cat f", "sh", files=project, merge=True)
-    failure = "", "could not be run: the disk is full"
-    assert (ended.result, ended.error) == (failure if fails else ("there", None))
+    lead = await session.spawn(
+        "lead", "sandbank-agent task sh 'cat f'", files=project, tools=["Task"]
+    )
+    await lead.wait()
+    assert session.agents[1].completion.summary == (
+        "could not be run: the disk is full" if fails else "there"
+    )
 
 
 async def test_a_task_from_a_sandbox_needs_its_grant(session):

@@ -8,6 +8,7 @@ import traceback
 import pytest
 
 from sandbank_supervisor.workspace import NotFound, Unsupported, WorkspaceError, open_workspace
+from sandbank_supervisor.workspace.workspace import list_workspaces
 from support.postgres import PASSWORD, execute
 from support.relay import free_port
 
@@ -132,3 +133,7 @@ async def test_no_error_shows_the_password(postgres, tmp_path):
         with pytest.raises(WorkspaceError) as caught:
             await open_workspace(name, url=url, home=tmp_path)
         assert PASSWORD not in "".join(traceback.format_exception(caught.value))
+
+
+async def test_workspaces_are_listed(ws, url, name, tmp_path):
+    assert name in await list_workspaces(url=url, home=tmp_path / "home")

@@ -28,6 +28,8 @@ def test_a_teams_work_is_inspected_applied_and_rolled_back(tmp_path, folder, nam
             await checkout.sync()
 
     asyncio.run(work())
+    [row] = sandbank.here("workspace", "list").stdout.splitlines()
+    assert row.startswith(name) and row.endswith(f"revision 4     {project.path}")
     assert "after coder (2 changes)" in run("log").splitlines()[0]
     listed = run("diff")
     assert listed.startswith("M /files/a\nA /files/b") and "\x1b" not in listed

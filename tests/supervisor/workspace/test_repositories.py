@@ -74,7 +74,7 @@ async def test_history_makes_the_round_trip_and_settings_stay(ws, connect, folde
     assert git(mine, "git remote; git show stash:first") == ["origin", "2"]
 
 
-async def test_branches_merge_and_commits_to_one_branch_conflict(local, folder):
+async def test_branches_merge_and_so_do_commits_to_one_branch(local, folder):
     await local.take(with_repository(folder("mine")))
     work = {
         "a": f"{commit('a')}; git repack -adq",
@@ -84,13 +84,20 @@ async def test_branches_merge_and_commits_to_one_branch_conflict(local, folder):
     checkouts = {name: await local.materialize(folder(name), label=name) for name in work}
     for name, line in work.items():
         git(folder(name), line)
-    assert [(await checkouts[name].sync()).conflicts for name in "ab"] == [(), ()]
-    index, branch = (await checkouts["c"].sync()).conflicts
-    assert (index.path, branch.path) == ("lib/.git/index", "lib/.git/refs/heads/main")
+    assert [(await checkouts[name].sync()).conflicts for name in "abc"] == [(), (), ()]
     await local.export(out := folder("out"))
-    assert history(out) == ["?? c", "a", "first"]
-    theirs = (out.path / branch.copy).read_text().strip()
-    assert git(out, f"git show -s --format=%s side {theirs}") == ["b", "c"]
+    assert sorted(history(out)) == ["Merge the work of c", "a", "c", "first"]
+    assert git(out, "git log --format=%s side") == ["b", "first"]
+
+
+async def test_apply_never_switches_a_branch(local, folder):
+    await local.take(mine := with_repository(folder("mine")))
+    checkout = await local.materialize(box := folder("box"), label="a")
+    git(box, f"{commit('on-main')}; git checkout -qb side; {commit('on-side')}")
+    await checkout.sync()
+    await local.apply(mine)
+    assert git(mine, "git branch") == ["* main", "  side"]
+    assert history(mine) == ["?? on-side", "on-main", "first"]
 
 
 async def test_what_one_side_prunes_stays_for_the_other(local, folder):
@@ -191,7 +198,7 @@ async def test_a_childs_commit_reaches_a_parent_in_a_remote_sandbox(store, folde
 
 
 async def test_a_gitignore_can_keep_a_history_at_home(local, folder):
-    mine = with_repository(folder("mine", tracked={"lib"}, only_tracked=True))
+    mine = with_repository(folder("mine"))
     assert "lib/.git/HEAD" in (await local.take(mine)).changed
     other = with_repository(folder("other")).write({".gitignore": ".git"})
     assert reasons(await local.take(other)) == {"lib/.git": "ignored"}

@@ -184,3 +184,37 @@ async def test_applying_a_rollback_undoes_agents_work_and_never_the_users_own(ws
     await ws.write("/files/new", "changed by an agent")
     await ws.apply(project)
     assert project.read() == {"mine": "two", "new": "changed by an agent"}
+
+
+async def test_only_the_lines_that_collide_with_the_users_edit_yield(ws, folder, files):
+    await ws.take(mine := folder("mine").write({"text": TEXT}))
+    agents = TEXT.replace("line 19", "agent")
+    await ws.write("/files/text", agents.replace("line 0", "agent"))
+    taken = await ws.take(mine.write({"text": TEXT.replace("line 0", "user")}))
+    assert taken.conflicts == (Conflict("text", "content", "yours"),)
+    assert await files() == {"text": agents.replace("line 0", "user")}
+
+
+async def test_two_clones_keep_their_own_edits_and_get_the_agents_work(ws, folder, files):
+    in_a, in_b = TEXT.replace("line 0", "in A"), TEXT.replace("line 9", "in B")
+    a = folder("a").write({"text": in_a, "other": "old"})
+    b = folder("b").write({"text": in_b, "other": "old"})
+    await ws.take(a)
+    await ws.write("/files/other", "an agent's")
+    await ws.take(b)
+    assert await files() == {"text": in_b, "other": "an agent's"}
+    await ws.append("/files/text", "end\n")
+    await ws.apply(a)
+    assert a.read() == {"text": in_a + "end\n", "other": "an agent's"}
+    await ws.take(a)
+    assert await files() == a.read()
+    await ws.apply(b)
+    assert b.read() == {"text": in_b + "end\n", "other": "an agent's"}
+
+
+async def test_a_file_that_the_user_now_ignores_leaves_the_workspace_only(ws, folder, files):
+    await ws.take(mine := folder("mine").write({"token.txt": "made-up", "a": ""}))
+    await ws.take(mine.write({".gitignore": "token.txt"}))
+    assert set(await files()) == {".gitignore", "a"}
+    await ws.apply(mine)
+    assert mine.read()["token.txt"] == "made-up"

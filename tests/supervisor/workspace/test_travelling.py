@@ -10,8 +10,6 @@ import pytest
 
 from sandbank_supervisor.workspace import WorkspaceError, limits
 from sandbank_supervisor.workspace.sync import folder as scan
-from sandbank_supervisor.workspace.sync.forks import fork
-from sandbank_supervisor.workspace.sync.private_copy import private_copy
 
 NAMES = [
     "é",
@@ -128,16 +126,6 @@ async def test_an_ignored_file_of_the_parent_is_not_overwritten(parent, branch):
     forked.child.write({".gitignore": None, "a": "theirs"})
     [conflict] = (await forked.merge(label="c")).conflicts
     assert parent.read() == {"a": "mine", conflict.copy: "theirs"}
-
-
-async def test_a_file_that_the_user_force_added_reaches_a_child(store, folder, tmp_path):
-    user = folder("user").write({".gitignore": "*.log", "kept.log": "", "other.log": ""})
-    for command in (["init", "-q"], ["add", "-f", "kept.log"]):
-        subprocess.run(["git", *command], cwd=user.path, check=True)
-    (tmp_path / "lead").mkdir()
-    copied = await private_copy(user.path, tmp_path / "lead", data_folder=store.path)
-    forked = await fork(store, folder("lead", tracked=copied), folder("child"))
-    assert set(forked.child.read()) == {".gitignore", "kept.log"}
 
 
 async def test_no_git_setting_is_obeyed(parent, branch, folder, monkeypatch):

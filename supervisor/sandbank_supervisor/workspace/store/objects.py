@@ -6,8 +6,10 @@ appears whole or not at all, and any number of threads and processes may share a
 """
 
 import contextlib
+import errno
 import fcntl
 import hashlib
+import io
 import os
 import re
 import tempfile
@@ -16,12 +18,11 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from ...disk import too_new
 from .. import limits
 from ..errors import Locked, WorkspaceError
-from . import git
 
 FORMAT = 1
 PIECE = 256 << 10
@@ -56,6 +57,15 @@ def blob_id(size: int, pieces: Iterable[bytes]) -> str:
     return digest.hexdigest()
 
 
+def read_exactly(file: IO[bytes] | io.RawIOBase | io.BufferedIOBase, size: int) -> Iterator[bytes]:
+    """The next `size` bytes in pieces, and no more even if the file grows."""
+    while size:
+        if not (piece := file.read(min(size, PIECE))):
+            raise OSError(errno.EINVAL, "Shrank while it was read")
+        size -= len(piece)
+        yield piece
+
+
 class Store:
     """All methods block, so call them in a thread. Call `prepare` before any other."""
 
@@ -67,8 +77,7 @@ class Store:
         self._hold: int | None = None
 
     def prepare(self) -> None:
-        """Create the store if need be. Raises without git, or if a newer Sandbank wrote it."""
-        git.find()
+        """Create the store if need be. Raises if a newer Sandbank wrote it."""
         config = self.path / "config"
         if not config.exists():
             self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -133,6 +142,19 @@ class Store:
                 output.writelines(pieces)
             _publish(name, self.file(id_))
 
+    def add_copy(self, source: "Store", id_: str) -> None:
+        """Objects never change, so two stores on one disk can share the file."""
+        with open(source._open(id_), "rb") as file:
+            try:
+                os.link(source.file(id_), self.file(id_))
+            except OSError:
+                self.add_packed(id_, iter(lambda: file.read(PIECE), b""))
+
+    def add_from(self, file: IO[bytes] | io.RawIOBase | io.BufferedIOBase, size: int) -> str:
+        """Store the next `size` bytes of an open file."""
+        content = read_exactly(file, size)
+        return self.add(b"".join(content)) if size <= PIECE else self.add_stream(size, content)
+
     def add_stream(self, size: int, pieces: Iterable[bytes]) -> str:
         """Store `pieces`, which add up to `size`. Large files seldom compress, so these are not."""
         digest, packer = hashlib.sha256(), zlib.compressobj(0)
@@ -184,6 +206,19 @@ class Store:
         finally:
             os.close(file)
 
+    def content(self, id_: str) -> bytes:
+        return b"".join(self.read(id_))
+
+    def write_out(self, entry: Entry, path: Path) -> None:
+        """Write a file or a link into a scratch folder, which nobody else may be able to change."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if entry.mode == LINK:
+            os.symlink(self.content(entry.id), path)
+            return
+        with open(path, "xb") as file:
+            file.writelines(self.read(entry.id))
+        path.chmod(0o755 if entry.mode == EXECUTABLE else 0o644)
+
     def size(self, id_: str) -> int:
         with open(self._open(id_), "rb", buffering=0) as file:
             try:
@@ -206,7 +241,7 @@ class Store:
         return os.open(self.file(id_), os.O_RDONLY)
 
     def _parse_folder(self, id_: str) -> Mapping[str, Entry]:
-        rows = _TREE_ENTRY.findall(b"".join(self.read(id_)))
+        rows = _TREE_ENTRY.findall(self.content(id_))
         return {os.fsdecode(name): Entry(mode.decode(), raw.hex()) for mode, name, raw in rows}
 
     def _add(self, whole: bytes) -> str:

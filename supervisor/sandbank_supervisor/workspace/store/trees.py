@@ -1,6 +1,6 @@
 """Comparing and editing stored trees. Equal subtrees are skipped without being read."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeGuard
 
 from .objects import FOLDER, Entry, Store
@@ -57,6 +57,30 @@ def new_objects(store: Store, old: Entry | None, new: Entry) -> Iterator[str]:
         before = store.children(old)
         for name, entry in store.children(new).items():
             yield from new_objects(store, before.get(name), entry)
+
+
+def files_of(store: Store, tree: Entry | None, path: str = "") -> Iterator[tuple[str, Entry]]:
+    """Every file and link in `tree`, whose own path is `path`."""
+    for name, entry in store.children(tree).items():
+        if entry.mode == FOLDER:
+            yield from files_of(store, entry, join(path, name))
+        else:
+            yield join(path, name), entry
+
+
+def files_at(store: Store, tree: Entry, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
+    """The files and links that `tree` has at these paths."""
+    for path in paths:
+        if (entry := find(store, tree, path)) and entry.mode != FOLDER:
+            yield path, entry
+
+
+def copy_tree(source: Store, target: Store, tree: Entry) -> None:
+    """A folder is copied after its contents, so a folder that `target` has is complete."""
+    if not target.has(tree.id):
+        for entry in source.children(tree).values():
+            copy_tree(source, target, entry)
+        target.add_copy(source, tree.id)
 
 
 def find(store: Store, tree: Entry, path: str) -> Entry | None:

@@ -4,53 +4,79 @@ import asyncio
 import contextlib
 import errno
 import functools
-import io
 import os
 import stat
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import limits
 from ..errors import WorkspaceError
-from ..store.objects import EXECUTABLE, FILE, FOLDER, LINK, PIECE, Entry, Store, blob_id
+from ..store.objects import (
+    EXECUTABLE,
+    FILE,
+    FOLDER,
+    LINK,
+    PIECE,
+    Entry,
+    Store,
+    blob_id,
+    read_exactly,
+)
 from ..store.trees import Change, is_folder, parents
 from ..threads import in_thread
-from .ignore import Patterns, size_limit, why_withheld
-from .nofollow import CHANGED, Stamp, open_file, open_folder, stamp, write_all
+from .ignore import Rules, Selector, why_withheld
+from .nofollow import CHANGED, Stamp, open_file, open_folder, read_start, stamp, write_all
 from .remote_script import is_portable
-from .repositories import is_index, needs_sanitizing, repository_of, sanitize
+from .repositories import (
+    ALTERNATES,
+    is_head,
+    is_index,
+    looks_like_a_ref,
+    plain_index,
+    repository_of,
+    size_limit,
+)
 from .snapshot import LeftOut, Reason, Snapshot
 
-# For each folder's prefix, the files that need no reading while their stamp stays the same.
 StatCache = dict[str, dict[str, tuple[Stamp, Entry]]]
+"""For each folder's prefix, the files that need no reading while their stamp stays the same."""
 
 _ATTEMPTS = 3
 _KINDS = {stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK, stat.S_IFREG: FILE}
-
-
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
+_UNREADABLE = CHANGED | {errno.EACCES}
 _REFUSED = CHANGED | {errno.EACCES, errno.EPERM, errno.ENAMETOOLONG}
 
 
 class Folder:
-    """A `FileTree`. Keep one for each folder: it remembers which files it need not read again.
+    """A `FileTree`. Keep one object for each folder: it remembers which files are unchanged.
 
-    No `.gitignore` hides the relative paths in `tracked`, nor what was last written or read here.
-    With `only_tracked`, all else counts as ignored.
+    What was once copied into or out of the folder counts as tracked, so no ignore rule hides it.
+    With `only_tracked`, every other file counts as ignored, and is not even read.
+    `author` is the name under which git commits in the folder, if it is given a `.git`.
     """
 
+    follows_rules_only = False
+    """Whether a file stops travelling once it is ignored, although it was copied before."""
+
     def __init__(
-        self, path: Path, *, tracked: Collection[str] = (), only_tracked: bool = False
+        self,
+        path: Path,
+        *,
+        rules: Rules | None = None,
+        only_tracked: bool = False,
+        author: str = "agent",
     ) -> None:
-        self.path = path
+        self.path, self.rules, self.only_tracked = path, rules or Rules(), only_tracked
+        self.author = author
         self.lock = asyncio.Lock()
-        self._tracked, self._only_tracked = tracked, only_tracked
         self._store: Store | None = None
-        self._known: StatCache = {}
+        self._cache: StatCache = {}
         self._last: tuple[Entry, ...] = ()
+        self._written: set[str] = set()
 
     async def fill(self, store: Store, tree: Entry) -> None:
         def work(stop: threading.Event) -> StatCache:
@@ -58,29 +84,84 @@ class Folder:
             with open_folder(self.path) as folder:
                 if os.listdir(folder):
                     raise WorkspaceError(f"{self.path} is not empty: copy into a new folder")
-                known = _write_tree(store, tree, folder, "", stop)
+                cache = _write_tree(store, tree, folder, "", stop)
+            if self.rules.history and ".git" in store.children(tree):
+                folders = (prefix.removesuffix("/") for prefix in cache)
+                for name, text in self.git_settings(self.rules.history.objects, folders).items():
+                    (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                    (self.path / name).write_bytes(os.fsencode(text))
             now = time.time_ns()
             return {
                 prefix: {name: seen for name, seen in files.items() if is_settled(seen[0], now)}
-                for prefix, files in known.items()
+                for prefix, files in cache.items()
             }
 
-        self._store, self._known, self._last = store, await in_thread(work), (tree,)
+        self._store, self._cache, self._last = store, await in_thread(work), (tree,)
+
+    @property
+    def last_tree(self) -> Entry:
+        """What was last written into the folder, or read from it."""
+        return self._last[0]
+
+    def remember(self, store: Store, tree: Entry) -> None:
+        """Note that an earlier process filled the folder with `tree`."""
+        self._store, self._cache, self._last = store, {}, (tree,)
 
     async def snapshot(self, store: Store, tracked: Sequence[Entry] = ()) -> Snapshot:
-        known, last = (self._known, self._last) if store is self._store else ({}, ())
-        trees = [*tracked, *last] if tracked else [None, *last]
+        cache, last = (self._cache, self._last) if store is self._store else ({}, ())
+        trees = list(dict.fromkeys([*tracked, *last] if tracked else [None, *last]))
 
         def work(stop: threading.Event) -> tuple[Snapshot, StatCache]:
-            scan = Scan(store, self.path, self._tracked, known, stop, self._only_tracked)
-            return scan.run(list(dict.fromkeys(trees))), scan.new_cache
+            with Selector(self.rules) as selector, open_folder(self.path) as folder:
+                scan = _Scan(self, store, selector, cache, stop)
+                tree = scan.read_folder(folder, "", trees)
+            left_out = sorted(scan.left_out, key=lambda item: item.path)
+            return Snapshot(tree, tuple(left_out)), scan.new_cache
 
-        snapshot, self._known = await in_thread(work)
+        snapshot, self._cache = await in_thread(work)
         self._store, self._last = store, (snapshot.tree,)
         return snapshot
 
     async def apply(self, store: Store, changes: Sequence[Change]) -> list[Change]:
-        return await in_thread(lambda _: apply_changes(store, self.path, changes))
+        """Make each change whose path still holds its `old`, and return the others.
+
+        A folder that still has something in it is not removed, and that counts as done.
+        """
+        refused = await in_thread(lambda _: apply_changes(store, self.path, changes, self.rules))
+        self.note_written({*changes} - {*refused})
+        return refused
+
+    def note_written(self, changes: Iterable[Change]) -> None:
+        self._written.update(change.path for change in changes if change.new)
+
+    def git_settings(self, objects: str, folders: Iterable[str] = ()) -> dict[str, str]:
+        """The files of `.git` that do not travel, for a sandbox with the history at `objects`.
+
+        Each nested `.git` among `folders` gets the same identity, so that commits work there too.
+        """
+        history = self.rules.history
+        excludes = self.rules.excludes.get("", "") + self.rules.gitignores.get("", "")
+        if not history:
+            return {}
+        files = history.settings(self.author, excludes, objects)
+        nested = (path for path in folders if path.endswith("/.git"))
+        return files | {f"{path}/config": files[".git/config"] for path in nested}
+
+    async def borrow_history_from(self, objects: str) -> None:
+        """Tell git where the next sandbox has the history. An agent may have deleted `.git`."""
+
+        def work(_: object) -> None:
+            *folders, name = ALTERNATES.split("/")
+            with contextlib.suppress(OSError), open_folder(self.path, *folders) as folder:
+                os.unlink(name, dir_fd=folder)
+                with open(os.open(name, _NEW, 0o666, dir_fd=folder), "wb") as file:
+                    file.write(os.fsencode(self.git_settings(objects)[ALTERNATES]))
+
+        if self.rules.history:
+            await in_thread(work)
+
+    def _entering(self, prefix: str, folder: int) -> None:
+        """Called before each folder is read, so that a subclass can add to the rules."""
 
 
 def is_settled(status: Stamp, now: int) -> bool:
@@ -94,133 +175,140 @@ def mode_of(status: os.stat_result) -> str:
     return EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE
 
 
-def pieces(file: io.FileIO, size: int) -> Iterator[bytes]:
-    """Exactly `size` bytes, even if the file grows."""
-    while size:
-        if not (piece := file.read(min(size, PIECE))):
-            raise OSError(errno.EINVAL, "Shrank while it was read")
-        size -= len(piece)
-        yield piece
-
-
-def add_file(store: Store, path: str, size: int, content: Iterable[bytes]) -> str | None:
-    """Store what travels of a file, if anything does."""
-    if needs_sanitizing(path):
-        vetted = sanitize(path, b"".join(content))
-        return None if vetted is None else store.add(vetted)
+def add_file(
+    store: Store, path: str, size: int, content: Iterable[bytes], rules: Rules
+) -> str | None:
+    """Store a file as it travels. Returns None if git might obey it, so that it must not."""
+    if is_index(path):
+        index = plain_index(b"".join(content))
+        return store.add(index) if index else None
+    if is_head(path) and path not in rules.tracked:
+        text = b"".join(content)
+        return None if looks_like_a_ref(text) else store.add(text)
     return store.add(b"".join(content)) if size <= PIECE else store.add_stream(size, content)
 
 
 @dataclass
-class Scan:
+class _Scan:
+    """One walk through a folder in which an agent may be running."""
+
+    root: Folder
     store: Store
-    root: Path
-    tracked_paths: Collection[str]
-    known: StatCache
+    selector: Selector
+    cache: StatCache
     stop: threading.Event
-    only_tracked: bool = False
     new_cache: StatCache = field(default_factory=dict)
-    _left_out: list[LeftOut] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
     _entries: int = 0
     _size: int = 0
 
-    def run(self, tracked: Sequence[Entry | None]) -> Snapshot:
-        with open_folder(self.root) as folder:
-            tree = self._folder(folder, "", Patterns(), tracked)
-        return Snapshot(tree, tuple(sorted(self._left_out, key=lambda item: item.path)))
-
-    def _folder(
-        self, folder: int, prefix: str, rules: Patterns, tracked: Sequence[Entry | None]
-    ) -> Entry:
-        rules = rules.entering(prefix, folder)
-        before = [self.store.children(tree) for tree in tracked]
-        known, new_cache = self.known.get(prefix, {}), self.new_cache.setdefault(prefix, {})
-        entries: dict[str, Entry] = {}
+    def read_folder(self, folder: int, prefix: str, tracked: Sequence[Entry | None]) -> Entry:
         with os.scandir(folder) as listing:
-            for item in listing:
-                name = item.name
-                self._entries += 1
-                if seen := known.get(name):
-                    try:
-                        unchanged = stamp(item.stat(follow_symlinks=False)) == seen[0]
-                    except OSError:
-                        unchanged = False
-                    if unchanged:
-                        new_cache[name], entries[name] = seen, seen[1]
-                        self._size += seen[0][1]
-                        continue
-                if entry := self._visit(folder, prefix, name, rules, before):
-                    entries[name] = entry
-        limits.check_total(self.root, self._entries, self._size)
+            items = {item.name: item for item in listing}
+        self.root._entering(prefix, folder)
+        self.selector.enter(
+            prefix,
+            read_start(folder, ".gitignore", limits.MAX_IGNORE_BYTES + 1)
+            if ".gitignore" in items
+            else b"",
+            read_start(folder, ".git/index", limits.MAX_SANITIZED_BYTES)
+            if ".git" in items
+            else b"",
+        )
+        if prefix.endswith(".git/") and "objects" in items:
+            # Git writes an object before the ref that names it, so we read in the other order.
+            items["objects"] = items.pop("objects")
+        before = [self.store.children(tree) for tree in tracked]
+        cache, new_cache = self.cache.get(prefix, {}), self.new_cache.setdefault(prefix, {})
+        entries: dict[str, Entry] = {}
+        for name, item in items.items():
+            self._entries += 1
+            if (seen := cache.get(name)) and self._is_unchanged(item, prefix, seen[0]):
+                new_cache[name], entries[name] = seen, seen[1]
+                self._size += seen[0][1]
+            elif entry := self._visit(folder, prefix, name, before):
+                entries[name] = entry
+        limits.check_total(self.root.path, self._entries, self._size)
         for tree, children in zip(tracked, before, strict=True):
             if is_folder(tree) and children == entries:
                 return tree
         return self.store.add_folder(entries)
 
+    def _is_unchanged(self, item: os.DirEntry[str], prefix: str, known: Stamp) -> bool:
+        if self.root.follows_rules_only and self.selector.why_left_out(prefix + item.name, FILE):
+            return False
+        try:
+            return stamp(item.stat(follow_symlinks=False)) == known
+        except OSError:
+            return False
+
     def _visit(
-        self,
-        folder: int,
-        prefix: str,
-        name: str,
-        rules: Patterns,
-        before: Sequence[Mapping[str, Entry]],
+        self, folder: int, prefix: str, name: str, before: Sequence[Mapping[str, Entry]]
     ) -> Entry | None:
         if self.stop.is_set():
             raise WorkspaceError("cancelled")
-        limits.check_total(self.root, self._entries, self._size)
+        limits.check_total(self.root.path, self._entries, self._size)
         earlier = [children.get(name) for children in before]
         found: Entry | Reason = "unreadable"
         for _ in range(_ATTEMPTS):
             try:
-                found = self._read(folder, prefix, name, rules, earlier)
+                found = self._read(folder, prefix, name, earlier)
                 break
             except OSError as error:
-                if error.filename not in (name, None) or error.errno not in {
-                    *CHANGED,
-                    errno.EACCES,
-                }:
+                if error.filename not in (name, None) or error.errno not in _UNREADABLE:
                     raise
                 if error.errno == errno.ENOENT:
                     return None
         if isinstance(found, Entry):
             return found
-        self._left_out.append(LeftOut(prefix + name, found))
-        return earlier[0]
+        if not prefix.startswith(".git/"):  # Those settings are ours, and nobody misses them.
+            self.left_out.append(LeftOut(prefix + name, found))
+        is_dropped = self.root.follows_rules_only and found in ("ignored", "secret")
+        return None if is_dropped else earlier[0]
 
     def _read(
-        self, folder: int, prefix: str, name: str, rules: Patterns, earlier: Sequence[Entry | None]
+        self, folder: int, prefix: str, name: str, earlier: Sequence[Entry | None]
     ) -> Entry | Reason:
-        path, mode = prefix + name, os.lstat(name, dir_fd=folder).st_mode
-        if why := why_withheld(path, _KINDS.get(stat.S_IFMT(mode))):
-            return why
+        root, path, mode = self.root, prefix + name, os.lstat(name, dir_fd=folder).st_mode
+        was_copied = (any(earlier) or path in root._written) and not root.follows_rules_only
         repository = repository_of(path)
-        is_tracked = any(earlier) or path in self.tracked_paths
-        is_unlisted = self.only_tracked and not repository  # Git lists nothing of a `.git`.
-        if not is_tracked and (is_unlisted or rules.ignores(path, stat.S_ISDIR(mode))):
+        if reason := self.selector.why_left_out(path, _KINDS.get(stat.S_IFMT(mode)), was_copied):
+            return reason
+        if root.only_tracked and not (was_copied or repository):
             return "ignored"
         if stat.S_ISDIR(mode):
             if prefix.count("/") >= limits.MAX_DEPTH:
                 return "too-deep"
             with open_folder(folder, name) as inner:
-                if path == repository and not is_portable(functools.partial(_start_of, inner)):
+                is_nested = prefix and path == repository
+                if is_nested and not is_portable(functools.partial(read_start, inner, size=PIECE)):
                     return "repository"
-                return self._folder(inner, path + "/", rules, earlier)
+                first = len(self.left_out)
+                tree = self.read_folder(inner, path + "/", earlier)
+            # Such as .venv and .pytest_cache, which have a .gitignore of just `*`.
+            is_self_ignoring = LeftOut(f"{path}/.gitignore", "ignored") in self.left_out[first:]
+            if is_self_ignoring and not (was_copied or self.store.children(tree)):
+                self.left_out[first:] = [LeftOut(f"{path}/.gitignore", "ignored")]
+                return "ignored"
+            return tree
         if stat.S_ISLNK(mode):
             target = os.fsencode(os.readlink(name, dir_fd=folder))
-            id_ = add_file(self.store, path, len(target), [target])
+            id_ = add_file(self.store, path, len(target), [target], root.rules)
             return Entry(LINK, id_) if id_ else "repository"
-        return self._file(folder, prefix, name) if stat.S_ISREG(mode) else "special"
+        return self._read_file(folder, prefix, name) if stat.S_ISREG(mode) else "special"
 
-    def _file(self, folder: int, prefix: str, name: str) -> Entry | Reason:
-        """A file that never rests, such as a log, is taken as the last attempt found it."""
+    def _read_file(self, folder: int, prefix: str, name: str) -> Entry | Reason:
+        """A file that keeps changing, such as a log, is taken as the last attempt found it."""
+        path = prefix + name
         for _ in range(_ATTEMPTS):
             with open_file(folder, name) as file:
                 now, status = time.time_ns(), os.fstat(file.fileno())
                 size = status.st_size
-                if size > size_limit(prefix + name):
+                if size > size_limit(path):
                     return "too-large"
-                limits.check_total(self.root, self._entries, self._size + size)
-                if not (id_ := add_file(self.store, prefix + name, size, pieces(file, size))):
+                limits.check_total(self.root.path, self._entries, self._size + size)
+                content = read_exactly(file, size)
+                if not (id_ := add_file(self.store, path, size, content, self.root.rules)):
                     return "repository"
                 entry = Entry(mode_of(status), id_)
                 if stamp(os.fstat(file.fileno())) == stamp(status):
@@ -229,15 +317,6 @@ class Scan:
                     break
         self._size += size
         return entry
-
-
-def _start_of(folder: int, path: str) -> bytes:
-    *parents, name = path.split("/")
-    try:
-        with open_folder(folder, *parents) as inner, open_file(inner, name) as file:
-            return file.read(PIECE)
-    except OSError:
-        return b""
 
 
 def _write_tree(
@@ -257,14 +336,16 @@ def _write_tree(
     return known
 
 
-def apply_changes(store: Store, root: Path, changes: Sequence[Change]) -> list[Change]:
-    """See `FileTree.apply`."""
+def apply_changes(
+    store: Store, root: Path, changes: Sequence[Change], rules: Rules
+) -> list[Change]:
+    """The blocking form of `Folder.apply`."""
     refused = []
     with open_folder(root) as top:
         for change in changes:
             *folders, name = change.path.split("/")
             try:
-                if not _travels(change):
+                if not _travels(change, rules):
                     raise PermissionError(errno.EPERM, "Not a path that travels")
                 with open_folder(top, *folders) as folder:
                     _change(store, change, folder, name)
@@ -275,12 +356,12 @@ def apply_changes(store: Store, root: Path, changes: Sequence[Change]) -> list[C
     return refused
 
 
-def _travels(change: Change) -> bool:
+def _travels(change: Change, rules: Rules) -> bool:
     path, old, new = change
     return not (
         any(name in ("", ".", "..") for name in path.split("/"))
-        or any(why_withheld(parent, FOLDER) for parent in parents(path))
-        or any(why_withheld(path, entry.mode) for entry in (old, new) if entry)
+        or any(why_withheld(parent, FOLDER, rules) for parent in parents(path))
+        or any(why_withheld(path, entry.mode, rules) for entry in (old, new) if entry)
     )
 
 
@@ -328,8 +409,8 @@ def _replace(store: Store, path: str, old: Entry | None, new: Entry, folder: int
 def _expect(entry: Entry, folder: int, path: str) -> None:
     """Raise unless `path`, which ends in the open `folder`, holds `entry`.
 
-    No system call replaces a file only if it is unchanged. So this comes last: a write can be
-    missed only in the instant after it, or through a descriptor that stays open on the old file.
+    No system call replaces a file only if it is unchanged. So this check comes last, and a
+    write can be missed only in the instant after it, or if the old file is still open.
     """
     status = os.lstat(name := os.path.basename(path), dir_fd=folder)
     if stat.S_ISLNK(status.st_mode):
@@ -337,11 +418,13 @@ def _expect(entry: Entry, folder: int, path: str) -> None:
         found = Entry(LINK, blob_id(len(target), [target]))
     elif is_index(path):
         with open_file(folder, name) as file:
-            index = sanitize(path, file.read(limits.MAX_SANITIZED_BYTES)) or b""
+            index = plain_index(file.read(limits.MAX_SANITIZED_BYTES)) or b""
         found = Entry(mode_of(status), blob_id(len(index), [index]))
     else:
         with open_file(folder, name) as file:
-            found = Entry(mode_of(status), blob_id(status.st_size, pieces(file, status.st_size)))
+            found = Entry(
+                mode_of(status), blob_id(status.st_size, read_exactly(file, status.st_size))
+            )
     if found != entry or stamp(os.lstat(name, dir_fd=folder)) != stamp(status):
         raise OSError(errno.EINVAL, "Changed since it was read", name)
 
@@ -350,7 +433,7 @@ def _create(
     store: Store, entry: Entry, folder: int, name: str, permissions: int | None = None
 ) -> Stamp | None:
     if entry.mode == LINK:
-        os.symlink(b"".join(store.read(entry.id)), name, dir_fd=folder)
+        os.symlink(store.content(entry.id), name, dir_fd=folder)
         return None
     file = os.open(name, _NEW, 0o777 if entry.mode == EXECUTABLE else 0o666, dir_fd=folder)
     try:

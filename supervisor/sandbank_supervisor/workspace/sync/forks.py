@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from ...waiting import uninterrupted
 from ..errors import WorkspaceError
+from ..store import git
 from ..store.objects import Entry, Store
 from ..store.trees import Change, diff, is_under, parents, with_entries
 from ..threads import in_thread
+from .folder import Folder
 from .merge import (
     CONFLICT_ROOT,
     Conflict,
@@ -18,8 +20,8 @@ from .merge import (
     to_keep,
     with_copies,
 )
-from .repositories import is_index, protect_repositories, repository_of
-from .snapshot import FileTree, LeftOut
+from .repositories import collapse_repositories, is_index, protect_repositories, repository_of
+from .snapshot import LeftOut
 
 _ATTEMPTS = 4
 _SHOWN = 20
@@ -30,6 +32,14 @@ class Merged:
     changed: tuple[str, ...]
     conflicts: tuple[Conflict, ...]
     left_out: tuple[LeftOut, ...]
+
+    @classmethod
+    def of(
+        cls, changed: Iterable[str], conflicts: Iterable[Conflict], left_out: Iterable[LeftOut]
+    ) -> "Merged":
+        """The `.git` at the top is Sandbank's own, so it does not count as a change."""
+        paths = sorted(path for path in {*changed} if repository_of(path) != ".git")
+        return cls(tuple(paths), tuple(conflicts), tuple(left_out))
 
     @property
     def is_refused(self) -> bool:
@@ -43,10 +53,12 @@ class Merged:
             + (f", other version at {_quoted(item.copy)})" if item.copy else ")")
             for item in self.conflicts
         ]
+        paths = {item.path for item in self.left_out}
+        outermost = [item for item in self.left_out if not is_under(item.path, paths)]
         lists = {
             "Changed": [_quoted(path) for path in collapse_repositories(self.changed)],
             "Conflicts": conflicts,
-            "Left out": list(dict.fromkeys(map(_described, self.left_out))),
+            "Left out": list(dict.fromkeys(map(_described, outermost))),
         }
         return "\n".join(
             f"{title}: {', '.join(items[:_SHOWN])}"
@@ -56,8 +68,9 @@ class Merged:
         )
 
 
-async def fork(store: Store, parent: FileTree, child: FileTree) -> "Fork":
+async def fork(store: Store, parent: Folder, child: Folder) -> "Fork":
     """Fill the empty `child` with the files of `parent` as they are now."""
+    await in_thread(lambda _: git.find())
     await in_thread(lambda _: store.prepare())
     async with parent.lock:
         base = await parent.snapshot(store)
@@ -69,10 +82,12 @@ async def fork(store: Store, parent: FileTree, child: FileTree) -> "Fork":
 @dataclass
 class Fork:
     store: Store
-    parent: FileTree
-    child: FileTree
+    parent: Folder
+    child: Folder
     base: Entry
     left_out: tuple[LeftOut, ...] = ()
+    keeps_branches: bool = False
+    """Set when the parent is the user's folder, where no branch may be switched."""
 
     async def merge(
         self,
@@ -96,22 +111,31 @@ class Fork:
         async with self.parent.lock:
             if theirs == self.base:
                 return Merged((), (), snapshot.left_out)
-            changes, conflicts = await self._plan(theirs, on_conflict)
+            changes, conflicts = await self._plan(theirs, on_conflict, label)
             if conflicts and on_conflict == "fail":
                 return Merged((), tuple(conflicts), snapshot.left_out)
             late: OnConflict = "keep-both" if on_conflict == "fail" else on_conflict
-            changed, more = await self._apply(changes, theirs, late)
+            changed, more = await self._apply(changes, theirs, late, label)
             conflicts = await self._keep_copies(conflicts + more, theirs, conflict_root, label)
             self.base = theirs
-        return Merged(tuple(sorted(changed)), tuple(conflicts), snapshot.left_out)
+        return Merged.of(changed, conflicts, snapshot.left_out)
 
     async def _plan(
-        self, theirs: Entry, on_conflict: OnConflict
+        self, theirs: Entry, on_conflict: OnConflict, label: str
     ) -> tuple[list[Change], list[Conflict]]:
         ours = await self.parent.snapshot(self.store, [self.base, theirs])
 
         def work(_: object) -> tuple[list[Change], list[Conflict]]:
-            merged, conflicts = merge(self.store, self.base, ours.tree, theirs, on_conflict)
+            merged, conflicts = merge(
+                self.store,
+                self.base,
+                ours.tree,
+                theirs,
+                on_conflict,
+                label=label,
+                history=self.parent.rules.history,
+                keeps_branches=self.keeps_branches,
+            )
             changes = list(diff(self.store, ours.tree, merged))
             return protect_repositories(changes, {item.path for item in ours.left_out})[
                 0
@@ -120,7 +144,7 @@ class Fork:
         return await in_thread(work)
 
     async def _apply(
-        self, changes: Sequence[Change], theirs: Entry, on_conflict: OnConflict
+        self, changes: Sequence[Change], theirs: Entry, on_conflict: OnConflict, label: str
     ) -> tuple[set[str], list[Conflict]]:
         """Write `changes`, merging afresh each path that the parent has edited meanwhile."""
         changed: set[str] = set()
@@ -130,8 +154,10 @@ class Fork:
             changed |= {change.path for change in changes} - refused
             if not refused or not attempts_left:
                 break
+            # A commit that the parent has just made needs a new merge commit, and a new index.
+            refused = {repository_of(path) or path for path in refused}
             again = refused.union(*map(parents, refused))
-            changes, found = await self._plan(theirs, on_conflict)
+            changes, found = await self._plan(theirs, on_conflict, label)
             changes = [
                 item for item in changes if item.path in again or is_under(item.path, refused)
             ]
@@ -139,7 +165,12 @@ class Fork:
                 item for item in found if item.path in again or is_under(item.path, refused)
             ]
         blocked = sorted(path for path in refused if not is_under(path, refused))
-        conflicts += [Conflict(path, "blocked", "keep-both") for path in blocked]
+        conflicts += [
+            Conflict(path, "repository", "workspace")
+            if repository_of(path)
+            else Conflict(path, "blocked", "keep-both")
+            for path in collapse_repositories(blocked)
+        ]
         return changed, conflicts
 
     async def _keep_copies(
@@ -159,11 +190,6 @@ class Fork:
             lambda _: list(diff(store, None, with_entries(store, None, entries)))
         )
         return not await self.parent.apply(store, changes)
-
-
-def collapse_repositories(paths: Iterable[str]) -> list[str]:
-    """With each nested `.git` in place of the paths in it."""
-    return list(dict.fromkeys(repository_of(path) or path for path in paths))
 
 
 def _described(item: LeftOut) -> str:

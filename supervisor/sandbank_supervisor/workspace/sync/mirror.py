@@ -12,22 +12,26 @@ import tempfile
 import zlib
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 from .. import limits
 from ..errors import WorkspaceError
-from ..store.objects import EXECUTABLE, FILE, FOLDER, LINK, PIECE, Entry, Store
+from ..store.objects import EXECUTABLE, FILE, FOLDER, LINK, Entry, Store, read_exactly
 from ..store.trees import Change, diff, is_folder, parents, with_entries
 from ..threads import in_thread
 from .folder import Folder, add_file, apply_changes
-from .ignore import Patterns, size_limit, why_withheld
+from .ignore import Rules, Selector, why_withheld
+from .nofollow import read_start
 from .remote_script import write_line
+from .repositories import is_index, size_limit
 from .snapshot import LeftOut, Reason, Snapshot
 
 MAX_LISTED = 2_000_000
 """Entries of a remote folder, ignored ones included."""
-MAX_LINE = 1 << 20
+MAX_LINE = 8 << 20  # JSON may need six bytes for each byte of a .gitignore.
+REMOTE_HISTORY = ".git/history"
 MAX_LINK = 4095
 WHERE = "the remote sandbox's folder"
 
@@ -51,14 +55,14 @@ class Mirror(Folder):
     async def connect(self, run_script: RunScript, scratch: Path) -> None:
         """Send the files to an empty sandbox. The folder `scratch` lasts till `disconnect`."""
         async with self.lock:
-            connection = _Connection(run_script, Store(scratch / "store"), self.path)
+            connection = _Connection(run_script, Store(scratch / "store"), self)
             await connection.fill()
             self._connection = connection
 
     async def recover(self, run_script: RunScript, scratch: Path) -> None:
         """Bring back the files of a sandbox that was still connected when its process died."""
         async with self.lock:
-            connection = _Connection(run_script, Store(scratch / "store"), self.path)
+            connection = _Connection(run_script, Store(scratch / "store"), self)
             await connection.record(await connection.list_host_files(), [])
             await self._pull(connection)
 
@@ -93,24 +97,42 @@ class Mirror(Folder):
 
 
 class _Connection:
-    def __init__(self, run_script: RunScript, store: Store, path: Path) -> None:
-        self._run_script, self._store, self._path = run_script, store, path
+    def __init__(self, run_script: RunScript, store: Store, folder: Folder) -> None:
+        self._run_script, self._store, self._folder = run_script, store, folder
+        self._path, self._rules = folder.path, folder.rules
         self._known: dict[str, Entry] = {}
         """What the host folder holds, by path."""
         self._tracked: set[str] = set()
 
     async def list_host_files(self) -> list[Change]:
-        """The changes that make the host folder out of nothing."""
+        """The changes that would turn an empty folder into the host folder."""
         await in_thread(lambda _: self._store.prepare())
         everything = await in_thread(lambda _: set(_paths(self._path)))
-        tree = (await Folder(self._path, tracked=everything).snapshot(self._store)).tree
+        folder = Folder(self._path, rules=replace(self._rules, tracked=everything))
+        tree = (await folder.snapshot(self._store)).tree
         return await in_thread(lambda _: list(diff(self._store, None, tree)))
 
     async def fill(self) -> None:
         changes = await self.list_host_files()
-        if refused := await self.push(self._store, changes):
+        settings = await in_thread(lambda _: self._git_settings(changes))
+        if refused := await self.push(self._store, [*changes, *settings]):
             raise WorkspaceError(f"the sandbox did not take the file {min(refused)!r}")
         await self.record(changes, [])
+
+    def _git_settings(self, changes: Sequence[Change]) -> list[Change]:
+        """The changes that complete `.git`, with a copy of the history. They never come back."""
+        store, history = self._store, self._rules.history
+        if not (history and any(change.path == ".git" for change in changes)):
+            return []
+        texts = self._folder.git_settings(
+            f"../../{REMOTE_HISTORY}", (item.path for item in changes)
+        )
+        files = {path: Entry(FILE, store.add(os.fsencode(text))) for path, text in texts.items()}
+        for path in filter(Path.is_file, Path(history.objects).rglob("*")):
+            with path.open("rb") as file:
+                entry = Entry(FILE, store.add_from(file, path.stat().st_size))
+            files[f"{REMOTE_HISTORY}/{path.relative_to(history.objects)}"] = entry
+        return list(diff(store, None, with_entries(store, None, files)))
 
     async def push(self, store: Store, changes: Sequence[Change]) -> set[str]:
         if not changes:
@@ -132,24 +154,37 @@ class _Connection:
                 self._known.pop(path, None)
 
     async def pull(self) -> list[LeftOut]:
+        """Bring the host folder up to date, and return what stays in the sandbox."""
+        indexes = {path: entry for path, entry in self._known.items() if is_index(path)}
+        left_out = await self._pull_once()
+        is_staged = any(is_index(at) and indexes.get(at) != new for at, new in self._known.items())
+        # An index that has just arrived may track a file that was left out: `git add --force`.
+        if is_staged and any(item.reason in ("ignored", "secret") for item in left_out):
+            return await self._pull_once()
+        return left_out
+
+    async def _pull_once(self) -> list[LeftOut]:
         store, known = self._store, self._known
         with self._file() as listing, self._file() as request, self._file() as response:
-            await self._ask(["list", str(limits.MAX_IGNORE_BYTES)], None, listing)
+            await self._ask(["list", str(limits.MAX_IGNORE_BYTES + 1)], None, listing)
             entries, files, left_out = await in_thread(
-                lambda _: read_listing(listing, store, known, self._tracked)
+                lambda _: read_listing(listing, store, self._folder, known, self._tracked)
             )
             if files:
                 await in_thread(lambda _: write_requests(request, files, known))
                 await self._ask(["fetch"], request, response)
-                fetched, unfit = await in_thread(lambda _: read_files(response, store, files))
+                fetched, unfit = await in_thread(
+                    lambda _: read_files(response, store, files, self._rules)
+                )
                 entries, left_out = entries | fetched, left_out + unfit
 
         def settle(_: object) -> None:
             changes = list(
                 diff(store, with_entries(store, None, known), with_entries(store, None, entries))
             )
-            refused = apply_changes(store, self._path, changes)
+            refused = apply_changes(store, self._path, changes, self._rules)
             self._known = entries
+            self._folder.note_written(changes)
             for path, old, _ in refused:  # The next pull tries them again.
                 self._known.pop(path, None)
                 self._known.update({path: known[path]} if old else {})
@@ -198,36 +233,42 @@ def read_refusals(file: IO[bytes]) -> set[str]:
 
 
 def read_listing(
-    file: IO[bytes], store: Store, known: Mapping[str, Entry], tracked: Collection[str]
+    file: IO[bytes],
+    store: Store,
+    host: Folder,
+    known: Mapping[str, Entry],
+    tracked: Collection[str],
 ) -> tuple[Entries, set[str], list[LeftOut]]:
     """What travels, with each file as it was last known; the files to ask for; and the rest."""
-    rules: dict[str, Patterns] = {}
+    folders: set[str] = set()
     entries: Entries = {}
     files, unreadable, total, empty = set(), set(), 0, store.add_folder({})
     left_out: list[LeftOut] = []
 
     def leave_out(path: str, reason: Reason) -> None:
-        if len(left_out) < limits.MAX_ENTRIES:
+        if len(left_out) < limits.MAX_ENTRIES and not path.startswith(".git/"):
             left_out.append(LeftOut(path, reason))
 
-    with _reading(file) as source:
-        for path, mode, size, ignore in _lines(source):
+    with _reading(file) as source, Selector(host.rules) as selector:
+        for path, mode, size, gitignore in _lines(source):
             parent, _, name = path.rpartition("/")
             if path:
-                if parent not in rules or path.startswith("/") or not _is_name(name):
+                if parent not in folders or path.startswith("/") or not _is_name(name):
                     continue
-                if (why := why_withheld(path, mode)) or path.count("/") >= limits.MAX_DEPTH:
-                    unreadable.add(path)
-                    leave_out(path, why or "too-deep")
-                    continue
-                is_tracked = path in known or path in tracked
-                if not is_tracked and rules[parent].ignores(path, mode == FOLDER):
-                    leave_out(path, "ignored")
+                reason = selector.why_left_out(path, mode, path in known or path in tracked)
+                if reason or path.count("/") >= limits.MAX_DEPTH:
+                    if reason != "ignored":
+                        unreadable.add(path)
+                    leave_out(path, reason or "too-deep")
                     continue
             if mode == FOLDER:
-                own = ((path and f"{path}/", ignore.encode("latin-1")),) if ignore else ()
-                rules[path] = Patterns(own + (rules[parent].files if path else ()))
-                entries[path], total = empty, total + len(ignore)
+                prefix = path and f"{path}/"
+                index = b""
+                if (at := f"{prefix}.git/index") in known:
+                    index = read_start(host.path, at, limits.MAX_SANITIZED_BYTES)
+                selector.enter(prefix, gitignore.encode("latin-1"), index)
+                folders.add(path)
+                entries[path], total = empty, total + len(gitignore)
             elif mode and 0 <= size <= size_limit(path):
                 files.add(path)
                 total += size
@@ -237,6 +278,11 @@ def read_listing(
             limits.check_total(WHERE, len(entries) + len(files) + len(unreadable), total)
     if entries.pop("", None) is None:
         raise WorkspaceError(f"{WHERE} cannot be read")
+    in_use = {path.rpartition("/")[0] for path in (*entries, *files)}
+    for item in left_out:  # Such as .venv and .pytest_cache, which have a .gitignore of just `*`.
+        folder, _, name = item.path.rpartition("/")
+        if name == ".gitignore" and folder not in in_use and folder not in known:
+            entries.pop(folder, None)
     # Being left out must not look like being deleted.
     for path, entry in known.items():
         is_hidden = unreadable and not unreadable.isdisjoint([path, *parents(path)])
@@ -246,7 +292,7 @@ def read_listing(
 
 
 def read_files(
-    file: IO[bytes], store: Store, wanted: Collection[str]
+    file: IO[bytes], store: Store, wanted: Collection[str], rules: Rules
 ) -> tuple[Entries, list[LeftOut]]:
     entries: Entries = {}
     left_out: dict[str, LeftOut] = {}
@@ -259,14 +305,14 @@ def read_files(
             if size > largest:
                 raise ValueError(f"{path!r} has grown over {largest:,} bytes")
             limits.check_total(WHERE, len(entries), total := total + size)
-            pieces = _pieces(source, size)
+            pieces = read_exactly(source, size)
             if mode == LINK and (not size or b"\0" in source.peek(size)[:size]):
                 raise ValueError("a link that cannot be")
-            if why_withheld(path, mode):
+            if why_withheld(path, mode, rules):
                 raise ValueError("a link that was listed as a file")
-            if blob := add_file(store, path, size, pieces):
+            if blob := add_file(store, path, size, pieces, rules):
                 entries[path] = Entry(mode, blob)
-            else:
+            elif path != ".git/index":
                 left_out[path] = LeftOut(path, "repository")
     return entries, [*left_out.values()]
 
@@ -292,11 +338,3 @@ def _lines(source: gzip.GzipFile) -> Iterator[Any]:
             return
         yield json.loads(line)
     raise WorkspaceError(f"{WHERE} has over {MAX_LISTED:,} entries: keep the bulk outside it")
-
-
-def _pieces(source: gzip.GzipFile, size: int) -> Iterator[bytes]:
-    while size:
-        if not (piece := source.read(min(size, PIECE))):
-            raise EOFError("a file is cut short")
-        size -= len(piece)
-        yield piece

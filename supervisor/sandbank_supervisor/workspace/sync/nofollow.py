@@ -50,6 +50,16 @@ def open_file(folder: int, name: str) -> io.FileIO:
     return io.FileIO(file)
 
 
+def read_start(folder: int | Path, path: str, size: int) -> bytes:
+    """Up to `size` bytes of a regular file, or nothing if `path` is anything else."""
+    *parents, name = path.split("/")
+    try:
+        with open_folder(folder, *parents) as inner, open_file(inner, name) as file:
+            return file.read(min(size, os.fstat(file.fileno()).st_size))
+    except OSError:
+        return b""
+
+
 def write_all(file: int, data: bytes) -> None:
     written = os.write(file, data)
     while written < len(data):

@@ -90,9 +90,8 @@ def list_all(out: gzip.GzipFile, max_ignore: int) -> None:
                     write_line(out, prefix + name, None, 0, "")
                 continue
             mode, inside = mode_of(status), f"{prefix}{name}/"
-            if name == ".git" and not (
-                prefix and is_portable(functools.partial(start_of, inside, PIECE))
-            ):
+            is_nested = prefix and name == ".git"
+            if is_nested and not is_portable(functools.partial(start_of, inside, PIECE)):
                 mode = None
             if mode == FOLDER:
                 folders.append(inside)
@@ -161,7 +160,7 @@ def has_changed(path: str, old: list[str] | None) -> bool:
     if not old:
         return os.path.lexists(path)
     # The host knows an index only without its times and caches.
-    return not path.endswith("/.git/index") and entry(path) != old
+    return not f"/{path}".endswith("/.git/index") and entry(path) != old
 
 
 def main(action: str, *arguments: str) -> None:

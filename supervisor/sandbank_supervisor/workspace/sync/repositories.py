@@ -1,19 +1,25 @@
-"""What travels of a nested repository: its history, and nothing that git would run or follow.
+"""Which parts of a `.git` travel: its history, and nothing that git would run or follow.
 
-Parts are let through by name, so whatever git adds to a `.git` in future stays behind.
+Parts are let through by name, so whatever a later git adds to a `.git` stays behind.
 """
 
 import hashlib
+import os
 import re
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 
 from .. import limits
+from ..store.git import EMAIL, quoted
 from ..store.objects import EXECUTABLE, FILE, FOLDER
-from ..store.trees import Change, is_under
+from ..store.trees import Change, is_under, parents
 from .snapshot import LeftOut
 
-_NESTED = re.compile(r"(.+?/\.git)(/.*|)", re.DOTALL)
+ALTERNATES = ".git/objects/info/alternates"
+
+_REPOSITORY = re.compile(r"(\.git|.+?/\.git)(/.*|)", re.DOTALL)
 _REFS = r"/refs/(heads|tags|remotes|notes)(/[^./][^/]*)*"
 _FOLDERS = re.compile(rf"|/objects(/pack|/[0-9a-f]{{2}})?|/refs|{_REFS}")
 _FILES = re.compile(
@@ -21,84 +27,133 @@ _FILES = re.compile(
     r"|/objects/([0-9a-f]{2}/[0-9a-f]{38}|pack/[a-z]+-[0-9a-f]{40}\.(pack|idx))"
 )
 _HEAD = re.compile(rb"ref:|refs/|[0-9a-fA-F]{40}")  # The second is a link's target.
-_OBEYED = ("config", "config.worktree", "commondir", "hooks")
-# Of an entry in the index: the mode, the object and the flags, among facts about one disk.
+_SETTINGS = ("config", "config.worktree", "commondir", "hooks")
+# An entry of the index. The mode, the object and the flags are kept, and the disk's facts skipped.
 _ENTRY = struct.Struct(">24xI12x20sH")
 _HAS_MORE_FLAGS, _LENGTH = 0x4000, 0xFFF
 _MODES = (0o100644, 0o100755, 0o120000, 0o160000)
 _GIT = re.compile(r"\.git[. ]*(:.*)?|git~1", re.IGNORECASE | re.DOTALL)
-_INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")  # To HFS+.
+_INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")  # HFS+ skips these.
+
+
+@dataclass(frozen=True)
+class SharedHistory:
+    """The commits that a run's agents start from. Each agent's `.git` borrows them."""
+
+    objects: str
+    """The folder on this machine that holds them, in git's format."""
+    line_endings: str = ""
+    """`convert` as the user's `core.autocrlf` does, or `keep` whatever the attributes say."""
+
+    def settings(self, author: str, excludes: str, objects: str) -> dict[str, str]:
+        """The files that complete an agent's `.git`, in a sandbox that sees `objects`."""
+        name = re.sub(r"[^\w .-]", "_", author)
+        config = (
+            "[core]\n\trepositoryformatversion = 0\n\tbare = false\n"
+            + ("\tautocrlf = input\n" if self.line_endings == "convert" else "")
+            + f'[user]\n\tname = "{name}"\n\temail = {EMAIL}\n'
+            + "[commit]\n\tgpgSign = false\n[gc]\n\tauto = 0\n"
+        )
+        files = {".git/config": config, ".git/info/exclude": excludes}
+        if self.line_endings == "keep":
+            files[".git/info/attributes"] = "* -text -filter -ident -working-tree-encoding\n"
+        return files | {ALTERNATES: f"{quoted(objects)}\n"}
 
 
 def repository_of(path: str) -> str | None:
-    """The nested `.git` that `path` is or lies in. That of the tree itself does not count."""
-    found = _NESTED.fullmatch(path) if "/.git" in path else None
+    """The `.git` that `path` is, or lies in."""
+    found = _REPOSITORY.fullmatch(path) if ".git" in path else None
     return found[1] if found else None
 
 
+def collapse_repositories(paths: Iterable[str]) -> list[str]:
+    """The paths, with each `.git` listed once in place of everything in it."""
+    return list(dict.fromkeys(repository_of(path) or path for path in paths))
+
+
 def is_history(inner: str, mode: str | None) -> bool:
-    """`inner` is what follows `.git` in a path. No link is history."""
+    """`inner` is what follows `.git` in a path. A link never counts as history."""
     if mode == FOLDER:
         return bool(_FOLDERS.fullmatch(inner))
     return mode in (FILE, EXECUTABLE) and bool(_FILES.fullmatch(inner))
 
 
-def _is_head(path: str) -> bool:
+def is_head(path: str) -> bool:
     """With such a file git may take any folder for a repository, and obey the `config` in it."""
     return path[-5:].upper() in ("HEAD", "/HEAD") and not repository_of(path)
 
 
 def is_index(path: str) -> bool:
-    return path.endswith("/.git/index")
+    return path == ".git/index" or path.endswith("/.git/index")
 
 
-def needs_sanitizing(path: str) -> bool:
-    """Whether its content decides what travels, so that it must go through `sanitize`."""
-    return is_index(path) or _is_head(path)
+def can_be_tracked(path: str) -> bool:
+    """Git refuses a path that could be taken for `.git` on some file system."""
+    return not any(map(_GIT.fullmatch, _INVISIBLE.sub("", path).split("/")))
 
 
-def sanitize(path: str, content: bytes) -> bytes | None:
-    """What may travel in its place, if anything."""
-    if not is_index(path):
-        return None if _HEAD.match(content) else content
-    try:
-        return _plain_index(content)
-    except (ValueError, struct.error):
-        return None
+def size_limit(path: str) -> int:
+    return limits.MAX_SANITIZED_BYTES if is_index(path) or is_head(path) else limits.MAX_FILE_BYTES
 
 
-def obeyed(unseen: Collection[str]) -> set[str]:
+def looks_like_a_ref(content: bytes) -> bool:
+    return bool(_HEAD.match(content))
+
+
+def plain_index(index: bytes) -> bytes | None:
+    """The index without the times, inodes and caches that even `git status` changes.
+
+    Returns None for an index that must not travel: git checks the paths of a commit before it
+    writes to them, but trusts those of the index.
+    """
+    return _parse_index(index)[0]
+
+
+def index_paths(index: bytes) -> frozenset[str]:
+    """The paths that an index tracks, and their parent folders."""
+    return _parse_index(index)[1]
+
+
+def bare_repository_settings(unseen: Collection[str]) -> set[str]:
     """The settings, in lower case, of each bare repository whose HEAD is among `unseen`."""
-    return {path[:-4].lower() + name for path in unseen if _is_head(path) for name in _OBEYED}
+    return {path[:-4].lower() + name for path in unseen if is_head(path) for name in _SETTINGS}
 
 
 def protect_repositories(
     changes: Sequence[Change], unseen: Collection[str]
 ) -> tuple[list[Change], tuple[LeftOut, ...]]:
-    """Hold back what would harm a repository that has more than travelled, namely `unseen`.
+    """Hold back the changes that would harm a repository of which the parts `unseen` stayed behind.
 
-    It is not removed, and loses no object: its stash and reflogs need some that look unused.
+    Such a repository is never removed and loses no object, because its stash and its reflogs need
+    objects that look unused.
     """
-    lived_in = set(map(repository_of, unseen)) - {None}
+    in_use = set(map(repository_of, unseen)) - {None}
     removed = {path for path, _, new in changes if not new}
-    harmless, spared = [], set()
+    safe, spared = [], set()
     for change in changes:
-        if not (repository := repository_of(change.path)) or repository not in lived_in:
-            harmless.append(change)
+        if not (repository := repository_of(change.path)) or repository not in in_use:
+            safe.append(change)
         elif repository in removed or repository in unseen:
             spared.add(repository)
         elif change.path in unseen:
             spared.add(change.path)
         elif not (change.old and change.path.startswith(f"{repository}/objects")):
-            harmless.append(change)
-    return harmless, tuple(LeftOut(path, "repository") for path in sorted(spared))
+            safe.append(change)
+    return safe, tuple(LeftOut(path, "repository") for path in sorted(spared))
 
 
-def _plain_index(index: bytes) -> bytes:
-    """The same entries without times, inodes and caches, which a mere `git status` changes.
+@lru_cache(maxsize=4)  # Most agents of a run have the same index.
+def _parse_index(index: bytes) -> tuple[bytes | None, frozenset[str]]:
+    try:
+        plain, paths = _read_entries(index)
+        _check_paths({_INVISIBLE.sub("", path) for path in paths})
+    except (ValueError, struct.error):
+        return None, frozenset()
+    checksum = hashlib.sha1(plain, usedforsecurity=False).digest()
+    return plain + checksum, frozenset(paths.union(*map(parents, paths)))
 
-    Git checks the paths of a commit before it writes to them, but trusts those of the index.
-    """
+
+def _read_entries(index: bytes) -> tuple[bytes, set[str]]:
     magic, version, count = struct.unpack_from(">4sII", index)
     if magic != b"DIRC" or version not in (2, 3) or count > limits.MAX_ENTRIES:
         raise ValueError("not an index that we know")
@@ -109,7 +164,7 @@ def _plain_index(index: bytes) -> bytes:
         end = index.index(b"\0", start)
         if mode not in _MODES or flags & _LENGTH != end - start or end - start == _LENGTH:
             raise ValueError("a malformed entry")
-        paths.add(index[start:end].decode(errors="surrogateescape"))
+        paths.add(os.fsdecode(index[start:end]))
         padding = 8 - (end - at) % 8
         plain += _ENTRY.pack(mode, id_, flags) + index[at + _ENTRY.size : end] + bytes(padding)
         at = end + padding
@@ -118,13 +173,13 @@ def _plain_index(index: bytes) -> bytes:
         if not name[:1].isupper():
             raise ValueError("the entries mean nothing without this extension")
         at += 8 + size
-    _check_paths({_INVISIBLE.sub("", path) for path in paths})
-    return bytes(plain + hashlib.sha1(plain, usedforsecurity=False).digest())
+    return bytes(plain), paths
 
 
 def _check_paths(paths: Collection[str]) -> None:
-    for path in paths:
-        if any(name in ("", ".", "..") or _GIT.fullmatch(name) for name in path.split("/")):
+    for name in {name for path in paths for name in path.split("/")}:
+        if name in ("", ".", "..") or _GIT.fullmatch(name):
             raise ValueError("a path that leads out of the files")
+    for path in {path.rpartition("/")[0] + "/" for path in paths}:
         if path.count("/") > limits.MAX_DEPTH or is_under(path, paths):
             raise ValueError("a path that is too deep, or leads through a link")

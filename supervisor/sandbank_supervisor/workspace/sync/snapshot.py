@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from ..store.objects import Entry, Store
-from ..store.trees import Change
 
 Reason = Literal[
     "ignored", "secret", "repository", "special", "unreadable", "too-large", "too-deep"
@@ -28,22 +27,18 @@ class Snapshot:
 
 
 class FileTree(Protocol):
+    """A folder as a workspace sees it: something to fill, and to read back."""
+
     @property
     def lock(self) -> asyncio.Lock:
-        """Held around each use, so that nobody copies half a merge. The agent does not heed it."""
+        """Held around each use, so that nobody copies half a merge. Agents do not take it."""
 
     async def fill(self, store: Store, tree: Entry) -> None:
-        """Write `tree` into this place, which is empty and in which nothing runs yet."""
+        """Write `tree` into the folder, which is empty and in which nothing runs yet."""
 
     async def snapshot(self, store: Store, tracked: Sequence[Entry] = ()) -> Snapshot:
         """Store the files as they are now.
 
-        No `.gitignore` hides a path that one of the `tracked` trees has. What cannot be read stays
-        as the first of them has it. So being left out never looks like being deleted.
-        """
-
-    async def apply(self, store: Store, changes: Sequence[Change]) -> list[Change]:
-        """Make each change whose path still holds its `old`, and return the others.
-
-        A folder that still has something in it is not removed, and that counts as done.
+        No ignore rule hides a path that one of the `tracked` trees has. What cannot be read stays
+        as the first of them has it, so that being left out never looks like being deleted.
         """

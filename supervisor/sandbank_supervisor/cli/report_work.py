@@ -1,0 +1,117 @@
+"""What `sandbank run` says of the team's work: what came in, what did not, and how to get it."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from .. import Agent, Session
+from ..workspace import Merged, WorkspaceError
+from ..workspace.sync.repositories import collapse_repositories
+from ..workspace.team.branch import changed_files
+from ..workspace.team.work import TeamWork
+from .terminal import counted, harmless, harmless_lines
+
+_PURPOSES = {"diff": "To read it", "branch": "To make a branch", "apply": "To merge it here"}
+
+
+def is_whole(session: Session) -> bool:
+    """Whether the edits of every agent were merged."""
+    return not any(map(_why_not_merged, session.agents))
+
+
+def as_data(session: Session, folder: Path) -> dict[str, Any]:
+    """The keys `work` and `workspace` of the run's JSON, as far as they apply."""
+    data: dict[str, Any] = {}
+    agents = {
+        agent.name: asdict(agent.changes or Merged((), (), ())) | {"error": agent.sync_error}
+        for agent in session.agents
+        if agent.changes or agent.sync_error
+    }
+    if (work := _work_of(session)) and ((changed := _changed(work)) or work.record.notices):
+        data["work"] = {
+            "changed": changed,
+            "agents": agents,
+            "notices": work.record.notices,
+            "commands": _commands(work, session.id),
+        }
+    if session.workspace:
+        data["workspace"] = {
+            "name": session.workspace.name,
+            "taken": session.taken and asdict(session.taken),
+            "agents": agents,
+            "commands": _workspace_commands(session.workspace.name, session.id, folder),
+        }
+    return data
+
+
+def summary(session: Session) -> Iterator[Text]:
+    """The last lines of the run's summary."""
+    if not (work := _work_of(session)):
+        return
+    for notice in work.record.notices:
+        yield Text(f"\n{harmless(notice)}", "yellow")
+    changed = _changed(work)
+    if session.workspace:
+        yield Text(f"\nWorkspace {session.workspace.name}", "bold")
+    if session.taken:
+        yield from _merge("From your folder", session.taken)
+        if any(conflict.resolution == "yours" for conflict in session.taken.conflicts):
+            yield Text(
+                "        Your version won where it collided with the agents' earlier work. "
+                f"`sandbank workspace log {work.record.workspace}` has the revisions with theirs.",
+                "yellow",
+            )
+    if changed and not session.workspace:
+        yield Text("\nWork", "bold")
+    for agent in session.agents:
+        if agent.changes and (session.workspace or changed):
+            yield from _merge(agent.name, agent.changes)
+        if session.workspace and (why := _why_not_merged(agent)):
+            yield Text(harmless(f"    {agent.name}: {why}"), "red")
+    if changed:
+        yield Text(f"The team's work changes {counted(len(changed), 'file')}.")
+        for key, command in _commands(work, session.id).items():
+            yield Text(f"{_PURPOSES[key] + ':':<18}{command}")
+
+
+def _work_of(session: Session) -> TeamWork | None:
+    try:
+        return next(iter(TeamWork.of_run(session.folder)), None)
+    except (WorkspaceError, OSError):
+        return None  # The agents whose edits were not merged have said so.
+
+
+def _changed(work: TeamWork) -> list[str]:
+    return sorted(changed_files(work.store, work.start, work.merged))
+
+
+def _why_not_merged(agent: Agent) -> str | None:
+    if not agent.sync_error and agent.changes and agent.changes.is_refused:
+        return f"on_conflict is fail, so its edits were not merged. They stay in {agent.files}"
+    return agent.sync_error
+
+
+def _merge(who: str, merged: Merged) -> Iterator[Text]:
+    count = len(collapse_repositories(merged.changed))
+    yield Text(harmless(f"    {who}: {counted(count, 'change')}"))
+    if details := Merged((), merged.conflicts, merged.left_out).summary():
+        style = "yellow" if merged.conflicts else "dim"
+        yield from (Text(f"        {line}", style) for line in harmless_lines(details))
+
+
+def _commands(work: TeamWork, run_id: str) -> dict[str, str]:
+    commands = {key: f"sandbank {key} {run_id}" for key in _PURPOSES}
+    commands["branch"] += f" --name sandbank/{run_id}"
+    return {key: line for key, line in commands.items() if key != "branch" or work.record.origin}
+
+
+def _workspace_commands(name: str, run_id: str, folder: Path) -> dict[str, str]:
+    # The export goes beside the folder, or the next run would take it in.
+    copy = folder.parent / f"{folder.name}-{run_id}"
+    last = {"diff": f"before-{run_id}", "apply": str(folder), "export": str(copy)}
+    lines = {key: ["sandbank", "workspace", key, name, word] for key, word in last.items()}
+    return {key: shlex.join(line) for key, line in lines.items()}

@@ -1,0 +1,437 @@
+"""The team's merged work on one folder of the user's, with or without a workspace.
+
+    runs/ID/objects.git/          every snapshot of the run
+    runs/ID/work/N/work.json      which snapshots are the start, the merged work and each base
+    runs/ID/work/N/history.git/   the history that the agents' repositories borrow
+
+An agent's edits and the base of its next merge are recorded in one write, so a supervisor that is
+killed never makes the next one merge an edit twice.
+"""
+
+import asyncio
+import json
+import time
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ...disk import too_new, write_durably
+from ...waiting import uninterrupted
+from ..errors import WorkspaceError
+from ..store import git
+from ..store.objects import FOLDER, Entry, Store
+from ..store.trees import Change, copy_tree, diff, with_entries
+from ..sync.folder import Folder
+from ..sync.forks import Merged
+from ..sync.ignore import Rules, exact_pattern, withheld
+from ..sync.merge import CONFLICT_ROOT, Conflict, add_copies, merge
+from ..sync.repositories import SharedHistory, repository_of
+from ..sync.snapshot import LeftOut, Snapshot
+from ..sync.user_folder import UserFolder
+from ..threads import in_thread
+from ..workspace import Workspace
+from .origin import (
+    Origin,
+    StartingPoint,
+    check_out_files,
+    check_out_history,
+    read_origin,
+    why_history_is_private,
+)
+
+FORMAT = 1
+OBJECTS = "objects.git"
+_RECORD = "work.json"
+_NAMES_SHOWN = 10
+
+
+@dataclass
+class AgentRecord:
+    folder: str
+    base: str
+    """The snapshot of its folder that was last merged, or that it was given."""
+    has_ended: bool = False
+
+
+@dataclass
+class Record:
+    source: str | None
+    """The user's folder. A workspace that takes in no folder has none."""
+    workspace: str | None
+    start: str
+    """The snapshot of the user's folder."""
+    given: str
+    """What an agent starts with: the same files, and a `.git`."""
+    merged: str
+    """Everyone's merged work, with a `.git` that has everyone's commits."""
+    rules: Rules
+    origin: Origin | None
+    first_commit: str | None
+    """The commit on which the agents' commits build."""
+    private: list[str]
+    """The files that travel only because of `include`. No commit or patch may have them."""
+    notices: list[str]
+    agents: dict[str, AgentRecord] = field(default_factory=dict)
+
+
+class TeamWork:
+    """Call `read_folder` or `follow` before anything else, unless the run has done so earlier."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.store = Store(directory.parent.parent / OBJECTS)
+        self._record = _load(directory / _RECORD)
+        self._lock = asyncio.Lock()
+        self._read_at = 0.0
+
+    @classmethod
+    def of_run(cls, run_folder: Path) -> list["TeamWork"]:
+        """One for each folder that the run's agents were given, in the order of first use."""
+        found = (path.parent for path in run_folder.glob(f"work/*/{_RECORD}"))
+        return [cls(path) for path in sorted(found, key=lambda path: (len(path.name), path.name))]
+
+    @property
+    def has_begun(self) -> bool:
+        return self._record is not None
+
+    @property
+    def record(self) -> Record:
+        assert self._record, "the work has not begun"
+        return self._record
+
+    @property
+    def start(self) -> Entry:
+        return Entry(FOLDER, self.record.start)
+
+    @property
+    def given(self) -> Entry:
+        return Entry(FOLDER, self.record.given)
+
+    @property
+    def merged(self) -> Entry:
+        return Entry(FOLDER, self.record.merged)
+
+    def awaits(self, agent: str) -> bool:
+        """Whether the agent's last edits have yet to be merged."""
+        return agent in self.record.agents and not self.record.agents[agent].has_ended
+
+    def files(self, tree: Entry) -> Entry:
+        """`tree` without the `.git` that Sandbank gave it. This blocks."""
+        return with_entries(self.store, tree, {".git": None})
+
+    async def read_folder(self, user: UserFolder, history: bool | None) -> None:
+        """Take the user's files as they are now. Calls that come together share one reading."""
+        asked_at = time.monotonic()
+        async with self._lock:
+            if self._read_at > asked_at:
+                return
+            started_at = time.monotonic()
+            await in_thread(lambda _: self.store.prepare())
+            async with user.lock:
+                snapshot = await user.snapshot(self.store, [self.start] if self._record else [])
+            await self._take_in(user, snapshot, None, None, history)
+            self._read_at = started_at
+
+    async def follow(
+        self, workspace: Workspace, user: UserFolder | None, history: bool | None
+    ) -> Merged | None:
+        """Take the user's edits into a workspace, whose files the team then works on."""
+        async with self._lock:
+            taken = await workspace.take(user) if user else None
+            await in_thread(lambda _: self.store.prepare())
+            files = start = await self._copied(workspace.store, await workspace._files())
+            if user:
+                start = await self._copied(workspace.store, user.last_tree)
+            elif self._record:
+                start = self.start
+            snapshot = Snapshot(start, taken.left_out if taken else ())
+            await self._take_in(user, snapshot, workspace.name, files, history)
+        return taken
+
+    async def leave_out(self, paths: Collection[str]) -> None:
+        """From now on these paths do not travel, and git ignores them in each new folder."""
+        async with self._lock:
+            rules = self.record.rules
+            patterns = "".join(map(exact_pattern, sorted({*paths} - rules.hidden)))
+            rules.excludes[""] = rules.excludes.get("", "") + patterns
+            rules.hidden.update(paths)
+            await self._save(self.record)
+
+    async def fill(
+        self, folder: Folder, agent: str | None = None, tree: Entry | None = None
+    ) -> Entry:
+        """Write `tree`, by default everyone's merged work, into an empty folder, and return it.
+
+        If the folder is an `agent`'s, its edits can be merged from then on.
+        """
+        tree, folder.rules = tree or self.merged, self.record.rules
+        async with folder.lock:
+            await folder.fill(self.store, tree)
+        if agent:
+            async with self._lock:
+                await self._save(self.record, {agent: AgentRecord(str(folder.path), tree.id)})
+        return tree
+
+    def reattach(self, folder: Folder, agent: str) -> None:
+        """Go on with a folder that an earlier supervisor filled."""
+        folder.rules = self.record.rules
+        if known := self.record.agents.get(agent):
+            folder.remember(self.store, Entry(FOLDER, known.base))
+
+    async def merge(self, folder: Folder, agent: str, *, has_ended: bool) -> Merged:
+        """Add what the agent did since its last merge, even if this call is cancelled."""
+
+        async def work() -> Merged:
+            base = Entry(FOLDER, self.record.agents[agent].base)
+            async with folder.lock:
+                snapshot = await folder.snapshot(self.store, [base])
+            async with self._lock:
+                ours = self.merged
+                merged, changed, conflicts = await in_thread(
+                    lambda _: self._merge(base, ours, snapshot.tree, agent)
+                )
+                known = AgentRecord(str(folder.path), snapshot.tree.id, has_ended)
+                await self._save(replace(self.record, merged=merged.id), {agent: known})
+            return Merged.of(changed, conflicts, snapshot.left_out)
+
+        return await uninterrupted(work())
+
+    async def note_sync(
+        self, workspace: Workspace, agent: str, synced: Entry | None, *, has_ended: bool
+    ) -> None:
+        """After a sync, take the workspace's files, and the commits of the snapshot `synced`."""
+
+        def work(files: Entry, base: Entry) -> Entry:
+            old, ours, theirs = (
+                self._only_git(tree) for tree in (base, self.merged, synced or base)
+            )
+            commits = self._merge(old, ours, theirs, agent)[0]
+            return with_entries(self.store, files, self.store.children(commits))
+
+        async with self._lock:
+            files = await self._copied(workspace.store, await workspace._files())
+            known = self.record.agents.get(agent)
+            base = Entry(FOLDER, known.base) if known else self.merged
+            merged = await in_thread(lambda _: work(files, base))
+            agents = (
+                {agent: AgentRecord(known.folder, (synced or base).id, has_ended)} if known else {}
+            )
+            await self._save(replace(self.record, merged=merged.id), agents)
+
+    async def with_running_agents(self) -> Entry:
+        """The merged work, as it would be if every agent ended now. Nothing is recorded."""
+        tree = self.merged
+        for agent, known in self.record.agents.items():
+            if not known.has_ended:
+                base, folder = Entry(FOLDER, known.base), Folder(Path(known.folder))
+                self.reattach(folder, agent)
+                theirs = (await folder.snapshot(self.store, [base])).tree
+                tree = (await asyncio.to_thread(self._merge, base, tree, theirs, agent))[0]
+        return tree
+
+    def _merge(
+        self, base: Entry, ours: Entry, theirs: Entry, agent: str
+    ) -> tuple[Entry, list[str], list[Conflict]]:
+        store, history = self.store, self.record.rules.history
+        merged, conflicts = merge(
+            store, base, ours, theirs, "keep-both", label=agent, history=history
+        )
+        changed = [change.path for change in diff(store, ours, merged)]
+        merged, conflicts = add_copies(store, merged, theirs, conflicts, CONFLICT_ROOT, agent)
+        return merged, changed, conflicts
+
+    def _only_git(self, tree: Entry) -> Entry:
+        return with_entries(self.store, None, {".git": self.store.children(tree).get(".git")})
+
+    async def _copied(self, source: Store, tree: Entry) -> Entry:
+        await in_thread(lambda _: copy_tree(source, self.store, tree))
+        return tree
+
+    async def _take_in(
+        self,
+        user: UserFolder | None,
+        snapshot: Snapshot,
+        workspace: str | None,
+        files: Entry | None,
+        history: bool | None,
+    ) -> None:
+        """`files` are those of the workspace, if there is one."""
+        if not self._record:
+            first = await in_thread(
+                lambda _: self._begin(user, snapshot, workspace, files, history)
+            )
+            await self._save(first)
+        elif files or snapshot.tree != self.start:
+            await self._save(await in_thread(lambda _: self._with_new_start(snapshot.tree, files)))
+
+    def _begin(
+        self,
+        user: UserFolder | None,
+        snapshot: Snapshot,
+        workspace: str | None,
+        files: Entry | None,
+        history: bool | None,
+    ) -> Record:
+        self.directory.mkdir(parents=True, exist_ok=True)
+        given = files or snapshot.tree
+        rules = user.rules_for_agents(snapshot.left_out) if user else Rules()
+        origin = read_origin(self.store, user, snapshot) if user else None
+        notices = _notices(user, snapshot.left_out) if user else []
+        private = sorted(user.included) if user else []
+        point = None
+        if user and origin and origin.commit and not origin.prefix and history is not False:
+            point = self._with_history(user, origin, snapshot, history, notices)
+        if not point and git.is_installed():
+            branch = origin.branch if origin and history is not False else "refs/heads/main"
+            path = self.directory / "history.git"
+            point = check_out_files(path, self.store, given, branch, private)
+        if point:
+            given = with_entries(self.store, given, {".git": point.repository})
+            rules.history = point.history
+        return Record(
+            source=str(user.path) if user else None,
+            workspace=workspace,
+            start=snapshot.tree.id,
+            given=given.id,
+            merged=given.id,
+            rules=rules,
+            origin=origin,
+            first_commit=point.commit if point else None,
+            private=private,
+            notices=notices,
+        )
+
+    def _with_history(
+        self,
+        user: UserFolder,
+        origin: Origin,
+        snapshot: Snapshot,
+        history: bool | None,
+        notices: list[str],
+    ) -> StartingPoint | None:
+        instead = "The agents got one commit in place of your repository's history"
+        if not history and (why := why_history_is_private(user.path, str(origin.commit))):
+            notices.append(f"{instead}, because {why}. `history = true` shares it.")
+            return None
+        try:
+            path = self.directory / "history.git"
+            return check_out_history(path, self.store, user, origin, snapshot)
+        except git.GitError:
+            notices.append(
+                f"{instead}, which could not be copied. That happens in a partial clone, and in "
+                "a repository that uses SHA-256."
+            )
+            return None
+
+    def _with_new_start(self, start: Entry, files: Entry | None) -> Record:
+        """What the user has edited since the run began joins their uncommitted edits."""
+        record, store = self.record, self.store
+        origin = record.origin
+        if origin:
+            edited = {change.path for change in diff(store, self.start, start) if _is_file(change)}
+            origin = replace(origin, edited=sorted(edited.union(origin.edited)))
+        merged = merge(store, self.start, self.merged, start, "workspace")[0]
+        if files:
+            merged = with_entries(store, files, store.children(self._only_git(merged)))
+        given = with_entries(store, start, store.children(self._only_git(self.given)))
+        return replace(record, start=start.id, given=given.id, merged=merged.id, origin=origin)
+
+    async def _save(self, record: Record, agents: dict[str, AgentRecord] | None = None) -> None:
+        """A record counts only once it is on disk."""
+        record = replace(record, agents=record.agents | (agents or {}))
+
+        def write(_: object) -> None:
+            text = json.dumps({"format": FORMAT, **asdict(record)}, default=sorted)
+            write_durably(self.directory / _RECORD, text)
+            self._record = record
+
+        await in_thread(write)
+
+
+class WorkspaceView:
+    """An agent's folder as a workspace sees it: the files, without the run's own `.git`."""
+
+    def __init__(self, work: TeamWork, folder: Folder, agent: str) -> None:
+        self.lock = asyncio.Lock()
+        self.latest: Entry | None = None
+        """The last snapshot, with its `.git`."""
+        self._work, self._folder, self._agent = work, folder, agent
+
+    async def fill(self, store: Store, tree: Entry) -> None:
+        work = self._work
+
+        def with_git(_: object) -> Entry:
+            copy_tree(store, work.store, tree)
+            return with_entries(work.store, tree, work.store.children(work._only_git(work.merged)))
+
+        await work.fill(self._folder, self._agent, await in_thread(with_git))
+
+    async def snapshot(self, store: Store, tracked: Sequence[Entry] = ()) -> Snapshot:
+        work = self._work
+        if known := work.record.agents.get(self._agent):
+            bases = [Entry(FOLDER, known.base)]
+        else:
+            bases = [await work._copied(store, tree) for tree in tracked]
+        async with self._folder.lock:
+            snapshot = await self._folder.snapshot(work.store, bases)
+        self.latest = snapshot.tree
+        files = await in_thread(lambda _: work.files(snapshot.tree))
+        await in_thread(lambda _: copy_tree(work.store, store, files))
+        return replace(snapshot, tree=files)
+
+
+def _is_file(change: Change) -> bool:
+    return any(entry and entry.mode != FOLDER for entry in (change.old, change.new))
+
+
+def _notices(user: UserFolder, left_out: Iterable[LeftOut]) -> list[str]:
+    """What the user should know about the files that their agents did not get."""
+    groups: dict[str, list[str]] = {}
+    for item in left_out:
+        path, reason = item.path, item.reason
+        if reason == "secret" and withheld(path.rpartition("/")[2]):
+            advice = "Give an agent the variables that it needs with `secrets`"
+        elif reason == "secret":
+            advice = "They may hold keys. To share one, list it under `include` in the team file"
+        elif reason in ("unreadable", "too-large", "too-deep"):
+            advice = f"They are {reason.replace('-', ' ')}"
+        elif reason == "ignored" and repository_of(path) and path in user.rules.hidden:
+            advice = "`history = true` shares these histories"
+        else:
+            continue
+        groups.setdefault(advice, []).append(path)
+    notices = [
+        f"Withheld from the agents: {_listed(paths)}. {why}." for why, paths in groups.items()
+    ]
+    if user.repository and user.repository.refusal:
+        notices.append(
+            "The agents got no history, and your ignore files alone chose their files, because git "
+            f"will not open your repository: {user.repository.refusal}"
+        )
+    return notices
+
+
+def _listed(paths: Sequence[str]) -> str:
+    more = f" and {len(paths) - _NAMES_SHOWN} more" if len(paths) > _NAMES_SHOWN else ""
+    return ", ".join(paths[:_NAMES_SHOWN]) + more
+
+
+def _load(path: Path) -> Record | None:
+    try:
+        fields: dict[str, Any] = json.loads(path.read_bytes())
+        if why := too_new(path, fields.pop("format"), FORMAT):
+            raise WorkspaceError(why)
+        rules, origin = fields["rules"], fields["origin"]
+        history = rules["history"] and SharedHistory(**rules["history"])
+        sets = {name: set(rules[name]) for name in ("tracked", "hidden")}
+        fields["rules"] = Rules(**rules | sets | {"history": history})
+        fields["origin"] = origin and Origin(**origin)
+        fields["agents"] = {name: AgentRecord(**it) for name, it in fields["agents"].items()}
+        return Record(**fields)
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise WorkspaceError(
+            f"{path} is damaged. The agents' files are still in their folders"
+        ) from error

@@ -1,0 +1,313 @@
+"""A team on a real repository: git in each sandbox, and getting the work out."""
+
+import asyncio
+import contextlib
+import json
+import os
+import subprocess
+
+import pytest
+
+from sandbank_supervisor import AgentSpec, Session, SubagentType, WorkspaceSpec
+from sandbank_supervisor.session.folder import agent_patch
+from support.clouds.e2b import E2B
+from support.clouds.guard import loopback_only
+from support.command import Sandbank
+from support.programs import require
+from support.waiting import eventually
+
+LINES = "".join(f"{n}\n" for n in range(1, 21))
+SHELL = {"sh": SubagentType(command='sh -ec "$(cat)"')}
+
+
+class Project(Sandbank):
+    def sh(self, script, where="."):
+        done = subprocess.run(
+            ["sh", "-ec", script], cwd=self.folder / where, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    def session(self, provider="local", **options):
+        return Session([provider], home=self.home, subagents=SHELL, **options)
+
+    async def run(self, script, *, where=".", provider="local", **options):
+        """Runs one agent, and returns its output."""
+        files = None if "workspace" in options else self.folder / where
+        async with self.session(provider, **options) as session:
+            command = f"set -e\n{script}"
+            self.agent = agent = await session.spawn("lead", command, files=files, tools=["Task"])
+            assert (await agent.wait(60)).status == "success", agent.log.read_text()
+        assert not agent.sync_error
+        return agent.log.read_text().splitlines()
+
+    def ok(self, *arguments):
+        done = self.here(*arguments)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def state(self):
+        """What `sandbank branch` must leave as it is."""
+        index = (self.folder / ".git/index").read_bytes()
+        return index, self.sh(
+            "cat .git/HEAD; git --no-optional-locks status -s; git rev-parse HEAD"
+        )
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (config := tmp_path / "gitconfig").write_text("[user]\nname = Ada\nemail = ada@example.com\n")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(config))
+    project = Project(tmp_path)
+    (project.folder / "text").write_text(LINES)
+    project.sh("git init -qb trunk; echo '*.log' > .gitignore; git add .; git commit -qm first")
+    project.sh("mkdir sub; echo old > sub/old; git add .; git commit -qm second")
+    return project
+
+
+def task(script):
+    return f"sandbank-agent task sh '{script}' >/dev/null"
+
+
+@pytest.mark.parametrize("provider", ["local", "bubblewrap", "e2b"])
+def test_a_lead_and_two_children_commit_and_the_user_gets_a_branch(project, provider):
+    project.sh("""
+        git checkout -qb other; echo unseen > hidden; git add .; git commit -qm hidden
+        git checkout -q trunk; echo stashed >> text; git stash -q
+        git remote add origin https://ada:made-up@example.com/x; git tag v1
+        sed -i '1s/.*/user/' text; echo new > untracked; echo x > ignored.log
+    """)
+    [hidden] = project.sh("git rev-parse other")
+    script = f"""
+        git status -s; git log --format=%s; git for-each-ref --format='%(refname)'; git remote
+        git blame -s -L2,2 text >/dev/null; git cat-file -e {hidden} 2>/dev/null || echo unseen
+        {task('sed -i "10s/.*/one/" text; echo 1 > one; git add one; git commit -qam one')} &
+        {task('git checkout -qb side; sed -i "20s/.*/two/" text; git commit -qam two')}
+        wait; echo ---; git status -s; git branch --show-current
+        git rm -q sub/old; git commit -qm lead; git fsck --no-dangling; echo left > over
+    """
+    with contextlib.ExitStack() as stack:
+        if provider == "e2b":
+            stack.enter_context(loopback_only(stack.enter_context(E2B()).env))
+        elif provider == "bubblewrap":
+            require("bwrap")
+        output = asyncio.run(project.run(script, provider=provider))
+    assert output == [
+        *(" M text", "?? untracked", "second", "first", "refs/heads/trunk", "unseen"),
+        *("---", "?? untracked", "trunk"),
+    ]
+
+    project.sh("echo later > later; git add later; git commit -qm later")
+    before = project.state()
+    project.ok("branch", "--name", "work")
+    assert project.state() == before
+    log = project.sh("git log --no-merges --topo-order --format='%an: %s' trunk~..work")
+    assert log[0].startswith("Sandbank: Uncommitted work of the agents")
+    assert [line.partition(": ")[2] for line in sorted(log[1:-1])] in (
+        ["lead", "one", "two"],
+        ["lead", "two", "one"],
+    )
+    assert log[1] == "lead: lead" and log[-1].startswith("Ada: Uncommitted changes")
+    names = project.sh("git fsck --no-dangling; git ls-tree -r --name-only work")
+    assert names == [".gitignore", "one", "over", "text", "untracked"]
+    assert project.sh("git show work:text")[::19] == ["user", "two"]
+
+    assert "Would change" in project.ok("apply", "--dry-run") and project.state() == before
+    project.ok("apply")
+    assert project.sh("git add -A; git diff --cached --name-only work") == ["later"]
+
+
+@pytest.mark.parametrize("case", ["subfolder", "no history", "key file", "no repository"])
+def test_an_agent_gets_one_commit_where_the_rest_must_stay_unseen(project, case):
+    options = {"subfolder": {"where": "sub"}, "no history": {"history": False}}.get(case, {})
+    if case == "key file":
+        project.sh(
+            "echo k > id_rsa; git add .; git commit -qm key; git rm -q id_rsa; git commit -qm x"
+        )
+    project.sh("echo mine > sub/mine" + ("; rm -rf .git" if case == "no repository" else ""))
+    script = "git status -s; git rev-list --count --all; echo a > a; git add a; git commit -qm a"
+    assert asyncio.run(project.run(script, **options)) == ["1"]
+    made = "sub/a" if case == "subfolder" else "a"
+    assert project.ok("diff").startswith(f"diff --git a/{made} b/{made}\nnew file")
+    if case == "no repository":
+        assert "did not begin in a git repository" in project.here("branch", "--name", "w").stderr
+        return
+    project.ok("branch", "--name", "work")
+    assert project.sh("git log --format= --name-only trunk..work") == [made, "sub/mine"]
+
+
+def test_key_files_are_withheld_and_named_and_never_count_as_deleted(project):
+    keys = ["id_ed25519", ".npmrc", "prod.env", ".aws/credentials", ".envrc", ".env"]
+    project.sh(f"mkdir .aws; for key in {' '.join(keys)} .pypirc .netrc; do echo key > $key; done")
+    project.sh("touch id_rsa.pub; git add .env .pypirc; git commit -qm keys")
+    script = (
+        "ls -A > ../seen; git status -s >> ../seen; echo 1 >> text; git add -A; git commit -qm all"
+    )
+    team = f"providers = ['local']\ninclude = ['.netrc']\nagents.a.command = '{script}'\n"
+    (project.folder.parent / "project/team.toml").write_text(team)
+    project.sh("echo team.toml >> .git/info/exclude")
+
+    said = project("run").stdout
+    assert "because its history holds the key file '.env'" in said
+    assert all(key.removesuffix("/credentials") in said for key in keys)
+    assert "sandbank apply" in said.splitlines()[-1]
+
+    (project.folder / "team.toml").write_text(f"history = true\n{team}")
+    report = json.loads(project("run", "--json").stdout)
+    assert report["work"]["changed"] == ["text"]
+    seen = (project.home / "runs" / report["sessionId"] / "agents/a/seen").read_text().splitlines()
+    assert sorted(seen) == sorted(
+        [".git", ".gitignore", ".netrc", ".pypirc", "id_rsa.pub", "sub", "text", "?? id_rsa.pub"]
+    )
+    project.ok("branch", "--name", "work")
+    assert project.sh("git diff --name-status trunk work") == ["A\tid_rsa.pub", "M\ttext"]
+
+
+def test_a_repository_that_git_refuses_keeps_its_ignored_files_and_says_so(project, monkeypatch):
+    project.sh("echo token.txt >> .git/info/exclude; touch token.txt a.log")
+    (project.folder / "team.toml").write_text("providers = ['local']\nagents.a.command = 'ls'")
+    done = project("run", "--json", env={"GIT_TEST_ASSUME_DIFFERENT_OWNER": "1"})
+    report = json.loads(done.stdout)
+    assert report["agents"][0]["summary"].split() == ["sub", "team.toml", "text"]
+    assert "safe.directory" in report["work"]["notices"][0]
+
+
+@pytest.mark.parametrize("kind", ["worktree", "shallow", "submodule", "filter", "unborn"])
+def test_an_unusual_repository_is_a_starting_point(project, kind):
+    clean = "sed s/large/pointer/"  # As LFS does, it stores a pointer in place of the content.
+    project.sh(
+        {
+            "worktree": "git worktree add -q ../here",
+            "shallow": "git clone -q --depth 1 file://$PWD ../here",
+            "submodule": "git clone -q . ../here; cd ../here; git -c protocol.file.allow=always "
+            "submodule add -q $PWD/../project lib; git commit -qm lib",
+            "filter": f"git clone -q . ../here; cd ../here; git config filter.big.clean '{clean}';"
+            "echo '*.bin filter=big' > .gitattributes; echo large > a.bin;"
+            "git add .; git commit -qm a",
+            "unborn": "git init -q ../here",
+        }[kind]
+    )
+    project.folder = project.folder.with_name("here")
+    script = """
+        git status -s; git log -1 >/dev/null; cat a.bin lib/sub/old 2>/dev/null || true
+        echo large > b.bin; git add -A; git commit -qm b; ! test -d lib || echo edit >> lib/text
+    """
+    expected = {"filter": ["large"], "submodule": ["old"]}.get(kind, [])
+    assert asyncio.run(project.run(script)) == expected
+    done = project.here("branch", "--name", "work")
+    assert done.stdout == "Made the branch work, with 1 new commit.\n", done.stderr
+    assert ("lib/text" in done.stderr) == (kind == "submodule")
+    shown = project.sh("git show --format= --name-only work; git show work:b.bin")
+    assert shown == ["b.bin", "pointer" if kind == "filter" else "large"]
+
+
+def test_git_on_the_host_obeys_nothing_that_an_agent_wrote(project):
+    ran = project.folder.parent / "ran"
+    project.sh(f"git config filter.mine.clean 'touch {ran}; cat'; git config core.hooksPath hooks")
+    plant = f"""
+        echo "* filter=mine" > .gitattributes; mkdir -p hooks .git/hooks
+        printf "#!/bin/sh\\ntouch {ran}" > hooks/reference-transaction; chmod +x hooks/*
+        git add -A; git commit -qm planted; echo 1 >> text; cp hooks/* .git/hooks
+        git config core.fsmonitor "touch {ran}"; git config diff.external "touch {ran}"
+    """
+    asyncio.run(project.run(f"{task(plant)}; git config core.fsmonitor 'touch {ran}'"))
+    project.ok("diff")
+    project.ok("apply")
+    project.ok("branch", "--name", "work")
+    assert not ran.exists()
+    assert project.sh("git show work:.gitattributes") == ["* filter=mine"]
+
+
+@pytest.mark.parametrize(
+    "damage", ["rm -rf .git", "for o in .git/objects/??/*; do rm -f $o; echo bad > $o; done"]
+)
+def test_the_files_arrive_although_an_agent_has_damaged_its_repository(project, damage):
+    asyncio.run(project.run(f"echo a > a; git add a; git commit -qm a; {damage}"))
+    project.ok("branch", "--name", "work")
+    assert project.sh("git diff --name-only trunk work") == ["a"]
+
+
+def test_children_commit_in_a_nested_repository_without_a_conflict(project):
+    project.sh("git init -qb main lib; cd lib; touch a; git add a; git commit -qm a")
+    commit = "cd lib; touch {0}; git add {0}; git commit -qm {0}"
+    asyncio.run(project.run(f"{task(commit.format('b'))} & {task(commit.format('c'))}; wait"))
+    project.ok("apply")
+    assert project.sh("git status -s; git ls-files; git fsck --no-dangling", "lib") == list("abc")
+    assert not (project.folder / ".sandbank-conflicts").exists()
+
+
+@pytest.mark.parametrize("has_workspace", [False, True])
+async def test_the_work_can_be_read_and_applied_while_the_run_goes_on(project, has_workspace):
+    def sandbank(*arguments):
+        done = project(*arguments)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    options = {"workspace": WorkspaceSpec("w", files=project.folder)} if has_workspace else {}
+    files = None if has_workspace else project.folder
+    edit = "sed -i '1s/.*/{}/' text"
+    slow = (
+        f"{edit.format('half')}; touch draft; sandbank-agent recv --wait 60; {edit.format('whole')}"
+    )
+    quick = "printf '\\0\\1' > binary; mv sub/old sub/new; git add -A; git commit -qm quick"
+    async with project.session(**options) as session:
+        first, second = await session.spawn_all(
+            [
+                AgentSpec("quick", quick, files=files),
+                AgentSpec("slow", f"{slow}; rm draft", files=files),
+            ]
+        )
+        await first.wait(30)
+        await eventually((second.files / "draft").exists)
+        patch = await asyncio.to_thread(sandbank, "diff")
+        subprocess.run(
+            ["git", "apply", "--check"], input=patch, text=True, cwd=project.folder, check=True
+        )
+        assert "+half" in patch and "rename to sub/new" in patch
+        own = await agent_patch(session.folder, "slow")
+        assert b"+half" in own and b"binary" not in own
+        await asyncio.to_thread(sandbank, "apply")
+        await session.send("slow", "go")
+        await second.wait(30)
+    await asyncio.to_thread(sandbank, "apply")
+    await asyncio.to_thread(sandbank, "branch", session.id, "--name", "work")
+    assert project.sh("git add -A; git diff --cached work; head -1 text") == ["whole"]
+    assert project.sh("git log --format=%s trunk..work")[1:] == ["quick"]
+
+
+def test_apply_refuses_a_collision_and_can_be_repeated_after_an_undo(project):
+    asyncio.run(project.run("sed -i '1s/.*/agent/' text; touch new"))
+    project.sh("sed -i '1s/.*/user/' text")
+    refused = project.here("apply")
+    assert refused.returncode == 1 and "'text' (content" in refused.stderr
+    assert project.sh("git status -s") == [" M text"]
+    for _ in range(2):
+        project.sh("git checkout -q .; git clean -qf")
+        assert project.ok("apply") == "new\ntext\nChanged 2 paths.\n"
+    assert project.ok("apply") == "Already up to date.\n"
+    for name, problem in [("trunk", "already exists"), ("a..b", "cannot be the name")]:
+        assert problem in project.here("branch", "--name", name).stderr
+    project.folder = project.folder.with_name("elsewhere")
+    project.folder.mkdir()
+    assert "no run began in this folder" in project.here("apply").stderr
+
+
+def test_clean_keeps_work_that_exists_nowhere_else(project):
+    asyncio.run(project.run("touch only.log"))
+    asyncio.run(project.run("touch new"))
+    said = project.ok("clean", "--all")
+    assert "Removed 1 run" in said and "never applied or made into a branch" in said
+    project.ok("branch", "--name", "work")
+    project.ok("clean", "--all")
+    assert not os.listdir(project.home / "runs")
+
+
+def test_a_tracked_file_that_is_ignored_reaches_a_child_in_a_workspace(project):
+    project.sh("echo lock > kept.log; git add -f kept.log; git commit -qm lock")
+    workspace = WorkspaceSpec("w", files=project.folder)
+    asyncio.run(
+        project.run(task("cp kept.log copy; git commit -qm x --allow-empty"), workspace=workspace)
+    )
+    project.ok("apply")
+    assert project.sh("git status -s") == ["?? copy"]
+    assert project.ok("workspace", "diff", "w") == ""

@@ -137,8 +137,11 @@ def resumable(home: Path, id: str) -> Run:
     return run
 
 
-def keep_team_file(run_folder: Path, team_file: Path) -> None:
-    _write_record(run_folder, _read_record(run_folder) | {"teamFile": str(team_file)})
+def keep_team_file(run_folder: Path, team_file: Path, prompt: str | None = None) -> None:
+    """Note what resuming the run takes. `prompt` replaces that of the team's lead."""
+    _write_record(
+        run_folder, _read_record(run_folder) | {"teamFile": str(team_file), "prompt": prompt}
+    )
 
 
 class LiveRun:

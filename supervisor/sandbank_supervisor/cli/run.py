@@ -15,6 +15,10 @@ def run(
             metavar="TEAM.toml", help="The team file, or its folder.", show_default="team.toml"
         ),
     ] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="What the lead is to do, in place of its `prompt`."),
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the results as one JSON object.")
     ] = False,
@@ -38,7 +42,10 @@ def run(
     from ..specs.team import TeamFileError, load_team
 
     if resume is not None:
-        earlier_file, earlier_relay = _how_it_began(resume)
+        earlier_file, earlier_relay, earlier_prompt = _how_it_began(resume)
+        if prompt not in (None, earlier_prompt):
+            fail("--prompt: a resumed run keeps the prompt that it began with.", status=2)
+        prompt = earlier_prompt
         team_file, relay = team_file or earlier_file, relay or earlier_relay
     team_file = team_file or Path("team.toml")
     if team_file.is_dir():
@@ -47,15 +54,19 @@ def run(
         team = load_team(team_file)
     except TeamFileError as error:
         fail(error, status=2)
+    try:
+        team = team if prompt is None else team.with_prompt(prompt)
+    except ValueError as error:
+        fail(f"--prompt: {error}", status=2)
 
     from .runner import run_team
 
-    if not run_team(team, team_file.absolute(), as_json, relay, resume):
+    if not run_team(team, team_file.absolute(), as_json, relay, resume, prompt):
         raise typer.Exit(1)
 
 
-def _how_it_began(id: str) -> tuple[Path | None, str | None]:
-    """The run's team file and remote relay."""
+def _how_it_began(id: str) -> tuple[Path | None, str | None, str | None]:
+    """The run's team file, remote relay and `--prompt`."""
     from sandbank_relay.home import default_home
 
     from ..errors import SupervisorError
@@ -65,5 +76,5 @@ def _how_it_began(id: str) -> tuple[Path | None, str | None]:
         record = known_record(resumable(default_home(), id))
     except SupervisorError as error:
         fail(error)
-    file, relay = record.get("teamFile"), record.get("remote")
-    return Path(str(file)) if file else None, str(relay) if relay else None
+    file, relay, prompt = (str(record.get(key) or "") for key in ("teamFile", "remote", "prompt"))
+    return Path(file) if file else None, relay or None, prompt or None

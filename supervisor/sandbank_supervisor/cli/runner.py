@@ -22,7 +22,9 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_BEFORE_FORCE = 2
 
 
-def run_team(team: Team, file: Path, as_json: bool, relay: str | None, resume: str | None) -> bool:
+def run_team(
+    team: Team, file: Path, as_json: bool, relay: str | None, resume: str | None, prompt: str | None
+) -> bool:
     """Whether the team file's agents succeeded, daemons aside, and all of its jobs."""
     display = Display(Console(stderr=True, soft_wrap=True))
     try:
@@ -34,15 +36,15 @@ def run_team(team: Team, file: Path, as_json: bool, relay: str | None, resume: s
         )
     except ValueError as error:
         fail(f"--relay: {error}", status=2)
-    return asyncio.run(_run_and_report(session, team, file, as_json, display))
+    return asyncio.run(_run_and_report(session, team, file, prompt, as_json, display))
 
 
 async def _run_and_report(
-    session: Session, team: Team, file: Path, as_json: bool, display: Display
+    session: Session, team: Team, file: Path, prompt: str | None, as_json: bool, display: Display
 ) -> bool:
     stderr = display.console
     seeded: set[str] = set()
-    work = asyncio.create_task(_work(session, team, file, display, seeded))
+    work = asyncio.create_task(_work(session, team, file, prompt, display, seeded))
     _cancel_on_signals(work)
     failed = False
     try:
@@ -85,11 +87,11 @@ async def _final_jobs(session: Session) -> list[JobInfo]:
 
 
 async def _work(
-    session: Session, team: Team, file: Path, display: Display, seeded: set[str]
+    session: Session, team: Team, file: Path, prompt: str | None, display: Display, seeded: set[str]
 ) -> None:
     """Cancelling this closes the session, which gives every agent a result."""
     async with session:
-        await asyncio.to_thread(keep_team_file, session.folder, file)
+        await asyncio.to_thread(keep_team_file, session.folder, file, prompt)
         announce(session, display.console)
         async with display.showing(session):
             for key, value in () if session.resumed else team.context.items():

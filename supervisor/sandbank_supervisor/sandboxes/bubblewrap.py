@@ -87,9 +87,9 @@ class BubblewrapProvider(HostProvider):
     def _launchers(self) -> Path:
         return LAUNCHERS
 
-    def _environment(self) -> dict[str, str]:
-        path = f"{LAUNCHERS}:{Path(sys.executable).parent}:{SYSTEM_PATH}"
-        return {"PATH": path, "HOME": str(HOME), "LANG": "C.UTF-8"}
+    def _environment(self, options: Options) -> dict[str, str]:
+        folders = [LAUNCHERS, Path(sys.executable).parent, *_mounted_on_path(options), SYSTEM_PATH]
+        return {"PATH": ":".join(map(str, folders)), "HOME": str(HOME), "LANG": "C.UTF-8"}
 
     def _program(self) -> str:
         if program := shutil.which("bwrap"):
@@ -151,6 +151,17 @@ class BubblewrapProvider(HostProvider):
             hidden = target / self._home.relative_to(source)
             words += ["--tmpfs", hidden, "--remount-ro", hidden]
         return words
+
+
+def _mounted_on_path(options: Options) -> Iterator[Path]:
+    """The folders of the user's PATH that a mount shows, or of which it shows one program."""
+    shown = [Path(mount.source).expanduser() for mount in options.mounts if not mount.target]
+    for folder in map(Path, os.get_exec_path()):
+        if folder.is_absolute() and any(
+            folder.is_relative_to(path) or (path.parent == folder and path.is_file())
+            for path in shown
+        ):
+            yield folder
 
 
 def _overlay(overlay: Overlay, target: Path) -> list[str | Path]:

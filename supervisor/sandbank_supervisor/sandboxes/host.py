@@ -197,7 +197,7 @@ class HostProvider(GatewayProvider):
         """Where a sandbox sees the folder that `python.launchers` makes."""
 
     @abstractmethod
-    def _environment(self) -> dict[str, str]:
+    def _environment(self, options: Options) -> dict[str, str]:
         """The variables that a sandbox has unless its options replace them."""
 
     @abstractmethod
@@ -209,7 +209,7 @@ class HostProvider(GatewayProvider):
 
     async def fingerprint(self, options: Options) -> str:
         """Compiled packages belong to one version of Python or Node.js."""
-        env = {**self._environment(), **options.env}
+        env = {**self._environment(options), **options.env}
         programs = [sys.executable, shutil.which("node", path=env["PATH"])]
         files = [Path(program).resolve() for program in programs if program]
         return repr([(str(file), file.stat().st_size, file.stat().st_mtime) for file in files])
@@ -242,7 +242,7 @@ class HostProvider(GatewayProvider):
         end = _keeper_ends[sandbox_id] = await control.launch(
             plan.wrapper,
             self._path(sandbox_id, "sock"),
-            python.with_client({**self._environment(), **options.env}, self._launchers()),
+            python.with_client({**self._environment(options), **options.env}, self._launchers()),
             plan.tracking,
             options.auto_destroy_minutes and options.auto_destroy_minutes * 60,
         )

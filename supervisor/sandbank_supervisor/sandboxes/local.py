@@ -78,7 +78,7 @@ class LocalProvider(HostProvider):
     def _launchers(self) -> Path:
         return python.launchers(self._own_folder())
 
-    def _environment(self) -> dict[str, str]:
+    def _environment(self, options: Options) -> dict[str, str]:
         env = {name: os.environ[name] for name in INHERITED if name in os.environ}
         first = self._launchers(), Path(sys.executable).parent
         env["PATH"] = os.pathsep.join([*map(str, first), *os.get_exec_path()])

@@ -19,7 +19,7 @@ from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
 from ..disk import read_regular_file
 from .agent import VARIABLE, AgentName, AgentOptions, AgentSpec, members
-from .base import KeyPath, Mistake, explain, key_of, nearest_key
+from .base import KeyPath, Mistake, explain, key_of, nearest_key, not_blank
 from .budget import Limits
 from .jobs import JobSpec, Payload, mistakes_in
 from .session import SharedOptions, WorkspaceOptions, WorkspaceSpec
@@ -73,6 +73,17 @@ class Team(SharedOptions):
         """The agents, each to start in a private copy of `folder`, or else from the workspace."""
         files = None if self.workspace else folder
         return [AgentSpec(name, files=files, **each.given()) for name, each in self.agents.items()]
+
+    def with_prompt(self, prompt: str) -> "Team":
+        """A copy whose lead has this prompt. Raises ValueError if it is unclear who the lead is."""
+        prompted = [name for name, agent in self.agents.items() if agent.prompt]
+        leads = ["lead"] if "lead" in self.agents else prompted or list(self.agents)
+        if len(leads) > 1:
+            raise ValueError(
+                f"it could be for any of {', '.join(leads)}. Name the agent that it is for `lead`"
+            )
+        lead = self.agents[leads[0]].model_copy(update={"prompt": not_blank(prompt)})
+        return self.model_copy(update={"agents": {**self.agents, leads[0]: lead}})
 
     def session_options(self, folder: Path) -> dict[str, Any]:
         """The keywords of `Session` for this team, whose file is in `folder`."""

@@ -223,3 +223,13 @@ def test_a_remote_sandbox_gives_up_its_edits_and_ends(sandbank, team, caplog):
         assert list(cloud.machines) == [other.id]
         assert f"Removed e2b sandbox {other.id}" in sandbank.here("clean", env=cloud.env).stdout
         assert not cloud.machines
+
+
+def test_a_resumed_run_keeps_the_prompt_from_its_command_line(sandbank, team):
+    team('agents.a.command = "[ -e began ] && exec cat; touch began; sleep 600"')
+    with killed_afterwards(sandbank.start("run", "--prompt", "Mend it")):
+        written(sandbank, "a/files/began")
+    [run] = list_runs(sandbank.home)
+    assert sandbank.here("run", "--resume", run.id, "--prompt", "Other").returncode == 2
+    done = sandbank.here("run", "--resume", run.id, "--json")
+    assert json.loads(done.stdout)["agents"][0]["summary"] == "Mend it"

@@ -199,3 +199,31 @@ def test_a_pipe_is_no_team_file(sandbank):
     os.mkfifo(sandbank.folder / "team.toml")
     run = sandbank.here("run")
     assert (run.returncode, "a regular file" in run.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("agents", "summaries"),
+    [
+        ({"a": "old", "lead": "old"}, ["old", "new"]),
+        ({"a": None, "b": "old"}, ["", "new"]),
+        ({"a": None}, ["new"]),
+    ],
+)
+def test_a_prompt_on_the_command_line_replaces_the_leads(sandbank, team, agents, summaries):
+    team(
+        "".join(
+            f'[agents.{name}]\ncommand = "cat"\n' + (f'prompt = "{old}"\n' if old else "")
+            for name, old in agents.items()
+        )
+    )
+    done = sandbank.here("run", "--json", "--prompt", "new")
+    assert [agent["summary"] for agent in by_name(done).values()] == summaries
+
+
+def test_a_prompt_that_is_empty_or_has_no_clear_agent_is_refused(sandbank, team):
+    team('agents.a.command = "cat"\nagents.b.command = "cat"')
+    done = sandbank.here("run", "--prompt", "new")
+    assert done.returncode == 2 and "any of a, b" in done.stderr
+    team('agents.a.command = "cat"')
+    done = sandbank.here("run", "--prompt", " ")
+    assert done.returncode == 2 and "--prompt: this cannot be empty" in done.stderr

@@ -43,6 +43,17 @@ async def test_mounts_are_read_only_and_hide_sandbanks_home(provider, home, tmp_
     assert await sandbox.read_dir(str(home)) == []
 
 
+async def test_a_mounted_program_is_found_as_on_the_host(provider, tmp_path, monkeypatch):
+    for name in ("toolchain/bin/build", "bin/single", "bin/unmounted"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"#!/bin/sh\necho {name}")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/toolchain/bin:{tmp_path}/bin", prepend=":")
+    mounts = [Mount(tmp_path / "toolchain"), Mount(tmp_path / "bin/single")]
+    done = await (await provider.create(mounts=mounts)).exec("build; single; unmounted")
+    assert done.stdout.split() == ["toolchain/bin/build", "bin/single"]
+
+
 async def test_a_bad_mount_says_why(provider, home, tmp_path):
     home.mkdir()
     for mount, reason in [

@@ -212,9 +212,10 @@ class RemoteSandbox(Sandbox):
             job = Job(f"{self.own_folder}/jobs/{token_hex(8)}", self._run, channel.output_size)
         own, folder = shlex.quote(self.own_folder), shlex.quote(self._locate(cwd or ""))
         preamble = (
-            f"[ -e {own}/env ] && . {own}/env\n{exports({**self.variables, **(env or {})})}"
-            f'[ -d {own}/lib ] && export PATH={own}/bin:"$PATH" '
-            f'PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{own}/lib\n'
+            f"[ -e {own}/env ] && . {own}/env\n"
+            f'[ -d {own}/lib ] && export PATH={own}/bin:"$PATH"\n'
+            f"{exports({**self.variables, **(env or {})})}"
+            f'[ -d {own}/lib ] && export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{own}/lib\n'
             f"cd {folder} || exit 126"
         )
         try:

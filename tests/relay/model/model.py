@@ -68,6 +68,7 @@ class Model:
     def message_broadcast(self, caller, type, payload, priority):
         others = [name for name in self.inboxes if name != caller]
         skipped = [n for n in others if not self.store(n, Message(caller, None, payload, priority))]
+        self.changed = True  # its event is stored even if every inbox is full
         return OK | {"skipped": sorted(skipped)} if skipped else OK
 
     def message_recv(self, caller, limit, lease=None, ack=(), idempotencyKey=None):

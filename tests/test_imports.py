@@ -39,7 +39,7 @@ LAYERS = {
         "disk lazy log",
         "policy workspace",
         "sandboxes",
-        "specs",
+        "artifacts specs",
         "pricing state",
         "agents runs",
         "session",

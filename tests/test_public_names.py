@@ -12,7 +12,8 @@ from support.command import ROOT
 
 PUBLIC = {
     "sandbank_agent": """
-        AgentCompleted AgentInfo AsyncClient BlockingContext BlockingJob BlockingMessage BudgetSpent
+        AgentCompleted AgentInfo ArtifactRefused AsyncClient BlockingContext BlockingJob
+        BlockingMessage BudgetSpent
         CertificateError Change ClaimLost Client ClientClosed Completion ConfigError Conflict
         Context DeadLetter Forbidden HeldLock InboxFull InvalidParams InvalidPayload Job JobInfo
         LimitReached LockLost Message MethodNotFound NotFound ProtocolError ProxyError RecipientGone

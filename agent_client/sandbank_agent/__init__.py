@@ -6,6 +6,7 @@ same reason the modules on its path define TYPE_CHECKING themselves and do not i
 
 from .errors import (
     AgentCompleted,
+    ArtifactRefused,
     BudgetSpent,
     CertificateError,
     ClaimLost,
@@ -38,6 +39,7 @@ from .errors import (
 __all__ = [
     "AgentCompleted",
     "AgentInfo",
+    "ArtifactRefused",
     "AsyncClient",
     "BlockingContext",
     "BlockingJob",

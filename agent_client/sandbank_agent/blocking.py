@@ -129,6 +129,8 @@ class Client:
     send = _blocking(AsyncClient.send)
     ask = _blocking(AsyncClient.ask)
     task = _blocking(AsyncClient.task)
+    put_artifact = _blocking(AsyncClient.put_artifact)
+    get_artifact = _blocking(AsyncClient.get_artifact)
     add_job = _blocking(AsyncClient.add_job)
     list_jobs = _blocking(AsyncClient.list_jobs)
     broadcast = _blocking(AsyncClient.broadcast)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from . import wire
 from .context import Context
-from .errors import ConfigError, SandbankError, TaskRefused
+from .errors import ArtifactRefused, ConfigError, SandbankError, TaskRefused
 from .idleness import Polls
 from .inbox import Inbox, Messages, handle
 from .leases import Holds
@@ -157,29 +157,58 @@ class AsyncClient:
             "system_prompt": system_prompt,
             "tools": tools,
         }
-        deadline = Deadline(timeout)
-        # As a steer, it has room in the inbox however much mail the orchestrator leaves unread.
-        question = {
-            "to": "orchestrator",
-            "type": wire.TASK_REQUEST,
-            "payload": request,
-            "priority": "steer",
-        }
-        id = (await self.call("message.send", ask=True, **question))["id"]
-        try:
-            if not (reply := await self._poll("message.await", "reply", deadline, id=id)):
-                raise TimeoutError(f"the Task did not end within {timeout} s, and is cancelled")
-        except (SandbankError, GeneratorExit):
-            raise
-        except BaseException:
-            with suppress(SandbankError):
-                question.update(type=wire.TASK_CANCEL, payload=id)
-                await self.call("message.send", ask=True, **question)
-            raise
-        answer: dict[str, Any] = reply["payload"]
+        if not (answer := await self._request(wire.TASK_REQUEST, request, timeout)):
+            raise TimeoutError(f"the Task did not end within {timeout} s, and is cancelled")
         if "refused" in answer:
             raise TaskRefused(answer["refused"])
         return answer
+
+    async def put_artifact(self, path: str | os.PathLike[str], name: str) -> int:
+        """Hands a file of up to 2 GiB to the run under `name`, and returns its size."""
+        return await self._move_artifact("put", name, os.path.abspath(path))
+
+    async def get_artifact(
+        self, name: str, path: str | os.PathLike[str], *, wait: float = 0
+    ) -> int:
+        """Writes an artifact to `path`, and returns its size.
+
+        Raises `TimeoutError` if the run has none of that name after `wait` seconds.
+        """
+        return await self._move_artifact("get", name, os.path.abspath(path), wait)
+
+    async def _move_artifact(self, action: str, name: str, path: str, wait: float = 0) -> int:
+        """`path` is absolute, or relative to the agent's working folder."""
+        request = {"action": action, "name": name, "path": path, "wait": min(wait, 1e9)}
+        answer = await self._request(wire.ARTIFACT_REQUEST, request, None) or {}
+        if "refused" in answer:
+            raise ArtifactRefused(answer["refused"])
+        if answer["size"] is None:
+            raise TimeoutError(f"the run has no artifact {name!r} after {wait:g} s of waiting")
+        return int(answer["size"])
+
+    async def _request(
+        self, type: str, payload: object, timeout: float | None
+    ) -> dict[str, Any] | None:
+        """The supervisor's answer, or None at the timeout. Giving up cancels the request."""
+
+        async def ask(type: str, payload: object) -> Any:
+            # As a steer, it has room in the inbox however much mail the orchestrator leaves unread.
+            question = {"to": "orchestrator", "type": type, "payload": payload, "priority": "steer"}
+            return (await self.call("message.send", ask=True, **question))["id"]
+
+        deadline, id = Deadline(timeout), await ask(type, payload)
+        try:
+            if not (reply := await self._poll("message.await", "reply", deadline, id=id)):
+                raise TimeoutError
+        except (SandbankError, GeneratorExit):
+            raise
+        except BaseException as error:
+            with suppress(SandbankError):
+                await ask(wire.REQUEST_CANCEL, id)
+            if isinstance(error, TimeoutError):
+                return None
+            raise
+        return dict(reply["payload"])
 
     async def broadcast(
         self, type: str, payload: Any = None, *, priority: Priority = "normal"

@@ -43,6 +43,10 @@ class ClaimLost(SandbankError):
     """The job went back to the board, so this attempt's outcome does not count."""
 
 
+class ArtifactRefused(SandbankError):
+    """The supervisor did not move an artifact, for the reason in the message."""
+
+
 class TaskRefused(SandbankError):
     """A Task did not start: a limit is reached, or it asks for what it cannot have."""
 

@@ -21,7 +21,7 @@ from .client import AsyncClient
 from .errors import ClaimLost, Conflict
 from .jobs import Job
 from .locks import HeldLock
-from .wire import TASK_CANCEL, TASK_REQUEST, loads, lock_key
+from .wire import REQUESTS, loads, lock_key
 
 Result = dict[str, Any]
 
@@ -175,6 +175,8 @@ class Permission:
     kind: str
     action: str
     id_from: str | None = None
+    path_action: str | None = None
+    """Whether the call also reads or writes the file that its parameter `path` names."""
 
 
 @dataclass(frozen=True)
@@ -192,7 +194,7 @@ Method = TypeVar("Method", bound=Callable[..., Awaitable[object]])
 
 
 def tool(
-    name: str, permission: Permission | None, *, waits: bool = False, **parameters: Parameter
+    name: str, permission: Permission | None, /, *, waits: bool = False, **parameters: Parameter
 ) -> Callable[[Method], Method]:
     """Enters a method of `RelayTools` in the table."""
 
@@ -210,6 +212,8 @@ _MESSAGE = Parameter(JSON, "Text, or any JSON that the recipient expects.")
 _MESSAGE_TYPE = "A label by which the recipient tells kinds of message apart."
 _KEY = Parameter(TEXT, "The name of the value.")
 _PATH = Parameter(TEXT, "A file or folder, such as src/parser.")
+_FILE = Parameter(TEXT, "A file: absolute, or relative to your working folder.")
+_ARTIFACT = Parameter(TEXT, "The name of the artifact, such as build/app.tar.")
 _RESULT = Parameter(JSON, "What came of the work: text, or any JSON.", None)
 
 
@@ -245,7 +249,7 @@ class RelayTools:
         if tool.waits:
             arguments = {**arguments, "timeout": min(arguments["timeout"], self._longest_timeout)}
         # A Task that was sent as a message would bypass plan mode.
-        if "to" in arguments and arguments.get("type") in (TASK_REQUEST, TASK_CANCEL):
+        if "to" in arguments and arguments.get("type") in REQUESTS:
             raise ToolError("That type is Sandbank's own. To delegate, use the tool Task.")
         return await getattr(self, tool.method)(**arguments)
 
@@ -415,6 +419,29 @@ class RelayTools:
     def _held_job(self) -> Job | None:
         """A job whose result the relay refused is not settled, so the model can correct that."""
         return self._claim[0] if self._claim and not self._claim[0]._claim.settled else None
+
+    @tool(
+        "PutArtifact",
+        Permission("relay.artifact", "write", "name", path_action="read"),
+        path=_FILE,
+        name=_ARTIFACT,
+    )
+    async def put_artifact(self, path: str, name: str) -> Result:
+        """Hand one file of up to 2 GiB to the other agents and to the user, under a name."""
+        async with asyncio.timeout(self._longest_timeout):
+            return {"size": await self.client._move_artifact("put", name, path)}
+
+    @tool(
+        "GetArtifact",
+        Permission("relay.artifact", "read", "name", path_action="write"),
+        waits=True,
+        name=_ARTIFACT,
+        path=_FILE,
+    )
+    async def get_artifact(self, name: str, path: str, timeout: float) -> Result:
+        """Write a file that another agent has put to a path of yours. Waits if it is not there."""
+        async with asyncio.timeout(timeout + self._longest_timeout):
+            return {"size": await self.client._move_artifact("get", name, path, timeout)}
 
     @tool(
         "Complete",

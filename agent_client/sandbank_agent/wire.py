@@ -18,9 +18,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-#: The types of the messages that ask the orchestrator to start a Task, and to cancel one.
+#: The types of the questions that the supervisor answers: to run a Task, to move an artifact, and
+#: to cancel one of those two.
 TASK_REQUEST = "sandbank.task"
-TASK_CANCEL = "sandbank.task.cancel"
+ARTIFACT_REQUEST = "sandbank.artifact"
+REQUEST_CANCEL = "sandbank.task.cancel"
+REQUESTS = (TASK_REQUEST, ARTIFACT_REQUEST, REQUEST_CANCEL)
 
 # The encoder cannot write raw text, so a Decimal passes through it as a string between two marks.
 _MARK = f"<{os.urandom(16).hex()}>"

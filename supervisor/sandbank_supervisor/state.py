@@ -72,7 +72,7 @@ class AgentState:
     is_mirrored: bool = False
     """Whether that sandbox has all the files, and so may have newer ones than the folder here."""
     lost_edits: str | None = None
-    """Why the latest edits did not come back from that sandbox."""
+    """Why the latest edits or the artifacts did not come back from the agent's sandbox."""
     folder: FolderState = field(default_factory=FolderState)
 
 

@@ -47,6 +47,8 @@ usage: sandbank-agent COMMAND ...
   job add TITLE [PAYLOAD] [--after ID]...          put a job on the board, and print its id
   job list                                         print every job
   job run -- COMMAND ...                           run it for each job: payload in, result out
+  artifact put PATH NAME                           hand a file to the other agents and the user
+  artifact get NAME PATH [--wait SECONDS]          fetch such a file
   context get KEY                                  print a shared value, or null
   context set KEY VALUE                            store a shared value
   context delete KEY                               remove a shared value
@@ -67,7 +69,7 @@ _ACTIVE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _BROKEN_PIPE, _INTERRUPTED = 141, 130  # what a shell reports for those signals
 _LOST, _TIMED_OUT = 75, 124  # as in sysexits.h, and as timeout(1) has it
 _OUTPUT_IN_ERROR = 3000  # bytes from the end of a failed job's output
-_GROUPS = ("context", "job")
+_GROUPS = ("artifact", "context", "job")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -161,6 +163,14 @@ async def _ask(agent: AsyncClient, args: argparse.Namespace) -> None:
         args.to, args.type, payload, priority=args.priority, timeout=args.timeout
     )
     _show([reply] if args.raw else reply, args.raw)
+
+
+async def _put_artifact(agent: AsyncClient, args: argparse.Namespace) -> None:
+    await agent.put_artifact(args.path, args.name)
+
+
+async def _get_artifact(agent: AsyncClient, args: argparse.Namespace) -> None:
+    await agent.get_artifact(args.name, args.path, wait=args.wait)
 
 
 async def _task(agent: AsyncClient, args: argparse.Namespace) -> int:
@@ -293,6 +303,8 @@ _COMMANDS: dict[str, tuple[Command, str]] = {
     "job add": (_add_job, "title payload?"),
     "job list": (_list_jobs, ""),
     "job run": (_run_jobs, ""),
+    "artifact put": (_put_artifact, "path name"),
+    "artifact get": (_get_artifact, "name path"),
     "context get": (_get, "key"),
     "context set": (_set, "key value"),
     "context delete": (_delete, "key"),
@@ -341,6 +353,8 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
         add("--tools", metavar="A,B", help="in place of the type's")
     if command in (_ask, _task, _lock):
         add("--timeout", type=float, metavar="SECONDS", help="how long to wait (for ever)")
+    if command is _get_artifact:
+        add("--wait", type=float, default=0, metavar="SECONDS", help="how long to wait for it (0)")
     if command is _add_job:
         add("--after", action="append", default=[], metavar="ID", help="a job to succeed first")
         add("--max-attempts", dest="attempts", type=int, default=3, metavar="N", help="tries (3)")

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from .artifacts import artifacts
 from .backup import backup
 from .clean import clean
 from .doctor import doctor
@@ -38,7 +39,7 @@ app = typer.Typer(
 )
 for command in (init, run, schema, doctor, clean, serve, join, backup):
     app.command()(command)
-for watching in (sessions, agents, tail, logs, context, console, send, cancel):
+for watching in (sessions, agents, tail, logs, artifacts, context, console, send, cancel):
     app.command()(watching)
 for getting_the_work in (diff, branch, apply):
     app.command()(getting_the_work)

@@ -163,7 +163,7 @@ class Sandbox(ABC):
         """Create or replace a file, and the folders above it. Text is written as UTF-8."""
         data = content.encode() if isinstance(content, str) else content
         script = REFUSE_SPECIAL + 'mkdir -p "${1%/*}/" && exec cat > "$1"'
-        await self._on_path(script, path, source=io.BytesIO(data))
+        await self.run_on_path(script, path, source=io.BytesIO(data))
 
     async def read_dir(self, path: str = ".") -> list[str]:
         """The sorted names in a folder, hidden ones included."""
@@ -181,7 +181,7 @@ class Sandbox(ABC):
         """Unpack the host's tar.gz file `archive` into the folder `path`, as a stream."""
         script = 'mkdir -p "$1" && cd "$1" && exec tar --no-same-owner -xzf -'
         with open(archive, "rb") as source:
-            await self._on_path(script, path, source=source)
+            await self.run_on_path(script, path, source=source)
 
     async def download_archive(self, archive: str | os.PathLike[str], path: str = ".") -> None:
         """Pack the folder `path` into the host's tar.gz file `archive`, whole or not at all."""
@@ -189,7 +189,7 @@ class Sandbox(ABC):
         try:
             with partial.open("xb") as file:
                 script = MUST_EXIST + 'cd "$1" && exec tar -czf - .'
-                await self._on_path(script, path, sink=file.write)
+                await self.run_on_path(script, path, sink=file.write)
             partial.replace(archive)
         finally:
             partial.unlink(missing_ok=True)
@@ -218,7 +218,7 @@ class Sandbox(ABC):
                 )
             content.write(chunk)
 
-        await self._on_path(script, path, sink=add)
+        await self.run_on_path(script, path, sink=add)
         return content.getvalue()
 
     async def _pipe(
@@ -227,7 +227,7 @@ class Sandbox(ABC):
         process = await self.start(argv, stdin=source is not None)
         return await _communicate(process, source, out, err)
 
-    async def _on_path(
+    async def run_on_path(
         self, script: str, path: str, *, source: BinaryIO | None = None, sink: Sink = len
     ) -> None:
         """Run a shell script that gets `path` as $1, and raise if it fails."""

@@ -4,7 +4,8 @@ run_agent   one coding agent in one call
 session     `Session`: opening, closing, the orchestrator's calls, and dispatching events
 waits       tells the relay who waits, and learns of deadlocks
 team        which agents there are, and who may join them
-tasks       one Task from call to result, and requests for Tasks from sandboxes
+requests    what code in a sandbox asks of the supervisor
+tasks       one Task from call to result
 agent       one agent's life, from its registration to its one result
 review      the check and the schema that an agent's work must pass
 resume      what an earlier supervisor of the run has left

@@ -16,6 +16,7 @@ from sandbank_agent import AgentCompleted, AsyncClient, Completion, SandbankErro
 
 from ..agents.access import Access
 from ..agents.runner import Outcome, Runner, run_shell
+from ..artifacts import Artifacts
 from ..errors import BudgetExhausted, SessionEnded, SupervisorError
 from ..events import Report, UsageCharged
 from ..log import Log
@@ -155,6 +156,8 @@ class RunningTask(Protocol):
 
 class Team(Protocol):
     """What one agent's life needs from the rest of its session."""
+
+    artifacts: Artifacts
 
     async def provider_for(self, lifecycle: "Lifecycle") -> Choice: ...
 
@@ -521,6 +524,8 @@ class Lifecycle:
                 is_ours = not isinstance(self.spec.files, InPlace)
                 await self._file.save_progress(is_set_up=False, is_mirrored=is_ours)
             await self._set_up(sandbox, env)
+            if self.spec.artifacts:
+                stack.push_async_callback(lambda: uninterrupted(self._keep_artifacts(sandbox)))
             self._set_state("running")
             yield sandbox, env
 
@@ -531,6 +536,13 @@ class Lifecycle:
                 problem = f"setup failed with {status}\n{self.log.tail()}".rstrip()
                 raise SetupFailed(self.access.explain_failure(problem))
             await self._file.save_progress(is_set_up=True)
+
+    async def _keep_artifacts(self, sandbox: Sandbox) -> None:
+        try:
+            await self._team.artifacts.collect(sandbox, self.spec.artifacts, self.directory.name)
+        except (SupervisorError, SandboxError, OSError) as error:
+            self.log.note(problem := f"its artifacts were not kept: {error}")
+            await self._file.save_progress(lost_edits=problem)
 
     async def _fetch_files(self, sandbox: Sandbox) -> None:
         """Files that cannot come back fail the agent. If the sandbox is gone, it may restart."""

@@ -34,7 +34,7 @@ from sandbank_agent import (
 )
 from sandbank_agent.records import from_wire
 from sandbank_agent.transport.route import HTTP, Route
-from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST
+from sandbank_agent.wire import REQUESTS
 from sandbank_relay import EmbeddedRelay, Settings, StartupError
 from sandbank_relay.settings import CENTURY_SECONDS
 from sandbank_relay.web.headers import is_loopback
@@ -428,5 +428,5 @@ class Link:
 def _was_meant_to_be_read(inbox: str, message: dict[str, Any]) -> bool:
     """Nobody counts on a failure notice, or on the orchestrator's copy of a broadcast."""
     if inbox == "orchestrator":
-        return message["to"] is not None and message["type"] not in (TASK_REQUEST, TASK_CANCEL)
+        return message["to"] is not None and message["type"] not in REQUESTS
     return (message["from"], message["type"]) != ("orchestrator", FAILURE_NOTICE)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from sandbank_agent import AsyncClient, Change, Message, SandbankError
-from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST
+from sandbank_agent.wire import REQUESTS
 
 from ..waiting import cancel_and_wait, keep_running
 
@@ -107,7 +107,7 @@ class Listeners(Generic[T]):
 class Mail:
     """Hands the orchestrator's mail to its listeners, and acknowledges it when they have ended.
 
-    While nobody listens, mail stays in the inbox. Requests for Tasks reach no listener.
+    While nobody listens, mail stays in the inbox. Requests to the supervisor reach no listener.
     """
 
     def __init__(self, client: Callable[[], AsyncClient], callbacks: Callbacks) -> None:
@@ -146,7 +146,7 @@ class Mail:
             messages = await self._client().recv(limit=BATCH, auto_ack=False)
             handled = []
             for message in messages:
-                if message.type in (TASK_REQUEST, TASK_CANCEL):
+                if message.type in REQUESTS:
                     handled.append(message)
                 elif not self._listeners:  # The last listener left in the middle of the batch.
                     await message.retry()

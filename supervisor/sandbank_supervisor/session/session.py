@@ -21,7 +21,7 @@ from sandbank_agent import (
     SandbankError,
     TooLarge,
 )
-from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST
+from sandbank_agent.wire import REQUESTS
 from sandbank_relay.limits import AGENTS
 
 from ..agents.registry import Runners
@@ -347,11 +347,11 @@ class Session:
             state_listeners=self._state_listeners,
         )
         if run.is_resumed:
-            await team.task_server.refuse_all()
+            await team.requests.refuse_all()
         jobs = {
             "Following the events": self._follow_events,
             "Delivering mail": self._mail.serve,
-            "Serving Tasks": team.task_server.serve,
+            "Serving requests": team.requests.serve,
             "Watching waits": self._watch_waits,
         }
         running = [asyncio.create_task(keep_running(*job)) for job in jobs.items()]
@@ -425,8 +425,8 @@ class Session:
                 team.note_completed(event.agent)
             case AgentProposed():
                 team.note_proposed(event.agent)
-            case MessageSent(to="orchestrator") if event.type in (TASK_REQUEST, TASK_CANCEL):
-                team.task_server.wake()
+            case MessageSent(to="orchestrator") if event.type in REQUESTS:
+                team.requests.wake()
             case ActivityEmitted():
                 data, timestamp = self._redactor.redact_data(event.data), event.raw["timestamp"]
                 self._activity_listeners.tell(Activity(event.agent, event.type, data, timestamp))
@@ -438,7 +438,7 @@ class Session:
     async def _look_again(self) -> None:
         """Events were missed, so ask the relay how things stand now."""
         team = self._opened_team()
-        team.task_server.wake()
+        team.requests.wake()
         for agent in await self._link.agents():
             if agent.state == "completed":
                 team.note_completed(agent.name)

@@ -1,29 +1,24 @@
-"""Tasks: the result that a parent gets from a sub-agent, and requests for Tasks from sandboxes."""
+"""One Task: its sub-agent's start and end, and the result that the parent gets."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from sandbank_agent import Completion, SandbankError
 from sandbank_agent.quoting import cut
-from sandbank_agent.wire import TASK_CANCEL, TASK_REQUEST, dumps
+from sandbank_agent.wire import dumps
 
-from ..errors import SupervisorError, TaskRefused
 from ..events import Report, TaskComplete, TaskDone, TaskStarted
-from ..policy import Approval, Policy
 from ..sandboxes import SandboxError
-from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskRequest, TaskResult, need_of_task
-from ..waiting import cancel_and_wait, uninterrupted
+from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
+from ..waiting import uninterrupted
 from .agent import Lifecycle, Verdict
 from .link import Link
 
 MAX_CONFLICTS = 20
 RESULTS = ".sandbank/results"
-REQUEST_KEYS = ("prompt", "subagent_type", "description", "system_prompt", "tools")
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -137,93 +132,3 @@ class Task:
             await self._link.emit(report.type, {**report.as_data(), **self.child.labels})
         except SandbankError as error:
             logger.warning("An activity of Task %r was not recorded: %s", self.child.name, error)
-
-
-class TaskServer:
-    """Serves `agent.task`, which arrives as a question to the orchestrator.
-
-    It reads the relay's list of open questions, so the user's own mail stays in the inbox.
-    """
-
-    def __init__(self, link: Link, lifecycle_of: Callable[[str], Lifecycle | None]) -> None:
-        self._link, self._lifecycle_of = link, lifecycle_of
-        self._last_id = "0"
-        self._serving: dict[tuple[str, str], asyncio.Task[None]] = {}
-        self._reading = asyncio.Lock()
-        self._has_news = asyncio.Event()
-
-    def wake(self) -> None:
-        self._has_news.set()
-
-    async def serve(self) -> None:
-        """Read the new requests after each `wake`, until cancelled."""
-        while True:
-            self._has_news.clear()
-            await self.read_new()
-            await self._has_news.wait()
-
-    async def read_new(self) -> None:
-        async with self._reading:
-            async for question in self._link.questions(after=self._last_id):
-                self._last_id = id = question["id"]
-                sender, payload = question["from"], question["payload"]
-                if question["type"] == TASK_REQUEST:
-                    answering = asyncio.create_task(self._answer(sender, id, payload))
-                    self._serving[sender, id] = answering
-                    await self._link.acknowledge(id)
-                elif question["type"] == TASK_CANCEL:
-                    if cancelled := self._serving.get((sender, str(payload))):
-                        cancelled.cancel()
-                    await self._link.reply(id, None)
-
-    async def refuse_all(self) -> None:
-        """For a resumed run, in which the processes that made the open requests are gone."""
-        async for question in self._link.questions(after=self._last_id):
-            self._last_id = question["id"]
-            if question["type"] in (TASK_REQUEST, TASK_CANCEL):
-                await self._link.reply(question["id"], {"refused": "its supervisor died"})
-
-    async def cancel_requests_of(self, name: str) -> None:
-        """The agent's process is gone, so nobody waits for the Tasks that it asked for."""
-        await self.read_new()
-        for (sender, _), answering in self._serving.items():
-            if sender == name:
-                answering.cancel()
-
-    async def close(self) -> None:
-        await cancel_and_wait(*self._serving.values())
-
-    async def _answer(self, sender: str, id: str, payload: Any) -> None:
-        answer: dict[str, Any] = {"refused": "the Task was cancelled"}
-        try:
-            answer = (await self._run(sender, payload)).as_dict()
-        except Exception as error:
-            if not isinstance(error, SupervisorError):
-                logger.exception("A Task of agent %r failed unexpectedly", sender)
-            answer = {"refused": str(error)}
-        finally:
-            try:
-                await self._link.reply(id, answer)
-            except SandbankError as error:
-                logger.warning("A Task of agent %r could not be answered: %s", sender, error)
-            finally:
-                del self._serving[sender, id]
-
-    async def _run(self, sender: str, payload: Any) -> TaskResult:
-        if not (parent := self._lifecycle_of(sender)):
-            raise TaskRefused(f"agent {sender!r} has ended, or this supervisor did not start it")
-        if (
-            not isinstance(payload, dict)
-            or "prompt" not in payload
-            or payload.keys() - REQUEST_KEYS
-        ):
-            raise TaskRefused(f"a Task has a prompt, and may have: {', '.join(REQUEST_KEYS[1:])}")
-        request = TaskRequest(**payload)
-        policy, need = parent.spec.policy or Policy(), need_of_task(request.subagent_type)
-        objection = policy.objection(need, "/")
-        if not objection and policy.asks("Task", [need]):
-            objection = await parent.person.objection(Approval(sender, "Task", payload, [need]))
-        if objection:
-            raise TaskRefused(objection)
-        async with parent.waits.waiting():
-            return await parent.task(request)

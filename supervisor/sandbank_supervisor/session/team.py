@@ -11,6 +11,7 @@ from sandbank_agent import Completion, SandbankError
 
 from ..agents.registry import Runners
 from ..agents.runner import Runner, RunnerConfig
+from ..artifacts import Artifacts
 from ..errors import SessionEnded, SupervisorError, TaskRefused
 from ..log import Log
 from ..policy import Person
@@ -26,9 +27,10 @@ from .agent import Agent, Lifecycle, Verdict
 from .folder import Folders
 from .link import Link
 from .listeners import Listeners, Mail
+from .requests import RequestServer
 from .resume import Past
 from .slots import Slot, Slots
-from .tasks import Task, TaskServer
+from .tasks import Task
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -61,7 +63,8 @@ class Team:
         self.live: dict[str, Lifecycle] = {}
         """The agents that are running or cleaning up, or whose result is still being recorded."""
         self.slots = Slots(budget.limits.max_concurrent)
-        self.task_server = TaskServer(link, self.live.get)
+        self.artifacts = Artifacts(run_folder)
+        self.requests = RequestServer(link, self.live.get, self.artifacts)
         self._run_folder, self._past, self._link = run_folder, past, link
         self._scheduler, self._runners, self._folders = scheduler, runners, folders
         self._types, self._budget, self._person = types, budget, person
@@ -266,7 +269,7 @@ class Team:
         self._state_listeners.tell(agent)
 
     async def process_replaced(self, name: str) -> None:
-        await self.task_server.cancel_requests_of(name)
+        await self.requests.cancel_requests_of(name)
 
     async def deliver_mail(self) -> None:
         await self._mail.deliver()
@@ -303,7 +306,7 @@ class Team:
     async def close(self) -> None:
         """After `stop_all`. Returns once every agent has its result, and nothing of it is left."""
         await asyncio.gather(*self._jobs, return_exceptions=True)
-        await self.task_server.close()
+        await self.requests.close()
         await self._folders.discard_forks()
 
 

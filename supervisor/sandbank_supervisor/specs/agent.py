@@ -258,6 +258,8 @@ class CommonOptions(Spec):
     """A shell line that runs in the sandbox before the agent starts."""
     check: Annotated[ShellLine, AfterValidator(not_blank)] | None = None
     """A shell line that must pass in the agent's sandbox, or the agent does not succeed."""
+    artifacts: Sequence[Text] = ()
+    """Globs of files in the working folder to keep at the end, even if git ignores them."""
     result_schema: ResultSchema | None = None
     """A JSON Schema that the agent's result must fit."""
     output_type: OutputType = None

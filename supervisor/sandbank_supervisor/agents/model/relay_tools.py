@@ -11,6 +11,8 @@ from sandbank_agent import AsyncClient
 from sandbank_agent.tools import Definition, Permission, RelayTools
 
 from ...policy import Need
+from ..tools.executor import Executor
+from ..tools.files import needs_path
 from ..tools.tool import Parameters, Result, Tool
 from .inbox import Inbox
 
@@ -42,9 +44,12 @@ def table_tool(
 ) -> Tool[Any]:
     """A `Tool` that calls `run` with the checked arguments. `options` are fields of `Tool`."""
 
-    async def needs(args: _Arguments, _: object) -> list[Need]:
+    async def needs(args: _Arguments, executor: Executor) -> list[Need]:
         id = permission.id_from and getattr(args, permission.id_from)
-        return [Need(kind=permission.kind, action=permission.action, id=id)]
+        needed = [Need(kind=permission.kind, action=permission.action, id=id)]
+        if permission.path_action:
+            needed += await needs_path(permission.path_action, "path")(args, executor)
+        return needed
 
     return _TableTool(
         definition.name,
@@ -53,6 +58,7 @@ def table_tool(
         lambda args, _: run(dict(args)),
         definition=definition,
         needs=needs,
+        changes_files=permission.path_action == "write",
         times_itself=True,
         **options,
     )

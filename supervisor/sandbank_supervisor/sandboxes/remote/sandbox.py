@@ -249,11 +249,11 @@ class RemoteSandbox(Sandbox):
         async with self.job(argv, cwd="/", source=source) as job:
             return await job.follow(out, err)
 
-    async def _on_path(
+    async def run_on_path(
         self, script: str, path: str, *, source: BinaryIO | None = None, sink: Sink = len
     ) -> None:
         await self.attach()
-        await super()._on_path(script, path, source=source, sink=sink)
+        await super().run_on_path(script, path, source=source, sink=sink)
 
     async def _run(self, script: str) -> str:
         # Finished jobs are cleared by the next call, which saves one of their own.

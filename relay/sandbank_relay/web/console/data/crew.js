@@ -5,6 +5,7 @@ import { excerpt } from "../ui/format.js";
 export const ORCHESTRATOR = "orchestrator";
 /** The type of a question that the supervisor answers itself, with a sub-agent's result. */
 export const TASK_REQUEST = "sandbank.task";
+export const SUPERVISOR_REQUESTS = [TASK_REQUEST, "sandbank.task.cancel", "sandbank.artifact"];
 export const MOST_AGENTS = 5000;
 const PROMPT_CHARACTERS = 20_000;
 

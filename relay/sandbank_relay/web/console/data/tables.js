@@ -1,6 +1,6 @@
 // The parts of a session that are read as they stand. Each `read` gives the new rows.
 import { excerpt } from "../ui/format.js";
-import { TASK_REQUEST } from "./crew.js";
+import { SUPERVISOR_REQUESTS } from "./crew.js";
 import { readAll } from "./relay.js";
 
 export const MOST_JOBS = 10_000;
@@ -28,7 +28,7 @@ export const tables = (call) => ({
   questions: {
     changedBy: /^message\.(sent|replied|abandoned|dead)|^agent\./,
     read: async () => (await readAll(call, "message.questions", "questions", MOST_QUESTIONS, (question) => question))
-      .filter(({ type, abandoned }) => type !== TASK_REQUEST && !abandoned),
+      .filter(({ type, abandoned }) => !SUPERVISOR_REQUESTS.includes(type) && !abandoned),
     // A question fails a moment after its message has died, and that leaves no event.
     staleWhile: (questions) => questions.length > 0,
   },

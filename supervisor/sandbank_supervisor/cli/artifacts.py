@@ -1,0 +1,56 @@
+"""`sandbank artifacts`."""
+
+import filecmp
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import SupervisorError
+from .terminal import complain, counted, harmless
+from .watch.common import OptionalSession, found
+
+
+def artifacts(
+    session: OptionalSession = None,
+    to: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Copy them into this folder.", show_default="list them"),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace files in DIR that have other contents.")
+    ] = False,
+) -> None:
+    """List or fetch the files that a run's agents kept as artifacts."""
+    from ..artifacts import Artifacts
+
+    with found(session, None) as place:
+        if not place.run:
+            raise SupervisorError(f"session {place.id} is no run of this machine")
+        kept = Artifacts(place.run.folder)
+        if not (names := kept.names()):
+            complain(f"Run {place.id} has no artifacts.")
+        elif to is None:
+            print("\n".join(map(harmless, names)))
+        else:
+            differing = [name for name in names if _differs(kept.folder / name, to / name)]
+            if differing and not force:
+                raise SupervisorError(
+                    f"{to / differing[0]} exists with other contents, so nothing was copied. "
+                    "Choose another folder, or replace it with --force"
+                )
+            for name in names:
+                _copy(kept.folder / name, to / name)
+            print(harmless(f"Copied {counted(len(names), 'artifact')} to {to}"))
+
+
+def _differs(source: Path, target: Path) -> bool:
+    return target.is_symlink() or (target.exists() and not filecmp.cmp(source, target, False))
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    target.touch(0o777 if source.stat().st_mode & 0o100 else 0o666)
+    shutil.copyfile(source, target)

@@ -3,6 +3,7 @@
 The run's own relay asks for these on each request, and stores nothing of them.
 """
 
+import asyncio
 import json
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -16,12 +17,16 @@ from sandbank_agent.quoting import cut
 from ..errors import SupervisorError
 from ..redaction import Redactor
 from ..runs import LOG, agent_folder
+from ..workspace import NotFound
+from .folder import agent_patch
 
 MAX_LOG = 256 * 1024
 """Bytes from the end of a log."""
 MAX_CONVERSATION = 2_000_000
 """Characters from the end of a conversation."""
 MAX_TURN = 100_000
+MAX_DIFF = 1_000_000
+"""Characters from the beginning of a diff."""
 
 Turn = tuple[str, str | None, Any]
 """A role, the tool's name if it is a call or an output, and the content."""
@@ -46,9 +51,9 @@ class RunView:
     is_over: bool = False
 
     def read(self, agent: str, part: str) -> dict[str, Any] | None:
-        read = {"log": self._log, "conversation": self._conversation}.get(part)
+        read = {"log": self._log, "conversation": self._conversation, "diff": self._diff}[part]
         try:
-            return read(agent) if read else None
+            return read(agent)
         except (OSError, ValueError, KeyError, TypeError, SupervisorError) as error:
             return {"note": self.redactor.redact(f"The {part} cannot be read: {error}")}
 
@@ -60,6 +65,17 @@ class RunView:
         note = "This is the end of the log. `sandbank logs` prints all of it."
         text = self.redactor.redact(data[-MAX_LOG:].decode(errors="replace"))
         return {"text": text, "note": note if len(data) > MAX_LOG else None}
+
+    def _diff(self, agent: str) -> dict[str, Any] | None:
+        try:
+            patch = asyncio.run(agent_patch(self.folder, agent))  # This thread has no event loop.
+        except NotFound:
+            return {"note": "This agent was given no files to compare its own with."}
+        text = self.redactor.redact(patch.decode(errors="replace"))
+        note = "This is the beginning of the diff. `sandbank diff` prints the team's whole work."
+        return (
+            {"text": text[:MAX_DIFF], "note": note if text[MAX_DIFF:] else None} if text else None
+        )
 
     def _conversation(self, agent: str) -> dict[str, Any] | None:
         folder = agent_folder(self.folder, agent)

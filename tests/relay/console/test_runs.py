@@ -26,8 +26,10 @@ def running(sandbank, team, env=None):
     (sandbank.folder / "team.toml").write_text(f'providers = ["local"]\n{team}')
     with sandbank.start("run", "--json", "team.toml", env=env) as process:
         try:
-            while not (found := re.search(r"\d{8}-\d{6}-\w{6}", line := process.stderr.readline())):
-                assert line, "the run ended too early"
+            said = ""
+            while not (found := re.search(r"\d{8}-\d{6}-\w{6}", said)):
+                said += (line := process.stderr.readline())
+                assert line, said
             yield process, found[0]
         finally:
             process.kill()
@@ -50,6 +52,7 @@ def steer(page, name, text):
 
 
 def test_the_page_equals_the_json_of_a_run_whose_process_has_exited(page, sandbank):
+    (sandbank.folder / "notes.txt").write_text("old\n")
     failing_command = f"seq 2000; echo {KEY} | tee leak; echo 'no rule for all' >&2; exit 3"
     replies = [
         Call("Bash", command="echo a passing command"),
@@ -59,7 +62,7 @@ def test_the_page_equals_the_json_of_a_run_whose_process_has_exited(page, sandba
     last = (
         f"{WAIT_FOR_GO}; sandbank-agent context set verdict late; "
         "sandbank-agent job run -- sh -c 'echo no compiler; exit 1'; "
-        "echo 'Traceback:'; echo 'ValueError: the cause'; exit 1"
+        "echo new >notes.txt; echo 'Traceback:'; echo 'ValueError: the cause'; exit 1"
     )
     team = f"""
         jobs = [{{ title = "compile", max_attempts = 2 }}]
@@ -100,6 +103,9 @@ def test_the_page_equals_the_json_of_a_run_whose_process_has_exited(page, sandba
         rows(page, "Agents").filter(has_text="ValueError: the cause").click()
         button(page, "Log").click()
         expect(details(page)).to_contain_text("no compiler")
+        button(page, "Previous details").click()
+        button(page, "Diff").click()
+        expect(details(page).locator(".removed, .added")).to_have_text(["-old", "+new"])
         page.keyboard.press("Escape")
 
         button(page, "Context").click()

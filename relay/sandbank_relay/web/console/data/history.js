@@ -14,6 +14,7 @@ const TELLING_ARGUMENTS = ["command", "file_path", "path", "pattern", "descripti
 const GISTS = new Map([
   ["start", (data) => data?.description],
   ["complete", (data) => data?.error ?? data?.status],
+  ["network-refusal", (data) => `${excerpt(data?.host, 300)}:${excerpt(data?.port, 10)} ${excerpt(data?.reason)}`],
   ["retry", (data) => data?.reason],
   ["todos", (data) => (Array.isArray(data?.todos) ? data.todos.map((todo) => excerpt(todo?.content)).join(" · ") : null)],
 ]);
@@ -109,6 +110,9 @@ export class History {
       const made = row("tool", excerpt(data?.name, 100), gist(data?.args), { agent, state, key });
       if (state) this.#calls.set(key, made);
       this.crew.did(made);
+    } else if (type === "check") {
+      const outcome = { state: data?.passed === true ? "ok" : "failed", output: excerpt(data?.output, OUTPUT_CHARACTERS) };
+      this.crew.did(row("tool", type, data?.command, { agent, ...outcome }));
     } else if (call && ["tool-result", "tool-decision", "tool-approval"].includes(type)) {
       const outcome = excerpt(data?.outcome, 20);
       if (type === "tool-approval") call.approval = outcome;

@@ -214,8 +214,8 @@ export class Watch {
     await this.#look(Object.keys(this.#tables));
     this.history.add({ events: [] }, this.#waiting);
     this.history.end();
-    if (wasOpen) await this.#readAhead();
     this.#become(this.overview.state);
+    if (wasOpen) await this.#readAhead();
     await this.call("session.overview", { watcher: this.#id, done: true }).catch(() => {});
   }
 
@@ -227,7 +227,7 @@ export class Watch {
     await Promise.allSettled([
       ...agents.slice(0, AHEAD.results).map(({ name }) => this.read("sandbox.result", { name })),
       ...jobs.slice(0, AHEAD.jobs).map(({ id }) => this.read("job.get", { id })),
-      ...withFolder.flatMap(({ name }) => RUN_PARTS.map((part) => this.read("run.read", { agent: name, part }))),
+      ...RUN_PARTS.flatMap((part) => withFolder.map(({ name }) => this.read("run.read", { agent: name, part }))),
     ]);
   }
 

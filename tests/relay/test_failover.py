@@ -247,6 +247,20 @@ def test_nothing_confirmed_is_lost_in_an_automatic_or_a_forced_failover(
             until(lambda: is_primary(replica), FAILOVER_SECONDS)
 
 
+async def test_a_primary_whose_replica_was_just_promoted_confirms_nothing_alone(tmp_path):
+    with SentinelRedis(tmp_path, down_after_ms=60_000) as group:
+        old, new = group.servers
+        store = await open_store(Settings(store=group.url), Wakeups())
+        try:
+            # These block the event loop, so the store's monitoring does not see them happen.
+            group.switch_over()
+            until(lambda: old.replication()["connected_slaves"] == 0)
+            [outcome] = await store.commit([Step("s", [Open("a", "n")], create=True)])
+        finally:
+            await store.close()
+        assert outcome.refusal is Refusal.UNAVAILABLE or new.client.exists(keys.of_session("s")[0])
+
+
 def test_sentinels_may_have_their_own_password_and_some_may_be_down(tmp_path):
     def complaint(url):
         with pytest.raises(StartupError) as caught, embedded(tmp_path, url):

@@ -65,6 +65,8 @@ class AgentState:
     usage: Usage = field(default_factory=Usage)
     is_set_up: bool = False
     has_check: bool = False
+    is_final_check: bool = False
+    """Whether this is no member of the team, but runs a check on the team's merged work."""
     background_task: str | None = None
     """The description of a background Task, until its result is in the parent's inbox."""
     sandbox: tuple[str, str] | None = None

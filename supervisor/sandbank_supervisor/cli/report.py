@@ -4,12 +4,12 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rich.text import Text
 
-from sandbank_agent import JobInfo
+from sandbank_agent import Completion, JobInfo
 from sandbank_agent.wire import dumps  # It can write every number that the client can read.
 
 from .. import Agent, Session, UnreadMessage, Usage
@@ -32,7 +32,39 @@ _JOB_STATES = {
 _FATES = {"attempts": "given up after too many deliveries", "expired": "expired"}
 
 
-def as_json(session: Session, jobs: list[JobInfo], folder: Path) -> str:
+@dataclass(frozen=True)
+class Check:
+    """The team file's own `check`. It has no `agent` if the run was stopped before it ended."""
+
+    command: str
+    agent: Agent | None
+
+    @property
+    def completion(self) -> Completion | None:
+        return self.agent.completion if self.agent else None
+
+    @property
+    def has_passed(self) -> bool:
+        return bool(self.completion and self.completion.status == "success")
+
+    def as_data(self) -> dict[str, object]:
+        return {
+            "command": self.command,
+            "passed": self.has_passed,
+            "summary": self.completion.summary if self.completion else None,
+            "log": str(self.agent.log) if self.agent else None,
+        }
+
+    def lines(self) -> Iterator[Text]:
+        word = "passed" if self.has_passed else "failed" if self.agent else "did not run"
+        headline = harmless(f"The check of the merged work {word}: {self.command}")
+        yield Text(f"\n{headline}", "green" if self.has_passed else "red")
+        if self.agent and self.completion and not self.has_passed:
+            details = f"{self.completion.summary}\nLog: {self.agent.log}"
+            yield from (Text(f"    {line}") for line in harmless_lines(details))
+
+
+def as_json(session: Session, jobs: list[JobInfo], folder: Path, check: Check | None) -> str:
     agents = [
         {
             "name": agent.name,
@@ -52,13 +84,15 @@ def as_json(session: Session, jobs: list[JobInfo], folder: Path) -> str:
         {key: getattr(job, key) for key in ("id", "title", "state", "attempt", "holder", "result")}
         for job in jobs
     ]
-    whole = {"sessionId": session.id, "agents": agents, "jobs": board}
+    whole: dict[str, object] = {"sessionId": session.id, "agents": agents, "jobs": board}
+    if check:
+        whole["check"] = check.as_data()
     text = dumps(whole | report_work.as_data(session, folder)).decode()
     # Plain ASCII survives any encoding of the output, and has nothing that a terminal acts on.
     return re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], text)
 
 
-def summary(session: Session, jobs: list[JobInfo]) -> Iterator[Text]:
+def summary(session: Session, jobs: list[JobInfo], check: Check | None) -> Iterator[Text]:
     for agent in as_tree(session.agents):
         indent = "  " * agent.depth
         yield Text(indent) + _headline(agent)
@@ -70,6 +104,8 @@ def summary(session: Session, jobs: list[JobInfo]) -> Iterator[Text]:
     if session.unread:
         yield Text(f"\n{counted(len(session.unread), 'message')} that nobody read:", "yellow")
         yield from (Text(f"    {harmless(line)}") for line in _unread(session.unread))
+    if check:
+        yield from check.lines()
     yield Text(f"\nThe agents' files and logs stay in {harmless(str(session.folder))}")
     yield from report_work.summary(session)
 

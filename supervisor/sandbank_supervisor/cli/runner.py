@@ -8,7 +8,7 @@ from rich.console import Console
 
 from sandbank_agent import JobInfo, SandbankError
 
-from .. import Session, SessionEnded, SupervisorError
+from .. import Agent, Session, SessionEnded, SupervisorError
 from ..policy import TerminalPerson
 from ..runs import keep_team_file
 from ..sandboxes import SandboxError
@@ -44,7 +44,8 @@ async def _run_and_report(
 ) -> bool:
     stderr = display.console
     seeded: set[str] = set()
-    work = asyncio.create_task(_work(session, team, file, prompt, display, seeded))
+    checks: list[Agent] = []
+    work = asyncio.create_task(_work(session, team, file, prompt, display, seeded, checks))
     _cancel_on_signals(work)
     failed = False
     try:
@@ -58,13 +59,14 @@ async def _run_and_report(
     if not session.agents:
         return False
     jobs = await _final_jobs(session)
+    check = report.Check(team.check, next(iter(checks), None)) if team.check else None
     stderr.line()
     console = stderr if as_json else Console(soft_wrap=True)
     try:
-        for line in report.summary(session, jobs):
+        for line in report.summary(session, jobs, check):
             console.print(line)
         if as_json:
-            print(report.as_json(session, jobs, file.parent), flush=True)
+            print(report.as_json(session, jobs, file.parent, check), flush=True)
     except OSError as error:
         discard_output()
         complain(f"Cannot print the results ({error}). `sandbank agents {session.id}` has them.")
@@ -73,6 +75,7 @@ async def _run_and_report(
     return (
         not failed
         and report_work.is_whole(session)
+        and (check is None or check.has_passed)
         and all(completion and completion.status == "success" for completion in awaited)
         and seeded <= {job.id for job in jobs if job.state == "success"}
     )
@@ -87,7 +90,13 @@ async def _final_jobs(session: Session) -> list[JobInfo]:
 
 
 async def _work(
-    session: Session, team: Team, file: Path, prompt: str | None, display: Display, seeded: set[str]
+    session: Session,
+    team: Team,
+    file: Path,
+    prompt: str | None,
+    display: Display,
+    seeded: set[str],
+    checks: list[Agent],
 ) -> None:
     """Cancelling this closes the session, which gives every agent a result."""
     async with session:
@@ -99,6 +108,9 @@ async def _work(
             seeded.update(await session.add_jobs(team.jobs))
             await session.spawn_all(team.specs(file.parent))
             await session.wait_all()
+            if team.check:  # Daemons end first, so that the check sees their edits too.
+                await asyncio.gather(*(each.cancel() for each in session.agents if each.daemon))
+                checks.append(await session.check(team.check))
 
 
 def _cancel_on_signals(work: asyncio.Task[None]) -> None:

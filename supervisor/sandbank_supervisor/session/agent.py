@@ -47,7 +47,15 @@ TRY_AGAIN = "Mend that, and then give your whole answer again."
 
 State = Literal["starting", "running", "restarting", "completed"]
 Reason = Literal[
-    "ended", "rejected", "error", "budget", "timeout", "cancelled", "parent_ended", "session_closed"
+    "ended",
+    "rejected",
+    "error",
+    "budget",
+    "timeout",
+    "cancelled",
+    "prerequisite_failed",
+    "parent_ended",
+    "session_closed",
 ]
 
 logger = logging.getLogger("sandbank.supervisor")
@@ -145,6 +153,16 @@ class Agent:
         assert self.completion
         return self.completion
 
+    async def _ended(self) -> "Agent":
+        if self._lifecycle:
+            await self._lifecycle.ended()
+        return self
+
+    def _has_delivered(self) -> bool:
+        """Whether the agent has succeeded, and its edits are merged."""
+        is_whole = not (self.sync_error or self._file.state.folder.has_unmerged_edits)
+        return is_whole and bool(self.completion and self.completion.status == "success")
+
 
 class RunningTask(Protocol):
     child: "Lifecycle"
@@ -207,6 +225,8 @@ class Lifecycle:
         self.is_isolated = True
         """Whether the agent's provider isolates. If so, those of its children must too."""
         self.tasks: set[RunningTask] = set()
+        self.prerequisites: list[Agent] = []
+        """The agents that must succeed before this one starts, and have yet to end."""
         self.usage_of_descendants = Usage()
         self.has_proposed = False
         self.unlimited_waiters = 0
@@ -255,6 +275,7 @@ class Lifecycle:
         await asyncio.wait([registered])
         if self.folder.fills_at_once and not registered.exception():
             self._start_filling()
+        await self._await_prerequisites()
         await first_of(self.waits.turn, self._stopped, self._completed)
         working = asyncio.create_task(self._work(registered))
         try:
@@ -381,6 +402,25 @@ class Lifecycle:
             logger.warning("An activity of agent %r was not recorded: %s", self.name, error)
 
     # Working
+
+    async def _await_prerequisites(self) -> None:
+        """The first of them that does not succeed stops this agent."""
+        if not self.prerequisites:
+            return
+        self.has_started.set()  # Spawning does not wait for them.
+        self.folder.starts_from_merged_work = True
+        endings = [asyncio.create_task(agent._ended()) for agent in self.prerequisites]
+        try:
+            while endings and not self.is_over:
+                await first_of(*endings, self._stopped, self._completed)
+                for ending in [each for each in endings if each.done()]:
+                    endings.remove(ending)
+                    self.prerequisites.remove(other := ending.result())
+                    if not other._has_delivered():
+                        summary = f"it comes after {other.name!r}, which did not succeed"
+                        self.stop(Verdict("cancelled", summary, "prerequisite_failed"))
+        finally:
+            await cancel_and_wait(*endings)
 
     async def _work(self, registered: asyncio.Task[None]) -> Verdict:
         if self._stopped.done():

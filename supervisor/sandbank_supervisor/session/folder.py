@@ -190,6 +190,14 @@ class CopiedFolder(WorkingFolder):
             await self._update(changes=_combined(self.state.changes, merged), merge_error=None)
 
 
+class MergedWork(WorkingFolder):
+    """Everyone's merged work, for a check. Nothing is merged back from it."""
+
+    async def _fill(self, about: dict[str, Any]) -> None:
+        if self.work and self.work.has_begun:
+            await self.work.fill(self.files)
+
+
 class ForkedFolder(WorkingFolder):
     """A Task's copy of its parent's or the user's files, into which it is merged at the end."""
 
@@ -366,6 +374,8 @@ class Folders:
         merge_into: Path | None = None,
     ) -> WorkingFolder:
         """`files` is the option of that name. A Task merges into its `parent`, or `merge_into`."""
+        if file.state.is_final_check:
+            return MergedWork(file, log, next(iter(self.works), None))
         if stored := file.state.folder.fork:
             work, path = stored_work(file), Path(stored[0])
             target = Folder(path, only_tracked=True)

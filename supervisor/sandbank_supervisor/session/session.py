@@ -190,6 +190,20 @@ class Session:
         options |= {"merge_into": Path(files).resolve()} if merge and files else {"files": files}
         return await self._opened_team().start_task(None, request, **options).result()
 
+    async def check(self, command: str) -> Agent:
+        """Run a shell line on the work that has been merged so far, in a fresh sandbox.
+
+        Returns once it has ended. Its `completion` says how, and its `log` has the output.
+        """
+        self._client()
+        agent = self._opened_team().start_check(command)
+        try:
+            await agent.wait()
+        except asyncio.CancelledError:
+            await uninterrupted(agent.cancel())
+            raise
+        return agent
+
     async def wait_for(self, name: str, timeout: float | None = None) -> Completion:
         """As `Agent.wait`."""
         return await self._opened_team()[name].wait(timeout)

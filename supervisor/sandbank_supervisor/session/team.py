@@ -20,6 +20,7 @@ from ..runs import LOG, agent_folder
 from ..sandboxes import Choice, Needs, SandboxError, Scheduler
 from ..specs.agent import AgentSpec, members, needs_of, passed_variables, tools_of
 from ..specs.budget import DEFAULT_SUBAGENTS, Budget
+from ..specs.order import mistakes_in_order, prerequisites
 from ..specs.subagents import UNNAMED, SubagentType, child_spec, type_for
 from ..specs.task import TaskRequest
 from ..state import AgentState, StateFile
@@ -31,6 +32,9 @@ from .requests import RequestServer
 from .resume import Past
 from .slots import Slot, Slots
 from .tasks import Task
+
+FOR_A_CHECK = ("providers", "image", "resources", "mounts", "env", "setup", "user", "services")
+"""The options that a check takes from the first agent. It gets no network and no secret."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -57,7 +61,7 @@ class Team:
         self.agents = {
             name: Agent(file, link.counts, redactor.redact_completion(past.results[name]))
             for file in past.subagents
-            if (name := file.state.name) in past.results
+            if (name := file.state.name) in past.results and not file.state.is_final_check
         }
         """Every agent so far, beginning with the sub-agents of earlier supervisors."""
         self.live: dict[str, Lifecycle] = {}
@@ -69,7 +73,8 @@ class Team:
         self._scheduler, self._runners, self._folders = scheduler, runners, folders
         self._types, self._budget, self._person = types, budget, person
         self._redactor, self._mail, self._state_listeners = redactor, mail, state_listeners
-        self._names = {file.state.name for file in past.subagents}
+        self._first_spec: AgentSpec | None = None
+        self._names = {f.state.name for f in past.subagents if not f.state.is_final_check}
         """The names that are taken."""
         self._subagents_started = len(self._names)
         self._last_numbers = Counter[str]()
@@ -87,19 +92,38 @@ class Team:
     def spawn(self, specs: Sequence[AgentSpec]) -> list[Lifecycle]:
         """Admit all of these agents or none. All are registered before any starts."""
         self._check_room(sum(spec.replicas or 1 for spec in specs))
+        for name, mistake in mistakes_in_order(specs, self.agents):
+            raise ValueError(f"agent {name!r}: after: {mistake}")
         self._take_names([name for spec in specs for name in members(spec)])
+        self._first_spec = self._first_spec or next(iter(specs), None)
         team = [
             self._add(AgentState(name), spec, Slot(), variables=variables)
             for spec in specs
             for name, variables in members(spec).items()
         ]
-        registered = asyncio.create_task(self._register(team))
+        registered, after = asyncio.create_task(self._register(team)), prerequisites(specs)
         for lifecycle in team:
             if completion := self._past.results.get(lifecycle.name):
                 self._run(lifecycle, lifecycle.recall(completion))
             else:
+                names = dict.fromkeys(after[lifecycle.name])
+                lifecycle.prerequisites = [self.agents[name] for name in names]
                 self._run(lifecycle, lifecycle.live(registered))
         return team
+
+    def start_check(self, command: str) -> Agent:
+        """Run `command` on the merged work, in a sandbox like the first agent's.
+
+        It has a life like a sub-agent's, but is no member of the team and counts for no limit.
+        """
+        self._check_room(0)
+        like = self._first_spec.given() if self._first_spec else {}
+        name = self._free_name("check")
+        spec = AgentSpec(name, command, **{key: like[key] for key in FOR_A_CHECK if key in like})
+        lifecycle = self._add(AgentState(name, depth=1, is_final_check=True), spec, Slot())
+        self._last_numbers["check"] += 1
+        self._run(lifecycle, lifecycle.live(asyncio.create_task(lifecycle.register())))
+        return self.agents.pop(name)
 
     async def _register(self, team: list[Lifecycle]) -> None:
         for lifecycle in team:

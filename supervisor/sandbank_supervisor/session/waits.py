@@ -76,6 +76,9 @@ def _report(team: Team, is_busy: bool) -> dict[str, Any]:
         slot = lifecycle.waits
         if slot.sees_every_wait:
             agents[lifecycle.name] = {"state": slot.state, "wants": slot.wants}
+        if lifecycle.prerequisites:
+            after = [agent.name for agent in lifecycle.prerequisites]
+            agents[lifecycle.name] = {"state": "idle", "after": after}
         awaited = [task.child.name for task in lifecycle.tasks if not task.is_background]
         if slot.is_waiting and awaited:
             agents.setdefault(lifecycle.name, {})["tasks"] = sorted(awaited)
@@ -92,6 +95,8 @@ def _moves_by_itself(lifecycle: Lifecycle) -> bool:
 
     Every sub-agent has a `timeout`, of an hour by default. Nobody counts on one that long.
     """
+    if lifecycle.prerequisites and not lifecycle.is_over:
+        return False
     timeout = lifecycle.spec.timeout
     has_time_limit = timeout is not None and timeout < DEFAULT_TASK_TIMEOUT
     is_ending = lifecycle.is_over or lifecycle.has_proposed

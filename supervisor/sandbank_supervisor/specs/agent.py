@@ -367,6 +367,8 @@ class AgentOptions(CommonOptions):
     """Starts this many agents, NAME-1 to NAME-N, with SANDBANK_REPLICA and SANDBANK_REPLICAS."""
     restarts: int = Field(default=0, ge=0)
     """How often to start a `command` again after a crash, with its inbox intact."""
+    after: Sequence[str] = ()
+    """Agents that must succeed before this one starts. It begins with their merged work."""
     daemon: bool = False
     """If true, the run does not wait for the agent, and its result does not count."""
     region: Annotated[str | None, Inherited()] = None

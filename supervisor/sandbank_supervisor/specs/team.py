@@ -19,9 +19,10 @@ from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
 from ..disk import read_regular_file
 from .agent import VARIABLE, AgentName, AgentOptions, AgentSpec, members
-from .base import KeyPath, Mistake, explain, key_of, nearest_key, not_blank
+from .base import KeyPath, Mistake, ShellLine, explain, key_of, nearest_key, not_blank
 from .budget import Limits
 from .jobs import JobSpec, Payload, mistakes_in
+from .order import mistakes_in_order
 from .session import SharedOptions, WorkspaceOptions, WorkspaceSpec
 
 logger = logging.getLogger("sandbank.supervisor")
@@ -66,6 +67,8 @@ class Team(SharedOptions):
     """Jobs that are on the job board before any agent starts."""
     limits: Limits = Field(default_factory=Limits)
     """One budget over all agents: their number, depth, tokens, cost, messages and time."""
+    check: Annotated[ShellLine, AfterValidator(not_blank)] | None = None
+    """A shell line that runs on everyone's merged work. If it fails, the run fails."""
     workspace: WorkspaceOptions | None = None
     """Merges the agents' edits into a workspace that outlasts the run. It may be empty."""
 
@@ -114,6 +117,8 @@ class Team(SharedOptions):
             if twice := taken.intersection(members(spec)):
                 yield Mistake(("agents", spec.name), f"two agents would be named {min(twice)!r}")
             taken.update(members(spec))
+        for name, message in mistakes_in_order(self.specs()):
+            yield Mistake(("agents", name, "after"), message)
 
     def warnings(self) -> Iterator[Mistake]:
         """What is allowed, but probably does not do what its author meant."""

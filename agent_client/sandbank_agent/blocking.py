@@ -7,11 +7,11 @@ import os
 
 from .client import AsyncClient
 from .context import Context
-from .inbox import Envelope, Message
+from .inbox import Message, MessageFields
 from .jobs import Job, JobFields
 from .locks import BlockingLock
 from .transport.config import Config
-from .waiting import block, finish
+from .waiting import block, run_blocking
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def _blocking(
 ) -> Callable[Concatenate[Any, P], T]:
     @functools.wraps(method)
     def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return finish(method(self._inner, *args, **kwargs))
+        return run_blocking(method(self._inner, *args, **kwargs))
 
     return run
 
@@ -50,12 +50,12 @@ class _Iterator:
 
     def __next__(self) -> Any:
         try:
-            return self._wrap(finish(self._inner.__anext__()))  # type: ignore[arg-type]
+            return self._wrap(run_blocking(self._inner.__anext__()))  # type: ignore[arg-type]
         except StopAsyncIteration:
             raise StopIteration from None
 
 
-class BlockingMessage(Envelope):
+class BlockingMessage(MessageFields):
     """A `Message` whose methods block."""
 
     def __init__(self, inner: Message) -> None:
@@ -143,7 +143,7 @@ class Client:
         self, *, wait: float = 0, limit: int = 100, auto_ack: bool = True
     ) -> list[BlockingMessage]:
         """See `AsyncClient.recv`."""
-        messages = finish(self._inner.recv(wait=wait, limit=limit, auto_ack=auto_ack))
+        messages = run_blocking(self._inner.recv(wait=wait, limit=limit, auto_ack=auto_ack))
         return [BlockingMessage(message) for message in messages]
 
     def messages(self, *, auto_ack: bool = True, prefetch: int = 1) -> Iterator[BlockingMessage]:
@@ -153,7 +153,7 @@ class Client:
 
     def handle(self, handler: Callable[[BlockingMessage], Any]) -> None:
         """See `AsyncClient.handle`."""
-        finish(self._inner.handle(lambda message: handler(BlockingMessage(message))))
+        run_blocking(self._inner.handle(lambda message: handler(BlockingMessage(message))))
 
     def lock(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> BlockingLock:
         """See `AsyncClient.lock`."""
@@ -165,10 +165,10 @@ class Client:
 
     def work(self, handler: Callable[[BlockingJob], Any]) -> None:
         """See `AsyncClient.work`."""
-        finish(self._inner.work(lambda job: handler(BlockingJob(job))))
+        run_blocking(self._inner.work(lambda job: handler(BlockingJob(job))))
 
     def __enter__(self) -> Client:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        finish(self._inner.__aexit__(kind, error, traceback))
+        run_blocking(self._inner.__aexit__(kind, error, traceback))

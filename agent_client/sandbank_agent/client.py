@@ -226,8 +226,7 @@ class AsyncClient:
         """
         _at_least(0, wait=wait)
         _at_least(1, limit=limit)
-        self._inbox.owe_automatic(self._inbox.received)
-        return await self._inbox.read(self._inbox.received, auto_ack, limit, limit, wait)
+        return await self._inbox.receive(limit, wait, auto_ack)
 
     def messages(self, *, auto_ack: bool = True, prefetch: int = 1) -> AsyncIterator[Message]:
         """Yields messages until the client is closed, holding at most `prefetch` at a time.
@@ -295,10 +294,8 @@ class AsyncClient:
         """Records this agent's one result. Success also acknowledges the messages in hand."""
         await self.call("sandbox.complete", status=status, summary=summary, result=result)
         self._holds.end_all(None)
-        self._inbox.has_completed = True
         self._failed = self._failed or status != "success"
-        if not self._failed:
-            await self._inbox.acknowledge_handled()
+        await self._inbox.complete(success=not self._failed)
 
     async def wait_for(self, name: str, timeout: float | None = None) -> Completion:
         """How that agent ended. Raises `TimeoutError` if it still runs after `timeout` seconds."""
@@ -337,7 +334,9 @@ class AsyncClient:
         """Never runs, but Python looks for it before it calls `__enter__`."""
 
     async def _close(self, error: object) -> None:
-        if self._driver.gone:  # what it holds is the parent's, or else the leases run out
+        if (
+            self._driver.has_lost_thread
+        ):  # what it holds is the parent's, or else the leases run out
             return
         try:
             await self._holds.close(error)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from .errors import ClientClosed, Unavailable
-from .waiting import HANG_UP, Pending, milliseconds
+from .waiting import DISCONNECT_DELAY, Pending, milliseconds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ class Holds:
         for call in waits:
             self.driver.abandon(call)
         if waits and self.all:  # lest one of them take what is given back
-            await self.driver.wait(Pending(), HANG_UP)
+            await self.driver.wait(Pending(), DISCONNECT_DELAY)
         self.end_all(error)
 
     def _tick(self, now: float) -> None:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from .errors import LockLost
 from .idleness import Polls
 from .leases import Hold
-from .waiting import FAREWELL, HANG_UP, Deadline, Pending, finish
+from .waiting import CLOSE_TIMEOUT, DISCONNECT_DELAY, Deadline, Pending, run_blocking
 from .wire import lock_key
 
 TYPE_CHECKING = False
@@ -81,7 +81,7 @@ class _PathHold(Hold):
             self.holds.driver.abandon(request)
             if request.waits:  # the relay may grant it until it sees the hang-up
                 self.holds.driver.finish_before_closing(self.gone)
-                timer = threading.Timer(HANG_UP, self._leave)
+                timer = threading.Timer(DISCONNECT_DELAY, self._leave)
                 timer.daemon = True
                 timer.start()
                 return
@@ -150,7 +150,7 @@ class _Lock:
             loss = hold.loss()
             hold.end()
         if hold.release:  # should this fail, the lease runs out
-            await self._holds.driver.wait(hold.release, FAREWELL)
+            await self._holds.driver.wait(hold.release, CLOSE_TIMEOUT)
         if loss and not failing:
             raise LockLost(f"the lock on {self._path!r} was lost: {loss}")
 
@@ -169,7 +169,7 @@ class BlockingLock(_Lock):
     """A `Lock` to use in `with`."""
 
     def __enter__(self) -> HeldLock:
-        return finish(self._acquire())
+        return run_blocking(self._acquire())
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        finish(self._release(kind is not None))
+        run_blocking(self._release(kind is not None))

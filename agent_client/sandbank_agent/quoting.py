@@ -6,7 +6,7 @@ from . import wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .inbox import Envelope
+    from .inbox import MessageFields
 
 _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "'": "&#x27;"})
 
@@ -22,7 +22,7 @@ def marked(tag: str, attributes: dict[str, str], body: str) -> str:
     return f"<{tag}{listed}>\n{body}\n</{tag}>"
 
 
-def attributes_of(message: Envelope) -> dict[str, str]:
+def attributes_of(message: MessageFields) -> dict[str, str]:
     attributes = {"from": message.sender, "type": message.type}
     if message.priority == "steer":
         attributes["priority"] = "steer"

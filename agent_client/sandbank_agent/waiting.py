@@ -1,7 +1,8 @@
-"""Results that the I/O thread hands over, and the two ways to wait for one.
+"""Deadlines, results that another thread hands over, and the two ways to wait for such a result.
 
-The client's rules are coroutines that await nothing but a `Waiter`. With `suspend` they are
-ordinary asyncio code. With `block` they never yield, so `finish` runs them without an event loop.
+The client is written once, as coroutines that await nothing but a `Waiter`. With `suspend` as the
+waiter they are ordinary asyncio code. With `block` they never yield, so `run_blocking` can run them
+without an event loop.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import math
 import os
 import threading
 import time
+from functools import partial
 
 from .errors import ConfigError
 
@@ -24,10 +26,11 @@ if TYPE_CHECKING:
 
 #: The longest that the client asks the relay to wait. Over HTTP, silence shows only after it.
 POLL = 10.0
-#: How long a client that is failing anyway tries to settle its mail.
-FAREWELL = 3.0
-#: Time for the relay to see that a poll has hung up, lest the poll take what is given back.
-HANG_UP = 0.25
+#: How long the client waits to give something back. After that it leaves the lease to run out.
+CLOSE_TIMEOUT = 3.0
+#: Time for the relay to see that a poll has disconnected. Until then the poll could still take
+#: what the client gives back.
+DISCONNECT_DELAY = 0.25
 
 
 def milliseconds(seconds: float) -> int:
@@ -37,7 +40,7 @@ def milliseconds(seconds: float) -> int:
 
 
 class Deadline:
-    """Cuts a wait of `timeout` seconds, or without end, into polls."""
+    """The end of a wait of `timeout` seconds. With None, the wait has no end."""
 
     def __init__(self, timeout: float | None) -> None:
         if timeout is not None and math.isnan(timeout):
@@ -48,6 +51,7 @@ class Deadline:
         return max(0, self._end - time.monotonic())
 
     def poll(self) -> float:
+        """How long the next poll should wait."""
         return min(POLL, self.left())
 
     def passed(self) -> bool:
@@ -57,17 +61,17 @@ class Deadline:
 _lock = threading.Lock()
 
 
-def _new_lock() -> None:
+def _replace_lock() -> None:
     """A child of `fork` would wait for ever for a lock that another thread held."""
     global _lock
     _lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_new_lock)
+os.register_at_fork(after_in_child=_replace_lock)
 
 
 class Pending:
-    """A future for any thread. The standard one would import `logging` into every command."""
+    """A thread-safe future. The standard one would make every shell command import `logging`."""
 
     done = False
     value: Any = None
@@ -103,7 +107,7 @@ async def block(pending: Pending, timeout: float | None) -> None:
     gate.acquire(timeout=-1 if timeout is None else timeout)
 
 
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as stop:
@@ -120,9 +124,8 @@ suspended: set[Future[None]] = set()
 async def suspend(pending: Pending, timeout: float | None) -> None:
     import asyncio
 
-    loop = asyncio.get_running_loop()
-    future = loop.create_future()
-    pending.on_done(lambda: _wake(loop, future))
+    future = asyncio.get_running_loop().create_future()
+    pending.on_done(partial(_wake, future, threading.get_ident()))
     if timeout is not None:
         await asyncio.wait([future], timeout=timeout)
         return
@@ -137,19 +140,24 @@ async def suspend(pending: Pending, timeout: float | None) -> None:
 _ready: dict[AbstractEventLoop, list[Future[None]]] = {}
 
 
-def _wake(loop: AbstractEventLoop, future: Future[None]) -> None:
+def _wake(future: Future[None], thread: int) -> None:
+    loop = future.get_loop()
+    if thread == threading.get_ident() and loop.is_running():
+        if not future.done():
+            future.set_result(None)
+        return
     with _lock:
         futures = _ready.setdefault(loop, [])
         futures.append(future)
         if len(futures) > 1:
             return
     try:
-        loop.call_soon_threadsafe(_release, loop)
-    except RuntimeError:  # the loop is closed, so nobody waits
+        loop.call_soon_threadsafe(_wake_ready, loop)
+    except RuntimeError:  # The loop is closed, so nobody waits.
         _ready.pop(loop, None)
 
 
-def _release(loop: AbstractEventLoop) -> None:
+def _wake_ready(loop: AbstractEventLoop) -> None:
     with _lock:
         futures = _ready.pop(loop)
     for future in futures:

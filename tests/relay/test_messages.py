@@ -196,3 +196,15 @@ def test_kept_mail_is_acknowledged_by_the_next_keep_or_by_success(team):
         assert pending() == left
     team.boss("sandbox.complete", name="bob")
     assert pending() == 0
+
+
+def test_unsubscribing_by_key_gives_what_was_not_received_and_takes_nothing_more(team):
+    with team.bob.socket() as socket:
+        socket("message.subscribe", prefetch=2, idempotencyKey="k")
+        for number in range(3):
+            team.ann.send("bob", number)
+        first, _ = socket.notified(), socket.notified()
+        missed = team.bob("message.unsubscribe", idempotencyKey="k", received=[first["id"]])
+        assert payloads(missed["messages"]) == [1]
+        team.bob("message.ack", ids=[first["id"]])
+        assert payloads(team.bob.recv()) == [2]

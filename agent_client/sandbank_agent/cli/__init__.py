@@ -22,7 +22,7 @@ from ..errors import (
 )
 from ..transport.config import Config
 from ..transport.core import MAX_REQUEST
-from ..waiting import block, finish
+from ..waiting import block, run_blocking
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def main(argv: list[str] | None = None) -> int:
             return 0
         if words and words[0] in _SERVICES:
             return _SERVICES[words[0]](words[1:])
-        return finish(_run(*_parse(words))) or 0
+        return run_blocking(_run(*_parse(words))) or 0
     except (SandbankError, TimeoutError) as error:
         _complain(error)
         return {ConfigError: 2, LockLost: _LOST, TimeoutError: _TIMED_OUT}.get(type(error), 1)
@@ -115,7 +115,7 @@ def _hook(words: list[str]) -> int:
     try:
         if words:
             raise ConfigError("hook takes no arguments: the event comes on standard input")
-        finish(run(sys.stdin.buffer.read(), _print))
+        run_blocking(run(sys.stdin.buffer.read(), _print))
     except SandbankError as error:
         _complain(error)
         return 1  # with 2, Claude Code would never stop
@@ -153,7 +153,7 @@ async def _recv(agent: AsyncClient, args: argparse.Namespace) -> None:
     await agent.call("message.keep", ids=[])  # Acknowledges what the last `recv` printed.
     messages = await agent.recv(wait=args.wait, limit=args.limit, auto_ack=False)
     _show([message.payload if args.raw else message._wire for message in messages], args.raw)
-    if ids := agent._inbox.disown(messages):
+    if ids := agent._inbox.release(messages):
         await agent.call("message.keep", ids=ids)
 
 

@@ -53,7 +53,7 @@ async def _deliver(config: Config, hand_over: Callable[[str], None]) -> bool:
         text, messages = await take(reader, 0)
         if messages:
             hand_over(text)
-            reader._inbox.owe(messages)
+            reader._inbox.mark_handled(messages)
     finally:
         # Claude Code drops the output of a hook that fails. Unacknowledged mail only comes again.
         with suppress(SandbankError):

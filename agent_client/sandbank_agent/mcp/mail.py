@@ -124,7 +124,7 @@ class McpTools(RelayTools):
                     return
                 result.set_result(text if messages else "No mail yet.")
                 if messages and await self._receipts.expect():
-                    reader._inbox.owe(messages)
+                    reader._inbox.mark_handled(messages)
 
     async def close(self, timeout: float) -> None:
         self._receipts.close()

@@ -18,7 +18,7 @@ from ..handover import MAX_SHOWN, shown
 from ..idleness import wait_for_a_model
 from ..quoting import cut, quoted
 from ..tools import JSON, NotYet, RelayTool, ToolError
-from ..waiting import FAREWELL
+from ..waiting import CLOSE_TIMEOUT
 from ..wire import loads
 from .mail import ASK_AGAIN, RETRY_FOR, McpTools, Receipts
 
@@ -62,7 +62,7 @@ async def _serve() -> None:
     await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)
     pinging.cancel()
     serving.cancel()
-    await asyncio.gather(tools.close(FAREWELL), agent.close())
+    await asyncio.gather(tools.close(CLOSE_TIMEOUT), agent.close())
     if stopped.done():
         os._exit(128 + stopped.result())  # a thread of the SDK is blocked on standard input
     serving.result()

@@ -59,7 +59,7 @@ class Call(Pending):
     waits = False
     wait_until = 0.0
     #: Runs on the I/O thread with the result, or None, before any waiter wakes.
-    then: Callable[[Any], None] | None = None
+    on_answer: Callable[[Any], None] | None = None
 
     def __init__(self, method: str, params: dict[str, Any], now: float) -> None:
         super().__init__()
@@ -93,9 +93,9 @@ class Call(Pending):
     def resolve(self, value: Any = None, error: BaseException | None = None) -> None:
         if self.done:  # abandoned, and answered after all
             return
-        if self.then:
+        if self.on_answer:
             try:
-                self.then(value)
+                self.on_answer(value)
             except (LookupError, TypeError) as flaw:  # must not end the I/O thread
                 problem = f"the answer to {self.method} is not that of this relay ({flaw!r})"
                 value, error = None, ProtocolError(f"{problem}: check the address")
@@ -150,20 +150,20 @@ class Core:
     def submit(self, call: Call) -> None:
         (self._waiting if call.waits else self._ordered).append(call)
 
-    def needs_route(self, now: float) -> bool:
+    def needs_connection(self, now: float) -> bool:
         """Whether a call is held up only because no transport has been chosen."""
         waiting = any(not call.abandoned for call in self._waiting)
         return now >= self.not_before and (waiting or self._next_is(over_http=False))
 
-    def take(self, now: float, routed: bool) -> list[Exchange]:
+    def take(self, now: float, is_connected: bool) -> list[Exchange]:
         """What is to be sent now. Each must come back through `answered`, `failed` or `refused`."""
         if now < self.not_before:
             return []
         exchanges = []
-        if self._next_is(over_http=True) or (routed and self._next_is(over_http=False)):
+        if self._next_is(over_http=True) or (is_connected and self._next_is(over_http=False)):
             self.batch = Exchange(self._next_batch(), now)
             exchanges.append(self.batch)
-        if routed and self._waiting:
+        if is_connected and self._waiting:
             exchanges += [Exchange([call], now) for call in self._waiting if not call.abandoned]
             self._waiting = []
         self._under_way.update(exchanges)
@@ -213,12 +213,12 @@ class Core:
             call.alone = True
         self._ordered.extendleft(reversed(exchange.calls))
 
-    def recall(self, exchange: Exchange) -> None:
+    def requeue(self, exchange: Exchange) -> None:
         """The client itself hung up on this wait, which is no failure."""
         self._end(exchange)
         self._waiting.append(exchange.first)
 
-    def no_route(self, error: Exception, now: float) -> None:
+    def connecting_failed(self, error: Exception, now: float) -> None:
         """Choosing a transport failed."""
         if isinstance(error, Unavailable):
             self._excuse_pause(self._waiting, error)

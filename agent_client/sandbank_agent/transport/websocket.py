@@ -18,6 +18,7 @@ from .route import request_head
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from .config import Config
@@ -141,7 +142,7 @@ class WebSocket:
         self._closed_with: int | None = None
         self._unsent = bytearray()
         #: Whether the last `flush` left some unsent.
-        self.behind = False
+        self.is_behind = False
         self.exchanges: dict[int, Exchange] = {}
         try:
             self.sock = config.ws.connect(config.silence)
@@ -161,7 +162,7 @@ class WebSocket:
         # A call, not headers: its answer shows that frames get through, as an upgrade does not.
         who = {"sessionId": config.session_id, "sandboxName": config.name, "token": config.token}
         now = time.monotonic()
-        self.send(Exchange([Call("session.auth", {**who, "push": False}, now)], now))
+        self.send(Exchange([Call("session.auth", {**who, "push": False, "batch": True}, now)], now))
         while self.exchanges:
             self.flush()
             for _, replies in self.read():
@@ -175,17 +176,21 @@ class WebSocket:
         self.exchanges[exchange.first.id] = exchange
         self._queue(TEXT, exchange.body)
 
+    @property
+    def needs_flush(self) -> bool:
+        return bool(self._unsent) or self._closed_with is not None
+
     def flush(self) -> None:
         if self._unsent:
             with suppress(*_WOULD_BLOCK):
                 del self._unsent[: self.sock.send(self._unsent)]
-                if self.behind:  # the peer made room, so it lives
+                if self.is_behind:  # the peer made room, so it lives
                     self._heard = self._moved = time.monotonic()
-        self.behind = bool(self._unsent)
+        self.is_behind = bool(self._unsent)
         if self._closed_with is not None:
             raise ConnectionError(f"closed with code {self._closed_with}")
 
-    def read(self) -> list[Answer]:
+    def read(self, on_push: Callable[[list[Any]], None] | None = None) -> list[Answer]:
         try:
             data = self.sock.recv(READ_BYTES)
         except _WOULD_BLOCK:
@@ -197,11 +202,16 @@ class WebSocket:
         if not arrived:
             self._moved = self._heard
         # All before the first match: an error would lose the exchanges that were matched.
-        texts = iter([self._replies(payload) for opcode, payload in arrived if opcode == TEXT])
+        texts = iter([self._items(payload) for opcode, payload in arrived if opcode == TEXT])
         answers = []
         for opcode, payload in arrived:
             if opcode == TEXT:
-                answers += self._match(next(texts))
+                items = next(texts)
+                if on_push and (
+                    pushed := [i["params"] for i in items if i.get("method") == "message"]
+                ):
+                    on_push(pushed)
+                answers += self._match(replies_in(items))
             elif opcode == PING:
                 self._queue(PONG, payload)
             elif opcode == CLOSE:
@@ -226,7 +236,7 @@ class WebSocket:
             self._pinged = now
             self._queue(PING, b"")
 
-    def cluttered(self) -> bool:
+    def must_drop_abandoned_waits(self) -> bool:
         """Whether to hang up in order to end abandoned waits."""
         methods = [e.first.method for e in self.exchanges.values() if e.first.abandoned]
         return not NOT_TO_BE_LEFT.isdisjoint(methods) or len(methods) >= MAX_ABANDONED
@@ -240,15 +250,19 @@ class WebSocket:
         if self._closed_with is None:
             self._unsent += frame(opcode, data)
 
-    def _replies(self, data: bytes) -> dict[Any, dict[str, Any]]:
+    def _items(self, data: bytes) -> list[dict[str, Any]]:
+        """The responses and notifications that share one frame."""
         try:
-            return replies_in(self._config.loads(data.decode()))
+            parsed = self._config.loads(data.decode())
         except (ValueError, RecursionError):
             raise ConnectionError("a frame was not JSON") from None
+        items = parsed if isinstance(parsed, list) else [parsed]
+        return [item for item in items if isinstance(item, dict)]
 
     def _match(self, replies: dict[Any, dict[str, Any]]) -> list[Answer]:
-        if None in replies:  # a request that was refused unread: only batches carry payloads
-            key = next((key for key, e in self.exchanges.items() if not e.first.waits), None)
-        else:
-            key = next((key for key in replies if key in self.exchanges), None)
-        return [] if key is None else [(self.exchanges.pop(key), replies)]
+        refusal = replies.pop(None, None)
+        answers = [(self.exchanges.pop(id), replies) for id in replies if id in self.exchanges]
+        if refusal:  # A request was refused unread. Only a batch carries payloads.
+            batches = [id for id, exchange in self.exchanges.items() if not exchange.first.waits]
+            answers += [(self.exchanges.pop(id), {None: refusal}) for id in batches[:1]]
+        return answers

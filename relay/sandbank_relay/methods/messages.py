@@ -213,7 +213,7 @@ async def subscribe(call: Call, params: Subscribe) -> object:
     connection, key = call.connection, params.idempotency_key
     guards: list[Guard] = []
     if key:  # a socket that had this key, and is not yet known to be dead, must stop taking
-        slot = f"{call.caller.nonce} {key}"
+        slot = _slot(call, key)
         outcome = await call.commit([Put(SUBSCRIBER, slot, b"")])
         guards.append(Version(SUBSCRIBER, slot, outcome.stamp))
     if stop := connection.streams.pop(subscription.STREAM, None):
@@ -224,6 +224,37 @@ async def subscribe(call: Call, params: Subscribe) -> object:
             connection, connection.socket, params.prefetch, lease, owner, guards
         )
     return OK
+
+
+class Unsubscribe(Params):
+    idempotency_key: Name | None = None
+    lease: Duration = 30_000
+    received: Ids = []  # noqa: RUF012
+
+
+@method("message.unsubscribe", Access.ACT)
+async def unsubscribe(call: Call, params: Unsubscribe) -> object:
+    """Ends a subscription, and gives what is leased under its key but was not `received`."""
+    if stop := call.connection.streams.pop(subscription.STREAM, None):
+        stop()
+    missed: list[Message] = []
+    if key := params.idempotency_key:
+        await call.commit([Put(SUBSCRIBER, _slot(call, key), b"")])  # stops it on any other socket
+        received, after = set(serial_numbers(params.received)), 0
+        while True:
+            take = Take(
+                limits.PAGE_ITEMS, limits.PAGE_BYTES, int(params.lease), _owner(key), 0, after
+            )
+            [taken] = (await call.commit([take])).results
+            if not taken.messages:
+                break
+            missed += [message for message in taken.messages if message.id not in received]
+            after = max(message.id for message in taken.messages)
+    return {"messages": [shapes.message(message) for message in missed]}
+
+
+def _slot(call: Call, key: str) -> str:
+    return f"{call.caller.nonce} {key}"
 
 
 def _owner(key: str) -> str:

@@ -227,7 +227,8 @@ async def list_questions(call: Call, params: ListQuestions) -> object:
                 "payload": question.payload,
                 "timestamp": shapes.timestamp(stored.written),
                 # An agent's record changes only when it ends or gets a new process.
-                "abandoned": bool(mark) or not asker or asker.version > stored.version,
+                "abandoned": bool(mark)
+                or (asker.version > stored.version if asker else question.asker != ORCHESTRATOR),
             }
             for (stored, question), mark, asker in zip(asked, marks, askers, strict=True)
         ]

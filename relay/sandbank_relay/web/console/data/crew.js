@@ -6,8 +6,15 @@ export const ORCHESTRATOR = "orchestrator";
 /** The type of a question that the supervisor answers itself, with a sub-agent's result. */
 export const TASK_REQUEST = "sandbank.task";
 export const SUPERVISOR_REQUESTS = [TASK_REQUEST, "sandbank.task.cancel", "sandbank.artifact"];
+export const APPROVAL_REQUEST = "sandbank.approval";
+export const ASK_REQUEST = "sandbank.ask";
 export const MOST_AGENTS = 5000;
 const PROMPT_CHARACTERS = 20_000;
+
+/** Whether the supervisor asks a person this for an agent. No agent can send as the orchestrator. */
+export const isOnBehalf = ({ from, type, payload }) =>
+  from === ORCHESTRATOR && (type === APPROVAL_REQUEST || type === ASK_REQUEST) && typeof payload?.agent === "string";
+export const senderOf = (message) => (isOnBehalf(message) ? message.payload.agent : message.from);
 
 const noUsage = () => ({ input: 0, cached: 0, output: 0, cost: 0, isUnpriced: false });
 const amount = (value) => (Number.isFinite(value) && value > 0 ? value : 0);

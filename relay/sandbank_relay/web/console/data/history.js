@@ -1,6 +1,6 @@
 // Folds the session's events into rows: one for each message, tool call, or other thing done.
 import { excerpt } from "../ui/format.js";
-import { Crew, ORCHESTRATOR } from "./crew.js";
+import { Crew, ORCHESTRATOR, senderOf } from "./crew.js";
 import { Mail } from "./mail.js";
 
 const MOST_ROWS = 120_000;
@@ -67,14 +67,15 @@ export class History {
     if (kind in STEPS) {
       for (const id of data.ids) step(id, STEPS[kind], { reason: data.reason, letter: data.id });
     } else if (kind === "message.sent") {
-      const { from, to, priority, ask } = data;
-      const message = row("message", data.type, data.payload, { agent: from, to, priority, ask });
+      const { to, priority, ask } = data;
+      const message = row("message", data.type, data.payload, { agent: senderOf(data), to, priority, ask });
       this.mail.add(message);
       this.crew.did(message);
     } else if (kind === "message.replied") {
-      step(data.id, "answered", { isLate: data.late, reply: row("reply", "reply", data.payload, { to: data.to, question: data.id }) });
+      const reply = row("reply", "reply", data.payload, { to: this.mail.get(data.id)?.agent ?? data.to, question: data.id });
+      step(data.id, "answered", { isLate: data.late, reply });
     } else if (kind === "message.abandoned") {
-      step(data.id, "abandoned");
+      step(data.id, "abandoned", { agent: this.mail.get(data.id)?.agent });
     } else if (kind === "message.requeued") {
       step(data.id, "requeued", { agent: data.inbox, to: data.to, newId: String(seq - 1) });
     } else if (kind === "message.refused") {
@@ -164,7 +165,7 @@ export class History {
 }
 
 /** A tool call's arguments in one line. */
-function gist(args) {
+export function gist(args) {
   if (!args || typeof args !== "object") return args;
   const telling = TELLING_ARGUMENTS.map((name) => args[name]).find(Boolean);
   return telling ?? Object.entries(args).map(([name, value]) => `${name}=${excerpt(value)}`).join(" ");

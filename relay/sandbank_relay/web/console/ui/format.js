@@ -36,6 +36,10 @@ export function excerpt(value, length = 2000) {
 /** Whether `excerpt` may have left something out. */
 export const isCut = (text) => text.endsWith("…");
 
+/** Spells out the characters that could hide or reorder a part of what a person approves. */
+export const revealed = (text) =>
+  text.replace(/(?![\n\t]|\r\n)[\p{Cc}\p{Cf}]/gu, (character) => `\\u{${character.codePointAt(0).toString(16)}}`);
+
 const isMultiline = (value) => typeof value === "string" && value.includes("\n");
 
 /** A value for reading. In an object, a text of several lines stands below its name, unescaped. */

@@ -1,4 +1,5 @@
 // One agent: how it ended or what it does, what it was told, and the ways to intervene.
+import { senderOf } from "../data/crew.js";
 import { isMail } from "../data/history.js";
 import { RUN_PARTS } from "../data/watch.js";
 import { h } from "../ui/dom.js";
@@ -8,6 +9,7 @@ import { action, composer, Shortfall } from "./actions.js";
 import { outcomeOf, rowDetails } from "./activity.js";
 import { cost, doing } from "./agents.js";
 import { recipientChoice } from "./letters.js";
+import { gistOf, openQuestions, questionDetails } from "./questions.js";
 import { PART_TITLES, runPartDetails } from "./run.js";
 import { eventData, fetched, wholeValue } from "./values.js";
 
@@ -33,6 +35,8 @@ export function agentDetails(screen, agent) {
     const state = row.to === null ? row.copies.get(agent.name).state : row.state;
     return entry(row, state && badge(state), name(row.agent), " · ");
   };
+  const questionEntry = (question) =>
+    h("button.entry", { onclick: () => screen.open(questionDetails(screen, question), { stack: true }) }, h("span", null, gistOf(question)));
   const showAll = (label, tab, kind) =>
     h("button.link", {
       onclick() {
@@ -58,6 +62,7 @@ export function agentDetails(screen, agent) {
     const { entry: { status, pending, online, lastSeen }, usage } = agent;
     const { mail, tools } = recent(history.version, agent.registered);
     const isRunning = crew.isRunning(agent);
+    const asked = openQuestions(watch).filter((question) => senderOf(question) === agent.name);
     // The view keeps its shape, so that the field for steering keeps what is typed into it.
     return [
       facts({
@@ -69,7 +74,7 @@ export function agentDetails(screen, agent) {
         Tokens: usage.input + usage.output && `${count(usage.input)} in${usage.cached ? ` (${count(usage.cached)} cached)` : ""}, ${count(usage.output)} out`,
         Cost: usage.input + usage.output + usage.cost && cost(usage, history.hasGap),
       }),
-      h("div.group", null, status !== null && ending()),
+      h("div.group", null, status !== null && ending(), asked.length > 0 && section("Waits for you", asked.map(questionEntry))),
       watch.overview.hasRunFolder && section("From the run's folder", h("div.buttons", null, RUN_PARTS.map(partButton))),
       watch.mayAct && (status === null ? controls.running() : controls.ended()),
       section("What it was told", agent.prompt && prompt(agent.prompt.text, agent.prompt.seq),

@@ -1,4 +1,4 @@
-import { TASK_REQUEST } from "../data/crew.js";
+import { APPROVAL_REQUEST, ASK_REQUEST, TASK_REQUEST } from "../data/crew.js";
 import { h } from "../ui/dom.js";
 import { count, dollars, short } from "../ui/format.js";
 import { List } from "../ui/list.js";
@@ -47,6 +47,8 @@ export function cost({ cost, isUnpriced }, hasGap = false) {
 
 export function waitsFor({ kind, agent, name }) {
   if (kind === "mail") return "for mail";
+  if (name === APPROVAL_REQUEST) return "for your approval";
+  if (name === ASK_REQUEST) return "for your answer";
   if (kind === "task") return `for its Task ${agent}`;
   if (kind === "job") return "for a job";
   if (kind === "lock") return `for ${agent} to unlock ${name}`;

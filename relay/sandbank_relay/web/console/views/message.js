@@ -4,7 +4,7 @@ import { h } from "../ui/dom.js";
 import { count, date, duration } from "../ui/format.js";
 import { badge, facts, name, route, section, time, tone } from "../ui/parts.js";
 import { REASONS, requeueControl } from "./letters.js";
-import { answering } from "./questions.js";
+import { findQuestion, questionDetails } from "./questions.js";
 import { eventData, wholeValue } from "./values.js";
 
 const MOST_STEPS = 200;
@@ -16,7 +16,6 @@ export function messageDetails(screen, row) {
   const answered = () => message.steps?.find((step) => step.reply);
   const payload = wholeValue(async () => (await eventData(watch, message.seq))?.payload);
   const reply = wholeValue(async () => (await eventData(watch, answered().reply.seq))?.payload);
-  const answer = answering(screen, id);
   const controls = new Map();
 
   /** The way to requeue this one copy. A dead letter's id is the number of the event that made it. */
@@ -33,6 +32,7 @@ export function messageDetails(screen, row) {
 
   function view() {
     const isRefused = message.state === "refused";
+    const question = findQuestion(watch, id);
     const copies = [...(message.copies ?? [])];
     const again = !isBroadcast(message) && requeue(copies[0]?.[1]);
     return [
@@ -46,7 +46,8 @@ export function messageDetails(screen, row) {
       }),
       !isRefused && section(message.ask ? "Question" : "Payload", payload(message.text)),
       answered() && section("Answer", reply(answered().reply.text)),
-      answer(),
+      question && watch.mayAct &&
+        h("div.buttons", null, h("button.primary", { onclick: () => screen.open(questionDetails(screen, question), { stack: true }) }, "Answer it")),
       isBroadcast(message) && !isRefused && section("Recipients", h("ul.recipients", { "aria-label": "Recipients" }, copies.map(recipient))),
       message.steps && section("Life", life(screen, message)),
       again && section("Send it again", again),

@@ -1,4 +1,5 @@
 // One session: what needs attention, the agents, a tab, and the details of one thing.
+import { senderOf } from "../data/crew.js";
 import { Watch } from "../data/watch.js";
 import { focusIfNew, h, redraw } from "../ui/dom.js";
 import { count, plural, short } from "../ui/format.js";
@@ -153,7 +154,7 @@ export class SessionScreen {
       deadlocks.length > 0 && notice("bad", showWaits, deadlock(deadlocks[0])),
       more(deadlocks, "bad", showWaits),
       questions.length > 0 && notice("warn", () => this.open(questionDetails(this, questions[0])),
-        h("b", null, name(questions[0].from), " asks "), gistOf(questions[0]).slice(0, 90)),
+        h("b", null, name(senderOf(questions[0])), " asks "), gistOf(questions[0]).slice(0, 90)),
       more(questions, "warn", () => this.showTab("Questions")),
       failed.length > 0 && notice("bad", () => this.open(agentDetails(this, failed[0])),
         h("b", null, name(failed[0].name), " failed "), doing(crew, failed[0]).slice(0, 90)),

@@ -42,6 +42,7 @@ LAYERS = {
         "artifacts specs",
         "pricing state",
         "agents runs",
+        "prepare",
         "session",
         "__init__",
         "cli pytest_plugin",

@@ -22,8 +22,9 @@ PUBLIC = {
     """,
     "sandbank_relay": "EmbeddedRelay Settings StartupError",
     "sandbank_supervisor": """
-        Activity Agent AgentSpec JobSpec RunResult Session SessionEnded SubagentType
-        SupervisorError TaskRefused TaskResult UnreadMessage Usage WorkspaceSpec run_agent
+        Activity Agent AgentSpec JobSpec PrepareFailed PrepareSpec RunResult Session SessionEnded
+        SubagentType SupervisorError TaskRefused TaskResult UnreadMessage Usage WorkspaceSpec
+        run_agent
     """,
     "sandbank_supervisor.agents": """
         ContextOptions Person Policy PolicyToolset ToolOptions Tools tools_with_task
@@ -45,7 +46,8 @@ PUBLIC = {
     "sandbank_supervisor.runs": "Run list_runs remove_dead_sandboxes",
     "sandbank_supervisor.sandboxes": """
         CapabilityNotSupported Choice ExecResult ExecTimeout ExitStatus Mount Needs NoUsableProvider
-        Options Process Provider ProviderError RateLimited Sandbox SandboxError SandboxNotFound
+        Options Overlay Process Provider ProviderError RateLimited Sandbox SandboxError
+        SandboxNotFound
         Scheduler UnknownProvider UnsupportedOption WrongState choose provider_named provider_names
     """,
     "sandbank_supervisor.sandboxes.remote": "Channel Record RemoteProvider",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from .lazy import lazy_names
 
 if TYPE_CHECKING:
-    from .errors import SessionEnded, SupervisorError, TaskRefused
+    from .errors import PrepareFailed, SessionEnded, SupervisorError, TaskRefused
     from .events import Activity
     from .session.agent import Agent
     from .session.link import UnreadMessage
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .specs.agent import AgentSpec
     from .specs.budget import Usage
     from .specs.jobs import JobSpec
+    from .specs.prepare import PrepareSpec
     from .specs.session import WorkspaceSpec
     from .specs.subagents import SubagentType
     from .specs.task import TaskResult
@@ -26,6 +27,8 @@ __all__ = [
     "Agent",
     "AgentSpec",
     "JobSpec",
+    "PrepareFailed",
+    "PrepareSpec",
     "RunResult",
     "Session",
     "SessionEnded",
@@ -46,6 +49,8 @@ __getattr__ = lazy_names(
         "Agent": ".session.agent",
         "AgentSpec": ".specs.agent",
         "JobSpec": ".specs.jobs",
+        "PrepareFailed": ".errors",
+        "PrepareSpec": ".specs.prepare",
         "RunResult": ".session.run_agent",
         "Session": ".session.session",
         "SessionEnded": ".errors",

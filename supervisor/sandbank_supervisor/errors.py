@@ -15,3 +15,7 @@ class BudgetExhausted(SupervisorError):
 
 class TaskRefused(SupervisorError):
     """A Task that did not start: a limit is reached, or it asks for what it cannot have."""
+
+
+class PrepareFailed(SupervisorError):
+    """The command of `prepare` did not succeed, so the agents that need it were not started."""

@@ -217,6 +217,21 @@ class Metrics(Report, frozen=True):
     terminal_reason: str
 
 
+class PrepareStarted(Report, frozen=True):
+    type = "prepare-start"
+    provider: str
+    log: str
+
+
+class PrepareEnded(Report, frozen=True):
+    """The dependencies are ready. `paths` has the first of what the command made."""
+
+    type = "prepare-done"
+    provider: str
+    paths: list[str]
+    cached: bool
+
+
 class TaskStarted(Report, frozen=True):
     type = "start"
     parent: str | None

@@ -64,6 +64,8 @@ class AgentState:
     steps: int = 0
     usage: Usage = field(default_factory=Usage)
     is_set_up: bool = False
+    prepared: str | None = None
+    """The key of the cached dependencies that its working folder has."""
     has_check: bool = False
     is_final_check: bool = False
     """Whether this is no member of the team, but runs a check on the team's merged work."""

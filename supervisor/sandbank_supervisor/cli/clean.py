@@ -30,13 +30,16 @@ def clean(
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
 ) -> None:
-    """Remove old runs, and sandboxes that a killed run left.
+    """Remove old runs, prepared dependencies not in use, and sandboxes that a killed run left.
 
     A run's files and logs go with it. Live runs and workspaces stay.
     """
     import asyncio
 
+    from sandbank_relay.home import default_home
+
     from ..errors import SupervisorError
+    from ..prepare.cache import prune
     from ..runs import list_runs
     from ..sandboxes.survey import sweep
 
@@ -60,6 +63,12 @@ def clean(
             else:
                 typer.echo(f"{verb} {harmless(str(run.folder))}")
                 tally["removed"] += 1
+    try:
+        for prepared in prune(default_home(), dry_run=dry_run):
+            typer.echo(f"{verb} {harmless(prepared)}")
+    except (SupervisorError, OSError) as error:
+        complain(error)
+        tally["failed"] += 1
     leftovers, failures = asyncio.run(sweep(dry_run=dry_run))
     for leftover in leftovers:
         typer.echo(f"{verb} {harmless(leftover)}")

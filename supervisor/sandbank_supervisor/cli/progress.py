@@ -12,7 +12,8 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from .. import Agent, Session, Usage
+from .. import Activity, Agent, Session, Usage
+from ..events import PrepareEnded, PrepareStarted
 from ..runs import list_runs
 from .terminal import harmless
 from .watch.access import live_access
@@ -52,8 +53,20 @@ def announce(session: Session, console: Console) -> None:
     style = "bold yellow" if session.provider == "local" else ""
     console.print(Text(f"Provider: {session.provider} ({session.isolation})", style))
     session.on_sandbox_state(lambda agent: _announce_place(agent, session, console))
+    session.on_activity(lambda activity: _announce_preparing(activity, console))
     console.print(Text(f"Run {session.id}"))
     console.print(Text(f"Console: {_way_to_console(session)}"))
+
+
+def _announce_preparing(activity: Activity, console: Console) -> None:
+    if activity.agent != "orchestrator":
+        return
+    data = activity.data
+    if activity.type == PrepareStarted.type:
+        console.print(Text(harmless(f"Preparing. Its output is in {data['log']}")))
+    elif activity.type == PrepareEnded.type:
+        when = " in an earlier run" if data["cached"] else ""
+        console.print(Text(harmless(f"Prepared{when}: {', '.join(data['paths']) or 'no files'}")))
 
 
 def _announce_place(agent: Agent, session: Session, console: Console) -> None:

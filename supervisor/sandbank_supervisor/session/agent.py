@@ -21,6 +21,7 @@ from ..errors import BudgetExhausted, SessionEnded, SupervisorError
 from ..events import Report, UsageCharged
 from ..log import Log
 from ..policy import Person
+from ..prepare.installation import Installation
 from ..runs import LOG
 from ..sandboxes import Choice, Sandbox, SandboxError
 from ..specs.agent import AgentSpec
@@ -181,6 +182,10 @@ class Team(Protocol):
 
     async def runner_for(self, lifecycle: "Lifecycle") -> Runner: ...
 
+    async def installation_for(
+        self, lifecycle: "Lifecycle", file: StateFile, choice: Choice
+    ) -> Installation | None: ...
+
     def start_task(
         self, parent: "Lifecycle", request: TaskRequest, *, is_background: bool = False
     ) -> RunningTask: ...
@@ -221,6 +226,7 @@ class Lifecycle:
         self.agent._lifecycle = self
         self.runner: Runner | None = None
         self.sandbox: Sandbox | None = None
+        self.installation: Installation | None = None
         self.access: Access
         self.is_isolated = True
         """Whether the agent's provider isolates. If so, those of its children must too."""
@@ -533,6 +539,10 @@ class Lifecycle:
         self.is_isolated = provider.isolates
         options = self.folder.sandbox_options(provider, dict(choice.options))
         self.agent.files.mkdir(parents=True, exist_ok=True)
+        assert self._filling
+        self.installation = await self._team.installation_for(self, self._file, choice)
+        if self.installation:
+            options["overlays"] = await self.installation.overlays(self._filling)
         self.sandbox = sandbox = await provider.create(**options)
         self.has_started.set()
         async with contextlib.AsyncExitStack() as stack:
@@ -554,7 +564,6 @@ class Lifecycle:
                 env |= await self.access.add_secret(secret)
             if runner.has_token_in_sandbox or self.spec.setup:
                 env |= await self._link.variables(sandbox, self.name, self._token)
-            assert self._filling
             await asyncio.shield(self._filling)
             await stack.enter_async_context(self.folder.used_by(provider))
             if await sandbox.send_files(self.folder.files, env, self.log.note):
@@ -563,6 +572,8 @@ class Lifecycle:
                 # may have moved on by the time that the run is resumed, so it is not fetched then.
                 is_ours = not isinstance(self.spec.files, InPlace)
                 await self._file.save_progress(is_set_up=False, is_mirrored=is_ours)
+            if self.installation:
+                await self.installation.install(sandbox)
             await self._set_up(sandbox, env)
             if self.spec.artifacts:
                 stack.push_async_callback(lambda: uninterrupted(self._keep_artifacts(sandbox)))

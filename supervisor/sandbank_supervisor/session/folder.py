@@ -32,6 +32,7 @@ from ..workspace import (
 from ..workspace.store.objects import FOLDER, Entry, Store
 from ..workspace.sync.forks import Fork, fork
 from ..workspace.sync.mirror import Mirror
+from ..workspace.sync.snapshot import LeftOut
 from ..workspace.sync.user_folder import UserFolder
 from ..workspace.team.origin import why_history_is_private
 from ..workspace.team.results import folder_patch
@@ -86,6 +87,11 @@ class WorkingFolder:
         self._file, self._log = file, log
         if work and work.has_begun:
             work.reattach(self.files, file.state.name)
+
+    @property
+    def left_out(self) -> tuple[LeftOut, ...]:
+        """What a Task's parent has, and its copy of the parent's files lacks."""
+        return ()
 
     @property
     def state(self) -> FolderState:
@@ -223,6 +229,10 @@ class ForkedFolder(WorkingFolder):
         else:
             self._fork = await fork(self._store, self._target, self.files)
         await self._update(fork=(str(self._target.path), self._fork.base.id))
+
+    @property
+    def left_out(self) -> tuple[LeftOut, ...]:
+        return self._fork.left_out if self._fork else ()
 
     def _forked_at(self, base: Entry) -> Fork:
         is_users = self._target.only_tracked
@@ -394,6 +404,13 @@ class Folders:
         if files is not None:
             return CopiedFolder(file, log, self.source(Path(files)))
         return WorkspaceFolder(file, log, self.shared) if self.shared else WorkingFolder(file, log)
+
+    async def work_for(self, files: str | os.PathLike[str] | None) -> TeamWork | None:
+        """The work that an agent with these `files` would join, with the user's latest edits."""
+        if files is None:
+            return self.shared.work if self.shared else None
+        await (source := self.source(Path(files))).read()
+        return source.work
 
     def source(self, path: Path) -> Source:
         """Agents that are given the same folder share one `Source`."""

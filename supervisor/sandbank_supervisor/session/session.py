@@ -45,7 +45,7 @@ from ..specs.agent import AgentSpec
 from ..specs.budget import Budget, Usage
 from ..specs.jobs import JobSpec, check_jobs, in_order
 from ..specs.session import SessionOptions
-from ..specs.subagents import SubagentType
+from ..specs.subagents import UNNAMED, SubagentType, child_spec, type_for
 from ..specs.task import TaskRequest, TaskResult
 from ..waiting import cancel_and_wait, keep_running, uninterrupted
 from ..workspace import Merged, Workspace
@@ -53,6 +53,7 @@ from .agent import Agent
 from .folder import open_folders
 from .link import Link, UnreadMessage, check_remote, embedded_relay, remote_address
 from .listeners import Callbacks, Cancel, Context, Listener, Listeners, Mail
+from .prepare import Dependencies
 from .resume import Past
 from .team import Team
 from .waits import poll_waits
@@ -152,6 +153,7 @@ class Session:
         team, specs = self._opened_team(), list(specs)
         for spec in specs:
             await self._runners.check(spec)
+        await team.prepare_for(specs)
         spawned = team.spawn(specs)
         for lifecycle in spawned:
             await lifecycle.has_started.wait()
@@ -187,8 +189,14 @@ class Session:
         options: dict[str, Any] = {"model": model} if model else {}
         if output_type is not None:
             options |= {"output_type": output_type, "result_schema": None}
+        team = self._opened_team()
+        if team.dependencies.has_command:
+            kind = type_for(request, self._types)
+            await team.prepare_for(
+                [child_spec(request, kind, None, name=UNNAMED, files=files, **options)]
+            )
         options |= {"merge_into": Path(files).resolve()} if merge and files else {"files": files}
-        return await self._opened_team().start_task(None, request, **options).result()
+        return await team.start_task(None, request, **options).result()
 
     async def check(self, command: str) -> Agent:
         """Run a shell line on the work that has been merged so far, in a fresh sandbox.
@@ -344,6 +352,9 @@ class Session:
             self._earlier_job_ids = {job.title: job.id for job in reversed(await link.jobs())}
             await past.end_tasks(link, folders)
 
+        dependencies = Dependencies(options.prepare, options.home, run.folder, self._redactor, link)
+        self._resources.callback(dependencies.close)
+
         # The user's calls have a client of their own, so that they never queue before ours.
         self._orchestrator = await enter(link.orchestrator())
         self._team = team = Team(
@@ -353,6 +364,7 @@ class Session:
             scheduler=scheduler,
             runners=self._runners,
             folders=folders,
+            dependencies=dependencies,
             types=self._types,
             budget=self._budget,
             person=self._person,

@@ -15,6 +15,7 @@ from ..artifacts import Artifacts
 from ..errors import SessionEnded, SupervisorError, TaskRefused
 from ..log import Log
 from ..policy import Person
+from ..prepare.installation import Installation
 from ..redaction import Redactor
 from ..runs import LOG, agent_folder
 from ..sandboxes import Choice, Needs, SandboxError, Scheduler
@@ -25,9 +26,10 @@ from ..specs.subagents import UNNAMED, SubagentType, child_spec, type_for
 from ..specs.task import TaskRequest
 from ..state import AgentState, StateFile
 from .agent import Agent, Lifecycle, Verdict
-from .folder import Folders
+from .folder import Folders, InPlace
 from .link import Link
 from .listeners import Listeners, Mail
+from .prepare import Dependencies
 from .requests import RequestServer
 from .resume import Past
 from .slots import Slot, Slots
@@ -51,6 +53,7 @@ class Team:
         scheduler: Scheduler,
         runners: Runners,
         folders: Folders,
+        dependencies: Dependencies,
         types: Mapping[str, SubagentType],
         budget: Budget,
         person: Person,
@@ -69,6 +72,7 @@ class Team:
         self.slots = Slots(budget.limits.max_concurrent)
         self.artifacts = Artifacts(run_folder)
         self.requests = RequestServer(link, self.live.get, self.artifacts)
+        self.dependencies = dependencies
         self._run_folder, self._past, self._link = run_folder, past, link
         self._scheduler, self._runners, self._folders = scheduler, runners, folders
         self._types, self._budget, self._person = types, budget, person
@@ -88,6 +92,14 @@ class Team:
         return self.agents[name]
 
     # Starting agents
+
+    async def prepare_for(self, specs: Sequence[AgentSpec]) -> None:
+        """Run `[prepare]` before these agents start, so that its time is not a part of theirs."""
+        for spec in specs if self.dependencies.has_command else ():
+            is_resumed = members(spec).keys() <= self._past.files.keys()
+            if not (is_resumed or isinstance(spec.files, InPlace)):
+                choice = await self._scheduler.choose(needs_of(spec))
+                await self.dependencies.prepare(await self._folders.work_for(spec.files), choice)
 
     def spawn(self, specs: Sequence[AgentSpec]) -> list[Lifecycle]:
         """Admit all of these agents or none. All are registered before any starts."""
@@ -271,6 +283,17 @@ class Team:
         parent = self.live.get(lifecycle.agent.parent or "")
         return await self._scheduler.choose(_needs(lifecycle.spec, parent))
 
+    async def installation_for(
+        self, lifecycle: Lifecycle, file: StateFile, choice: Choice
+    ) -> Installation | None:
+        """An agent that works in the user's own folder has the user's own dependencies."""
+        if isinstance(lifecycle.spec.files, InPlace):
+            return None
+        own = file, lifecycle.folder, choice, lifecycle.log
+        if parent := self.live.get(lifecycle.agent.parent or ""):
+            return await self.dependencies.for_task(*own, parent.installation, parent.sandbox)
+        return await self.dependencies.for_folder(*own)
+
     async def runner_for(self, lifecycle: Lifecycle) -> Runner:
         agent, shared = lifecycle.agent, self._folders.shared
         is_deepest = agent.depth >= self._budget.limits.max_depth
@@ -329,6 +352,7 @@ class Team:
 
     async def close(self) -> None:
         """After `stop_all`. Returns once every agent has its result, and nothing of it is left."""
+        await self.dependencies.stop()
         await asyncio.gather(*self._jobs, return_exceptions=True)
         await self.requests.close()
         await self._folders.discard_forks()

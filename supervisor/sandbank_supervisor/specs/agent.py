@@ -166,6 +166,10 @@ def _mount(entry: object, info: ValidationInfo) -> Any:
     return path
 
 
+def _drop_empty_mounts(mounts: Sequence[Any], info: ValidationInfo) -> Sequence[Any]:
+    return [mount for mount in mounts if mount] if team_folder(info) else mounts
+
+
 def _network(value: bool | Sequence[str]) -> bool | Sequence[str]:
     """An empty list allows nothing, which is what `false` says."""
     if isinstance(value, bool):
@@ -190,8 +194,11 @@ Network = Annotated[
     expect('true or false, or a list of hosts such as ["pypi.org"]'),
     AfterValidator(_network),
 ]
-_VariableName = Annotated[str, AfterValidator(_variable_name)]
-_Mount = Annotated[Any, PlainValidator(_mount, json_schema_input_type=str)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+Mounts = Annotated[
+    Sequence[Annotated[Any, PlainValidator(_mount, json_schema_input_type=str)]],
+    AfterValidator(_drop_empty_mounts),
+]
 _Image = Annotated[
     str | Mapping[str, str], expect('a name, or one for each provider: { docker = "python:3.12" }')
 ]
@@ -268,11 +275,11 @@ class CommonOptions(Spec):
     """Seconds over all attempts. Then the agent is killed, and ends as `failure`."""
     max_messages: Annotated[MessageCount | None, Inherited()] = None
     """How many messages, questions and broadcasts the agent may send. Further ones are refused."""
-    env: Annotated[Mapping[_VariableName, str], Inherited()] = Field(default={}, repr=False)
+    env: Annotated[Mapping[VariableName, str], Inherited()] = Field(default={}, repr=False)
     """Environment variables to set. The values are used exactly as they are written."""
-    pass_env: Annotated[Sequence[_VariableName], Inherited(excess=_excess_names)] = ()
+    pass_env: Annotated[Sequence[VariableName], Inherited(excess=_excess_names)] = ()
     """Names of variables to pass on from your environment. "NAME?" need not be set."""
-    mounts: Annotated[Sequence[_Mount], Inherited(excess=_excess_mounts)] = ()
+    mounts: Annotated[Mounts, Inherited(excess=_excess_mounts)] = ()
     """Files and folders of the host, visible read-only at the same absolute path."""
     network: Annotated[Network | None, Inherited(excess=_excess_network)] = None
     """The hosts that the sandbox may reach, or true or false. By default, its provider decides."""
@@ -305,11 +312,6 @@ class CommonOptions(Spec):
         if self.output_type is None:
             return self.result_schema
         return TypeAdapter(self.output_type).json_schema()
-
-    @field_validator("mounts")
-    @classmethod
-    def _drop_empty_mounts(cls, mounts: Sequence[Any], info: ValidationInfo) -> Sequence[Any]:
-        return [mount for mount in mounts if mount] if team_folder(info) else mounts
 
     @field_validator("image")
     @classmethod

@@ -15,6 +15,7 @@ from ..workspace.sync.merge import CONFLICT_ROOT, check_policy
 from ..workspace.workspace import check_workspace_name
 from .base import AnyPath, Folder, HostPath, Providers, Seconds, Spec
 from .budget import Limits
+from .prepare import PrepareSpec
 from .subagents import SubagentType, TypeName, load_profiles
 
 
@@ -82,6 +83,8 @@ class SharedOptions(Spec):
     """The sandbox providers to try. Each agent gets the first that has what it needs."""
     on_deadlock: Literal["warn", "fail"] = "warn"
     """What happens when agents can only wait for each other: a warning, or the end of the run."""
+    prepare: PrepareSpec | None = None
+    """A command that installs dependencies once, for every agent and sub-agent."""
     subagents: Mapping[TypeName, SubagentType] | None = None
     """The types of sub-agent that Task can start, by name."""
     profiles: HostPath | None = None

@@ -233,3 +233,27 @@ def test_a_resumed_run_keeps_the_prompt_from_its_command_line(sandbank, team):
     assert sandbank.here("run", "--resume", run.id, "--prompt", "Other").returncode == 2
     done = sandbank.here("run", "--resume", run.id, "--json")
     assert json.loads(done.stdout)["agents"][0]["summary"] == "Mend it"
+
+
+def test_a_resumed_agent_keeps_its_dependencies_although_an_input_changed(sandbank, team):
+    require("bwrap")
+    text = """
+        [prepare]
+        command = "mkdir deps && cp lock deps && cd deps && seq 150 | xargs touch"
+        inputs = ["lock"]
+        [agents.a]
+        command = '''
+        [ -e began ] && exec cat deps/lock deps/own
+        echo installed > deps/own; touch began; sleep 600'''
+    """
+    team(text, providers='["bubblewrap"]')
+    (sandbank.folder / "lock").write_text("first ")
+    with killed_afterwards(sandbank.start("run")):
+        written(sandbank, "a/files/began")
+    (sandbank.folder / "lock").write_text("second ")
+    assert "prepared" not in sandbank.here("clean").stdout
+
+    [run] = list_runs(sandbank.home)
+    done = sandbank.here("run", "--resume", run.id, "--json")
+    assert json.loads(done.stdout)["agents"][0]["summary"] == "first installed"
+    assert f"Removed what was prepared for {sandbank.folder}" in sandbank.here("clean").stdout

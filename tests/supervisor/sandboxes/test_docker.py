@@ -12,6 +12,7 @@ import pytest
 
 from sandbank_supervisor.sandboxes import (
     Mount,
+    Options,
     ProviderError,
     UnsupportedOption,
     WrongState,
@@ -20,6 +21,7 @@ from sandbank_supervisor.sandboxes import (
 from sandbank_supervisor.sandboxes.gateway import Key
 from support.command import Sandbank
 from support.podman import IMAGE, PROGRAMS, Podman, SlowToCreate
+from support.prepared import check_a_team_shares_what_was_prepared
 from support.programs import require
 from support.providers import OurSuite
 from support.registry import check_only_the_index_is_reached
@@ -330,3 +332,12 @@ def test_git_works_on_a_history_that_the_container_cannot_change(podman, tmp_pat
     sandbank.here("branch", "--name", "work")
     log = subprocess.check_output(["git", "log", "--format=%s", "work"], cwd=sandbank.folder)
     assert log == b"second\nfirst\n"
+
+
+async def test_what_was_prepared_is_kept_for_one_image(podman, provider, tmp_path):
+    await check_a_team_shares_what_was_prepared("docker", tmp_path, image=IMAGE)
+    podman("tag", IMAGE, alias := "localhost/alias:latest")
+    same = await provider.fingerprint(Options(image=alias))
+    assert same == await provider.fingerprint(Options(image=IMAGE))
+    podman("tag", NO_PYTHON, alias)
+    assert same != await provider.fingerprint(Options(image=alias))

@@ -1,0 +1,181 @@
+"""The installed files of one working folder: what `[prepare]` made, and what a parent added.
+
+They reach the folder in one of three ways:
+
+    an overlay mount   for a large prepared folder, where the provider has overlays
+    a copy             for everything else in a sandbox on this machine
+    an archive         for a remote sandbox
+"""
+
+import asyncio
+import io
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from ..disk import remove_tree
+from ..sandboxes import Choice, Overlay, Sandbox, SandboxError
+from ..state import StateFile
+from ..workspace import limits
+from ..workspace.sync.ignore import is_key_file
+from ..workspace.sync.repositories import repository_of
+from ..workspace.sync.snapshot import LeftOut
+from ..workspace.threads import in_thread
+from . import copying, relocate
+from .cache import ARCHIVE, FILES, Prepared
+
+NEVER_INSTALLED = {"__pycache__", ".sandbank"}
+PACK = """
+while IFS= read -r path; do { [ -e "$path" ] || [ -L "$path" ]; } && printf '%s\\n' "$path"; done |
+  tar -cz -f - -T -
+[ $? -le 1 ]  # The status is 1 if a file changed while it was read.
+"""
+UNPACK = ["tar", "--no-same-owner", "-xzf", "-"]
+
+
+class TooLarge(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The agent from which a Task has its files."""
+
+    installation: "Installation"
+    sandbox: Sandbox
+    left_out: Callable[[], Iterable[LeftOut]]
+    """What the Task's copy of the parent's files left out. It is known once that copy is made."""
+
+
+class Installation:
+    """Serves one sandbox: call `overlays` to create it, and `install` once it has the files."""
+
+    def __init__(
+        self,
+        file: StateFile,
+        folder: Path,
+        choice: Choice,
+        prepared: Prepared | None,
+        parent: Parent | None,
+        note: Callable[[str], None],
+    ) -> None:
+        self.choice, self.prepared = choice, prepared
+        self._file, self._folder, self._parent, self._note = file, folder, parent, note
+        self._key = prepared.key if prepared else None
+        self._paths = prepared.record.paths if prepared else ()
+        self._changes = file.directory / "overlays"
+        self._mounted: set[str] = set()
+
+    async def overlays(self, filling: asyncio.Future[None]) -> list[Overlay]:
+        """Mount points lie among the files, so this first waits for `filling` if there are any."""
+        prepared = self.prepared
+        if not (prepared and prepared.record.large_folders):
+            return []
+        if not await self.choice.provider.can_overlay():
+            return []
+        await asyncio.shield(filling)
+        if self._file.state.prepared != self._key:  # Changes fit only what they were made to.
+            await asyncio.to_thread(remove_tree, self._changes)
+        overlays = []
+        for number, path in enumerate(prepared.record.large_folders):
+            if copying.make_mount_point(self._folder, path):
+                changes = self._changes / str(number)
+                (changes / "upper").mkdir(parents=True, exist_ok=True)
+                overlays.append(Overlay(prepared.directory / FILES / path, path, changes))
+        if self._parent:
+            source = self._parent.installation._changes
+            uppers = [f"{overlay.changes.name}/upper" for overlay in overlays]
+            await in_thread(lambda stop: copying.copy(source, self._changes, uppers, stop))
+        self._mounted = {overlay.target for overlay in overlays}
+        return overlays
+
+    async def install(self, sandbox: Sandbox) -> None:
+        """Add whatever is not mounted. A folder on this machine keeps it for later attempts."""
+        is_remote = "workdir" not in self.choice.provider.honours
+        if not await self._inherit(sandbox, is_remote) and self.prepared:
+            if is_remote:
+                await self._unpack_prepared(sandbox, self.prepared)
+            elif self._file.state.prepared != self._key:
+                source = self.prepared.directory / FILES
+                await self._copy(sandbox, source, self.prepared.record.workdir, self._paths)
+        if self._file.state.prepared != self._key:
+            await self._file.save_progress(prepared=self._key, is_set_up=False)
+        if self.prepared and (virtualenv := self.prepared.record.virtualenv):
+            path = (await sandbox.exec('printf %s "$PATH"')).stdout
+            sandbox.variables["PATH"] = f"{sandbox.workdir}/{virtualenv}/bin:{path}"
+
+    async def _inherit(self, sandbox: Sandbox, is_remote: bool) -> bool:
+        """Take the files that git ignores in the parent's folder. Returns whether that worked."""
+        if not (parent := self._parent):
+            return False
+        paths = [item.path for item in parent.left_out() if _is_inherited(item)]
+        try:
+            if paths and is_remote:
+                await self._transfer(parent.sandbox, sandbox, paths)
+            elif paths:
+                source, own = parent.installation._folder, {*paths} - {*self._paths}
+                size = await asyncio.to_thread(copying.measure, source, own)
+                if size.entries > limits.MAX_ENTRIES or size.bytes > limits.MAX_BYTES:
+                    raise TooLarge
+                await self._copy(sandbox, source, parent.sandbox.workdir, paths)
+        except TooLarge:
+            self._note(
+                "it did not get the files that git ignores in its parent's folder, because they "
+                f"are over {limits.MAX_ENTRIES:,} files or {limits.MAX_BYTES >> 30} GiB"
+            )
+            return False
+        except SandboxError as error:
+            self._note(f"it did not get the files that git ignores in its parent's folder: {error}")
+            return False
+        return True
+
+    async def _copy(
+        self, sandbox: Sandbox, source: Path, made_in: str, paths: Iterable[str]
+    ) -> None:
+        wanted = [path for path in paths if path not in self._mounted]
+        await in_thread(lambda stop: copying.copy(source, self._folder, wanted, stop))
+        await _relocate(sandbox, made_in, wanted)
+
+    async def _unpack_prepared(self, sandbox: Sandbox, prepared: Prepared) -> None:
+        if self._paths:
+            with open(prepared.directory / ARCHIVE, "rb") as archive:
+                await sandbox.check_call(UNPACK, archive)
+            await _relocate(sandbox, prepared.record.workdir, self._paths)
+
+    async def _transfer(self, source: Sandbox, target: Sandbox, paths: Sequence[str]) -> None:
+        with tempfile.TemporaryFile(dir=self._file.directory) as archive:
+            await pack(source, paths, archive)
+            archive.seek(0)
+            await target.check_call(UNPACK, archive)
+        await _relocate(target, source.workdir, paths)
+
+
+async def pack(sandbox: Sandbox, paths: Iterable[str], archive: BinaryIO) -> None:
+    """Write these paths of the sandbox to `archive` as a tar.gz. Raises TooLarge."""
+
+    def write(chunk: bytes) -> None:
+        if archive.tell() > limits.MAX_BYTES:
+            raise TooLarge
+        archive.write(chunk)
+
+    lines = "".join(f"./{path}\n" for path in paths if "\n" not in path and "\\" not in path)
+    await sandbox.check_call(["/bin/sh", "-c", PACK], io.BytesIO(os.fsencode(lines)), write)
+
+
+async def _relocate(sandbox: Sandbox, made_in: str, paths: Sequence[str]) -> None:
+    if paths and made_in != sandbox.workdir:
+        program = Path(relocate.__file__).read_text()
+        listing = io.BytesIO(os.fsencode("".join(f"{path}\0" for path in paths)))
+        argv = ["python3", "-I", "-S", "-c", program, made_in, sandbox.workdir]
+        await sandbox.check_call(argv, listing)
+
+
+def _is_inherited(item: LeftOut) -> bool:
+    return (
+        item.reason == "ignored"
+        and NEVER_INSTALLED.isdisjoint(item.path.split("/"))
+        and not (is_key_file(item.path) or repository_of(item.path))
+    )

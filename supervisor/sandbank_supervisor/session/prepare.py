@@ -1,0 +1,373 @@
+"""Running `[prepare]` once, and deciding what is installed in each working folder."""
+
+import asyncio
+import contextlib
+import hashlib
+import io
+import itertools
+import json
+import logging
+import os
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pathspec import GitIgnoreSpec
+
+from sandbank_agent import SandbankError
+
+from ..agents.runner import run_shell
+from ..disk import remove_tree
+from ..errors import PrepareFailed, SessionEnded
+from ..events import PrepareEnded, PrepareStarted, Report
+from ..log import Log
+from ..prepare import cache, copying
+from ..prepare.cache import Cache, Prepared, Record
+from ..prepare.installation import NEVER_INSTALLED, Installation, Parent, TooLarge, pack
+from ..redaction import Redactor
+from ..runs import LOG
+from ..sandboxes import Choice, Options, Sandbox, SandboxError
+from ..sandboxes.gateway import Refusal
+from ..specs.agent import as_mount, passed_variables
+from ..specs.prepare import PrepareSpec
+from ..state import AgentState, StateFile
+from ..waiting import cancel_and_wait, uninterrupted
+from ..workspace import WorkspaceError, limits
+from ..workspace.store.objects import Entry
+from ..workspace.store.trees import diff, files_of, find, is_folder
+from ..workspace.sync.nofollow import open_folder
+from ..workspace.team.work import TeamWork
+from .folder import WorkingFolder
+from .link import Link
+
+FROM_THE_AGENT = ("image", "resources", "region", "user")
+"""The options of an agent's sandbox that the command's sandbox has too."""
+OVERLAY_FROM = 100
+"""The entries that a folder needs to be mounted. A smaller one is quicker to copy."""
+MAX_OVERLAYS = 64
+PATHS_SHOWN = 10
+MAX_LISTING = 256 << 20
+LIST_FILES = ["find", ".", "-path", "./.git", "-prune", "-o", "-print0"]
+
+logger = logging.getLogger("sandbank.supervisor")
+
+
+class Dependencies:
+    """The command sees only the files that the team was given, and never an agent's edits.
+
+    That matters because the command may have a network that the agents lack.
+    """
+
+    def __init__(
+        self,
+        spec: PrepareSpec | None,
+        home: Path,
+        run_folder: Path,
+        redactor: Redactor,
+        link: Link,
+    ) -> None:
+        self._spec, self._run_folder = spec, run_folder
+        self._redactor, self._link = redactor, link
+        self._cache = Cache(home)
+        self._inputs: dict[Entry, dict[str, Entry]] = {}
+        self._builds: dict[str, asyncio.Task[Prepared]] = {}
+        self._is_closed = False
+
+    @property
+    def has_command(self) -> bool:
+        return self._spec is not None
+
+    async def prepare(self, work: TeamWork | None, choice: Choice) -> Prepared | None:
+        """What the command makes of these files on this provider. It runs only if it must.
+
+        Raises PrepareFailed. Cancelling leaves the command running for other callers.
+        """
+        if not (spec := self._spec):
+            return None
+        choice = _for_the_command(spec, choice)
+        key = await self._key(spec, work, choice)
+        while True:
+            if self._is_closed:
+                raise SessionEnded("the session closed while its dependencies were being prepared")
+            if key not in self._builds:
+                self._builds[key] = asyncio.create_task(self._provide(spec, key, work, choice))
+            await asyncio.wait([build := self._builds[key]])
+            if build.cancelled():
+                continue
+            if build.exception():
+                self._builds.pop(key, None)  # The next spawn may try again.
+            prepared = build.result()
+            if not work:
+                return prepared
+            # If the user now has a file that the command once made, their file must win.
+            taken = [path for path in prepared.record.paths if find(work.store, work.given, path)]
+            if not taken:
+                await work.leave_out(prepared.record.paths)
+                return prepared
+            key = _digest(key, taken)
+
+    async def for_folder(
+        self, file: StateFile, folder: WorkingFolder, choice: Choice, log: Log
+    ) -> Installation:
+        """For an agent of its own. One that has had a sandbox keeps what it was given then."""
+        kept = file.state.prepared and await self._cache.find(file.state.prepared)
+        if kept and kept.record.provider == choice.provider.name:
+            prepared: Prepared | None = kept
+        else:
+            prepared = await self.prepare(folder.work, choice)
+        return _installation(file, folder, choice, prepared, None, log)
+
+    async def for_task(
+        self,
+        file: StateFile,
+        folder: WorkingFolder,
+        choice: Choice,
+        log: Log,
+        parents: Installation | None,
+        parents_sandbox: Sandbox | None,
+    ) -> Installation:
+        """What the parent installed is of use only on the same provider and image."""
+        if not parents:
+            return _installation(file, folder, choice, None, None, log)
+        ours, theirs = ((it.provider, it.options.get("image")) for it in (choice, parents.choice))
+        if ours != theirs:
+            return await self.for_folder(file, folder, choice, log)
+        parent = None
+        if parents_sandbox:
+            parent = Parent(parents, parents_sandbox, lambda: folder.left_out)
+        return _installation(file, folder, choice, parents.prepared, parent, log)
+
+    async def stop(self) -> None:
+        """End the commands that still run. Their callers get SessionEnded."""
+        self._is_closed = True
+        await cancel_and_wait(*self._builds.values())
+
+    def close(self) -> None:
+        """Allow pruning again, once no sandbox is left."""
+        self._cache.close()
+
+    async def _emit(self, report: Report) -> None:
+        try:
+            await self._link.emit(report.type, report.as_data())
+        except SandbankError as error:
+            logger.warning("An activity of prepare was not recorded: %s", error)
+
+    async def _key(self, spec: PrepareSpec, work: TeamWork | None, choice: Choice) -> str:
+        if work and (given := work.given) not in self._inputs:
+            self._inputs[given] = await asyncio.to_thread(_inputs, spec.inputs, work, given)
+        options = Options(**choice.options)
+        return _digest(
+            cache.FORMAT,
+            work and (work.record.source, work.record.workspace, self._inputs[given]),
+            [spec.command, dict(spec.env), [repr(mount) for mount in options.mounts]],
+            [choice.provider.name, options.user, await choice.provider.fingerprint(options)],
+        )
+
+    async def _provide(
+        self, spec: PrepareSpec, key: str, work: TeamWork | None, choice: Choice
+    ) -> Prepared:
+        prepared = await self._cache.find(key)
+        if not prepared:
+            async with self._cache.turn_to_build(key) as entry:
+                if not (prepared := await self._cache.find(key)):
+                    return await self._build(spec, entry, work, choice)
+        await self._emit(
+            PrepareEnded(choice.provider.name, [*prepared.record.paths[:PATHS_SHOWN]], True)
+        )
+        return prepared
+
+    async def _build(
+        self, spec: PrepareSpec, entry: Path, work: TeamWork | None, choice: Choice
+    ) -> Prepared:
+        places = (self._run_folder / "prepare" / str(number) for number in itertools.count(1))
+        directory = next(place for place in places if not place.exists())
+        directory.mkdir(parents=True)
+        # Without root, a file in an overlay can be changed only if it has the user's own group.
+        os.chown(directory, -1, os.getegid())
+        self._redactor.add_environment(choice.options["env"])
+        with contextlib.closing(Log(directory / LOG, self._redactor)) as log:
+            await self._emit(PrepareStarted(choice.provider.name, str(directory / LOG)))
+            folder = WorkingFolder(StateFile(directory, AgentState("prepare")), log, work)
+            try:
+                await asyncio.to_thread(cache.clear, entry)
+                record = await _run(spec, folder, choice, entry, log)
+            except (SandboxError, WorkspaceError, OSError) as error:
+                raise PrepareFailed(f"prepare could not be run: {error}") from error
+            finally:
+                await uninterrupted(asyncio.to_thread(remove_tree, folder.files.path))
+        prepared = await uninterrupted(asyncio.to_thread(cache.complete, entry, record))
+        await self._emit(PrepareEnded(choice.provider.name, [*record.paths[:PATHS_SHOWN]], False))
+        return prepared
+
+
+def _installation(
+    file: StateFile,
+    folder: WorkingFolder,
+    choice: Choice,
+    prepared: Prepared | None,
+    parent: Parent | None,
+    log: Log,
+) -> Installation:
+    folder.files.rules.hidden.update(prepared.record.paths if prepared else ())
+    return Installation(file, folder.files.path, choice, prepared, parent, log.note)
+
+
+def _for_the_command(spec: PrepareSpec, agents: Choice) -> Choice:
+    """The agent's provider and image, with none of its variables, mounts or network."""
+    options: dict[str, Any] = {name: agents.options.get(name) for name in FROM_THE_AGENT}
+    options["env"] = {"PYTHONUNBUFFERED": "1", **passed_variables(spec.pass_env), **spec.env}
+    options["mounts"] = [as_mount(mount) for mount in spec.mounts]
+    options["network"] = spec.network
+    try:
+        agents.provider.validate(Options(**options))
+    except SandboxError as error:
+        raise PrepareFailed(f"prepare must run on its agents' provider, but {error}") from None
+    return replace(agents, options=options)
+
+
+def _inputs(patterns: Sequence[str], work: TeamWork, given: Entry) -> dict[str, Entry]:
+    """The files that `inputs` names. Each entry has a hash of the file's content."""
+    files = dict(files_of(work.store, work.files(given))) if patterns else {}
+    found: dict[str, Entry] = {}
+    for pattern in patterns:
+        matches = list(GitIgnoreSpec.from_lines([f"/{pattern}"]).match_files(files))
+        if not matches:
+            logger.warning(
+                "The input %r of prepare matches no file that the agents get, so no change to it "
+                "makes the command run again",
+                pattern,
+            )
+        found |= {path: files[path] for path in matches}
+    return found
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+@contextlib.asynccontextmanager
+async def _sandbox_around(
+    folder: WorkingFolder, tree: Entry | None, choice: Choice, log: Log
+) -> AsyncIterator[Sandbox]:
+    """Fill the folder with `tree`, and give it a sandbox of its own."""
+    provider = choice.provider
+    folder.files.path.mkdir(parents=True)
+    if folder.work:
+        await folder.work.fill(folder.files, tree=tree)
+    options = folder.sandbox_options(provider, dict(choice.options))
+    sandbox = await provider.create(**options)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(lambda: uninterrupted(sandbox.destroy()))
+        await stack.enter_async_context(folder.used_by(provider))
+        if await sandbox.send_files(folder.files, {}, log.note):
+            stack.push_async_callback(lambda: uninterrupted(sandbox.fetch_files(folder.files)))
+        yield sandbox
+
+
+async def _run(
+    spec: PrepareSpec, folder: WorkingFolder, choice: Choice, entry: Path, log: Log
+) -> Record:
+    """Run the command, and put what it made into the cache's `entry`."""
+    work, root = folder.work, folder.files.path
+    given = work.given if work else None
+    is_remote = "workdir" not in choice.provider.honours
+    async with _sandbox_around(folder, given, choice, log) as sandbox:
+        before = await _list_files(sandbox)
+        await _run_command(spec, sandbox, log, root.with_name(LOG))
+        after = await _list_files(sandbox)
+        paths = sorted(path for path in after - before if _is_result(path, before))
+        # The rules are the team's, and must not change before the result is known to be usable.
+        rules = folder.files.rules
+        folder.files.rules = replace(rules, hidden={*rules.hidden, *paths})
+        if is_remote and paths:
+            await _download(sandbox, paths, entry / cache.ARCHIVE)
+    if work and given:
+        await _warn_of_edits(work, given, folder)
+    large = [] if is_remote else await asyncio.to_thread(_keep, root, paths, entry / cache.FILES)
+    virtualenvs = [path for path in paths if "/" not in path and f"{path}/pyvenv.cfg" in after]
+    return Record(
+        format=cache.FORMAT,
+        source=work.record.source if work else None,
+        provider=choice.provider.name,
+        workdir=sandbox.workdir,
+        paths=tuple(paths),
+        large_folders=tuple(large),
+        virtualenv=min(virtualenvs, key=lambda name: (name != ".venv", name), default=None),
+        size=await asyncio.to_thread(cache.stored_size, entry),
+    )
+
+
+async def _run_command(spec: PrepareSpec, sandbox: Sandbox, log: Log, log_path: Path) -> None:
+    refusals: dict[str, None] = {}
+
+    async def note(refusal: Refusal) -> None:
+        if len(refusals) < 5:
+            refusals[f"The sandbox's gateway refused a request: {refusal.reason}"] = None
+
+    sandbox.on_refusal(note)
+    try:
+        async with asyncio.timeout(spec.timeout):
+            status = await run_shell(sandbox, spec.command, {}, log)
+    except TimeoutError:
+        cause = f"prepare timed out after {spec.timeout:g} s"
+    else:
+        if status.ok:
+            return
+        cause = f"prepare failed with {status}"
+    lines = [cause, log.tail(), *refusals]
+    if spec.network is None and not sandbox.has_network:
+        lines.append("It had no network. If it downloads packages, set `network` in [prepare].")
+    raise PrepareFailed("\n".join(filter(None, [*lines, f"All of its output is in {log_path}"])))
+
+
+async def _list_files(sandbox: Sandbox) -> set[str]:
+    listing = io.BytesIO()
+
+    def add(chunk: bytes) -> None:
+        if listing.write(chunk) and listing.tell() > MAX_LISTING:
+            raise PrepareFailed(f"prepare made files whose names are over {MAX_LISTING >> 20} MiB")
+
+    await sandbox.check_call(LIST_FILES, None, add)
+    return {path.removeprefix("./") for path in os.fsdecode(listing.getvalue()).split("\0")}
+
+
+def _is_result(path: str, before: set[str]) -> bool:
+    """Whether a new path is the outermost of what the command made there."""
+    folder, _, name = path.rpartition("/")
+    is_outermost = folder in before if folder else not path.startswith("/")
+    return is_outermost and name not in ("", ".", "..", *NEVER_INSTALLED)
+
+
+async def _download(sandbox: Sandbox, paths: Sequence[str], archive: Path) -> None:
+    try:
+        with open(archive, "wb") as file:
+            await pack(sandbox, paths, file)
+    except TooLarge:
+        raise PrepareFailed(
+            f"what prepare made is over {limits.MAX_BYTES >> 30} GiB when compressed. "
+            "Put the largest dependencies into the sandbox's image"
+        ) from None
+
+
+def _keep(root: Path, paths: Sequence[str], kept: Path) -> list[str]:
+    """Move these paths into `kept`, and return the large folders among them."""
+    kept.mkdir()
+    for path in paths:
+        *parents, name = path.split("/")
+        (kept / path).parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError), open_folder(root, *parents) as folder:
+            os.rename(name, kept / path, src_dir_fd=folder)
+    entries = {path: copying.measure(kept, [path]).entries for path in paths}
+    largest = sorted(paths, key=lambda path: -entries[path])[:MAX_OVERLAYS]
+    return [path for path in largest if entries[path] >= OVERLAY_FROM]
+
+
+async def _warn_of_edits(work: TeamWork, given: Entry, folder: WorkingFolder) -> None:
+    snapshot = await folder.files.snapshot(work.store, [given])
+    changes = diff(work.store, work.files(given), work.files(snapshot.tree))
+    if edited := [path for path, old, _ in changes if old and not is_folder(old)]:
+        logger.warning(
+            "prepare changed files of yours, and the agents get them unchanged: %s",
+            ", ".join(map(repr, edited[:10])),
+        )

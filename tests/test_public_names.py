@@ -53,9 +53,8 @@ PUBLIC = {
     "sandbank_supervisor.sandboxes.remote": "Channel Record RemoteProvider",
     "sandbank_supervisor.sandboxes.suite": "ProviderSuite",
     "sandbank_supervisor.workspace": """
-        AlreadyExists Checkout Conflict Consistency Diff FileEvent Folder InvalidPath LeftOut Locked
-        Merged NotFound OnConflict Revision Stat Transaction Unsupported Workspace WorkspaceError
-        WriteConflict open_workspace Pruned prune_workspace
+        AlreadyExists Checkout Conflict Diff Folder InvalidPath Locked Merged NotFound Stat
+        Unsupported Workspace WorkspaceError WriteConflict open_workspace prune_workspace
     """,
 }
 

@@ -65,10 +65,11 @@ def summary(session: Session) -> Iterator[Text]:
                 f"`sandbank workspace log {work.record.workspace}` has the revisions with theirs.",
                 "yellow",
             )
-    if changed and not session.workspace:
+    has_news = any(_is_worth_telling(agent.changes) for agent in session.agents if agent.changes)
+    if has_news and not session.workspace:
         yield Text("\nWork", "bold")
     for agent in session.agents:
-        if agent.changes and (session.workspace or changed):
+        if agent.changes and (session.workspace or _is_worth_telling(agent.changes)):
             yield from _merge(agent.name, agent.changes)
         if session.workspace and (why := _why_not_merged(agent)):
             yield Text(harmless(f"    {agent.name}: {why}"), "red")
@@ -87,6 +88,11 @@ def _work_of(session: Session) -> TeamWork | None:
 
 def _changed(work: TeamWork) -> list[str]:
     return sorted(changed_files(work.store, work.start, work.merged))
+
+
+def _is_worth_telling(merged: Merged) -> bool:
+    lost = (item for item in merged.left_out if item.reason not in ("ignored", "repository"))
+    return bool(merged.changed or merged.conflicts or any(lost))
 
 
 def _why_not_merged(agent: Agent) -> str | None:

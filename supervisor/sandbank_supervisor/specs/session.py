@@ -9,9 +9,10 @@ from pydantic import AfterValidator, Field, InstanceOf, field_validator, model_v
 from sandbank_relay.home import default_home
 
 from ..policy import Person
-from ..workspace import Consistency, OnConflict, WorkspaceError
+from ..workspace import WorkspaceError
+from ..workspace.checkout import Consistency
 from ..workspace.sync.ignore import withheld
-from ..workspace.sync.merge import CONFLICT_ROOT, check_policy
+from ..workspace.sync.merge import CONFLICT_ROOT, OnConflict, check_policy
 from ..workspace.workspace import check_workspace_name
 from .base import AnyPath, Folder, HostPath, Providers, Seconds, Spec
 from .budget import Limits

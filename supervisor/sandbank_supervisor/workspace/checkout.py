@@ -24,7 +24,7 @@ from .sync.ignore import is_key_file
 from .sync.merge import CONFLICT_ROOT, Conflict, OnConflict, add_copies, check_policy, merge
 from .sync.repositories import collapse_repositories, repository_of
 from .sync.snapshot import FileTree
-from .sync.user_folder import plan_application, refusal
+from .sync.user_folder import plan_application, refusal, untracked
 from .threads import in_thread
 
 Consistency = Literal["branch-merge", "exclusive-lock", "none"]
@@ -214,7 +214,9 @@ class UserCheckout(Checkout):
             ours = await self._files.snapshot(store, [base, theirs])
             plan = await plan_application(store, base, ours, theirs)
             # A key file that another clone has stopped sharing does not count as deleted.
-            changes = [item for item in plan.changes if item.new or not is_key_file(item.path)]
+            keys = [item.path for item in plan.changes if not item.new and is_key_file(item.path)]
+            kept = await in_thread(lambda _: untracked(self._folder.path, keys))
+            changes = [item for item in plan.changes if item.path not in kept]
             plan = replace(plan, changes=changes)
             undone = await in_thread(lambda _: rolled_back(history, self.id))
             if lost := [

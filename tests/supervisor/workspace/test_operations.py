@@ -10,7 +10,6 @@ import pytest
 from sandbank_supervisor.workspace import (
     AlreadyExists,
     Diff,
-    FileEvent,
     InvalidPath,
     Locked,
     NotFound,
@@ -18,6 +17,7 @@ from sandbank_supervisor.workspace import (
     WriteConflict,
     limits,
 )
+from sandbank_supervisor.workspace.workspace import FileEvent
 from support.relay import until
 
 

@@ -145,3 +145,15 @@ async def test_a_run_reads_no_more_after_many_others(tmp_path, folder, monkeypat
             await ws.apply(mine)
         reads.append(len(opened))
     assert reads[-1] <= reads[2]
+
+
+async def test_a_clone_keeps_its_own_edit_after_pruning(folder, tmp_path):
+    async with await open_workspace("w", url="", home=tmp_path) as ws:
+        await ws.take(first := folder("first").write({"a": "an uncommitted edit"}))
+        await ws.checkpoint("between")
+        for _ in range(2):
+            await ws.take(folder("second").write({"a": "as committed"}))
+    await prune_workspace("w", "current", url="", home=tmp_path)
+    async with await open_workspace("w", url="", home=tmp_path) as ws:
+        await ws.apply(first)
+    assert first.read() == {"a": "an uncommitted edit"}

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import signal
 import subprocess
 
 import pytest
@@ -12,7 +13,7 @@ from sandbank_supervisor import AgentSpec, Session, SubagentType, WorkspaceSpec
 from sandbank_supervisor.session.folder import agent_patch
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
-from support.command import Sandbank
+from support.command import Sandbank, finish
 from support.programs import require
 from support.waiting import eventually
 
@@ -311,3 +312,39 @@ def test_a_tracked_file_that_is_ignored_reaches_a_child_in_a_workspace(project):
     project.ok("apply")
     assert project.sh("git status -s") == ["?? copy"]
     assert project.ok("workspace", "diff", "w") == ""
+
+
+async def test_a_task_with_merge_has_git_and_leaves_the_users_repository_alone(project):
+    before = project.sh("git rev-parse HEAD; git branch")
+    async with project.session() as session:
+        for name in "ab":
+            script = f"git checkout -qb side; touch {name}; git add -A; git commit -qm {name}; ls"
+            result = await session.task(script, "sh", files=project.folder, merge=True)
+    assert result.result.split() == ["a", "b", "sub", "text"]
+    assert project.sh("git rev-parse HEAD; git branch; git status -s") == [*before, "?? a", "?? b"]
+
+
+async def test_the_commits_of_a_killed_run_can_be_had_and_survive_a_resume(project):
+    child = "touch b; git add b; git commit -qm child; touch ready.log; sleep 300"
+    (project.folder / "lead.sh").write_text(f"""
+        test -e a && exec git commit -qm again --allow-empty
+        touch a; git add a; git commit -qm lead; {task(child)}
+    """)
+    (project.folder / "team.toml").write_text("""
+        providers = ["local"]
+        subagents.sh.command = "sh"
+        agents.lead = { command = "sh -e lead.sh", tools = ["Task"] }
+    """)
+    project.sh("git add .; git commit -qm team")
+    run = project.start("run")
+    try:
+        await eventually(lambda: any(project.home.glob("runs/*/agents/sh-1/files/ready.log")))
+    finally:
+        run.send_signal(signal.SIGKILL)
+        finish(run)
+    [run_id] = os.listdir(project.home / "runs")
+    assert project("branch", "--name", "early").returncode == 0
+    assert project.sh("git log --format=%s trunk..early") == ["lead"]
+    assert project("run", "--resume", run_id).returncode == 0
+    assert project("branch", "--name", "late").returncode == 0
+    assert project.sh("git log --format=%s trunk..late") == ["again", "child", "lead"]

@@ -108,6 +108,8 @@ class Git:
                 stdout=output or subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 timeout=self.timeout,
+                # Ctrl-C may end a long command, but not a merge that is saving an agent's work.
+                start_new_session=self.timeout == TIMEOUT,
             )
         except subprocess.TimeoutExpired:
             raise GitError(f"git {arguments[0]} took more than {self.timeout:g} s") from None

@@ -12,11 +12,10 @@ import hashlib
 import io
 import os
 import re
-import tempfile
 import time
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -26,6 +25,7 @@ from ..errors import Locked, WorkspaceError
 
 FORMAT = 1
 PIECE = 256 << 10
+CACHED_BYTES = 48 << 20
 FILE, EXECUTABLE, LINK, FOLDER = "100644", "100755", "120000", "40000"
 
 _CONFIG = f"""\
@@ -66,6 +66,12 @@ def read_exactly(file: IO[bytes] | io.RawIOBase | io.BufferedIOBase, size: int) 
         yield piece
 
 
+def write_all(file: int, data: bytes) -> None:
+    written = os.write(file, data)
+    while written < len(data):
+        written += os.write(file, data[written:])
+
+
 class Store:
     """All methods block, so call them in a thread. Call `prepare` before any other."""
 
@@ -74,6 +80,8 @@ class Store:
         self._objects = str(self.path / "objects")
         self._folders: dict[str, Mapping[str, Entry]] = {}
         self._cached_entries = 0
+        self._contents: dict[str, bytes] = {}
+        self._cached_bytes = 0
         self._hold: int | None = None
 
     def prepare(self) -> None:
@@ -209,6 +217,17 @@ class Store:
     def content(self, id_: str) -> bytes:
         return b"".join(self.read(id_))
 
+    def read_for_copying(self, id_: str) -> Iterable[bytes]:
+        """Like `read`, but small files stay in memory, because the next Task needs them again."""
+        if (content := self._contents.get(id_)) is not None:
+            return (content,)
+        pieces = self.read(id_)
+        start = list(islice(pieces, 2))
+        if len(start) == 1 and self._cached_bytes < CACHED_BYTES:
+            self._contents[id_] = start[0]
+            self._cached_bytes += len(start[0]) + 200  # The rest is what an entry costs Python.
+        return chain(start, pieces)
+
     def write_out(self, entry: Entry, path: Path) -> None:
         """Write a file or a link into a scratch folder, which nobody else may be able to change."""
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -252,13 +271,13 @@ class Store:
 
     def _put(self, path: str, content: bytes) -> None:
         with self._temporary() as (file, name):
-            with open(file, "wb", closefd=False) as output:
-                output.write(content)
+            write_all(file, content)
             _publish(name, path)
 
     @contextlib.contextmanager
     def _temporary(self) -> Iterator[tuple[int, str]]:
-        file, name = tempfile.mkstemp(prefix="tmp_obj_", dir=self._objects)
+        name = f"{self._objects}/tmp_obj_{os.urandom(12).hex()}"
+        file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             yield file, name
         except BaseException:

@@ -24,11 +24,12 @@ from ..store.objects import (
     Store,
     blob_id,
     read_exactly,
+    write_all,
 )
 from ..store.trees import Change, is_folder, parents
 from ..threads import in_thread
 from .ignore import Rules, Selector, why_withheld
-from .nofollow import CHANGED, Stamp, open_file, open_folder, read_start, stamp, write_all
+from .nofollow import CHANGED, Stamp, open_file, open_folder, read_start, stamp
 from .remote_script import is_portable
 from .repositories import (
     ALTERNATES,
@@ -439,7 +440,7 @@ def _create(
     try:
         if permissions is not None:
             os.fchmod(file, permissions)
-        for piece in store.read(entry.id):
+        for piece in store.read_for_copying(entry.id):
             write_all(file, piece)
         return stamp(os.fstat(file))
     finally:

@@ -76,7 +76,7 @@ def why_withheld(path: str, mode: str | None, rules: Rules) -> Reason | None:
 def is_key_file(path: str, is_folder: bool = False) -> bool:
     """Whether a file of this name usually holds a key or a password."""
     *folders, name = path.lower().split("/")
-    if withheld(name) == "secret" or not _KEY_FOLDERS.isdisjoint([*folders, name]):
+    if "secret" in map(withheld, [*folders, name]) or not _KEY_FOLDERS.isdisjoint([*folders, name]):
         return True
     return not is_folder and bool(_KEY_FILE.fullmatch(name))
 

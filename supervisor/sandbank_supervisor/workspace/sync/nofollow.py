@@ -58,9 +58,3 @@ def read_start(folder: int | Path, path: str, size: int) -> bytes:
             return file.read(min(size, os.fstat(file.fileno()).st_size))
     except OSError:
         return b""
-
-
-def write_all(file: int, data: bytes) -> None:
-    written = os.write(file, data)
-    while written < len(data):
-        written += os.write(file, data[written:])

@@ -63,6 +63,13 @@ def find_repository(folder: Path) -> Repository | None:
     return Repository(top, shown_prefix, (folder / data).resolve(), ignores_folder=is_ignored)
 
 
+def untracked(folder: Path, paths: Collection[str]) -> set[str]:
+    """Those of `paths` that no repository around `folder` tracks."""
+    if not (paths and (repository := find_repository(folder)) and not repository.refusal):
+        return {*paths}
+    return {*paths} - {*Git.of_user(folder).fields("ls-files", "-z")}
+
+
 class UserFolder(Folder):
     """A folder of which git's own answers decide what travels, anew at each snapshot.
 

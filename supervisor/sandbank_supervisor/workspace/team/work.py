@@ -263,7 +263,9 @@ class TeamWork:
             )
             await self._save(first)
         elif files or snapshot.tree != self.start:
-            await self._save(await in_thread(lambda _: self._with_new_start(snapshot.tree, files)))
+            await self._save(
+                await in_thread(lambda _: self._with_new_start(user, snapshot.tree, files))
+            )
 
     def _begin(
         self,
@@ -324,7 +326,7 @@ class TeamWork:
             )
             return None
 
-    def _with_new_start(self, start: Entry, files: Entry | None) -> Record:
+    def _with_new_start(self, user: UserFolder | None, start: Entry, files: Entry | None) -> Record:
         """What the user has edited since the run began joins their uncommitted edits."""
         record, store = self.record, self.store
         origin = record.origin
@@ -335,7 +337,10 @@ class TeamWork:
         if files:
             merged = with_entries(store, files, store.children(self._only_git(merged)))
         given = with_entries(store, start, store.children(self._only_git(self.given)))
-        return replace(record, start=start.id, given=given.id, merged=merged.id, origin=origin)
+        private = sorted({*record.private, *(user.included if user else ())})
+        return replace(
+            record, start=start.id, given=given.id, merged=merged.id, origin=origin, private=private
+        )
 
     async def _save(self, record: Record, agents: dict[str, AgentRecord] | None = None) -> None:
         """A record counts only once it is on disk."""

@@ -128,15 +128,12 @@ def source_of(name):
     return None
 
 
-STILL_IN_A_CIRCLE = ("sandbank_supervisor.sandboxes",)
-
-
 @pytest.mark.parametrize("package", FOLDERS)
 def test_no_files_import_each_other_in_a_circle(package):
     order = TopologicalSorter()
     for module, name in imports(package):
         importer, source = module.removesuffix(".__init__"), source_of(name)
-        if source and source != importer and not within(importer, *STILL_IN_A_CIRCLE):
+        if source and source != importer:
             order.add(importer, source)
     order.prepare()  # Raises CycleError, which names the files.
     assert order.get_ready()

@@ -125,7 +125,10 @@ class Podman:
 
     def containers(self, home):
         """The names of those that belong to one SANDBANK_HOME."""
-        rows = self.get("/containers/json?all=true")
+        for _ in range(20):  # Podman fails a listing during which a container is removed.
+            if isinstance(rows := self.get("/containers/json?all=true"), list):
+                break
+        assert isinstance(rows, list), rows
         return {row["Names"][0][1:] for row in rows if row["Labels"]["sandbank.home"] == str(home)}
 
     def add_image(self, name, programs=PROGRAMS, python=True):

@@ -13,10 +13,10 @@ from .errors import (
     UnsupportedOption,
     WrongState,
 )
+from .options import Mount, Options, Overlay
 from .process import ExecResult, ExitStatus, Process
-from .provider import Mount, Options, Overlay, Provider
 from .registry import provider_named, provider_names
-from .sandbox import Sandbox
+from .sandbox import Provider, Sandbox
 
 __all__ = [
     "CapabilityNotSupported",

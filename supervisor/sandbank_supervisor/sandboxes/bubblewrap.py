@@ -14,8 +14,7 @@ from ..disk import remove_tree
 from . import python
 from .errors import ProviderError, UnsupportedOption
 from .host import HostProvider, Plan
-from .mounts import PRIVATE, WORKDIR, check_isolation, ends
-from .provider import Options, Overlay
+from .options import PRIVATE, WORKDIR, Options, Overlay, check_isolation, source_and_target
 
 HOME = PRIVATE / "home"
 LAUNCHERS = PRIVATE / "bin"
@@ -73,7 +72,7 @@ class BubblewrapProvider(HostProvider):
         return self._can_overlay
 
     def _try_overlay(self) -> bool:
-        scratch = Path(tempfile.mkdtemp(prefix="trial-", dir=self._own_folder()))
+        scratch = Path(tempfile.mkdtemp(prefix="trial-", dir=self._private_folder()))
         try:
             (scratch / "source/folder").mkdir(parents=True)
             mount = _overlay(Overlay(scratch / "source", "", scratch), Path("/tmp"))
@@ -105,8 +104,10 @@ class BubblewrapProvider(HostProvider):
             words.append("--share-net")
         words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", HOME]
         words += ["--symlink", "../tmp", "/var/tmp", *self._programs_and_python]
-        words += ["--ro-bind", python.launchers(self._own_folder()), LAUNCHERS]
-        for source, target in sorted(map(ends, options.mounts), key=lambda pair: pair[1]):
+        words += ["--ro-bind", python.launchers(self._private_folder()), LAUNCHERS]
+        for source, target in sorted(
+            map(source_and_target, options.mounts), key=lambda pair: pair[1]
+        ):
             words += self._bind(source, target)
         words += self._bind(workdir, WORKDIR, "--bind")
         for overlay in options.overlays:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from .errors import NoUsableProvider, SandboxError, UnsupportedOption
-from .provider import Options, Provider
+from .options import Options
 from .registry import check_provider_name, missing_setup, provider_named, provider_names
+from .sandbox import Provider
 
 CHECK_TIMEOUT = 90
 """Seconds in which a provider must say whether it works."""
@@ -77,7 +78,7 @@ class Scheduler:
         reasons: dict[str, str | SandboxError] = {}
         for name in self._order(needs):
             reason = (
-                self._misfit(name, needs)
+                self._why_unsuitable(name, needs)
                 or await self._why_unusable(name)
                 or await self._preflight(name, needs)
             )
@@ -90,7 +91,7 @@ class Scheduler:
         """Raise as `choose` would, if that is sure without asking any provider."""
         reasons: dict[str, str | SandboxError] = {}
         for name in self._order(needs):
-            if not (reason := self._misfit(name, needs)):
+            if not (reason := self._why_unsuitable(name, needs)):
                 return
             reasons[name] = reason
         raise _refusal(reasons)
@@ -102,7 +103,7 @@ class Scheduler:
             check_provider_name(name)
         return sorted(listed, key=lambda name: -self._priority.get(name, 0))
 
-    def _misfit(self, name: str, needs: Needs) -> str | SandboxError | None:
+    def _why_unsuitable(self, name: str, needs: Needs) -> str | SandboxError | None:
         if reason := self._unusable.get(name) or missing_setup(name):
             return reason
         try:

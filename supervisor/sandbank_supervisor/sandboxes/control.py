@@ -36,31 +36,37 @@ async def launch(
     A failure or cancellation kills the keeper and its wrapper before it is raised.
     """
     with contextlib.ExitStack() as undo:
-        lifeline, far_end = socket.socketpair()
+        lifeline, child_end = socket.socketpair()
         undo.enter_context(lifeline).setblocking(False)
-        with far_end, listen(path) as listener:
+        with child_end, listen(path) as listener:
             number = listener.fileno()
             # Not awaited: it takes a millisecond, and cancellation must not lose the child.
-            child = background.submit(_spawn([*wrapper, *KEEPER_ARGV], far_end, listener)).result()
+            child = background.submit(
+                _spawn([*wrapper, *KEEPER_ARGV], child_end, listener)
+            ).result()
         undo.callback(child.wait)
         undo.callback(keeper.send_signal, -child.pid, signal.SIGKILL)
-        await brief(lifeline, number, env, tracking, lifetime)
+        await send_settings(lifeline, number, env, tracking, lifetime)
         undo.pop_all()
     return background.submit(_hold(lifeline, child))
 
 
-async def brief(
-    lifeline: socket.socket, listener: int, env: dict[str, str], tracking: str, life: float | None
+async def send_settings(
+    lifeline: socket.socket,
+    listener: int,
+    env: dict[str, str],
+    tracking: str,
+    lifetime: float | None,
 ) -> None:
     """Send a new keeper its settings, and wait until it is ready. It has `listener` open."""
     with contextlib.suppress(ConnectionError):
-        settings = _frame((listener, env, tracking, life))
+        settings = _frame((listener, env, tracking, lifetime))
         await asyncio.get_running_loop().sock_sendall(lifeline, settings)
-    said = b""
-    while keeper.READY not in said:
+    output = b""
+    while keeper.READY not in output:
         if not (more := await receive(lifeline, 4096)):
-            raise LaunchFailed(said.decode(errors="replace").strip() or "it gave no reason")
-        said += more
+            raise LaunchFailed(output.decode(errors="replace").strip() or "it gave no reason")
+        output += more
 
 
 def listen(path: Path) -> socket.socket:

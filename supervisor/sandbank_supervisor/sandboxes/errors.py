@@ -7,10 +7,10 @@ class SandboxError(Exception):
     def __init__(
         self, message: str, provider: str | None = None, sandbox_id: str | None = None
     ) -> None:
-        place = f"{provider} sandbox {sandbox_id}" if sandbox_id else provider
-        super().__init__(f"{place}: {message}" if place else message)
+        prefix = f"{provider} sandbox {sandbox_id}" if sandbox_id else provider
+        super().__init__(f"{prefix}: {message}" if prefix else message)
         self.reason = message
-        """The message without its place."""
+        """The message without the provider and the sandbox."""
         self.provider = provider
         self.sandbox_id = sandbox_id
 

@@ -27,11 +27,10 @@ from ..disk import too_new
 from . import background, control, gateway, python
 from .errors import ProviderError, SandboxNotFound, WrongState
 from .gateway import Key, proxy
-from .mounts import check_sources
+from .options import Options, check_sources
 from .piped import PipedProcess
 from .process import Process
-from .provider import Options, Provider, State
-from .sandbox import Sandbox, check_argv
+from .sandbox import Provider, Sandbox, State, check_argv
 
 FORMAT = 1
 CREATE_TIMEOUT = 60
@@ -150,13 +149,16 @@ class HostSandbox(Sandbox):
 
     @contextlib.contextmanager
     def _keeper_errors(self, action: str) -> Iterator[None]:
-        place = self.provider.name, self.id
         try:
             yield
         except ConnectionError:
-            raise WrongState(f"cannot {action}: the sandbox is terminated", *place) from None
+            raise WrongState(
+                f"cannot {action}: the sandbox is terminated", *self._error_context
+            ) from None
         except OSError as error:
-            raise ProviderError(f"cannot {action}: {error.strerror}", *place) from error
+            raise ProviderError(
+                f"cannot {action}: {error.strerror}", *self._error_context
+            ) from error
 
 
 class GatewayProvider(Provider):
@@ -230,7 +232,7 @@ class HostProvider(GatewayProvider):
         return await self.get(sandbox_id)
 
     async def _launch(self, sandbox_id: str, options: Options) -> None:
-        folder = self._own_folder()
+        folder = self._private_folder()
         workdir = Path(options.workdir or folder / sandbox_id).resolve()
         workdir.mkdir(exist_ok=True)
         plan = self._plan(options, workdir)
@@ -294,7 +296,7 @@ class HostProvider(GatewayProvider):
             reason = str(error) or f"it still runs after {DESTROY_TIMEOUT} s"
             raise ProviderError(f"could not destroy it: {reason}", self.name, sandbox_id) from error
 
-    def _own_folder(self) -> Path:
+    def _private_folder(self) -> Path:
         for folder in (self._home, self._folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return self._folder

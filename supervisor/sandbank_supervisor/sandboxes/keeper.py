@@ -111,14 +111,14 @@ class Keeper:
                     connection = control.accept()[0]
                     self.selector.register(connection, selectors.EVENT_READ, Caller(connection))
                 elif key.data:
-                    if not self.hear(key.data):
+                    if not self.handle(key.data):
                         return
                 elif not os.read(key.fd, 1 << 16):
                     self.selector.unregister(key.fd)
                     os.close(key.fd)
         self.expired = True
 
-    def hear(self, caller: Caller) -> bool:
+    def handle(self, caller: Caller) -> bool:
         """Read from a caller and do what it asks. False means stop."""
         try:
             data, files, _, _ = socket.recv_fds(caller.connection, 1 << 16, 3)
@@ -194,13 +194,13 @@ class Keeper:
         for group in self.groups.values():
             send_signal(-group, signal.SIGKILL)
         while self.reap() or self.tracking == "marker":
-            killed = [send_signal(pid, signal.SIGKILL) for pid in self.strays()]
+            killed = [send_signal(pid, signal.SIGKILL) for pid in self.remaining_processes()]
             if not any(killed):
                 break
             time.sleep(0.002)
         self.reap()
 
-    def strays(self) -> list[int]:
+    def remaining_processes(self) -> list[int]:
         if self.tracking == "namespace":
             return [-1]
         if self.tracking == "subreaper":

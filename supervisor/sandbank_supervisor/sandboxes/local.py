@@ -9,7 +9,7 @@ from pathlib import Path
 from . import python
 from .errors import ProviderError, UnsupportedOption
 from .host import HostProvider, HostSandbox, Plan
-from .provider import Options
+from .options import Options
 
 INHERITED = ("HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR")
 TRACKING = "subreaper" if sys.platform == "linux" else "marker"
@@ -22,7 +22,7 @@ class LocalSandbox(HostSandbox):
         real = os.path.realpath(super()._locate(path))
         if not Path(real).is_relative_to(self.workdir):
             message = f"{path!r} leads out of the working folder {self.workdir}"
-            raise ProviderError(message, self.provider.name, self.id)
+            raise ProviderError(message, *self._error_context)
         return real
 
     async def upload_archive(self, archive: str | os.PathLike[str], path: str = ".") -> None:
@@ -31,7 +31,6 @@ class LocalSandbox(HostSandbox):
 
     def _check_entries(self, archive: str | os.PathLike[str], path: str) -> None:
         """Refuse an entry that would be written through a link, be it there or in the archive."""
-        place = self.provider.name, self.id
         links: set[Path] = set()
         try:
             with tarfile.open(archive, "r|gz") as entries:
@@ -43,12 +42,16 @@ class LocalSandbox(HostSandbox):
                         if entry.isdev() or links.intersection(
                             (Path(folder), *Path(folder).parents)
                         ):
-                            raise ProviderError(f"the entry {entry.name!r} is unsafe", *place)
+                            raise ProviderError(
+                                f"the entry {entry.name!r} is unsafe", *self._error_context
+                            )
                     if entry.issym() or entry.islnk():
                         link = Path(path, entry.name)
                         links.add(Path(self._locate(str(link.parent)), link.name))
         except (tarfile.TarError, EOFError) as error:
-            raise ProviderError(f"{archive} is not a tar.gz file: {error}", *place) from error
+            raise ProviderError(
+                f"{archive} is not a tar.gz file: {error}", *self._error_context
+            ) from error
 
 
 class LocalProvider(HostProvider):
@@ -76,7 +79,7 @@ class LocalProvider(HostProvider):
         return None
 
     def _launchers(self) -> Path:
-        return python.launchers(self._own_folder())
+        return python.launchers(self._private_folder())
 
     def _environment(self, options: Options) -> dict[str, str]:
         env = {name: os.environ[name] for name in INHERITED if name in os.environ}

@@ -30,24 +30,25 @@ class PipedProcess:
     ) -> "PipedProcess":
         """Raises ConnectionError if the keeper is gone, and OSError if it could not start it."""
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as theirs:
-            far_in, near_in = _pipe(theirs, undo)
-            near_out, far_out = _pipe(undo, theirs)
-            near_err, far_err = _pipe(undo, theirs)
+            child_in, our_in = _pipe(theirs, undo)
+            our_out, child_out = _pipe(undo, theirs)
+            our_err, child_err = _pipe(undo, theirs)
             files = [
-                end.fileno() for end in (far_in, far_out, far_out if merge_stderr else far_err)
+                end.fileno()
+                for end in (child_in, child_out, child_out if merge_stderr else child_err)
             ]
             connection = undo.enter_context(
                 await control.request(path, "start", list(argv), cwd, dict(env), files=files)
             )
             theirs.close()
             if not stdin:
-                near_in.close()
+                our_in.close()
             if not (answer := await control.receive(connection)):
                 raise ConnectionResetError
             if (serial := keeper.unpack(answer)) < 0:
                 raise OSError(-serial, os.strerror(-serial))
             undo.pop_all()
-        return cls(path, serial, connection, near_in, near_out, near_err)
+        return cls(path, serial, connection, our_in, our_out, our_err)
 
     def __init__(
         self,

@@ -1,11 +1,18 @@
 """A process in a sandbox, and how it ended."""
 
 import asyncio
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from signal import SIGKILL, Signals
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 TIME_IS_UP = "the sandbox reached its `auto_destroy_minutes`"
+MAX_OUTPUT = 16 << 20
+"""Bytes that `exec` keeps from the end of each stream."""
+CHUNK = 1 << 18
+
+Sink = Callable[[bytes], object]
 
 
 @dataclass(frozen=True)
@@ -62,3 +69,50 @@ class Process(Protocol):
 
     async def kill(self, signal: int = SIGKILL) -> None:
         """Signal whatever is left of the process's group, which may be nothing."""
+
+
+class Tail:
+    """The end of a stream, which says so if its start was dropped."""
+
+    def __init__(self, size: int = MAX_OUTPUT) -> None:
+        self._size = size
+        self._kept = bytearray()
+        self._seen = 0
+
+    def add(self, chunk: bytes) -> None:
+        self._seen += len(chunk)
+        self._kept += chunk
+        del self._kept[: -self._size]
+
+    def text(self) -> str:
+        dropped = self._seen - len(self._kept)
+        notice = f"[{dropped} earlier bytes dropped]\n" if dropped else ""
+        return notice + self._kept.decode(errors="replace")
+
+
+async def communicate(
+    process: Process, source: BinaryIO | None, out: Sink, err: Sink
+) -> ExitStatus:
+    """Serve a process's three streams until it ends. An error or cancellation kills it."""
+
+    async def feed() -> None:
+        # A process that stops reading tells why by its exit status.
+        with contextlib.suppress(BrokenPipeError):
+            while source and (chunk := source.read(CHUNK)):
+                await process.write(chunk)
+        process.close_stdin()
+
+    async def drain(stream: asyncio.StreamReader, sink: Sink) -> None:
+        while chunk := await stream.read(CHUNK):
+            sink(chunk)
+
+    jobs = feed(), drain(process.stdout, out), drain(process.stderr, err)
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        await asyncio.gather(*tasks)
+        return await process.wait()
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.shield(process.kill())
+        raise

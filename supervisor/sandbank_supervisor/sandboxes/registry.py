@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..extras import install_command
 from .errors import ProviderError, UnknownProvider
-from .provider import Provider
+from .sandbox import Provider
 
 ENTRY_POINTS = "sandbank.providers"
 

@@ -1,34 +1,36 @@
-"""A sandbox: commands and files, all built on `start`.
+"""`Sandbox` and `Provider`, the two classes that every provider implements.
 
-Files are read and written by programs that run inside, so a link or an archive entry can lead
-only to what the sandbox could reach by itself.
+A sandbox's calls are all built on `start`. Files are read and written by programs that run inside,
+so a link or an archive entry can lead only to what the sandbox could reach by itself.
 """
 
 import asyncio
+import builtins
 import contextlib
+import dataclasses
 import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, BinaryIO, ClassVar, Literal
+
+from sandbank_relay.home import default_home
 
 from ..workspace.sync.mirror import Mirror
-from .errors import ExecTimeout, ProviderError, UnsupportedOption
+from .errors import CapabilityNotSupported, ExecTimeout, ProviderError, UnsupportedOption
 from .gateway import Key, Refusal
-from .process import ExecResult, ExitStatus, Process
-from .provider import Provider, State
+from .options import Options
+from .process import CHUNK, ExecResult, ExitStatus, Process, Sink, Tail, communicate
 
-MAX_OUTPUT = 16 << 20
-"""Bytes that `exec` keeps from the end of each stream."""
 MAX_READ = 1 << 30
 """Bytes that `read_file` holds in memory, unless its caller allows more."""
-CHUNK = 1 << 18
 MISSING = 44
 MUST_EXIST = f'[ -e "$1" ] || exit {MISSING}; '
 REFUSE_SPECIAL = '[ -f "$1" ] || [ ! -e "$1" ] || { echo "not a regular file" >&2; exit 1; }; '
 
-Sink = Callable[[bytes], object]
+State = Literal["creating", "running", "stopped", "error", "terminated"]
+Capability = Literal["exec.stream", "sleep", "volumes", "snapshot", "port.expose"]
 OnRefusal = Callable[[Refusal], Coroutine[Any, Any, None]]
 
 
@@ -43,9 +45,11 @@ class Sandbox(ABC):
     outlives_supervisor: ClassVar[bool] = False
     """Whether it goes on when the process that made it is killed."""
 
-    def __init__(self, provider: Provider, sandbox_id: str, workdir: str) -> None:
+    def __init__(self, provider: "Provider", sandbox_id: str, workdir: str) -> None:
         self.provider = provider
         self.id = sandbox_id
+        self._error_context = provider.name, sandbox_id
+        """The arguments with which an error names this sandbox."""
         self.workdir = workdir
         """The working folder, as processes inside see it."""
         self.variables: dict[str, str] = {}
@@ -135,15 +139,13 @@ class Sandbox(ABC):
         env: Mapping[str, str] | None = None,
     ) -> ExecResult:
         """Run a shell line to its end, or kill it after `timeout` seconds and raise ExecTimeout."""
-        out, err = _Tail(), _Tail()
+        out, err = Tail(), Tail()
         try:
             async with asyncio.timeout(timeout):
                 process = await self.start(["/bin/sh", "-c", command], cwd=cwd, env=env)
-                status = await _communicate(process, None, out.add, err.add)
+                status = await communicate(process, None, out.add, err.add)
         except TimeoutError:
-            error = ExecTimeout(
-                f"the command was killed after {timeout} s", self.provider.name, self.id
-            )
+            error = ExecTimeout(f"the command was killed after {timeout} s", *self._error_context)
             error.stdout, error.stderr = out.text(), err.text()
             raise error from None
         return ExecResult(out.text(), err.text(), status.shell_code)
@@ -152,9 +154,9 @@ class Sandbox(ABC):
         self, argv: Sequence[str], source: BinaryIO | None = None, sink: Sink = len
     ) -> None:
         """Run a program in `workdir`, with streams of any size, and raise if it fails."""
-        err = _Tail(2000)
+        err = Tail(2000)
         if not (status := await self._pipe(argv, source, sink, err.add)).ok:
-            raise ProviderError(err.text().strip() or str(status), self.provider.name, self.id)
+            raise ProviderError(err.text().strip() or str(status), *self._error_context)
 
     async def read_file(self, path: str, *, limit: int = MAX_READ) -> bytes:
         return await self._collect(MUST_EXIST + REFUSE_SPECIAL + 'exec cat "$1"', path, limit)
@@ -197,7 +199,7 @@ class Sandbox(ABC):
     def _check_port(self, port: int) -> None:
         if not 0 < port < 1 << 16:
             message = f"a port is from 1 to 65535, not {port}"
-            raise UnsupportedOption(message, self.provider.name, self.id)
+            raise UnsupportedOption(message, *self._error_context)
 
     def _locate(self, path: str) -> str:
         """The absolute form of `path`, which no program can take for an option."""
@@ -225,64 +227,130 @@ class Sandbox(ABC):
         self, argv: Sequence[str], source: BinaryIO | None, out: Sink, err: Sink
     ) -> ExitStatus:
         process = await self.start(argv, stdin=source is not None)
-        return await _communicate(process, source, out, err)
+        return await communicate(process, source, out, err)
 
     async def run_on_path(
         self, script: str, path: str, *, source: BinaryIO | None = None, sink: Sink = len
     ) -> None:
         """Run a shell script that gets `path` as $1, and raise if it fails."""
         argv = ["/bin/sh", "-c", script, "sh", self._locate(path)]
-        err = _Tail(2000)
+        err = Tail(2000)
         status = await self._pipe(argv, source, sink, err.add)
         if status.code == MISSING:
             raise FileNotFoundError(f"{self.provider.name} sandbox {self.id} has no {path!r}")
         if not status.ok:
             reason = err.text().strip() or status
-            raise ProviderError(f"{path!r}: {reason}", self.provider.name, self.id)
+            raise ProviderError(f"{path!r}: {reason}", *self._error_context)
 
 
-class _Tail:
-    """The end of a stream, which says so if its start was dropped."""
+class Provider(ABC):
+    """Makes sandboxes of one kind. It never retries, caches or falls back unseen."""
 
-    def __init__(self, size: int = MAX_OUTPUT) -> None:
-        self._size = size
-        self._kept = bytearray()
-        self._seen = 0
+    name: ClassVar[str]
+    isolation: ClassVar[str]
+    """What its sandboxes are kept from, as a phrase to stand in brackets."""
+    isolates: ClassVar[bool] = True
+    capabilities: ClassVar[frozenset[Capability]]
+    honours: ClassVar[frozenset[str]]
+    """The fields of `Options` that it acts on."""
+    takes_allow_list: ClassVar[bool] = False
+    """Whether it can limit a sandbox to a list of hosts, given as `network`."""
 
-    def add(self, chunk: bytes) -> None:
-        self._seen += len(chunk)
-        self._kept += chunk
-        del self._kept[: -self._size]
+    def __init__(self, home: Path | None = None) -> None:
+        """Cheap, and asks nobody. `home` is Sandbank's data folder."""
+        self._home = Path(home or default_home()).resolve()
 
-    def text(self) -> str:
-        dropped = self._seen - len(self._kept)
-        notice = f"[{dropped} earlier bytes dropped]\n" if dropped else ""
-        return notice + self._kept.decode(errors="replace")
+    def require(self, capability: Capability, sandbox_id: str | None = None) -> None:
+        if capability not in self.capabilities:
+            raise self.lacks(capability, sandbox_id)
 
+    def lacks(self, capability: Capability, sandbox_id: str | None = None) -> Exception:
+        has = ", ".join(sorted(self.capabilities)) or "none"
+        message = f"the capability {capability} is missing (this provider has: {has})"
+        return CapabilityNotSupported(message, self.name, sandbox_id)
 
-async def _communicate(
-    process: Process, source: BinaryIO | None, out: Sink, err: Sink
-) -> ExitStatus:
-    """Serve a process's three streams until it ends. An error or cancellation kills it."""
+    def validate(self, options: Options) -> None:
+        """Raise UnsupportedOption unless every given option can be honoured."""
+        try:
+            allow_list = options.allow_list
+        except ValueError as error:
+            raise UnsupportedOption(f"`network`: {error}", self.name) from None
+        if allow_list and not self.takes_allow_list:
+            raise UnsupportedOption(
+                "cannot limit `network` to a list of hosts: use another provider, such as "
+                "bubblewrap or docker",
+                self.name,
+            )
+        for option in dataclasses.fields(options):
+            given = getattr(options, option.name) not in (None, (), [], {})
+            is_allow_list = option.name == "network" and allow_list
+            if given and option.name not in self.honours and not is_allow_list:
+                raise UnsupportedOption(
+                    f"cannot honour `{option.name}`: leave it out, or use another provider",
+                    self.name,
+                )
+        for name in ("timeout", "auto_destroy_minutes"):
+            if (value := getattr(options, name)) is not None and not value > 0:
+                raise UnsupportedOption(f"`{name}` must be above 0, not {value}", self.name)
+        for name, value in options.env.items():
+            if not name or "=" in name or not isinstance(value, str) or "\0" in name + value:
+                raise UnsupportedOption(
+                    f"the variable {name!r} needs a name without '=' and a text value without NUL",
+                    self.name,
+                )
 
-    async def feed() -> None:
-        # A process that stops reading tells why by its exit status.
-        with contextlib.suppress(BrokenPipeError):
-            while source and (chunk := source.read(CHUNK)):
-                await process.write(chunk)
-        process.close_stdin()
+    async def create(self, **options: Any) -> Sandbox:
+        """Make a running sandbox from the fields of `Options`.
 
-    async def drain(stream: asyncio.StreamReader, sink: Sink) -> None:
-        while chunk := await stream.read(CHUNK):
-            sink(chunk)
+        A failure, a timeout or cancellation removes the half-made sandbox.
+        """
+        checked = Options(**options)
+        self.validate(checked)
+        return await self._create(checked)
 
-    jobs = feed(), drain(process.stdout, out), drain(process.stderr, err)
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        await asyncio.gather(*tasks)
-        return await process.wait()
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.shield(process.kill())
-        raise
+    @abstractmethod
+    async def _create(self, options: Options) -> Sandbox: ...
+
+    @abstractmethod
+    async def why_unusable(self) -> str | None:
+        """None if the provider works on this machine; otherwise the cause and its remedy."""
+
+    @abstractmethod
+    async def get(self, sandbox_id: str) -> Sandbox:
+        """Reconnect to a sandbox, whichever process made it, or raise SandboxNotFound."""
+
+    @abstractmethod
+    async def list(
+        self, state: State | None = None, limit: int | None = None
+    ) -> builtins.list[Sandbox]:
+        """The sandboxes that have not been destroyed, oldest first."""
+
+    @abstractmethod
+    async def destroy(self, sandbox_id: str) -> None:
+        """Return once none of the sandbox's processes is left. What is already gone succeeds."""
+
+    async def can_overlay(self) -> bool:
+        """Whether `overlays` work on this machine."""
+        return False
+
+    async def fingerprint(self, options: Options) -> str:
+        """A text that changes when packages installed in such a sandbox may no longer work."""
+        return options.image or ""
+
+    async def create_volume(self, name: str) -> str:
+        """Make an empty volume, unless it is there, and return its name."""
+        raise self.lacks("volumes")
+
+    async def list_volumes(self) -> builtins.list[str]:
+        raise self.lacks("volumes")
+
+    async def delete_volume(self, name: str) -> None:
+        """Remove a volume and its files. One that is already gone succeeds."""
+        raise self.lacks("volumes")
+
+    async def leftovers(self) -> builtins.list[Sandbox]:
+        """What `sandbank clean` may destroy: sandboxes of this home that no live process holds."""
+        return await self.list(state="terminated")
+
+    async def close(self) -> None:  # noqa: B027
+        """Let go of connections. Sandboxes stay as they are."""

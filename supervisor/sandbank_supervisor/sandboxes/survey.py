@@ -8,8 +8,8 @@ from pathlib import Path
 
 from .choice import why_unusable
 from .errors import ProviderError, SandboxError
-from .provider import Provider
 from .registry import has_key, missing_setup, provider_named, provider_names
+from .sandbox import Provider
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from pydantic import (
 from ..policy import Policy
 from ..sandboxes import Mount, Needs
 from ..sandboxes.gateway import AllowList
-from ..sandboxes.provider import Capability
 from ..sandboxes.registry import check_provider_name
+from ..sandboxes.sandbox import Capability
 from . import claude_code
 from .base import (
     NAME_RULE,

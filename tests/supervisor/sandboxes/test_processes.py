@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from sandbank_supervisor.sandboxes import ExecResult, ExitStatus, ProviderError
-from sandbank_supervisor.sandboxes.sandbox import MAX_OUTPUT
+from sandbank_supervisor.sandboxes.process import MAX_OUTPUT
 
 
 async def test_commands_run_in_the_working_folder(sandbox, workdir):

@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from sandbank_supervisor import Session, SubagentType, WorkspaceSpec
-from sandbank_supervisor.sandboxes.remote import sandbox, sync
-from sandbank_supervisor.sandboxes.remote.sandbox import RemoteSandbox
+from sandbank_supervisor.sandboxes.remote import base, sync
+from sandbank_supervisor.sandboxes.remote.base import RemoteSandbox
 from sandbank_supervisor.workspace import limits
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
@@ -108,7 +108,7 @@ async def test_a_relay_out_of_reach_fails_with_the_remedy(cloud, monkeypatch):
             return f"{url.partition(':')[0]}://127.0.0.1:{deaf.getsockname()[1]}"
 
         monkeypatch.setattr(RemoteSandbox, "reach", elsewhere)
-        monkeypatch.setattr(sandbox, "RELAY_PATIENCE", 0.1)
+        monkeypatch.setattr(base, "RELAY_TIMEOUT", 0.1)
         async with Session(["e2b"]) as session:
             agent = await session.spawn("a", command="touch ran")
             result = await agent.wait()

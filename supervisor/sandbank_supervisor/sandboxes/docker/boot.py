@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 
-DOOR = "/run/sandbank/door"
+LIFELINE = "/run/sandbank/lifeline"
 HOME = "/tmp/home"
 PROGRAMS = HOME + "/.local/bin"
 LISTENER = 100
@@ -28,7 +28,7 @@ def main() -> None:
         launcher.write("from sandbank_agent.cli import main\nraise SystemExit(main())\n")
     os.chmod(launcher.name, 0o700)
     with socket.socket(socket.AF_UNIX) as lifeline:
-        if failure := lifeline.connect_ex(DOOR):
+        if failure := lifeline.connect_ex(LIFELINE):
             sys.exit(
                 "the container cannot call the supervisor (" + os.strerror(failure) + "). The "
                 "engine must run on this machine's kernel, not in a virtual machine"

@@ -7,8 +7,7 @@ from typing import Any
 
 from .. import keeper
 from ..errors import UnsupportedOption
-from ..mounts import PRIVATE, WORKDIR, ends
-from ..provider import Options
+from ..options import PRIVATE, WORKDIR, Options, source_and_target
 from ..python import CLIENT
 from . import boot
 from .engine import NAME
@@ -52,16 +51,22 @@ def limits(resources: Mapping[str, float] | None) -> dict[str, int]:
 
 
 def configuration(
-    sandbox_id: str, options: Options, image: str, user: str, home: Path, workdir: Path, door: Path
+    sandbox_id: str,
+    options: Options,
+    image: str,
+    user: str,
+    home: Path,
+    workdir: Path,
+    lifeline: Path,
 ) -> dict[str, Any]:
-    shown = [(workdir, WORKDIR), *map(ends, options.mounts)]
+    shown = [(workdir, WORKDIR), *map(source_and_target, options.mounts)]
     # Sandbank's home has tokens, sockets and other agents' files.
     hidden = [at / home.relative_to(source) for source, at in shown if home.is_relative_to(source)]
     binds = [
         *shown,
-        *((door.with_name(EMPTY), at) for at in hidden),
-        *_brought_along(),
-        (door, Path(boot.DOOR)),
+        *((lifeline.with_name(EMPTY), at) for at in hidden),
+        *_our_code(),
+        (lifeline, Path(boot.LIFELINE)),
     ]
     asked = limits(options.resources)
     return {
@@ -109,7 +114,7 @@ def _mounts(binds: list[tuple[Path, Path]], volumes: Mapping[str, str]) -> dict[
     return {"Binds": lines, "Mounts": mounts}
 
 
-def _brought_along() -> Iterator[tuple[Path, Path]]:
+def _our_code() -> Iterator[tuple[Path, Path]]:
     for module in (boot, keeper):
         file = Path(str(module.__file__))
         yield file.resolve(), STARTER / file.name

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import json
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from .container import LIMITS, name_of
 from .engine import Engine
 
 NOT_FOUND, CONFLICT, ENGINE_ERROR = 404, 409, 500
+LISTING_RETRIES = 10
 NO_PYTHON = (
     "the image {} has no python3 on its PATH. Sandbank brings its client along, but needs "
     "Python 3.10 or later to run it: add that, or use an image such as python:3.13-slim"
@@ -42,6 +45,18 @@ async def check_volume(docker: Docker, name: str) -> None:
             raise
         message = f"there is no volume {name}. Make it with `docker volume create {name}`"
         raise control.LaunchFailed(message) from None
+
+
+async def list_containers(docker: Docker, filters: Mapping[str, Any]) -> list[DockerContainer]:
+    """Podman fails a listing during which a container is removed, so a failure is tried again."""
+    for _ in range(LISTING_RETRIES):
+        try:
+            return await docker.containers.list(all=True, filters=json.dumps(filters))
+        except DockerError as error:
+            if error.status not in (NOT_FOUND, ENGINE_ERROR):
+                raise
+        await asyncio.sleep(0.05)
+    return await docker.containers.list(all=True, filters=json.dumps(filters))
 
 
 async def remove(docker: Docker, name: str) -> bool:
@@ -78,30 +93,30 @@ async def start(engine: Engine, sandbox_id: str, config: dict[str, Any]) -> None
             raise
 
 
-async def meet(
+async def connect_keeper(
     container: DockerContainer,
-    door: socket.socket,
+    server: socket.socket,
     control_path: Path,
     env: dict[str, str],
     lifetime: float | None,
 ) -> None:
-    """Take the container's call at `door`, brief its keeper, and hold the lifeline from then on."""
+    """Accept the container's connection, send its keeper the settings, and keep it open."""
     with contextlib.ExitStack() as undo:
-        lifeline = undo.enter_context(await _call(container, door))
+        lifeline = undo.enter_context(await _accept(container, server))
         with control.listen(control_path) as listener:
             socket.send_fds(lifeline, [b"\0"], [listener.fileno()])
-        await control.brief(lifeline, boot.LISTENER, env, "namespace", lifetime)
+        await control.send_settings(lifeline, boot.LISTENER, env, "namespace", lifetime)
         undo.pop_all()
-    background.submit(_hold(lifeline, door.dup()))
+    background.submit(_keep_open(lifeline, server.dup()))
 
 
-async def _call(container: DockerContainer, door: socket.socket) -> socket.socket:
-    door.setblocking(False)
+async def _accept(container: DockerContainer, server: socket.socket) -> socket.socket:
+    server.setblocking(False)
     while True:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(0.5):
-                await control.readable(door)
-            lifeline = door.accept()[0]
+                await control.readable(server)
+            lifeline = server.accept()[0]
             lifeline.setblocking(False)
             return lifeline
         details = await container.show()
@@ -111,8 +126,8 @@ async def _call(container: DockerContainer, door: socket.socket) -> socket.socke
             raise control.LaunchFailed(f"the image {details['Config']['Image']}: {reason}")
 
 
-async def _hold(lifeline: socket.socket, door: socket.socket) -> None:
-    """The door stays open, though nobody answers it, as the sign of a live maker."""
-    with lifeline, door:
+async def _keep_open(lifeline: socket.socket, server: socket.socket) -> None:
+    """The server goes on listening, which shows other processes that this one is alive."""
+    with lifeline, server:
         while await control.receive(lifeline):
             pass

@@ -3,7 +3,6 @@
 import asyncio
 import builtins
 import contextlib
-import json
 import logging
 import re
 import shutil
@@ -15,11 +14,11 @@ from aiodocker import Docker, DockerError
 from aiodocker.volumes import DockerVolume
 
 from ...disk import too_new
-from .. import background, control, mounts
+from .. import background, control
 from ..errors import ProviderError, SandboxNotFound, UnsupportedOption
 from ..host import CREATE_TIMEOUT, DESTROY_TIMEOUT, ID_PATTERN, GatewayProvider, new_id
-from ..provider import Options, State
-from ..sandbox import Sandbox
+from ..options import Options, check_isolation, check_sources, why_not_mountable_at
+from ..sandbox import Sandbox, State
 from . import container, engine, launch
 from .container import FORMAT, FORMAT_LABEL, HOME_LABEL, ID_LABEL, name_of
 from .launch import NOT_FOUND
@@ -49,14 +48,14 @@ class DockerProvider(GatewayProvider):
 
     def validate(self, options: Options) -> None:
         super().validate(options)
-        mounts.check_sources(options, self.name)
-        mounts.check_isolation(options, self._home, self.name)
+        check_sources(options, self.name)
+        check_isolation(options, self._home, self.name)
         container.limits(options.resources)
         if options.image is not None and not IMAGE_NAME.fullmatch(options.image):
             raise UnsupportedOption(f"`image` is no image's name: {options.image!r}", self.name)
         for name, target in (options.volumes or {}).items():
             self._check_volume_name(name)
-            if problem := mounts.why_not_at(Path(target)):
+            if problem := why_not_mountable_at(Path(target)):
                 raise UnsupportedOption(f"cannot mount the volume {name}: {problem}", self.name)
 
     async def why_unusable(self) -> str | None:
@@ -88,11 +87,13 @@ class DockerProvider(GatewayProvider):
                 config, env = await self._prepare(found, docker, sandbox_id, options)
                 lifetime = options.auto_destroy_minutes and options.auto_destroy_minutes * 60
                 found.remove_at_death(name_of(sandbox_id), self._files(sandbox_id))
-                with control.listen(self._path(sandbox_id, "door")) as door:
+                with control.listen(self._path(sandbox_id, "lifeline")) as lifeline:
                     starting = background.submit(launch.start(found, sandbox_id, config))
                     await background.result(starting)
                     started = docker.containers.container(name_of(sandbox_id))
-                    await launch.meet(started, door, self._path(sandbox_id, "sock"), env, lifetime)
+                    await launch.connect_keeper(
+                        started, lifeline, self._path(sandbox_id, "sock"), env, lifetime
+                    )
                 return await self._get(found, docker, sandbox_id)
         except BaseException as error:
             undoing = background.submit(self._undo(found, sandbox_id, starting))
@@ -114,9 +115,9 @@ class DockerProvider(GatewayProvider):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         workdir = Path(options.workdir or self._folder / sandbox_id).resolve()
         workdir.mkdir(exist_ok=True)
-        door, user = self._path(sandbox_id, "door"), await found.owner(docker)
+        lifeline, user = self._path(sandbox_id, "lifeline"), await found.owner(docker)
         config = container.configuration(
-            sandbox_id, options, image, user, self._home, workdir, door
+            sandbox_id, options, image, user, self._home, workdir, lifeline
         )
         return config, env
 
@@ -163,7 +164,7 @@ class DockerProvider(GatewayProvider):
     ) -> builtins.list[Sandbox]:
         found, sandboxes = await engine.find(), []
         async with found.client("list containers") as docker:
-            rows = await docker.containers.list(all=True, filters=json.dumps(self._ours))
+            rows = await launch.list_containers(docker, self._ours)
             # Not a container that someone else ran from a snapshot, which has the same labels.
             names = {name.lstrip("/") for row in rows for name in row["Names"]}
             ids = {row["Labels"].get(ID_LABEL, "") for row in rows}
@@ -180,7 +181,7 @@ class DockerProvider(GatewayProvider):
 
     def _is_held(self, sandbox_id: str) -> bool:
         try:
-            control.connect(self._path(sandbox_id, "door")).close()
+            control.connect(self._path(sandbox_id, "lifeline")).close()
         except OSError as error:
             return not isinstance(error, ConnectionError)
         return True
@@ -235,7 +236,7 @@ class DockerProvider(GatewayProvider):
             raise UnsupportedOption(message, self.name)
 
     def _files(self, sandbox_id: str) -> builtins.list[Path]:
-        return [self._path(sandbox_id, kind) for kind in ("door", "sock", "asleep")]
+        return [self._path(sandbox_id, kind) for kind in ("lifeline", "sock", "asleep")]
 
     def _path(self, sandbox_id: str, kind: str) -> Path:
         return self._folder / f"{sandbox_id}.{kind}"

@@ -18,9 +18,9 @@ from .. import background, control, gateway
 from ..errors import SandboxError, WrongState
 from ..gateway import Key
 from ..host import HostSandbox
-from ..mounts import WORKDIR
+from ..options import WORKDIR
 from ..process import ExitStatus, Process
-from ..provider import Provider, State
+from ..sandbox import Provider, State
 from .container import MEGABYTE, name_of
 from .engine import NAME, Engine
 from .launch import NOT_FOUND
@@ -33,7 +33,7 @@ STATES: dict[str, State] = {
 }
 SNAPSHOTS = "localhost/sandbank-snapshot"
 KILL_COUNTERS = "/sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control"
-VERDICT_TIMEOUT = 10
+EXPLAIN_TIMEOUT = 10
 
 
 class DockerSandbox(HostSandbox):
@@ -112,11 +112,11 @@ class DockerSandbox(HostSandbox):
         """`status`, with the memory limit as its cause if the kernel has just killed for that."""
         if self._memory and not (status.ok or status.cause):
             with contextlib.suppress(TimeoutError, SandboxError):
-                async with asyncio.timeout(VERDICT_TIMEOUT):
-                    return dataclasses.replace(status, cause=await self._want_of_memory())
+                async with asyncio.timeout(EXPLAIN_TIMEOUT):
+                    return dataclasses.replace(status, cause=await self._out_of_memory())
         return status
 
-    async def _want_of_memory(self) -> str | None:
+    async def _out_of_memory(self) -> str | None:
         cause = f"it exceeded its memory limit of {self._memory // MEGABYTE} MB"
         with contextlib.suppress(WrongState):
             reader = await super().start(["/bin/sh", "-c", f"cat {KILL_COUNTERS}"])
@@ -127,7 +127,7 @@ class DockerSandbox(HostSandbox):
                 return cause if self._kills > before else None
             if await super().state() == "running":
                 return None
-        if not self._control.with_suffix(".door").exists():
+        if not self._control.with_suffix(".lifeline").exists():
             return None  # It is being destroyed.
         while (state := await self._engine_state()).get("Running"):
             await asyncio.sleep(0.05)

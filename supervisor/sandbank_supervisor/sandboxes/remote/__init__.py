@@ -4,7 +4,8 @@ A provider brings the lifecycle (`RemoteProvider`) and a `Channel` into each san
 Commands of any length, files of any size and the renewal of a lifetime are built on those.
 """
 
-from .base import Record, RemoteProvider
+from .base import RemoteProvider
 from .channel import Channel
+from .ownership import Record
 
 __all__ = ["Channel", "Record", "RemoteProvider"]

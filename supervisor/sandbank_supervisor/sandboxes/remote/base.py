@@ -1,24 +1,32 @@
-"""What all remote providers share. A subclass supplies the calls that start with `_`."""
+"""`RemoteProvider` and `RemoteSandbox`: what all remote providers share.
+
+A subclass of the provider supplies the calls that start with `_`. The sandbox runs each command as
+a detached job, over the channel that the provider opens.
+"""
 
 import asyncio
 import builtins
 import contextlib
-import importlib.util
 import logging
 import math
 import os
 import re
+import shlex
 import time
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from secrets import token_hex
+from typing import IO, Any, BinaryIO, ClassVar
 
-from ...extras import install_command
+from ...errors import SupervisorError
 from ...waiting import cancel_and_wait, keep_running
+from ...workspace.sync.mirror import Mirror
+from .. import gateway
 from ..errors import (
+    ExecTimeout,
     ProviderError,
     RateLimited,
     SandboxError,
@@ -26,13 +34,16 @@ from ..errors import (
     UnsupportedOption,
     WrongState,
 )
+from ..gateway import Key
 from ..gateway.allowlist import as_address
-from ..process import TIME_IS_UP
-from ..provider import Options, Provider, State
-from ..sandbox import Sandbox
+from ..options import Options
+from ..process import TIME_IS_UP, ExecResult, ExitStatus, Process, Sink, Tail
+from ..sandbox import Provider, Sandbox, State, check_argv
+from . import tunnel
 from .channel import Channel, bounded
-from .names import PREFIX, is_orphan, new_name
-from .sandbox import RemoteSandbox
+from .job import Batch, Job, ScriptFailed, Streamed, exports
+from .ownership import PREFIX, Record, is_orphan, new_name
+from .sync import RemoteSync, install_client
 
 LABELS = {"sandbank": "1"}
 NAME_LABEL = "sandbank-name"
@@ -41,18 +52,27 @@ CALL_TIMEOUT = 120
 CREATE_TIMEOUT = 300
 CLEANUP_TIMEOUT = 30
 CLEANUP_PAUSE = 5.0
+KILL_TIMEOUT = 15
+RELAY_TIMEOUT = 3.0
+RELAY_PROBE = """
+import sys, sandbank_agent as s
+try:
+    with s.Client(transport="http", retry_for=float(sys.argv[1])) as client:
+        client.agents()
+except s.AgentCompleted:
+    pass
+except s.SandbankError as error:
+    sys.exit(str(error))
+"""
+MAKE_FOLDERS = """
+for program in setsid base64 tail head tar gzip; do
+  command -v $program >/dev/null || { echo "its image lacks the program $program"; exit 1; }
+done
+for home in "${HOME:-/tmp}" "$PWD" /tmp; do [ -w "$home" ] && break; done
+cd "$home" && mkdir -p workspace && umask 077 && mkdir -p .sandbank/jobs && echo "@$(pwd -P)@"
+"""
 
 logger = logging.getLogger("sandbank.supervisor")
-
-
-@dataclass(frozen=True)
-class Record:
-    """What the service says of a sandbox. `name` is the one that `_make` was given."""
-
-    id: str
-    name: str
-    state: State
-    created: float
 
 
 def labels(name: str) -> dict[str, str]:
@@ -75,8 +95,6 @@ class RemoteProvider(Provider):
     """Belongs to the event loop that first uses it. Import the SDK inside the methods."""
 
     honours = ALWAYS_HONOURED
-    modules: ClassVar[tuple[str, ...]] = ()
-    """The top-level modules that the provider's extra installs."""
     variables: ClassVar[tuple[str, ...]] = ()
     """The variables that must be set. Their values are hidden in errors."""
     resources: ClassVar[tuple[str, ...] | None] = None
@@ -89,7 +107,7 @@ class RemoteProvider(Provider):
     def __init__(self, home: Path | None = None) -> None:
         super().__init__(home)
         self._channels: dict[str, Channel] = {}
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._renewals: dict[str, asyncio.Task[None]] = {}
         self._timed_out: set[str] = set()
 
     @abstractmethod
@@ -154,8 +172,6 @@ class RemoteProvider(Provider):
                 raise ProviderError(str(error) or "the service did not answer in time") from error
 
     async def why_unusable(self) -> str | None:
-        if not all(importlib.util.find_spec(module) for module in self.modules):
-            return f"its extra is not installed: {install_command(self.name)}"
         if unset := [name for name in self.variables if not os.environ.get(name)]:
             return f"set {' and '.join(unset)}"
         return None
@@ -188,17 +204,19 @@ class RemoteProvider(Provider):
                 with self.errors():
                     sandbox = RemoteSandbox(self, making.result(), options.allow_list)
                 end = time.monotonic() + (options.auto_destroy_minutes or math.inf) * 60
-                keeping = keep_running("Renewing a sandbox", partial(self._keep, sandbox.id, end))
-                self._keepers[sandbox.id] = asyncio.create_task(keeping)
+                renewing = keep_running(
+                    "Renewing a sandbox", partial(self._keep_alive, sandbox.id, end)
+                )
+                self._renewals[sandbox.id] = asyncio.create_task(renewing)
                 await sandbox.attach(options.env)
         except BaseException as error:
-            await asyncio.shield(self._abandon(name, making))
+            await asyncio.shield(self._remove_half_made(name, making))
             if isinstance(error, TimeoutError):
                 raise ProviderError(f"no sandbox was ready after {limit} s", self.name) from None
             raise
         return sandbox
 
-    async def _abandon(self, name: str, making: asyncio.Task[str]) -> None:
+    async def _remove_half_made(self, name: str, making: asyncio.Task[str]) -> None:
         """The service may have made the sandbox although its answer never came, or may yet."""
         try:
             async with asyncio.timeout(CLEANUP_TIMEOUT):
@@ -219,7 +237,7 @@ class RemoteProvider(Provider):
         finally:
             await cancel_and_wait(making)
 
-    async def _keep(self, sandbox_id: str, end: float) -> None:
+    async def _keep_alive(self, sandbox_id: str, end: float) -> None:
         """Renew the lifetime while this process lives, and destroy the sandbox at `end`."""
         while self.lifetime and end - time.monotonic() > self.lifetime / 5:
             await asyncio.sleep(self.lifetime / 5)
@@ -233,7 +251,7 @@ class RemoteProvider(Provider):
                 logger.warning("A sandbox's lifetime was not renewed: %s", error)
         if end < math.inf:
             await asyncio.sleep(end - time.monotonic())
-            self._keepers.pop(sandbox_id, None)
+            self._renewals.pop(sandbox_id, None)
             self._timed_out.add(sandbox_id)
             try:
                 await self.destroy(sandbox_id)
@@ -278,8 +296,8 @@ class RemoteProvider(Provider):
         return [RemoteSandbox(self, record.id) for record in wanted[:limit]]
 
     async def destroy(self, sandbox_id: str) -> None:
-        if keeper := self._keepers.pop(sandbox_id, None):
-            keeper.cancel()
+        if renewal := self._renewals.pop(sandbox_id, None):
+            renewal.cancel()
         try:
             with contextlib.suppress(SandboxNotFound):
                 async with self.calling(sandbox_id):
@@ -296,8 +314,271 @@ class RemoteProvider(Provider):
 
     async def close(self) -> None:
         """Also ends the renewals, so what was not destroyed expires."""
-        while self._keepers:
-            self._keepers.popitem()[1].cancel()
+        while self._renewals:
+            self._renewals.popitem()[1].cancel()
         while self._channels:
             with self.errors():
                 await self._channels.popitem()[1].close()
+
+
+class ProviderWithVolumes(RemoteProvider):
+    """The services put no labels on volumes, so these calls see all of the account's."""
+
+    @abstractmethod
+    async def _volumes(self) -> builtins.list[str]: ...
+
+    @abstractmethod
+    async def _make_volume(self, name: str) -> None: ...
+
+    @abstractmethod
+    async def _remove_volume(self, name: str) -> None: ...
+
+    async def _create(self, options: Options) -> Sandbox:
+        if options.volumes and (absent := options.volumes.keys() - await self.list_volumes()):
+            problem = f"there is no volume {min(absent)}: make it with `create_volume`"
+            raise ProviderError(problem, self.name)
+        return await super()._create(options)
+
+    async def create_volume(self, name: str) -> str:
+        if name not in await self.list_volumes():
+            async with self.calling():
+                await self._make_volume(name)
+        return name
+
+    async def list_volumes(self) -> builtins.list[str]:
+        async with self.calling():
+            return sorted(await self._volumes())
+
+    async def delete_volume(self, name: str) -> None:
+        if name in await self.list_volumes():
+            async with self.calling():
+                await self._remove_volume(name)
+
+
+class RemoteSandbox(Sandbox):
+    """One from `Provider.list` is not contacted until it is used. Till then `workdir` is "."."""
+
+    provider: RemoteProvider
+    outlives_supervisor = True
+
+    def __init__(
+        self,
+        provider: RemoteProvider,
+        sandbox_id: str,
+        allow_list: gateway.AllowList | None = None,
+    ) -> None:
+        super().__init__(provider, sandbox_id, ".")
+        self._allow_list = allow_list
+        self.private_folder = ""
+        """Where Sandbank keeps its files in the sandbox, outside `workdir`."""
+        self._sync: RemoteSync | None = None
+        self._finished_jobs: list[str] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def attach(self, env: Mapping[str, str] | None = None) -> None:
+        """Find the working folder. With `env`, give a new sandbox its variables."""
+        if not self.private_folder:
+            home = (await self._run(MAKE_FOLDERS)).split("@", 1)[-1].rpartition("@")[0]
+            self.workdir, self.private_folder = f"{home}/workspace", f"{home}/.sandbank"
+        if env:
+            await self._upload(f"{self.private_folder}/env", os.fsencode(exports(env)))
+
+    async def state(self) -> State:
+        try:
+            return (await self.provider.record(self.id)).state
+        except SandboxNotFound:
+            return "terminated"
+
+    async def start(
+        self,
+        argv: Sequence[str],
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bool = False,
+        merge_stderr: bool = False,
+    ) -> Process:
+        self.provider.require("exec.stream", self.id)
+        check_argv(argv)
+        job = partial(self.job, argv, cwd=cwd, env=env, merge_stderr=merge_stderr)
+        process = Streamed(job, self._call, stdin)
+        self._track(process.running)
+        if not await process.started():
+            raise WrongState("the sandbox is terminated", *self._error_context)
+        return process
+
+    @contextlib.asynccontextmanager
+    async def batch(
+        self, argv: Sequence[str], env: Mapping[str, str], *, has_input: bool
+    ) -> AsyncIterator[Process]:
+        process = Batch(partial(self.job, argv, env=env, merge_stderr=not has_input))
+        if not has_input:
+            process.close_stdin()
+        try:
+            yield process
+        finally:
+            await cancel_and_wait(process.running)
+
+    async def send_files(
+        self, files: Mirror, env: Mapping[str, str], warn: Callable[[str], None]
+    ) -> bool:
+        await install_client(self.check_call, self.private_folder)
+        if "SANDBANK_RELAY_URL" in env:
+            await self._check_relay(env)
+        self._sync = RemoteSync(files, self.check_call, self.private_folder)
+        await self._sync.start(warn)
+        return True
+
+    async def fetch_files(self, files: Mirror) -> None:
+        await (self._sync or RemoteSync(files, self.check_call, self.private_folder)).finish()
+
+    async def _check_relay(self, env: Mapping[str, str]) -> None:
+        output = bytearray()
+        probe = ["python3", "-c", RELAY_PROBE, str(RELAY_TIMEOUT)]
+        async with self.job(probe, env=env, merge_stderr=True) as job:
+            status = await job.follow(output.extend, output.extend)
+        if not status.ok:
+            raise SupervisorError(
+                f"its {self.provider.name} sandbox cannot reach the relay at "
+                f"{env['SANDBANK_RELAY_URL']}. Run `sandbank serve` at an address that the sandbox "
+                "can reach, and name it with --relay or Session(relay=...). The sandbox says: "
+                + output[-500:].decode(errors="replace").strip()
+            )
+
+    async def reach(self, url: str, key: Key | None = None) -> str:
+        """Only what needs a key, or is not on the allow-list, goes by way of this machine."""
+        upstream = gateway.Upstream.of(url)
+        if not key:
+            if not self._allow_list or self._allow_list.allows(*upstream.address):
+                return url
+            if "exec.stream" not in self.provider.capabilities:
+                raise UnsupportedOption(
+                    f"cannot reach {upstream.authority}: serve it under a name at port 80 or 443, "
+                    "and add that name to `network`",
+                    *self._error_context,
+                )
+        handle = upstream.handler(key, self._report_refusal)
+        process = await self.start(["python3", "-I", "-S", "-c", tunnel.REMOTE_PROGRAM], stdin=True)
+        if not (port := (await process.stdout.readline()).strip()).isdigit():
+            await process.kill()
+            output = (await process.stderr.read(2000)).decode(errors="replace").strip()
+            raise ScriptFailed(f"cannot open a gateway: {output}", *self._error_context)
+        self._track(asyncio.create_task(tunnel.serve(process, handle)))
+        return gateway.url_inside(url, int(port))
+
+    async def destroy(self) -> None:
+        try:
+            await cancel_and_wait(*self._tasks)
+        finally:
+            await super().destroy()
+
+    def _track(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def expose_port(self, port: int) -> str:
+        self.provider.require("port.expose", self.id)
+        self._check_port(port)
+        async with self.provider.calling(self.id):
+            return await self.provider._expose(self.id, port)
+
+    async def exec(
+        self,
+        command: str,
+        cwd: str | None = None,
+        timeout: float | None = 120,
+        *,
+        env: Mapping[str, str] | None = None,
+    ) -> ExecResult:
+        out, err = Tail(), Tail()
+        try:
+            async with self.job(["/bin/sh", "-c", command], cwd=cwd, env=env) as job:
+                async with asyncio.timeout(timeout):
+                    status = await job.follow(out.add, err.add)
+        except TimeoutError:
+            problem = f"the command was killed after {timeout} s"
+            error = ExecTimeout(problem, *self._error_context)
+            error.stdout, error.stderr = out.text(), err.text()
+            raise error from None
+        return ExecResult(out.text(), err.text(), status.shell_code)
+
+    @contextlib.asynccontextmanager
+    async def job(
+        self,
+        argv: Sequence[str],
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        source: IO[bytes] | None = None,
+        merge_stderr: bool = False,
+    ) -> AsyncIterator[Job]:
+        """A job to `follow`, with `source` as its input. An error or cancellation kills it."""
+        self.provider.validate(Options(env=env or {}))
+        await self.attach()
+        async with self._call() as channel:
+            job = Job(f"{self.private_folder}/jobs/{token_hex(8)}", self._run, channel.output_size)
+        own, folder = shlex.quote(self.private_folder), shlex.quote(self._locate(cwd or ""))
+        preamble = (
+            f"[ -e {own}/env ] && . {own}/env\n"
+            f'[ -d {own}/lib ] && export PATH={own}/bin:"$PATH"\n'
+            f"{exports({**self.variables, **(env or {})})}"
+            f'[ -d {own}/lib ] && export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{own}/lib\n'
+            f"cd {folder} || exit 126"
+        )
+        try:
+            parts = 0
+            while source and (part := source.read(channel.upload_size)):
+                await self._upload(f"{job.prefix}.in.{parts:08}", part)
+                parts += 1
+            script = job.script(preamble, argv, fed=parts > 0, merge_stderr=merge_stderr)
+            await self._upload(f"{job.prefix}.run", script)
+            yield job
+        except BaseException:
+            with contextlib.suppress(SandboxError, TimeoutError):
+                await asyncio.shield(asyncio.wait_for(job.kill(), KILL_TIMEOUT))
+            raise
+        else:
+            self._finished_jobs.append(job.prefix)
+
+    async def check_call(
+        self, argv: Sequence[str], source: IO[bytes] | None = None, sink: Sink = len
+    ) -> None:
+        """Run a program in `workdir`, and raise if it fails."""
+        err = Tail(2000)
+        async with self.job(argv, source=source) as job:
+            status = await job.follow(sink, err.add)
+        if not status.ok:
+            raise ScriptFailed(err.text().strip() or str(status), *self._error_context)
+
+    async def _pipe(
+        self, argv: Sequence[str], source: BinaryIO | None, out: Sink, err: Sink
+    ) -> ExitStatus:
+        async with self.job(argv, cwd="/", source=source) as job:
+            return await job.follow(out, err)
+
+    async def run_on_path(
+        self, script: str, path: str, *, source: BinaryIO | None = None, sink: Sink = len
+    ) -> None:
+        await self.attach()
+        await super().run_on_path(script, path, source=source, sink=sink)
+
+    async def _run(self, script: str) -> str:
+        # Finished jobs are cleared by the next call, which saves one of their own.
+        finished, self._finished_jobs = self._finished_jobs, []
+        clearing = "".join(f"rm -rf {shlex.quote(prefix)}.*\n" for prefix in finished)
+        async with self._call() as channel:
+            result = await channel.run(clearing + script)
+        if result.exit_code:
+            output = (result.stdout + result.stderr).strip()[-2000:]
+            problem = output or f"a command of ours ended with status {result.exit_code}"
+            raise ScriptFailed(problem, *self._error_context)
+        return result.stdout
+
+    async def _upload(self, path: str, data: bytes) -> None:
+        async with self._call() as channel:
+            await channel.upload(path, data)
+
+    @contextlib.asynccontextmanager
+    async def _call(self) -> AsyncIterator[Channel]:
+        async with self.provider.calling(self.id):
+            yield await self.provider.channel(self.id)

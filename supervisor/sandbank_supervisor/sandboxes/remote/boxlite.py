@@ -16,12 +16,12 @@ from typing import Any
 import boxlite
 
 from ..errors import ProviderError, RateLimited, SandboxError, SandboxNotFound, WrongState
+from ..options import Options
 from ..process import ExecResult
-from ..provider import Options, State
-from .base import ALWAYS_HONOURED, Record, RemoteProvider, size_of
+from ..sandbox import State
+from .base import ALWAYS_HONOURED, RemoteProvider, size_of
 from .channel import Channel
-from .ledger import Ledger
-from .names import is_orphan
+from .ownership import Ledger, Record, is_orphan
 
 STATES: dict[str, State] = {
     "configured": "creating",

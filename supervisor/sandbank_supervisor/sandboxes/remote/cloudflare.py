@@ -16,10 +16,10 @@ from typing import Any
 import httpx2
 
 from ..errors import ProviderError, SandboxNotFound
+from ..options import Options
 from ..process import ExecResult
-from ..provider import Options
-from .base import Record
 from .channel import Channel
+from .ownership import Record
 from .rest import RestProvider
 
 
@@ -33,9 +33,9 @@ class BridgeChannel(Channel):
 
     async def upload(self, path: str, data: bytes) -> None:
         """The bridge writes only below /workspace."""
-        parcel = f".sandbank-{token_hex(8)}"
-        await self._call("PUT", self._id, "file", "workspace", parcel, content=data)
-        moved = await self.run(f"mv {parcel} {shlex.quote(path)}")
+        staged = f".sandbank-{token_hex(8)}"
+        await self._call("PUT", self._id, "file", "workspace", staged, content=data)
+        moved = await self.run(f"mv {staged} {shlex.quote(path)}")
         if moved.exit_code:
             raise ProviderError(moved.stderr.strip())
 

@@ -8,18 +8,19 @@ from datetime import datetime
 import daytona
 
 from ..errors import ProviderError, SandboxError
+from ..options import Options
 from ..process import ExecResult
-from ..provider import Options, State
+from ..sandbox import State
 from .base import (
     ALWAYS_HONOURED,
     LABELS,
     NAME_LABEL,
-    Record,
+    ProviderWithVolumes,
     error_for_status,
     labels,
 )
 from .channel import Channel
-from .volumes import ProviderWithVolumes
+from .ownership import Record
 
 SCRIPT_TIMEOUT = 60
 VOLUME_GONE = ("pending_delete", "deleting", "deleted")

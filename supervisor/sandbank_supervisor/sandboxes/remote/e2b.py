@@ -6,10 +6,10 @@ import e2b
 from pydantic_ai_harness.e2b_sandbox import E2BSandboxBackend
 
 from ..errors import ProviderError, RateLimited, SandboxError, SandboxNotFound
-from ..provider import Options
-from .base import ALWAYS_HONOURED, LABELS, NAME_LABEL, Record, labels, size_of
+from ..options import Options
+from .base import ALWAYS_HONOURED, LABELS, NAME_LABEL, ProviderWithVolumes, labels, size_of
 from .channel import BackendChannel, Channel, Feed
-from .volumes import ProviderWithVolumes
+from .ownership import Record
 
 USER = "user"
 """The one that the backend runs commands as."""

@@ -10,10 +10,10 @@ from sprites import AsyncSpritesClient, ListOptions, NetworkPolicy, PolicyRule, 
 from sprites.exceptions import APIError, AuthenticationError, NotFoundError, SpriteError
 
 from ..errors import ProviderError, RateLimited, SandboxError, SandboxNotFound
-from ..provider import Options
-from .base import ALWAYS_HONOURED, Record, RemoteProvider, error_for_status, size_of
+from ..options import Options
+from .base import ALWAYS_HONOURED, RemoteProvider, error_for_status, size_of
 from .channel import BackendChannel, Channel
-from .names import PREFIX
+from .ownership import PREFIX, Record
 
 
 class FlyProvider(RemoteProvider):

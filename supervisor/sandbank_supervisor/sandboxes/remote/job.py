@@ -6,27 +6,36 @@ which keeps its variables out of every argument list.
 
 import asyncio
 import base64
+import contextlib
+import io
 import logging
 import shlex
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from signal import SIGKILL, Signals
 
-from ..errors import ProviderError, RateLimited
-from ..process import ExitStatus
-from ..sandbox import Sink
+from ...waiting import cancel_and_wait
+from ..errors import ProviderError, RateLimited, SandboxError, WrongState
+from ..process import ExitStatus, Sink
 from .channel import Channel, Feed
 
-PATIENCE = 8
-"""Looks at a running job that may fail in a row, with growing pauses: about two minutes."""
+UNREAD = 1 << 20
+"""Bytes of a stream that may wait here. Beyond about that many, they wait in the sandbox."""
+PIECE = 1 << 19
+END_TIMEOUT = 15
+"""Seconds in which a process that refused its input must turn out to have ended."""
+POLL_RETRIES = 8
+"""Polls at a running job that may fail in a row, with growing pauses: about two minutes."""
 
 # The program gets a group of its own, which can be killed without the shell that notes its status.
-ATTEND = 'setsid sh "$0.run"; echo $? $(wc -c <"$0.out") $(wc -c <"$0.err") >"$0.end"'
+SUPERVISE = 'setsid sh "$0.run"; echo $? $(wc -c <"$0.out") $(wc -c <"$0.err") >"$0.end"'
 OPEN = ': >>"$J.out"; : >>"$J.err"'
 # The second setsid leads a group, so it forks and returns.
-DETACH = f"""setsid setsid sh -c '{ATTEND}' "$J" </dev/null >/dev/null 2>&1"""
+DETACH = f"""setsid setsid sh -c '{SUPERVISE}' "$J" </dev/null >/dev/null 2>&1"""
 # Waits about 10 s for the end or for new output. Prints the status, then a piece of each stream.
 # A program that is lost together with its shell counts as killed.
-LOOK = """
+POLL = """
 news() {{ [ $(wc -c <"$J.out") -gt {out} ] || [ $(wc -c <"$J.err") -gt {err} ]; }}
 gone() {{ ! kill -0 $1 || {{ read -r _ _ state _ </proc/$1/stat && [ "$state" = Z ]; }}; }}
 lost() {{ read pid shell <"$J.pid" && gone $pid && gone $shell && [ ! -s "$J.end" ]; }}
@@ -76,7 +85,7 @@ class Job:
     async def start_fed(self, channel: Channel) -> Feed:
         """Start the program now, on the service's stream of input."""
         self._launch = ""
-        return await channel.feed(f"""{self._named}{OPEN}; exec sh -c '{ATTEND}' "$J" """)
+        return await channel.feed(f"""{self._named}{OPEN}; exec sh -c '{SUPERVISE}' "$J" """)
 
     async def follow(
         self, out: Sink, err: Sink, room: Callable[[], Awaitable[object]] | None = None
@@ -85,8 +94,8 @@ class Job:
         launch = f'if mkdir "$J.once" 2>/dev/null; then {OPEN}; {self._launch}\nfi'
         seen = [0, 0]
         while True:
-            look = LOOK.format(out=seen[0], err=seen[1], size=self._piece)
-            end, pieces = _parse(await self._insist(self._named + launch + look))
+            poll = POLL.format(out=seen[0], err=seen[1], size=self._piece)
+            end, pieces = _parse(await self._run_with_retries(self._named + launch + poll))
             for index, sink in enumerate((out, err)):
                 # What its children write after its end is dropped.
                 piece = pieces[index][: max(0, end[index + 1] - seen[index]) if end else None]
@@ -101,9 +110,9 @@ class Job:
     async def kill(self, signal: int = SIGKILL) -> None:
         await self._run(self._named + KILL.format(signal=Signals(signal).name[3:]))
 
-    async def _insist(self, script: str) -> str:
-        """A look changes nothing, and hours of work should outlive a hitch in the network."""
-        for failures in range(PATIENCE):
+    async def _run_with_retries(self, script: str) -> str:
+        """A poll changes nothing, and hours of work should outlive a hitch in the network."""
+        for failures in range(POLL_RETRIES):
             try:
                 return await self._run(script)
             except (ProviderError, RateLimited) as error:
@@ -128,3 +137,166 @@ def _parse(answer: str) -> tuple[list[int], list[bytes]]:
         return end, [base64.b64decode(out), base64.b64decode(err)]
     except ValueError:
         raise ScriptFailed(f"a command's status cannot be read: {answer[:200]!r}") from None
+
+
+NewJob = Callable[..., AbstractAsyncContextManager[Job]]
+"""`RemoteSandbox.job` with all its arguments but `source`."""
+Call = Callable[[], AbstractAsyncContextManager[Channel]]
+"""Surrounds one call on the sandbox's channel, and translates its errors."""
+
+
+class JobProcess(ABC):
+    """A job as a `Process`. If the sandbox is lost, the process counts as killed."""
+
+    def __init__(self, new_job: NewJob) -> None:
+        self._outputs = _Output(), _Output()
+        self.stdout, self.stderr = (output.reader for output in self._outputs)
+        self._new_job = new_job
+        self._job: Job | None = None
+        self._closed = asyncio.Event()
+        self._killed = False
+        self._error: SandboxError | None = None
+        self.running = asyncio.create_task(self._run())
+        self.running.add_done_callback(self._end_output)
+
+    @abstractmethod
+    def _begin(self) -> AbstractAsyncContextManager[Job]: ...
+
+    def close_stdin(self) -> None:
+        self._closed.set()
+
+    async def wait(self) -> ExitStatus:
+        await asyncio.wait([self.running])
+        if not self.running.cancelled() and (status := self.running.result()):
+            return status
+        return ExitStatus(signal=SIGKILL, cause=str(self._error) if self._error else None)
+
+    async def kill(self, signal: int = SIGKILL) -> None:
+        if self._job:
+            with contextlib.suppress(WrongState):
+                await self._job.kill(signal)
+            self._killed |= signal == SIGKILL
+            if self._killed and not all(output.has_room.is_set() for output in self._outputs):
+                await cancel_and_wait(self.running)
+
+    async def _run(self) -> ExitStatus | None:
+        try:
+            async with self._begin() as self._job:
+                return await self._job.follow(
+                    self.stdout.feed_data, self.stderr.feed_data, self._room
+                )
+        except SandboxError as error:
+            self._error = error
+            return None
+
+    async def _room(self) -> None:
+        """Output that nobody reads must not hold up the end of a killed process."""
+        for output in self._outputs:
+            if self._killed and not output.has_room.is_set():
+                raise asyncio.CancelledError
+            await output.has_room.wait()
+
+    def _end_output(self, _: object) -> None:
+        self.stdout.feed_eof()
+        self.stderr.feed_eof()
+
+
+class Batch(JobProcess):
+    """For a caller that gives all its input before it reads. It starts once that is closed."""
+
+    def __init__(self, new_job: NewJob) -> None:
+        super().__init__(new_job)
+        self._input = io.BytesIO()
+
+    async def write(self, data: bytes) -> None:
+        if self._closed.is_set():
+            raise BrokenPipeError("the input is closed")
+        self._input.write(data)
+
+    @contextlib.asynccontextmanager
+    async def _begin(self) -> AsyncIterator[Job]:
+        await self._closed.wait()
+        self._input.seek(0)
+        async with self._new_job(source=self._input) as job:
+            yield job
+
+
+class Streamed(JobProcess):
+    """Its input, if it has any, is the service's own stream."""
+
+    def __init__(self, new_job: NewJob, call: Call, stdin: bool) -> None:
+        super().__init__(new_job)
+        self._call = call
+        self._stdin = stdin
+        self._feed: Feed | None = None
+        self._writing = asyncio.Lock()
+        self._begun = asyncio.get_running_loop().create_future()
+
+    async def started(self) -> bool:
+        """Wait until the job has begun. Returns False if the sandbox was destroyed first."""
+        try:
+            await asyncio.wait([self._begun, self.running], return_when=asyncio.FIRST_COMPLETED)
+        except BaseException:
+            await cancel_and_wait(self.running)
+            raise
+        if self._error and not self._begun.done():
+            raise self._error
+        return self._begun.done()
+
+    async def write(self, data: bytes) -> None:
+        if not self._feed or self._closed.is_set():
+            raise BrokenPipeError("its input is not open")
+        async with self._writing:
+            for start in range(0, len(data), PIECE):
+                if not await self._deliver(self._feed.send(data[start : start + PIECE])):
+                    raise BrokenPipeError("the process has ended")
+
+    @contextlib.asynccontextmanager
+    async def _begin(self) -> AsyncIterator[Job]:
+        async with self._new_job() as job, contextlib.AsyncExitStack() as stack:
+            if self._stdin:
+                async with self._call() as channel:
+                    self._feed = await job.start_fed(channel)
+                closing = asyncio.create_task(self._close(self._feed))
+                stack.push_async_callback(cancel_and_wait, closing)
+            self._begun.set_result(None)
+            yield job
+
+    async def _close(self, feed: Feed) -> None:
+        await self._closed.wait()
+        try:
+            async with self._writing:
+                await self._deliver(feed.aclose())
+        except SandboxError as error:  # It would wait for the end of its input for ever.
+            self._error = error
+            self.running.cancel()
+
+    async def _deliver(self, call: Awaitable[None]) -> bool:
+        """False if the process has ended, which each service says in a way of its own."""
+        calling = asyncio.ensure_future(call)
+        try:
+            await asyncio.wait([calling, self.running], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await cancel_and_wait(calling)
+        if not calling.cancelled() and not calling.exception():
+            return True
+        if (await asyncio.wait([self.running], timeout=END_TIMEOUT))[0]:
+            return False
+        async with self._call():
+            calling.result()
+        return False
+
+
+class _Output(asyncio.ReadTransport):
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_room = asyncio.Event()
+        self.has_room.set()
+        self.reader = asyncio.StreamReader(UNREAD // 2)
+        self.reader.set_transport(self)
+
+    def pause_reading(self) -> None:
+        self.has_room.clear()
+
+    def resume_reading(self) -> None:
+        self.has_room.set()

@@ -11,7 +11,7 @@ import httpx2
 
 from ..errors import ProviderError, SandboxNotFound
 from .base import RemoteProvider, error_for_status
-from .ledger import Ledger
+from .ownership import Ledger
 
 
 class RestProvider(RemoteProvider):

@@ -9,10 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import UnsupportedOption
+from ..options import Options
 from ..process import ExecResult
-from ..provider import Options, State
-from .base import ALWAYS_HONOURED, Record, size_of
+from ..sandbox import State
+from .base import ALWAYS_HONOURED, size_of
 from .channel import Channel
+from .ownership import Record
 from .rest import RestProvider
 
 STATES: dict[str, State] = {"running": "running", "stopped": "stopped", "terminated": "stopped"}

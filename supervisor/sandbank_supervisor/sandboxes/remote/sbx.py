@@ -6,10 +6,11 @@ import shutil
 from asyncio.subprocess import DEVNULL, PIPE
 
 from ..errors import ProviderError
+from ..options import Options
 from ..process import ExecResult
-from ..provider import Options
-from .base import ALWAYS_HONOURED, Record, RemoteProvider, size_of
+from .base import ALWAYS_HONOURED, RemoteProvider, size_of
 from .channel import Channel, Feed
+from .ownership import Record
 
 FLAGS = {"cpu": "--cpus={}", "memory_mb": "--memory={}m"}
 CALL_TIMEOUT = 60

@@ -38,8 +38,8 @@ CheckCall = Callable[[Sequence[str], IO[bytes] | None, Callable[[bytes], object]
 class RemoteSync:
     """Keeps a folder on this machine in step with the working folder of one remote sandbox."""
 
-    def __init__(self, files: Mirror, check_call: CheckCall, own_folder: str) -> None:
-        self._files, self._check_call, self._own_folder = files, check_call, own_folder
+    def __init__(self, files: Mirror, check_call: CheckCall, private_folder: str) -> None:
+        self._files, self._check_call, self._private_folder = files, check_call, private_folder
         self._scratch = tempfile.TemporaryDirectory(prefix=".mirror-", dir=files.path.parent)
         self._refreshing: asyncio.Task[None] | None = None
 
@@ -77,15 +77,15 @@ class RemoteSync:
     async def _run_script(
         self, arguments: Sequence[str], source: IO[bytes] | None, sink: Callable[[bytes], object]
     ) -> None:
-        argv = ["python3", "-I", "-S", f"{self._own_folder}/{SCRIPT}", *arguments]
+        argv = ["python3", "-I", "-S", f"{self._private_folder}/{SCRIPT}", *arguments]
         try:
             await self._check_call(argv, source, sink)
         except SandboxError as error:
             raise WorkspaceError(f"could not copy files: {error}") from error
 
 
-async def install_client(check_call: CheckCall, own_folder: str) -> None:
-    await check_call(["/bin/sh", "-c", INSTALL, own_folder], io.BytesIO(_client_archive()), len)
+async def install_client(check_call: CheckCall, private_folder: str) -> None:
+    await check_call(["/bin/sh", "-c", INSTALL, private_folder], io.BytesIO(_client_archive()), len)
 
 
 @functools.cache

@@ -17,11 +17,12 @@ from vercel.sandbox import (
 )
 
 from ..errors import ProviderError, SandboxError, WrongState
+from ..options import Options
 from ..process import ExecResult
-from ..provider import Options, State
-from .base import ALWAYS_HONOURED, Record, RemoteProvider, error_for_status, size_of
+from ..sandbox import State
+from .base import ALWAYS_HONOURED, RemoteProvider, error_for_status, size_of
 from .channel import Channel, Feed
-from .names import PREFIX
+from .ownership import PREFIX, Record
 
 STATES: dict[str, State] = {
     "pending": "creating",

@@ -6,16 +6,8 @@ Subclass `ProviderSuite` as `Test...`, beside a fixture `provider` of class scop
 
 import pytest
 
-pytest.register_assert_rewrite(
-    *(f"{__name__}.{part}" for part in ("commands", "files", "lifecycle"))
-)
+pytest.register_assert_rewrite(f"{__name__}.checks")
 
-from .commands import Commands  # noqa: E402
-from .files import Files  # noqa: E402
-from .lifecycle import Lifecycle  # noqa: E402
+from .checks import ProviderSuite  # noqa: E402
 
 __all__ = ["ProviderSuite"]
-
-
-class ProviderSuite(Commands, Files, Lifecycle):
-    """Most tests share one sandbox, and all share one event loop."""

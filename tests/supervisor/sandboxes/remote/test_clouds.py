@@ -14,7 +14,7 @@ from sandbank_supervisor.sandboxes import (
     UnsupportedOption,
     provider_named,
 )
-from sandbank_supervisor.sandboxes.remote import base, names
+from sandbank_supervisor.sandboxes.remote import base, ownership
 from support.clouds.boxlite import BoxLite
 from support.clouds.cloudflare import Cloudflare
 from support.clouds.daytona import Daytona
@@ -65,7 +65,7 @@ class OnStandIn(OurSuite):
     async def leave_behind(self, provider):
         """The shared sandbox and the first of these fill a page of the service's list."""
         reused = os.getppid()  # The dead maker's process id has gone to a program that runs.
-        maker = f"{names.new_name(provider._home).rsplit('-', 2)[0]}-{reused:x}"
+        maker = f"{ownership.new_name(provider._home).rsplit('-', 2)[0]}-{reused:x}"
         orphans = iter([f"{maker}-00", f"{maker}-01"])
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(base, "new_name", lambda home: next(orphans))

@@ -19,7 +19,7 @@ from sandbank_supervisor.sandboxes import (
     provider_named,
 )
 from sandbank_supervisor.sandboxes.gateway import Key
-from sandbank_supervisor.sandboxes.remote import Channel, base, process
+from sandbank_supervisor.sandboxes.remote import Channel, base, job
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
 from support.waiting import eventually
@@ -99,8 +99,8 @@ async def test_closing_the_provider_lets_its_sandboxes_expire(e2b, cloud):
 
 async def test_only_ours_are_listed_and_only_a_dead_makers_are_leftovers(e2b, cloud, tmp_path):
     script = (
-        "import sys, pathlib; from sandbank_supervisor.sandboxes.remote.names import new_name\n"
-        "print(*(new_name(pathlib.Path(home)) for home in sys.argv[1:]))"
+        "import sys, pathlib; from sandbank_supervisor.sandboxes.remote import ownership\n"
+        "print(*(ownership.new_name(pathlib.Path(home)) for home in sys.argv[1:]))"
     )
     names = subprocess.check_output(
         [sys.executable, "-c", script, tmp_path, tmp_path / "elsewhere"], text=True
@@ -146,7 +146,7 @@ async def test_cancelling_a_call_leaves_no_failed_task(sandbox, caplog):
 
 
 async def test_unread_output_waits_in_the_sandbox_and_holds_up_no_kill(sandbox, monkeypatch):
-    monkeypatch.setattr(process, "UNREAD", 1000)
+    monkeypatch.setattr(job, "UNREAD", 1000)
     monkeypatch.setattr(await sandbox.provider.channel(sandbox.id), "output_size", 2000)
     talker = await sandbox.start(["sh", "-c", "head -c 100000 /dev/zero; sleep 100"])
     await talker.stdout.readexactly(5000)

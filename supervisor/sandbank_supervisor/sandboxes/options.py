@@ -1,0 +1,102 @@
+"""What a sandbox can be asked for, and the checks of those options that providers share."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .errors import UnsupportedOption
+from .gateway import AllowList
+
+WORKDIR = Path("/sandbox")
+"""Where an isolated sandbox on this machine sees its working folder."""
+PRIVATE = Path("/run/sandbank")
+"""Where such a sandbox sees Sandbank's own files."""
+RESERVED_PATHS = (WORKDIR, PRIVATE, Path("/proc"), Path("/dev"))
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A file or folder of the host, read-only at `target`: by default its own absolute path.
+
+    With `must_protect=False`, a provider that isolates nothing may leave it writable.
+    """
+
+    source: str | os.PathLike[str]
+    target: str | None = None
+    must_protect: bool = True
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """Shows a folder of the host inside the working folder, writable, without copying it."""
+
+    source: Path
+    """The sandbox never changes this folder, and nothing else may while the sandbox lives."""
+    target: str
+    """A folder that exists in `workdir`, as a relative path without links."""
+    changes: Path
+    """An existing folder of one sandbox's own. What the sandbox writes is kept in its `upper`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of `Provider.create`. What is None or empty is left to the provider."""
+
+    workdir: str | os.PathLike[str] | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    network: bool | Sequence[str] | None = None
+    mounts: Sequence[Mount] = ()
+    overlays: Sequence[Overlay] = ()
+    image: str | None = None
+    resources: Mapping[str, float] | None = None
+    region: str | None = None
+    volumes: Mapping[str, str] | None = None
+    user: str | None = None
+    auto_destroy_minutes: float | None = None
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.network is not None and not self.network:
+            object.__setattr__(self, "network", False)  # An empty list allows nothing.
+
+    @property
+    def allow_list(self) -> AllowList | None:
+        """`network`, if it is a list of hosts. Raises ValueError for a list that cannot work."""
+        if isinstance(self.network, str):
+            raise ValueError('expected a list of hosts, such as ["pypi.org"]')
+        return None if isinstance(self.network, bool | None) else AllowList(self.network)
+
+    @property
+    def allowed_hosts(self) -> list[str]:
+        """The entries of `allow_list` in their plain spelling, or none if there is no list."""
+        return list(map(str, self.allow_list.entries)) if self.allow_list else []
+
+
+def source_and_target(mount: Mount) -> tuple[Path, Path]:
+    source = Path(mount.source).expanduser()
+    return source.resolve(), Path(os.path.normpath(mount.target or source.absolute()))
+
+
+def check_sources(options: Options, provider: str) -> None:
+    if options.workdir is not None and not Path(options.workdir).is_dir():
+        raise UnsupportedOption(f"`workdir` is not a folder: {options.workdir}", provider)
+    for mount in options.mounts:
+        if not Path(mount.source).expanduser().exists():
+            raise UnsupportedOption(f"cannot mount {mount.source}: it does not exist", provider)
+
+
+def check_isolation(options: Options, home: Path, provider: str) -> None:
+    for mount in options.mounts:
+        source, target = source_and_target(mount)
+        exposes = source == home or source.is_relative_to(home / "sandboxes")
+        if problem := "it would show other sandboxes" if exposes else why_not_mountable_at(target):
+            raise UnsupportedOption(f"cannot mount {mount.source}: {problem}", provider)
+
+
+def why_not_mountable_at(target: Path) -> str | None:
+    if not target.is_absolute():
+        return f"its target {target} is not an absolute path"
+    if any(target.is_relative_to(own) or own.is_relative_to(target) for own in RESERVED_PATHS):
+        return f"the sandbox needs {target} for itself, so choose another target"
+    return None

@@ -1,16 +1,40 @@
-"""The wire formats of the scripted model. Each answer counts the same tokens."""
+"""The wire formats of the scripted model.
+
+Each class reads a request, writes an answer whole or as a stream of events, and words an error.
+`ENDING` is how many of a stream's last events only say that the answer is complete.
+"""
 
 import json
+import re
+from typing import NamedTuple
+
+from . import model_rules
 
 INPUT_TOKENS, OUTPUT_TOKENS = 100, 10
 
 
+class Tokens(NamedTuple):
+    """What an answer is billed for. `cached` is a part of `input`."""
+
+    input: int = INPUT_TOKENS
+    output: int = OUTPUT_TOKENS
+    cached: int = 0
+
+
 class CutOff(str):
-    """A text that ends because the output tokens have run out."""
+    """A text that ends because the output tokens have run out. It may stand beside calls."""
 
 
-def _cut_off(parts):
-    return any(isinstance(part, CutOff) for part in parts)
+class Refusal(str):
+    """A text with which the provider's filter stops the answer. It may stand beside calls."""
+
+
+def _ending(parts, *, cut_off, refused, called, done):
+    """The provider's word for why this answer ended."""
+    for kind, word in (CutOff, cut_off), (Refusal, refused):
+        if any(isinstance(part, kind) for part in parts):
+            return word
+    return done if all(isinstance(part, str) for part in parts) else called
 
 
 def parsed(text):
@@ -45,6 +69,29 @@ def _split(items, tools):
 
 
 class Messages:
+    check = staticmethod(model_rules.check_messages)
+    ENDING = 2
+
+    @staticmethod
+    def too_long(tokens, window):
+        return f"prompt is too long: {tokens} tokens > {window} maximum"
+
+    @staticmethod
+    def error(status, message, **_):
+        kinds = {
+            400: "invalid_request_error",
+            401: "authentication_error",
+            404: "not_found_error",
+            429: "rate_limit_error",
+            529: "overloaded_error",
+        }
+        kind = kinds.get(status, "api_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    @staticmethod
+    def error_event(error):
+        return "error", error
+
     @staticmethod
     def read(body):
         items = [("system", _text(body.get("system")))]
@@ -58,23 +105,28 @@ class Messages:
         return _split(items, [tool["name"] for tool in body.get("tools", ())])
 
     @staticmethod
-    def answer(id, model, parts):
+    def answer(id, model, parts, tokens):
         content = [
             {"type": "text", "text": part}
             if isinstance(part, str)
             else {"type": "tool_use", "id": part.id, "name": part.tool, "input": part.args}
             for part in parts
         ]
-        calls = any(block["type"] == "tool_use" for block in content)
         return {
             "id": id,
             "type": "message",
             "role": "assistant",
             "model": model,
             "content": content,
-            "stop_reason": "tool_use" if calls else "max_tokens" if _cut_off(parts) else "end_turn",
+            "stop_reason": _ending(
+                parts, cut_off="max_tokens", refused="refusal", called="tool_use", done="end_turn"
+            ),
             "stop_sequence": None,
-            "usage": {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS},
+            "usage": {
+                "input_tokens": tokens.input - tokens.cached,
+                "cache_read_input_tokens": tokens.cached,
+                "output_tokens": tokens.output,
+            },
         }
 
     @staticmethod
@@ -91,23 +143,48 @@ class Messages:
                 yield _typed("content_block_delta", index=index, delta={"type": kind, key: half})
             yield _typed("content_block_stop", index=index)
         end = {"stop_reason": answer["stop_reason"], "stop_sequence": None}
-        yield _typed("message_delta", delta=end, usage={"output_tokens": OUTPUT_TOKENS})
+        usage = {"output_tokens": answer["usage"]["output_tokens"]}
+        yield _typed("message_delta", delta=end, usage=usage)
         yield _typed("message_stop")
 
 
-class Responses:
+class _OpenAI:
+    @staticmethod
+    def error(status, message, code=None, param=None):
+        kind = "invalid_request_error" if 400 <= status < 500 else "server_error"
+        if status == 429:
+            kind, code = "requests", "rate_limit_exceeded"
+        return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class Responses(_OpenAI):
+    check = staticmethod(model_rules.check_responses)
+    ENDING = 1
+
+    @staticmethod
+    def too_long(tokens, window):
+        return (
+            "Your input exceeds the context window of this model. "
+            "Please adjust your input and try again."
+        )
+
+    @staticmethod
+    def error_event(error):
+        return _typed("error", **error)
+
     @staticmethod
     def read(body):
         items = [("system", _text(body.get("instructions")))]
-        for item in body["input"]:
+        given = body["input"]
+        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
             if item.get("type") == "function_call_output":
                 items.append(("tool", _text(item["output"])))
             elif "role" in item:
                 items.append((item["role"], _text(item["content"])))
-        return _split(items, [tool["name"] for tool in body.get("tools", ())])
+        return _split(items, [tool.get("name", tool["type"]) for tool in body.get("tools", ())])
 
     @staticmethod
-    def answer(id, model, parts):
+    def answer(id, model, parts, tokens):
         def item(part):
             if isinstance(part, str):
                 content = [{"type": "output_text", "text": part, "annotations": []}]
@@ -115,30 +192,33 @@ class Responses:
             call = {"call_id": part.id, "name": part.tool, "arguments": _json(part.args)}
             return {"type": "function_call", **call}
 
+        reason = _ending(
+            parts, cut_off="max_output_tokens", refused="content_filter", called=None, done=None
+        )
         return {
             "id": id,
             "object": "response",
             "created_at": 1_700_000_000,
             "model": model,
-            "status": "incomplete" if _cut_off(parts) else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if _cut_off(parts) else None,
+            "status": "incomplete" if reason else "completed",
+            "incomplete_details": {"reason": reason} if reason else None,
             "output": [
                 {"id": f"{id}_{n}", "status": "completed", **item(part)}
                 for n, part in enumerate(parts)
             ],
             "usage": {
-                "input_tokens": INPUT_TOKENS,
-                "output_tokens": OUTPUT_TOKENS,
-                "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
-                "input_tokens_details": {"cached_tokens": 0},
+                "input_tokens": tokens.input,
+                "output_tokens": tokens.output,
+                "total_tokens": tokens.input + tokens.output,
+                "input_tokens_details": {"cached_tokens": tokens.cached},
                 "output_tokens_details": {"reasoning_tokens": 0},
             },
         }
 
     @staticmethod
     def stream(answer):
-        begun = {**answer, "status": "in_progress", "output": [], "usage": None}
-        yield _typed("response.created", response=begun)
+        begun = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        yield _typed("response.created", response=answer | begun)
         for index, item in enumerate(answer["output"]):
             if item["type"] == "message":
                 empty, kind, text = {"content": []}, "output_text", item["content"][0]["text"]
@@ -149,17 +229,31 @@ class Responses:
             for half in _halves(text):
                 yield _typed(f"response.{kind}.delta", delta=half, **place)
             yield _typed("response.output_item.done", output_index=index, item=item)
-        yield _typed("response.completed", response=answer)
+        yield _typed(f"response.{answer['status']}", response=answer)
 
 
-class Chat:
+class Chat(_OpenAI):
+    check = staticmethod(model_rules.check_chat)
+    ENDING = 3
+
+    @staticmethod
+    def too_long(tokens, window):
+        return (
+            f"Input tokens exceed the configured limit of {window} tokens. Your messages resulted "
+            f"in {tokens} tokens. Please reduce the length of the messages."
+        )
+
+    @staticmethod
+    def error_event(error):
+        return None, error
+
     @staticmethod
     def read(body):
         items = [(message["role"], _text(message.get("content"))) for message in body["messages"]]
         return _split(items, [tool["function"]["name"] for tool in body.get("tools", ())])
 
     @staticmethod
-    def answer(id, model, parts):
+    def answer(id, model, parts, tokens):
         calls = [
             {
                 "id": p.id,
@@ -171,7 +265,9 @@ class Chat:
         ]
         text = "".join(part for part in parts if isinstance(part, str))
         message = {"role": "assistant", "content": text or None, "tool_calls": calls or None}
-        finish = "tool_calls" if calls else "length" if _cut_off(parts) else "stop"
+        finish = _ending(
+            parts, cut_off="length", refused="content_filter", called="tool_calls", done="stop"
+        )
         return {
             "id": id,
             "object": "chat.completion",
@@ -179,9 +275,10 @@ class Chat:
             "model": model,
             "choices": [{"index": 0, "message": message, "finish_reason": finish}],
             "usage": {
-                "prompt_tokens": INPUT_TOKENS,
-                "completion_tokens": OUTPUT_TOKENS,
-                "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
+                "prompt_tokens": tokens.input,
+                "prompt_tokens_details": {"cached_tokens": tokens.cached},
+                "completion_tokens": tokens.output,
+                "total_tokens": tokens.input + tokens.output,
             },
         }
 
@@ -195,8 +292,94 @@ class Chat:
         for delta in deltas:
             yield None, {**chunk, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
         end = {"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}
-        yield None, {**chunk, "choices": [end], "usage": answer["usage"]}
+        yield None, {**chunk, "choices": [end]}
+        yield None, {**chunk, "choices": [], "usage": answer["usage"]}
         yield None, "[DONE]"
 
 
-BY_PATH = {"/v1/messages": Messages, "/v1/responses": Responses, "/v1/chat/completions": Chat}
+class Gemini:
+    check = staticmethod(model_rules.check_gemini)
+    ENDING = 1
+
+    @staticmethod
+    def too_long(tokens, window):
+        return (
+            f"The input token count ({tokens}) exceeds the maximum number of tokens allowed "
+            f"({window})."
+        )
+
+    @staticmethod
+    def error(status, message, **_):
+        names = {
+            400: "INVALID_ARGUMENT",
+            401: "UNAUTHENTICATED",
+            404: "NOT_FOUND",
+            429: "RESOURCE_EXHAUSTED",
+            503: "UNAVAILABLE",
+        }
+        name = names.get(status, "INTERNAL")
+        return {"error": {"code": status, "message": message, "status": name}}
+
+    @staticmethod
+    def error_event(error):
+        return None, error
+
+    @staticmethod
+    def read(body):
+        items = [("system", _text(body.get("systemInstruction", {}).get("parts")))]
+        for content in body["contents"]:
+            role = "assistant" if content.get("role") == "model" else "user"
+            for part in content["parts"]:
+                if "functionResponse" in part:
+                    items.append(("tool", _json(part["functionResponse"]["response"])))
+                elif "text" in part:
+                    items.append((role, part["text"]))
+        return _split(items, [each["name"] for each in model_rules.function_declarations(body)])
+
+    @staticmethod
+    def answer(id, model, parts, tokens):
+        content = [
+            {"text": part}
+            if isinstance(part, str)
+            else {"functionCall": {"id": part.id, "name": part.tool, "args": part.args}}
+            for part in parts
+        ]
+        reason = _ending(parts, cut_off="MAX_TOKENS", refused="SAFETY", called="STOP", done="STOP")
+        candidate = {"content": {"role": "model", "parts": content}, "finishReason": reason}
+        return {
+            "responseId": id,
+            "modelVersion": model,
+            "candidates": [{**candidate, "index": 0}],
+            "usageMetadata": {
+                "promptTokenCount": tokens.input,
+                "cachedContentTokenCount": tokens.cached,
+                "candidatesTokenCount": tokens.output,
+                "totalTokenCount": tokens.input + tokens.output,
+            },
+        }
+
+    @staticmethod
+    def stream(answer):
+        [candidate] = answer["candidates"]
+        chunk = {key: answer[key] for key in ("responseId", "modelVersion")}
+
+        def holding(part, **more):
+            return [{"content": {"role": "model", "parts": [part]}, "index": 0, **more}]
+
+        for part in candidate["content"]["parts"]:
+            pieces = [{"text": h} for h in _halves(part["text"]) if h] if "text" in part else [part]
+            for piece in pieces:
+                yield None, {**chunk, "candidates": holding(piece)}
+        end = holding({"text": ""}, finishReason=candidate["finishReason"])
+        yield None, {**answer, "candidates": end}
+
+
+_BY_PATH = {"/v1/messages": Messages, "/v1/responses": Responses, "/v1/chat/completions": Chat}
+
+
+def route(path, body):
+    """A request's format, or None; the model that it names; and whether it asks for a stream."""
+    path = path.partition("?")[0]
+    if found := re.fullmatch(r"/v1beta/models/(.+):(streamG|g)enerateContent", path):
+        return Gemini, found[1], found[2] == "streamG"
+    return _BY_PATH.get(path), body.get("model"), bool(body.get("stream"))

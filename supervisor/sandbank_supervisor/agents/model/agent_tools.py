@@ -24,7 +24,7 @@ from ..runner import Host, RunnerConfig, result_instructions
 from ..skills import skill_toolset
 from ..tools import OutputPolicy, ResultCache, Tool, ToolError, Tools, Web
 from .check import WEB_KEY
-from .hooks import Interruptible, Meter
+from .hooks import Interruptible
 from .inbox import Inbox
 from .memory import Memory
 from .relay_tools import ModelRelayTools
@@ -63,7 +63,6 @@ class AgentTools:
         client: AsyncClient,
         inbox: Inbox,
         model: Model,
-        meter: Meter,
         memory: Memory | None,
     ) -> None:
         self._config, self._host, self._sandbox, self._inbox = config, host, sandbox, inbox
@@ -84,7 +83,7 @@ class AgentTools:
             on_update=lambda todos: host.emit(Todos(todos)),
             on_ask=partial(person.ask, name),
             on_plan_submit=self._submit_plan,
-            web=Web(os.environ.get(WEB_KEY, ""), model, meter.charge, web_url),
+            web=Web(os.environ.get(WEB_KEY, ""), model, base_url=web_url),
         )
 
     @property

@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic_ai import RunContext
-from pydantic_ai.capabilities import AbstractCapability, RetryOnModelErrors
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import (
     ModelMessage,
     ModelRequest,
     ModelResponse,
-    TextPart,
-    ToolCallPart,
     UserPromptPart,
 )
 from pydantic_ai.models import ModelRequestContext
@@ -22,46 +20,12 @@ from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from sandbank_agent.tools import RELAY_TOOLS
 
 from ...errors import BudgetExhausted
-from ...events import Retry, Text, ToolCall
-from ...specs.budget import Usage
+from ...events import Text, ToolCall
 from ...waiting import cancel_and_wait
 from ..runner import Host, Waits
 from ..tools import Tools
-from ..tools.output import encodable
 from .inbox import Inbox
 from .transcript import Transcript
-
-ATTEMPTS = 8
-LONGEST_PAUSE = 120.0
-
-
-@dataclass
-class Meter(AbstractCapability[Any]):
-    """The budget before each attempt, and the bill after it."""
-
-    host: Host
-
-    def with_retries(self) -> list[AbstractCapability[Any]]:
-        return [self, RetryOnModelErrors(max_attempts=ATTEMPTS, max_delay=LONGEST_PAUSE)]
-
-    async def prepare_model_request(
-        self, ctx: RunContext[Any], request_context: ModelRequestContext
-    ) -> ModelRequestContext:
-        self.host.budget.check()
-        if request_context.attempt > 1:
-            await self.host.emit(Retry(request_context.attempt))
-        return request_context
-
-    async def after_model_request(
-        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
-    ) -> ModelResponse:
-        await self.charge(response)
-        return response
-
-    async def charge(self, response: ModelResponse) -> None:
-        used = response.usage
-        cost = None if used.cost is None else float(used.cost)
-        await self.host.charge(Usage(used.input_tokens, used.output_tokens, cost))
 
 
 @dataclass
@@ -99,11 +63,6 @@ class Steps(AbstractCapability[Any]):
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
-        for part in response.parts:  # They go back to the model with the next request.
-            if isinstance(part, TextPart):
-                part.content = encodable(part.content)
-            elif isinstance(part, ToolCallPart):
-                part.args = encodable(part.args)
         if response.text:
             self.texts.append(response.text)
             await self.host.emit(Text(response.text))

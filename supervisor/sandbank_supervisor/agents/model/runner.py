@@ -8,10 +8,10 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, Field
-from pydantic_ai import Agent, ModelRetry, RunContext, StructuredDict, ToolOutput, UsageLimits
+from pydantic_ai import Agent, StructuredDict, ToolOutput, UsageLimits
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.exceptions import AgentRunError, UnexpectedModelBehavior, UserError
-from pydantic_ai.messages import ModelResponse, repair_messages
+from pydantic_ai.exceptions import AgentRunError, UserError
+from pydantic_ai.messages import repair_messages
 from pydantic_ai.models import Model
 
 from sandbank_agent import AsyncClient
@@ -28,16 +28,12 @@ from ..runner import RESUMED, Host, Outcome, Runner, RunnerConfig
 from ..tools.output import encodable
 from .agent_tools import AgentTools
 from .check import load_model
-from .hooks import Meter, Steps
+from .hooks import Steps
 from .inbox import Inbox
 from .memory import Memory
+from .mistakes import RepeatedFailures, WholeResponses, whole_answer
+from .requests import MeteredModel, retries
 from .transcript import Transcript
-
-_BROKEN_OFF = {
-    "length": "its answer was cut off at the limit on output tokens",
-    "content_filter": "its answer was stopped by the provider's content filter",
-    "error": "its answer was broken off by an error at the provider",
-}
 
 
 class GivingUp(BaseModel):
@@ -58,17 +54,6 @@ def _result_tool(schema: Mapping[str, Any] | None) -> list[Any]:
         return []
     description = "End your work, with this as your result."
     return [ToolOutput(shape, name="final_result", description=description, strict=False)]
-
-
-async def whole_answer(ctx: RunContext[None], answer: str | GivingUp) -> str | GivingUp:
-    """pydantic-ai takes any text for an answer, even a blank one or one that was not finished."""
-    if isinstance(answer, str):
-        last = next(each for each in reversed(ctx.messages) if isinstance(each, ModelResponse))
-        if why := _BROKEN_OFF.get(last.finish_reason or ""):
-            raise UnexpectedModelBehavior(why)
-        if not answer.strip():
-            raise ModelRetry("You said nothing. Go on with your work, answer, or call Fail.")
-    return answer
 
 
 MALFORMED = 5
@@ -99,7 +84,8 @@ class ModelRunner(Runner):
     async def run(self, sandbox: Sandbox, env: Mapping[str, str]) -> Outcome:
         prompt = str(self.config.spec.prompt)
         await self.host.emit(Prompt(prompt))
-        async with await self._model() as model, self.host.client() as client:
+        model = await self._model(self.config.spec.model)
+        async with model, self.host.client() as client:
             try:
                 answer = await self._converse(model, sandbox, client)
             except (AgentRunError, UserError, CompactionError) as error:
@@ -117,19 +103,23 @@ class ModelRunner(Runner):
     def _failed(self, how: str, cause: str) -> Outcome:
         return self.failure(f"{how}: {cut(self._redact(cause), MAX_TEXT)}")
 
-    async def _model(self) -> Model:
-        name, loaded = str(self.config.spec.model), _models.setdefault(self.host.budget, {})
-        return loaded.get(name) or loaded.setdefault(name, await load_model(name))
+    async def _model(self, name: Any) -> Model:
+        loaded = _models.setdefault(self.host.budget, {})
+        model = loaded.get(name) or loaded.setdefault(name, await load_model(name))
+        return MeteredModel(model, self.host)
 
     async def _converse(
         self, model: Model, sandbox: Sandbox, client: AsyncClient
     ) -> str | GivingUp:
         config, host = self.config, self.host
         options = config.spec.context_options
+        if options and options.summarizer_model:
+            summarizer = await self._model(options.summarizer_model)
+            options = options.model_copy(update={"summarizer_model": summarizer})
         transcript = Transcript(config.folder / "conversation.jsonl")
         self.transcript = transcript.path
-        inbox, meter = Inbox(client, sandbox), Meter(host)
-        tools = AgentTools(config, host, sandbox, client, inbox, model, meter, self._memory)
+        inbox = Inbox(client, sandbox)
+        tools = AgentTools(config, host, sandbox, client, inbox, model, self._memory)
         memories = await self._memory.recall(str(config.spec.prompt)) if self._memory else ""
         async with contextlib.aclosing(tools), inbox.listening():
             context, _ = await asyncio.gather(
@@ -146,8 +136,10 @@ class ModelRunner(Runner):
                 retries=MALFORMED,
                 capabilities=[
                     Steps(host, inbox, transcript, self._texts, tools.tools),
-                    *meter.with_retries(),  # The later, the sooner it sees a response.
-                    *context_capabilities(options, summarizer_capabilities=meter.with_retries()),
+                    WholeResponses(),  # The later, the sooner it sees a response.
+                    RepeatedFailures(),
+                    *retries(host),
+                    *context_capabilities(options, summarizer_capabilities=retries(host)),
                     *await self._code_mode(),
                 ],
             )

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -132,7 +134,7 @@ class Tools(AbstractToolset[Any]):
         return {
             definition.name: ToolsetTool(
                 toolset=self,
-                tool_def=definition,
+                tool_def=_for_provider(definition, ctx.model.system),
                 max_retries=JSON_RETRIES,
                 args_validator=ANY_OBJECT,
             )
@@ -202,6 +204,19 @@ class Tools(AbstractToolset[Any]):
                 return await _run_with_timeout(tool, args, call)
             finally:
                 self.files_changed()
+
+
+def _for_provider(definition: ToolDefinition, provider: str) -> ToolDefinition:
+    """Anthropic allows 16 unions in all strict tools, and has optional parameters without null."""
+    if not (definition.strict and provider == "anthropic"):
+        return definition
+    schema = deepcopy(definition.parameters_json_schema)
+    for parameter in schema["properties"].values():
+        match parameter:
+            case {"anyOf": [only_type, {"type": "null"}]}:
+                del parameter["anyOf"]
+                parameter.update(only_type)
+    return replace(definition, parameters_json_schema=schema)
 
 
 async def _run_with_timeout(tool: Tool[Any], args: Parameters, call: Call) -> Result:

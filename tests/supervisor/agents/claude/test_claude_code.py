@@ -233,7 +233,8 @@ async def test_cancelling_leaves_no_process(server, project):
 async def test_its_programs_are_charged_too_and_all_stop_at_max_cost(server):
     """Its Stop hook makes it ask again, with no tool call at which the supervisor could end it."""
     require("curl")
-    body = {"model": CLAUDE["model"], "messages": [{"role": "user", "content": "On the side."}]}
+    messages = [{"role": "user", "content": "On the side."}]
+    body = {"model": CLAUDE["model"], "max_tokens": 100, "messages": messages}
     curl = (
         f"curl -s -H \"x-api-key: $ANTHROPIC_API_KEY\" -d '{json.dumps(body)}' "
         "$ANTHROPIC_BASE_URL/v1/messages"

@@ -173,7 +173,7 @@ async def test_a_model_that_sets_a_limit_on_any_of_its_waits_is_no_stall(server,
             waiting = asyncio.create_task(agent.wait())
             while not any(request.prompt == prompt for request in server.requests):
                 await asyncio.sleep(0.05)
-            if not (await asyncio.wait([waiting], timeout=1.5))[0]:
+            if prompt == "Both." and not (await asyncio.wait([waiting], timeout=1.5))[0]:
                 await session.send("lead", "stop", priority="steer")
             return (await waiting).summary
 

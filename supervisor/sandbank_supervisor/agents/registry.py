@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import import_module
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from ..errors import SupervisorError
 from ..extras import install_command
+from ..harmless import harmless
 from ..sandboxes import Needs, NoUsableProvider, Scheduler, UnsupportedOption
 from ..specs.agent import AgentSpec, ContextOptions, needs_of, passed_variables
 from ..specs.secrets import why_unset
@@ -18,6 +19,9 @@ from .access import read_secret
 from .claude.access import check_access
 from .model.check import check_model, check_tools
 from .runner import Host, Runner, RunnerConfig
+
+if TYPE_CHECKING:
+    from .skills.install import Bundle
 
 RUNNERS = {
     "command": (".command", "CommandRunner", None),
@@ -37,6 +41,20 @@ class Runners:
         self._classes: dict[str, type[Runner]] = {}
         self._usable_models: set[str] = set()
         self._warned_about: set[str] = set()
+        self.skills: dict[str, Bundle] = {}
+
+    async def load_skills(self, sources: Sequence[str]) -> None:
+        """Read or fetch the session's `skills` once, so that every agent gets the same."""
+        if sources:
+            await self._load("model", "`skills`")
+            from .skills.install import load_skills
+
+            self.skills = await load_skills(sources)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned_about:
+            self._warned_about.add(message)
+            logger.warning("warning: %s", harmless(message))
 
     async def create(self, config: RunnerConfig, host: Host) -> Runner:
         spec = config.spec

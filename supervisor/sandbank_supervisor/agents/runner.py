@@ -11,9 +11,9 @@ import signal
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol
 
 from sandbank_agent import AsyncClient
 
@@ -28,6 +28,9 @@ from ..specs.task import TaskRequest, TaskResult
 from ..waiting import cancel_and_wait
 from ..workspace import Workspace
 from .access import Access
+
+if TYPE_CHECKING:  # It needs the extra `agents`.
+    from .skills.install import Bundle
 
 RESUMED = "You were stopped, and have been started again with a new shell. Go on with your work."
 TERMINATION_GRACE = 2.0
@@ -50,6 +53,10 @@ class RunnerConfig:
     memory: Workspace | None = None
     """Where the agent keeps what it remembers from run to run, if it does."""
     memories_recalled: int = 0
+    skills: "Mapping[str, Bundle]" = field(default_factory=dict)
+    """The session's skills, for the runner to install."""
+    warn: Callable[[str], None] = lambda message: None
+    """Tells the user, once in a session, of something that does not stop the work."""
 
 
 def result_instructions(spec: AgentSpec) -> str:

@@ -135,6 +135,11 @@ class Policy(_Data):
             return True
         return any(rule.matches(tool, needs) for rule in self.require_approval)
 
+    def reads_freely(self, path: str, root: str) -> bool:
+        """Whether the rules on paths and approvals let Read have this file without asking."""
+        need = Need(kind=PATH, action="read", scope=path)
+        return self.objection(need, root) is None and not self.asks("Read", [need])
+
 
 def within(path: str, patterns: Iterable[str], root: str) -> bool:
     """Whether `path`, or a folder above it, matches a pattern. Relative ones start at `root`.

@@ -337,6 +337,7 @@ class Session:
         self.provider, self.isolation = choice.provider.name, choice.provider.isolation
         self.passed_over = choice.passed_over
         self._runners = Runners(scheduler)
+        await self._runners.load_skills(options.skills)
         for kind in self._types.values():
             await self._runners.check(kind)
 

@@ -309,6 +309,8 @@ class Team:
             log=lifecycle.log,
             memory=shared.workspace if shared and remembers else None,
             memories_recalled=shared.spec.memories if shared else 0,
+            skills=self._runners.skills,
+            warn=self._runners.warn_once,
         )
         return await self._runners.create(config, lifecycle)
 

@@ -1,23 +1,38 @@
 """The options of a session, and of the workspace in which it works."""
 
+import logging
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, InstanceOf, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    InstanceOf,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from sandbank_relay.home import default_home
 
+from ..harmless import harmless
 from ..policy import Person
 from ..workspace import WorkspaceError
 from ..workspace.checkout import Consistency
 from ..workspace.sync.ignore import withheld
 from ..workspace.sync.merge import CONFLICT_ROOT, OnConflict, check_policy
 from ..workspace.workspace import check_workspace_name
-from .base import AnyPath, Folder, HostPath, Providers, Seconds, Spec
+from .agent_files import load_agent_files
+from .base import AnyPath, Folder, HostPath, Providers, Seconds, Spec, team_folder
 from .budget import Limits
 from .prepare import PrepareSpec
 from .subagents import SubagentType, TypeName, load_profiles
+
+GITHUB = "github:"
+
+logger = logging.getLogger("sandbank.supervisor")
 
 
 def _workspace_name(name: str) -> str:
@@ -43,6 +58,17 @@ def _inner_path(path: str) -> str:
     if any(map(withheld, names)):
         raise ValueError(f"{path} never travels: pass an agent the variables that it needs instead")
     return "/".join(names)
+
+
+def _skill_source(source: str | os.PathLike[str], info: ValidationInfo) -> str:
+    if isinstance(source, str) and source.startswith(GITHUB):
+        return source
+    folder = os.path.abspath(os.path.join(team_folder(info) or "", os.path.expanduser(source)))
+    if not os.path.isdir(folder):
+        raise ValueError(
+            f'there is no folder at {folder}. For a skill on GitHub, write "github:OWNER/REPO/NAME"'
+        )
+    return folder
 
 
 _WorkspaceName = Annotated[str, AfterValidator(_workspace_name)]
@@ -89,7 +115,9 @@ class SharedOptions(Spec):
     subagents: Mapping[TypeName, SubagentType] | None = None
     """The types of sub-agent that Task can start, by name."""
     profiles: HostPath | None = None
-    """A JSON file with more types of sub-agent, which several teams can share."""
+    """More types of sub-agent: a JSON file, or a folder such as ".claude/agents"."""
+    skills: Sequence[Annotated[AnyPath, AfterValidator(_skill_source)]] = ()
+    """Skills to install for every model agent: folders, or "github:OWNER/REPO/NAME"."""
     history: bool | None = None
     """Whether agents get the history of your repository. By default, unless it holds a key file."""
     include: Sequence[Annotated[str, AfterValidator(_inner_path)]] = ()
@@ -98,13 +126,19 @@ class SharedOptions(Spec):
     @field_validator("profiles")
     @classmethod
     def _check_profiles(cls, path: str | None) -> str | None:
-        if path is not None:
+        if path is not None and not os.path.isdir(path):
             load_profiles(Path(path))
         return path
 
     def subagent_types(self) -> dict[str, SubagentType]:
         """The types from `profiles`, and over them those from `subagents`."""
-        shared = {} if self.profiles is None else load_profiles(Path(self.profiles))
+        shared: dict[str, SubagentType] = {}
+        if self.profiles is not None and os.path.isdir(self.profiles):
+            shared, warnings = load_agent_files(Path(self.profiles))
+            for warning in warnings:
+                logger.warning("warning: %s", harmless(warning))
+        elif self.profiles is not None:
+            shared = load_profiles(Path(self.profiles))
         return {**shared, **(self.subagents or {})}
 
 

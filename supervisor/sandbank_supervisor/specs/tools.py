@@ -12,6 +12,8 @@ from .base import Seconds, Spec, expect
 CORE_TOOLS = ("Bash", "Read", "Write", "Edit", "Glob", "Grep")
 PLAN_SWITCHES = ("EnterPlanMode", "ExitPlanMode")
 WEB_TOOLS = ("WebSearch", "WebFetch")
+WEB_KEY = "PARALLEL_API_KEY"
+"""The environment variable that the web tools need."""
 SANDBOX_TOOLS = (*CORE_TOOLS, "TodoWrite", "AskUser", *PLAN_SWITCHES, *WEB_TOOLS)
 RELAY_TOOLS = tuple(name for name, tool in tools.RELAY_TOOLS.items() if tool.permission)
 DEFAULT_TOOLS = (*CORE_TOOLS, *RELAY_TOOLS, "Task", "Skill")

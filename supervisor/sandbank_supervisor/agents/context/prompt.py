@@ -2,7 +2,7 @@
 
 import base64
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
@@ -11,10 +11,15 @@ from sandbank_relay.home import default_home
 
 from ...disk import read_regular_file
 from ...errors import SupervisorError
+from ...front_matter import MAX_BYTES as MAX_SKILL_BYTES
+from ...front_matter import encoding_of
 from ...sandboxes import Sandbox
 from ...specs.agent import ContextOptions
-from ..skills.skill import MAX_BYTES as MAX_SKILL_BYTES
-from ..skills.skill import Skill, encoding_of, list_for_prompt, parse_skills
+from ..skills.install import SESSION_SKILLS
+from ..skills.skill import Skill, list_for_prompt, parse_skills
+from .imports import File, Imports
+
+SKILL_FOLDERS = (".skills", ".agents/skills", ".claude/skills")
 
 # Prints records of three fields, each ended by a zero byte: a kind, a name and a value.
 _SCRIPT = r"""
@@ -57,8 +62,6 @@ for folder; do
 done
 """
 
-File = tuple[str, bytes]
-
 
 @dataclass(frozen=True)
 class Instructions:
@@ -67,7 +70,7 @@ class Instructions:
     sources: list[str]
     """The files that the instructions came from."""
     problems: list[str]
-    """One message for each file that was cut, could not be read or is not a valid skill."""
+    """One message for each file, import or skill that was cut or skipped."""
 
     def system_prompt(self, hints: Mapping[str, str]) -> str:
         """The prompt, with a line of advice for each tool."""
@@ -76,16 +79,21 @@ class Instructions:
 
 
 async def gather(
-    sandbox: Sandbox, working_directory: str | None = None, options: ContextOptions | None = None
+    sandbox: Sandbox,
+    working_directory: str | None = None,
+    options: ContextOptions | None = None,
+    *,
+    may_import: Callable[[str], bool] = lambda path: True,
 ) -> Instructions:
-    """Inspect the sandbox with one command.
+    """Inspect the sandbox with one command, and then read the files that instructions import.
 
     Call this once for each agent, because providers cannot cache a prompt that changes.
     """
     options = options or ContextOptions()
     folders = options.skill_paths
     if folders is None:
-        folders = (".skills", str(Path(default_home()).absolute() / "skills"))
+        folders = (*SKILL_FOLDERS, str(Path(default_home()).absolute() / "skills"))
+    folders = list(dict.fromkeys([SESSION_SKILLS, *folders]))
     inside = [folder for folder in folders if not folder.startswith(("/", "~"))]
     # This is enough to tell that a file is too long, even in UTF-16.
     max_bytes = 2 * options.max_bytes + 8
@@ -93,7 +101,9 @@ async def gather(
     problems = [f"{path}: it cannot be read" for path in found.unreadable]
 
     global_file = [Path(options.global_path).expanduser()] if options.global_path else []
-    files = _read(global_file, max_bytes, problems) + found.instructions
+    imports = Imports(sandbox, max_bytes, may_import)
+    files = _read(global_file, max_bytes, problems) + await imports.expand(found.instructions)
+    problems += imports.problems
     texts = _fit(files, options.max_bytes, problems)
 
     candidates: list[File] = []

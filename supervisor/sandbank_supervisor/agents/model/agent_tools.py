@@ -16,14 +16,13 @@ from ...events import Todos, ToolApproval, ToolDecision, ToolResult
 from ...policy import Approval, Policy
 from ...sandboxes import Sandbox
 from ...specs.task import TaskRequest, TaskResult
-from ...specs.tools import SANDBOX_TOOLS
+from ...specs.tools import SANDBOX_TOOLS, WEB_KEY
 from ..access import Access
 from ..context import Instructions
 from ..guard import PolicyToolset
 from ..runner import Host, RunnerConfig, result_instructions
 from ..skills import skill_toolset
 from ..tools import OutputPolicy, ResultCache, Tool, ToolError, Tools, Web
-from .check import WEB_KEY
 from .hooks import Interruptible
 from .inbox import Inbox
 from .memory import Memory

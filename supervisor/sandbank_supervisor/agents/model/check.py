@@ -6,12 +6,10 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ...errors import SupervisorError
-from ...specs.tools import WEB_TOOLS
+from ...specs.tools import WEB_KEY, WEB_TOOLS
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model
-
-WEB_KEY = "PARALLEL_API_KEY"
 
 
 async def check_model(name: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -21,10 +22,12 @@ from sandbank_agent.wire import dumps
 from ...errors import SupervisorError
 from ...events import Prompt
 from ...log import MAX_TEXT
+from ...policy import Policy
 from ...sandboxes import Sandbox
 from ...specs.budget import Budget
-from ..context import CompactionError, context_capabilities, gather
+from ..context import CompactionError, Instructions, context_capabilities, gather
 from ..runner import RESUMED, Host, Outcome, Runner, RunnerConfig
+from ..skills.install import install_session_skills
 from ..tools.output import encodable
 from .agent_tools import AgentTools
 from .check import load_model
@@ -123,10 +126,8 @@ class ModelRunner(Runner):
         memories = await self._memory.recall(str(config.spec.prompt)) if self._memory else ""
         async with contextlib.aclosing(tools), inbox.listening():
             context, _ = await asyncio.gather(
-                gather(sandbox, options=options), asyncio.to_thread(transcript.load)
+                self._gather_context(sandbox), asyncio.to_thread(transcript.load)
             )
-            for problem in context.problems:
-                config.log.note(problem)
             agent = Agent[None, str | GivingUp](
                 model,
                 name=config.name,
@@ -160,6 +161,17 @@ class ModelRunner(Runner):
                         prompt = objection
                     elif not inbox.unread:  # Mail may have come during a check.
                         return answer
+
+    async def _gather_context(self, sandbox: Sandbox) -> Instructions:
+        config, policy = self.config, self.config.spec.policy or Policy()
+        await install_session_skills(sandbox, config.skills)
+        may_import = partial(policy.reads_freely, root=sandbox.workdir)
+        context = await gather(sandbox, options=config.spec.context_options, may_import=may_import)
+        for problem in context.problems:
+            config.log.note(problem)
+            # Without the agent's own folder, the warnings of several agents are the same.
+            config.warn(self._redact(problem.replace(f"{sandbox.workdir}/", "")))
+        return context
 
     async def _code_mode(self) -> list[AbstractCapability[Any]]:
         if not self.config.spec.code_mode:

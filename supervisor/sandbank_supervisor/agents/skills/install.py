@@ -1,8 +1,9 @@
-"""Installs skills in a sandbox, and fetches them from GitHub."""
+"""Installs skills in a sandbox, from folders on the host or from GitHub."""
 
 import asyncio
 import hashlib
 import io
+import os
 import re
 import shlex
 import tarfile
@@ -11,18 +12,23 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
 import httpx2
 from pydantic import BaseModel, ValidationError
 
+from ...disk import read_regular_file
 from ...sandboxes import Sandbox
-from .skill import NAME_RULE, Skill, SkillError, is_name, parse_skill
+from ...specs.session import GITHUB
+from ...workspace.sync.ignore import withheld
+from .skill import Skill, SkillError, parse_skill
 
 MAX_FILES = 500
 MAX_DOWNLOAD = 32 << 20
 TIMEOUT = 120
+SESSION_SKILLS = ".sandbank/skills"
+"""Where a session's `skills` are in each sandbox. Git ignores it, so they are no agent's work."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +49,24 @@ async def install_skills(
 
     A skill is the text of its SKILL.md, its files by path, or the result of `fetch_skill`.
     """
+    return await _install(sandbox, skills, ".skills", folders)
+
+
+async def install_session_skills(sandbox: Sandbox, skills: Mapping[str, Bundle]) -> None:
+    if skills:
+        await sandbox.write_file(f"{SESSION_SKILLS}/.gitignore", "*\n")
+        await _install(sandbox, skills, SESSION_SKILLS, ())
+
+
+async def _install(
+    sandbox: Sandbox, skills: Mapping[str, Source], into: str, folders: Sequence[str]
+) -> list[Skill]:
     bundles = {name: _bundle(name, source) for name, source in skills.items()}
     installed = [
-        parse_skill(bundle.files["SKILL.md"], f"{sandbox.workdir}/.skills/{name}/SKILL.md")
+        parse_skill(bundle.files["SKILL.md"], f"{sandbox.workdir}/{into}/{name}/SKILL.md")
         for name, bundle in bundles.items()
     ]
-    stage = f".skills/.new-{uuid.uuid4().hex}"
+    stage = f"{into}/.new-{uuid.uuid4().hex}"
     wanted = [_inside(folder) for folder in [*folders, stage]]
     steps = [f"./{step}" for path in wanted for step in (path, *path.parents[:-1])]
     await _run(
@@ -61,16 +79,16 @@ async def install_skills(
         with tempfile.NamedTemporaryFile() as archive:
             _pack(bundles, archive.name)
             await sandbox.upload_archive(archive.name, stage)
-        for name in bundles:
-            await _run(sandbox, f"rm -rf .skills/{name} && mv {stage}/{name} .skills/")
+        move = f'rm -rf {into}/"$name" && mv {stage}/"$name" {into}/ || exit'
+        await _run(sandbox, f"for name in {shlex.join(bundles)}; do {move}; done")
     finally:
         await _run(sandbox, f"rm -rf {stage}")
     return installed
 
 
 def _bundle(name: str, source: Source) -> Bundle:
-    if not is_name(name):
-        raise SkillError(f"the skill name {name!r} {NAME_RULE}")
+    if _inside(name).name != name:
+        raise SkillError(f"the skill name {name!r} must be the name of one folder")
     if isinstance(source, str):
         source = {"SKILL.md": source}
     if not isinstance(source, Bundle):
@@ -105,6 +123,52 @@ async def _run(sandbox: Sandbox, script: str) -> None:
         raise SkillError(f"could not install skills: {result.stderr.strip()}")
 
 
+async def load_skills(sources: Sequence[str]) -> dict[str, Bundle]:
+    """Read or fetch a session's `skills`, by their folders' names. Raises SkillError."""
+    bundles: dict[str, Bundle] = {}
+    for source in sources:
+        if source.startswith(GITHUB):
+            reference, token = source.removeprefix(GITHUB), os.environ.get("GITHUB_TOKEN")
+            found = [(reference.rpartition("/")[2], await fetch_skill(reference, token=token))]
+        else:
+            found = await asyncio.to_thread(_read_skills, Path(source))
+        for name, bundle in found:
+            if bundles.setdefault(name, bundle) != bundle:
+                raise SkillError(f"{source}: `skills` already has another skill named {name!r}")
+    return bundles
+
+
+def _read_skills(folder: Path) -> list[tuple[str, Bundle]]:
+    """The skill that `folder` is, or else the skills in it."""
+    pattern = "[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"
+    if not (found := sorted(folder.glob(pattern)) or sorted(folder.glob(f"*/{pattern}"))):
+        raise SkillError(f"{folder} has no SKILL.md, and neither has any folder in it")
+    try:
+        return [(path.parent.resolve().name, _read_skill(path)) for path in found]
+    except OSError as error:
+        raise SkillError(f"{error.filename}: {error.strerror}") from None
+
+
+def _read_skill(skill_file: Path) -> Bundle:
+    folder, files, executable, room = skill_file.parent.resolve(), {}, set(), MAX_DOWNLOAD
+    for path in folder.rglob("*"):
+        relative = path.relative_to(folder)
+        if any(part == ".git" or withheld(part) for part in relative.parts):
+            continue
+        if not path.resolve().is_relative_to(folder):
+            raise SkillError(f"{path} is a link that leads out of the skill: copy the file instead")
+        if path.is_file():
+            name = "SKILL.md" if str(relative) == skill_file.name else str(relative)
+            files[name] = read_regular_file(path, room + 1)
+            room -= len(files[name])
+            if room < 0 or len(files) > MAX_FILES:
+                raise SkillError(f"{folder} has over {MAX_FILES} files or {MAX_DOWNLOAD >> 20} MiB")
+            if os.access(path, os.X_OK):
+                executable.add(name)
+    parse_skill(files.get("SKILL.md", b""), str(skill_file))
+    return Bundle(files, frozenset(executable))
+
+
 class _Entry(BaseModel):
     path: str
     mode: str
@@ -129,7 +193,7 @@ async def fetch_skill(
     Raises SkillError unless every file arrives and matches its git hash.
     """
     repo, _, name = reference.rpartition("/")
-    if not (re.fullmatch(r"[\w-]+/\.*[\w-][\w.-]*", repo, re.ASCII) and is_name(name)):
+    if not re.fullmatch(r"[\w-]+(/\.*[\w-][\w.-]*){2}", reference, re.ASCII):
         raise SkillError(f"{reference!r} is not of the form OWNER/REPO/NAME")
     folder = f"skills/{name}/"
     headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, MutableMapping
 from dataclasses import dataclass
 
 from ...sandboxes import Sandbox
+from .output import files_in
 from .tool import Result
 
 CACHED_TOOLS = frozenset({"Read", "Glob", "Grep", "WebSearch", "WebFetch"})
@@ -69,6 +70,8 @@ class ResultCache:
         self._misses += 1
         invalidations = self._invalidations
         result = await run()
+        if files_in(result):
+            return result
         entry = json.dumps([time.time() + self._ttl, result], default=str)
         # What was read while the files changed may be out of date already.
         if (

@@ -1,8 +1,10 @@
 """The tools Read, Write and Edit, and the check of which paths a file tool may use."""
 
-import codecs
+import asyncio
+import difflib
+import json
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,13 +14,17 @@ from pydantic import Field
 from ...policy import Need
 from ...policy.rules import within
 from .executor import Executor
+from .images import is_image, show_image
 from .output import cut_line
+from .text import TextFile, plain
 from .tool import Call, Parameters, Result, Tool, ToolError
 
 DEFAULT_LINES = 500
 MAX_FILE = 64 << 20
-"""Bytes of a file that Read or Edit takes."""
-ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+"""Bytes of a file that Read, Write or Edit takes."""
+AROUND_PAGE = 400
+"""Characters that the result of Read may need beside its lines."""
+NOT_UTF_8 = "is not UTF-8: it may be in an older encoding, such as Windows-1252"
 WILDCARD = re.compile(r"[*?\[{]")
 
 
@@ -89,78 +95,163 @@ class EditInput(FileInput):
     replace_all: bool = False
 
 
+@dataclass(frozen=True)
+class Change:
+    """What a call of Write or Edit would do. `before` is None if there is no such file yet."""
+
+    path: str
+    before: bytes | None
+    after: bytes
+    result: Result
+
+
 async def read(args: ReadInput, call: Call) -> Result:
-    path = (await locate(args.file_path, call)).path
+    path, name = (await locate(args.file_path, call)).path, args.file_path
     first = max(args.offset, 1)
     end = first - 1 + (args.limit or DEFAULT_LINES)
     result: Result
+    notes = []
     if await call.executor.sandbox.is_directory(path):
         names = await call.executor.sandbox.read_dir(path)
         total, unit = len(names), "entries"
-        result = {"entries": [_printable(name) for name in names[first - 1 : end]]}
+        page = _fitting(map(_printable, names[first - 1 : end]), call.room)
+        result = {"entries": page}
     else:
-        text, _ = await _load(path, args, call)
-        lines = text.removeprefix("\ufeff").replace("\r\n", "\n").split("\n")
+        data = await _existing(path, name, call)
+        call.executor.seen.note_read(path, data, from_the_start=first == 1)
+        if is_image(data):
+            return await asyncio.to_thread(show_image, data, name)
+        file = _as_text(data, name)
+        lines = file.text.split("\n")
         if not lines[-1]:
             lines.pop()
         total, unit = len(lines), "lines"
         numbered = enumerate(lines[first - 1 : end], first)
-        content = "\n".join(f"{number}\t{cut_line(line)}" for number, line in numbered)
-        result = {"content": _printable(content), "total_lines": total}
-    if end < total and not args.limit:
-        result["note"] = f"{total - end} more {unit} follow. Go on with offset={end + 1}."
+        page = _fitting((f"{n}\t{_printable(cut_line(line))}" for n, line in numbered), call.room)
+        result = {"content": "\n".join(page), "total_lines": total}
+        if not file.is_unicode:
+            notes.append(f"This file {NOT_UTF_8}. Bytes that are not UTF-8 are shown as \ufffd.")
+    last = first - 1 + len(page)
+    if last < total and (last < end or not args.limit):
+        notes.append(f"{total - last} more {unit} follow. Go on with offset={last + 1}.")
     elif first > max(total, 1):
-        result["note"] = f"There are only {total} {unit}."
-    return result
+        notes.append(f"There are only {total} {unit}.")
+    return {**result, "note": " ".join(notes)} if notes else result
+
+
+def _fitting(items: Iterable[str], room: int | None) -> list[str]:
+    """The first items, as many as fit in a result that is not cut, and at least one."""
+    page, size = list[str](), AROUND_PAGE
+    for item in items:
+        size += len(json.dumps(item, ensure_ascii=False)) + len(", ")
+        if page and room is not None and size > room:
+            break
+        page.append(item)
+    return page
+
+
+async def plan_write(args: WriteInput, call: Call) -> Change:
+    path, name = (await locate(args.file_path, call)).path, args.file_path
+    try:
+        before = await call.executor.sandbox.read_file(path, limit=MAX_FILE)
+    except FileNotFoundError:
+        before = None
+    if before is not None and call.executor.seen.is_outdated(path, before):
+        raise ToolError(
+            f"{name} may have changed since you last saw it, and Write would erase those changes. "
+            "Read it from the start and try again, or use Edit."
+        )
+    file = TextFile.decode(before or b"") or TextFile()
+    _check_encoding(file, name, args.content)
+    after = file.with_content(args.content)
+    return Change(path, before, after, {"bytes_written": len(after)})
+
+
+async def plan_edit(args: EditInput, call: Call) -> Change:
+    old, new, name = plain(args.old_string), args.new_string, args.file_path
+    if not old:
+        raise ToolError("old_string is empty. To make a file or replace all of it, use Write.")
+    if new in (old, args.old_string):
+        raise ToolError(
+            "old_string and new_string are equal, line ends aside, so nothing would change."
+        )
+    path = (await locate(name, call)).path
+    file = _as_text(before := await _existing(path, name, call), name)
+    _check_encoding(file, name, old + new)
+    count = file.text.count(old)
+    if not count:
+        raise ToolError(f"old_string is not in {name}. Read it, and copy the exact text.")
+    if count > 1 and not args.replace_all:
+        raise ToolError(
+            f"old_string occurs {count} times in {name}. "
+            "Add the lines around it, or set replace_all."
+        )
+    after = await asyncio.to_thread(file.with_replacement, old, new)
+    return Change(path, before, after, {"replacements": count})
 
 
 async def write(args: WriteInput, call: Call) -> Result:
-    data = args.content.encode()
-    await _save((await locate(args.file_path, call)).path, data, call)
-    return {"bytes_written": len(data)}
+    change = await plan_write(args, call)
+    await _save(change, call)
+    call.executor.seen.note_read(change.path, change.after, from_the_start=True)
+    return change.result
 
 
 async def edit(args: EditInput, call: Call) -> Result:
-    old, new = args.old_string, args.new_string
-    if not old:
-        raise ToolError("old_string is empty. To make a file or replace all of it, use Write.")
-    if old == new:
-        raise ToolError("old_string and new_string are equal, so nothing would change.")
-    path = (await locate(args.file_path, call)).path
-    text, encoding = await _load(path, args, call)
-    # Read shows no carriage returns, so the model cannot know to send them.
-    if "\r\n" in text and (old not in text or text.count("\r\n") == text.count("\n")):
-        old, new = (part.replace("\r\n", "\n").replace("\n", "\r\n") for part in (old, new))
-    count = text.count(old)
-    if not count:
-        raise ToolError(f"old_string is not in {args.file_path}. Read it, and copy the exact text.")
-    if count > 1 and not args.replace_all:
-        raise ToolError(
-            f"old_string occurs {count} times in {args.file_path}. "
-            "Add the lines around it, or set replace_all."
-        )
-    await _save(path, text.replace(old, new).encode(encoding, "surrogateescape"), call)
-    return {"replacements": count}
+    change = await plan_edit(args, call)
+    await _save(change, call)
+    call.executor.seen.note_edit(change.path, change.before or b"", change.after)
+    return change.result
 
 
-async def _load(path: str, args: FileInput, call: Call) -> tuple[str, str]:
-    """Returns a file's text, and the encoding that turns it back into the same bytes."""
+def diff_of(plan: Callable[[Any, Call], Awaitable[Change]]) -> Callable[..., Awaitable[str]]:
+    async def diff(args: FileInput, call: Call) -> str:
+        return await asyncio.to_thread(_diff, await plan(args, call), call.executor.folder)
+
+    return diff
+
+
+def _diff(change: Change, folder: str) -> str:
+    """A unified diff. It names the file that would change, to which the given path may link."""
+
+    def lines(data: bytes) -> list[str]:
+        file = TextFile.decode(data)
+        return re.findall(r".*\n|.+", _printable(file.text)) if file else ["(binary content)\n"]
+
+    name = change.path.removeprefix(folder)
+    old_name = "/dev/null" if change.before is None else name
+    diff = difflib.unified_diff(lines(change.before or b""), lines(change.after), old_name, name)
+    return "".join(
+        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in diff
+    )
+
+
+async def _existing(path: str, name: str, call: Call) -> bytes:
     try:
-        data = await call.executor.sandbox.read_file(path, limit=MAX_FILE)
+        return await call.executor.sandbox.read_file(path, limit=MAX_FILE)
     except FileNotFoundError:
-        raise ToolError(f"There is no file {args.file_path}. Look for it with Glob.") from None
-    encoding = ENCODINGS.get(data[:2], "utf-8")
-    text = data.decode(encoding, "surrogateescape")
-    if "\0" in text:
-        raise ToolError(f"{args.file_path} is a binary file. Use Bash to look into it.")
-    return text, encoding
+        raise ToolError(f"There is no file {name}. Look for it with Glob.") from None
 
 
-async def _save(path: str, data: bytes, call: Call) -> None:
+def _as_text(data: bytes, name: str) -> TextFile:
+    if not (file := TextFile.decode(data)):
+        raise ToolError(f"{name} is a binary file. Use Bash to look into it.")
+    return file
+
+
+def _check_encoding(file: TextFile, name: str, text: str) -> None:
+    if not (file.is_unicode or text.isascii()):
+        raise ToolError(
+            f"{name} {NOT_UTF_8}. Characters outside ASCII would damage it, so nothing was "
+            "changed. Keep to ASCII, or use Bash with iconv if you know the encoding."
+        )
+
+
+async def _save(change: Change, call: Call) -> None:
     limit = call.options.max_file_size
-    if limit is not None and len(data) > limit:
-        raise ToolError(f"The file would have {len(data)} bytes, and the limit is {limit}.")
-    await call.executor.replace_file(path, data)
+    if limit is not None and len(change.after) > limit:
+        raise ToolError(f"The file would have {len(change.after)} bytes, and the limit is {limit}.")
+    await call.executor.replace_file(change.path, change.after)
 
 
 def _printable(text: str) -> str:
@@ -169,7 +260,8 @@ def _printable(text: str) -> str:
 
 READ = Tool(
     "Read",
-    f"Read a text file as numbered lines, {DEFAULT_LINES} at a time, or list a folder.",
+    f"Read a text file as numbered lines, up to {DEFAULT_LINES} at a time. "
+    "Or look at an image (PNG, JPEG, GIF or WebP), or list a folder.",
     ReadInput,
     read,
     hint="Read a file before you change it. Give offset and limit for a long one.",
@@ -183,6 +275,7 @@ WRITE = Tool(
     write,
     hint="Make a new file, or replace all of one.",
     needs=needs_path("write", "file_path"),
+    diff=diff_of(plan_write),
     changes_files=True,
 )
 EDIT = Tool(
@@ -192,5 +285,6 @@ EDIT = Tool(
     edit,
     hint="Change part of a file. Quote enough of it to match in one place.",
     needs=needs_path("write", "file_path"),
+    diff=diff_of(plan_edit),
     changes_files=True,
 )

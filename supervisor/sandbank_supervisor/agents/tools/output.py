@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from secrets import token_hex
 from typing import Any
 
+from pydantic_ai import BinaryContent
+
 from sandbank_agent.quoting import cut
 
 from ...sandboxes import SandboxError
@@ -46,10 +48,26 @@ def encodable(value: Any) -> Any:
     return [encodable(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def room_for(limit: int | None, policy: OutputPolicy | None) -> int | None:
+    """The size up to which `bounded` leaves a result whole, unless the tool's output is stashed."""
+    if policy is None:
+        return limit
+    room = policy.max_output_length - _size({"_hint": ADVICE})
+    return min(room, limit or room)
+
+
+def files_in(result: Result) -> dict[str, BinaryContent]:
+    """The values that reach a model as files, and not as JSON."""
+    return {key: value for key, value in result.items() if isinstance(value, BinaryContent)}
+
+
 async def bounded(
     result: Result, tool: str, limit: int | None, policy: OutputPolicy | None, executor: Executor
 ) -> Result:
     """Apply the tool's `limit` and the policy together, so that markers count all that was cut."""
+    if files := files_in(result):
+        rest = {key: value for key, value in result.items() if key not in files}
+        return await bounded(rest, tool, limit, policy, executor) | files
     result = encodable(result)
     size = _size(result)
     if policy is None or size <= min(policy.redirection_threshold, policy.max_output_length):

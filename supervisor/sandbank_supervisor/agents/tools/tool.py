@@ -38,6 +38,8 @@ class Call:
     executor: Executor
     options: ToolOptions
     timeout: float
+    room: int | None = None
+    """How many characters a result may have as JSON before it is cut, if there is a limit."""
     partial_result: Callable[[], Result] | None = None
     """A tool sets this to provide its partial result if the call is interrupted."""
 
@@ -52,6 +54,8 @@ class Tool(Generic[P]):
     """One line for the system prompt."""
     needs: Callable[[P, Executor], Awaitable[list[Need]]] | None = field(default=None, kw_only=True)
     """Returns the permissions that a policy must grant for a call."""
+    diff: Callable[[P, Call], Awaitable[str]] | None = field(default=None, kw_only=True)
+    """Returns what a call would change, for the person who is asked to approve it."""
     changes_files: bool = field(default=False, kw_only=True)
     """Such a tool runs alone, is refused in plan mode, and drops cached results."""
     reads_files: bool = field(default=True, kw_only=True)

@@ -8,19 +8,20 @@ from functools import partial
 from typing import Any
 
 from pydantic_ai import RunContext
+from pydantic_ai.messages import ModelResponse
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
 
 from ...policy import Need
-from ...sandboxes import Sandbox
+from ...sandboxes import Sandbox, SandboxError
 from ...specs.tools import CORE_TOOLS, PLAN_SWITCHES, SANDBOX_TOOLS, WEB_TOOLS, ToolOptions
 from ...waiting import settled
 from .bash import BASH
 from .cache import ResultCache
 from .executor import Executor
 from .files import EDIT, READ, WRITE
-from .output import OutputPolicy, bounded
+from .output import OutputPolicy, bounded, files_in, room_for
 from .planning import OnAsk, OnPlanSubmit, OnUpdate, Planning
 from .search import GLOB, GREP
 from .tool import Call, Parameters, Result, Tool, ToolError
@@ -75,6 +76,7 @@ class Tools(AbstractToolset[Any]):
         self._gates = before_execute
         self._transforms = after_execute
         self._on_approval = on_approval
+        self._has_joined_conversation = False
         self._write_lock = asyncio.Lock()
         self._interrupted: dict[str, Result] = {}
 
@@ -92,14 +94,22 @@ class Tools(AbstractToolset[Any]):
         tool = self._tool(name)
         return await tool.needs(tool.parse(args), self._executor) if tool.needs else []
 
+    async def diff(self, name: str, args: Mapping[str, Any]) -> str | None:
+        """What a call of Write or Edit would change. None if it would fail, or for other tools."""
+        tool = self._tool(name)
+        try:
+            return await tool.diff(tool.parse(args), self._new_call(name)) if tool.diff else None
+        except (ToolError, SandboxError, UnicodeError):
+            return None
+
     async def call(self, name: str, args: Mapping[str, Any], call_id: str | None = None) -> Result:
         """Run a tool. Any failure is a result with `error`. Cancelling kills what it runs."""
-        options = self._options.get(name) or ToolOptions()
-        call = Call(self._executor, options, options.timeout or self._default_timeout)
-        limit = options.max_output_length
+        call = self._new_call(name)
+        limit = call.options.max_output_length
         try:
             tool = self._tool(name)
             limit = limit or tool.max_output_length
+            call.room = room_for(limit, self._output)
             result = await self._call_with_layers(tool, args, call)
         except asyncio.CancelledError:
             if call_id and call.partial_result:
@@ -131,6 +141,10 @@ class Tools(AbstractToolset[Any]):
         return "sandbank-tools"
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        if not self._has_joined_conversation:
+            self._has_joined_conversation = True
+            is_under_way = any(isinstance(message, ModelResponse) for message in ctx.messages)
+            self._executor.seen.is_complete = not is_under_way
         return {
             definition.name: ToolsetTool(
                 toolset=self,
@@ -143,8 +157,15 @@ class Tools(AbstractToolset[Any]):
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
-    ) -> Result:
-        return await self.call(name, tool_args, ctx.tool_call_id)
+    ) -> Result | list[Any]:
+        result = await self.call(name, tool_args, ctx.tool_call_id)
+        if files := files_in(result):  # pydantic-ai finds files in a list, but not in a dict.
+            return [{key: result[key] for key in result if key not in files}, *files.values()]
+        return result
+
+    def _new_call(self, name: str) -> Call:
+        options = self._options.get(name) or ToolOptions()
+        return Call(self._executor, options, options.timeout or self._default_timeout)
 
     def _tool(self, name: str) -> Tool[Any]:
         if name not in self._tools:
@@ -160,7 +181,10 @@ class Tools(AbstractToolset[Any]):
             return_schema={"type": "object"},
             strict=options.strict,
             sequential=tool.changes_files or tool.name in PLAN_SWITCHES,
-            metadata={"needs": partial(self.needs, tool.name)},
+            metadata={
+                "needs": partial(self.needs, tool.name),
+                "diff": partial(self.diff, tool.name),
+            },
             **options.provider_options,
         )
 
@@ -170,7 +194,7 @@ class Tools(AbstractToolset[Any]):
         await self._check_allowed(tool, args, call.options)
         run = partial(self._run, tool, parsed, call)
         if self._cache and tool.name in self._cache.tools and not tool.changes_files:
-            identity = tool.name, args, self._executor.folder, call.options.allowed_paths
+            identity = tool.name, args, self._executor.folder, call.options.allowed_paths, call.room
             sandbox = self._executor.sandbox
             result = await self._cache.get_or_run(
                 sandbox, identity, run, reads_files=tool.reads_files

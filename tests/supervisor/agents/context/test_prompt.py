@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 
@@ -79,3 +80,45 @@ async def test_the_first_skill_of_a_name_wins_and_invalid_ones_are_reported(
     assert "The body" not in context.prompt
     [problem] = context.problems
     assert ".skills/bad/SKILL.md: it must start with YAML front matter" in problem
+
+
+async def test_skills_are_found_where_other_tools_keep_them(sandbox, workdir):
+    files = {
+        ".agents/skills/one/SKILL.md": skill("<One>", "d" * 5000),
+        ".agents/skills/two/SKILL.md": skill("same", "second"),
+        ".claude/skills/two/SKILL.md": skill("same", "a copy"),
+        ".claude/skills/three/SKILL.md": skill("same", "third"),
+        ".claude/skills/hidden/SKILL.md": skill("hidden", "x\ndisable-model-invocation: True"),
+    }
+    write(workdir, files)
+    context = await gather(sandbox)
+    assert [each.name for each in context.skills] == ["<One>", "same", "three"]
+    assert "<name>&lt;One&gt;</name>" in context.prompt and "d" * 2049 not in context.prompt
+    assert context.problems == []
+
+
+async def test_imports_are_followed_within_the_sandbox(sandbox, workdir, tmp_path):
+    write(tmp_path, {"outside.md": "rule-outside"})
+    (workdir / "link.md").symlink_to(tmp_path / "outside.md")
+    claude = (
+        "See @docs/a.md, and @my\\ notes. Ask @alice or me@code.md about `x @code.md`.\r\n"
+        "```\r\n@code.md\r\n```\r\n@gone.md @../outside.md @link.md @~/mine.md @1.md"
+    )
+    files = {
+        "CLAUDE.md": claude,
+        "docs/a.md": "rule-a @b.md",
+        "docs/b.md": "rule-b @a.md @../CLAUDE.md".encode("utf-16"),
+        "my notes": "rule-c",
+        "code.md": "rule-code",
+        **{f"{n}.md": f"@{n + 1}.md" for n in range(1, 7)},
+    }
+    write(workdir, files)
+    context = await gather(sandbox)
+    assert re.findall(r"rule-\w+", context.prompt) == ["rule-a", "rule-b", "rule-c"]
+    assert context.sources[-1].endswith("/5.md")
+    outside = "it is outside the agent's folder"
+    assert [problem.partition("the import ")[2] for problem in context.problems] == [
+        "@gone.md: there is no such file",
+        *(f"@{path}: {outside}" for path in ("../outside.md", "link.md", "~/mine.md")),
+        "@6.md: imports nest at most 5 deep",
+    ]

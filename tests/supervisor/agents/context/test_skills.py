@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+from functools import partial
 from urllib.parse import quote
 
 import pytest
@@ -11,6 +12,7 @@ from pydantic_ai.models.function import FunctionModel
 from sandbank_supervisor.agents.skills import (
     SkillError,
     fetch_skill,
+    install,
     install_skills,
     skill_toolset,
 )
@@ -47,12 +49,7 @@ def test_a_skill_reads_the_same_however_it_was_saved(encoding, newline):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        *((TEXT.replace("pdf", n), "name: must be") for n in ("P", "-p", "p-", "p--f", "p" * 65)),
-        (TEXT.replace("pdf", "other"), "must be the folder's"),
-        (TEXT.replace("description", "about"), "description: Field required"),
-        (TEXT.replace("Fills", "x" * 1024), "at most 1024"),
-        (TEXT.replace("Fills", "Use when: it"), "needs quotes"),
-        (TEXT.replace("version: 1.10", "text"), "metadata"),
+        (TEXT.replace("description", "about"), "needs a `description`"),
         (TEXT.encode("cp1252"), "save it as UTF-8"),
         ("---\n- a\n---\n", "must have the lines"),
         pytest.param(TEXT * 3000, "is over", id="huge"),
@@ -64,6 +61,26 @@ def test_a_skill_reads_the_same_however_it_was_saved(encoding, newline):
 def test_an_invalid_skill_is_reported_with_its_cause(content, cause):
     with pytest.raises(SkillError, match=f"{WHERE}: .*{cause}"):
         parse_skill(content, WHERE)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "field", "value"),
+    [
+        ("name: pdf", "name: other", "name", "other"),
+        ("name: pdf", "name: PDF  Forms", "name", "PDF Forms"),
+        ("name: pdf", "", "name", "pdf"),
+        ("Fills in forms,", "x" * 3000, "description", f"{'x' * 3000} café menus too."),
+        ("Fills in forms,", "Use when:\n  a", "description", "Use when: a café menus too."),
+        ("Fills in forms,", "Use when: a", "description", "Use when: a café menus too."),
+        ("Fills in forms,", '"Forms" and', "description", '"Forms" and café menus too.'),
+        ("version: 1.10", "text", "metadata", {}),
+    ],
+    ids=range(8),
+)
+def test_a_skill_loads_as_people_write_it(old, new, field, value):
+    skill = parse_skill(TEXT.replace(old, new), WHERE)
+    assert getattr(skill, field) == value
+    assert skill.allowed_tools == ("Read", "Bash(git add:*)")
 
 
 async def test_the_tool_gives_the_body_or_lists_the_names():
@@ -124,6 +141,21 @@ async def test_a_remote_skill_arrives_whole_or_fails(github, page, old, new, cau
     github[page] = github[page].replace(old, new)
     with pytest.raises(SkillError, match=cause):
         await fetch(github)
+
+
+async def test_listed_skills_come_from_folders_and_github(github, tmp_path, monkeypatch):
+    own = tmp_path / "own"
+    own.mkdir()
+    for name, text in {"skill.md": TEXT, ".env": "KEY=made-up", "notes": "n"}.items():
+        (own / name).write_text(text)
+    with canned(github) as (url, _):
+        monkeypatch.setattr(install, "fetch_skill", partial(fetch_skill, api_url=url, raw_url=url))
+        skills = await install.load_skills(["github:o/r/pdf", str(own)])
+    assert skills["pdf"].files == FILES
+    assert skills["own"].files == {"SKILL.md": TEXT.encode(), "notes": b"n"}
+    (own / "link").symlink_to("../elsewhere")
+    with pytest.raises(SkillError, match="link that leads out"):
+        await install.load_skills([str(own)])
 
 
 @pytest.mark.parametrize("reference", ["o/pdf", "o/../pdf", "o/r?/pdf", "o/r/x/pdf"])

@@ -1,10 +1,26 @@
-import pytest
+import io
+import random
 
-from sandbank_supervisor.agents.tools import ToolOptions
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from pydantic_ai import Agent
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
+
+from sandbank_supervisor.agents.tools import OutputPolicy, ToolOptions
+from sandbank_supervisor.agents.tools.text import TextFile
+
+in_one_sandbox = pytest.mark.parametrize("sandbox", ["local"], indirect=True)
 
 
 async def read(tools, path, **more):
     return await tools.call("Read", {"file_path": path, **more})
+
+
+async def write(tools, content):
+    return await tools.call("Write", {"file_path": "f", "content": content})
 
 
 async def edit(tools, old, new, **more):
@@ -37,6 +53,125 @@ async def test_a_file_from_windows_reads_clean_and_keeps_its_form(tools, put, en
     assert (await read(tools, "f"))["content"] == "1\té\n2\tb"
     await edit(tools, "é\nb", "x\ny\nz")
     assert file.read_bytes() == "x\r\ny\r\nz\r\n".encode(encoding)
+    await write(tools, "ü\nw\n")
+    assert file.read_bytes() == "ü\r\nw\r\n".encode(encoding)
+
+
+@in_one_sandbox
+async def test_each_line_of_a_mixed_file_keeps_its_own_end(tools, put):
+    file = put("f", "a\r\nb\nc\r\na\nb\r\nd\n")
+    assert await edit(tools, "a\nb", "A\nb", replace_all=True) == {"replacements": 2}
+    assert file.read_bytes() == b"A\r\nb\nc\r\nA\nb\r\nd\n"
+    await edit(tools, "b\nc\nA\n", "b\nc\nC\n")
+    await edit(tools, "c", "c\nc2")
+    assert file.read_bytes() == b"A\r\nb\nc\r\nc2\r\nC\nb\r\nd\n"
+    await write(tools, "b\nc\nc2\nC\nB\nd\n")
+    assert file.read_bytes() == b"b\nc\r\nc2\r\nC\nB\r\nd\n"
+
+
+pieces = st.lists(st.sampled_from(["a", "b", "é", "\n", "\r\n"])).map("".join)
+words = st.text("ab\n", max_size=4)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(pieces, words.filter(bool), words, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_a_file_reads_as_it_was_edited_and_only_the_edit_changes_it(raw, old, new, encoding):
+    file = TextFile.decode(data := raw.encode(encoding))
+    assert file.with_content(file.text) == file.with_replacement(old, old) == data
+    edited = TextFile.decode(file.with_replacement(old, new))
+    assert edited.text == file.text.replace(old, new)
+    if old in file.text:
+        assert edited.raw.startswith(raw[: file.text.index(old)].rstrip("\r"))
+
+
+@in_one_sandbox
+async def test_no_utf_8_goes_into_a_file_of_another_encoding(tools, put):
+    file = put("f", original := "café = 1\r\n".encode("cp1252"))
+    assert "not UTF-8" in (await read(tools, "f"))["note"]
+    for refused in (
+        await edit(tools, "1", "'ü'"),
+        await edit(tools, "caf\ufffd", "tea"),
+        await write(tools, "café = 2\n"),
+    ):
+        assert "is not UTF-8" in refused["error"] and "Windows-1252" in refused["error"]
+    assert file.read_bytes() == original
+    await edit(tools, "1", "2")
+    assert file.read_bytes() == "café = 2\r\n".encode("cp1252")
+
+
+@in_one_sandbox
+async def test_write_refuses_until_the_model_has_read_what_changed(tools, put):
+    file = put("f", "one\ntwo\n")
+    await read(tools, "f")
+    await edit(tools, "one", "1")
+    assert "error" not in await write(tools, "mine\ntwo\n")
+    put("f", "theirs\ntwo\n")
+    assert await edit(tools, "two", "2") == {"replacements": 1}
+    await read(tools, "f", offset=2)
+    assert "changed since" in (await write(tools, "mine\n2\n"))["error"]
+    assert file.read_text() == "theirs\n2\n"
+    await read(tools, "f")
+    assert "error" not in await write(tools, "ours\n")
+    file.unlink()
+    assert "error" not in await write(tools, "again\n")
+
+
+@in_one_sandbox
+async def test_a_resumed_conversation_must_read_again_before_it_overwrites(make, put):
+    def model(messages, info):
+        if messages[-1].parts[0].part_kind == "tool-return":
+            return ModelResponse([TextPart(str(messages[-1].parts[0].content))])
+        return ModelResponse([ToolCallPart("Write", {"file_path": "f", "content": "mine"})])
+
+    agent = Agent(FunctionModel(model))
+    history = (await agent.run("Go.", toolsets=[make()])).all_messages()
+    file = put("f", "theirs")
+    result = await agent.run("Go on.", toolsets=[make()], message_history=history)
+    assert "changed since" in result.output and file.read_text() == "theirs"
+
+
+@in_one_sandbox
+@pytest.mark.parametrize(
+    ("line", "limit", "output"),
+    [('"\t' * 200, None, None), ("x" * 78, 700, OutputPolicy()), ("é" * 1999, 40, OutputPolicy())],
+    ids=["escapes", "limit", "long"],
+)
+async def test_a_page_ends_where_its_note_says(make, put, line, limit, output):
+    put("f", f"{line}\n" * 700)
+    page = await read(make(output=output), "f", limit=limit)
+    lines = page["content"].split("\n")
+    assert lines == [f"{n}\t{line}" for n in range(1, len(lines) + 1)]
+    assert page["note"].endswith(f"offset={len(lines) + 1}.")
+
+
+def picture(kind, size=(8, 8), **options):
+    noise = random.Random(1).randbytes(size[0] * size[1] * 3)
+    Image.frombytes("RGB", size, noise).save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+@in_one_sandbox
+async def test_an_image_is_known_by_its_content(tools, put):
+    for kind in ("PNG", "JPEG", "GIF", "WEBP"):
+        put("f.png", data := picture(kind))
+        image = (await read(tools, "f.png"))["image"]
+        assert (image.data, image.media_type) == (data, f"image/{kind.lower()}")
+
+
+@in_one_sandbox
+async def test_an_image_that_a_provider_would_refuse_is_not_sent_as_it_is(tools, put):
+    put("tall", picture("PNG", (10, 9000)))
+    put("heavy", picture("PNG", (800, 800)))
+    put("moving", picture("GIF", save_all=True, append_images=[Image.new("RGB", (8, 8))]))
+    for name in ("tall", "heavy", "moving"):
+        data = (await read(tools, name))["image"].data
+        shown = Image.open(io.BytesIO(data))
+        assert max(shown.size) <= 1568 and len(data) <= 1 << 20
+        assert getattr(shown, "n_frames", 1) == 1
+    put("cut", picture("PNG")[:100])
+    assert "it is damaged" in (await read(tools, "cut"))["error"]
+    Image.new("1", (8000, 8000)).save(put("vast"), "PNG")
+    assert "over 50,000,000 pixels" in (await read(tools, "vast"))["error"]
 
 
 async def test_write_makes_parents_and_counts_bytes(make, workdir):

@@ -1,7 +1,6 @@
 """The team in examples/build gives the same answer as one plain process, whoever is killed."""
 
 import asyncio
-import dataclasses
 import json
 import os
 import runpy
@@ -66,7 +65,7 @@ async def test_a_killed_worker_holds_nobody_up(
     (spec,) = team.specs(EXAMPLE)
 
     def worker(name):
-        return dataclasses.replace(spec, name=name, replicas=None, restarts=restarts)
+        return spec.replace(name=name, replicas=None, restarts=restarts)
 
     # The first worker gets stuck reading this module, as it builds xml/etree.
     trap = source / "xml/etree/ElementPath.py"

@@ -123,6 +123,16 @@ async def test_what_travels_is_what_git_lists(folder, personal, far, tmp_path, s
     assert merged == listed_by_git(mine.path) & files_in(sandbox)
 
 
+@pytest.mark.parametrize("is_remote", [False, True])
+async def test_a_folder_that_ignores_itself_stays_behind(folder, far, store, tmp_path, is_remote):
+    source = place = folder("far").write({})
+    if is_remote:
+        await (source := Mirror(folder("near").write({}).path)).connect(far, tmp_path)
+    place.write({"a/cache/.gitignore": "*", "a/cache/x": "", "b/cache/.gitignore": "*", "b/e/": ""})
+    await fork(store, source, child := folder("child"))
+    assert child.read() == {"b/e/": ""}
+
+
 async def test_without_git_the_gitignore_files_still_apply(folder, store, monkeypatch):
     mine = folder("mine").write({".gitignore": "*.log\n[\n", "d/.gitignore": "!b.log"})
     mine.write(dict.fromkeys(["a.log", "d/a.log", "d/b.log"], ""))

@@ -202,3 +202,18 @@ async def test_a_gitignore_can_keep_a_history_at_home(local, folder):
     assert "lib/.git/HEAD" in (await local.take(mine)).changed
     other = with_repository(folder("other")).write({".gitignore": ".git"})
     assert reasons(await local.take(other)) == {"lib/.git": "ignored"}
+
+
+async def test_a_commit_that_the_parent_makes_during_the_merge_stays(parent, branch, monkeypatch):
+    with_repository(parent)
+    forked = await branch()
+    git(forked.child, commit("child"))
+    apply, late = parent.apply, [commit("late")]
+
+    async def committing_first(store, changes):
+        git(parent, late.pop() if late else "true")
+        return await apply(store, changes)
+
+    monkeypatch.setattr(parent, "apply", committing_first)
+    assert (await forked.merge(label="c")).conflicts == ()
+    assert sorted(history(parent)) == ["Merge the work of c", "child", "first", "late"]

@@ -28,7 +28,7 @@ from ..store.objects import (
 )
 from ..store.trees import Change, is_folder, parents
 from ..threads import in_thread
-from .ignore import Rules, Selector, why_withheld
+from .ignore import Rules, Selector, is_ignored_gitignore, why_withheld
 from .nofollow import CHANGED, Stamp, open_file, open_folder, read_start, stamp
 from .remote_script import is_portable
 from .repositories import (
@@ -286,11 +286,11 @@ class _Scan:
                     return "repository"
                 first = len(self.left_out)
                 tree = self.read_folder(inner, path + "/", earlier)
-            # Such as .venv and .pytest_cache, which have a .gitignore of just `*`.
-            is_self_ignoring = LeftOut(f"{path}/.gitignore", "ignored") in self.left_out[first:]
-            if is_self_ignoring and not (was_copied or self.store.children(tree)):
-                self.left_out[first:] = [LeftOut(f"{path}/.gitignore", "ignored")]
-                return "ignored"
+            if not (was_copied or self.store.children(tree)):
+                # Such as .venv and .pytest_cache, which have a .gitignore of just `*`.
+                if gitignores := list(filter(is_ignored_gitignore, self.left_out[first:])):
+                    self.left_out[first:] = gitignores
+                    return "ignored"
             return tree
         if stat.S_ISLNK(mode):
             target = os.fsencode(os.readlink(name, dir_fd=folder))

@@ -22,7 +22,7 @@ from ..errors import WorkspaceError
 from ..store import git
 from ..store.objects import FOLDER
 from .repositories import SharedHistory, index_paths, is_history, repository_of
-from .snapshot import Reason
+from .snapshot import LeftOut, Reason
 
 _ENV_TEMPLATES = (".example", ".sample", ".template")
 _KEY_FOLDERS = {".aws", ".gnupg", ".ssh"}
@@ -79,6 +79,10 @@ def is_key_file(path: str, is_folder: bool = False) -> bool:
     if "secret" in map(withheld, [*folders, name]) or not _KEY_FOLDERS.isdisjoint([*folders, name]):
         return True
     return not is_folder and bool(_KEY_FILE.fullmatch(name))
+
+
+def is_ignored_gitignore(item: LeftOut) -> bool:
+    return item.reason == "ignored" and f"/{item.path}".endswith("/.gitignore")
 
 
 def exact_pattern(path: str) -> str:

@@ -22,7 +22,7 @@ from ..store.objects import EXECUTABLE, FILE, FOLDER, LINK, Entry, Store, read_e
 from ..store.trees import Change, diff, is_folder, parents, with_entries
 from ..threads import in_thread
 from .folder import Folder, add_file, apply_changes
-from .ignore import Rules, Selector, why_withheld
+from .ignore import Rules, Selector, is_ignored_gitignore, why_withheld
 from .nofollow import read_start
 from .remote_script import write_line
 from .repositories import is_index, size_limit
@@ -278,11 +278,12 @@ def read_listing(
             limits.check_total(WHERE, len(entries) + len(files) + len(unreadable), total)
     if entries.pop("", None) is None:
         raise WorkspaceError(f"{WHERE} cannot be read")
-    in_use = {path.rpartition("/")[0] for path in (*entries, *files)}
-    for item in left_out:  # Such as .venv and .pytest_cache, which have a .gitignore of just `*`.
-        folder, _, name = item.path.rpartition("/")
-        if name == ".gitignore" and folder not in in_use and folder not in known:
-            entries.pop(folder, None)
+    # A folder such as .venv or .pytest_cache, which has a .gitignore of just `*`, stays behind.
+    if caches := {
+        at for item in filter(is_ignored_gitignore, left_out) for at in parents(item.path)
+    }:
+        in_use = set().union(*map(parents, {*entries, *files} - caches))
+        entries = {path: entries[path] for path in entries.keys() - (caches - in_use - {*known})}
     # Being left out must not look like being deleted.
     for path, entry in known.items():
         is_hidden = unreadable and not unreadable.isdisjoint([path, *parents(path)])

@@ -20,7 +20,7 @@ from ..store.trees import Change, diff, is_under, parents
 from ..threads import in_thread
 from .folder import Folder
 from .forks import Merged
-from .ignore import Rules, exact_pattern
+from .ignore import Rules, exact_pattern, is_ignored_gitignore
 from .merge import Conflict, merge
 from .repositories import bare_repository_settings, is_head, protect_repositories, repository_of
 from .snapshot import LeftOut, Snapshot
@@ -104,8 +104,7 @@ class UserFolder(Folder):
         heads = set(filter(is_head, self.rules.tracked))
         gitignores = {
             item.path.removesuffix(".gitignore"): "\n".join(_lines_of(self.path / item.path))
-            for item in left_out
-            if f"/{item.path}".endswith("/.gitignore") and item.reason == "ignored"
+            for item in filter(is_ignored_gitignore, left_out)
         }
         return replace(
             self.rules, excludes=excludes, tracked=heads, hidden=set(), gitignores=gitignores

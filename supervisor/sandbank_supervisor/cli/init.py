@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from ..errors import SupervisorError
 from .terminal import fail, harmless
 
 _STARTER = Path(__file__).with_name("starter")
@@ -17,19 +18,33 @@ def init(
     folder: Annotated[
         Path, typer.Argument(metavar="FOLDER", help="Where to write it. It is made if need be.")
     ] = Path(),
+    coding: Annotated[
+        bool,
+        typer.Option("--coding", help="A team that works on the project in that folder."),
+    ] = False,
 ) -> None:
     """Write a small working team. Never overwrites a file."""
-    if taken := [str(folder / name) for name in _FILES if os.path.lexists(folder / name)]:
-        fail(
-            f"Wrote nothing, so as not to overwrite {', '.join(taken)}. "
-            "Name another folder: sandbank init FOLDER"
-        )
+    names = ("team.toml",) if coding else _FILES
+    if taken := [str(folder / name) for name in names if os.path.lexists(folder / name)]:
+        advice = "Rename it first." if coding else "Name another folder: sandbank init FOLDER"
+        fail(f"Wrote nothing, so as not to overwrite {', '.join(taken)}. {advice}")
+    notes: list[str] = []
     try:
+        if coding:
+            from .coding_team import coding_team
+
+            text, notes = coding_team(folder)
+            files = {"team.toml": os.fsencode(text)}
+        else:
+            files = {name: (_STARTER / name).read_bytes() for name in names}
         folder.mkdir(parents=True, exist_ok=True)
-        for name in _FILES:
+        for name, content in files.items():
             with (folder / name).open("xb") as file:
-                file.write((_STARTER / name).read_bytes())
-    except OSError as error:
+                file.write(content)
+    except (SupervisorError, OSError) as error:
         fail(f"Cannot write the team: {error}")
-    team_file = harmless(shlex.quote(str(folder / "team.toml")))
-    typer.echo(f"Wrote {', '.join(_FILES)}. Run the team with: sandbank run {team_file}")
+    for note in notes:
+        typer.echo(harmless(note))
+    command = f"sandbank run {harmless(shlex.quote(str(folder / 'team.toml')))}"
+    prompt = ' --prompt "What to do"' if coding else ""
+    typer.echo(f"Wrote {', '.join(names)}. Run the team with: {command}{prompt}")

@@ -25,6 +25,8 @@ class Machine:
     Its PATH has only the system's programs, so it has no Sandbank but what is shipped to it.
     """
 
+    search_path = "/usr/bin:/bin"
+
     def __init__(self, home, labels, lifetime, **facts):
         self.id = home.name
         self.home = home
@@ -43,7 +45,7 @@ class Machine:
     async def start(self, argv, env=None, cwd=None):
         """An asyncio process with three pipes, in a session of its own."""
         self.commands.append(list(argv))
-        own = {"PATH": "/usr/bin:/bin", "HOME": str(self.home), MARK: self.id}
+        own = {"PATH": self.search_path, "HOME": str(self.home), MARK: self.id}
         pipe = asyncio.subprocess.PIPE
         return await asyncio.create_subprocess_exec(
             *argv,

@@ -24,7 +24,9 @@ INSTALL = """
 python3 -c 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null || {
   echo "its image has no python3 of version 3.9 or later: choose an image that has" >&2; exit 1; }
 cd "$0" && tar --no-same-owner -xzf - || exit
-command -v python >/dev/null || ln -s "$(command -v python3)" bin/python
+# Not a link: a virtual environment would keep its path, which differs from sandbox to sandbox.
+command -v python >/dev/null || {
+  printf '#!/bin/sh\\nexec python3 "$@"\\n' > bin/python && chmod +x bin/python; }
 """
 LAUNCHER = (
     b"#!/usr/bin/env python3\nfrom sandbank_agent.cli import main\nraise SystemExit(main())\n"

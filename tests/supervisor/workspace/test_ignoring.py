@@ -129,8 +129,9 @@ async def test_a_folder_that_ignores_itself_stays_behind(folder, far, store, tmp
     if is_remote:
         await (source := Mirror(folder("near").write({}).path)).connect(far, tmp_path)
     place.write({"a/cache/.gitignore": "*", "a/cache/x": "", "b/cache/.gitignore": "*", "b/e/": ""})
-    await fork(store, source, child := folder("child"))
+    forked = await fork(store, source, child := folder("child"))
     assert child.read() == {"b/e/": ""}
+    assert is_remote or [item.path for item in forked.left_out] == ["a", "b/cache"]
 
 
 async def test_without_git_the_gitignore_files_still_apply(folder, store, monkeypatch):

@@ -21,7 +21,7 @@ from .merge import (
     with_copies,
 )
 from .repositories import collapse_repositories, is_index, protect_repositories, repository_of
-from .snapshot import LeftOut
+from .snapshot import LeftOut, outermost
 
 _ATTEMPTS = 4
 _SHOWN = 20
@@ -53,12 +53,10 @@ class Merged:
             + (f", other version at {_quoted(item.copy)})" if item.copy else ")")
             for item in self.conflicts
         ]
-        paths = {item.path for item in self.left_out}
-        outermost = [item for item in self.left_out if not is_under(item.path, paths)]
         lists = {
             "Changed": [_quoted(path) for path in collapse_repositories(self.changed)],
             "Conflicts": conflicts,
-            "Left out": list(dict.fromkeys(map(_described, outermost))),
+            "Left out": list(dict.fromkeys(map(_described, outermost(self.left_out)))),
         }
         return "\n".join(
             f"{title}: {', '.join(items[:_SHOWN])}"
@@ -76,7 +74,7 @@ async def fork(store: Store, parent: Folder, child: Folder) -> "Fork":
         base = await parent.snapshot(store)
     async with child.lock:
         await child.fill(store, base.tree)
-    return Fork(store, parent, child, base.tree, base.left_out)
+    return Fork(store, parent, child, base.tree, outermost(base.left_out))
 
 
 @dataclass

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from ..store.objects import Entry, Store
+from ..store.trees import is_under
 
 Reason = Literal[
     "ignored", "secret", "repository", "special", "unreadable", "too-large", "too-deep"
@@ -24,6 +25,12 @@ class LeftOut:
 class Snapshot:
     tree: Entry
     left_out: tuple[LeftOut, ...]
+
+
+def outermost(left_out: Sequence[LeftOut]) -> tuple[LeftOut, ...]:
+    """Without the paths that lie in a folder which is left out as a whole."""
+    paths = {item.path for item in left_out}
+    return tuple(item for item in left_out if not is_under(item.path, paths))
 
 
 class FileTree(Protocol):

@@ -1,4 +1,4 @@
-"""The blocking face: the coroutines of `AsyncClient`, run to their end in the caller's thread."""
+"""The blocking client, which runs the coroutines of `AsyncClient` in the caller's thread."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class BlockingContext:
 
 
 class Client:
-    """Has the arguments of `connect` and the methods of its client, blocking. Thread-safe."""
+    """A blocking client, with the arguments and methods of `connect`. Threads may share one."""
 
     def __init__(
         self,
@@ -157,7 +157,7 @@ class Client:
 
     def lock(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> BlockingLock:
         """See `AsyncClient.lock`."""
-        return BlockingLock(self._inner._holds, os.fspath(path), timeout)
+        return BlockingLock(self._inner._leases, os.fspath(path), timeout)
 
     def jobs(self) -> Iterator[BlockingJob]:
         """See `AsyncClient.jobs`."""

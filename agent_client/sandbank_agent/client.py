@@ -1,4 +1,4 @@
-"""The client's methods, written once. `Client` runs these same coroutines without a loop."""
+"""The client's API. `Client`, in blocking.py, runs these same coroutines without an event loop."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .context import Context
 from .errors import ArtifactRefused, ConfigError, SandbankError, TaskRefused
 from .idleness import Polls
 from .inbox import Inbox, Messages, handle
-from .leases import Holds
+from .leases import Leases
 from .transport.config import Config
 from .transport.driver import Driver
 from .waiting import Deadline, milliseconds, suspend
@@ -47,10 +47,11 @@ def connect(
 ) -> AsyncClient:
     """A client for asyncio, to use in `async with`. It connects with its first call.
 
-    Arguments default to the SANDBANK_* variables; given a `url` and no `name`, the caller is the
+    Arguments default to the SANDBANK_* variables. Given a `url` and no `name`, the caller is the
     orchestrator. A call is retried for `retry_for` seconds. If this process dies, the messages,
     locks and jobs that it held are free after `lease` seconds at most. An https relay must have a
     certificate from an authority in `ca_file`, or without that, from one that the system trusts.
+    `own_relay` says that the relay is suspended whenever this process is, as a run's own relay is.
     """
     config = Config(
         url, session_id, name, token, ws_url, transport, retry_for, lease, ca_file, own_relay
@@ -69,7 +70,7 @@ class AsyncClient:
         self.name, self.session_id = config.name, config.session_id
         self._driver = Driver(config, wait)
         self._inbox = Inbox(self._driver)
-        self._holds = Holds(self._driver)
+        self._leases = Leases(self._driver)
         self._inherited_trace = wire.inherited_trace()
         self._failed = False
         self.context = Context(self._driver)
@@ -95,13 +96,18 @@ class AsyncClient:
         strict: bool = True,
         ttl: float | None = None,
     ) -> str:
-        """Returns the message's id once the relay has stored it.
+        """Sends a message, and returns its id once the relay has stored it.
 
         Without `strict`, mail for an unknown name goes to the orchestrator. After `ttl` seconds
         an unread message becomes a dead letter.
         """
-        params = {"to": to, "type": type, "payload": payload, "priority": priority}
-        params["strict"] = strict
+        params = {
+            "to": to,
+            "type": type,
+            "payload": payload,
+            "priority": priority,
+            "strict": strict,
+        }
         if ttl is not None:
             _at_least(0.001, ttl=ttl)
             params["ttl"] = milliseconds(ttl)
@@ -132,7 +138,7 @@ class AsyncClient:
         except (SandbankError, GeneratorExit):
             raise
         except BaseException:
-            self._driver.send("message.abandon", {"id": id})  # No person need answer it now.
+            self._driver.send("message.abandon", {"id": id})  # Nobody needs to answer it now.
             raise
 
     async def task(
@@ -213,14 +219,14 @@ class AsyncClient:
     async def broadcast(
         self, type: str, payload: Any = None, *, priority: Priority = "normal"
     ) -> list[str]:
-        """Sends to everyone else. Returns the names passed over because their inbox is full."""
+        """Sends to everyone else. Returns the names that were skipped for a full inbox."""
         result = await self.call("message.broadcast", type=type, payload=payload, priority=priority)
         return list(result.get("skipped", ()))
 
     async def recv(
         self, *, wait: float = 0, limit: int = 100, auto_ack: bool = True
     ) -> list[Message]:
-        """The messages that are there, waiting up to `wait` seconds for the first.
+        """Returns the messages in the inbox, and waits up to `wait` seconds if there are none.
 
         With `auto_ack`, the next `recv` acknowledges them. Cancelling loses no message.
         """
@@ -253,7 +259,7 @@ class AsyncClient:
         """
         from .locks import Lock
 
-        return Lock(self._holds, os.fspath(path), timeout)
+        return Lock(self._leases, os.fspath(path), timeout)
 
     async def add_job(
         self, title: str, payload: Any = None, *, after: Iterable[str] = (), max_attempts: int = 3
@@ -264,7 +270,7 @@ class AsyncClient:
         return str((await self.call("job.add", **params))["id"])
 
     async def list_jobs(self) -> list[JobInfo]:
-        """Every job, in the order of adding."""
+        """Returns every job, in the order in which they were added."""
         from .records import JobInfo, from_wire
 
         return [from_wire(JobInfo, job) for job in await self._job_rows()]
@@ -272,12 +278,12 @@ class AsyncClient:
     def jobs(self) -> AsyncIterator[Job]:
         """Claims and yields one job at a time, until none is open.
 
-        Asking for the next finishes the last in success. Leaving the loop in any other way,
+        Asking for the next job finishes the last in success. Leaving the loop in any other way,
         `break` included, offers an unfinished job again.
         """
         from .jobs import Jobs
 
-        return Jobs(self._holds)
+        return Jobs(self._leases)
 
     async def work(self, handler: Callable[[Job], Any]) -> None:
         """Calls `handler` for each job until none is open. What it returns is the job's result.
@@ -286,19 +292,19 @@ class AsyncClient:
         """
         from .jobs import work
 
-        await work(self._holds, handler)
+        await work(self._leases, handler)
 
     async def complete(
         self, status: str = "success", summary: str = "", result: Any = None
     ) -> None:
         """Records this agent's one result. Success also acknowledges the messages in hand."""
         await self.call("sandbox.complete", status=status, summary=summary, result=result)
-        self._holds.end_all(None)
+        self._leases.end_all(None)
         self._failed = self._failed or status != "success"
         await self._inbox.complete(success=not self._failed)
 
     async def wait_for(self, name: str, timeout: float | None = None) -> Completion:
-        """How that agent ended. Raises `TimeoutError` if it still runs after `timeout` seconds."""
+        """Returns how that agent ended. Raises `TimeoutError` if it still runs after `timeout`."""
         from .records import Completion, from_wire
 
         if end := await self._poll("sandbox.wait", "completion", Deadline(timeout), name=name):
@@ -306,14 +312,14 @@ class AsyncClient:
         raise TimeoutError(f"{name!r} did not complete within {timeout} s")
 
     async def agents(self) -> list[AgentInfo]:
-        """The registered agents, in order, without the orchestrator."""
+        """Returns the registered agents, in order, without the orchestrator."""
         from .records import AgentInfo, from_wire
 
         agents = (await self.call("session.agents"))["agents"]
         return [from_wire(AgentInfo, agent) for agent in agents]
 
     async def close(self) -> None:
-        """Settles all that is in hand and disconnects. Calls under way get `ClientClosed`.
+        """Settles messages, locks and jobs, and disconnects. Calls under way get `ClientClosed`.
 
         Called while an exception is being handled, as in `finally`, it acknowledges nothing.
         """
@@ -334,12 +340,10 @@ class AsyncClient:
         """Never runs, but Python looks for it before it calls `__enter__`."""
 
     async def _close(self, error: object) -> None:
-        if (
-            self._driver.has_lost_thread
-        ):  # what it holds is the parent's, or else the leases run out
+        if self._driver.has_lost_thread:  # After `fork`, what the client holds is the parent's.
             return
         try:
-            await self._holds.close(error)
+            await self._leases.close(error)
             await self._inbox.close(success=error is None and not self._failed)
             await self._driver.drain()
         finally:
@@ -347,7 +351,7 @@ class AsyncClient:
         await self._driver.wait(stopped, None)
 
     async def _poll(self, method: str, field: str, deadline: Deadline, **params: Any) -> Any:
-        """That field of the answer once it is set, or None at the deadline."""
+        """Polls until that field of the answer is set. Returns it, or None at the deadline."""
         with Polls(self._driver, deadline.left()) as polls:
             while True:
                 wait, idle = milliseconds(polls.poll()), polls.idle()

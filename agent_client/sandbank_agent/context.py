@@ -23,7 +23,7 @@ class Context:
         self._call = driver.call
 
     async def get(self, key: str, default: Any = None) -> Any:
-        """The key's value, or `default` if there is no such key."""
+        """Returns the key's value, or `default` if there is no such key."""
         entry = await self._call("context.get", {"key": key})
         return entry["value"] if entry["version"] else default
 
@@ -37,7 +37,7 @@ class Context:
         await self._call("context.delete", {"key": key})
 
     async def keys(self, prefix: str | None = None) -> list[str]:
-        """The keys, sorted."""
+        """Returns the keys, sorted."""
         return list((await self._call("context.keys", {"prefix": prefix or None}))["keys"])
 
     async def update(self, key: str, fn: Callable[[Any], Any]) -> Any:
@@ -68,7 +68,7 @@ class Context:
 
 
 class Changes:
-    """The iterator of `watch()`. Unlike a generator, it outlives a failed or cancelled step."""
+    """The iterator of `watch()`. Unlike a generator, it can go on after a cancelled step."""
 
     def __init__(self, context: Context, prefix: str | None) -> None:
         self._context, self._prefix = context, prefix or None
@@ -90,7 +90,7 @@ class Changes:
         context, versions = self._context, self._versions
         params = {"prefix": self._prefix, "wait": milliseconds(POLL), "after": self._cursor}
         page = await context._call("context.changes", params)
-        if page.get("reset"):  # the relay forgot some deletions: they are the keys now gone
+        if page.get("reset"):  # The relay forgot some deletions, so compare the keys.
             for key in sorted(versions.keys() - await context.keys(self._prefix)):
                 del versions[key]
                 self._unread.append(Change(key, None, 0, None, True))

@@ -176,7 +176,7 @@ _BY_REASON = {kind.reason: kind for kind in RelayError.__subclasses__() if kind.
 _BY_CODE = {-32601: MethodNotFound, -32602: InvalidParams}
 
 
-def _from_wire(error: dict[str, Any]) -> RelayError:
+def error_from_wire(error: dict[str, Any]) -> RelayError:
     code, data = error["code"], error.get("data")
     details = data if isinstance(data, dict) else {}
     kind = _BY_REASON.get(str(details.get("reason"))) or _BY_CODE.get(code, RelayError)

@@ -1,4 +1,4 @@
-"""Working on the job board. A job succeeds only on its handler's word, never by being dropped."""
+"""Claiming and finishing jobs. Leaving a loop never counts as a job's success."""
 
 from __future__ import annotations
 
@@ -7,84 +7,86 @@ import time
 
 from .errors import AgentCompleted, ClaimLost, ClientClosed, Conflict, RelayError, Unavailable, warn
 from .idleness import Polls
-from .leases import Hold
+from .leases import Lease
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from .leases import Holds
+    from .leases import Leases
     from .transport.core import Call
 
-#: An iterator never sees the exception that ends its loop, but the client's `with` block may.
-#: A last attempt waits this long for that, to keep the error.
+#: An iterator cannot see the exception that ends its loop, but the client's `with` block can. A
+#: job's last attempt waits this many seconds for that block, so that the error is recorded.
 ERROR_GRACE = 0.5
 MAX_ERROR = 4000
-_LEFT = "its loop ended before the job was finished"
+_LOOP_ENDED = "its loop ended before the job was finished"
 
 
 def _describe(error: object) -> str:
     if isinstance(error, BaseException):
         error = f"{type(error).__name__}: {error}".removesuffix(": ")
-    return str(error or _LEFT)[:MAX_ERROR].encode(errors="backslashreplace").decode()
+    return str(error or _LOOP_ENDED)[:MAX_ERROR].encode(errors="backslashreplace").decode()
 
 
-class _Claim(Hold):
-    def __init__(self, holds: Holds, wire: dict[str, Any]) -> None:
-        super().__init__(holds)
+class _Claim(Lease):
+    def __init__(self, leases: Leases, wire: dict[str, Any]) -> None:
+        super().__init__(leases)
         self.wire, self.ids = wire, {"id": wire["id"], "attempt": wire["attempt"]}
-        self.is_last = wire["attempt"] >= wire["maxAttempts"]
-        self.left_at = math.inf
-        self.settled = False  # by its handler, or else given back for it
+        self.is_last_attempt = wire["attempt"] >= wire["maxAttempts"]
+        self.loop_ended_at = math.inf
+        self.settled = False  # The handler has called `finish`, `fail` or `retry`.
         self.given_back: Call | None = None
-        with holds.mutex:
-            self.keep()
-            holds.all.append(self)
+        with leases.mutex:
+            self.start_renewing()
+            leases.active.append(self)
 
-    def renewal(self) -> tuple[str, dict[str, Any]]:
-        return "job.extend", {**self.ids, "lease": self.holds.lease_ms}
+    def renewal_call(self) -> tuple[str, dict[str, Any]]:
+        return "job.extend", {**self.ids, "lease": self.leases.duration_ms}
 
     def tick(self, now: float) -> None:
-        if now >= self.left_at + (ERROR_GRACE if self.is_last else 0):
+        if now >= self.loop_ended_at + (ERROR_GRACE if self.is_last_attempt else 0):
             self.end()
         super().tick(now)
 
     def drop(self) -> None:
         self.stop_renewing()
-        if self in self.holds.all:
-            self.holds.all.remove(self)
+        if self in self.leases.active:
+            self.leases.active.remove(self)
 
     def end(self, error: object = None) -> None:
-        if self not in self.holds.all:
+        if self not in self.leases.active:
             return
         self.drop()
         params = {**self.ids, "result": {"error": _describe(error)}}
-        self.given_back = self.holds.driver.send("job.release", params)
+        self.given_back = self.leases.driver.send("job.release", params)
 
-    def lost(self, cause: str) -> ClaimLost:
+    def lost_error(self, cause: str) -> ClaimLost:
         return ClaimLost(f"job {self.wire['id']} ({self.wire['title']!r}) is not yours: {cause}")
 
     async def finish(self, status: str, result: Any) -> None:
-        holds = self.holds
-        with holds.mutex:
+        leases = self.leases
+        with leases.mutex:
             if self.settled:
                 return
-            if self.left_at < math.inf or self not in holds.all:
-                raise self.lost("it was given back as its loop ended. Finish it inside the loop")
+            if self.loop_ended_at < math.inf or self not in leases.active:
+                raise self.lost_error(
+                    "it was given back as its loop ended. Finish it inside the loop"
+                )
             params = {**self.ids, "status": status, "result": result}
-            holds.driver.finish_before_closing(call := holds.driver.start("job.finish", params))
-            self.settled, renewed = True, self._renewed
+            leases.driver.finish_before_closing(call := leases.driver.start("job.finish", params))
+            self.settled, renewed = True, self._renewed_at
             self.drop()
-        await holds.driver.wait(call, None)
+        await leases.driver.wait(call, None)
         if isinstance(call.error, Conflict):
-            with holds.mutex:
-                self.lose(str(call.error))
-            raise self.lost(str(call.error))
+            with leases.mutex:
+                self.mark_lost(str(call.error))
+            raise self.lost_error(str(call.error))
         if isinstance(call.error, RelayError) and not isinstance(call.error, Unavailable):
-            with holds.mutex:  # the result was refused, so the job is still ours
-                self.settled, self._renewed = False, renewed
-                holds.all.append(self)
+            with leases.mutex:  # The result was refused, so the job is still ours.
+                self.settled, self._renewed_at = False, renewed
+                leases.active.append(self)
         call.result()
 
 
@@ -103,7 +105,7 @@ class JobFields:
     @property
     def lost(self) -> bool:
         """Whether the claim has run out, so that another agent may have the job."""
-        return self._claim.loss() is not None
+        return self._claim.why_lost() is not None
 
     def __repr__(self) -> str:
         return f"<Job {self.id} {self.title!r}, attempt {self.attempt} of {self.max_attempts}>"
@@ -113,49 +115,49 @@ class Job(JobFields):
     """A job that the client holds for you. Only the first `finish`, `fail` or `retry` counts."""
 
     async def finish(self, result: Any = None) -> None:
-        """Ends it in success. Raises `ClaimLost` if it is no longer yours."""
+        """Ends the job in success. Raises `ClaimLost` if the job is no longer yours."""
         await self._claim.finish("success", result)
 
     async def fail(self, result: Any = None) -> None:
-        """Ends it in failure, whatever attempts remain, and cancels all that depends on it."""
+        """Ends the job in failure, whatever attempts remain, and cancels the jobs that need it."""
         await self._claim.finish("failure", result)
 
     async def retry(self, error: object = "it was given back") -> None:
-        """Offers it again. On the last attempt it fails, with the result `{"error": error}`."""
+        """Offers the job again. Its last attempt fails, with the result `{"error": error}`."""
         claim = self._claim
-        with claim.holds.mutex:
+        with claim.leases.mutex:
             claim.settled = True
             claim.end(error)
         if call := claim.given_back:
-            await claim.holds.driver.wait(call, None)
-            if not isinstance(call.error, Conflict):  # a lost claim has been offered already
+            await claim.leases.driver.wait(call, None)
+            if not isinstance(call.error, Conflict):  # A lost claim's job is on offer already.
                 call.result()
 
 
 class Jobs:
-    """The iterator of `jobs()`. Unlike a generator, it outlives a failed or cancelled step."""
+    """The iterator of `jobs()`. Unlike a generator, it can go on after a cancelled step."""
 
-    def __init__(self, holds: Holds) -> None:
-        self._holds = holds
+    def __init__(self, leases: Leases) -> None:
+        self._leases = leases
         self._claim: _Claim | None = None
 
     def __aiter__(self) -> Jobs:
-        """Each loop gets an iterator of its own, whose end says that the loop was left."""
-        loop = Jobs(self._holds)
+        """Each loop gets an iterator of its own, whose deletion shows that the loop was left."""
+        loop = Jobs(self._leases)
         loop._claim, self._claim = self._claim, None
         return loop
 
     async def __anext__(self) -> Job:
         claim, self._claim = self._claim, None
-        if claim and claim in self._holds.all:
+        if claim and claim in self._leases.active:
             await claim.finish("success", None)
         wait, idle = 0.0, None
-        with Polls(self._holds.driver, None) as polls:
+        with Polls(self._leases.driver, None) as polls:
             while True:
                 try:
-                    result = await self._try(wait, idle)
+                    result = await self._claim_one(wait, idle)
                 except (ClientClosed, AgentCompleted) as error:
-                    if self._holds.is_closed or isinstance(error, AgentCompleted):
+                    if self._leases.is_closed or isinstance(error, AgentCompleted):
                         raise StopAsyncIteration from None
                     raise
                 if self._claim:
@@ -164,33 +166,33 @@ class Jobs:
                     raise StopAsyncIteration
                 wait, idle = polls.poll(), polls.idle()
 
-    async def _try(self, wait: float, idle: int | None) -> Any:
-        holds = self._holds
-        with holds.mutex:
-            call = holds.request("job.claim", {"lease": holds.lease_ms}, wait, idle)
-            holds.unseen.add(call)
+    async def _claim_one(self, wait: float, idle: int | None) -> Any:
+        leases = self._leases
+        with leases.mutex:
+            call = leases.request("job.claim", {"lease": leases.duration_ms}, wait, idle)
+            leases.untaken_claims.add(call)
         try:
-            await holds.driver.wait(call, None)
+            await leases.driver.wait(call, None)
         except BaseException:
-            holds.withdraw(call)
+            leases.withdraw(call)
             raise
-        with holds.mutex:
-            if call not in holds.unseen:
+        with leases.mutex:
+            if call not in leases.untaken_claims:
                 raise ClientClosed("the client was closed while it waited for a job")
-            holds.unseen.remove(call)
+            leases.untaken_claims.remove(call)
             result = call.result()
             if result["job"]:
-                self._claim = _Claim(holds, result["job"])
+                self._claim = _Claim(leases, result["job"])
         return result
 
     def __del__(self) -> None:
-        if self._claim:  # takes no lock: this may run anywhere
-            self._claim.left_at = time.monotonic()
-            self._holds.driver.tick_now()
+        if self._claim:  # This can run anywhere, so it takes no lock.
+            self._claim.loop_ended_at = time.monotonic()
+            self._leases.driver.tick_now()
 
 
-async def work(holds: Holds, handler: Callable[[Job], Any]) -> None:
-    async for job in Jobs(holds):
+async def work(leases: Leases, handler: Callable[[Job], Any]) -> None:
+    async for job in Jobs(leases):
         try:
             result = handler(job)
             await job.finish(await result if hasattr(result, "__await__") else result)
@@ -198,6 +200,6 @@ async def work(holds: Holds, handler: Callable[[Job], Any]) -> None:
             warn("The handler failed on %r", job, exc_info=True)
             await job.retry(error)
         except BaseException as error:
-            with holds.mutex:
+            with leases.mutex:
                 job._claim.end(error)
             raise

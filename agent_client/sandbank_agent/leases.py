@@ -1,4 +1,4 @@
-"""What locks and claims share: a lease that the I/O thread renews, and a wait to obtain it."""
+"""What locks and claims share: a lease that the background thread renews."""
 
 from __future__ import annotations
 
@@ -18,86 +18,86 @@ if TYPE_CHECKING:
     from .transport.driver import Driver
 
 
-class Hold:
-    """A lock or a claim. Its methods run under the mutex of its `Holds`."""
+class Lease:
+    """A lock or a claim. The caller of its methods holds the mutex of its `Leases`."""
 
-    def __init__(self, holds: Holds) -> None:
-        self.holds = holds
-        self._renewed: float | None = None  # None unless it is being kept
+    def __init__(self, leases: Leases) -> None:
+        self.leases = leases
+        self._renewed_at: float | None = None  # None while the lease is not being renewed
         self._renewal: Call | None = None
-        self._loss: str | None = None
+        self._why_lost: str | None = None
 
-    def renewal(self) -> tuple[str, dict[str, Any]]:
-        """The call that renews it."""
+    def renewal_call(self) -> tuple[str, dict[str, Any]]:
+        """The method and the parameters that renew the lease."""
         raise NotImplementedError
 
     def end(self, error: object = None) -> None:
-        """Gives it up, without waiting."""
+        """Gives the lease up, without waiting for the relay's answer."""
         raise NotImplementedError
 
-    def renewed(self, result: Any) -> None:
-        """Sees the answer to a renewal."""
+    def on_renewed(self, result: Any) -> None:
+        """Called with the result of each renewal."""
 
-    def keep(self) -> None:
-        self._renewed = time.monotonic()
+    def start_renewing(self) -> None:
+        self._renewed_at = time.monotonic()
 
     def stop_renewing(self) -> None:
-        self._renewed = None
+        self._renewed_at = None
         if self._renewal:
-            self.holds.driver.abandon(self._renewal)
+            self.leases.driver.abandon(self._renewal)
 
-    def lose(self, cause: str) -> None:
-        self._loss = cause
+    def mark_lost(self, cause: str) -> None:
+        self._why_lost = cause
         self.stop_renewing()
 
-    def loss(self) -> str | None:
-        """Why it is lost, if it is.
+    def why_lost(self) -> str | None:
+        """Why the lease is lost, or None if it still holds.
 
         The clock decides too, because a shared relay may be running but out of reach.
         """
-        with self.holds.mutex:
-            if self.holds.driver.config.own_relay:
-                return self._loss
-            lease = self.holds.lease
-            if self._renewed is not None and time.monotonic() >= self._renewed + lease:
-                self.lose(f"it could not be renewed within the lease of {lease:g} s")
-            return self._loss
+        with self.leases.mutex:
+            if self.leases.driver.config.own_relay:
+                return self._why_lost
+            lease = self.leases.duration
+            if self._renewed_at is not None and time.monotonic() >= self._renewed_at + lease:
+                self.mark_lost(f"it could not be renewed within the lease of {lease:g} s")
+            return self._why_lost
 
     def tick(self, now: float) -> None:
-        if self.loss() or self._renewed is None or self._renewal:
+        if self.why_lost() or self._renewed_at is None or self._renewal:
             return
-        if now >= self._renewed + self.holds.lease / 4:
-            self._renewal = call = self.holds.driver.start(*self.renewal())
-            call.on_done(partial(self._answered, call, now))
+        if now >= self._renewed_at + self.leases.duration / 4:
+            self._renewal = call = self.leases.driver.start(*self.renewal_call())
+            call.on_done(partial(self._on_renewal_answered, call, now))
 
-    def _answered(self, call: Call, sent: float) -> None:
-        with self.holds.mutex:
+    def _on_renewal_answered(self, call: Call, sent: float) -> None:
+        with self.leases.mutex:
             self._renewal = None
-            if self._renewed is None or isinstance(call.error, Unavailable):
+            if self._renewed_at is None or isinstance(call.error, Unavailable):
                 return
             if call.error:
-                self.lose(str(call.error))
+                self.mark_lost(str(call.error))
             else:
-                self._renewed = sent
-                self.renewed(call.value)
+                self._renewed_at = sent
+                self.on_renewed(call.value)
 
 
-class Holds:
+class Leases:
     """All the locks and claims of one client."""
 
     def __init__(self, driver: Driver) -> None:
-        self.driver, self.lease = driver, driver.config.lease
-        self.lease_ms = milliseconds(self.lease)
+        self.driver, self.duration = driver, driver.config.lease
+        self.duration_ms = milliseconds(self.duration)
         self.mutex = threading.RLock()
-        self.all: list[Hold] = []
+        self.active: list[Lease] = []
         #: The calls of `job.claim` whose answers no loop has taken yet.
-        self.unseen: set[Call] = set()
+        self.untaken_claims: set[Call] = set()
         self.is_closed = False
         self._requests: set[Call] = set()
         driver.on_tick.append(self._tick)
 
     def request(self, method: str, params: dict[str, Any], wait: float, idle: int | None) -> Call:
-        """A wait goes over HTTP, where hanging up ends it before it takes anything."""
+        """Asks for a lock or a job. A wait goes over HTTP, where disconnecting cancels it."""
         params = {**params, "wait": milliseconds(wait), "idle": idle}
         with self.mutex:
             if self.is_closed:
@@ -108,31 +108,31 @@ class Holds:
         return call
 
     def withdraw(self, claim: Call) -> None:
-        """Whatever that call got, or is about to get, goes back without costing an attempt."""
+        """Returns any job that this `job.claim` got or will get, without using up an attempt."""
         with self.mutex:
-            if claim in self.unseen:
-                self.unseen.remove(claim)
+            if claim in self.untaken_claims:
+                self.untaken_claims.remove(claim)
                 self.driver.abandon(claim)
                 self.driver.send("job.release", {"idempotencyKey": claim.key})
 
     def end_all(self, error: object) -> None:
         with self.mutex:
-            for hold in self.all.copy():
-                hold.end(error)
+            for lease in self.active.copy():
+                lease.end(error)
 
     async def close(self, error: object) -> None:
         with self.mutex:
             self.is_closed = True
-            for claim in self.unseen.copy():
+            for claim in self.untaken_claims.copy():
                 self.withdraw(claim)
             waits = [call for call in self._requests.copy() if call.waits and not call.abandoned]
         for call in waits:
             self.driver.abandon(call)
-        if waits and self.all:  # lest one of them take what is given back
+        if waits and self.active:  # Otherwise a wait could take what is given back.
             await self.driver.wait(Pending(), DISCONNECT_DELAY)
         self.end_all(error)
 
     def _tick(self, now: float) -> None:
         with self.mutex, suppress(ClientClosed):
-            for hold in self.all.copy():
-                hold.tick(now)
+            for lease in self.active.copy():
+                lease.tick(now)

@@ -1,13 +1,14 @@
-"""Locks on paths. The relay keeps agents apart; this keeps one client's tasks and threads apart."""
+"""Locks on paths. The relay keeps agents apart, and this module one client's tasks and threads."""
 
 from __future__ import annotations
 
 import threading
+from contextlib import suppress
 from contextvars import ContextVar
 
 from .errors import LockLost
 from .idleness import Polls
-from .leases import Hold
+from .leases import Lease
 from .waiting import CLOSE_TIMEOUT, DISCONNECT_DELAY, Deadline, Pending, run_blocking
 from .wire import lock_key
 
@@ -15,142 +16,144 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .leases import Holds
+    from .leases import Leases
     from .transport.core import Call
 
-#: The `with` blocks around the running code. A task inherits those that it was started in.
-_around: ContextVar[tuple[_PathHold, ...]] = ContextVar("sandbank_locks", default=())
+#: The locks whose `with` blocks enclose the running code. A new task inherits them.
+_enclosing: ContextVar[tuple[_PathLease, ...]] = ContextVar("sandbank_locks", default=())
 
 
 def overlap(one: str, other: str) -> bool:
+    """Whether one of two results of `lock_key` covers the other."""
     return one.startswith(other) or other.startswith(one)
 
 
-class _PathHold(Hold):
-    def __init__(self, holds: Holds, path: str) -> None:
-        super().__init__(holds)
+class _PathLease(Lease):
+    def __init__(self, leases: Leases, path: str) -> None:
+        super().__init__(leases)
         self.path, self.key, self.fence = path, lock_key(path), 0
-        #: Resolved once others in this client may have the path.
-        self.gone = Pending()
+        #: Resolved once other tasks and threads of this client may lock the path.
+        self.released = Pending()
         self.release: Call | None = None
         self._request: Call | None = None
         self._ended = False
 
     async def acquire(self, timeout: float | None) -> None:
-        holds, deadline = self.holds, Deadline(timeout)
+        leases, deadline = self.leases, Deadline(timeout)
         late = f"{self.path!r} was not free in time"
-        while rival := self._enter():
+        while blocker := self._reserve():
             if deadline.passed():
-                raise TimeoutError(f"{late}: another task or thread here locks {rival.path!r}")
-            await holds.driver.wait(rival.gone, deadline.poll())
+                raise TimeoutError(f"{late}: another task or thread here locks {blocker.path!r}")
+            await leases.driver.wait(blocker.released, deadline.poll())
         wait, idle = 0.0, None
-        with Polls(holds.driver, deadline.left()) as polls:
+        with Polls(leases.driver, deadline.left()) as polls:
             while True:
-                with holds.mutex:
+                with leases.mutex:
                     self._check_wanted()
-                    self._request = call = holds.request(*self.renewal(), wait, idle)
-                await holds.driver.wait(call, None)
-                with holds.mutex:
+                    self._request = call = leases.request(*self.renewal_call(), wait, idle)
+                await leases.driver.wait(call, None)
+                with leases.mutex:
                     self._check_wanted()
                     result = call.result()
                     if result["acquired"]:
                         self.fence = result["fence"]
-                        self.keep()
+                        self.start_renewing()
                         return
                     self._request = None
                 if deadline.passed():
                     raise TimeoutError(f"{late}: {result['holder']!r} holds it")
                 wait, idle = polls.poll(), polls.idle()
 
-    def renewal(self) -> tuple[str, dict[str, Any]]:
-        return "lock.acquire", {"name": self.path, "ttl": self.holds.lease_ms}
+    def renewal_call(self) -> tuple[str, dict[str, Any]]:
+        return "lock.acquire", {"name": self.path, "ttl": self.leases.duration_ms}
 
-    def renewed(self, result: Any) -> None:
+    def on_renewed(self, result: Any) -> None:
         if not result["acquired"]:
-            self.lose(f"{result['holder']!r} holds it now")
+            self.mark_lost(f"{result['holder']!r} holds it now")
         elif result["fence"] != self.fence:
-            self.lose("it was free for a while, so another agent may have held it")
+            self.mark_lost("it was free for a while, so another agent may have held it")
 
     def end(self, error: object = None) -> None:
-        if self._ended or self not in self.holds.all:
+        if self._ended or self not in self.leases.active:
             return
         self._ended = True
         self.stop_renewing()
         request = self._request
         if request and not request.done:
-            self.holds.driver.abandon(request)
-            if request.waits:  # the relay may grant it until it sees the hang-up
-                self.holds.driver.finish_before_closing(self.gone)
-                timer = threading.Timer(DISCONNECT_DELAY, self._leave)
+            self.leases.driver.abandon(request)
+            if request.waits:  # The relay may grant the lock until it sees the disconnect.
+                self.leases.driver.finish_before_closing(self.released)
+                timer = threading.Timer(DISCONNECT_DELAY, self._unreserve)
                 timer.daemon = True
-                timer.start()
-                return
-        self._leave()
+                with suppress(RuntimeError):  # A sandbox may be at its limit of threads.
+                    timer.start()
+                    return
+        self._unreserve()
 
     def _check_wanted(self) -> None:
         if self._ended:
             raise LockLost(f"cannot lock {self.path!r}: the agent completed or closed its client")
 
-    def _others(self) -> list[_PathHold]:
-        return [h for h in self.holds.all if isinstance(h, _PathHold) and h is not self]
+    def _others(self) -> list[_PathLease]:
+        return [h for h in self.leases.active if isinstance(h, _PathLease) and h is not self]
 
-    def _enter(self) -> _PathHold | None:
-        """Takes its place in this client, or returns the one that is in the way."""
-        with self.holds.mutex:
+    def _reserve(self) -> _PathLease | None:
+        """Reserves the path within this client, or returns the lease that is in the way."""
+        with self.leases.mutex:
             for other in self._others():
-                if overlap(other.key, self.key) and other not in _around.get():
+                if overlap(other.key, self.key) and other not in _enclosing.get():
                     return other
-            self.holds.all.append(self)
+            self.leases.active.append(self)
             return None
 
-    def _leave(self) -> None:
-        with self.holds.mutex:
-            self.holds.all.remove(self)
+    def _unreserve(self) -> None:
+        with self.leases.mutex:
+            self.leases.active.remove(self)
             if not any(other.key == self.key for other in self._others()):
-                self.release = self.holds.driver.send("lock.release", {"name": self.path})
-        self.gone.resolve()
+                self.release = self.leases.driver.send("lock.release", {"name": self.path})
+        self.released.resolve()
 
 
 class HeldLock:
     """What the `with` block gets. `fence` is greater than that of any earlier holder."""
 
-    def __init__(self, hold: _PathHold) -> None:
-        self._hold = hold
-        self.path, self.fence = hold.path, hold.fence
+    def __init__(self, lease: _PathLease) -> None:
+        self._lease = lease
+        self.path, self.fence = lease.path, lease.fence
 
     @property
     def lost(self) -> bool:
         """Whether another agent may have had the path since the block began."""
-        return self._hold.loss() is not None
+        return self._lease.why_lost() is not None
 
 
 class _Lock:
-    def __init__(self, holds: Holds, path: str, timeout: float | None) -> None:
-        self._holds, self._path, self._timeout = holds, path, timeout
-        self._entered: list[_PathHold] = []
+    def __init__(self, leases: Leases, path: str, timeout: float | None) -> None:
+        self._leases, self._path, self._timeout = leases, path, timeout
+        self._entered: list[_PathLease] = []
 
     async def _acquire(self) -> HeldLock:
-        hold = _PathHold(self._holds, self._path)
+        lease = _PathLease(self._leases, self._path)
         try:
-            await hold.acquire(self._timeout)
+            await lease.acquire(self._timeout)
         except BaseException:
-            with self._holds.mutex:
-                hold.end()
+            with self._leases.mutex:
+                lease.end()
             raise
-        self._entered.append(hold)
-        _around.set((*_around.get(), hold))
-        return HeldLock(hold)
+        self._entered.append(lease)
+        _enclosing.set((*_enclosing.get(), lease))
+        return HeldLock(lease)
 
     async def _release(self, failing: bool) -> None:
-        with self._holds.mutex:
-            around = _around.get()
-            hold = ([h for h in around if h in self._entered] or self._entered)[-1]
-            self._entered.remove(hold)
-            _around.set(tuple(h for h in around if h is not hold))
-            loss = hold.loss()
-            hold.end()
-        if hold.release:  # should this fail, the lease runs out
-            await self._holds.driver.wait(hold.release, CLOSE_TIMEOUT)
+        with self._leases.mutex:
+            enclosing = _enclosing.get()
+            lease = ([h for h in enclosing if h in self._entered] or self._entered)[-1]
+            self._entered.remove(lease)
+            _enclosing.set(tuple(h for h in enclosing if h is not lease))
+            loss = lease.why_lost()
+            lease.end()
+        if lease.release:  # If this call fails, the lease runs out by itself.
+            await self._leases.driver.wait(lease.release, CLOSE_TIMEOUT)
         if loss and not failing:
             raise LockLost(f"the lock on {self._path!r} was lost: {loss}")
 

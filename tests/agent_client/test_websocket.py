@@ -10,7 +10,7 @@ from websockets.server import ServerProtocol
 
 from sandbank_agent.transport.config import Config
 from sandbank_agent.transport.core import Call, Exchange
-from sandbank_agent.transport.websocket import PATIENCE, WebSocket
+from sandbank_agent.transport.websocket import MAX_SILENCES, WebSocket
 from sandbank_relay.web.framing import text_frame
 
 
@@ -62,9 +62,9 @@ def test_a_broken_frame_leaves_no_call_without_an_outcome(link):
 
 def test_a_long_answer_may_take_its_time_but_pongs_are_no_answer(link):
     ws, peer = link
-    long_ago = time.monotonic() - PATIENCE * Config("http://relay").silence - 1
+    long_ago = time.monotonic() - MAX_SILENCES * Config("http://relay").silence - 1
     under_way(ws, long_ago)
-    ws._moved = long_ago
+    ws._last_progress = long_ago
     peer.sendall(b"\x8a\x00")
     read(ws)
     with pytest.raises(TimeoutError):

@@ -65,7 +65,7 @@ set, go with each message. `sandbank-agent COMMAND --help` lists a command's opt
 """
 
 # What a terminal acts on: control characters, and the marks that reorder a line.
-_ACTIVE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+_CONTROLS = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _BROKEN_PIPE, _INTERRUPTED = 141, 130  # what a shell reports for those signals
 _LOST, _TIMED_OUT = 75, 124  # as in sysexits.h, and as timeout(1) has it
 _OUTPUT_IN_ERROR = 3000  # bytes from the end of a failed job's output
@@ -83,7 +83,7 @@ def main(argv: list[str] | None = None) -> int:
             return _SERVICES[words[0]](words[1:])
         return run_blocking(_run(*_parse(words))) or 0
     except (SandbankError, TimeoutError) as error:
-        _complain(error)
+        _print_error(error)
         return {ConfigError: 2, LockLost: _LOST, TimeoutError: _TIMED_OUT}.get(type(error), 1)
     except OSError as error:  # from printing; keep the interpreter from trying again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -117,7 +117,7 @@ def _hook(words: list[str]) -> int:
             raise ConfigError("hook takes no arguments: the event comes on standard input")
         run_blocking(run(sys.stdin.buffer.read(), _print))
     except SandbankError as error:
-        _complain(error)
+        _print_error(error)
         return 1  # with 2, Claude Code would never stop
     return 0
 
@@ -141,7 +141,7 @@ async def _send(agent: AsyncClient, args: argparse.Namespace) -> None:
 async def _broadcast(agent: AsyncClient, args: argparse.Namespace) -> None:
     payload = read_value(args.payload, args.raw)
     if skipped := await agent.broadcast(args.type, payload, priority=args.priority):
-        print(_inert(f"passed over, inbox full: {', '.join(skipped)}"), file=sys.stderr)
+        print(_escape_controls(f"passed over, inbox full: {', '.join(skipped)}"), file=sys.stderr)
     _print("OK")
 
 
@@ -184,9 +184,9 @@ async def _task(agent: AsyncClient, args: argparse.Namespace) -> int:
     )
     _show([ended["result"]] if args.raw else ended, args.raw)
     if args.raw and "conflicts" in ended:
-        _complain(ended["changes"])
+        _print_error(ended["changes"])
     if "error" in ended:
-        _complain(f"{ended['subagent']} failed: {ended['error']}")
+        _print_error(f"{ended['subagent']} failed: {ended['error']}")
     return int("error" in ended)
 
 
@@ -197,9 +197,9 @@ async def _reply(agent: AsyncClient, args: argparse.Namespace) -> None:
 
 async def _lock(agent: AsyncClient, args: argparse.Namespace) -> int:
     from .lock import run_locked
-    from .program import find
+    from .program import require_program
 
-    find(args.program[0])
+    require_program(args.program[0])
     return await run_locked(agent, args.path, args.timeout, args.program)
 
 
@@ -214,9 +214,9 @@ async def _list_jobs(agent: AsyncClient, args: argparse.Namespace) -> None:
 
 
 async def _run_jobs(agent: AsyncClient, args: argparse.Namespace) -> int:
-    from .program import Program, find
+    from .program import Program, require_program
 
-    find(args.program[0])
+    require_program(args.program[0])
     async for job in agent.jobs():
         about = {"SANDBANK_JOB_ID": job.id, "SANDBANK_JOB_ATTEMPT": str(job.attempt)}
         program = Program(args.program, SANDBANK_JOB_TITLE=job.title.replace("\0", ""), **about)
@@ -255,7 +255,7 @@ async def _run_job(job: Job, program: Program, raw: bool) -> None:
 
         stdout.seek(0)
         copyfileobj(stdout, sys.stderr.buffer)
-        _complain(f"{job!r}: {problem}")
+        _print_error(f"{job!r}: {problem}")
         error_text = f"{problem}\n{output(size - _OUTPUT_IN_ERROR)}".rstrip()
     with suppress(ClaimLost):
         await (job.retry(error_text) if status else job.fail({"error": error_text}))
@@ -406,19 +406,20 @@ def _standard_input() -> str:
 def _show(value: Any, raw: bool) -> None:
     """Prints JSON; or, if `raw`, each item of a list on a line, strings as they are."""
     if not raw:
-        _print(_inert(wire.dumps(value).decode()))  # its escapes are JSON's, so nothing changes
+        # The escapes are also JSON's, so the value does not change.
+        _print(_escape_controls(wire.dumps(value).decode()))
         return
     for item in value:
         text = item if isinstance(item, str) else wire.dumps(item).decode()
-        _print(_inert(text) if sys.stdout.isatty() else text)
+        _print(_escape_controls(text) if sys.stdout.isatty() else text)
 
 
-def _complain(problem: object) -> None:
-    print(f"sandbank-agent: {_inert(str(problem))}", file=sys.stderr)
+def _print_error(problem: object) -> None:
+    print(f"sandbank-agent: {_escape_controls(str(problem))}", file=sys.stderr)
 
 
-def _inert(text: str) -> str:
-    return re.sub(_ACTIVE, lambda match: f"\\u{ord(match[0]):04x}", text)
+def _escape_controls(text: str) -> str:
+    return re.sub(_CONTROLS, lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def _print(text: str) -> None:

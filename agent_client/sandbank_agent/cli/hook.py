@@ -41,9 +41,9 @@ async def run(given: bytes, write: Callable[[str], None]) -> None:
     if name != "Stop":
         await _deliver(config, lambda text: write(_context(name, text)))
         return
-    tally = _Tally(config, event)
-    if not (tally.add() and await _deliver(config, lambda text: write(_refusal(text)))):
-        tally.clear()
+    stops = _StopCounter(config, event)
+    if not (stops.add() and await _deliver(config, lambda text: write(_refusal(text)))):
+        stops.clear()
 
 
 async def _deliver(config: Config, hand_over: Callable[[str], None]) -> bool:
@@ -81,7 +81,7 @@ def _event(given: bytes) -> dict[str, Any]:
     )
 
 
-class _Tally:
+class _StopCounter:
     """Counts a conversation's attempts to stop, in a file with one byte for each."""
 
     def __init__(self, config: Config, event: dict[str, Any]) -> None:

@@ -20,18 +20,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..client import AsyncClient
 
-_AROUND = "SANDBANK_LOCKS"  # the locks of the commands that this one runs within
+_ENCLOSING = "SANDBANK_LOCKS"  # the locks of the commands that this one runs within
 
 
 async def run_locked(agent: AsyncClient, path: str, timeout: float | None, words: list[str]) -> int:
     who, key, deadline = f"{agent.session_id} {agent.name}", lock_key(path), Deadline(timeout)
-    around = json.loads(os.environ.get(_AROUND) or "[]")
-    within = [held for holder, held in around if holder == who and overlap(held, key)]
-    variables = {_AROUND: json.dumps([*around, [who, key]])}
+    enclosing = json.loads(os.environ.get(_ENCLOSING) or "[]")
+    within = [held for holder, held in enclosing if holder == who and overlap(held, key)]
+    variables = {_ENCLOSING: json.dumps([*enclosing, [who, key]])}
     name = os.path.join(tempfile.gettempdir(), f"sandbank-locks-{os.getuid()}")
     with open(os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb") as file:
         for step in [key[: end + 1] for end, character in enumerate(key) if character == "/"]:
-            while not _take(file.fileno(), [who, within, step], alone=step == key):
+            while not _take(file.fileno(), [who, within, step], exclusive=step == key):
                 if deadline.passed():
                     raise TimeoutError(f"another command of this agent holds {path!r}")
                 time.sleep(0.02)
@@ -42,11 +42,11 @@ async def run_locked(agent: AsyncClient, path: str, timeout: float | None, words
             return program.run(lambda: held.lost)
 
 
-def _take(file: int, what: object, alone: bool) -> bool:
+def _take(file: int, what: object, exclusive: bool) -> bool:
     """Locks the byte that stands for `what`, until the file is closed or the process dies."""
     byte = int(hashlib.sha256(json.dumps(what).encode()).hexdigest()[:15], 16)
     try:
-        fcntl.lockf(file, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB, 1, byte)
+        fcntl.lockf(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB, 1, byte)
     except (BlockingIOError, PermissionError):
         return False
     return True

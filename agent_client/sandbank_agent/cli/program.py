@@ -18,19 +18,19 @@ if TYPE_CHECKING:
     from typing import IO
 
 GRACE = 2.0
-_LOOK_EVERY = 0.05
+_POLL_INTERVAL = 0.05
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _STOPPING = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP)
 
 
-def find(name: str) -> None:
+def require_program(name: str) -> None:
     """A mistyped command must not wait for a lock, or use up the attempts of every job."""
     if not shutil.which(name):
         raise ConfigError(f"cannot run {name!r}: there is no such program, or it is not executable")
 
 
 class Program:
-    """It stays in our process group: it can use the terminal, and ends with the sandbox."""
+    """A user's command. It stays in our process group, to use the terminal and end with us."""
 
     def __init__(self, words: list[str], **variables: str) -> None:
         self.name = words[0]
@@ -46,19 +46,19 @@ class Program:
         stdin: IO[bytes] | None = None,
         stdout: IO[bytes] | None = None,
     ) -> int:
-        """Its exit status, as a shell gives it."""
+        """Runs the command, and stops it once `is_lost()`. Returns its status as a shell would."""
         passed = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)
-        heeded = [number for number in passed if signal.getsignal(number) != signal.SIG_IGN]
-        before = {number: signal.signal(number, self._pass_on) for number in heeded}
+        handled = [number for number in passed if signal.getsignal(number) != signal.SIG_IGN]
+        before = {number: signal.signal(number, self._forward_signal) for number in handled}
         try:
-            with tether() as tie:
+            with _watchdog() as register:
                 process = self._process = subprocess.Popen(
                     self._words,
                     env=self._env,
                     stdin=stdin,
                     stdout=stdout,
                     close_fds=False,
-                    preexec_fn=tie,  # it takes no lock, so our threads do not matter
+                    preexec_fn=register,  # it takes no lock, so our threads do not matter
                 )
                 for number in self._unsent:
                     process.send_signal(number)
@@ -66,18 +66,18 @@ class Program:
                     if is_lost():
                         _stop(process)
                     with suppress(subprocess.TimeoutExpired):
-                        process.wait(_LOOK_EVERY)
+                        process.wait(_POLL_INTERVAL)
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
         return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
-    def _pass_on(self, number: int, frame: object) -> None:
+    def _forward_signal(self, number: int, frame: object) -> None:
         if number in _STOPPING:
             self.stopped_by = number
         if not self._process:
             self._unsent.append(number)
-        elif not (number in _FROM_KEYBOARD and _in_foreground()):  # else it has its own
+        elif not (number in _FROM_KEYBOARD and _in_foreground()):  # The terminal signals it too.
             self._process.send_signal(number)
 
 
@@ -87,37 +87,37 @@ def _in_foreground() -> bool:
     return False
 
 
-def _family(roots: set[int]) -> set[int]:
-    """Those that still run, with their descendants. Empty where there is no /proc."""
+def _with_descendants(roots: set[int]) -> set[int]:
+    """The roots that still run, and their descendants. Without /proc, the set is empty."""
     parents = {}
     for path in glob.glob("/proc/[0-9]*/stat"):
         with suppress(OSError, ValueError), open(path, "rb") as file:
             state, parent = file.read().rpartition(b")")[2].split()[:2]
             if state != b"Z":
                 parents[int(path.split("/")[2])] = int(parent)
-    family = roots & parents.keys()
-    while children := {pid for pid, parent in parents.items() if parent in family} - family:
-        family |= children
-    return family
+    tree = roots & parents.keys()
+    while children := {pid for pid, parent in parents.items() if parent in tree} - tree:
+        tree |= children
+    return tree
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    family = {process.pid}
+    tree = {process.pid}
     for number in (signal.SIGTERM, signal.SIGKILL):
-        family = _family(family)
+        tree = _with_descendants(tree)
         process.send_signal(number)
-        for pid in family - {process.pid}:
+        for pid in tree - {process.pid}:
             with suppress(OSError):
                 os.kill(pid, number)
         deadline = time.monotonic() + GRACE
-        while (process.poll() is None or family) and time.monotonic() < deadline:
-            time.sleep(_LOOK_EVERY)
-            family = _family(family)
+        while (process.poll() is None or tree) and time.monotonic() < deadline:
+            time.sleep(_POLL_INTERVAL)
+            tree = _with_descendants(tree)
 
 
 _SHELL = "/bin/sh"
 # Each process is frozen before its children are looked up, so that it cannot start another.
-_WATCH = r"""
+_WATCHDOG_SCRIPT = r"""
 end() {
   kill -STOP "$1" || return
   for child in $(grep -ls "^PPid:[[:space:]]*$1\$" /proc/[0-9]*/status); do
@@ -131,7 +131,7 @@ read -r pid && ! read -r _ && end "$pid"
 
 
 @contextmanager
-def tether() -> Iterator[Callable[[], object] | None]:
+def _watchdog() -> Iterator[Callable[[], object] | None]:
     """Gives the command's `preexec_fn`, which has it ended if this process is killed outright.
 
     A shell waits on a pipe, which our death would close. The kernel's parent-death signal would
@@ -141,13 +141,13 @@ def tether() -> Iterator[Callable[[], object] | None]:
         yield None
         return
     with subprocess.Popen(
-        [_SHELL, "-c", _WATCH],
+        [_SHELL, "-c", _WATCHDOG_SCRIPT],
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         env={"PATH": os.environ.get("PATH", os.defpath)},
-        start_new_session=True,  # out of the keyboard's reach
+        start_new_session=True,  # so that Ctrl-C does not reach it
     ) as watcher:
         assert watcher.stdin
         pipe = watcher.stdin.fileno()

@@ -1,4 +1,4 @@
-"""Where the relay is, who is calling, and how patient to be."""
+"""Where the relay is, who is calling, and how long to wait and retry."""
 
 from __future__ import annotations
 

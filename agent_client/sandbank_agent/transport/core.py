@@ -1,8 +1,8 @@
-"""What to send, in which order, and what to do about each outcome. No I/O, no clock, no threads.
+"""Decides which calls to send, in which order, and when to retry them. This module does no I/O.
 
-Calls that do not wait form one queue, of which one batch is under way at a time: what arrives
-meanwhile shares the next batch, and a retry can never be overtaken. A call that waits travels
-alone, so it holds up nothing.
+Calls that do not wait form one queue. Only one batch from that queue is under way at a time, so no
+call can overtake a retry, and the calls made meanwhile share the next batch. A call that waits (a
+long poll) is sent by itself, so that it holds up no other.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import time
 from collections import deque
 
 from .. import wire
-from ..errors import ProtocolError, TooLarge, Unavailable, _from_wire
+from ..errors import ProtocolError, TooLarge, Unavailable, error_from_wire
 from ..waiting import Pending
 
 TYPE_CHECKING = False
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 MAX_REQUEST = 8 * 1024 * 1024
 MAX_BATCH_CALLS = 500
-#: So few calls gain more from sharing a commit than from being split.
+#: A batch this small is never split in halves, because sharing one commit gains more.
 SMALL_BATCH = 16
 MAX_BATCH_BYTES = 256 * 1024
 MAX_WAIT = 300.0
@@ -34,13 +34,14 @@ FIRST_DELAY, MAX_DELAY = 0.05, 2.0
 #: The relay remembers a key for ten minutes. A later retry could take effect a second time.
 KEY_LIFETIME = 540.0
 
+#: These get an idempotency key, so that a retry cannot take effect twice.
 KEYED = {"message.send", "message.broadcast", "context.set", "context.delete"}
 KEYED |= {"job.add", "job.claim"}
 #: These work where a socket cannot: before their session exists, or while it is being closed.
 OVER_HTTP = ("session.create", "session.register", "session.close", "ops.")
 
 _ids = itertools.count(1)
-# Not the shared generator: a program that seeds that one would repeat keys, and lose messages.
+# A program that seeds the global generator would repeat keys, and so lose messages.
 _random = random.Random()
 os.register_at_fork(after_in_child=_random.seed)
 
@@ -53,12 +54,12 @@ class Call(Pending):
     """One request, encoded at once, so that later changes to a payload do not reach the wire."""
 
     abandoned = False
-    alone = False
+    must_go_alone = False
     attempts = 0
     failing_since: float | None = None
     waits = False
     wait_until = 0.0
-    #: Runs on the I/O thread with the result, or None, before any waiter wakes.
+    #: Called with the result, or with None after an error, before any waiter wakes.
     on_answer: Callable[[Any], None] | None = None
 
     def __init__(self, method: str, params: dict[str, Any], now: float) -> None:
@@ -67,7 +68,9 @@ class Call(Pending):
         params = {name: value for name, value in params.items() if value is not None}
         self.keyed = method in KEYED or (method == "message.recv" and "lease" in params)
         if self.keyed:
-            key = time.time_ns() << 64 | _random.getrandbits(64)  # rising keys cost less
+            key = time.time_ns() << 64 | _random.getrandbits(
+                64
+            )  # The relay stores rising keys faster.
             params.setdefault("idempotencyKey", key.to_bytes(16, "big").hex())
         self.key = params.get("idempotencyKey")
         self.over_http = method.startswith(OVER_HTTP)
@@ -91,12 +94,12 @@ class Call(Pending):
         return b'%s%s"wait":%d}}' % (head, b"" if head.endswith(b"{") else b",", wait)
 
     def resolve(self, value: Any = None, error: BaseException | None = None) -> None:
-        if self.done:  # abandoned, and answered after all
+        if self.done:  # It was abandoned, and then answered after all.
             return
         if self.on_answer:
             try:
                 self.on_answer(value)
-            except (LookupError, TypeError) as flaw:  # must not end the I/O thread
+            except (LookupError, TypeError) as flaw:  # This must not end the background thread.
                 problem = f"the answer to {self.method} is not that of this relay ({flaw!r})"
                 value, error = None, ProtocolError(f"{problem}: check the address")
         super().resolve(value, error)
@@ -127,7 +130,7 @@ def result_of(replies: dict[Any, dict[str, Any]]) -> Any:
     """The result of a call that was sent alone. Raises its error, if it has one."""
     reply = next(iter(replies.values()))
     if "result" not in reply:
-        raise _from_wire(reply["error"])
+        raise error_from_wire(reply["error"])
     return reply["result"]
 
 
@@ -136,6 +139,8 @@ def _is_error(error: Any) -> bool:
 
 
 class Core:
+    """The queues of calls. The driver asks it what to send, and tells it what happened."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._ordered: deque[Call] = deque()
@@ -156,7 +161,7 @@ class Core:
         return now >= self.not_before and (waiting or self._next_is(over_http=False))
 
     def take(self, now: float, is_connected: bool) -> list[Exchange]:
-        """What is to be sent now. Each must come back through `answered`, `failed` or `refused`."""
+        """Returns what to send now. Each must come back by `answered`, `failed` or `refused`."""
         if now < self.not_before:
             return []
         exchanges = []
@@ -171,7 +176,7 @@ class Core:
 
     def answered(self, exchange: Exchange, replies: dict[Any, dict[str, Any]], now: float) -> None:
         if "error" in replies.get(None, ()):
-            self.refused(exchange, _from_wire(replies[None]["error"]), now)
+            self.refused(exchange, error_from_wire(replies[None]["error"]), now)
             return
         self._end(exchange)
         again, cause = [], ""
@@ -181,7 +186,7 @@ class Core:
                 call.resolve(error=ProtocolError(f"the answer left out {call.method}"))
             elif "result" in reply:
                 call.resolve(reply["result"])
-            elif isinstance(error := _from_wire(reply["error"]), Unavailable):
+            elif isinstance(error := error_from_wire(reply["error"]), Unavailable):
                 again.append(call)
                 cause = str(error)
             else:
@@ -192,9 +197,9 @@ class Core:
             self._delay = FIRST_DELAY
 
     def failed(self, exchange: Exchange, cause: str, now: float) -> None:
-        """No answer came, so its calls may or may not have taken effect."""
+        """No answer came, so the calls may or may not have taken effect."""
         if exchange.sent + self._config.silence < now < exchange.first.wait_until:
-            exchange.first.failing_since = None  # it was waiting in good health: a new outage
+            exchange.first.failing_since = None  # It was waiting normally, so this is a new outage.
         self._end(exchange)
         self._retry(exchange.calls, cause, now)
 
@@ -210,11 +215,11 @@ class Core:
             return
         # One call that is too large or too deep must not take its neighbours with it.
         for call in exchange.calls:
-            call.alone = True
+            call.must_go_alone = True
         self._ordered.extendleft(reversed(exchange.calls))
 
     def requeue(self, exchange: Exchange) -> None:
-        """The client itself hung up on this wait, which is no failure."""
+        """Sends a wait again after the client itself disconnected, which is no failure."""
         self._end(exchange)
         self._waiting.append(exchange.first)
 
@@ -227,7 +232,7 @@ class Core:
         for call in [*self._ordered, *self._waiting]:
             if not call.over_http:
                 call.resolve(error=error)
-        self._sweep()
+        self._drop_finished()
 
     def close(self, error: Exception) -> None:
         under_way = [call for exchange in self._under_way for call in exchange.calls]
@@ -240,15 +245,16 @@ class Core:
         return not self.batch and bool(self._ordered) and self._ordered[0].over_http == over_http
 
     def _next_batch(self) -> list[Call]:
-        """Half of what is in circulation: one half's callers go on while the relay has the other.
+        """Takes half of the calls in circulation, so that the client and the relay work at once.
 
-        Taking all would settle into turns of one call and all the rest, in which each side waits.
+        If it took all, batches of one call and of all the rest would alternate, and each side would
+        wait for the other.
         """
         half = (len(self._ordered) + self._last_size + 1) // 2
         most = min(max(half, SMALL_BATCH), MAX_BATCH_CALLS)
         first = self._ordered.popleft()
         calls, size = [first], len(first.body)
-        while not (first.alone or first.over_http) and self._next_is(over_http=False):
+        while not (first.must_go_alone or first.over_http) and self._next_is(over_http=False):
             size += len(self._ordered[0].body)
             if len(calls) == most or size > MAX_BATCH_BYTES:
                 break
@@ -289,11 +295,11 @@ class Core:
                     f"one ended with: {cause}. Check that the relay runs, or raise retry_for"
                 )
                 call.resolve(error=Unavailable(message))
-        self._sweep()
-        if now >= self.not_before:  # calls that fail together back off once
+        self._drop_finished()
+        if now >= self.not_before:  # Calls that fail together back off only once.
             self.not_before = now + self._delay * _random.uniform(0.5, 1)
             self._delay = min(self._delay * 2, MAX_DELAY, max(config.retry_for / 4, FIRST_DELAY))
 
-    def _sweep(self) -> None:
+    def _drop_finished(self) -> None:
         self._ordered = deque(call for call in self._ordered if not call.done)
         self._waiting = [call for call in self._waiting if not call.done]

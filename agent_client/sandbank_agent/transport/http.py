@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ..errors import ProtocolError, TooLarge, Unauthorized, Unavailable
 from .core import NoAnswer, replies_in
-from .route import LOGIN_STATUSES, PASSING_STATUSES
+from .route import LOGIN_STATUSES, TRANSIENT_STATUSES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .core import Exchange
 
 MAX_IDLE = 8
-#: A timeout holds for a whole `sendall`, and a slow link is not a silent one.
+#: A body is sent in pieces, because a timeout covers a whole `sendall` and links can be slow.
 PIECE = 64 * 1024
 _REASONS = {403: Unauthorized.reason, 413: TooLarge.reason}
 
@@ -63,7 +63,7 @@ class Http:
                     for reply in replies.values():
                         reply.get("error", {}).setdefault("data", {"reason": _REASONS[status]})
                 return replies
-        if status in PASSING_STATUSES:
+        if status in TRANSIENT_STATUSES:
             raise Unavailable(f"HTTP status {status}")
         problem = f"{self._route} answered with HTTP status {status} and no JSON-RPC"
         if status == 413:
@@ -73,7 +73,7 @@ class Http:
         raise ProtocolError(f"{problem}: check that this is the relay's address")
 
     def drop_abandoned(self) -> None:
-        """Hangs up on waits that nobody wants any more, so that they take nothing."""
+        """Disconnects the waits that were abandoned, so that they take nothing."""
         for exchange, sock in self._busy.copy().items():
             if self._unwanted(exchange):
                 # An SSLSocket's own method would first take TLS from under the thread that uses it.
@@ -95,7 +95,7 @@ class Http:
             connection = self._idle.pop()
         except IndexError:
             connection = http.client.HTTPConnection(self._route.host, self._route.port)
-            connection.auto_open = False  # only the route connects
+            connection.auto_open = False  # `Route.connect` makes the socket.
         if connection.sock and not _still_open(connection.sock):
             connection.close()
         return connection

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     File = Union[str, os.PathLike[str]]
 
 #: Statuses after which trying again may help.
-PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 LOGIN_STATUSES = {401, 407}
 
 
@@ -62,7 +62,7 @@ class Proxy:
                 raise
             except http.client.HTTPException:  # its text could be an echo of the login
                 raise ProxyError(f"{self} does not speak HTTP: check its address") from None
-        if response.status in PASSING_STATUSES:
+        if response.status in TRANSIENT_STATUSES:
             raise ConnectionError(f"the proxy answered with status {response.status}")
         if response.status // 100 != 2:
             raise self.refusal(target, response.status)

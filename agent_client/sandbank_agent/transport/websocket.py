@@ -113,11 +113,11 @@ class Parser:
 
 #: A wait cannot be withdrawn from a socket, and the relay allows a caller only 100.
 MAX_ABANDONED = 20
-#: The first would take mail. The others would tell the relay that this agent still waits.
-NOT_TO_BE_LEFT = {"message.recv", "message.await", "lock.acquire", "sandbox.wait"}
+#: An abandoned `message.recv` would take mail. The others would show this agent as waiting.
+MUST_NOT_LINGER = {"message.recv", "message.await", "lock.acquire", "sandbox.wait"}
 #: A peer that answers pings but not calls is given up after this many times `Config.silence`.
-PATIENCE = 6
-#: Any more, and each read would map fresh memory.
+MAX_SILENCES = 6
+#: With a larger size, each read would map fresh memory.
 READ_BYTES = 64 * 1024
 
 _WOULD_BLOCK: tuple[type[OSError], ...] = (BlockingIOError,)
@@ -133,12 +133,12 @@ _TOO_LARGE = {
 
 
 class WebSocket:
-    """Opening blocks; nothing else does. A socket that has ended raises `OSError`."""
+    """Only opening blocks. Once the socket has ended, the methods raise `OSError`."""
 
     def __init__(self, config: Config) -> None:
         self._config, self._parser = config, Parser()
-        self._heard = self._pinged = 0.0
-        self._moved = 0.0  # when a part of a long frame last came or went
+        self._last_heard = self._last_ping = 0.0
+        self._last_progress = 0.0  # when a part of a long frame last came or went
         self._closed_with: int | None = None
         self._unsent = bytearray()
         #: Whether the last `flush` left some unsent.
@@ -159,7 +159,7 @@ class WebSocket:
         self.sock.sendall(self._parser.request(config.ws.path, config.ws.headers))
         while not self._parser.upgraded:
             self.read()
-        # A call, not headers: its answer shows that frames get through, as an upgrade does not.
+        # Unlike an upgrade with headers, the answer to a call proves that frames get through.
         who = {"sessionId": config.session_id, "sandboxName": config.name, "token": config.token}
         now = time.monotonic()
         self.send(Exchange([Call("session.auth", {**who, "push": False, "batch": True}, now)], now))
@@ -172,7 +172,7 @@ class WebSocket:
 
     def send(self, exchange: Exchange) -> None:
         if not self.exchanges:
-            self._heard = exchange.sent  # silence counts only while an answer is due
+            self._last_heard = exchange.sent  # silence counts only while an answer is due
         self.exchanges[exchange.first.id] = exchange
         self._queue(TEXT, exchange.body)
 
@@ -184,8 +184,8 @@ class WebSocket:
         if self._unsent:
             with suppress(*_WOULD_BLOCK):
                 del self._unsent[: self.sock.send(self._unsent)]
-                if self.is_behind:  # the peer made room, so it lives
-                    self._heard = self._moved = time.monotonic()
+                if self.is_behind:  # The peer has made room, so it is alive.
+                    self._last_heard = self._last_progress = time.monotonic()
         self.is_behind = bool(self._unsent)
         if self._closed_with is not None:
             raise ConnectionError(f"closed with code {self._closed_with}")
@@ -197,11 +197,11 @@ class WebSocket:
             return []
         if not data:
             raise ConnectionError("the connection was closed")
-        self._heard = time.monotonic()
+        self._last_heard = time.monotonic()
         arrived = self._parser.feed(data)
         if not arrived:
-            self._moved = self._heard
-        # All before the first match: an error would lose the exchanges that were matched.
+            self._last_progress = self._last_heard
+        # Parse every frame first, since an error would lose the exchanges matched before it.
         texts = iter([self._items(payload) for opcode, payload in arrived if opcode == TEXT])
         answers = []
         for opcode, payload in arrived:
@@ -225,21 +225,23 @@ class WebSocket:
         """Pings a quiet peer, and gives up on a silent one."""
         if not self.exchanges:
             return
-        silence, quiet = self._config.silence, now - self._heard
+        silence, quiet = self._config.silence, now - self._last_heard
         due = min(exchange.sent + exchange.wait for exchange in self.exchanges.values())
-        late = now - max(due, self._moved)
+        late = now - max(due, self._last_progress)
         # Counted from the ping, which leaves late if this process was held up.
-        deaf = self._pinged > self._heard and now - self._pinged > silence * 2 / 3
-        if deaf or late > PATIENCE * silence:
+        ping_is_unanswered = (
+            self._last_ping > self._last_heard and now - self._last_ping > silence * 2 / 3
+        )
+        if ping_is_unanswered or late > MAX_SILENCES * silence:
             raise TimeoutError(f"no answer for {max(quiet, late):.1f} s")
-        if quiet > silence / 3 and self._pinged <= self._heard:
-            self._pinged = now
+        if quiet > silence / 3 and self._last_ping <= self._last_heard:
+            self._last_ping = now
             self._queue(PING, b"")
 
     def must_drop_abandoned_waits(self) -> bool:
-        """Whether to hang up in order to end abandoned waits."""
+        """Whether the socket must be closed, which is the only way to end abandoned waits."""
         methods = [e.first.method for e in self.exchanges.values() if e.first.abandoned]
-        return not NOT_TO_BE_LEFT.isdisjoint(methods) or len(methods) >= MAX_ABANDONED
+        return not MUST_NOT_LINGER.isdisjoint(methods) or len(methods) >= MAX_ABANDONED
 
     def close(self) -> None:
         with suppress(OSError), self.sock:

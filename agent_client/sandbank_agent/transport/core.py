@@ -12,6 +12,7 @@ import os
 import random
 import time
 from collections import deque
+from functools import lru_cache
 
 from .. import wire
 from ..errors import ProtocolError, TooLarge, Unavailable, error_from_wire
@@ -40,6 +41,8 @@ KEYED |= {"job.add", "job.claim"}
 #: These work where a socket cannot: before their session exists, or while it is being closed.
 OVER_HTTP = ("session.create", "session.register", "session.close", "ops.")
 
+_REQUEST = b'{"jsonrpc":"2.0","id":%d,"method":%b,"params":%b}'
+_encode_method = lru_cache(wire.dumps)
 _ids = itertools.count(1)
 # A program that seeds the global generator would repeat keys, and so lose messages.
 _random = random.Random()
@@ -57,6 +60,7 @@ class Call(Pending):
     must_go_alone = False
     attempts = 0
     failing_since: float | None = None
+    key: str | None = None
     waits = False
     wait_until = 0.0
     #: Called with the result, or with None after an error, before any waiter wakes.
@@ -66,19 +70,14 @@ class Call(Pending):
         super().__init__()
         self.id, self.method = next(_ids), method
         params = {name: value for name, value in params.items() if value is not None}
-        self.keyed = method in KEYED or (method == "message.recv" and "lease" in params)
-        if self.keyed:
-            key = time.time_ns() << 64 | _random.getrandbits(
-                64
-            )  # The relay stores rising keys faster.
-            params.setdefault("idempotencyKey", key.to_bytes(16, "big").hex())
-        self.key = params.get("idempotencyKey")
+        if method in KEYED or (method == "message.recv" and "lease" in params):
+            # The key begins with the time, because the relay stores rising keys faster.
+            key = (time.time_ns() << 64 | _random.getrandbits(64)).to_bytes(16, "big").hex()
+            self.key = params.setdefault("idempotencyKey", key)
         self.over_http = method.startswith(OVER_HTTP)
         if "wait" in params and isinstance(params["wait"], (int, float)) and params["wait"] > 0:
             self.waits, self.wait_until = True, now + min(params.pop("wait") / 1000, MAX_WAIT)
-        self.body = wire.dumps(
-            {"jsonrpc": "2.0", "id": self.id, "method": method, "params": params}
-        )
+        self.body = _REQUEST % (self.id, _encode_method(method), wire.dumps(params))
         if len(self.body) > MAX_REQUEST:
             raise TooLarge(
                 f"this {method} is {len(self.body):,} bytes, and the limit is {MAX_REQUEST:,}: "
@@ -111,19 +110,19 @@ class Exchange:
     def __init__(self, calls: list[Call], now: float) -> None:
         self.calls, self.first, self.sent = calls, calls[0], now
         self.wait = max(0.0, self.first.wait_until - now)
-        body = b",".join([call.encode(now) for call in calls])
-        self.body = body if len(calls) == 1 else b"[%s]" % body
+        bodies = [call.encode(now) for call in calls]
+        self.body = bodies[0] if len(calls) == 1 else b"[%s]" % b",".join(bodies)
 
 
 def replies_in(answer: Any) -> dict[Any, dict[str, Any]]:
     """The JSON-RPC responses in an answer, by id. Empty if it is anything else."""
-    return {
-        reply.get("id"): reply
-        for reply in (answer if isinstance(answer, list) else [answer])
-        if isinstance(reply, dict)
-        and isinstance(reply.get("id"), (int, type(None)))
-        and ("result" in reply or _is_error(reply.get("error")))
-    }
+    replies = {}
+    for reply in answer if isinstance(answer, list) else [answer]:
+        if type(reply) is dict and ("result" in reply or _is_error(reply.get("error"))):
+            id = reply.get("id")
+            if id is None or type(id) is int:
+                replies[id] = reply
+    return replies
 
 
 def result_of(replies: dict[Any, dict[str, Any]]) -> Any:
@@ -254,11 +253,14 @@ class Core:
         most = min(max(half, SMALL_BATCH), MAX_BATCH_CALLS)
         first = self._ordered.popleft()
         calls, size = [first], len(first.body)
-        while not (first.must_go_alone or first.over_http) and self._next_is(over_http=False):
-            size += len(self._ordered[0].body)
-            if len(calls) == most or size > MAX_BATCH_BYTES:
-                break
-            calls.append(self._ordered.popleft())
+        if not (first.must_go_alone or first.over_http):
+            for call in self._ordered:
+                size += len(call.body)
+                if len(calls) == most or size > MAX_BATCH_BYTES or call.over_http or call.abandoned:
+                    break
+                calls.append(call)
+            for _ in calls[1:]:
+                self._ordered.popleft()
         self._last_size = len(calls)
         return calls
 
@@ -288,7 +290,7 @@ class Core:
             if call.failing_since is None:
                 call.failing_since = now
             spent = now - call.failing_since
-            if spent >= (min(config.retry_for, KEY_LIFETIME) if call.keyed else config.retry_for):
+            if spent >= (min(config.retry_for, KEY_LIFETIME) if call.key else config.retry_for):
                 tried = f"{call.attempts} attempt{'s' * (call.attempts > 1)} in {spent:.1f} s"
                 message = (
                     f"gave up on {call.method} at {config.http} after {tried}. The last "

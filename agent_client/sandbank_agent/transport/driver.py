@@ -228,11 +228,13 @@ class Driver:
                 self._shut_down()
 
     def _take_turn_on_loop(self, is_readable: bool) -> None:
-        if self._is_stopping or not self._turn_lock.acquire(blocking=False):
-            self._wake()  # Whoever has the turn must see the new tasks.
-            return
+        if not self._turn_lock.acquire(blocking=False):
+            self._wake()  # The thread has the turn, and may be waiting for input.
+            if not (self._loop and self._turn_lock.acquire(timeout=0.005)):
+                return
         try:
-            self._take_turn(0 if is_readable else None)
+            if not self._is_stopping:
+                self._take_turn(0 if is_readable else None)
         except BaseException as error:  # Such as Ctrl-C, which may have cut a frame in two.
             self._fail(error)
             raise

@@ -7,6 +7,7 @@ import logging
 import sys
 import tempfile
 from collections import Counter
+from contextlib import nullcontext
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
@@ -29,6 +30,7 @@ def main():
     parser.add_argument("--replicas", type=int, help="SANDBANK_REDIS_REPLICAS; 0 loses messages")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--history", type=argparse.FileType("w"), help="save it as JSON lines")
+    parser.add_argument("--keep", metavar="FOLDER", help="a new folder for the logs and data")
     options = parser.parse_args()
     if not 0 < options.faults <= options.messages / MESSAGES_FOR_A_FAULT:
         parser.error(f"give at least one fault, and {MESSAGES_FOR_A_FAULT} messages for each")
@@ -41,8 +43,10 @@ def main():
     variables = {
         "SANDBANK_REDIS_REPLICAS": "" if options.replicas is None else str(options.replicas)
     }
+    if options.keep:
+        Path(options.keep).mkdir(parents=True)
     with (
-        tempfile.TemporaryDirectory() as folder,
+        nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as folder,
         start_deployment(folder, options.redis, **variables) as deployment,
     ):
         history = asyncio.run(record(deployment, options.messages, faults, random))

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import socket
 import threading
 import time
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,7 @@ from support.faults import FaultProxy
 from support.redis import (
     FAILOVER_SECONDS,
     ClusterRedis,
+    RedisProcess,
     ReplicatedRedis,
     SentinelRedis,
     frozen,
@@ -176,6 +178,38 @@ def test_a_silent_replica_fails_calls_in_time_and_a_missing_one_is_reported(tmp_
         group.restart_as_replica(replica, of=primary)
         until(lambda: "has a replica now" in caplog.text)
         assert metric(relay, "store_replicas") == 1
+
+
+async def test_a_replica_counts_once_its_snapshot_is_taken_and_a_backup_never(tmp_path, program):
+    """A replica that is promoted just after its first sync has the snapshot and nothing later."""
+
+    def is_saving():
+        return primary.client.info("persistence")["rdb_bgsave_in_progress"]
+
+    async def refusal():
+        [outcome] = await store.commit([Step("s", [Open("a", "n")], create=True)])
+        return outcome.refusal
+
+    with RedisProcess(tmp_path, "--repl-diskless-sync", "yes", program=program) as primary:
+        store = await open_store(Settings(store=primary.url), Wakeups())
+        try:
+            primary("CONFIG", "SET", "rdb-key-save-delay", 5_000_000)  # in microseconds
+            with socket.create_connection(("127.0.0.1", primary.port)) as backup:
+                backup.sendall(b"SYNC\r\n")  # as `redis-cli --rdb` does
+                until(is_saving)
+                assert await refusal() is None
+            until(lambda: not is_saving())
+            primary("CONFIG", "SET", "repl-diskless-sync-delay", 600)
+            options = ("--replicaof", "127.0.0.1", str(primary.port))
+            with RedisProcess(tmp_path / "replica", *options, program=program):
+                until(lambda: primary.replication()["connected_slaves"])
+                assert await refusal() is None
+                primary("CONFIG", "SET", "repl-diskless-sync-delay", 0)
+                until(is_saving)
+                assert await refusal() is Refusal.UNAVAILABLE
+        finally:
+            await store.close()
+            primary.client.shutdown(nosave=True)  # unlike a kill, this ends its saving child too
 
 
 def test_a_demanded_number_of_replicas_is_never_waived(tmp_path, caplog):

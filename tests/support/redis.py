@@ -179,7 +179,7 @@ class SentinelRedis(ReplicatedRedis):
 
     NAME = "sandbank"
 
-    def __init__(self, *arguments, down_after_ms=1000, **options):
+    def __init__(self, *arguments, down_after_ms=2000, **options):
         super().__init__(*arguments, **options)
         self._down_after_ms = down_after_ms
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from typing import Any
 
 from redis.exceptions import NoScriptError, RedisError, ResponseError
@@ -21,6 +22,10 @@ _REPLICA_TIMEOUT_MS = 1_500
 _PROMOTION_NEWS_SECONDS = 0.5
 
 _INFO_REPLICATION = encode_command("INFO", "replication")
+_INFO_ALL = encode_command("INFO")
+# A backup with `redis-cli --rdb` is listed as a replica too, but with port 0.
+_REPLICA_STATE = re.compile(rb",port=[1-9]\d*,state=(\w+)")
+_AWAITS_SNAPSHOT = b"wait_bgsave"
 
 
 class Primary:
@@ -111,7 +116,15 @@ class Primary:
             # After a failover, the same host name may lead to the new primary.
             await self._connection.disconnect(nowait=True)
             raise Unavailable(f"{self.address} is a read only replica")
-        return info.count(b",state=online,")
+        states = _REPLICA_STATE.findall(info)
+        if _AWAITS_SNAPSHOT in states:
+            # A replica counts from the moment that its snapshot is taken, because it could be
+            # promoted with that snapshot and nothing later. Redis may delay that by some seconds.
+            [full_info] = await self._exchange([_INFO_ALL])
+            states = _REPLICA_STATE.findall(full_info)
+            if b"rdb_bgsave_in_progress:1" not in full_info:
+                return len(states) - states.count(_AWAITS_SNAPSHOT)
+        return len(states)
 
     async def _rule_out_promotion(self) -> int:
         """Checks that a replica which has left was not promoted. Returns how many are connected.
@@ -150,7 +163,9 @@ class Primary:
             if isinstance(reply, ResponseError):
                 raise Unavailable(str(reply))
             if reply < needed:
-                raise self._stall(f"a replica of {self.address} is connected, but does not answer")
+                raise self._stall(
+                    f"a replica of {self.address} does not answer, or is still syncing"
+                )
 
     def _stall(self, reason: str) -> Unavailable:
         self._is_stalled = True

@@ -39,7 +39,7 @@ end
 -- 7.2, WAIT covers only what precedes the connection's own last write. So such a commit rewrites
 -- one field, for the replicas alone and not for the append-only file.
 local function write_for_replicas()
-  if replication:find('state=online', 1, true) then
+  if replication:find('slave0:', 1, true) then
     redis.set_repl(redis.REPL_REPLICA)
     redis.pcall('HSET', head.key, '', stored_counters)
   end

@@ -17,7 +17,7 @@ from ..specs.subagents import SubagentType
 from ..specs.task import TaskRequest
 from .access import read_secret
 from .claude.access import check_access
-from .model.check import check_model, check_tools
+from .model.check import check_model, check_settings, check_tools
 from .runner import Host, Runner, RunnerConfig
 
 if TYPE_CHECKING:
@@ -78,9 +78,12 @@ class Runners:
         else:
             more = work.additional_tools if isinstance(work, SubagentType) else ()
             await self._check_model(work.model, [*(work.tools or ()), *more], work.context_options)
+            if work.model_settings:
+                await self._load("model", "`model_settings`")
+                check_settings(work.model_settings)
 
     async def check_request(
-        self, request: TaskRequest, kind: SubagentType | None, model: str | None
+        self, request: TaskRequest, kind: SubagentType | None, model: object
     ) -> None:
         """As `check`, for a Task of the orchestrator's. A coding agent names models its own way."""
         if not (kind and kind.runner):
@@ -102,11 +105,11 @@ class Runners:
                 )
 
     async def _check_model(
-        self, model: str | None, tools: Iterable[str] | None, context: ContextOptions | None = None
+        self, model: object, tools: Iterable[object] | None, context: ContextOptions | None = None
     ) -> None:
-        check_tools(tuple(tools or ()))
+        check_tools([name for name in tools or () if isinstance(name, str)])
         for name in (model, context and context.summarizer_model):
-            if name and name not in self._usable_models:
+            if isinstance(name, str) and name not in self._usable_models:
                 await self._load("model", f"model {name!r}")
                 await check_model(name)
                 self._usable_models.add(name)

@@ -26,6 +26,7 @@ from ..runs import LOG
 from ..sandboxes import Choice, Sandbox, SandboxError
 from ..specs.agent import AgentSpec
 from ..specs.budget import Budget, Usage
+from ..specs.models import name_of_model
 from ..specs.task import TaskRequest, TaskResult
 from ..state import StateFile
 from ..waiting import cancel_and_wait, first_of, uninterrupted
@@ -722,11 +723,13 @@ class Lifecycle:
 
     def _about(self) -> dict[str, Any]:
         """What a workspace keeps about the agent."""
-        given = ("command", "runner", "model", "prompt", "system_prompt")
+        keys = ("command", "runner", "prompt", "system_prompt")
+        given = {key: getattr(self.spec, key) for key in keys}
+        given["model"] = name_of_model(self.spec.model)
         completion = self._completion
         return {
             "agent": self.name,
-            "input": {key: value for key in given if (value := getattr(self.spec, key))},
+            "input": {key: value for key, value in given.items() if value},
             "state": "completed" if completion else "running",
             "attempt": self.agent.attempt,
             "usage": asdict(self.usage),

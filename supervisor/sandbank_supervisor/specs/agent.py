@@ -2,9 +2,8 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -37,15 +36,28 @@ from .base import (
     Spec,
     Text,
     check_path,
+    expand_variables,
     expect,
     is_name,
     not_blank,
     plain_errors,
     team_folder,
 )
+from .models import ModelOption, ModelSettings
+from .own_tools import (
+    McpServer,
+    McpServers,
+    PythonTool,
+    ToolEntries,
+    ToolEntry,
+    import_tool,
+    name_of_tool,
+    server_of,
+    with_servers,
+)
 from .results import OutputType, ResultSchema
 from .secrets import Secret, SecretOption, check_variables, name_of
-from .tools import DEFAULT_TOOLS, SANDBOX_TOOLS, ToolNames, ToolOptions
+from .tools import ALL_TOOLS, DEFAULT_TOOLS, SANDBOX_TOOLS, ToolOptions
 
 DEFAULT_MAX_STEPS = 50
 RESERVED_VARIABLES = frozenset(
@@ -63,8 +75,6 @@ RESERVED_VARIABLES = frozenset(
         "SANDBANK_WS_URL",
     }
 )
-VARIABLE = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>[^}]*))?\}")
-"""`${NAME}` or `${NAME:-default}`."""
 
 _Marker = TypeVar("_Marker")
 
@@ -117,6 +127,10 @@ def _excess_secrets(own: Sequence[Secret], parents: Sequence[Secret]) -> list[st
     return [name_of(secret) for secret in own if secret not in parents]
 
 
+def _excess_servers(own: Mapping[str, McpServer], parents: Mapping[str, McpServer]) -> list[str]:
+    return [name for name, server in own.items() if parents.get(name) != server]
+
+
 def _excess_names(own: Sequence[str], parents: Sequence[str]) -> list[str]:
     held = _plain_names(parents)
     return [name for name in _plain_names(own) if name not in held]
@@ -158,7 +172,7 @@ def _mount(entry: object, info: ValidationInfo) -> Any:
     """In a team file, expands variables. An entry that comes out empty is dropped later."""
     if not (folder := team_folder(info)):
         return entry if isinstance(entry, Mount) else check_path(entry)
-    if not (expanded := VARIABLE.sub(_value_of_variable, str(check_path(entry)))):
+    if not (expanded := expand_variables(str(check_path(entry)))):
         return ""
     path = os.path.abspath(folder / os.path.expanduser(expanded))
     if not os.path.exists(path):
@@ -175,13 +189,6 @@ def _network(value: bool | Sequence[str]) -> bool | Sequence[str]:
     if isinstance(value, bool):
         return value
     return [str(entry) for entry in AllowList(value).entries] or False
-
-
-def _value_of_variable(variable: re.Match[str]) -> str:
-    value: str | None = os.environ.get(variable["name"]) or variable["default"]
-    if value is None:
-        raise ValueError(f"the environment variable {variable['name']} is not set")
-    return value
 
 
 AgentName = Annotated[str, AfterValidator(_agent_name)]
@@ -238,14 +245,18 @@ class CommonOptions(Spec):
 
     command: Annotated[ShellLine, AfterValidator(not_blank)] | None = None
     """A shell line to run in the agent's working folder, in place of a model."""
-    model: Text | None = None
-    """The model that does the work: any pydantic-ai model name."""
+    model: ModelOption | None = None
+    """The model that does the work: any pydantic-ai model name, or in Python a model object."""
+    model_settings: Annotated[ModelSettings, ModelOnly()] = Field(default={}, repr=False)
+    """pydantic-ai's settings for the model, such as temperature, thinking and max_tokens."""
     runner: _RunnerName | None = None
     """A ready-made agent program that does the work, such as "claude-code"."""
     system_prompt: Text | None = None
     """The model's standing instructions."""
-    tools: ToolNames | None = None
+    tools: ToolEntries | None = None
     """The tools that a model may call, and that any agent may pass on to a Task."""
+    mcp_servers: Annotated[McpServers, Inherited(excess=_excess_servers), ModelOnly()] = Field(default={})
+    """MCP servers, by name. The model gets all their tools, unless `tools` picks some."""
     max_steps: int = Field(default=DEFAULT_MAX_STEPS, ge=1)
     """The most requests that the model may make."""
     policy: Annotated[Policy | None, Inherited(combine=_narrow_policy)] = None
@@ -353,10 +364,15 @@ class CommonOptions(Spec):
             raise ValueError("give it a `result_schema` or an `output_type`, not both")
         if self.command and self.system_prompt:
             raise ValueError("`system_prompt` is for a `model`; a `command` has no use for it")
+        if self.command and self.model_settings:
+            raise ValueError("`model_settings` is for a `model`; a `command` has no use for it")
         if self.runner:
             if given := [key for key in self.marked(ModelOnly) if getattr(self, key)]:
                 raise ValueError(f"`{given[0]}` is for a model agent, and not for a `runner`")
-            RUNNER_RULES[self.runner].check_options(self.model, self.tools or (), self.policy)
+            if not isinstance(self.model, str | None):
+                raise ValueError("a `runner` takes the name of a model, and no model object")
+            names = map(name_of_tool, self.tools or ())
+            RUNNER_RULES[self.runner].check_options(self.model, names, self.policy)
         return self
 
 
@@ -381,6 +397,13 @@ class AgentOptions(CommonOptions):
     """The user as whom commands run in the sandbox."""
     auto_destroy_minutes: Annotated[Minutes | None, Inherited()] = None
     """Minutes after which the sandbox is destroyed, whatever it is doing."""
+
+    @model_validator(mode="after")
+    def _check_servers_exist(self) -> Self:
+        for tool in self.tools or ():
+            if (server := server_of(tool)) and server not in self.mcp_servers:
+                raise ValueError(f"`tools` has {tool}, but `mcp_servers` has no {server!r}")
+        return self
 
     @model_validator(mode="after")
     def _check_work_is_complete(self) -> Self:
@@ -414,11 +437,16 @@ class AgentSpec(AgentOptions):
         return AgentSpec(**self.given() | changes)
 
     def to_json(self) -> dict[str, Any]:
-        """Plain data for `from_json`. It includes `env`, so store it in a private file."""
+        """Plain data for `from_json`. It includes `env`, so store it in a private file.
+
+        Raises TypeError for a model or a tool that was given as a Python object.
+        """
 
         def encode(value: Any) -> Any:
             if isinstance(value, BaseModel):
                 return value.model_dump(exclude_unset=True)
+            if isinstance(value, PythonTool) and value.reference:
+                return {"name": value.name, "reference": value.reference}
             return asdict(value) if isinstance(value, Mount) else os.path.abspath(value)
 
         given = self.given()
@@ -432,14 +460,28 @@ class AgentSpec(AgentOptions):
         data = dict(data)
         if mounts := data.get("mounts"):
             data["mounts"] = [Mount(**each) if isinstance(each, dict) else each for each in mounts]
+        if tools := data.get("tools"):
+            data["tools"] = [
+                replace(import_tool(each["reference"]), name=each["name"])
+                if isinstance(each, dict)
+                else each
+                for each in tools
+            ]
         with plain_errors(cls, f"the stored agent {data.get('name')!r}"):
             return cls.model_validate(data)
 
 
 def tools_of(spec: AgentSpec) -> tuple[str, ...]:
-    """What a model may call, and what any agent may pass on to its children."""
-    names = dict.fromkeys(DEFAULT_TOOLS if spec.tools is None else spec.tools)
+    """Those of Sandbank's tools that a model may call, and that any agent may pass on."""
+    entries = DEFAULT_TOOLS if spec.tools is None else spec.tools
+    names = dict.fromkeys(each for each in entries if each in ALL_TOOLS)
     return tuple(filter((spec.policy or Policy()).allows_tool, names))
+
+
+def own_tools_of(spec: CommonOptions) -> list[ToolEntry]:
+    """The user's own tools. The policy applies to them later, when all their names are known."""
+    own = (each for each in spec.tools or () if each not in ALL_TOOLS)
+    return with_servers(own, spec.mcp_servers)
 
 
 def members(spec: AgentSpec) -> dict[str, dict[str, str]]:
@@ -454,11 +496,12 @@ def members(spec: AgentSpec) -> dict[str, dict[str, str]]:
 
 def needs_of(spec: AgentSpec, *, isolated: bool = False) -> Needs:
     """What the agent asks of a sandbox provider."""
+    has_programs = any(server.command for server in spec.mcp_servers.values())
     return Needs(
         providers=spec.providers,
         capabilities=[
             *spec.capabilities,
-            *(["exec.stream"] if spec.runner or spec.secrets else []),
+            *(["exec.stream"] if spec.runner or spec.secrets or has_programs else []),
         ],
         programs=spec.programs,
         isolated=isolated,

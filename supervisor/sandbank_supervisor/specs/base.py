@@ -31,6 +31,8 @@ MAX_NAME = 500
 NAME_RULE = f"1 to {MAX_NAME} characters, no control characters and no space at either end"
 _DURATION = r"^([0-9]+(?:\.[0-9]+)?) *([smhdSMHD])$"
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+VARIABLE = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>[^}]*))?\}")
+"""`${NAME}` or `${NAME:-default}`."""
 
 KeyPath = tuple[str | int, ...]
 """The keys and list positions that lead to a value, such as ("jobs", 2, "title")."""
@@ -136,6 +138,17 @@ def _duration_in(unit: str) -> BeforeValidator:
 
     number, text = Annotated[float, Field(gt=0)], Annotated[str, Field(pattern=_DURATION)]
     return BeforeValidator(convert, json_schema_input_type=number | text)
+
+
+def expand_variables(text: str) -> str:
+    return VARIABLE.sub(_value_of_variable, text)
+
+
+def _value_of_variable(variable: re.Match[str]) -> str:
+    value: str | None = os.environ.get(variable["name"]) or variable["default"]
+    if value is None:
+        raise ValueError(f"the environment variable {variable['name']} is not set")
+    return value
 
 
 def check_path(path: object) -> str | os.PathLike[str]:

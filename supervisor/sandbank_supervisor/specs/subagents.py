@@ -10,10 +10,28 @@ from pydantic import AfterValidator, model_validator
 
 from ..disk import read_regular_file
 from ..errors import TaskRefused
-from .agent import RUNNER_RULES, AgentSpec, CommonOptions, Inherited, ModelOnly, tools_of
+from .agent import (
+    RUNNER_RULES,
+    AgentSpec,
+    CommonOptions,
+    Inherited,
+    ModelOnly,
+    own_tools_of,
+    tools_of,
+)
 from .base import Seconds, plain_errors
+from .own_tools import (
+    EVERY_TOOL,
+    PythonTool,
+    ToolEntries,
+    ToolEntry,
+    name_of_tool,
+    passed_on,
+    server_of,
+    with_servers,
+)
 from .task import TaskRequest
-from .tools import ALL_TOOLS, DEFAULT_TOOLS, ToolNames
+from .tools import ALL_TOOLS, DEFAULT_TOOLS
 
 UNNAMED = "task"
 """What a child is called that has no type."""
@@ -45,7 +63,7 @@ class SubagentType(CommonOptions):
 
     description: str = ""
     """Tells a model when to use this type."""
-    additional_tools: ToolNames = ()
+    additional_tools: ToolEntries = ()
     """Tools on top of `tools`, or of those that the Task call names."""
     timeout: Seconds | None = DEFAULT_TASK_TIMEOUT
     """Seconds that the sub-agent may take, from when it gets its turn."""
@@ -98,6 +116,9 @@ def child_spec(
     if request.system_prompt:
         fields["system_prompt"] = request.system_prompt
     fields["tools"] = _child_tools(request, kind, parent, fields["runner"])
+    if servers := fields.get("mcp_servers"):  # Without any of its tools, a server would give all.
+        used = set(map(server_of, fields["tools"]))
+        fields["mcp_servers"] = {name: each for name, each in servers.items() if name in used}
     try:
         with plain_errors(AgentSpec):
             return AgentSpec.model_validate({"name": UNNAMED, "prompt": request.prompt, **fields})
@@ -122,6 +143,9 @@ def _from_parent(kind: SubagentType, parent: AgentSpec) -> dict[str, Any]:
     # The runner and the model are inherited together, by a type that names no other kind of work.
     if not (kind.command or kind.model) and kind.runner in (None, parent.runner):
         fields |= {"runner": parent.runner, "model": parent.model}
+    # Settings belong to one model, and their headers may hold a key for its provider.
+    if not kind.command and kind.model in (None, parent.model):
+        fields["model_settings"] = {**parent.model_settings, **kind.model_settings}
     # The size of a context window belongs to one model.
     if kind.model not in (None, parent.model) and parent.context_options:
         resized = parent.context_options.model_copy(update={"max_tokens": None})
@@ -131,22 +155,35 @@ def _from_parent(kind: SubagentType, parent: AgentSpec) -> dict[str, Any]:
 
 def _child_tools(
     request: TaskRequest, kind: SubagentType, parent: AgentSpec | None, runner: str | None
-) -> list[str]:
-    available = tools_of(parent) if parent else ALL_TOOLS
+) -> list[ToolEntry]:
+    held = _tools_to_pass_on(request, kind, parent)
     if runner:
-        available = tuple(name for name in available if name in RUNNER_RULES[runner].tools)
+        held = [each for each in held if each in tuple(RUNNER_RULES[runner].tools)]
     if request.tools is not None:
-        if lacking := [name for name in request.tools if name not in available]:
+        if lacking := [each for each in request.tools if not passed_on(each, held)]:
+            names = (name for name in map(name_of_tool, held) if name != EVERY_TOOL)
             raise TaskRefused(
-                f"the tool {lacking[0][:100]!r} cannot be passed on; "
-                f"these can: {', '.join(available)}"
+                f"the tool {name_of_tool(lacking[0])[:100]!r} cannot be passed on; "
+                f"these can: {', '.join(names)}"
             )
         wanted = request.tools
-    elif kind.tools is not None:
-        wanted = kind.tools
+    elif kind.tools is None and parent:
+        wanted = held
     else:
-        wanted = available if parent else DEFAULT_TOOLS
-    return [name for name in (*wanted, *kind.additional_tools) if name in available]
+        wanted = with_servers(DEFAULT_TOOLS if kind.tools is None else kind.tools, kind.mcp_servers)
+    return [tool for each in (*wanted, *kind.additional_tools) for tool in passed_on(each, held)]
+
+
+def _tools_to_pass_on(
+    request: TaskRequest, kind: SubagentType, parent: AgentSpec | None
+) -> list[ToolEntry]:
+    if parent is None:
+        listed = (*(request.tools or ()), *(kind.tools or ()), *kind.additional_tools)
+        in_python = (each for each in listed if isinstance(each, PythonTool))
+        return with_servers([*ALL_TOOLS, *in_python], kind.mcp_servers)
+    servers = kind.given().get("mcp_servers", parent.mcp_servers)
+    own = (each for each in own_tools_of(parent) if server_of(each) in (None, *servers))
+    return [*tools_of(parent), *own]
 
 
 def load_profiles(path: Path) -> dict[str, SubagentType]:

@@ -12,6 +12,7 @@ from ..errors import TaskRefused
 from ..policy import Need
 from ..workspace import Conflict
 from .budget import Usage
+from .own_tools import PythonTool, is_pydantic_ai, is_toolset, python_tool
 
 MAX_DESCRIPTION = 200
 PREVIEW = 8000
@@ -24,6 +25,11 @@ def need_of_task(subagent_type: str | None) -> Need:
     return Need(kind=TASK_PERMISSION.kind, action=TASK_PERMISSION.action, id=subagent_type)
 
 
+def _is_tool(value: object) -> bool:
+    is_object = is_toolset(value) or is_pydantic_ai(value, "tools", "Tool")
+    return isinstance(value, str | PythonTool) or callable(value) or is_object
+
+
 @dataclass(frozen=True)
 class TaskRequest:
     """Its values may come from a model or a sandbox: one that cannot work raises TaskRefused."""
@@ -33,7 +39,8 @@ class TaskRequest:
     _: KW_ONLY
     description: str = ""
     system_prompt: str | None = None
-    tools: Sequence[str] | None = None
+    tools: Sequence[Any] | None = None
+    """Names. The orchestrator, which is Python code, may also give functions and toolsets."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str) or not self.prompt.strip():
@@ -42,8 +49,11 @@ class TaskRequest:
             if not isinstance(getattr(self, name), str | None):
                 raise TaskRefused(f"`{name}` must be a text")
         tools = () if self.tools is None else self.tools
-        if not (isinstance(tools, list | tuple) and all(isinstance(name, str) for name in tools)):
+        if not (isinstance(tools, list | tuple) and all(map(_is_tool, tools))):
             raise TaskRefused('`tools` must be a list of names, such as ["Read"]')
+        if tools:
+            entries = [each if isinstance(each, str) else python_tool(each) for each in tools]
+            object.__setattr__(self, "tools", entries)
         description = self.description or ""
         if len(description) > MAX_DESCRIPTION:
             description = f"{description[: MAX_DESCRIPTION - 1]}…"

@@ -18,8 +18,8 @@ from pydantic_core import ErrorDetails
 from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
 from ..disk import read_regular_file
-from .agent import VARIABLE, AgentName, AgentOptions, AgentSpec, members
-from .base import KeyPath, Mistake, ShellLine, explain, key_of, nearest_key, not_blank
+from .agent import AgentName, AgentOptions, AgentSpec, members
+from .base import VARIABLE, KeyPath, Mistake, ShellLine, explain, key_of, nearest_key, not_blank
 from .budget import Limits
 from .jobs import JobSpec, Payload, mistakes_in
 from .order import mistakes_in_order

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, Field, WithJsonSchema
+from pydantic import BaseModel, Field
 
 from sandbank_agent import tools
 
@@ -20,16 +20,6 @@ DEFAULT_TOOLS = (*CORE_TOOLS, *RELAY_TOOLS, "Task", "Skill")
 ALL_TOOLS = (*SANDBOX_TOOLS, *RELAY_TOOLS, "Task", "Skill", "Remember")
 
 
-def _known_tools(names: Sequence[str]) -> Sequence[str]:
-    if unknown := [name for name in names if name not in ALL_TOOLS]:
-        raise ValueError(
-            f"there is no tool {unknown[0][:100]!r}; the tools are {', '.join(ALL_TOOLS)}"
-        )
-    return names
-
-
-_ToolName = Annotated[str, WithJsonSchema({"enum": [*ALL_TOOLS]})]
-ToolNames = Annotated[Sequence[_ToolName], AfterValidator(_known_tools)]
 _NeedsApproval = bool | Callable[[dict[str, Any]], bool | Awaitable[bool]]
 
 

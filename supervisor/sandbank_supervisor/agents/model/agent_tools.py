@@ -108,10 +108,12 @@ class AgentTools:
         if why := await self._host.person.objection(approval):
             raise ToolError(f"Plan mode stays on: {why}. Revise the plan, or end with it.")
 
-    def toolset(self, context: Instructions) -> AbstractToolset[Any]:
+    def toolset(
+        self, context: Instructions, own: AbstractToolset[Any] | None
+    ) -> AbstractToolset[Any]:
         """Every call passes the policy, and can be interrupted while it waits for approval."""
         config = self._config
-        parts: list[AbstractToolset[Any]] = [self.tools]
+        parts: list[AbstractToolset[Any]] = [self.tools, own] if own else [self.tools]
         if context.skills and "Skill" in config.tools:
             parts.append(skill_toolset(context.skills))
         guarded = PolicyToolset(

@@ -1,9 +1,13 @@
 """Finding out, before anything starts, whether a model agent can work."""
 
 import asyncio
+import difflib
 import os
-from collections.abc import Collection
-from typing import TYPE_CHECKING
+import pkgutil
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
 
 from ...errors import SupervisorError
 from ...specs.tools import WEB_KEY, WEB_TOOLS
@@ -22,6 +26,35 @@ def check_tools(names: Collection[str]) -> None:
     for tool in WEB_TOOLS:
         if tool in names and not os.environ.get(WEB_KEY):
             raise SupervisorError(f"{tool} needs a key for Parallel's API: set {WEB_KEY}")
+
+
+def check_settings(settings: Mapping[str, object]) -> None:
+    """pydantic-ai would ignore a mistyped key. A key such as `openai_store` is left to it."""
+    from pydantic_ai.settings import ModelSettings
+
+    types = get_type_hints(ModelSettings)
+    for key, value in settings.items():
+        if key in types:
+            adapter = TypeAdapter[Any](types[key] | None, config={"arbitrary_types_allowed": True})
+            try:
+                adapter.validate_python(value, strict=True)
+            except ValidationError as error:
+                problems = " or ".join(
+                    each["msg"].removeprefix("Input ") for each in error.errors()
+                )
+                raise SupervisorError(f"`model_settings.{key}` {problems}") from None
+        elif not _names_a_provider(key):
+            nearest = difflib.get_close_matches(key.lower(), types, n=1)
+            advice = (
+                f"Did you mean {nearest[0]!r}?" if nearest else f"The keys are: {', '.join(types)}"
+            )
+            raise SupervisorError(f"`model_settings` has the unknown key {key!r}. {advice}")
+
+
+def _names_a_provider(key: str) -> bool:
+    from pydantic_ai import models
+
+    return any(key.startswith(f"{each.name}_") for each in pkgutil.iter_modules(models.__path__))
 
 
 async def load_model(name: str) -> "Model":

@@ -57,7 +57,10 @@ class MeteredModel(WrapperModel):
         self._host.budget.check()
         for model in _models_within(self.wrapped):
             _notice_errors_with_status_200(model)
-        settings = merge_model_settings(self._common_settings, model_settings)
+        settings = merge_model_settings(self.settings, self._common_settings)
+        settings = merge_model_settings(settings, model_settings)
+        if self.system == "anthropic" and settings:
+            settings = _keeping_temperature(settings)
         if self._streams:
             try:
                 return await self._streamed(messages, settings, model_request_parameters)
@@ -105,6 +108,14 @@ class MeteredModel(WrapperModel):
                 usage += price(attempt.provider_name, attempt.model_name, attempt.usage)
         if usage.tokens:
             await self._host.charge(usage)
+
+
+def _keeping_temperature(settings: ModelSettings) -> ModelSettings:
+    """Anthropic's newest API version has no sampling settings, so pydantic-ai would drop them."""
+    if not settings.keys() & {"temperature", "top_p", "top_k"}:
+        return settings
+    headers = {"anthropic-version": "2023-06-01", **settings.get("extra_headers", {})}
+    return {**settings, "extra_headers": headers}
 
 
 def _raise_unless_finished(response: ModelResponse, model_name: str) -> None:

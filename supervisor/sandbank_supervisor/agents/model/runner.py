@@ -14,6 +14,7 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import AgentRunError, UserError
 from pydantic_ai.messages import repair_messages
 from pydantic_ai.models import Model
+from pydantic_ai.settings import ModelSettings
 
 from sandbank_agent import AsyncClient
 from sandbank_agent.quoting import cut
@@ -35,6 +36,7 @@ from .hooks import Steps
 from .inbox import Inbox
 from .memory import Memory
 from .mistakes import RepeatedFailures, WholeResponses, whole_answer
+from .own_tools import open_own_tools
 from .requests import MeteredModel, retries
 from .transcript import Transcript
 
@@ -63,6 +65,7 @@ MALFORMED = 5
 """How often in a row a model may get one tool's call wrong, or say nothing."""
 MORE_MAIL = "You have mail. Deal with it, then give your whole answer again."
 LOOK_AGAIN = 0.25
+CONNECTION_SETTINGS = ("extra_headers", "extra_body", "timeout", "service_tier")
 
 _models: WeakKeyDictionary[Budget, dict[str, Model]] = WeakKeyDictionary()
 """The agents of one session, which have one budget, share a model's client and its connections."""
@@ -87,10 +90,13 @@ class ModelRunner(Runner):
     async def run(self, sandbox: Sandbox, env: Mapping[str, str]) -> Outcome:
         prompt = str(self.config.spec.prompt)
         await self.host.emit(Prompt(prompt))
-        model = await self._model(self.config.spec.model)
+        spec = self.config.spec
+        # Summaries and web pages go to the same server, but must not be cut short by its settings.
+        common: Any = {k: v for k, v in spec.model_settings.items() if k in CONNECTION_SETTINGS}
+        model = MeteredModel(await self._model(cast("str | Model", spec.model)), self.host, common)
         async with model, self.host.client() as client:
             try:
-                answer = await self._converse(model, sandbox, client)
+                answer = await self._converse(model, sandbox, env, client)
             except (AgentRunError, UserError, CompactionError) as error:
                 return self._failed("the model failed", str(error))
         if isinstance(answer, GivingUp):
@@ -106,25 +112,31 @@ class ModelRunner(Runner):
     def _failed(self, how: str, cause: str) -> Outcome:
         return self.failure(f"{how}: {cut(self._redact(cause), MAX_TEXT)}")
 
-    async def _model(self, name: Any) -> Model:
-        loaded = _models.setdefault(self.host.budget, {})
-        model = loaded.get(name) or loaded.setdefault(name, await load_model(name))
-        return MeteredModel(model, self.host)
+    async def _model(self, model: str | Model) -> Model:
+        if isinstance(model, str):
+            loaded = _models.setdefault(self.host.budget, {})
+            model = loaded.get(model) or loaded.setdefault(model, await load_model(model))
+        return model
 
     async def _converse(
-        self, model: Model, sandbox: Sandbox, client: AsyncClient
+        self, model: Model, sandbox: Sandbox, env: Mapping[str, str], client: AsyncClient
     ) -> str | GivingUp:
         config, host = self.config, self.host
         options = config.spec.context_options
         if options and options.summarizer_model:
-            summarizer = await self._model(options.summarizer_model)
+            summarizer = MeteredModel(await self._model(options.summarizer_model), host)
             options = options.model_copy(update={"summarizer_model": summarizer})
         transcript = Transcript(config.folder / "conversation.jsonl")
         self.transcript = transcript.path
         inbox = Inbox(client, sandbox)
         tools = AgentTools(config, host, sandbox, client, inbox, model, self._memory)
         memories = await self._memory.recall(str(config.spec.prompt)) if self._memory else ""
-        async with contextlib.aclosing(tools), inbox.listening():
+        async with (
+            contextlib.aclosing(tools),
+            inbox.listening(),
+            contextlib.AsyncExitStack() as stack,
+        ):
+            own_tools = await open_own_tools(config, sandbox, env, tools.tools, stack)
             context, _ = await asyncio.gather(
                 self._gather_context(sandbox), asyncio.to_thread(transcript.load)
             )
@@ -132,7 +144,8 @@ class ModelRunner(Runner):
                 model,
                 name=config.name,
                 instructions=tools.instructions(context, memories),
-                toolsets=[tools.toolset(context)],
+                toolsets=[tools.toolset(context, own_tools)],
+                model_settings=cast("ModelSettings", config.spec.model_settings),
                 output_type=[str, FAIL, *_result_tool(config.spec.schema_of_result)],
                 retries=MALFORMED,
                 capabilities=[

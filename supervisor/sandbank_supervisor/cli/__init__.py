@@ -8,6 +8,7 @@ import typer
 
 from .artifacts import artifacts
 from .backup import backup
+from .check_model import check_model
 from .clean import clean
 from .doctor import doctor
 from .init import init
@@ -37,7 +38,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (init, run, schema, doctor, clean, serve, join, backup):
+for command in (init, run, schema, doctor, check_model, clean, serve, join, backup):
     app.command()(command)
 for watching in (sessions, agents, tail, logs, artifacts, context, console, send, cancel):
     app.command()(watching)

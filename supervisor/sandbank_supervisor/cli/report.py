@@ -98,7 +98,7 @@ def summary(session: Session, jobs: list[JobInfo], check: Check | None) -> Itera
         yield Text(indent) + _headline(agent)
         yield from (Text(f"{indent}    {line}") for line in _details(agent))
     if session.usage.tokens:
-        yield Text(f"\nIn all: {_spent(session.usage)}")
+        yield Text(f"\nIn all: {spent(session.usage)}")
     if jobs:
         yield from _board(jobs)
     if session.unread:
@@ -110,7 +110,7 @@ def summary(session: Session, jobs: list[JobInfo], check: Check | None) -> Itera
     yield from report_work.summary(session)
 
 
-def _spent(usage: Usage) -> str:
+def spent(usage: Usage) -> str:
     cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
     tokens = f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out"
     return f"{tokens}, {cost_of(usage)}"
@@ -119,7 +119,7 @@ def _spent(usage: Usage) -> str:
 def _headline(agent: Agent) -> Text:
     notes = [f"sent {agent.sent:,}", f"received {agent.received:,}"]
     if agent.usage.tokens:
-        notes.append(_spent(agent.usage))
+        notes.append(spent(agent.usage))
     if agent.attempt > 1:
         notes.append(counted(agent.attempt - 1, "restart"))
     if agent.sync_error:

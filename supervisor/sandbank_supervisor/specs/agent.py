@@ -255,7 +255,9 @@ class CommonOptions(Spec):
     """The model's standing instructions."""
     tools: ToolEntries | None = None
     """The tools that a model may call, and that any agent may pass on to a Task."""
-    mcp_servers: Annotated[McpServers, Inherited(excess=_excess_servers), ModelOnly()] = Field(default={})
+    mcp_servers: Annotated[McpServers, Inherited(excess=_excess_servers), ModelOnly()] = Field(
+        default={}
+    )
     """MCP servers, by name. The model gets all their tools, unless `tools` picks some."""
     max_steps: int = Field(default=DEFAULT_MAX_STEPS, ge=1)
     """The most requests that the model may make."""

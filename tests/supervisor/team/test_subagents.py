@@ -52,7 +52,7 @@ def test_a_models_options_are_read(load, tmp_path):
     ("more", "complaint"),
     [
         ('command = "true"', "1: agents.lead: give it a `command` or a `model`, not both"),
-        ('tools = ["read"]', "4: agents.lead.tools: there is no tool 'read'"),
+        ('tools = ["read"]', "4: agents.lead.tools[0]: there is no tool 'read'"),
         ("context_options.max_token = 1", "4: agents.lead.context_options.max_token: unknown"),
         ("context_options.summarizer_model = 1", "must be a model's name"),
         ("tool_options.Bash.timout = 1", "Did you mean 'timeout'?"),

@@ -4,8 +4,10 @@ import json
 import os
 import sys
 
-PIXEL = ("iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJ"
- "AAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg==")
+PIXEL = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJ"
+    "AAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+)
 UNTYPED = {"type": "object", "properties": {"q": {}}, "required": ["q"]}
 EITHER = {"type": "object", "anyOf": [{"properties": {"ids": {"type": "array"}}}]}
 SCHEMAS = {"where": UNTYPED, "files.list": EITHER}

@@ -209,6 +209,15 @@ def test_a_type_has_no_own_tool_that_its_parent_lacks():
     assert not child_spec(request, SubagentType(runner="claude-code"), narrow).mcp_servers
 
 
+async def test_own_tools_can_be_called_from_code_but_not_in_plan_mode(run, server, project):
+    code = "[await price(item='otter'), await mcp__docs__where(q=1)]"
+    script = [Call("run_code", code=code), Call("EnterPlanMode", reason="r")]
+    options = {"tools": [price, "EnterPlanMode"], "mcp_servers": DOCS, "files": project}
+    await run([*script, Call("run_code", code=code), "Done."], code_mode=True, **options)
+    allowed, _, blocked = map(str, server.last().results)
+    assert "7" in allowed and "teal" in allowed and blocked.count("blocked in plan mode") == 2
+
+
 async def test_the_orchestrator_gives_a_task_its_functions(session, server):
     server.script = turns({"Work": [Call("price", item="otter"), "Done."]})
     await session.task("Work.", model=CLAUDE, tools=[price])

@@ -12,7 +12,9 @@ import pytest
 from sandbank_supervisor import Session
 from sandbank_supervisor.agents import ContextOptions, ToolOptions
 from sandbank_supervisor.agents.model.mistakes import MAX_UNFINISHED, STOP_AFTER, WARN_AFTER
+from sandbank_supervisor.agents.model.transcript import Transcript
 from sandbank_supervisor.specs.tools import ALL_TOOLS, CORE_TOOLS, WEB_TOOLS
+from support.command import Sandbank
 from support.model_formats import INPUT_TOKENS, CutOff, Refusal, Tokens
 from support.models import GEMINI, MODELS, Broken, Call, Failure, input_tokens
 
@@ -178,6 +180,16 @@ async def test_the_default_limits_stop_no_run_on_cached_tokens(run, server, sess
     assert (session.usage.input_tokens, session.usage.cached_tokens) == (15_003_000, 15_000_000)
 
 
+def test_a_run_shows_cached_tokens_apart(server, tmp_path):
+    server.script, server.tokens = lambda _: "Done.", Tokens(input=1000, cached=900)
+    sandbank = Sandbank(tmp_path)
+    (sandbank.folder / "team.toml").write_text(
+        f'agents.a = {{ model = "{CLAUDE}", prompt = "Go." }}'
+    )
+    done = sandbank.here("run", env=server.env)
+    assert "In all: 1,000 tokens in (900 cached), 10 out" in done.stdout
+
+
 async def test_a_request_that_is_cancelled_under_way_ends_at_once(session, server):
     asked, released = threading.Event(), threading.Event()
     server.script = lambda _: (asked.set(), released.wait(30), "Late.")[-1]
@@ -250,7 +262,10 @@ async def test_a_loaded_skill_survives_compaction(run, server, model, long_files
     server.window = 24_000
     options = ContextOptions(max_tokens=server.window)
     replies = [Call("Skill", name="tidy"), *reads(), "Done."]
-    await run(replies, model, files=long_files, context_options=options)
+    agent = await run(replies, model, files=long_files, context_options=options)
+    stored = Transcript(agent.log.with_name("conversation.jsonl"))
+    stored.load()  # What a resumed run goes on from.
+    assert "The summary." in str(stored.messages) and "the porch" in str(stored.messages)
     assert sum(not request.tools for request in server.requests) >= 2
     assert json.dumps(server.last().body).count("Always sweep the porch.") == 1
     assert input_tokens(server.last().body) < server.window

@@ -108,7 +108,11 @@ class Scenario(NamedTuple):
     prefetch: int
 
 
-SCENARIOS = {"stream": Scenario(stream, 10_000, PREFETCH), "turns": Scenario(turns, 2_000, 1)}
+SCENARIOS = {
+    "stream": Scenario(stream, 10_000, PREFETCH),
+    "turns": Scenario(turns, 2_000, PREFETCH),
+    "turns-prefetch-1": Scenario(turns, 2_000, 1),
+}
 
 
 def act(
@@ -155,7 +159,7 @@ def main() -> None:
         serving("nats", "client", None) as jetstream,
         ProcessPoolExecutor(2, None, os.sched_setaffinity, (0, {GENERATOR_CORE})) as pool,
     ):
-        print(f"{'':36}{'Sandbank':>10}{'nats-py':>10}{'ratio':>8}")
+        print(f"{'':46}{'Sandbank':>10}{'nats-py':>10}{'ratio':>8}")
         for name in [args.scenario] if args.scenario else SCENARIOS:
             rounds = [
                 (measure(pool, relay, True, name), measure(pool, jetstream, False, name))
@@ -166,7 +170,7 @@ def main() -> None:
                 ours, theirs = ([pair[side][index] for pair in rounds] for side in (0, 1))
                 ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
                 medians = f"{statistics.median(ours):10,.0f}{statistics.median(theirs):10,.0f}"
-                print(f"{name:8}{figure:28}{medians}{ratio:8.2f}", flush=True)
+                print(f"{name:18}{figure:28}{medians}{ratio:8.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -125,6 +125,7 @@ class Inbox:
 
         self._subscription_key = os.urandom(16).hex()
         self._is_subscribed = False
+        self._window = 0
         self._unsubscribing: Call | None = None
         self._last_reader: set[Message] | None = None
         self._recent_reads = 0  # by the last reader, in this `FLOW_INTERVAL`
@@ -150,10 +151,10 @@ class Inbox:
                     self.mark_handled(in_hand)
                 room = prefetch - len(in_hand)
                 if room > 0 and self._unread:
-                    self._send_acks()
+                    self._send_acks_if_due()
                     return self._hand_out(in_hand, auto_ack)
                 if room <= 0 or self._is_subscribed or self._subscribe_if_flowing(prefetch):
-                    self._send_acks()
+                    self._send_acks_if_due()
                     changed = self._changed = self._changed or Pending()
                 else:
                     changed = None
@@ -286,8 +287,8 @@ class Inbox:
         if self._held or self._stale_ids:
             return False
         self._send_acks()
-        window, key = min(prefetch, MAX_WINDOW), self._subscription_key
-        params = {"prefetch": window, "lease": self._lease, "idempotencyKey": key}
+        self._window, key = min(prefetch, MAX_WINDOW), self._subscription_key
+        params = {"prefetch": self._window, "lease": self._lease, "idempotencyKey": key}
         self.driver.start("message.subscribe", params, self._on_subscribed)
         self._is_subscribed = True
         if self.driver.wait is suspend:
@@ -305,7 +306,9 @@ class Inbox:
             self._accept(arrived)
 
     def _check_flow(self, now: float) -> None:
-        with self._lock:
+        with self._lock, suppress(SandbankError):
+            if self._is_subscribed:
+                self._send_acks()
             if now >= self._next_flow_check:
                 if not self._recent_reads:
                     self._unsubscribe()
@@ -325,6 +328,7 @@ class Inbox:
                 self._is_subscribed = False
                 self.driver.leave_event_loop()
                 self._wake_readers()
+                self._send_acks()
                 received = {*self._held, *self._unconfirmed_acks}
                 key, ids = self._subscription_key, list(received)
                 params = {"idempotencyKey": key, "lease": self._lease, "received": ids}
@@ -395,6 +399,12 @@ class Inbox:
             with suppress(Unauthorized):  # The inbox went with the agent's registration.
                 await self.driver.result(ack)
 
+    def _send_acks_if_due(self) -> None:
+        """A subscriber saves them up, until they take half of its window or the next tick comes."""
+        used = len(self._unconfirmed_acks) + len(self._held) - len(self._unread)
+        if not self._is_subscribed or 2 * used >= self._window:
+            self._send_acks()
+
     def _send_acks(self) -> None:
         """One such call is under way at a time, so a quick reader's acknowledgements share it."""
         if self._unconfirmed_acks and not self._ack_call:
@@ -407,9 +417,8 @@ class Inbox:
             self._ack_call = None
             if result:
                 self._confirm(ids)
-                if self._unconfirmed_acks:
-                    with suppress(SandbankError):
-                        self._send_acks()
+                with suppress(SandbankError):
+                    self._send_acks_if_due()
 
     def _confirm(self, ids: Iterable[str]) -> None:
         with self._lock:

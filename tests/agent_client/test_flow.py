@@ -75,6 +75,13 @@ async def test_a_new_loop_still_starts_with_the_message_that_failed(worker, flow
     assert [await read(again) for _ in range(3)] == [(0, 2), (1, 1), (2, 1)]
 
 
+async def test_acknowledgements_that_are_saved_up_still_leave_soon(flow, pending):
+    messages = await flow(prefetch=100)
+    reading = asyncio.ensure_future(anext(messages))
+    await asyncio.to_thread(until, lambda: pending() == 0)
+    reading.cancel()
+
+
 async def test_a_second_reader_is_not_held_up(worker, flow, lead):
     messages = await flow()
     lead.send("worker", "job", 0)

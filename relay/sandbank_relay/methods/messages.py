@@ -268,6 +268,8 @@ class Settle(Params):
 @method("message.ack", Access.ACT)
 def ack(call: Call, params: Settle) -> Plan:
     """Removes messages from the caller's inbox."""
+    if subscription.STREAM in call.connection.streams:  # The next push can then share the commit.
+        call.node.wakeups.wake(call.caller.session, (subscription.arrival_topic(call.caller.name),))
     return call.plan(Ack(serial_numbers(params.ids)))
 
 

@@ -98,7 +98,8 @@ async def test_two_clients_converse_and_use_every_tool(serve, sandbank):
         assert sandbank.orchestrator.wait_for("bob").result == 7
         assert "completed" in await ann("Ask", to="bob", message="more?", fails=True)
         listed = (await ann.client.list_tools()).tools
-        assert {tool.name for tool in listed} == ann.used | bob.used
+        need_a_supervisor = {"PutArtifact", "GetArtifact"}
+        assert {tool.name for tool in listed} == ann.used | bob.used | need_a_supervisor
         assert all(tool.description for tool in listed)
     assert locks(sandbank) == []
     assert [agent.pending for agent in sandbank.orchestrator.agents()] == [0, 0]

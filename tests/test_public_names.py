@@ -40,7 +40,7 @@ PUBLIC = {
         Web
     """,
     "sandbank_supervisor.policy": """
-        Approval Need Person Policy Question TerminalPerson
+        Approval Decision Need Person Policy Question TerminalPerson
     """,
     "sandbank_supervisor.pytest_plugin": "Team sandbank sandbank_relay",
     "sandbank_supervisor.runs": "Run list_runs remove_dead_sandboxes",

@@ -24,6 +24,11 @@ TASK_REQUEST = "sandbank.task"
 ARTIFACT_REQUEST = "sandbank.artifact"
 REQUEST_CANCEL = "sandbank.task.cancel"
 REQUESTS = (TASK_REQUEST, ARTIFACT_REQUEST, REQUEST_CANCEL)
+#: The types of the questions that the supervisor puts to a person for an agent. They are genuine
+#: only from the orchestrator, as whom no agent can send.
+APPROVAL_REQUEST = "sandbank.approval"
+ASK_REQUEST = "sandbank.ask"
+PERSON_REQUESTS = (APPROVAL_REQUEST, ASK_REQUEST)
 
 # The encoder cannot write raw text, so a Decimal passes through it as a string between two marks.
 _MARK = f"<{os.urandom(16).hex()}>"

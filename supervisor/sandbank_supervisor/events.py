@@ -45,6 +45,10 @@ class MessageSent(Event, frozen=True):
     payload: Any
 
 
+class MessageReplied(Event, frozen=True):
+    id: str
+
+
 class MessagesDelivered(Event, frozen=True):
     ids: list[str]
 
@@ -78,6 +82,7 @@ _KINDS: dict[str, type[Event]] = {
     "agent.proposed": AgentProposed,
     "agent.unregistered": AgentUnregistered,
     "message.sent": MessageSent,
+    "message.replied": MessageReplied,
     "message.delivered": MessagesDelivered,
     "message.acked": MessagesAcknowledged,
     "context.changed": ContextChanged,

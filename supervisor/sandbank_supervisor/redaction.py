@@ -39,6 +39,13 @@ class Redactor:
         self._given: list[bytes] = []
         self._all: list[bytes] = []
 
+    @classmethod
+    def of_this_process(cls) -> "Redactor":
+        """For looking at a run from outside. The secrets here are likely those of the run."""
+        redactor = cls()
+        redactor.add_environment({})
+        return redactor
+
     def add_secret(self, value: str) -> None:
         """Hide `value` everywhere from now on, whatever it looks like."""
         self._given = _with_spellings(self._given, [value])
@@ -67,6 +74,15 @@ class Redactor:
             keys, values = map(self.redact_data, value), map(self.redact_data, value.values())
             return dict(zip(keys, values, strict=True))
         return value
+
+    def redact_texts(self, value: Any) -> Any:
+        """As `redact`, for each string of JSON data that a person will read."""
+        if isinstance(value, list):
+            return list(map(self.redact_texts, value))
+        if isinstance(value, dict):
+            keys, values = map(self.redact_texts, value), map(self.redact_texts, value.values())
+            return dict(zip(keys, values, strict=True))
+        return self.redact(value) if isinstance(value, str) else value
 
     def redact_summary(self, status: str, summary: str) -> str:
         """The summary of a success is a result, and any other summary is a message."""

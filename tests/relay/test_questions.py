@@ -94,3 +94,24 @@ def test_open_questions_to_the_orchestrator_are_listed_until_they_are_settled(cr
     assert [message["attempt"] for message in crew.boss.recv()] == [1, 1]
     crew.boss("message.reply", id=first)
     assert listed() == [(second, "ann", 2)]
+
+
+@pytest.mark.parametrize("end", ["message.reply", "message.abandon", "sandbox.complete"])
+def test_an_agent_waits_for_a_question_that_is_asked_on_its_behalf(crew, end):
+    def ann():
+        return next(row for row in crew.boss("session.agents")["agents"] if row["name"] == "ann")
+
+    question = {"to": "orchestrator", "type": "may-i", "ask": True, "onBehalfOf": "ann"}
+    assert reason(crew.bob, "message.send", **question) == "forbidden"
+    crew.boss("session.report", agents={"ann": {"state": "working"}})
+    id = crew.boss("message.send", **question)["id"]
+    assert (ann()["condition"], ann()["waitingOn"]) == ("waiting", ["orchestrator"])
+    assert ann()["waitingFor"] == [{"kind": "answer", "agent": "orchestrator", "name": "may-i"}]
+    assert reason(crew.ann, "message.reply", id=id) == "not_found"
+    assert reason(crew.ann, "message.abandon", id=id) == "not_found"
+    assert reason(crew.viewer, "message.reply", id=id) == "forbidden"
+
+    crew.boss(end, **{"name": "ann"} if end == "sandbox.complete" else {"id": id})
+    assert ann()["condition"] != "waiting" and ann()["waitingFor"] == []
+    assert all(each["abandoned"] for each in crew.boss("message.questions")["questions"])
+    assert reason(crew.boss, "message.reply", id=id, strict=True) == "conflict"

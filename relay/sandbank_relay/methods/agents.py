@@ -220,13 +220,16 @@ async def list_agents(call: Call, params: Params) -> object:
     for name, _, _, record in roster:
         agent = Caller(call.caller.session, name, record.nonce)
         seen = watch.last_seen(agent, presence_records[name], call.now)
-        awaited = watch.awaited(agent, presence_records[name])
-        waiting_on[name] = sorted(asked[name] | {wait.agent for wait in awaited if wait.agent})
+        awaited = watch.awaited(agent, presence_records[name]) + asked.on_its_behalf[name]
+        others = {wait.agent for wait in awaited if wait.agent}
+        waiting_on[name] = sorted(asked.recipients[name] | others)
         if record.status is not None:
             awaited, waiting_on[name] = [], []
         else:
             standstill = watch.standstill(agent, presence_records[name])
-            observed[name] = deadlocks.Observation(bool(awaited), standstill, pending.get(name, 0))
+            observed[name] = deadlocks.Observation(
+                bool(awaited), standstill, pending.get(name, 0), bool(asked.on_its_behalf[name])
+            )
         rows.append(
             {
                 "name": name,

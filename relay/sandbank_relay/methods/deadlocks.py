@@ -69,6 +69,7 @@ class Observation(NamedTuple):
     is_waiting: bool
     standstill: Standstill
     pending: int
+    waits_for_person: bool
 
 
 class Diagnosis(NamedTuple):
@@ -87,7 +88,10 @@ async def diagnose(
     for name, seen in observed.items():
         reported = report.agents.get(name) or AgentReport()
         if reported.state == "working":
-            waits[name], conditions[name] = list[Wait](), "running"
+            waits[name], conditions[name] = (
+                list[Wait](),
+                "waiting" if seen.waits_for_person else "running",
+            )
             continue
         waits[name] = _waits_of(name, seen.standstill, reported)
         is_waiting = seen.is_waiting or reported.tasks or reported.after
@@ -146,7 +150,7 @@ async def _is_orchestrator_asked(scope: Scope, running: Mapping[str, Observation
     keys = []
     for stored in await scope.scan(QUESTION):
         asked = decode(stored.value, type=Question)
-        if asked.to == ORCHESTRATOR and asked.type != TASK_REQUEST and asked.asker in running:
+        if asked.to == ORCHESTRATOR and asked.type != TASK_REQUEST and asked.waiter in running:
             keys.append(stored.key)
     abandoned = await scope.read_all([Get(ABANDONED, key) for key in keys])
     return not all(abandoned)

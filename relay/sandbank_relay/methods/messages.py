@@ -70,6 +70,7 @@ class Send(Mail, kw_only=True):
     strict: bool = False
     ask: bool = False
     ttl: Duration | None = None
+    on_behalf_of: Name | None = None
 
     def enqueue(self, sender: str) -> Enqueue:
         body = self.body(sender, self.to, self.ask)
@@ -106,7 +107,9 @@ def send(call: Call, params: Send) -> Plan:
     call.node.wakeups.wake(caller.session, (subscription.arrival_topic(to),))
     step = caller.step((enqueue,), (), key and "send " + key)
     if params.ask:
-        step.guards, ops = questions.opening(caller.name, to, params.type, params.payload)
+        step.guards, ops = questions.opening(
+            caller.name, to, params.type, params.payload, params.on_behalf_of
+        )
         step.ops = (enqueue, *ops)
     return Plan(step, partial(_sent, call, params))
 

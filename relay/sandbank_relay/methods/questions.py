@@ -1,7 +1,7 @@
 """Questions: messages whose sender learns of an answer, or that none can come."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Raw, Struct
 from msgspec.json import decode, encode
@@ -53,11 +53,22 @@ class Question(Struct, omit_defaults=True):
     failure: str | None = None
     reply: Raw = NULL
     payload: Raw = NULL
+    on_behalf_of: str | None = None
+
+    @property
+    def waiter(self) -> str:
+        """The agent that waits for the answer."""
+        return self.on_behalf_of or self.asker
 
 
-def opening(asker: str, to: str, type: str, payload: Raw) -> tuple[list[Guard], list[Op[Any]]]:
+def opening(
+    asker: str, to: str, type: str, payload: Raw, on_behalf_of: str | None = None
+) -> tuple[list[Guard], list[Op[Any]]]:
     """The guards and operations that make a question of the message that the step sends."""
-    value = encode(Question(asker, to, type, payload=payload if to == ORCHESTRATOR else NULL))
+    if on_behalf_of is not None and not asker == to == ORCHESTRATOR:
+        raise errors.refused("forbidden", "`onBehalfOf` is for the orchestrator, to ask itself")
+    kept = payload if to == ORCHESTRATOR else NULL
+    value = encode(Question(asker, to, type, payload=kept, on_behalf_of=on_behalf_of))
     guards = [
         Below(QUESTION, "", limits.OPEN_QUESTIONS),
         Room(QUESTION, len(value), limits.QUESTION_BYTES),
@@ -121,7 +132,7 @@ async def reply(call: Call, params: Reply) -> object:
     stored, question = await _find(call, params.id, "to")
     change, id = Change(), int(stored.key)
     once = params.idempotency_key and f"reply {params.idempotency_key}"
-    is_late = stored.kind == QUESTION and await _has_given_up(call, stored, question.asker)
+    is_late = stored.kind == QUESTION and await _has_given_up(call, stored, question.waiter)
     if params.strict and (is_late or stored.kind != QUESTION):
         if await call.was_done(once):
             return OK
@@ -148,7 +159,7 @@ async def _has_given_up(scope: Scope, question: Record, asker: str) -> bool:
 
 def _too_late(question: Question, *, is_open: bool) -> errors.RpcError:
     if is_open:
-        message = f"{question.asker!r} no longer waits for an answer"
+        message = f"{question.waiter!r} no longer waits for an answer"
         return errors.refused("conflict", message, state="abandoned")
     if question.failure:
         message = _FAILURES[question.failure].format(to=question.to)
@@ -218,7 +229,7 @@ async def list_questions(call: Call, params: ListQuestions) -> object:
             if (question := decode(stored.value, type=Question)).to == ORCHESTRATOR
         ]
         marks = await call.read_all([Get(ABANDONED, stored.key) for stored, _ in asked])
-        askers = await call.read_all([Get(AGENT, question.asker) for _, question in asked])
+        askers = await call.read_all([Get(AGENT, question.waiter) for _, question in asked])
         found = [
             {
                 "id": str(int(stored.key)),
@@ -228,19 +239,35 @@ async def list_questions(call: Call, params: ListQuestions) -> object:
                 "timestamp": shapes.timestamp(stored.written),
                 # An agent's record changes only when it ends or gets a new process.
                 "abandoned": bool(mark)
-                or (asker.version > stored.version if asker else question.asker != ORCHESTRATOR),
+                or (asker.version > stored.version if asker else question.waiter != ORCHESTRATOR),
             }
             for (stored, question), mark, asker in zip(asked, marks, askers, strict=True)
         ]
     return {"questions": found}
 
 
-async def unanswered(scope: Scope, roster: list[Agent]) -> defaultdict[str, set[str]]:
-    """For each agent, who has an open question of its present process."""
+class Unanswered(NamedTuple):
+    """The open questions of each agent's present process."""
+
+    recipients: defaultdict[str, set[str]]
+    on_its_behalf: defaultdict[str, list[Awaited]]
+    """Those that the orchestrator has asked for the agent. No call of the agent shows this wait."""
+
+
+async def unanswered(scope: Scope, roster: list[Agent]) -> Unanswered:
     since = {agent.name: agent.version for agent in roster}
-    asked = defaultdict[str, set[str]](set)
+    found, on_behalf = Unanswered(defaultdict(set), defaultdict(list)), {}
     for stored in await scope.scan(QUESTION):
         question = decode(stored.value, type=Question)
-        if stored.version > since.get(question.asker, 0):
-            asked[question.asker].add(question.to)
-    return asked
+        if stored.version <= since.get(question.waiter, 0):
+            continue
+        if question.on_behalf_of:
+            on_behalf[stored.key] = question
+        else:
+            found.recipients[question.asker].add(question.to)
+    marks = await scope.read_all([Get(ABANDONED, key) for key in on_behalf])
+    for question, is_abandoned in zip(on_behalf.values(), marks, strict=True):
+        if not is_abandoned:
+            awaited = Awaited("answer", question.to, question.type)
+            found.on_its_behalf[question.waiter].append(awaited)
+    return found

@@ -1,7 +1,8 @@
 """A policy, enforced on any pydantic-ai toolset.
 
 A tool says what a call would do in its metadata: `needs` is a function from the arguments to a list
-of `Need`, and `needs_approval` is a bool or such a function. Both may be async.
+of `Need`, and `needs_approval` is a bool or such a function. `diff` returns what the call
+would change, for the person who approves it. The functions may be async.
 """
 
 import asyncio
@@ -108,11 +109,14 @@ class PolicyToolset(WrapperToolset[Any]):
             self.policy.asks(name, needs) or (await settled(wish(args)) if callable(wish) else wish)
         ):
             return None
-        approval = Approval(self.agent, name, to_jsonable_python(args, fallback=repr), needs)
+        diff = await self._diff(metadata, args)
+        approval = Approval(self.agent, name, to_jsonable_python(args, fallback=repr), needs, diff)
         reason = await (self.person or Person()).objection(approval)
         await trail.note("approval", "refused" if reason else "approved", reason=reason)
-        # A person takes time, in which a link may come to point elsewhere.
-        if reason is None and await self._needs(metadata, args) != needs:
+        # A person takes time, in which a link may come to point elsewhere, or the file may change.
+        if reason is None and (
+            await self._needs(metadata, args) != needs or await self._diff(metadata, args) != diff
+        ):
             return "what it would touch changed while it waited for approval"
         return reason
 
@@ -120,6 +124,10 @@ class PolicyToolset(WrapperToolset[Any]):
     async def _needs(metadata: Mapping[str, Any], args: dict[str, Any]) -> list[Need]:
         declared: Any = await settled(metadata["needs"](args)) if "needs" in metadata else ()
         return [Need.model_validate(need) for need in declared]
+
+    @staticmethod
+    async def _diff(metadata: Mapping[str, Any], args: dict[str, Any]) -> str | None:
+        return await settled(metadata["diff"](args)) if "diff" in metadata else None
 
     def _ungranted(self, needs: list[Need]) -> str | None:
         reasons = (self.policy.objection(need, self.working_directory) for need in needs)

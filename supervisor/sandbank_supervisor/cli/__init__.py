@@ -24,6 +24,7 @@ from .watch.context import context
 from .watch.dead import dead
 from .watch.jobs import jobs
 from .watch.logs import logs
+from .watch.questions import answer, approve, deny, questions
 from .watch.send import send
 from .watch.sessions import sessions
 from .watch.tail import tail
@@ -42,6 +43,8 @@ for command in (init, run, schema, doctor, check_model, clean, serve, join, back
     app.command()(command)
 for watching in (sessions, agents, tail, logs, artifacts, context, console, send, cancel):
     app.command()(watching)
+for deciding in (questions, approve, deny, answer):
+    app.command()(deciding)
 for getting_the_work in (diff, branch, apply):
     app.command()(getting_the_work)
 app.add_typer(dead)

@@ -32,7 +32,7 @@ def run_team(
             **team.session_options(file.parent),
             relay=relay,
             resume=resume,
-            person=TerminalPerson(pause=display.paused),
+            person=TerminalPerson(pause=display.paused, all_questions=True),
         )
     except ValueError as error:
         fail(f"--relay: {error}", status=2)

@@ -1,7 +1,7 @@
 """What an agent may do, and whom it asks. `agents.guard` enforces this on a model's tools."""
 
-from .person import Approval, Person, Question
+from .person import Approval, Decision, Person, Question
 from .rules import Need, Policy
 from .terminal import TerminalPerson
 
-__all__ = ["Approval", "Need", "Person", "Policy", "Question", "TerminalPerson"]
+__all__ = ["Approval", "Decision", "Need", "Person", "Policy", "Question", "TerminalPerson"]

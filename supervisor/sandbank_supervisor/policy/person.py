@@ -14,10 +14,12 @@ from .rules import Need
 logger = logging.getLogger("sandbank.supervisor")
 
 Answers = Mapping[str, str | list[str]]
+PLAN_TOOL = "ExitPlanMode"
+"""The approval of a plan is that of a call of this tool."""
 
 
 class NobodyThere(SupervisorError):
-    """Raised when no person is available to answer a question."""
+    """Raised when a question gets no answer. Its text, if it has one, says why."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,22 @@ class Approval:
     tool: str
     args: Mapping[str, Any]
     needs: Sequence[Need] = ()
+    diff: str | None = None
+    """For Edit and Write, what the call would change."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    """An answer to an `Approval` that says more than yes or no."""
+
+    approved: bool
+    reason: str | None = None
+    """Why the call is refused. The agent reads it."""
+    always: bool = False
+    """Whether a yes also covers every later call of the tool, by any agent."""
+
+    def covers_later_calls(self, tool: str) -> bool:
+        return self.approved and self.always and tool != PLAN_TOOL
 
 
 class Option(BaseModel):
@@ -42,51 +60,76 @@ class Question(BaseModel):
     options: list[Option] = Field(min_length=2, max_length=3)
     multiSelect: bool | None = Field(None, description="Whether several options may be chosen.")
 
+    def answer_from(self, typed: str) -> str | list[str]:
+        """The labels of the options whose numbers were typed, or else the words themselves."""
+        labels = {str(number): option.label for number, option in enumerate(self.options, 1)}
+        if not self.multiSelect:
+            return labels.get(typed, typed)
+        picks = dict.fromkeys(typed.replace(",", " ").split())
+        are_numbers = picks and picks.keys() <= labels.keys()
+        return [labels[pick] for pick in picks] if are_numbers else [typed]
+
 
 class Person:
-    """Two callbacks, plain or async. Without a callback, its requests are refused."""
+    """Two callbacks, plain or async. Without a callback, nobody is there for its requests."""
+
+    all_questions = False
+    """Whether `answer` takes the questions that agents send to the orchestrator themselves."""
 
     def __init__(
         self,
-        approve: Callable[[Approval], bool | Awaitable[bool]] | None = None,
+        approve: Callable[[Approval], bool | Decision | Awaitable[bool | Decision]] | None = None,
         ask: Callable[[str, Sequence[Question]], Answers | Awaitable[Answers]] | None = None,
     ) -> None:
         self._approve = approve
         self._ask = ask
-        self._open_questions = 0
+        self._approved_tools: set[str] = set()
 
-    @property
-    def is_being_asked(self) -> bool:
-        return self._open_questions > 0
-
-    async def objection(self, approval: Approval) -> str | None:
-        """Returns None if the callback answered `True`, or else why the call is refused."""
-        self._open_questions += 1
+    async def decide(self, approval: Approval) -> Decision:
+        """The callback's answer, or NobodyThere. Only `True` or a `Decision` can be a yes."""
+        if self._approve is None:
+            raise NobodyThere
         try:
-            if self._approve is None:
-                raise NobodyThere
-            return None if await settled(self._approve(approval)) is True else "approval was denied"
+            answer = await settled(self._approve(approval))
         except NobodyThere:
-            return "it needs approval, and nobody is there to give it"
+            raise
         except Exception as error:
             logger.exception("The approval callback failed")
-            return f"the approval callback raised {type(error).__name__}"
-        finally:
-            self._open_questions -= 1
+            return Decision(False, f"the approval callback raised {type(error).__name__}")
+        return answer if isinstance(answer, Decision) else Decision(answer is True)
+
+    async def objection(self, approval: Approval) -> str | None:
+        """Returns None if the call may go ahead, or else why it is refused."""
+        if approval.tool in self._approved_tools:
+            return None
+        try:
+            decision = await self.decide(approval)
+        except NobodyThere as error:
+            return f"it needs approval, and {str(error) or 'nobody is there to give it'}"
+        if decision.covers_later_calls(approval.tool):
+            self._approved_tools.add(approval.tool)
+        if decision.approved is True:
+            return None
+        return (
+            f"approval was denied: {decision.reason}" if decision.reason else "approval was denied"
+        )
 
     async def ask(self, agent: str, questions: Sequence[Question]) -> dict[str, str | list[str]]:
         """Returns the answers by question id, or raises NobodyThere."""
-        self._open_questions += 1
         try:
             if self._ask is None:
                 raise NobodyThere
             answers: Answers = await settled(self._ask(agent, questions))
             return {question.id: answers[question.id] for question in questions}
         except Exception as error:
+            why = str(error) if isinstance(error, NobodyThere) else ""
             if not isinstance(error, NobodyThere):
                 logger.exception("The question callback failed, or left a question out")
+            why = why[:1].upper() + why[1:] or "Nobody is there to answer"
             raise NobodyThere(
-                "Nobody is there to answer. Use your own judgement, and say what you assumed."
+                f"{why}. Use your own judgement, and say what you assumed."
             ) from error
-        finally:
-            self._open_questions -= 1
+
+    async def answer(self, agent: str, type: str, payload: Any) -> Any:
+        """The reply to a question that an agent sent to the orchestrator itself, or NobodyThere."""
+        raise NobodyThere

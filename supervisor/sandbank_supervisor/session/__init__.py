@@ -12,6 +12,7 @@ prepare     runs `[prepare]` once, and decides what is installed in each folder
 resume      what an earlier supervisor of the run has left
 folder      an agent's working folder, and merging its edits back
 slots       which sub-agents may work now
+questions   approvals and questions, which a person answers through the relay
 listeners   the user's callbacks for mail, context and state
 link        the calls to the relay
 """

@@ -377,6 +377,22 @@ class Link:
         with contextlib.suppress(NotFound):  # The relay has forgotten the question.
             await self._insist("message.reply", id=id, payload=payload)
 
+    async def ask_on_behalf_of(self, name: str, type: str, payload: Any) -> str:
+        """Open a question for a person, and return its id. As a steer, it has room in the inbox."""
+        message = {"to": "orchestrator", "type": type, "payload": payload, "priority": "steer"}
+        sent = await self._insist(
+            "message.send", **message, ask=True, onBehalfOf=name, idempotencyKey=new_token()
+        )
+        await self.acknowledge(sent["id"])
+        return str(sent["id"])
+
+    async def reply_to(self, id: str) -> dict[str, Any] | None:
+        reply = (await self._insist("message.await", id=id))["reply"]
+        return None if reply is None else dict(reply)
+
+    async def abandon(self, id: str) -> None:
+        await self._insist("message.abandon", id=id)
+
     async def acknowledge(self, id: str) -> None:
         await self._insist("message.ack", ids=[id])
 

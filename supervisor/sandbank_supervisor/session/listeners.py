@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from sandbank_agent import AsyncClient, Change, Message, SandbankError
-from sandbank_agent.wire import REQUESTS
+from sandbank_agent.wire import PERSON_REQUESTS, REQUESTS
 
 from ..waiting import cancel_and_wait, keep_running
 
@@ -146,7 +146,8 @@ class Mail:
             messages = await self._client().recv(limit=BATCH, auto_ack=False)
             handled = []
             for message in messages:
-                if message.type in REQUESTS:
+                is_ours = message.sender == "orchestrator" and message.type in PERSON_REQUESTS
+                if is_ours or message.type in REQUESTS:
                     handled.append(message)
                 elif not self._listeners:  # The last listener left in the middle of the batch.
                     await message.retry()

@@ -35,9 +35,9 @@ from ..events import (
     AgentProposed,
     Event,
     Gap,
+    MessageReplied,
     MessageSent,
 )
-from ..policy import Person
 from ..redaction import Redactor
 from ..runs import LiveRun
 from ..sandboxes import Sandbox, Scheduler
@@ -54,6 +54,7 @@ from .folder import open_folders
 from .link import Link, UnreadMessage, check_remote, embedded_relay, remote_address
 from .listeners import Callbacks, Cancel, Context, Listener, Listeners, Mail
 from .prepare import Dependencies
+from .questions import Questions
 from .resume import Past
 from .team import Team
 from .waits import poll_waits
@@ -96,7 +97,6 @@ class Session:
         if options.relay is not None:
             self._remote = remote_address(options.relay, options.admin_token, options.home)
         self._types = options.subagent_types()
-        self._person = options.person or Person()
         self._budget = Budget(options)
         self._redactor = Redactor()
         self._callbacks = Callbacks()
@@ -358,6 +358,14 @@ class Session:
 
         # The user's calls have a client of their own, so that they never queue before ours.
         self._orchestrator = await enter(link.orchestrator())
+        self._questions = Questions(
+            link,
+            self._orchestrator,
+            run.id,
+            options,
+            self._redactor,
+            waiting=lambda name: team.live[name].waits.waiting(),
+        )
         self._team = team = Team(
             run_folder=run.folder,
             past=past,
@@ -368,17 +376,19 @@ class Session:
             dependencies=dependencies,
             types=self._types,
             budget=self._budget,
-            person=self._person,
+            person=self._questions.person,
             redactor=self._redactor,
             mail=self._mail,
             state_listeners=self._state_listeners,
         )
         if run.is_resumed:
             await team.requests.refuse_all()
+            await self._questions.withdraw_earlier()
         jobs = {
             "Following the events": self._follow_events,
             "Delivering mail": self._mail.serve,
             "Serving requests": team.requests.serve,
+            "Asking the person": self._questions.serve,
             "Watching waits": self._watch_waits,
         }
         running = [asyncio.create_task(keep_running(*job)) for job in jobs.items()]
@@ -454,6 +464,10 @@ class Session:
                 team.note_proposed(event.agent)
             case MessageSent(to="orchestrator") if event.type in REQUESTS:
                 team.requests.wake()
+            case MessageSent(to="orchestrator") if event.raw["data"].get("ask"):
+                self._questions.note_question(event.agent)
+            case MessageReplied():
+                self._questions.note_reply(event.id)
             case ActivityEmitted():
                 data, timestamp = self._redactor.redact_data(event.data), event.raw["timestamp"]
                 self._activity_listeners.tell(Activity(event.agent, event.type, data, timestamp))
@@ -466,6 +480,7 @@ class Session:
         """Events were missed, so ask the relay how things stand now."""
         team = self._opened_team()
         team.requests.wake()
+        self._questions.look_again()
         for agent in await self._link.agents():
             if agent.state == "completed":
                 team.note_completed(agent.name)
@@ -473,11 +488,8 @@ class Session:
                 team.note_proposed(agent.name)
 
     async def _watch_waits(self) -> None:
-        def is_busy() -> bool:
-            return bool(self._callbacks.running) or self._person.is_being_asked
-
         team = self._opened_team()
-        async for waits in poll_waits(self._link, team, is_busy):
+        async for waits in poll_waits(self._link, team, lambda: bool(self._callbacks.running)):
             team.slots.note_waits_at_the_relay(waits.waiters)
             for description in waits.new_deadlocks:
                 if self._options.on_deadlock == "fail":

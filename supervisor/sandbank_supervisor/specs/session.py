@@ -112,6 +112,10 @@ class SharedOptions(Spec):
     """What happens when agents can only wait for each other: a warning, or the end of the run."""
     prepare: PrepareSpec | None = None
     """A command that installs dependencies once, for every agent and sub-agent."""
+    approvals: Literal["refuse", "wait"] = "refuse"
+    """What happens to an approval or a question if nobody is at the terminal to answer it."""
+    approval_timeout: Seconds = 24 * 3600
+    """Seconds for which an approval or a question waits, under `approvals = "wait"`."""
     subagents: Mapping[TypeName, SubagentType] | None = None
     """The types of sub-agent that Task can start, by name."""
     profiles: HostPath | None = None
@@ -154,7 +158,7 @@ class SessionOptions(SharedOptions, Limits):
     resume: str | None = None
     """The id of a run to carry on."""
     person: InstanceOf[Person] | None = None
-    """Who gets approvals and questions. Without a person they are refused."""
+    """Who gets approvals and questions. Without a person, `approvals` decides."""
     home: AnyPath = Field(default=None, validate_default=True)
     """Where runs are kept, as an absolute `Path`. By default, SANDBANK_HOME."""
 

@@ -85,8 +85,7 @@ def _copy_served(run: Run) -> Iterator[Access]:
 
     The files are copied as they are, since SQLite leaves side files even where it only reads.
     """
-    token, redactor = new_token(), Redactor()
-    redactor.add_environment({})  # The secrets that this process has are likely those of the run.
+    token, redactor = new_token(), Redactor.of_this_process()
     with tempfile.TemporaryDirectory(prefix="sandbank-reading-") as scratch:
         for name in (STORE, f"{STORE}-wal"):
             if (run.folder / name).exists():

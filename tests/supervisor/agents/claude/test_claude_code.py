@@ -122,6 +122,18 @@ async def test_jailed_it_edits_is_steered_messages_a_peer_and_never_has_the_key(
     assert metrics["terminal_reason"] == "completed"
 
 
+async def test_the_approval_of_its_edit_shows_a_diff(server, project):
+    (project / "f").write_text("a\nb\n")
+    edit = Call("Edit", file_path="/sandbox/f", old_string="a\nb", new_string="a\nc")
+    server.script = in_turn(Call("Read", file_path="/sandbox/f"), edit, "Done.")
+    asked = []
+    async with Session(person=Person(asked.append)) as session:
+        policy = Policy(require_approval=[{"tool": "Edit"}])
+        agent = await session.spawn("coder", **CLAUDE, prompt="Edit.", files=project, policy=policy)
+        await agent.wait()
+    assert [approval.diff for approval in asked] == [" a\n-b\n+c\n"]
+
+
 async def test_it_obeys_its_tools_and_policy_delegates_and_stops_at_the_budget(server, project):
     events = []
     server.script = in_turn(

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sandbank_supervisor.policy import Approval, Person, Question, TerminalPerson
+from sandbank_supervisor.policy import Approval, Decision, Person, Question, TerminalPerson
 from sandbank_supervisor.policy.person import NobodyThere
 
 OPTIONS = [{"label": "Red", "description": "warm"}, {"label": "Blue", "description": "cold"}]
@@ -52,7 +52,9 @@ async def test_with_nobody_there_all_is_refused(person, monkeypatch):
         await person.ask("lead", [question()])
 
 
-@pytest.mark.parametrize(("keys", "yes"), [("Y\n", 1), ("\n", 0), ("yes?\n", 0), ("\x04", 0)])
+@pytest.mark.parametrize(
+    ("keys", "yes"), [("Y\n", 1), ("\n", 0), ("yes?\n", 0), ("all wrong\n", 0), ("\x04", 0)]
+)
 async def test_only_a_yes_typed_after_the_question_approves(screen, keys, yes):
     screen.type("y\n")
     await screen.until("y")
@@ -60,6 +62,29 @@ async def test_only_a_yes_typed_after_the_question_approves(screen, keys, yes):
     assert "command: ls" in await screen.until("[y/N]")
     screen.type(keys)
     assert (await waiting is None) == yes
+
+
+async def test_a_refusal_has_a_reason_and_a_yes_can_cover_the_tool(screen):
+    args = {"file_path": "f", "old_string": "a", "new_string": "b"}
+    edit = Approval("lead", "Edit", args, diff="-a\n+b\n")
+    waiting = asyncio.create_task(screen.person.objection(edit))
+    shown = await screen.until("[y/N]")
+    assert "  | -a\r\n  | +b" in shown and "old_string" not in shown
+    screen.type("use c\n")
+    assert await waiting == "approval was denied: use c"
+    waiting = asyncio.create_task(screen.person.objection(edit))
+    await screen.until("[y/N]")
+    screen.type("a\n")
+    assert await waiting is None
+    assert await asyncio.wait_for(screen.person.objection(edit), 30) is None
+
+
+async def test_a_yes_covers_neither_another_tool_nor_another_plan():
+    asked = []
+    person = Person(lambda call: asked.append(call.tool) or Decision(True, always=True))
+    for tool in ["Bash", "Edit", "ExitPlanMode"] * 2:
+        assert await person.objection(Approval("lead", tool, {})) is None
+    assert asked == ["Bash", "Edit", "ExitPlanMode", "ExitPlanMode"]
 
 
 async def test_what_an_agent_wrote_stays_text(screen):

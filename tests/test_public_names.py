@@ -24,7 +24,7 @@ PUBLIC = {
     "sandbank_supervisor": """
         Activity Agent AgentSpec JobSpec PrepareFailed PrepareSpec RunResult Session SessionEnded
         SubagentType SupervisorError TaskRefused TaskResult UnreadMessage Usage WorkspaceSpec
-        run_agent
+        ServiceSpec run_agent
     """,
     "sandbank_supervisor.agents": """
         ContextOptions Person Policy PolicyToolset ToolOptions Tools tools_with_task
@@ -47,7 +47,7 @@ PUBLIC = {
     "sandbank_supervisor.sandboxes": """
         CapabilityNotSupported Choice ExecResult ExecTimeout ExitStatus Mount Needs NoUsableProvider
         Options Overlay Process Provider ProviderError RateLimited Sandbox SandboxError
-        SandboxNotFound
+        SandboxNotFound Terminal
         Scheduler UnknownProvider UnsupportedOption WrongState choose provider_named provider_names
     """,
     "sandbank_supervisor.sandboxes.remote": "Channel Record RemoteProvider",

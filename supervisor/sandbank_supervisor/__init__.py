@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .specs.budget import Usage
     from .specs.jobs import JobSpec
     from .specs.prepare import PrepareSpec
+    from .specs.services import ServiceSpec
     from .specs.session import WorkspaceSpec
     from .specs.subagents import SubagentType
     from .specs.task import TaskResult
@@ -30,6 +31,7 @@ __all__ = [
     "PrepareFailed",
     "PrepareSpec",
     "RunResult",
+    "ServiceSpec",
     "Session",
     "SessionEnded",
     "SubagentType",
@@ -52,6 +54,7 @@ __getattr__ = lazy_names(
         "PrepareFailed": ".errors",
         "PrepareSpec": ".specs.prepare",
         "RunResult": ".session.run_agent",
+        "ServiceSpec": ".specs.services",
         "Session": ".session.session",
         "SessionEnded": ".errors",
         "SubagentType": ".specs.subagents",

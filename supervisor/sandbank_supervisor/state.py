@@ -72,7 +72,9 @@ class AgentState:
     background_task: str | None = None
     """The description of a background Task, until its result is in the parent's inbox."""
     sandbox: tuple[str, str] | None = None
-    """The provider and id of a sandbox that would not end with the supervisor."""
+    """The provider and id of the agent's sandbox, for as long as that may exist."""
+    sandbox_variables: dict[str, str] = field(default_factory=dict)
+    """What the supervisor adds to that sandbox's variables. No token or real key is among them."""
     is_mirrored: bool = False
     """Whether that sandbox has all the files, and so may have newer ones than the folder here."""
     lost_edits: str | None = None
@@ -118,13 +120,13 @@ class StateFile:
             write_durably(self.directory / _FILE, json.dumps(stored))
 
 
-def state_files(run_folder: Path) -> dict[str, StateFile]:
-    """The state of each agent of a run, by name.
+def state_files(run_folder: Path, kind: str = "agents") -> dict[str, StateFile]:
+    """The state of each agent of a run, or of each of its `services`, by name.
 
     On disk, the fields of `FolderState` stand beside the others, and `background_task` is `owed`.
     """
     found, adapter = {}, TypeAdapter(AgentState)
-    for path in sorted(run_folder.glob(f"agents/*/{_FILE}")):
+    for path in sorted(run_folder.glob(f"{kind}/*/{_FILE}")):
         try:
             stored = dict(json.loads(path.read_bytes()))
             nested = {**stored, "folder": stored, "background_task": stored.get("owed")}

@@ -16,6 +16,9 @@ import tempfile
 import time
 from pathlib import Path
 
+import aiohttp
+from aiohttp import web
+
 from .programs import require
 
 IMAGE = "localhost/sandbank-test:latest"
@@ -195,6 +198,47 @@ class SlowToCreate:
             if self.go_on.is_set():
                 await self.answered.wait()
             answering.cancel()
+
+
+class OddEngine:
+    """A way to `podman` that acts like Docker from snap with `userns-remap` turned on.
+
+    The snap's AppArmor profile lets nothing start that asks for no-new-privileges. With remapped
+    ids, a container can use the user's folders and sockets only if it opts out of the mapping.
+    """
+
+    def __init__(self, podman):
+        self._podman = podman
+        self.starts_nothing = False
+
+    async def __aenter__(self):
+        path = str(self._podman.folder / "odd.sock")
+        self.host, self._runner = f"unix://{path}", web.ServerRunner(web.Server(self._handle))
+        await self._runner.setup()
+        await web.UnixSite(self._runner, path).start()
+        return self
+
+    async def __aexit__(self, *_):
+        await self._runner.cleanup()
+
+    async def _handle(self, request):
+        body = await request.read()
+        if request.path.endswith("/containers/create"):
+            asked = json.loads(body)["HostConfig"]
+            if self.starts_nothing or "no-new-privileges" in asked["SecurityOpt"]:
+                return web.json_response({"message": "exec: operation not permitted"}, status=500)
+            if asked.get("UsernsMode") != "host":
+                return web.json_response({"message": "permission denied"}, status=500)
+        connector = aiohttp.UnixConnector(self._podman._socket)
+        async with (
+            aiohttp.ClientSession("http://podman", connector=connector) as client,
+            client.request(request.method, request.rel_url, data=body or None) as answer,
+        ):
+            content = await answer.read()
+        if request.path.endswith("/info"):
+            content = json.dumps({**json.loads(content), "SecurityOptions": ["name=userns"]})
+        kind = answer.content_type if content else None
+        return web.Response(body=content, status=answer.status, content_type=kind)
 
 
 def _entry(name, **fields):

@@ -26,7 +26,7 @@ class PostgresProcess:
         self._user = {} if os.getuid() else {"user": "nobody", "extra_groups": [], "group": 65534}
 
     def __enter__(self):
-        self._programs = _programs()
+        self._programs = programs()
         self.folder = Path(tempfile.mkdtemp(prefix="postgres-", dir="/tmp"))  # `nobody` gets there.
         (self.folder / "password").write_text(PASSWORD)
         if self._user:
@@ -79,7 +79,7 @@ def execute(url, statement):
         return cursor.fetchall() if cursor.description else None
 
 
-def _programs():
+def programs():
     """Debian keeps them off PATH."""
     installed = sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb"))
     return Path(installed[-1] if installed else require("initdb")).resolve().parent

@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 from urllib.parse import urlsplit
 
 from ..errors import SupervisorError
@@ -30,6 +31,14 @@ _HEADER = re.compile(r"\s*(?P<name>[\w-]+)\s*:\s*(?P<value>[ -~]*?)\s*", re.ASCI
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie|password", re.IGNORECASE)
 
 
+class Service(Protocol):
+    """A server of the team's on the sandbox's loopback."""
+
+    name: str
+    port: int
+    failure: str | None
+
+
 class Access:
     """Connects one sandbox to the services whose keys it may use, and watches its gateway."""
 
@@ -45,6 +54,7 @@ class Access:
     ) -> None:
         self.meter = Meter(budget, charge)
         self._sandbox, self._network, self._emit, self._redactor = sandbox, network, emit, redactor
+        self.services: Sequence[Service] = ()
         self._secrets: list[Secret] = []
         self._refused: dict[str, None] = {}
         sandbox.on_refusal(self._note_refusal)
@@ -80,6 +90,8 @@ class Access:
         for secret in self._secrets:
             name, url = name_of(secret), url_variable_of(secret)
             text += f" The API at ${url} can be called with ${name}, which works only there."
+        for service in self.services:
+            text += f" The service {service.name} listens at 127.0.0.1:{service.port}."
         return text
 
     def explain_failure(self, summary: str) -> str:
@@ -89,7 +101,8 @@ class Access:
         """
         if self.meter.exhausted:
             raise self.meter.exhausted
-        return "\n".join([summary, *self.take_refusals()])
+        down = [f"[Meanwhile {service.failure}]" for service in self.services if service.failure]
+        return "\n".join([summary, *self.take_refusals(), *down])
 
     def take_refusals(self) -> list[str]:
         """A line for each of the latest refusals that have not been taken yet."""

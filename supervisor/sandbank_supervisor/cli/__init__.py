@@ -12,6 +12,7 @@ from .check_model import check_model
 from .clean import clean
 from .doctor import doctor
 from .init import init
+from .inside import port, shell
 from .join import join
 from .run import run
 from .schema import schema
@@ -45,6 +46,8 @@ for watching in (sessions, agents, tail, logs, artifacts, context, console, send
     app.command()(watching)
 for deciding in (questions, approve, deny, answer):
     app.command()(deciding)
+for going_inside in (shell, port):
+    app.command()(going_inside)
 for getting_the_work in (diff, branch, apply):
     app.command()(getting_the_work)
 app.add_typer(dead)

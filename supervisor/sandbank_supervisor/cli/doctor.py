@@ -24,12 +24,17 @@ _EXTRAS = {
 
 def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    image: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Try a container of this image, not of the default one."),
+    ] = None,
 ) -> None:
     """Show what works on this machine, and how to mend the rest. Asks no cloud without a key."""
     import asyncio
 
     report = {
-        "providers": asyncio.run(_providers()),
+        "providers": asyncio.run(_providers(image)),
+        "resources": _resources(),
         "programs": [
             _row(name, None if shutil.which(name) else f"{use}: apt-get install {package}")
             for name, (package, use) in _PROGRAMS.items()
@@ -47,7 +52,7 @@ def doctor(
         typer.secho(title.capitalize(), bold=True)
         for row in rows:
             mark = typer.style("ok", "green") if row["usable"] else typer.style("no", "yellow")
-            note = harmless(row["reason"] or row.get("isolation", ""))
+            note = harmless(row["reason"] or row.get("remark") or row.get("isolation", ""))
             typer.echo(f"  {mark}  {harmless(row['name']):{width}}  {note}".rstrip())
 
 
@@ -55,7 +60,23 @@ def _row(name: str, reason: str | None) -> dict[str, Any]:
     return {"name": name, "usable": reason is None, "reason": reason}
 
 
-async def _providers() -> list[dict[str, Any]]:
+def _resources() -> list[dict[str, Any]]:
+    """Which `resources` a sandbox of bubblewrap can be limited in."""
+    from ..sandboxes import cgroups
+
+    rows = []
+    for resource in cgroups.CONTROLLERS:
+        try:
+            cgroups.parent_for(resource)
+        except cgroups.Unavailable as error:
+            rows.append(_row(resource, f"bubblewrap cannot limit it: {error}"))
+        else:
+            rows.append(_row(resource, None))
+    return rows
+
+
+async def _providers(image: str | None) -> list[dict[str, Any]]:
+    from ..sandboxes import SandboxError
     from ..sandboxes.survey import survey
 
     rows = []
@@ -64,4 +85,8 @@ async def _providers() -> list[dict[str, Any]]:
             rows.append(row := _row(found.name, found.reason))
             if provider := found.provider:
                 row.update(isolation=provider.isolation, capabilities=sorted(provider.capabilities))
+                try:
+                    row["remark"] = await provider.try_out(image)
+                except SandboxError as error:
+                    row.update(_row(found.name, error.reason))
     return rows

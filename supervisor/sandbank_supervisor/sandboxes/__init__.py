@@ -14,7 +14,7 @@ from .errors import (
     WrongState,
 )
 from .options import Mount, Options, Overlay
-from .process import ExecResult, ExitStatus, Process
+from .process import ExecResult, ExitStatus, Process, Terminal
 from .registry import provider_named, provider_names
 from .sandbox import Provider, Sandbox
 
@@ -37,6 +37,7 @@ __all__ = [
     "SandboxError",
     "SandboxNotFound",
     "Scheduler",
+    "Terminal",
     "UnknownProvider",
     "UnsupportedOption",
     "WrongState",

@@ -1,20 +1,40 @@
-"""The `bubblewrap` provider: Linux namespaces around a file system that starts empty."""
+"""The `bubblewrap` provider: Linux namespaces around a file system that starts empty.
+
+Beside each sandbox's record is its scratch folder, `ID.scratch`. That holds the sandbox's `/tmp`
+and home folder, so that they take no memory, and a note on its control group.
+"""
 
 import asyncio
+import contextlib
+import json
 import os
+import pwd
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, cached_property
 from pathlib import Path
 
 from ..disk import remove_tree
-from . import python
-from .errors import ProviderError, UnsupportedOption
-from .host import HostProvider, Plan
-from .options import PRIVATE, WORKDIR, Options, Overlay, check_isolation, source_and_target
+from ..errors import SupervisorError
+from . import cgroups, python
+from .errors import ProviderError, SandboxError, UnsupportedOption
+from .host import HostProvider, HostSandbox, Plan
+from .options import (
+    MEGABYTE,
+    PRIVATE,
+    WORKDIR,
+    Options,
+    Overlay,
+    check_isolation,
+    check_limits,
+    source_and_target,
+)
+from .piped import FindCause
+from .process import over_memory_limit
+from .sandbox import Sandbox
 
 HOME = PRIVATE / "home"
 LAUNCHERS = PRIVATE / "bin"
@@ -28,6 +48,10 @@ SETTINGS = (
     *("pki/ca-trust", "pki/tls/certs", "pki/tls/cert.pem", "java*"),
 )
 MAX_SOURCES = 1000
+SHARED_MEMORY_MB = 256
+"""The size of /dev/shm, unless half of the sandbox's `memory_mb` is more."""
+SCRATCH = "scratch"
+GROUP_NOTE = "cgroup.json"
 ISOLATE = ("--unshare-all", "--die-with-parent", "--as-pid-1", "--cap-drop", "ALL")
 REMEDY = (
     "It needs user namespaces: allow them (sysctl kernel.unprivileged_userns_clone=1, or an "
@@ -35,15 +59,43 @@ REMEDY = (
 )
 
 
+class BubblewrapSandbox(HostSandbox):
+    @cached_property
+    def _limits(self) -> tuple[cgroups.ControlGroup, Mapping[str, float]]:
+        return _read_limits(self.control_path.with_suffix(f".{SCRATCH}"))
+
+    def watch_limits(self) -> FindCause:
+        group, limits = self._limits
+        if "memory_mb" not in limits:
+            return super().watch_limits()
+        kills_before = group.memory_kills()
+
+        async def find_cause() -> str | None:
+            has_killed = group.memory_kills() > kills_before
+            return over_memory_limit(limits["memory_mb"]) if has_killed else None
+
+        return find_cause
+
+
 class BubblewrapProvider(HostProvider):
     name = "bubblewrap"
     isolation = "agents see only their folder, system programs and Python; no network unless asked"
-    honours = HostProvider.honours | {"overlays"}
+    honours = HostProvider.honours | {"overlays", "resources", "user"}
+    _sandbox_type = BubblewrapSandbox
+    _has_swept = False
     _can_overlay: bool | None = None
 
     def validate(self, options: Options) -> None:
         super().validate(options)
         check_isolation(options, self._home, self.name)
+        check_limits(options, self.name)
+        for resource in options.resources or ():
+            try:
+                cgroups.parent_for(resource)
+            except cgroups.Unavailable as error:
+                problem = f"cannot limit {resource} in `resources`: {error}"
+                raise UnsupportedOption(problem, self.name) from None
+        self._user_arguments(options.user)
         for overlay in options.overlays:
             # bubblewrap would follow a link while it can still see the whole host.
             target = Path(os.path.realpath(options.workdir or "/nowhere"), overlay.target)
@@ -83,6 +135,22 @@ class BubblewrapProvider(HostProvider):
         finally:
             remove_tree(scratch)
 
+    async def _create(self, options: Options) -> Sandbox:
+        """The first call frees the disk space and the control groups that killed processes left."""
+        if not self._has_swept:
+            self._has_swept = True
+            for scratch in self._folder.glob(f"*.{SCRATCH}"):
+                with contextlib.suppress(SandboxError, SupervisorError, OSError):
+                    if await (await self.get(scratch.stem)).state() == "terminated":
+                        await asyncio.to_thread(self._release, scratch.stem)
+        return await super()._create(options)
+
+    def _release(self, sandbox_id: str) -> None:
+        if (scratch := self._path(sandbox_id, SCRATCH)).exists():
+            group, _ = _read_limits(scratch)
+            group.remove()
+            remove_tree(scratch)
+
     def _launchers(self) -> Path:
         return LAUNCHERS
 
@@ -98,22 +166,44 @@ class BubblewrapProvider(HostProvider):
             self.name,
         )
 
-    def _plan(self, options: Options, workdir: Path) -> Plan:
-        words: list[str | Path] = [self._program(), *ISOLATE]
+    def _plan(self, sandbox_id: str, options: Options, workdir: Path) -> Plan:
+        scratch, limits = self._path(sandbox_id, SCRATCH), options.resources or {}
+        scratch.mkdir()
+        words: list[str | Path] = [*_limit(sandbox_id, limits, scratch)] if limits else []
+        words += [self._program(), *ISOLATE, *self._user_arguments(options.user)]
         if options.network:
             words.append("--share-net")
-        words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", HOME]
+        words += ["--proc", "/proc", *self._devices(limits, scratch)]
+        words += [*_on_disk(scratch, Path("/tmp")), *_on_disk(scratch, HOME)]
         words += ["--symlink", "../tmp", "/var/tmp", *self._programs_and_python]
         words += ["--ro-bind", python.launchers(self._private_folder()), LAUNCHERS]
-        for source, target in sorted(
-            map(source_and_target, options.mounts), key=lambda pair: pair[1]
-        ):
+        mounts = map(source_and_target, options.mounts)
+        for source, target in sorted(mounts, key=lambda pair: pair[1]):
             words += self._bind(source, target)
         words += self._bind(workdir, WORKDIR, "--bind")
         for overlay in options.overlays:
             words += _overlay(overlay, WORKDIR / overlay.target)
         wrapper = [*map(str, words), "--remount-ro", "/", "--"]
         return Plan(wrapper, "namespace", str(WORKDIR), bool(options.network))
+
+    def _user_arguments(self, user: str | None) -> list[str]:
+        """Only the ids inside change. On the host, the sandbox's files stay the supervisor's."""
+        if user is None:
+            return []
+        try:
+            entry = pwd.getpwnam(user)
+        except (KeyError, ValueError):
+            problem = f"`user` must be a user of this machine, such as nobody, and not {user!r}"
+            raise UnsupportedOption(problem, self.name) from None
+        return ["--unshare-user", "--uid", str(entry.pw_uid), "--gid", str(entry.pw_gid)]
+
+    def _devices(self, limits: Mapping[str, float], scratch: Path) -> list[str | Path]:
+        """/dev is in memory, so all of it is read-only except for a /dev/shm of limited size."""
+        size = max(SHARED_MEMORY_MB, int(limits.get("memory_mb", 0)) // 2) * MEGABYTE
+        shared = Path("/dev/shm")
+        limited: list[str | Path] = ["--size", str(size), "--tmpfs", shared]
+        mount = limited if _can_limit_tmpfs(self._program()) else _on_disk(scratch, shared)
+        return ["--dev", "/dev", *mount, "--remount-ro", "/dev"]
 
     @cached_property
     def _programs_and_python(self) -> list[str | Path]:
@@ -152,6 +242,35 @@ class BubblewrapProvider(HostProvider):
             hidden = target / self._home.relative_to(source)
             words += ["--tmpfs", hidden, "--remount-ro", hidden]
         return words
+
+
+def _limit(sandbox_id: str, limits: Mapping[str, float], scratch: Path) -> list[str]:
+    """Make the sandbox's control group, and return the start of a command line that joins it."""
+    group = cgroups.ControlGroup.named(f"sandbank-{sandbox_id}", limits)
+    note = {"folders": group.folders, "limits": dict(limits)}
+    (scratch / GROUP_NOTE).write_text(json.dumps(note))
+    group.create(limits)
+    return group.wrapper()
+
+
+def _read_limits(scratch: Path) -> tuple[cgroups.ControlGroup, Mapping[str, float]]:
+    """If the note is missing or was cut short, no group was made."""
+    try:
+        note = json.loads((scratch / GROUP_NOTE).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return cgroups.ControlGroup({}), {}
+    return cgroups.ControlGroup(note["folders"]), note["limits"]
+
+
+def _on_disk(scratch: Path, target: Path) -> list[str | Path]:
+    (scratch / target.name).mkdir()
+    return ["--bind", scratch / target.name, target]
+
+
+@cache
+def _can_limit_tmpfs(program: str) -> bool:
+    """It takes bubblewrap 0.7, and Ubuntu 22.04 has 0.6."""
+    return b"--size" in subprocess.run([program, "--help"], capture_output=True).stdout
 
 
 def _mounted_on_path(options: Options) -> Iterator[Path]:

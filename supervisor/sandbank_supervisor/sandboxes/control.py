@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import marshal
 import os
 import signal
@@ -129,15 +130,26 @@ async def readable(connection: socket.socket) -> None:
         loop.remove_reader(connection.fileno())
 
 
-async def receive_socket(connection: socket.socket) -> socket.socket:
-    """The socket that comes with the next answer. Raises ConnectionError if the keeper is gone."""
+async def receive_answer(connection: socket.socket) -> tuple[int, list[int]]:
+    """The number in the next answer, and the open files that come with it.
+
+    Raises ConnectionError if the keeper is gone, and OSError if it reports one.
+    """
     await readable(connection)
     answer, files, _, _ = socket.recv_fds(connection, keeper.NUMBER_SIZE, 1)
-    if failure := -keeper.unpack(answer):
-        raise OSError(failure, os.strerror(failure))
-    if not files:
+    if not answer:
         raise ConnectionResetError
-    os.set_inheritable(files[0], False)
+    if (number := keeper.unpack(answer)) < 0:
+        raise OSError(-number, os.strerror(-number))
+    for file in files:
+        os.set_inheritable(file, False)
+    return number, files
+
+
+async def receive_socket(connection: socket.socket) -> socket.socket:
+    _, files = await receive_answer(connection)
+    if not files:  # The kernel drops a file that the receiver has no room for.
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     return socket.socket(fileno=files[0])
 
 

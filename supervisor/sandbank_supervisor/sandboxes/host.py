@@ -24,17 +24,21 @@ from secrets import token_hex
 from typing import Any
 
 from ..disk import too_new
+from ..errors import SupervisorError
 from . import background, control, gateway, python
 from .errors import ProviderError, SandboxNotFound, WrongState
 from .gateway import Key, proxy
 from .options import Options, check_sources
-from .piped import PipedProcess
-from .process import Process
-from .sandbox import Provider, Sandbox, State, check_argv
+from .piped import FindCause, PipedProcess, TerminalProcess
+from .process import Process, Terminal
+from .sandbox import SHELL, Capability, Provider, Sandbox, State, check_argv
 
 FORMAT = 1
 CREATE_TIMEOUT = 60
 DESTROY_TIMEOUT = 30
+CAPABILITIES: frozenset[Capability] = frozenset(
+    {"exec.stream", "port.expose", "port.forward", "terminal"}
+)
 ID_PATTERN = re.compile(r"[0-9a-f]{20}")
 
 _keeper_ends: dict[str, Future[None]] = {}
@@ -62,13 +66,24 @@ class HostSandbox(Sandbox):
         self, provider: Provider, sandbox_id: str, workdir: str, control_path: Path, network: bool
     ) -> None:
         super().__init__(provider, sandbox_id, workdir)
-        self._control = control_path
+        self.control_path = control_path
         self.has_network = network
+        self._exposed: dict[int, int] = {}
         self._gateways: dict[tuple[gateway.Upstream, Key | None], int] = {}
+
+    @property
+    def is_asleep(self) -> bool:
+        return False
+
+    def watch_limits(self) -> FindCause:
+        async def no_cause() -> None:
+            return None
+
+        return no_cause
 
     async def state(self) -> State:
         try:
-            control.connect(self._control).close()
+            control.connect(self.control_path).close()
         except ConnectionError:
             return "terminated"
         return "running"
@@ -82,13 +97,30 @@ class HostSandbox(Sandbox):
         stdin: bool = False,
         merge_stderr: bool = False,
     ) -> Process:
+        folder, env = self._for_process(argv, cwd, env)
+        with self._keeper_errors(f"start {argv[0]!r} in {folder}"):
+            return await PipedProcess.start(self, argv, folder, env, stdin, merge_stderr)
+
+    async def terminal(
+        self,
+        argv: Sequence[str] = SHELL,
+        *,
+        columns: int = 80,
+        rows: int = 24,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Terminal:
+        folder, env = self._for_process(argv, cwd, {"TERM": "xterm-256color", **(env or {})})
+        with self._keeper_errors(f"open a terminal in {folder}"):
+            return await TerminalProcess.open(self, argv, folder, env, columns, rows)
+
+    def _for_process(
+        self, argv: Sequence[str], cwd: str | None, env: Mapping[str, str] | None
+    ) -> tuple[str, dict[str, str]]:
+        """Check the arguments for a new process, and return its folder and its variables."""
         check_argv(argv)
         self.provider.validate(Options(env=env or {}))
-        folder = str(Path(self.workdir, cwd or ""))
-        with self._keeper_errors(f"start {argv[0]!r} in {folder}"):
-            return await PipedProcess.start(
-                self._control, argv, folder, {**self.variables, **(env or {})}, stdin, merge_stderr
-            )
+        return str(Path(self.workdir, cwd or "")), {**self.variables, **(env or {})}
 
     async def reach(self, url: str, key: Key | None = None) -> str:
         upstream = gateway.Upstream.of(url)
@@ -100,11 +132,29 @@ class HostSandbox(Sandbox):
             self._gateways[upstream, key] = await self._serve(handle, on_this_loop=key is not None)
         return gateway.url_inside(url, self._gateways[upstream, key])
 
-    async def open_port(self, port: int, connect: gateway.Connect) -> None:
-        """Listen at `port` on the sandbox's loopback, and join each connection to `connect()`.
+    async def expose_port(self, port: int) -> str:
+        """The URL is on this machine's loopback, and works with the network off too."""
+        self._check_port(port)
+        if port not in self._exposed:
+            self._exposed[port] = port if self.has_network else self.publish(port, at=0)
+        return f"http://127.0.0.1:{self._exposed[port]}"
 
-        `connect` runs on the background thread's event loop.
+    def publish(self, port: int, at: int) -> int:
+        """Lead the port `at` of this machine's loopback, or any free one for 0, to `port` inside.
+
+        Returns the port's number. It stays open until the sandbox or this process ends.
         """
+        with self._keeper_errors(f"expose port {port}"), contextlib.ExitStack() as undo:
+            keeper = undo.enter_context(control.connect(self.control_path))
+            listener = socket.create_server(("127.0.0.1", at))
+            undo.pop_all()
+        number = int(listener.getsockname()[1])
+        handle = gateway.pipe_to(partial(self.connect, port))
+        background.submit(gateway.serve(listener, handle, keeper))
+        return number
+
+    async def open_port(self, port: int, connect: gateway.Connect) -> None:
+        self._check_port(port)
         await self._serve(gateway.pipe_to(connect), port)
 
     async def _open_proxy(self, allowed: gateway.AllowList) -> None:
@@ -114,12 +164,21 @@ class HostSandbox(Sandbox):
             await self._serve(handle, port, host=host)
 
     async def connect(self, port: int) -> gateway.Stream:
-        """Connect to `port` on the sandbox's loopback. Raises OSError if nothing listens there."""
-        with await control.request(self._control, "socket", "127.0.0.1") as connection:
+        self._check_port(port)
+        try:
+            return await self._connect("127.0.0.1", port)
+        except ConnectionRefusedError:
+            # A server that listens at "localhost", as Vite does, may have only the IPv6 address.
+            with contextlib.suppress(OSError):
+                return await self._connect("::1", port)
+            raise
+
+    async def _connect(self, host: str, port: int) -> gateway.Stream:
+        with await control.request(self.control_path, "socket", host) as connection:
             inside = await control.receive_socket(connection)
         with inside:
             inside.setblocking(False)
-            await asyncio.get_running_loop().sock_connect(inside, ("127.0.0.1", port))
+            await asyncio.get_running_loop().sock_connect(inside, (host, port))
             return await asyncio.open_connection(sock=inside.dup())
 
     async def _serve(
@@ -133,7 +192,7 @@ class HostSandbox(Sandbox):
         """Serve a port on the sandbox's loopback until the sandbox ends, and return its number."""
         action = f"listen at port {port}" if port else "open a gateway"
         with self._keeper_errors(action), contextlib.ExitStack() as undo:
-            keeper = undo.enter_context(await control.request(self._control, "socket", host))
+            keeper = undo.enter_context(await control.request(self.control_path, "socket", host))
             listener = undo.enter_context(await control.receive_socket(keeper))
             listener.bind((host, port))
             listener.listen(socket.SOMAXCONN)
@@ -186,9 +245,9 @@ class GatewayProvider(Provider):
 
 
 class HostProvider(GatewayProvider):
-    capabilities = frozenset({"exec.stream"})
+    capabilities = CAPABILITIES
     honours = frozenset({"workdir", "env", "network", "mounts", "auto_destroy_minutes", "timeout"})
-    _sandbox_type = HostSandbox
+    _sandbox_type: type[HostSandbox] = HostSandbox
 
     def __init__(self, home: Path | None = None) -> None:
         super().__init__(home)
@@ -203,7 +262,10 @@ class HostProvider(GatewayProvider):
         """The variables that a sandbox has unless its options replace them."""
 
     @abstractmethod
-    def _plan(self, options: Options, workdir: Path) -> Plan: ...
+    def _plan(self, sandbox_id: str, options: Options, workdir: Path) -> Plan: ...
+
+    def _release(self, sandbox_id: str) -> None:
+        """Remove what `_plan` made for a sandbox that has ended. It may block."""
 
     def validate(self, options: Options) -> None:
         super().validate(options)
@@ -223,6 +285,7 @@ class HostProvider(GatewayProvider):
             async with asyncio.timeout(timeout):
                 await self._launch(sandbox_id, options)
         except BaseException as error:
+            self._release(sandbox_id)
             self._forget(sandbox_id)
             shutil.rmtree(self._folder / sandbox_id, ignore_errors=True)
             if isinstance(error, OSError | control.LaunchFailed):
@@ -235,7 +298,7 @@ class HostProvider(GatewayProvider):
         folder = self._private_folder()
         workdir = Path(options.workdir or folder / sandbox_id).resolve()
         workdir.mkdir(exist_ok=True)
-        plan = self._plan(options, workdir)
+        plan = self._plan(sandbox_id, options, workdir)
         # Written before there is a keeper that a failure would leave behind; named once there is.
         draft = self._path(sandbox_id, "draft")
         draft.write_text(
@@ -291,8 +354,9 @@ class HostProvider(GatewayProvider):
                     await control.receive(connection)
                 if end := _keeper_ends.get(sandbox_id):
                     await background.result(end)
+            await asyncio.to_thread(self._release, sandbox_id)
             self._forget(sandbox_id)
-        except OSError as error:
+        except (OSError, SupervisorError) as error:
             reason = str(error) or f"it still runs after {DESTROY_TIMEOUT} s"
             raise ProviderError(f"could not destroy it: {reason}", self.name, sandbox_id) from error
 

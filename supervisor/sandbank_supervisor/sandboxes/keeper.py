@@ -8,6 +8,8 @@ The answers are single numbers:
 
     ("start", argv, cwd, env) + 3 files   a serial number or -errno; later the return code.
                                           Hanging up before that kills the process.
+    ("terminal", argv, cwd, env, size)    the same, with the pseudo-terminal beside the serial
+                                          number. `size` is a packed `struct winsize`.
     ("kill", serial, signal)              0
     ("discard",) + a pipe                 none; the keeper reads the pipe to its end
     ("socket", address)                   0 + a new socket in the sandbox's network, of the right
@@ -31,6 +33,7 @@ READY = b"\0"
 EXPIRED = -1000  # In place of a return code: it was killed as the sandbox's lifetime ended.
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 4, 15, 36
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT, *STOP_SIGNALS)
 
 
 def pack(number: int) -> bytes:
@@ -59,16 +62,16 @@ class Caller:
         self.files: list[int] = []
         self.pid = 0
 
-    def answer(self, number: int) -> None:
+    def answer(self, number: int, *files: int) -> None:
         try:
-            self.connection.send(pack(number))
+            socket.send_fds(self.connection, [pack(number)], files)
         except OSError:
             return  # The hang-up is handled when it is read.
 
     def send_socket(self, family: int) -> None:
         try:
             with socket.socket(family) as made:
-                socket.send_fds(self.connection, [pack(0)], [made.fileno()])
+                self.answer(0, made.fileno())
         except OSError as error:
             self.answer(-(error.errno or errno.EINVAL))
 
@@ -133,6 +136,8 @@ class Keeper:
         match marshal.loads(caller.data[NUMBER_SIZE:]) if data else None:
             case ("start", argv, cwd, env):
                 caller.answer(self.start(caller, argv, cwd, env))
+            case ("terminal", argv, cwd, env, size):
+                self.start_on_terminal(caller, argv, cwd, env, size)
             case ("kill", serial, number):
                 if serial in self.groups:
                     send_signal(-self.groups[serial], number)
@@ -165,12 +170,43 @@ class Keeper:
                 file_actions=[(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(caller.files)],
                 setpgroup=0,
                 setsigmask=(),
-                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT, *STOP_SIGNALS),
+                setsigdef=RESET_SIGNALS,
             )
         except OSError as error:
             return -(error.errno or errno.EINVAL)
         except (ValueError, TypeError, IndexError):
             return -errno.EINVAL
+        return self.track(caller)
+
+    def start_on_terminal(
+        self, caller: Caller, argv: list[str], cwd: str, env: dict[str, str], size: bytes
+    ) -> None:
+        """The terminal is made in here, so that the sandbox has it under /dev/pts."""
+        import fcntl
+        import termios
+
+        try:
+            os.chdir(cwd)
+            caller.pid, terminal = os.forkpty()
+        except OSError as error:
+            caller.answer(-(error.errno or errno.EINVAL))
+            return
+        if not caller.pid:
+            try:
+                signal.set_wakeup_fd(-1)
+                for number in RESET_SIGNALS:
+                    signal.signal(number, signal.SIG_DFL)
+                fcntl.ioctl(0, termios.TIOCSWINSZ, size)
+                os.execvpe(argv[0], argv, {**self.env, **env})
+            except OSError as error:
+                os.write(2, os.fsencode(f"{argv[0]}: {error.strerror}\n"))
+            finally:
+                os._exit(127)
+        caller.answer(self.track(caller), terminal)
+        os.close(terminal)
+
+    def track(self, caller: Caller) -> int:
+        """Note the caller's new process, and return its serial number."""
         self.serial += 1
         self.running[caller.pid] = caller
         self.groups[self.serial] = caller.pid
@@ -242,8 +278,8 @@ def adopt_orphans(name: bytes) -> None:
     prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
-def prctl(option: int, value: int | bytes) -> None:
-    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+def prctl(option: int, value: int | bytes) -> int:
+    return int(ctypes.CDLL(None).prctl(option, value, 0, 0, 0))
 
 
 def main() -> None:

@@ -87,5 +87,5 @@ class LocalProvider(HostProvider):
         env["PATH"] = os.pathsep.join([*map(str, first), *os.get_exec_path()])
         return env
 
-    def _plan(self, options: Options, workdir: Path) -> Plan:
+    def _plan(self, sandbox_id: str, options: Options, workdir: Path) -> Plan:
         return Plan(wrapper=(), tracking=TRACKING, workdir=str(workdir), network=True)

@@ -1,5 +1,6 @@
 """What a sandbox can be asked for, and the checks of those options that providers share."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ WORKDIR = Path("/sandbox")
 PRIVATE = Path("/run/sandbank")
 """Where such a sandbox sees Sandbank's own files."""
 RESERVED_PATHS = (WORKDIR, PRIVATE, Path("/proc"), Path("/dev"))
+MEGABYTE = 1 << 20
+SMALLEST_LIMITS = {"cpu": 0.01, "memory_mb": 32, "pids": 8}
+"""The `resources` that a sandbox on this machine can have, and the least of each."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,17 @@ def check_sources(options: Options, provider: str) -> None:
     for mount in options.mounts:
         if not Path(mount.source).expanduser().exists():
             raise UnsupportedOption(f"cannot mount {mount.source}: it does not exist", provider)
+
+
+def check_limits(options: Options, provider: str) -> None:
+    for resource, amount in (options.resources or {}).items():
+        if resource not in SMALLEST_LIMITS:
+            message = f"`resources` has no {resource!r}, only: {', '.join(SMALLEST_LIMITS)}"
+            raise UnsupportedOption(message, provider)
+        least = SMALLEST_LIMITS[resource]
+        if not (isinstance(amount, int | float) and least <= amount < math.inf):
+            message = f"{resource} in `resources` must be at least {least}, not {amount!r}"
+            raise UnsupportedOption(message, provider)
 
 
 def check_isolation(options: Options, home: Path, provider: str) -> None:

@@ -15,6 +15,10 @@ CHUNK = 1 << 18
 Sink = Callable[[bytes], object]
 
 
+def over_memory_limit(megabytes: float) -> str:
+    return f"it exceeded its memory limit of {megabytes:.0f} MB"
+
+
 @dataclass(frozen=True)
 class ExitStatus:
     """Either the `code` that a process exited with, or the `signal` that ended it."""
@@ -69,6 +73,16 @@ class Process(Protocol):
 
     async def kill(self, signal: int = SIGKILL) -> None:
         """Signal whatever is left of the process's group, which may be nothing."""
+
+
+class Terminal(Process, Protocol):
+    """What `Sandbox.terminal` returns. `write` types keys, and all output is in `stdout`.
+
+    Its input has no end. As on any terminal, Ctrl-D and Ctrl-C are the bytes 4 and 3.
+    """
+
+    def resize(self, columns: int, rows: int) -> None:
+        """Change the terminal's size, and tell the program that runs in it."""
 
 
 class Tail:

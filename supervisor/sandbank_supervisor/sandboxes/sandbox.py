@@ -19,18 +19,22 @@ from sandbank_relay.home import default_home
 
 from ..workspace.sync.mirror import Mirror
 from .errors import CapabilityNotSupported, ExecTimeout, ProviderError, UnsupportedOption
-from .gateway import Key, Refusal
+from .gateway import Connect, Key, Refusal, Stream
 from .options import Options
-from .process import CHUNK, ExecResult, ExitStatus, Process, Sink, Tail, communicate
+from .process import CHUNK, ExecResult, ExitStatus, Process, Sink, Tail, Terminal, communicate
 
 MAX_READ = 1 << 30
 """Bytes that `read_file` holds in memory, unless its caller allows more."""
+SHELL = ("/bin/sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec /bin/sh")
+"""It reads no start-up files, which could replace the sandbox's PATH."""
 MISSING = 44
 MUST_EXIST = f'[ -e "$1" ] || exit {MISSING}; '
 REFUSE_SPECIAL = '[ -f "$1" ] || [ ! -e "$1" ] || { echo "not a regular file" >&2; exit 1; }; '
 
 State = Literal["creating", "running", "stopped", "error", "terminated"]
-Capability = Literal["exec.stream", "sleep", "volumes", "snapshot", "port.expose"]
+Capability = Literal[
+    "exec.stream", "sleep", "volumes", "snapshot", "port.expose", "port.forward", "terminal"
+]
 OnRefusal = Callable[[Refusal], Coroutine[Any, Any, None]]
 
 
@@ -41,9 +45,6 @@ def check_argv(argv: Sequence[str]) -> None:
 
 class Sandbox(ABC):
     """Relative paths start at `workdir`. Cancelling a call kills the command that it ran."""
-
-    outlives_supervisor: ClassVar[bool] = False
-    """Whether it goes on when the process that made it is killed."""
 
     def __init__(self, provider: "Provider", sandbox_id: str, workdir: str) -> None:
         self.provider = provider
@@ -128,7 +129,31 @@ class Sandbox(ABC):
         raise self.provider.lacks("snapshot", self.id)
 
     async def expose_port(self, port: int) -> str:
+        """A URL at which this machine reaches the server at `port` in the sandbox."""
         raise self.provider.lacks("port.expose", self.id)
+
+    async def connect(self, port: int) -> Stream:
+        """Connect to `port` on the sandbox's loopback. Raises OSError if nothing listens there."""
+        raise self.provider.lacks("port.forward", self.id)
+
+    async def open_port(self, port: int, connect: Connect) -> None:
+        """Listen at `port` on the sandbox's loopback, and join each connection to `connect()`.
+
+        `connect` runs on the event loop of a background thread.
+        """
+        raise self.provider.lacks("port.forward", self.id)
+
+    async def terminal(
+        self,
+        argv: Sequence[str] = SHELL,
+        *,
+        columns: int = 80,
+        rows: int = 24,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Terminal:
+        """Start a program, by default a shell, on a new pseudo-terminal in the sandbox."""
+        raise self.provider.lacks("terminal", self.id)
 
     async def exec(
         self,
@@ -244,7 +269,7 @@ class Sandbox(ABC):
 
 
 class Provider(ABC):
-    """Makes sandboxes of one kind. It never retries, caches or falls back unseen."""
+    """Makes sandboxes of one kind. It never falls back to another provider."""
 
     name: ClassVar[str]
     isolation: ClassVar[str]
@@ -314,6 +339,13 @@ class Provider(ABC):
     @abstractmethod
     async def why_unusable(self) -> str | None:
         """None if the provider works on this machine; otherwise the cause and its remedy."""
+
+    async def try_out(self, image: str | None = None) -> str | None:
+        """Check more than `why_unusable` has time for, and raise SandboxError if that fails.
+
+        `sandbank doctor` calls this. Returns a remark if something could not be checked.
+        """
+        return None
 
     @abstractmethod
     async def get(self, sandbox_id: str) -> Sandbox:

@@ -8,6 +8,7 @@ requests    what code in a sandbox asks of the supervisor
 tasks       one Task from call to result
 agent       one agent's life, from its registration to its one result
 review      the check and the schema that an agent's work must pass
+services    the servers that agents list in `services`
 prepare     runs `[prepare]` once, and decides what is installed in each folder
 resume      what an earlier supervisor of the run has left
 folder      an agent's working folder, and merging its edits back

@@ -34,6 +34,7 @@ from ..workspace import Merged, WorkspaceError
 from .folder import InPlace, WorkingFolder
 from .link import Link, MessageCounts, new_token
 from .review import Review
+from .services import Services
 from .slots import Slot
 
 MAX_SUMMARY = 100_000
@@ -176,6 +177,8 @@ class RunningTask(Protocol):
 
 class Team(Protocol):
     """What one agent's life needs from the rest of its session."""
+
+    services: Services
 
     artifacts: Artifacts
 
@@ -557,9 +560,10 @@ class Lifecycle:
             )
             stack.push_async_callback(lambda: uninterrupted(self.access.meter.flush()))
             stack.push_async_callback(lambda: uninterrupted(self._destroy(sandbox)))
-            if sandbox.outlives_supervisor:
-                where = provider.name, sandbox.id
-                await self._file.save_progress(sandbox=where, lost_edits=None)
+            await self._file.save_progress(sandbox=(provider.name, sandbox.id), lost_edits=None)
+            self.access.services = services = self._team.services.named(self.spec.services)
+            for service in services:
+                await service.appear_in(sandbox)
             env = dict(self._variables)
             for secret in self.spec.secrets:
                 env |= await self.access.add_secret(secret)
@@ -575,6 +579,11 @@ class Lifecycle:
                 await self._file.save_progress(is_set_up=False, is_mirrored=is_ours)
             if self.installation:
                 await self.installation.install(sandbox)
+            if sandbox.variables != self._file.state.sandbox_variables:
+                await self._file.save_progress(sandbox_variables=dict(sandbox.variables))
+            await asyncio.gather(
+                *(each.ready_for(sandbox, self.folder.work, self.installation) for each in services)
+            )
             await self._set_up(sandbox, env)
             if self.spec.artifacts:
                 stack.push_async_callback(lambda: uninterrupted(self._keep_artifacts(sandbox)))
@@ -618,8 +627,7 @@ class Lifecycle:
         except (SandboxError, OSError) as error:
             logger.warning("Sandbox %s could not be destroyed: %s", sandbox.id, error)
         else:
-            if self._file.state.sandbox:
-                await self._file.save_progress(sandbox=None)
+            await self._file.save_progress(sandbox=None)
 
     # Ending
 

@@ -14,6 +14,7 @@ from ..log import Log
 from ..redaction import Redactor
 from ..runs import LOG
 from ..sandboxes import Provider, SandboxError, provider_named
+from ..sandboxes.registry import missing_setup
 from ..specs.budget import Usage
 from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
 from ..state import AgentState, StateFile, state_files
@@ -114,7 +115,7 @@ async def _end_sandbox(file: StateFile, provider_name: str, id: str, home: Path)
         async with contextlib.AsyncExitStack() as stack:
             provider = provider_named(provider_name, home=home)
             stack.push_async_callback(provider.close)
-            if reason := await provider.why_unusable():
+            if reason := missing_setup(provider_name):
                 raise SandboxError(reason, provider_name)
             if file.state.is_mirrored:
                 await _fetch_files(file, provider, id)

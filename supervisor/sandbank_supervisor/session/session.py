@@ -56,6 +56,7 @@ from .listeners import Callbacks, Cancel, Context, Listener, Listeners, Mail
 from .prepare import Dependencies
 from .questions import Questions
 from .resume import Past
+from .services import Services
 from .team import Team
 from .waits import poll_waits
 
@@ -153,6 +154,7 @@ class Session:
         team, specs = self._opened_team(), list(specs)
         for spec in specs:
             await self._runners.check(spec)
+            await team.services.check(spec.services, f"the agent {spec.name!r}")
         await team.prepare_for(specs)
         spawned = team.spawn(specs)
         for lifecycle in spawned:
@@ -366,6 +368,9 @@ class Session:
             self._redactor,
             waiting=lambda name: team.live[name].waits.waiting(),
         )
+        services = Services(options.services, run.folder, scheduler, dependencies, self._redactor)
+        for name, kind in self._types.items():
+            await services.check(kind.services, f"the type of sub-agent {name!r}")
         self._team = team = Team(
             run_folder=run.folder,
             past=past,
@@ -374,6 +379,7 @@ class Session:
             runners=self._runners,
             folders=folders,
             dependencies=dependencies,
+            services=services,
             types=self._types,
             budget=self._budget,
             person=self._questions.person,

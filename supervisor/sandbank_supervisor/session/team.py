@@ -32,6 +32,7 @@ from .listeners import Listeners, Mail
 from .prepare import Dependencies
 from .requests import RequestServer
 from .resume import Past
+from .services import Services
 from .slots import Slot, Slots
 from .tasks import Task
 
@@ -54,6 +55,7 @@ class Team:
         runners: Runners,
         folders: Folders,
         dependencies: Dependencies,
+        services: Services,
         types: Mapping[str, SubagentType],
         budget: Budget,
         person: Person,
@@ -69,6 +71,7 @@ class Team:
         """Every agent so far, beginning with the sub-agents of earlier supervisors."""
         self.live: dict[str, Lifecycle] = {}
         """The agents that are running or cleaning up, or whose result is still being recorded."""
+        self.services = services
         self.slots = Slots(budget.limits.max_concurrent)
         self.artifacts = Artifacts(run_folder)
         self.requests = RequestServer(link, self.live.get, self.artifacts)
@@ -356,6 +359,7 @@ class Team:
         """After `stop_all`. Returns once every agent has its result, and nothing of it is left."""
         await self.dependencies.stop()
         await asyncio.gather(*self._jobs, return_exceptions=True)
+        await self.services.close()
         await self.requests.close()
         await self._folders.discard_forks()
 

@@ -206,7 +206,8 @@ Mounts = Annotated[
     Sequence[Annotated[Any, PlainValidator(_mount, json_schema_input_type=str)]],
     AfterValidator(_drop_empty_mounts),
 ]
-_Image = Annotated[
+Resources = Mapping[str, Annotated[float, Field(gt=0)]]
+Image = Annotated[
     str | Mapping[str, str], expect('a name, or one for each provider: { docker = "python:3.12" }')
 ]
 
@@ -298,6 +299,8 @@ class CommonOptions(Spec):
     """The hosts that the sandbox may reach, or true or false. By default, its provider decides."""
     secrets: Annotated[Sequence[SecretOption], Inherited(excess=_excess_secrets)] = ()
     """API keys that the sandbox can use but cannot read, such as "OPENAI_API_KEY"."""
+    services: Annotated[Sequence[str], Inherited(excess=_excess_names)] = ()
+    """The services that are ready before the agent starts, and appear on its loopback."""
 
     providers: Annotated[Providers | None, Inherited()] = None
     """The sandbox providers to try, in place of the session's list."""
@@ -305,9 +308,9 @@ class CommonOptions(Spec):
     """Capabilities that the provider must have."""
     programs: Sequence[str] = ()
     """Programs that the sandbox must have. They are looked for before any agent starts."""
-    image: Annotated[_Image | None, Inherited()] = None
+    image: Annotated[Image | None, Inherited()] = None
     """The sandbox's image: one name, or a table with a name for each provider."""
-    resources: Annotated[Mapping[str, Annotated[float, Field(gt=0)]] | None, Inherited()] = None
+    resources: Annotated[Resources | None, Inherited()] = None
     """The sandbox's size, such as { cpu = 2, memory_mb = 1024 }."""
 
     @classmethod
@@ -504,6 +507,7 @@ def needs_of(spec: AgentSpec, *, isolated: bool = False) -> Needs:
         capabilities=[
             *spec.capabilities,
             *(["exec.stream"] if spec.runner or spec.secrets or has_programs else []),
+            *(["port.forward"] if spec.services else []),
         ],
         programs=spec.programs,
         isolated=isolated,

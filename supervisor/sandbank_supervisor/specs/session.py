@@ -28,6 +28,7 @@ from .agent_files import load_agent_files
 from .base import AnyPath, Folder, HostPath, Providers, Seconds, Spec, team_folder
 from .budget import Limits
 from .prepare import PrepareSpec
+from .services import ServiceName, ServiceSpec
 from .subagents import SubagentType, TypeName, load_profiles
 
 GITHUB = "github:"
@@ -122,6 +123,8 @@ class SharedOptions(Spec):
     """More types of sub-agent: a JSON file, or a folder such as ".claude/agents"."""
     skills: Sequence[Annotated[AnyPath, AfterValidator(_skill_source)]] = ()
     """Skills to install for every model agent: folders, or "github:OWNER/REPO/NAME"."""
+    services: Mapping[ServiceName, ServiceSpec] = {}
+    """Servers, such as a database, that each run in a sandbox for the agents that list them."""
     history: bool | None = None
     """Whether agents get the history of your repository. By default, unless it holds a key file."""
     include: Sequence[Annotated[str, AfterValidator(_inner_path)]] = ()

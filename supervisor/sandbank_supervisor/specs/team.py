@@ -23,6 +23,7 @@ from .base import VARIABLE, KeyPath, Mistake, ShellLine, explain, key_of, neares
 from .budget import Limits
 from .jobs import JobSpec, Payload, mistakes_in
 from .order import mistakes_in_order
+from .services import mistakes_in_services
 from .session import SharedOptions, WorkspaceOptions, WorkspaceSpec
 
 logger = logging.getLogger("sandbank.supervisor")
@@ -100,6 +101,10 @@ class Team(SharedOptions):
         """What is wrong with the team as a whole, though each of its values is valid."""
         for key, message in mistakes_in(self.jobs):
             yield Mistake(("jobs", *key), message)
+        for table, by_name in ("agents", self.agents), ("subagents", self.subagents or {}):
+            for name, options in by_name.items():
+                for message in mistakes_in_services(options.services, self.services):
+                    yield Mistake((table, name, "services"), message)
         daemons = [name for name, agent in self.agents.items() if agent.daemon]
         if len(daemons) == len(self.agents):
             yield Mistake(("agents",), "every agent is a daemon, so the run would end at once")
@@ -122,6 +127,10 @@ class Team(SharedOptions):
 
     def warnings(self) -> Iterator[Mistake]:
         """What is allowed, but probably does not do what its author meant."""
+        users = [*self.agents.values(), *self.subagent_types().values()]
+        for name in self.services.keys() - {name for user in users for name in user.services}:
+            message = f'warning: it will not start, because no agent has services = ["{name}"]'
+            yield Mistake(("services", name), message)
         for table, by_name in ("agents", self.agents), ("subagents", self.subagents or {}):
             for name, options in by_name.items():
                 for key, value in options.env.items():
@@ -268,6 +277,8 @@ def _explain_in_toml(error: ErrorDetails) -> str:
             return "expected a table. Each agent has one of its own, such as [agents.worker]"
         case "model_type", ("subagents", _):
             return "expected a table. Each type has one of its own, such as [subagents.research]"
+        case "model_type", ("services", _):
+            return "expected a table. Each service has one of its own, such as [services.db]"
         case "is_instance_of" | "sequence_str" | "model_type", ("jobs",) | ("jobs", _):
             return "each job is a table of its own, headed [[jobs]] with double brackets"
         case "model_type", _:

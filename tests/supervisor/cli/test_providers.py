@@ -16,7 +16,12 @@ def test_doctor_says_what_works_and_how_to_mend_the_rest(sandbank, tmp_path):
     assert [row["name"] for row in report["providers"]] == provider_names()
     rows = {row["name"]: row for part in report.values() for row in part}
     assert all(row["usable"] == (row["reason"] is None) for row in rows.values())
-    assert rows["local"]["capabilities"] == ["exec.stream"]
+    assert rows["local"]["capabilities"] == [
+        "exec.stream",
+        "port.expose",
+        "port.forward",
+        "terminal",
+    ]
     assert rows["agents"]["usable"]
     assert "set E2B_API_KEY" in rows["e2b"]["reason"]
     assert "apt-get install ripgrep" in rows["rg"]["reason"]

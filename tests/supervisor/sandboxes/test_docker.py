@@ -20,7 +20,7 @@ from sandbank_supervisor.sandboxes import (
 )
 from sandbank_supervisor.sandboxes.gateway import Key
 from support.command import Sandbank
-from support.podman import IMAGE, PROGRAMS, Podman, SlowToCreate
+from support.podman import IMAGE, PROGRAMS, OddEngine, Podman, SlowToCreate
 from support.prepared import check_a_team_shares_what_was_prepared
 from support.programs import require
 from support.providers import OurSuite
@@ -133,6 +133,32 @@ async def test_it_sees_only_what_it_is_given(create, podman, home, workdir, serv
     details = podman.get(f"/containers/sandbank-{sandbox.id}/json")
     assert details["Config"]["Labels"]["sandbank.id"] == sandbox.id
     assert secret not in json.dumps(details)
+
+
+async def test_docker_from_snap_with_remapped_ids_works(provider, podman, monkeypatch):
+    async with OddEngine(podman) as odd:
+        monkeypatch.setenv("DOCKER_HOST", odd.host)
+        sandbox = await provider.create(image=IMAGE)
+        user = "import getpass, os, pwd; print(getpass.getuser(), pwd.getpwuid(os.getuid()).pw_dir)"
+        seen = await sandbox.exec(f"grep NoNewPrivs /proc/self/status; python3 -c '{user}'")
+        await sandbox.destroy()
+    assert seen.stdout.split() == ["NoNewPrivs:", "1", "sandbank", "/tmp/home"]
+
+
+async def test_doctor_starts_a_container(podman, tmp_path):
+    sandbank = Sandbank(tmp_path)
+
+    async def doctor(host, *flags):
+        env = {"DOCKER_HOST": host, "PATH": str(tmp_path)}
+        done = await asyncio.to_thread(sandbank, "doctor", "--json", *flags, env=env)
+        return next(row for row in json.loads(done.stdout)["providers"] if row["name"] == "docker")
+
+    assert "no container was tried" in (await doctor(podman.host))["remark"]
+    async with OddEngine(podman) as odd:
+        assert (await doctor(odd.host, "--image", IMAGE))["usable"]
+        odd.starts_nothing = True
+        assert "operation not permitted" in (await doctor(odd.host, "--image", IMAGE))["reason"]
+    assert podman.containers(sandbank.home) == set()
 
 
 async def test_only_the_listed_index_is_reached(create, monkeypatch, tmp_path):

@@ -164,10 +164,10 @@ async def test_cancelled_commands_leave_nothing(sandbox, sleepers):
     "options",
     [
         {"image": "debian"},
-        {"resources": {"cpu": 1}},
+        {"resources": {"gpu": 1}},
         {"region": "eu"},
         {"volumes": {"data": "/data"}},
-        {"user": "nobody"},
+        {"user": "no-such-user"},
         {"timeout": 0},
         {"workdir": "/no/such/folder"},
     ],

@@ -4,7 +4,14 @@ import os
 
 import pytest
 
-from sandbank_supervisor import AgentSpec, Session, SubagentType, SupervisorError, TaskRefused
+from sandbank_supervisor import (
+    AgentSpec,
+    ServiceSpec,
+    Session,
+    SubagentType,
+    SupervisorError,
+    TaskRefused,
+)
 from sandbank_supervisor.specs.subagents import child_spec
 from sandbank_supervisor.specs.task import TaskRequest
 from support.model_formats import INPUT_TOKENS, OUTPUT_TOKENS
@@ -86,14 +93,16 @@ async def test_a_model_is_told_what_it_can_reach_and_what_was_refused(server):
     line = 'echo "$OPENAI_API_KEY"; curl -s https://other.invalid'
     server.script = turns({"listed": [Call("Bash", command=line), "done"], "offline": ["done"]})
     model = MODELS["anthropic"]
-    async with Session(["bubblewrap"]) as session:
-        options = {"network": ["one.invalid"], "secrets": ["OPENAI_API_KEY"]}
+    web = ServiceSpec("python3 -m http.server -b 127.0.0.1 8000", 8000)
+    async with Session(["bubblewrap"], services={"web": web}) as session:
+        options = {"network": ["one.invalid"], "secrets": ["OPENAI_API_KEY"], "services": ["web"]}
         await session.spawn("a", model=model, prompt="listed", **options)
         await session.spawn("b", model=model, prompt="offline")
         await session.wait_all()
     listed = server.last("listed")
     assert "only these hosts: one.invalid" in listed.system and "$OPENAI_BASE_URL" in listed.system
     assert "sandbank-" in str(listed.results) and 'add "other.invalid"' in str(listed.results)
+    assert "The service web listens at 127.0.0.1:8000" in listed.system
     assert "has no network" in server.last("offline").system
 
 

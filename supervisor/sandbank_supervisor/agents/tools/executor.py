@@ -139,7 +139,9 @@ class Executor:
                     await process.write(stdin)
                 process.close_stdin()
             await asyncio.shield(drains)
-            return (await process.wait()).shell_code
+            if (status := await process.wait()).cause:
+                err.add(f"\n[The command ended because {status.cause}]".encode())
+            return status.shell_code
         except BaseException:
             await asyncio.shield(process.kill())
             await asyncio.wait([drains], timeout=CLEANUP_TIMEOUT)

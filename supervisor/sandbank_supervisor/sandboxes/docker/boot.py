@@ -13,6 +13,7 @@ HOME = "/tmp/home"
 PROGRAMS = HOME + "/.local/bin"
 LISTENER = 100
 OLDEST_PYTHON = (3, 10)
+PR_SET_NO_NEW_PRIVS = 38
 
 
 def main() -> None:
@@ -22,6 +23,8 @@ def main() -> None:
         sys.exit("it has no /bin/sh, which commands need")
     import keeper  # type: ignore[import-not-found]
 
+    if keeper.prctl(PR_SET_NO_NEW_PRIVS, 1):
+        sys.exit("the kernel refuses no-new-privileges")
     os.makedirs(PROGRAMS, exist_ok=True)
     with open(PROGRAMS + "/sandbank-agent", "w") as launcher:
         launcher.write("#!" + sys.executable + "\n")

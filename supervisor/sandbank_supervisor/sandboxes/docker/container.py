@@ -1,26 +1,20 @@
 """What the engine is asked to make. Anyone who may use the engine can read all of it."""
 
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from .. import keeper
 from ..errors import UnsupportedOption
-from ..options import PRIVATE, WORKDIR, Options, source_and_target
+from ..options import MEGABYTE, PRIVATE, WORKDIR, Options, source_and_target
 from ..python import CLIENT
 from . import boot
-from .engine import NAME
+from .engine import NAME, Identity
 
 FORMAT = 1
 FORMAT_LABEL, HOME_LABEL, ID_LABEL = "sandbank.format", "sandbank.home", "sandbank.id"
-MEGABYTE = 1 << 20
-LIMITS = {
-    "cpu": ("NanoCpus", 10**9, 0.01),
-    "memory_mb": ("Memory", MEGABYTE, 32),
-    "pids": ("PidsLimit", 1, 8),
-}
-"""For each resource: the engine's name for it, the engine's units in one of ours, and the least."""
+LIMITS = {"cpu": ("NanoCpus", 10**9), "memory_mb": ("Memory", MEGABYTE), "pids": ("PidsLimit", 1)}
+"""For each resource: the engine's name for it, and the engine's units in one of ours."""
 EMPTY = "empty"
 LIBRARY, STARTER = PRIVATE / "lib", PRIVATE / "start"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -35,26 +29,11 @@ def labels(home: Path) -> dict[str, str]:
     return {FORMAT_LABEL: str(FORMAT), HOME_LABEL: str(home)}
 
 
-def limits(resources: Mapping[str, float] | None) -> dict[str, int]:
-    """The engine's form of `resources`. Raises UnsupportedOption."""
-    found = {}
-    for resource, amount in (resources or {}).items():
-        if resource not in LIMITS:
-            message = f"`resources` has no {resource!r}, only: {', '.join(LIMITS)}"
-            raise UnsupportedOption(message, NAME)
-        field, unit, least = LIMITS[resource]
-        if not (isinstance(amount, int | float) and least <= amount < math.inf):
-            message = f"{resource} in `resources` must be at least {least}, not {amount!r}"
-            raise UnsupportedOption(message, NAME)
-        found[field] = round(amount * unit)
-    return found
-
-
 def configuration(
     sandbox_id: str,
     options: Options,
     image: str,
-    user: str,
+    identity: Identity,
     home: Path,
     workdir: Path,
     lifeline: Path,
@@ -68,12 +47,13 @@ def configuration(
         *_our_code(),
         (lifeline, Path(boot.LIFELINE)),
     ]
-    asked = limits(options.resources)
+    limits = [(*LIMITS[name], amount) for name, amount in (options.resources or {}).items()]
+    asked = {field: round(amount * unit) for field, unit, amount in limits}
     return {
         "Image": image,
         "Entrypoint": ["python3", "-I", "-S", "-B", "-c"],
         "Cmd": [START],
-        "User": user,
+        "User": f"{identity.uid}:{identity.gid}",
         "WorkingDir": str(WORKDIR),
         "Labels": {**labels(home), ID_LABEL: sandbox_id},
         "StopTimeout": 0,
@@ -82,7 +62,10 @@ def configuration(
             "NetworkMode": "host" if options.network else "none",
             "CapDrop": ["ALL"],
             # Under SELinux, a labelled container could use neither our folders nor our sockets.
-            "SecurityOpt": ["no-new-privileges", "label=disable"],
+            # `boot` sets no-new-privileges, because Docker from snap starts nothing that has it.
+            "SecurityOpt": ["label=disable"],
+            # With remapped ids, the container's user could use neither of them either.
+            **({"UsernsMode": "host"} if identity.is_remapped else {}),
             "Init": False,
             **asked,
             **({"MemorySwap": asked["Memory"]} if "Memory" in asked else {}),

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
 from aiodocker import Docker, DockerError
@@ -23,11 +24,20 @@ REMEDY = (
 )
 
 
+class Identity(NamedTuple):
+    """The user, as a container knows them, whose files are ours outside."""
+
+    uid: int
+    gid: int
+    is_remapped: bool
+    """Whether the engine has `userns-remap`, and so shifts the ids unless it is told not to."""
+
+
 class Engine:
     def __init__(self, socket: str) -> None:
         self.socket = socket
         self._version = "auto"
-        self._owner: str | None = None
+        self._identity: Identity | None = None
 
     @contextlib.asynccontextmanager
     async def client(self, action: str, sandbox_id: str | None = None) -> AsyncIterator[Docker]:
@@ -46,12 +56,14 @@ class Engine:
                 reason = f"cannot {action}: {error.message.strip()}"
             raise ProviderError(reason, NAME, sandbox_id) from error
 
-    async def owner(self, docker: Docker) -> str:
-        """The user, as a container knows them, whose files are ours outside."""
-        if self._owner is None:
-            rootless = "name=rootless" in ((await docker.system.info())["SecurityOptions"] or ())
-            self._owner = "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"
-        return self._owner
+    async def identity(self, docker: Docker) -> Identity:
+        if self._identity is None:
+            features = (await docker.system.info())["SecurityOptions"] or ()
+            if "name=rootless" in features:
+                self._identity = Identity(0, 0, is_remapped=False)
+            else:
+                self._identity = Identity(os.getuid(), os.getgid(), "name=userns" in features)
+        return self._identity
 
     def remove_at_death(self, name: str, files: list[Path]) -> None:
         """Have the container and `files` removed when this process ends, however it does."""

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import io
 import json
 import socket
+import tarfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from aiodocker.containers import DockerContainer
 from .. import background, control
 from . import boot
 from .container import LIMITS, name_of
-from .engine import Engine
+from .engine import Engine, Identity
 
 NOT_FOUND, CONFLICT, ENGINE_ERROR = 404, 409, 500
 LISTING_RETRIES = 10
@@ -81,16 +83,40 @@ async def start(engine: Engine, sandbox_id: str, config: dict[str, Any]) -> None
     async with engine.client("start", sandbox_id) as docker:
         container = await docker.containers.create(config, name=name_of(sandbox_id))
         granted = (await container.show())["HostConfig"]
-        for resource, (field, _, _) in LIMITS.items():
+        for resource, (field, _) in LIMITS.items():
             # Docker drops a limit that the kernel cannot keep, with no more than a warning.
             if field in config["HostConfig"] and not granted.get(field):
                 raise control.LaunchFailed(f"the engine cannot limit {resource} on this machine")
+        await _add_user(container, await engine.identity(docker))
         try:
             await container.start()
         except DockerError as error:
             if "python3" in error.message and "not found" in error.message:
                 raise control.LaunchFailed(NO_PYTHON.format(config["Image"])) from error
             raise
+
+
+async def _add_user(container: DockerContainer, user: Identity) -> None:
+    """Docker gives an unknown user no name, which git, ssh and `getpass.getuser()` insist on."""
+    entries = b""
+    try:
+        with await container.get_archive("/etc/passwd") as archive:
+            member = archive.getmembers()[0]
+            if not (member.isfile() and (file := archive.extractfile(member))):
+                return  # A link leads to a file that the image manages in its own way.
+            entries = file.read()
+    except DockerError as error:
+        if error.status != NOT_FOUND:
+            raise
+    if any(line.split(b":")[2:3] == [b"%d" % user.uid] for line in entries.splitlines()):
+        return
+    added = f"sandbank:x:{user.uid}:{user.gid}::{boot.HOME}:/bin/sh\n".encode()
+    content = b"\n".join([*entries.splitlines(), added])
+    member, packed = tarfile.TarInfo("etc/passwd"), io.BytesIO()
+    member.size = len(content)
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        archive.addfile(member, io.BytesIO(content))
+    await container.put_archive("/", packed.getvalue())  # type: ignore[no-untyped-call]
 
 
 async def connect_keeper(

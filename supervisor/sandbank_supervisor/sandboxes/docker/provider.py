@@ -6,6 +6,7 @@ import contextlib
 import logging
 import re
 import shutil
+import tempfile
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,15 @@ from aiodocker.volumes import DockerVolume
 from ...disk import too_new
 from .. import background, control
 from ..errors import ProviderError, SandboxNotFound, UnsupportedOption
-from ..host import CREATE_TIMEOUT, DESTROY_TIMEOUT, ID_PATTERN, GatewayProvider, new_id
-from ..options import Options, check_isolation, check_sources, why_not_mountable_at
+from ..host import (
+    CAPABILITIES,
+    CREATE_TIMEOUT,
+    DESTROY_TIMEOUT,
+    ID_PATTERN,
+    GatewayProvider,
+    new_id,
+)
+from ..options import Options, check_isolation, check_limits, check_sources, why_not_mountable_at
 from ..sandbox import Sandbox, State
 from . import container, engine, launch
 from .container import FORMAT, FORMAT_LABEL, HOME_LABEL, ID_LABEL, name_of
@@ -35,7 +43,7 @@ logger = logging.getLogger("sandbank.supervisor")
 class DockerProvider(GatewayProvider):
     name = engine.NAME
     isolation = "agents see only their folder and their image; no network unless asked"
-    capabilities = frozenset({"exec.stream", "sleep", "volumes", "snapshot", "port.expose"})
+    capabilities = CAPABILITIES | {"sleep", "volumes", "snapshot"}
     honours = frozenset(
         {"workdir", "env", "network", "mounts", "auto_destroy_minutes", "timeout"}
         | {"image", "resources", "volumes"}
@@ -50,7 +58,7 @@ class DockerProvider(GatewayProvider):
         super().validate(options)
         check_sources(options, self.name)
         check_isolation(options, self._home, self.name)
-        container.limits(options.resources)
+        check_limits(options, self.name)
         if options.image is not None and not IMAGE_NAME.fullmatch(options.image):
             raise UnsupportedOption(f"`image` is no image's name: {options.image!r}", self.name)
         for name, target in (options.volumes or {}).items():
@@ -62,11 +70,30 @@ class DockerProvider(GatewayProvider):
         try:
             found = await engine.find()
             async with asyncio.timeout(PROBE_TIMEOUT), found.client("ask the engine") as docker:
-                await found.owner(docker)
+                await found.identity(docker)
         except ProviderError as error:
             return error.reason
         except TimeoutError:
             return f"the engine gave no answer in {PROBE_TIMEOUT} s. Restart it"
+        return None
+
+    async def try_out(self, image: str | None = None) -> str | None:
+        """An engine that answers may still be unable to start a container, or to share a folder."""
+        if not image:
+            async with (await engine.find()).client("inspect the image") as docker:
+                try:
+                    await launch.inspect_image(docker, DEFAULT_IMAGE)
+                except control.LaunchFailed:
+                    return f"no container was tried: pull {DEFAULT_IMAGE}, or give --image"
+        self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="trial-", dir=self._home) as workdir:
+            sandbox = await self.create(image=image, workdir=workdir)
+            try:
+                await sandbox.write_file("written", "")
+            finally:
+                await sandbox.destroy()
+            if not Path(workdir, "written").exists():
+                raise ProviderError("a container does not share its folder with us", self.name)
         return None
 
     async def fingerprint(self, options: Options) -> str:
@@ -115,9 +142,9 @@ class DockerProvider(GatewayProvider):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         workdir = Path(options.workdir or self._folder / sandbox_id).resolve()
         workdir.mkdir(exist_ok=True)
-        lifeline, user = self._path(sandbox_id, "lifeline"), await found.owner(docker)
+        lifeline, identity = self._path(sandbox_id, "lifeline"), await found.identity(docker)
         config = container.configuration(
-            sandbox_id, options, image, user, self._home, workdir, lifeline
+            sandbox_id, options, image, identity, self._home, workdir, lifeline
         )
         return config, env
 

@@ -2,11 +2,7 @@
 
 import asyncio
 import contextlib
-import dataclasses
-import re
-import socket
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from secrets import token_hex
 from signal import SIGKILL
@@ -14,14 +10,15 @@ from typing import Any
 
 from aiodocker import DockerError
 
-from .. import background, control, gateway
+from ..cgroups import count_memory_kills
 from ..errors import SandboxError, WrongState
 from ..gateway import Key
 from ..host import HostSandbox
-from ..options import WORKDIR
-from ..process import ExitStatus, Process
+from ..options import MEGABYTE, WORKDIR
+from ..piped import FindCause
+from ..process import ExitStatus, over_memory_limit
 from ..sandbox import Provider, State
-from .container import MEGABYTE, name_of
+from .container import name_of
 from .engine import NAME, Engine
 from .launch import NOT_FOUND
 
@@ -46,25 +43,15 @@ class DockerSandbox(HostSandbox):
         self._memory: int = host.get("Memory") or 0
         self._asleep = path.with_suffix(".asleep")  # Spares each command a question to the engine.
         self._kills = 0
-        self._ports: dict[int, int] = {}
 
     async def state(self) -> State:
         return STATES.get((await self._engine_state()).get("Status", ""), "terminated")
 
-    async def start(
-        self,
-        argv: Sequence[str],
-        *,
-        cwd: str | None = None,
-        env: Mapping[str, str] | None = None,
-        stdin: bool = False,
-        merge_stderr: bool = False,
-    ) -> Process:
+    def _for_process(
+        self, argv: Sequence[str], cwd: str | None, env: Mapping[str, str] | None
+    ) -> tuple[str, dict[str, str]]:
         self._check_awake()
-        process = await super().start(
-            argv, cwd=cwd, env=env, stdin=stdin, merge_stderr=merge_stderr
-        )
-        return ContainedProcess(process, self)
+        return super()._for_process(argv, cwd, env)
 
     async def reach(self, url: str, key: Key | None = None) -> str:
         self._check_awake()
@@ -92,42 +79,31 @@ class DockerSandbox(HostSandbox):
             await container.commit(repository=SNAPSHOTS, tag=tag, pause=running, config={})
         return f"{SNAPSHOTS}:{tag}"
 
-    async def expose_port(self, port: int) -> str:
-        """A URL on this machine's loopback, which works with the network off too."""
-        self._check_port(port)
-        if port not in self._ports:
-            with self._keeper_errors("expose a port"):
-                keeper = control.connect(self._control)
-            listener = socket.create_server(("127.0.0.1", 0))
-            self._ports[port] = listener.getsockname()[1]
-            handle = gateway.pipe_to(partial(self.connect, port))
-            background.submit(gateway.serve(listener, handle, keeper))
-        return f"http://127.0.0.1:{self._ports[port]}"
-
     @property
     def is_asleep(self) -> bool:
         return self._asleep.exists()
 
-    async def explain(self, status: ExitStatus) -> ExitStatus:
-        """`status`, with the memory limit as its cause if the kernel has just killed for that."""
-        if self._memory and not (status.ok or status.cause):
-            with contextlib.suppress(TimeoutError, SandboxError):
-                async with asyncio.timeout(EXPLAIN_TIMEOUT):
-                    return dataclasses.replace(status, cause=await self._out_of_memory())
-        return status
+    def watch_limits(self) -> FindCause:
+        return self._find_cause if self._memory else super().watch_limits()
+
+    async def _find_cause(self) -> str | None:
+        """The memory limit, if the kernel has just killed a process for it."""
+        with contextlib.suppress(TimeoutError, SandboxError):
+            async with asyncio.timeout(EXPLAIN_TIMEOUT):
+                return await self._out_of_memory()
+        return None
 
     async def _out_of_memory(self) -> str | None:
-        cause = f"it exceeded its memory limit of {self._memory // MEGABYTE} MB"
+        cause = over_memory_limit(self._memory / MEGABYTE)
         with contextlib.suppress(WrongState):
-            reader = await super().start(["/bin/sh", "-c", f"cat {KILL_COUNTERS}"])
-            counters = await reader.stdout.read()
-            await reader.wait()
-            if found := re.search(rb"^oom_kill (\d+)", counters, re.MULTILINE):
-                before, self._kills = self._kills, int(found[1])
-                return cause if self._kills > before else None
+            reader = await self.start(["/bin/sh", "-c", f"cat {KILL_COUNTERS}"])
+            counters = (await reader.stdout.read()).decode(errors="replace")
+            if (kills := count_memory_kills(counters)) is not None:
+                before, self._kills = self._kills, kills
+                return cause if kills > before else None
             if await super().state() == "running":
                 return None
-        if not self._control.with_suffix(".lifeline").exists():
+        if not self.control_path.with_suffix(".lifeline").exists():
             return None  # It is being destroyed.
         while (state := await self._engine_state()).get("Running"):
             await asyncio.sleep(0.05)
@@ -154,30 +130,3 @@ class DockerSandbox(HostSandbox):
     def _check_awake(self) -> None:
         if self.is_asleep:
             raise WrongState("it is asleep: wake it first", NAME, self.id)
-
-
-class ContainedProcess:
-    """Implements `Process`, and tells a failure for want of memory from others."""
-
-    def __init__(self, process: Process, sandbox: DockerSandbox) -> None:
-        self.stdout, self.stderr = process.stdout, process.stderr
-        self._process = process
-        self._sandbox = sandbox
-        self._explained: asyncio.Task[ExitStatus] | None = None
-
-    async def write(self, data: bytes) -> None:
-        await self._process.write(data)
-
-    def close_stdin(self) -> None:
-        self._process.close_stdin()
-
-    async def wait(self) -> ExitStatus:
-        status = await self._process.wait()
-        self._explained = self._explained or asyncio.create_task(self._sandbox.explain(status))
-        return await asyncio.shield(self._explained)
-
-    async def kill(self, signal: int = SIGKILL) -> None:
-        """A frozen keeper cannot answer. It passes the signal on when it wakes."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(0 if self._sandbox.is_asleep else None):
-                await self._process.kill(signal)

@@ -359,7 +359,6 @@ class RemoteSandbox(Sandbox):
     """One from `Provider.list` is not contacted until it is used. Till then `workdir` is "."."""
 
     provider: RemoteProvider
-    outlives_supervisor = True
 
     def __init__(
         self,

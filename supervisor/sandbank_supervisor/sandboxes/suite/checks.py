@@ -137,6 +137,22 @@ class ProviderSuite:
         assert (await killed.wait()).shell_code == 143
         await killed.kill()
 
+    async def test_a_terminal_takes_keys_and_has_a_size(self, sandbox: Sandbox) -> None:
+        if "terminal" not in sandbox.provider.capabilities:
+            return
+        size = "import os; print('size', *os.get_terminal_size(), os.environ['OTHER'])"
+        line = 'python3 -c "$0"; read typed </dev/tty; exec python3 -c "$0; input()"'
+        terminal = await sandbox.terminal(["/bin/sh", "-c", line, size], columns=100, rows=30)
+        async with asyncio.timeout(PATIENCE):
+            assert await terminal.stdout.readline() == b"size 100 30 old\r\n"
+            terminal.resize(61, 17)
+            await terminal.write(b"go\r")
+            assert await terminal.stdout.readuntil(b"old\r\n") == b"go\r\nsize 61 17 old\r\n"
+            await terminal.write(b"\x03")
+            assert (await terminal.wait()).shell_code == 128 + signal.SIGINT
+            talker = await sandbox.terminal(["head", "-c", "200000", "/dev/zero"])
+            assert await talker.stdout.read() == bytes(200_000)
+
     # Files and archives
 
     async def test_bytes_come_back_as_written(self, sandbox: Sandbox, folder: str) -> None:
@@ -268,6 +284,8 @@ class ProviderSuite:
             ("sleep", sandbox.wake),
             ("snapshot", sandbox.snapshot),
             ("port.expose", lambda: sandbox.expose_port(8000)),
+            ("port.forward", lambda: sandbox.connect(8000)),
+            ("terminal", sandbox.terminal),
         ]
         for capability, call in calls:
             if capability not in sandbox.provider.capabilities:

@@ -114,6 +114,8 @@ def _check_block(block, at, used, waiting):
             _require(block["id"] not in used, f"{at}: `tool_use` ids must be unique")
             used.add(block["id"])
         case "tool_result":
+            for inner in block["content"] if isinstance(block.get("content"), list) else ():
+                _check_block(inner, at, used, waiting)
             _require(
                 block["tool_use_id"] in waiting,
                 f"{at}: unexpected `tool_use_id` found in `tool_result` blocks: "

@@ -129,7 +129,9 @@ class _OwnTools(WrapperToolset[Any]):
         value = to_jsonable_python(encodable(result), bytes_mode="base64", fallback=str)
         table = value if isinstance(value, dict) else {"result": value}
         short = await bounded(table, name, None, OutputPolicy(stash=[name]), self.executor)
-        return value if short == table else short
+        # A text, and each text in a list, becomes a block, and Anthropic refuses a blank block.
+        has_blank = any(isinstance(each, str) and not each.strip() for each in items)
+        return value if short == table and not has_blank else short
 
 
 def _guarded(tool: ToolDefinition) -> ToolDefinition:

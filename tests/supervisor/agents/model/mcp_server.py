@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 
 PIXEL = (
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJ"
@@ -11,12 +12,15 @@ PIXEL = (
 UNTYPED = {"type": "object", "properties": {"q": {}}, "required": ["q"]}
 EITHER = {"type": "object", "anyOf": [{"properties": {"ids": {"type": "array"}}}]}
 SCHEMAS = {"where": UNTYPED, "files.list": EITHER}
-NAMES = ["where", "files.list", "picture", "refuse", "crash"]
+NAMES = ["where", "files.list", "picture", "refuse", "crash", "hang"]
 
 
 def call(name):
     if name == "crash":
         sys.exit("out of otters")
+    if name == "hang":
+        open("hanging", "w").close()
+        time.sleep(600)
     if name == "picture":
         return {"content": [{"type": "image", "mimeType": "image/png", "data": PIXEL}]}
     facts = {"folder": os.getcwd(), "colour": os.environ.get("COLOUR")}

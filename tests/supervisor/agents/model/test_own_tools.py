@@ -5,6 +5,7 @@ import json
 import shutil
 import socket
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -216,6 +217,34 @@ async def test_own_tools_can_be_called_from_code_but_not_in_plan_mode(run, serve
     await run([*script, Call("run_code", code=code), "Done."], code_mode=True, **options)
     allowed, _, blocked = map(str, server.last().results)
     assert "7" in allowed and "teal" in allowed and blocked.count("blocked in plan mode") == 2
+
+
+async def test_empty_results_are_valid_for_every_provider(run, any_model):
+    def nothing(kind: int):
+        return [None, "", " ", [], [""], {}][kind]
+
+    calls = [Call("nothing", kind=kind) for kind in range(6)]
+    agent = await run([calls, "Done."], any_model, tools=[nothing])
+    assert agent.completion.summary == "Done."
+
+
+async def test_a_tool_that_hangs_does_not_hold_up_the_agents_end(session, server, project):
+    begun, released = threading.Event(), threading.Event()
+
+    def hang():
+        begun.set()
+        released.wait(60)
+
+    server.script = turns({"Work": [[Call("mcp__docs__hang"), Call("hang")]]})
+    options = {"tools": [hang], "mcp_servers": DOCS, "files": project}
+    agent = await session.spawn("lead", model=CLAUDE, prompt="Work.", **options)
+    try:
+        await eventually(lambda: begun.is_set() and (agent.files / "hanging").exists())
+        async with asyncio.timeout(20):
+            await agent.cancel()
+            assert (await agent.wait()).status == "cancelled"
+    finally:
+        released.set()
 
 
 async def test_the_orchestrator_gives_a_task_its_functions(session, server):

@@ -88,7 +88,10 @@ def test_it_passes_with_the_model_whose_key_is_set(server, monkeypatch, key):
 
 @pytest.mark.parametrize(
     ("reply", "cause"),
-    [(Failure(400, "Invalid schema"), "Invalid schema"), ("All done.", "All done.")],
+    [
+        (Failure(400, "Invalid schema"), "Invalid schema"),
+        pytest.param("All done.", "All done.", marks=pytest.mark.slow),
+    ],
 )
 def test_a_provider_that_refuses_and_a_model_that_only_claims_success_fail(
     server, monkeypatch, reply, cause

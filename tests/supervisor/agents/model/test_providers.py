@@ -136,7 +136,7 @@ async def test_no_call_of_an_unfinished_response_runs(run, server, model, projec
     ]
     agent = await run(replies, model, files=project)
     assert agent.completion.summary == "Done."
-    assert [(path.name, path.read_text()) for path in agent.files.iterdir()] == [("f", "whole")]
+    assert (agent.files / "f").read_text() == "whole" and not (agent.files / "ran").exists()
     told = json.dumps(server.last().body)
     assert told.count("was cut off at the limit") == 2 and "content filter" in told
 

@@ -94,7 +94,7 @@ class Installation:
 
     async def install(self, sandbox: Sandbox) -> None:
         """Add whatever is not mounted. A folder on this machine keeps it for later attempts."""
-        is_remote = "workdir" not in self.choice.provider.honours
+        is_remote = not self.choice.provider.shares_files
         if not await self._inherit(sandbox, is_remote) and self.prepared:
             if is_remote:
                 await self._unpack_prepared(sandbox, self.prepared)

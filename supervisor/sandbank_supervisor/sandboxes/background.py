@@ -30,7 +30,7 @@ def submit(job: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 async def result(future: Future[T]) -> T:
-    """Cancelling this leaves the job running, and its outcome unheard."""
+    """Wait for a job. Cancelling the wait leaves the job running, and drops its outcome."""
     ended = asyncio.wrap_future(future)
     ended.add_done_callback(lambda _: ended.cancelled() or ended.exception())
     return await asyncio.shield(ended)

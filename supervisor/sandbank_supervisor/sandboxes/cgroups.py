@@ -53,7 +53,7 @@ class ControlGroup:
             for name, value in _settings(resource, amount, is_version_2).items():
                 # A kernel that does not account for swap has no file for it.
                 if (folder / name).exists() or not re.search("swap|memsw", name):
-                    (folder / name).write_text(str(value))
+                    _write(folder / name, value)
             (folder / CHILD).mkdir(exist_ok=True)
 
     def wrapper(self) -> list[str]:
@@ -140,7 +140,14 @@ def _settings(resource: str, amount: float, is_version_2: bool) -> dict[str, obj
 
 def _enable(controller: str, parent: Path) -> None:
     if controller not in _words(enabled := parent / "cgroup.subtree_control"):
-        enabled.write_text(f"+{controller}")
+        _write(enabled, f"+{controller}")
+
+
+def _write(file: Path, value: object) -> None:
+    try:
+        file.write_text(str(value))
+    except OSError as error:  # For instance, a child may not have more CPU than its parent.
+        raise OSError(f"the kernel refuses {value} for {file}: {error.strerror}") from error
 
 
 def _is_version_2(folder: Path) -> bool:

@@ -31,7 +31,7 @@ class ExecTimeout(SandboxError, TimeoutError):
 
 
 class RateLimited(SandboxError):
-    """The provider's service asks for a pause, of `retry_after` seconds if it said how long."""
+    """The provider's service is busy or full, and asks for a pause of `retry_after` seconds."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """The first process of a sandbox on this machine: it starts the others, and ends them all.
 
 It runs under `python -I -S` once for every sandbox, so it imports little and nothing of ours.
-Its standard input is a lifeline: the settings arrive there, and when its maker dies, it closes.
+Its standard input is a lifeline: the settings arrive there, and it closes when the supervisor dies.
 
 Each connection to the control socket carries one request, a marshalled tuple after its length.
 The answers are single numbers:
@@ -45,7 +45,7 @@ def unpack(data: bytes | bytearray) -> int:
 
 
 def send_signal(pid: int, number: int) -> bool:
-    """Whether anyone was there to get it. A negative `pid` names a group."""
+    """Returns whether any process got the signal. A negative `pid` names a group."""
     try:
         os.kill(pid, number)
     except (ProcessLookupError, PermissionError):
@@ -94,7 +94,7 @@ class Keeper:
         signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        # The first process of a namespace is deaf to those inside, unless it has a handler.
+        # The first process of a namespace ignores signals from inside, unless it has a handler.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         for number in (signal.SIGCHLD, *(() if self.tracking == "namespace" else STOP_SIGNALS)):
             signal.signal(number, lambda *_: None)
@@ -274,7 +274,7 @@ def split_off_warden(control: int) -> None:
 
 def adopt_orphans(name: bytes) -> None:
     prctl(PR_SET_NAME, name)  # Outlives `killall -9 python`.
-    prctl(PR_SET_PDEATHSIG, signal.SIGTERM)  # A fork of the maker may hold the lifeline open.
+    prctl(PR_SET_PDEATHSIG, signal.SIGTERM)  # A fork of the supervisor may hold the lifeline open.
     prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 

@@ -59,6 +59,8 @@ class Options:
     user: str | None = None
     auto_destroy_minutes: float | None = None
     timeout: float | None = None
+    runner: str | None = None
+    """The coding agent that will run in it. This is only a hint, so no provider refuses it."""
 
     def __post_init__(self) -> None:
         if self.network is not None and not self.network:

@@ -1,4 +1,4 @@
-"""The providers by name. None is imported before it is asked for."""
+"""The providers by name. A provider's module is imported only when it is first used."""
 
 import difflib
 import importlib.util
@@ -91,7 +91,7 @@ def has_key(name: str) -> bool:
 
 
 def missing_setup(name: str) -> str | None:
-    """The extra and the key that the provider still needs. Imports nothing, and asks nobody."""
+    """The extra and the key that the provider still needs. It imports and calls nothing."""
     missing = [reason] if (reason := _missing_extra(name)) else []
     if (keys := _entry(name).keys) and not has_key(name):
         missing.append(f"it has no key: set {', '.join(keys)}")

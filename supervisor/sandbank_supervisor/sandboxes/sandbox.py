@@ -280,10 +280,17 @@ class Provider(ABC):
     """The fields of `Options` that it acts on."""
     takes_allow_list: ClassVar[bool] = False
     """Whether it can limit a sandbox to a list of hosts, given as `network`."""
+    logins: ClassVar[frozenset[str]] = frozenset()
+    """The coding agents, by the name of their runner, that its sandboxes have a login for."""
 
     def __init__(self, home: Path | None = None) -> None:
-        """Cheap, and asks nobody. `home` is Sandbank's data folder."""
+        """Makes no calls and starts nothing. `home` is Sandbank's data folder."""
         self._home = Path(home or default_home()).resolve()
+
+    @property
+    def shares_files(self) -> bool:
+        """Whether an agent's sandbox works in the agent's folder itself, and not in a copy."""
+        return "workdir" in self.honours
 
     def require(self, capability: Capability, sandbox_id: str | None = None) -> None:
         if capability not in self.capabilities:
@@ -309,7 +316,7 @@ class Provider(ABC):
         for option in dataclasses.fields(options):
             given = getattr(options, option.name) not in (None, (), [], {})
             is_allow_list = option.name == "network" and allow_list
-            if given and option.name not in self.honours and not is_allow_list:
+            if given and option.name not in {*self.honours, "runner"} and not is_allow_list:
                 raise UnsupportedOption(
                     f"cannot honour `{option.name}`: leave it out, or use another provider",
                     self.name,
@@ -359,7 +366,7 @@ class Provider(ABC):
 
     @abstractmethod
     async def destroy(self, sandbox_id: str) -> None:
-        """Return once none of the sandbox's processes is left. What is already gone succeeds."""
+        """Return once none of the sandbox's processes is left. A missing sandbox is no error."""
 
     async def can_overlay(self) -> bool:
         """Whether `overlays` work on this machine."""
@@ -377,7 +384,7 @@ class Provider(ABC):
         raise self.lacks("volumes")
 
     async def delete_volume(self, name: str) -> None:
-        """Remove a volume and its files. One that is already gone succeeds."""
+        """Remove a volume and its files. A missing volume is no error."""
         raise self.lacks("volumes")
 
     async def leftovers(self) -> builtins.list[Sandbox]:
@@ -385,4 +392,4 @@ class Provider(ABC):
         return await self.list(state="terminated")
 
     async def close(self) -> None:  # noqa: B027
-        """Let go of connections. Sandboxes stay as they are."""
+        """Close the provider's connections. Sandboxes stay as they are."""

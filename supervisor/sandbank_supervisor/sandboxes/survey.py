@@ -1,4 +1,4 @@
-"""All providers at once: which work here, and what they hold that nobody needs."""
+"""All providers at once: which work here, and which of their sandboxes are left over."""
 
 import asyncio
 import contextlib
@@ -52,7 +52,7 @@ async def sweep(
             yield
         except SandboxError as error:
             errors.append(error)
-        except Exception as error:  # One provider's fault must not keep up the others' bills.
+        except Exception as error:  # The other providers' sandboxes must still be removed.
             errors.append(ProviderError(repr(error), name))
 
     async with survey(home) as findings:

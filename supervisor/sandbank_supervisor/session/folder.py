@@ -84,7 +84,7 @@ class WorkingFolder:
         self.files = Mirror(path or file.directory / "files", author=file.state.name)
         self.work = work
         """The team's work that its files descend from, if they come from a folder or workspace."""
-        self._file, self._log = file, log
+        self._file, self._log, self._is_in_place = file, log, path is not None
         if work and work.has_begun:
             work.reattach(self.files, file.state.name)
 
@@ -99,7 +99,7 @@ class WorkingFolder:
 
     def sandbox_options(self, provider: Provider, options: dict[str, Any]) -> dict[str, Any]:
         """`options`, plus those that show the folder and its git history to the sandbox."""
-        if "workdir" not in provider.honours:
+        if not (provider.shares_files or (self._is_in_place and "workdir" in provider.honours)):
             return options
         options = {**options, "workdir": self.files.path}
         if (history := self.files.rules.history) and _needs_mount(provider):

@@ -271,7 +271,7 @@ async def _run(
     """Run the command, and put what it made into the cache's `entry`."""
     work, root = folder.work, folder.files.path
     given = work.given if work else None
-    is_remote = "workdir" not in choice.provider.honours
+    is_remote = not choice.provider.shares_files
     async with _sandbox_around(folder, given, choice, log) as sandbox:
         before = await _list_files(sandbox)
         await _run_command(spec, sandbox, log, root.with_name(LOG))

@@ -34,6 +34,7 @@ async def run_agent(
     max_turns: int = DEFAULT_MAX_STEPS,
     tools: Sequence[str] = OWN_TOOLS,
     sandbox: str = "local",
+    image: str | None = None,
     on_event: Listener[Activity] | None = None,
 ) -> RunResult:
     """Run Claude Code in `workdir` itself, under the provider that `sandbox` names.
@@ -53,6 +54,7 @@ async def run_agent(
         system_prompt=system_prompt,
         max_steps=max_turns,
         tools=tools,
+        image=image,
         files=InPlace(workdir),
     )
     figures: dict[str, Any] = {}

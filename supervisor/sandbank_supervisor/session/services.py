@@ -117,7 +117,7 @@ class Service:
     ) -> Sandbox:
         choice = await self._scheduler.choose(self._spec.needs())
         provider, folder = choice.provider, WorkingFolder(self._file, self._log, work)
-        await self._fill(folder)
+        await (filling := asyncio.create_task(self._fill(folder)))
         options = folder.sandbox_options(provider, dict(choice.options))
         if not (options["user"] or os.geteuid()) and "user" in provider.honours:
             options["user"] = UNPRIVILEGED_USER  # Many servers refuse to run as root.
@@ -125,8 +125,7 @@ class Service:
         if agents and _image_of(agents.choice) == _image_of(choice):
             own = self._file, folder, choice, self._log
             installation = await self._dependencies.for_task(*own, agents, None)
-            is_filled = asyncio.ensure_future(asyncio.sleep(0))
-            options["overlays"] = await installation.overlays(is_filled)
+            options["overlays"] = await installation.overlays(filling)
         self._sandbox = sandbox = await provider.create(**options)
         stack.push_async_callback(lambda: uninterrupted(self._destroy(sandbox)))
         sandbox.on_refusal(self._note_refusal)

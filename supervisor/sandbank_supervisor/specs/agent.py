@@ -522,6 +522,7 @@ def needs_of(spec: AgentSpec, *, isolated: bool = False) -> Needs:
             "volumes": spec.volumes,
             "user": spec.user,
             "auto_destroy_minutes": spec.auto_destroy_minutes,
+            "runner": spec.runner,
         },
     )
 

@@ -10,6 +10,7 @@ import urllib.request
 
 import pytest
 
+from sandbank_supervisor import ServiceSpec, Session
 from sandbank_supervisor.sandboxes import (
     Mount,
     Options,
@@ -159,6 +160,15 @@ async def test_doctor_starts_a_container(podman, tmp_path):
         odd.starts_nothing = True
         assert "operation not permitted" in (await doctor(odd.host, "--image", IMAGE))["reason"]
     assert podman.containers(sandbank.home) == set()
+
+
+async def test_a_service_in_a_container_serves_an_agent_on_bubblewrap(podman, home):
+    line = "echo $FROM_IMAGE > page; python3 -m http.server -b 127.0.0.1 8000"
+    web = ServiceSpec(line, 8000, providers=["docker"], image=IMAGE)
+    async with Session(["bubblewrap"], services={"web": web}, home=home) as session:
+        agent = await session.spawn("a", "curl -sS 127.0.0.1:8000/page", services=["web"])
+        assert (await agent.wait()).summary == "yes"
+    assert podman.containers(home) == set()
 
 
 async def test_only_the_listed_index_is_reached(create, monkeypatch, tmp_path):

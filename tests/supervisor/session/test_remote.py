@@ -9,6 +9,7 @@ from sandbank_supervisor import Session, SubagentType, WorkspaceSpec
 from sandbank_supervisor.sandboxes.remote import base, sync
 from sandbank_supervisor.sandboxes.remote.base import RemoteSandbox
 from sandbank_supervisor.workspace import limits
+from support.clouds.daytona import Daytona
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
 from support.models import MODELS, Call, ModelServer, turns
@@ -100,8 +101,8 @@ async def test_a_lost_sandbox_fails_its_agent_and_leaves_the_files_last_fetched(
     assert (agent.files / "early").exists()
 
 
-async def test_a_relay_out_of_reach_fails_with_the_remedy(cloud, monkeypatch):
-    with socket.socket() as deaf:
+async def test_a_relay_out_of_reach_fails_with_the_remedy(monkeypatch):
+    with socket.socket() as deaf, Daytona() as cloud, loopback_only(cloud.env):
         deaf.bind(("127.0.0.1", 0))
 
         async def elsewhere(self, url):
@@ -109,11 +110,12 @@ async def test_a_relay_out_of_reach_fails_with_the_remedy(cloud, monkeypatch):
 
         monkeypatch.setattr(RemoteSandbox, "reach", elsewhere)
         monkeypatch.setattr(base, "RELAY_TIMEOUT", 0.1)
-        async with Session(["e2b"]) as session:
+        async with Session(["daytona"]) as session:
             agent = await session.spawn("a", command="touch ran")
             result = await agent.wait()
     assert result.status == "failure"
     assert "cannot reach the relay" in result.summary and "--relay" in result.summary
+    assert "On Daytona's tiers 1 and 2" in result.summary
     assert not (agent.files / "ran").exists()
 
 

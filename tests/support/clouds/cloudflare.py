@@ -16,13 +16,18 @@ WORKSPACE = "bridge-workspace"
 
 class Cloudflare(Service):
     lifetime = 600
+    max_instances = 3
+    """As in the bridge's template."""
 
     @property
     def env(self):
         return {"CLOUDFLARE_SANDBOX_URL": self.url, "CLOUDFLARE_SANDBOX_KEY": TOKEN}
 
     def refusal(self, status, message):
-        return {"error": message, "code": "invalid_request"}
+        return {
+            "error": message,
+            "code": "capacity_exceeded" if status == 503 else "invalid_request",
+        }
 
     def routes(self):
         return [
@@ -37,6 +42,8 @@ class Cloudflare(Service):
         try:
             machine = self.find(request)
         except HTTPException:
+            if len(self.machines) >= self.max_instances:
+                raise HTTPException(503, "Cannot start container: instance limit reached") from None
             machine = self.create(name=request.path_params["id"])
             machine.path(WORKSPACE).mkdir()
         machine.renew(self.lifetime)

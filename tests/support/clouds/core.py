@@ -116,6 +116,7 @@ class StandIn:
         self.volumes = {}
         self.refuse_with = None
         """A status that every request to the control plane gets."""
+        self.retry_after = "7"
         self.fail_next_create = False
         """The next machine is made, but its creator gets an error: see `create_fails`."""
 

@@ -33,7 +33,7 @@ class Daytona(StandIn):
                 if request.headers.get("authorization") != f"Bearer {KEY}":
                     return refusal(401, "Invalid credentials")
                 if self.refuse_with:
-                    return refusal(self.refuse_with, "Refused", **{"Retry-After": "7"})
+                    return refusal(self.refuse_with, "Refused", **{"Retry-After": self.retry_after})
                 if "id" not in request.path_params:
                     return await handler(request)
                 if machine := self.machines.get(request.path_params["id"]):

@@ -9,8 +9,10 @@ import base64
 import email
 import gzip
 import json
+import math
 import shutil
 import struct
+import time
 from datetime import UTC, datetime
 from secrets import token_hex
 from urllib.parse import parse_qsl
@@ -56,6 +58,9 @@ def describe(machine):
 class E2B(StandIn):
     hitches = 0
     """How many of the next commands get a 500."""
+    seconds_between_creations = 0
+    """It is 1 on E2B's smallest plan."""
+    _next_creation = 0
 
     @property
     def env(self):
@@ -105,6 +110,12 @@ class E2B(StandIn):
 
     async def _create(self, request):
         body = await request.json()
+        if self.seconds_between_creations:
+            if (wait := self._next_creation - time.monotonic()) > 0:
+                refused = refusal(429, "Rate limit exceeded")
+                refused.headers["Retry-After"] = str(math.ceil(wait))
+                return refused
+            self._next_creation = time.monotonic() + self.seconds_between_creations
         machine = self.create(body.pop("metadata"), body["timeout"], **body)
         if self.create_fails():
             return refusal(500, "the answer was lost")

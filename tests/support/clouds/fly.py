@@ -1,4 +1,13 @@
-"""Follows sprites-py 0.7.2: async_client.py, websocket.py and async_filesystem.py."""
+"""Follows sprites-py 0.7.2: async_client.py, websocket.py and async_filesystem.py.
+
+Idleness and tasks follow docs.sprites.dev: "Lifecycle" and "Keeping a Sprite Running".
+"""
+
+import json
+import os
+import signal
+import time
+from contextlib import suppress
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
@@ -8,9 +17,15 @@ from .service import TOKEN, Service, born
 
 STDOUT, STDERR, EXIT, STDIN_EOF = b"\1", b"\2", b"\3", b"\4"
 PAGE = 2
+SPRITE_ENV = """#!/bin/sh
+case "$*" in "curl -s -X PUT /v1/tasks/"*" -d "*) printf %s "$7" >~/.new && mv ~/.new ~/.task;;
+*) exit 2;; esac
+"""
 
 
 class Fly(Service):
+    policies_to_refuse = 0
+
     @property
     def env(self):
         return {"SPRITE_TOKEN": TOKEN, "SPRITES_API_URL": self.url, "SPRITES_CLIENT_SIGNALS": "0"}
@@ -33,8 +48,21 @@ class Fly(Service):
         name = machine.facts["name"]
         return {"id": machine.id, "name": name, "status": "warm", "created_at": born(machine)}
 
+    def stay_idle(self, seconds):
+        """Act as if no call came for so long. A sprite without a task pauses, and goes cold."""
+        for machine in list(self.machines.values()):
+            held_until = 0
+            if (task := machine.path(".task")).exists():
+                held_until = task.stat().st_mtime + json.loads(task.read_text())["expire"]
+            if time.time() + seconds > max(held_until, time.time() + 30):
+                for pid in machine.processes():
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+
     async def make(self, request):
-        machine = self.create(**await request.json())
+        machine = self.create(name=(await request.json())["name"])  # It ignores size and region.
+        machine.write("bin/sprite-env", SPRITE_ENV.encode())
+        machine.path("bin/sprite-env").chmod(0o755)
         self.fail_if_asked()
         return JSONResponse(self.describe(machine), 201)
 
@@ -54,6 +82,9 @@ class Fly(Service):
         return Response(status_code=204)
 
     async def set_policy(self, request):
+        if self.policies_to_refuse:
+            self.policies_to_refuse -= 1
+            raise HTTPException(429)
         self.find(request).facts |= (policy := await request.json())
         return JSONResponse(policy)
 
@@ -71,5 +102,6 @@ class Fly(Service):
         if (await socket.receive()).get("bytes") != STDIN_EOF:
             return
         query = socket.query_params
-        code, out, err = await machine.run(query.getlist("cmd"), cwd=query.get("dir"))
+        env = {"PATH": f"/usr/bin:/bin:{machine.home}/bin"}
+        code, out, err = await machine.run(query.getlist("cmd"), env, cwd=query.get("dir"))
         await self.send_frames(socket, [STDOUT + out, STDERR + err, EXIT + bytes([code])])

@@ -46,7 +46,7 @@ class Service(StandIn):
 
     def _answer(self, _, error):
         body = self.refusal(error.status_code, error.detail)
-        return JSONResponse(body, error.status_code, {"Retry-After": "7"})
+        return JSONResponse(body, error.status_code, {"Retry-After": self.retry_after})
 
     async def send_frames(self, socket, frames):
         """A client that has given up is no error."""

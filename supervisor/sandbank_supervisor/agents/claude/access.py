@@ -12,6 +12,7 @@ from ...extras import install_command
 from ...sandboxes import Provider, Sandbox
 from ...sandboxes.host import HostProvider
 from ...sandboxes.local import INHERITED, LocalProvider
+from ...specs.claude_code import RUNNER
 from ...specs.tools import RELAY_TOOLS
 from ..access import Access, read_secret
 
@@ -56,10 +57,12 @@ async def check_access(provider: Provider, env: Mapping[str, str]) -> None:
     claude = program()
     if name := key_variable():
         read_secret(name)
+    elif RUNNER in provider.logins:
+        return
     elif not isinstance(provider, LocalProvider):
         raise SupervisorError(
             f"Claude Code needs a key: set {KEYS[0]}, which stays outside the sandbox. "
-            "Your own login works only with the provider `local`"
+            "Your own login works only with the providers `local` and `sbx`"
         )
     elif not await asyncio.to_thread(_is_logged_in, claude, env):
         raise SupervisorError(

@@ -62,7 +62,7 @@ async def list_containers(docker: Docker, filters: Mapping[str, Any]) -> list[Do
 
 
 async def remove(docker: Docker, name: str) -> bool:
-    """Go on until the engine does not know the container, and say whether it ever did."""
+    """Remove a container and wait until it is gone. Returns whether it existed."""
     known, container = False, docker.containers.container(name)
     with contextlib.suppress(DockerError):
         await container.unpause()  # Podman waits 5 s for a frozen container to die.
@@ -79,7 +79,7 @@ async def remove(docker: Docker, name: str) -> bool:
 
 
 async def start(engine: Engine, sandbox_id: str, config: dict[str, Any]) -> None:
-    """It has a connection of its own, so as to hear the answer when its caller has gone."""
+    """Uses its own connection, so that it gets the engine's answer if its caller is cancelled."""
     async with engine.client("start", sandbox_id) as docker:
         container = await docker.containers.create(config, name=name_of(sandbox_id))
         granted = (await container.show())["HostConfig"]

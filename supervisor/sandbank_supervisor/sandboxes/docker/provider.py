@@ -151,7 +151,7 @@ class DockerProvider(GatewayProvider):
     async def _undo(
         self, found: engine.Engine, sandbox_id: str, starting: Future[None] | None
     ) -> None:
-        """Until the engine has answered a creation, it denies the container that it is making.
+        """Until the engine has answered a creation, it reports the container as not found.
 
         So the removal waits for that answer, in the background, where nothing cancels either.
         """
@@ -203,7 +203,7 @@ class DockerProvider(GatewayProvider):
         return sandboxes[:limit]
 
     async def leftovers(self) -> builtins.list[Sandbox]:
-        """Those that have ended, and those that were asleep or half made when their maker died."""
+        """Ended containers, and those that were asleep or half made when their supervisor died."""
         return [sandbox for sandbox in await self.list() if not self._is_held(sandbox.id)]
 
     def _is_held(self, sandbox_id: str) -> bool:

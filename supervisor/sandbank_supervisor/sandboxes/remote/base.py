@@ -5,21 +5,25 @@ a detached job, over the channel that the provider opens.
 """
 
 import asyncio
+import base64
 import builtins
 import contextlib
 import logging
 import math
 import os
+import random
 import re
 import shlex
 import time
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from secrets import token_hex
-from typing import IO, Any, BinaryIO, ClassVar
+from typing import IO, Any, BinaryIO, ClassVar, TypeVar
+
+from sandbank_relay.web.headers import is_loopback
 
 from ...errors import SupervisorError
 from ...waiting import cancel_and_wait, keep_running
@@ -52,6 +56,8 @@ CALL_TIMEOUT = 120
 CREATE_TIMEOUT = 300
 CLEANUP_TIMEOUT = 30
 CLEANUP_PAUSE = 5.0
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 15.0
+"""Seconds after a refusal for the rate. They double, and the service may ask for more."""
 KILL_TIMEOUT = 15
 RELAY_TIMEOUT = 3.0
 RELAY_PROBE = """
@@ -69,8 +75,11 @@ for program in setsid base64 tail head tar gzip; do
   command -v $program >/dev/null || { echo "its image lacks the program $program"; exit 1; }
 done
 for home in "${HOME:-/tmp}" "$PWD" /tmp; do [ -w "$home" ] && break; done
-cd "$home" && mkdir -p workspace && umask 077 && mkdir -p .sandbank/jobs && echo "@$(pwd -P)@"
+cd "$home" && mkdir -p workspace && umask 077 && mkdir -p .sandbank/jobs &&
+  echo "@$(pwd -P)@$(base64 2>/dev/null <.sandbank/workdir)@"
 """
+
+T = TypeVar("T")
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -91,6 +100,23 @@ def error_for_status(status: int, text: str, headers: Mapping[str, str] = {}) ->
     return SandboxNotFound(text) if status in (404, 410) else ProviderError(f"{status}: {text}")
 
 
+async def _retry_if_rate_limited(call: Callable[[], Awaitable[T]], deadline: float) -> T:
+    """Raises the last refusal once the next try would come after `deadline`."""
+    backoff, has_warned = FIRST_PAUSE, False
+    while True:
+        try:
+            return await call()
+        except RateLimited as error:
+            # The random part keeps replicas that were refused together from returning together.
+            pause = max(error.retry_after or 0, backoff) + random.uniform(0, backoff)
+            if (left := deadline - time.monotonic()) < pause:
+                raise
+            if not has_warned:
+                logger.warning("Trying again for up to %.0f s: %s", left, error)
+        await asyncio.sleep(pause)
+        backoff, has_warned = min(2 * backoff, LONGEST_PAUSE), True
+
+
 class RemoteProvider(Provider):
     """Belongs to the event loop that first uses it. Import the SDK inside the methods."""
 
@@ -100,9 +126,19 @@ class RemoteProvider(Provider):
     resources: ClassVar[tuple[str, ...] | None] = None
     """If given, the only keys of `Options.resources`. Each takes a whole number."""
     online: ClassVar[bool] = True
-    """Whether its sandboxes have the internet unasked, which satisfies `network=True`."""
+    """Whether its sandboxes have the internet by default, which satisfies `network=True`."""
     lifetime: float | None = 300
     """Seconds that a sandbox outlives its supervisor. None if the service has no expiry."""
+    sleeps_when_idle: ClassVar[bool] = False
+    """If so, `_renew` keeps a sandbox awake for `lifetime`, and is first called at once."""
+    reaches_loopback: ClassVar[bool] = False
+    """Whether to carry connections to servers on this machine's loopback. Needs `exec.stream`."""
+    network_advice: ClassVar[str] = ""
+    """A sentence on what else may keep a sandbox from the relay."""
+
+    @property
+    def shares_files(self) -> bool:
+        return False
 
     def __init__(self, home: Path | None = None) -> None:
         super().__init__(home)
@@ -197,24 +233,36 @@ class RemoteProvider(Provider):
             raise ProviderError(reason, self.name)
         with self.errors():
             name, limit = new_name(self._home), options.timeout or CREATE_TIMEOUT
-        making = asyncio.create_task(self._make(name, options))
+        deadline = time.monotonic() + limit
+        attempts: builtins.list[asyncio.Task[str]] = []
+
+        async def make() -> str:
+            if attempts:  # The refusal may have come after the service had made the sandbox.
+                for sandbox_id in await self._ids_of(name):
+                    await self.destroy(sandbox_id)
+            attempts.append(making := asyncio.create_task(self._make(name, options)))
+            await asyncio.wait([making])  # A cancellation must not lose the service's answer.
+            with self.errors():
+                return making.result()
+
         try:
             async with asyncio.timeout(limit):
-                await asyncio.wait([making])
-                with self.errors():
-                    sandbox = RemoteSandbox(self, making.result(), options.allow_list)
-                end = time.monotonic() + (options.auto_destroy_minutes or math.inf) * 60
-                renewing = keep_running(
-                    "Renewing a sandbox", partial(self._keep_alive, sandbox.id, end)
-                )
-                self._renewals[sandbox.id] = asyncio.create_task(renewing)
-                await sandbox.attach(options.env)
+                sandbox_id = await _retry_if_rate_limited(make, deadline)
+                sandbox = RemoteSandbox(self, sandbox_id, options.allow_list)
+                await _retry_if_rate_limited(partial(sandbox.set_up, options), deadline)
         except BaseException as error:
-            await asyncio.shield(self._remove_half_made(name, making))
+            if attempts:
+                await asyncio.shield(self._remove_half_made(name, attempts[-1]))
             if isinstance(error, TimeoutError):
                 raise ProviderError(f"no sandbox was ready after {limit} s", self.name) from None
             raise
+        end = time.monotonic() + (options.auto_destroy_minutes or math.inf) * 60
+        renewing = keep_running("Renewing a sandbox", partial(self._keep_alive, sandbox_id, end))
+        self._renewals[sandbox_id] = asyncio.create_task(renewing)
         return sandbox
+
+    async def _ids_of(self, name: str) -> builtins.list[str]:
+        return [record.id for record in await self._ours() if record.name == name]
 
     async def _remove_half_made(self, name: str, making: asyncio.Task[str]) -> None:
         """The service may have made the sandbox although its answer never came, or may yet."""
@@ -225,7 +273,7 @@ class RemoteProvider(Provider):
                     if answered and not making.cancelled() and not making.exception():
                         found = [making.result()]
                     else:
-                        found = [each.id for each in await self._ours() if each.name == name]
+                        found = await self._ids_of(name)
                     if found or answered:
                         break
                 await cancel_and_wait(making)
@@ -239,8 +287,10 @@ class RemoteProvider(Provider):
 
     async def _keep_alive(self, sandbox_id: str, end: float) -> None:
         """Renew the lifetime while this process lives, and destroy the sandbox at `end`."""
-        while self.lifetime and end - time.monotonic() > self.lifetime / 5:
-            await asyncio.sleep(self.lifetime / 5)
+        is_due = self.sleeps_when_idle
+        while self.lifetime and (is_due or end - time.monotonic() > self.lifetime / 5):
+            await asyncio.sleep(0 if is_due else self.lifetime / 5)
+            is_due = False
             try:
                 with self.errors(sandbox_id):
                     async with bounded(max(self.lifetime / 5, 5)):
@@ -298,10 +348,14 @@ class RemoteProvider(Provider):
     async def destroy(self, sandbox_id: str) -> None:
         if renewal := self._renewals.pop(sandbox_id, None):
             renewal.cancel()
-        try:
+
+        async def remove() -> None:
             with contextlib.suppress(SandboxNotFound):
                 async with self.calling(sandbox_id):
                     await self._remove(sandbox_id)
+
+        try:
+            await _retry_if_rate_limited(remove, time.monotonic() + CLEANUP_TIMEOUT)
         finally:
             if channel := self._channels.pop(sandbox_id, None):
                 with self.errors(sandbox_id):
@@ -356,7 +410,7 @@ class ProviderWithVolumes(RemoteProvider):
 
 
 class RemoteSandbox(Sandbox):
-    """One from `Provider.list` is not contacted until it is used. Till then `workdir` is "."."""
+    """A sandbox from `Provider.list` has the `workdir` "." until its first use connects it."""
 
     provider: RemoteProvider
 
@@ -370,17 +424,26 @@ class RemoteSandbox(Sandbox):
         self._allow_list = allow_list
         self.private_folder = ""
         """Where Sandbank keeps its files in the sandbox, outside `workdir`."""
+        self._has_mounted_workdir = False
         self._sync: RemoteSync | None = None
         self._finished_jobs: list[str] = []
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    async def attach(self, env: Mapping[str, str] | None = None) -> None:
-        """Find the working folder. With `env`, give a new sandbox its variables."""
+    async def set_up(self, options: Options) -> None:
+        """Give a new sandbox its variables, and note its working folder if one is mounted."""
+        await self.attach()
+        if options.env:
+            await self._upload(f"{self.private_folder}/env", os.fsencode(exports(options.env)))
+        if options.workdir:
+            self.workdir, self._has_mounted_workdir = os.path.realpath(options.workdir), True
+            await self._upload(f"{self.private_folder}/workdir", os.fsencode(self.workdir))
+
+    async def attach(self) -> None:
+        """Find the working folder."""
         if not self.private_folder:
-            home = (await self._run(MAKE_FOLDERS)).split("@", 1)[-1].rpartition("@")[0]
-            self.workdir, self.private_folder = f"{home}/workspace", f"{home}/.sandbank"
-        if env:
-            await self._upload(f"{self.private_folder}/env", os.fsencode(exports(env)))
+            home, mounted, _ = (await self._run(MAKE_FOLDERS)).split("@", 1)[-1].rsplit("@", 2)
+            self.workdir = os.fsdecode(base64.b64decode(mounted)) or f"{home}/workspace"
+            self.private_folder = f"{home}/.sandbank"
 
     async def state(self) -> State:
         try:
@@ -424,6 +487,8 @@ class RemoteSandbox(Sandbox):
         await install_client(self.check_call, self.private_folder)
         if "SANDBANK_RELAY_URL" in env:
             await self._check_relay(env)
+        if self._has_mounted_workdir:
+            return False
         self._sync = RemoteSync(files, self.check_call, self.private_folder)
         await self._sync.start(warn)
         return True
@@ -440,14 +505,15 @@ class RemoteSandbox(Sandbox):
             raise SupervisorError(
                 f"its {self.provider.name} sandbox cannot reach the relay at "
                 f"{env['SANDBANK_RELAY_URL']}. Run `sandbank serve` at an address that the sandbox "
-                "can reach, and name it with --relay or Session(relay=...). The sandbox says: "
+                "can reach, and name it with --relay or Session(relay=...). "
+                + f"{self.provider.network_advice} The sandbox says: ".lstrip()
                 + output[-500:].decode(errors="replace").strip()
             )
 
     async def reach(self, url: str, key: Key | None = None) -> str:
-        """Only what needs a key, or is not on the allow-list, goes by way of this machine."""
+        """Only what the sandbox cannot reach itself, or needs a key, goes through this machine."""
         upstream = gateway.Upstream.of(url)
-        if not key:
+        if not (key or (self.provider.reaches_loopback and is_loopback(upstream.address[0]))):
             if not self._allow_list or self._allow_list.allows(*upstream.address):
                 return url
             if "exec.stream" not in self.provider.capabilities:
@@ -562,7 +628,7 @@ class RemoteSandbox(Sandbox):
         await super().run_on_path(script, path, source=source, sink=sink)
 
     async def _run(self, script: str) -> str:
-        # Finished jobs are cleared by the next call, which saves one of their own.
+        # The files of finished jobs are removed with the next script, which saves a call.
         finished, self._finished_jobs = self._finished_jobs, []
         clearing = "".join(f"rm -rf {shlex.quote(prefix)}.*\n" for prefix in finished)
         async with self._call() as channel:

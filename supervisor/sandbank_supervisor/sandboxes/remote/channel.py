@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @contextlib.asynccontextmanager
 async def bounded(seconds: float) -> AsyncIterator[None]:
-    """A timeout around an SDK's call, which also makes good a cancellation that it swallowed.
+    """A timeout around an SDK's call, which also raises a cancellation that the SDK swallowed.
 
     Python 3.11's `wait_for` drops one that arrives together with the answer.
     """
@@ -65,7 +65,7 @@ class Channel(ABC):
         raise NotImplementedError
 
     async def close(self) -> None:  # noqa: B027
-        """Let go of connections. The sandbox stays."""
+        """Close the channel's connections. The sandbox keeps running."""
 
 
 class BackendChannel(Channel):

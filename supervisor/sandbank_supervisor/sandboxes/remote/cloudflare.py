@@ -15,7 +15,7 @@ from typing import Any
 
 import httpx2
 
-from ..errors import ProviderError, SandboxNotFound
+from ..errors import ProviderError, RateLimited, SandboxError, SandboxNotFound
 from ..options import Options
 from ..process import ExecResult
 from .channel import Channel
@@ -81,8 +81,16 @@ class CloudflareProvider(RestProvider):
             raise SandboxNotFound("the sandbox is terminated")
         return await self._call(method, sandbox_id, *parts, **request)
 
+    def _error_for(self, response: httpx2.Response) -> SandboxError:
+        if response.status_code == 503 and "capacity_exceeded" in response.text:
+            return RateLimited(
+                "all of the bridge's containers are in use. For more at a time, raise "
+                "max_instances and WARM_POOL_MAX_INSTANCES in its wrangler.jsonc and deploy it"
+            )
+        return super()._error_for(response)
+
     async def _make(self, name: str, options: Options) -> str:
-        """This only draws an id. The first command starts the container."""
+        """This only gets an id. The first command starts the container."""
         sandbox_id: str = (await self._call("POST")).json()["id"]
         self._ledger.add(sandbox_id, name)
         return sandbox_id

@@ -59,6 +59,10 @@ class DaytonaProvider(ProviderWithVolumes):
     takes_allow_list = True
     variables = ("DAYTONA_API_KEY",)
     lifetime: float = 300
+    network_advice = (
+        "On Daytona's tiers 1 and 2, a sandbox reaches only the hosts that Daytona lists, whatever "
+        "`network` says. There, use model agents without `setup`, which need no relay inside."
+    )
     _open: daytona.AsyncDaytona | None = None
 
     @property

@@ -1,6 +1,10 @@
-"""E2B's microVMs. `image` names a template."""
+"""E2B's microVMs. `image` names a template.
+
+The SDK's own retries stay on, because only they see the service's `Retry-After`.
+"""
 
 import shlex
+from secrets import token_hex
 
 import e2b
 from pydantic_ai_harness.e2b_sandbox import E2BSandboxBackend
@@ -12,7 +16,7 @@ from .channel import BackendChannel, Channel, Feed
 from .ownership import Record
 
 USER = "user"
-"""The one that the backend runs commands as."""
+"""The user that the backend runs commands as."""
 
 
 class Input:
@@ -61,12 +65,12 @@ class E2BProvider(ProviderWithVolumes):
             cpu_count=sizes.get("cpu"),
             memory_mb=sizes.get("memory_mb"),
             volume_mounts={path: name for name, path in (options.volumes or {}).items()},
-            retries=0,
+            idempotency_key=token_hex(16),  # The SDK also retries when an answer is lost.
         )
         return sandbox.sandbox_id
 
     async def _records(self) -> list[Record]:
-        pages = e2b.AsyncSandbox.list(e2b.SandboxQuery(metadata=LABELS), retries=0)
+        pages = e2b.AsyncSandbox.list(e2b.SandboxQuery(metadata=LABELS))
         records = []
         while pages.has_next:
             records += [
@@ -81,33 +85,33 @@ class E2BProvider(ProviderWithVolumes):
         return records
 
     async def _attach(self, sandbox_id: str) -> e2b.AsyncSandbox:
-        """Our own limits do for the SDK's, which leave a failed task behind a cancellation."""
+        """The SDK's timeout is off, because it leaves a failed task behind a cancellation."""
         return await e2b.AsyncSandbox.connect(
-            sandbox_id, timeout=int(self.lifetime), retries=0, request_timeout=0
+            sandbox_id, timeout=int(self.lifetime), request_timeout=0
         )
 
     async def _connect(self, sandbox_id: str) -> Channel:
         return E2BChannel(await self._attach(sandbox_id))
 
     async def _remove(self, sandbox_id: str) -> None:
-        await e2b.AsyncSandbox.kill(sandbox_id, retries=0)
+        await e2b.AsyncSandbox.kill(sandbox_id)
 
     async def _renew(self, sandbox_id: str, seconds: int) -> None:
-        await e2b.AsyncSandbox.set_timeout(sandbox_id, seconds, retries=0)
+        await e2b.AsyncSandbox.set_timeout(sandbox_id, seconds)
 
     async def _expose(self, sandbox_id: str, port: int) -> str:
         return f"https://{(await self._attach(sandbox_id)).get_host(port)}"
 
     async def _volumes(self) -> list[str]:
-        return [volume.name for volume in await e2b.AsyncVolume.list(retries=0)]
+        return [volume.name for volume in await e2b.AsyncVolume.list()]
 
     async def _make_volume(self, name: str) -> None:
-        await e2b.AsyncVolume.create(name, retries=0)
+        await e2b.AsyncVolume.create(name)
 
     async def _remove_volume(self, name: str) -> None:
-        for volume in await e2b.AsyncVolume.list(retries=0):
+        for volume in await e2b.AsyncVolume.list():
             if volume.name == name:
-                await e2b.AsyncVolume.destroy(volume.volume_id, retries=0)
+                await e2b.AsyncVolume.destroy(volume.volume_id)
 
     def _translate(self, error: Exception) -> SandboxError | None:
         if isinstance(error, e2b.SandboxNotFoundException):

@@ -1,17 +1,18 @@
 """Fly.io's Sprites, through `sprites-py` and pydantic-ai's backend for it."""
 
+import json
 import os
 import re
 from functools import cached_property
 
 from pydantic_ai.workspaces import WorkspaceRef
 from pydantic_ai_harness.sprites_sandbox import SpritesSandboxBackend
-from sprites import AsyncSpritesClient, ListOptions, NetworkPolicy, PolicyRule, SpriteConfig
+from sprites import AsyncSpritesClient, ListOptions, NetworkPolicy, PolicyRule
 from sprites.exceptions import APIError, AuthenticationError, NotFoundError, SpriteError
 
 from ..errors import ProviderError, RateLimited, SandboxError, SandboxNotFound
 from ..options import Options
-from .base import ALWAYS_HONOURED, RemoteProvider, error_for_status, size_of
+from .base import ALWAYS_HONOURED, RemoteProvider, error_for_status
 from .channel import BackendChannel, Channel
 from .ownership import PREFIX, Record
 
@@ -20,11 +21,10 @@ class FlyProvider(RemoteProvider):
     name = "fly"
     isolation = "a microVM in Fly.io's cloud, with an open network and none of this machine's files"
     capabilities = frozenset()
-    honours = ALWAYS_HONOURED | {"resources", "region"}
-    resources = ("cpu", "memory_mb")
+    honours = ALWAYS_HONOURED  # The API accepts a size and a region, and then ignores them.
     takes_allow_list = True
     variables = ("SPRITE_TOKEN",)
-    lifetime = None
+    sleeps_when_idle = True
 
     @cached_property
     def _client(self) -> AsyncSpritesClient:
@@ -32,9 +32,7 @@ class FlyProvider(RemoteProvider):
         return AsyncSpritesClient(os.environ["SPRITE_TOKEN"], url)
 
     async def _make(self, name: str, options: Options) -> str:
-        size = size_of(options)
-        config = SpriteConfig(size.get("memory_mb"), size.get("cpu"), options.region)
-        sprite = await self._client.create_sprite(name, config if size or options.region else None)
+        sprite = await self._client.create_sprite(name)
         if allowed := [PolicyRule(host, "allow") for host in options.allowed_hosts]:
             await sprite.update_network_policy(NetworkPolicy([*allowed, PolicyRule("*", "deny")]))
         return name
@@ -55,6 +53,14 @@ class FlyProvider(RemoteProvider):
     async def _connect(self, sandbox_id: str) -> Channel:
         ref = WorkspaceRef(provider="sprites", id=sandbox_id)
         return BackendChannel(SpritesSandboxBackend(client=self._client, ref=ref))
+
+    async def _renew(self, sandbox_id: str, seconds: int) -> None:
+        """A sprite pauses after 30 s without a call, unless it has a task that has not expired."""
+        task = json.dumps({"expire": seconds})
+        line = f"sprite-env curl -s -X PUT /v1/tasks/sandbank -d '{task}'"
+        if (result := await (await self.channel(sandbox_id)).run(line)).exit_code:
+            output = (result.stdout + result.stderr).strip()[-500:]
+            raise ProviderError(f"it may pause between commands: {output}")
 
     async def _remove(self, sandbox_id: str) -> None:
         await self._client.destroy_sprite(sandbox_id)

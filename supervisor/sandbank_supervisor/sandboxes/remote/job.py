@@ -111,7 +111,7 @@ class Job:
         await self._run(self._named + KILL.format(signal=Signals(signal).name[3:]))
 
     async def _run_with_retries(self, script: str) -> str:
-        """A poll changes nothing, and hours of work should outlive a hitch in the network."""
+        """A poll changes nothing, so it can be repeated after a network error."""
         for failures in range(POLL_RETRIES):
             try:
                 return await self._run(script)

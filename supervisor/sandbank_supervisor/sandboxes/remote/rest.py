@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import httpx2
 
-from ..errors import ProviderError, SandboxNotFound
+from ..errors import ProviderError, SandboxError, SandboxNotFound
 from .base import RemoteProvider, error_for_status
 from .ownership import Ledger
 
@@ -44,8 +44,11 @@ class RestProvider(RemoteProvider):
         if response.status_code in (401, 402):
             raise ProviderError(f"the key was refused: check {self.key_variable}")
         if not response.is_success:
-            raise error_for_status(response.status_code, response.text[:500], response.headers)
+            raise self._error_for(response)
         return response
+
+    def _error_for(self, response: httpx2.Response) -> SandboxError:
+        return error_for_status(response.status_code, response.text[:500], response.headers)
 
     async def _remove(self, sandbox_id: str) -> None:
         with contextlib.suppress(SandboxNotFound):

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 from asyncio.subprocess import DEVNULL, PIPE
+from pathlib import Path
 
-from ..errors import ProviderError
-from ..options import Options
+from ..errors import ProviderError, UnsupportedOption
+from ..options import Options, check_sources
 from ..process import ExecResult
 from .base import ALWAYS_HONOURED, RemoteProvider, size_of
 from .channel import Channel, Feed
@@ -14,6 +16,9 @@ from .ownership import Record
 
 FLAGS = {"cpu": "--cpus={}", "memory_mb": "--memory={}m"}
 CALL_TIMEOUT = 60
+LEAST_MEMORY_MB = 512
+AGENTS = {"claude-code": "claude"}
+"""For a runner, the agent of sbx's that brings its program and its login. Others get `shell`."""
 
 
 async def _sbx(*arguments: str, data: bytes = b"") -> ExecResult:
@@ -39,6 +44,13 @@ async def _must(*arguments: str, data: bytes = b"", timeout: float | None = CALL
         said = result.stderr.strip()[-2000:] or f"status {result.exit_code}"
         raise ProviderError(f"`sbx {arguments[0]}` failed: {said}")
     return result.stdout
+
+
+async def _open_session(name: str, script: str) -> asyncio.subprocess.Process:
+    line = "sbx", "exec", "--interactive", name, "/bin/sh", "-c", script
+    return await asyncio.create_subprocess_exec(
+        *line, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+    )
 
 
 async def _names() -> list[str]:
@@ -70,10 +82,7 @@ class SbxChannel(Channel):
         await _must("exec", "--interactive", self._name, *receive, data=data)
 
     async def feed(self, script: str) -> Feed:
-        line = "sbx", "exec", "--interactive", self._name, "/bin/sh", "-c", script
-        process = await asyncio.create_subprocess_exec(
-            *line, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
-        )
+        process = await _open_session(self._name, script)
         assert process.stdin
         return Input(process.stdin)
 
@@ -82,10 +91,27 @@ class SbxProvider(RemoteProvider):
     name = "sbx"
     isolation = "a microVM on this machine, with none of its files, under sbx's network policy"
     capabilities = frozenset({"exec.stream"})
-    honours = ALWAYS_HONOURED | {"image", "resources"}
+    honours = ALWAYS_HONOURED | {"image", "resources", "workdir"}
     resources = ("cpu", "memory_mb")
     online = False
-    lifetime = None
+    logins = frozenset(AGENTS)
+    lifetime = 30
+    sleeps_when_idle = True
+    reaches_loopback = True
+    network_advice = "Your `sbx policy` must allow that address too."
+
+    def __init__(self, home: Path | None = None) -> None:
+        super().__init__(home)
+        self._sessions: dict[str, asyncio.subprocess.Process] = {}
+
+    def validate(self, options: Options) -> None:
+        super().validate(options)
+        check_sources(options, self.name)
+        if options.workdir and self._home.is_relative_to(os.path.realpath(options.workdir)):
+            problem = "`workdir` holds SANDBANK_HOME, whose tokens sbx cannot hide: move either"
+            raise UnsupportedOption(problem, self.name)
+        if size_of(options).get("memory_mb", LEAST_MEMORY_MB) < LEAST_MEMORY_MB:
+            raise UnsupportedOption(f"`memory_mb` must be at least {LEAST_MEMORY_MB}", self.name)
 
     async def why_unusable(self) -> str | None:
         if not shutil.which("sbx"):
@@ -100,8 +126,31 @@ class SbxProvider(RemoteProvider):
         flags = [FLAGS[key].format(value) for key, value in size_of(options).items()]
         if options.image:
             flags.append(f"--template={options.image}")
-        await _must("create", f"--name={name}", *flags, "shell", timeout=None)
+        agent = AGENTS.get(options.runner or "", "shell")
+        mounted = [os.path.realpath(options.workdir)] if options.workdir else []
+        await _must("create", f"--name={name}", *flags, agent, *mounted, timeout=None)
         return name
+
+    async def _renew(self, sandbox_id: str, seconds: int) -> None:
+        """sbx stops a sandbox about 30 s after its last session, so one session stays open.
+
+        It waits for the end of its input, which comes when this process dies.
+        """
+        session = self._sessions.get(sandbox_id)
+        if not session or session.returncode is not None:
+            self._sessions[sandbox_id] = await _open_session(sandbox_id, "cat >/dev/null")
+
+    async def _end_session(self, sandbox_id: str) -> None:
+        if session := self._sessions.pop(sandbox_id, None):
+            assert session.stdin
+            session.stdin.close()
+            with contextlib.suppress(ProcessLookupError):
+                session.kill()
+            await session.wait()
+
+    async def close(self) -> None:
+        await super().close()
+        await asyncio.gather(*map(self._end_session, list(self._sessions)))
 
     async def _records(self) -> list[Record]:
         """One that has stopped counts as running, since any command starts it."""
@@ -112,6 +161,7 @@ class SbxProvider(RemoteProvider):
 
     async def _remove(self, sandbox_id: str) -> None:
         """Docker does not document the error for one that is gone, so the list decides."""
+        await self._end_session(sandbox_id)
         if sandbox_id in await _names():
             try:
                 await _must("rm", "--force", sandbox_id)

@@ -10,6 +10,7 @@ from sandbank_supervisor import Session, SupervisorError, run_agent
 from sandbank_supervisor.agents.claude.access import program
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
+from support.clouds.sbx import Sbx
 from support.models import KEY, Call
 
 
@@ -42,6 +43,23 @@ async def test_it_edits_and_sends_mail_and_never_has_the_key(cloud, server, proj
     assert "ANTHROPIC_API_KEY=sandbank-" in seen and KEY not in seen
     assert "can reach only these hosts: example.com" in seen
     assert "Asking again" not in caplog.text
+
+
+async def test_one_call_on_sbx_has_the_folder_and_the_login_of_sbx(server, project, monkeypatch):
+    replies = [Call("Bash", command="sed -i s/tpyo/typo/ note.txt; cat ~/.flags"), "Mended."]
+    server.script = lambda _: replies.pop(0)
+    login = {name: os.environ[name] for name in ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY")}
+    for name in login:
+        monkeypatch.delenv(name)
+    with Sbx() as sbx, loopback_only(sbx.env):
+        proxy = {name: os.environ[name] for name in ("https_proxy", "no_proxy")}
+        sbx.give_claude(PATH=f"{program().parent}:{os.defpath}", **login, **proxy)
+        options = {"sandbox": "sbx", "image": "mine", "model": "claude-sonnet-4-6"}
+        result = await run_agent("Mend it.", project, **options)
+        assert not sbx.machines
+    assert (result.error, result.text) == (None, "Mended.")
+    assert (project / "note.txt").read_text() == "a typo\n"
+    assert f"--template=mine\\nclaude\\n{project}" in json.dumps(server.requests[-1].body)
 
 
 async def test_one_call_needs_a_sandbox_that_has_the_folder(project):

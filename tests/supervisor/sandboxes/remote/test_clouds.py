@@ -109,6 +109,7 @@ class OnService(OnStandIn):
     async def test_refusals_are_raised_and_lose_no_sandbox(self, provider, cloud, monkeypatch):
         sandbox = await provider.create()
         monkeypatch.setattr(cloud, "refuse_with", 429)
+        monkeypatch.setattr(base, "FIRST_PAUSE", base.CREATE_TIMEOUT)
         with pytest.raises(RateLimited, match=f"^{self.name}: ") as caught:
             await provider.create()
         assert caught.value.retry_after == self.retry_after
@@ -118,6 +119,38 @@ class OnService(OnStandIn):
         cloud.refuse_with = None
         assert await sandbox.state() == "running"
         await sandbox.destroy()
+
+    async def test_a_busy_service_is_asked_again(self, provider, cloud, monkeypatch, caplog):
+        monkeypatch.setattr(base, "FIRST_PAUSE", 0.02)
+        monkeypatch.setattr(cloud, "retry_after", "0")
+
+        async def after_a_refusal(call):
+            caplog.clear()
+            monkeypatch.setattr(cloud, "refuse_with", 429)
+            calling = asyncio.create_task(call)
+            await eventually(lambda: "Trying again" in caplog.text or calling.done())
+            cloud.refuse_with = None
+            return await calling
+
+        sandbox, machine = await after_a_refusal(with_machine(provider, cloud))
+        await after_a_refusal(sandbox.destroy())
+        assert machine.id not in cloud.machines
+
+
+class SleepsWhenIdle:
+    async def test_a_background_server_lives_while_the_supervisor_does(self, cloud, tmp_path):
+        provider = provider_named(self.name, home=tmp_path)
+        sandbox = await provider.create()
+        await sandbox.exec("sleep 600 & echo $! > pid")
+        is_alive = "grep '^State:.[RS]' /proc/$(cat pid)/status"
+        await eventually(lambda: self.is_held(cloud, sandbox))
+        cloud.stay_idle(60)
+        assert (await sandbox.exec(is_alive)).exit_code == 0
+        await provider.close()
+        cloud.stay_idle(600)
+        assert (await sandbox.exec(is_alive)).exit_code != 0
+        await sandbox.destroy()
+        await provider.close()
 
 
 class Expiring(OnService):
@@ -155,6 +188,13 @@ class TestE2B(WithVolumes):
     sent = {"templateID": "mine", "allow_internet_access": False, "cpuCount": 2, "memoryMB": 1024}
     mounted = {"volumeMounts": [{"name": "cache", "path": "/cache"}]}
 
+    async def test_replicas_keep_to_one_creation_a_second(self, provider, cloud, monkeypatch):
+        monkeypatch.setattr(cloud, "seconds_between_creations", 1)
+        before = set(cloud.machines)
+        replicas = await asyncio.gather(*(provider.create() for _ in range(3)))
+        assert set(cloud.machines) - before == {sandbox.id for sandbox in replicas}
+        await asyncio.gather(*(sandbox.destroy() for sandbox in replicas))
+
 
 class TestDaytona(WithVolumes):
     name, stand_in, least_lifetime = "daytona", Daytona, 60
@@ -164,7 +204,7 @@ class TestDaytona(WithVolumes):
     mounted = {"volumes": [{"volumeId": "cache", "mountPath": "/cache"}]}
 
 
-class TestFly(OnService):
+class TestFly(SleepsWhenIdle, OnService):
     name, stand_in, retry_after = "fly", Fly, None
     sent_for_hosts = {
         "rules": [
@@ -172,8 +212,24 @@ class TestFly(OnService):
             {"domain": "*", "action": "deny"},
         ]
     }
-    asked = {"region": "ams", "resources": SIZE, "network": True}
-    sent = {"config": {"cpus": 2, "ram_mb": 1024, "region": "ams"}}
+    asked = {"network": True}
+
+    def is_held(self, cloud, sandbox):
+        (machine,) = (m for m in cloud.machines.values() if m.facts["name"] == sandbox.id)
+        return machine.path(".task").exists()
+
+    async def test_a_size_or_a_region_that_it_would_ignore_is_refused(self, provider):
+        for option, value in ("resources", SIZE), ("region", "ams"):
+            with pytest.raises(UnsupportedOption, match=option):
+                await provider.create(**{option: value})
+
+    async def test_a_refusal_halfway_makes_no_second_sprite(self, provider, cloud, monkeypatch):
+        monkeypatch.setattr(base, "FIRST_PAUSE", 0.02)
+        monkeypatch.setattr(cloud, "retry_after", "0")
+        cloud.policies_to_refuse = 1
+        sandbox, machine = await with_machine(provider, cloud, network=HOSTS)
+        assert machine.facts["rules"] == self.sent_for_hosts["rules"]
+        await sandbox.destroy()
 
 
 class TestVercel(Expiring):
@@ -211,6 +267,20 @@ class TestSandbankCloud(Expiring):
 class TestCloudflare(Expiring):
     name, stand_in = "cloudflare", Cloudflare
 
+    async def test_a_sandbox_waits_for_a_free_container(self, provider, cloud, monkeypatch, caplog):
+        monkeypatch.setattr(cloud, "max_instances", len(cloud.machines) + 1)
+        last = await provider.create()
+        with monkeypatch.context() as patch, pytest.raises(RateLimited, match="max_instances"):
+            patch.setattr(base, "FIRST_PAUSE", base.CREATE_TIMEOUT)
+            await provider.create()
+        monkeypatch.setattr(base, "FIRST_PAUSE", 0.02)
+        waiting = asyncio.create_task(provider.create())
+        await eventually(lambda: "raise max_instances" in caplog.text)
+        await last.destroy()
+        sandbox = await waiting
+        assert (await sandbox.exec("echo here")).stdout == "here\n"
+        await sandbox.destroy()
+
     async def test_a_running_command_does_not_bring_back_a_sandbox(self, provider, cloud):
         before = set(cloud.machines)
         sandbox, machine = await with_machine(provider, cloud)
@@ -233,8 +303,19 @@ class TestCloudflare(Expiring):
         await provider.close()
 
 
-class TestSbx(OnStandIn):
+class TestSbx(SleepsWhenIdle, OnStandIn):
     name, stand_in = "sbx", Sbx
+
+    def is_held(self, cloud, sandbox):
+        return cloud.has_session(sandbox.id)
+
+    async def test_a_mounted_folder_is_the_working_folder(self, provider, cloud, tmp_path):
+        sandbox = await provider.create(workdir=tmp_path)
+        await (await provider.get(sandbox.id)).exec("touch made")
+        await sandbox.destroy()
+        assert (tmp_path / "made").exists()
+        with pytest.raises(UnsupportedOption, match="holds SANDBANK_HOME"):
+            await provider.create(workdir=tmp_path.parent)
 
     @pytest.fixture
     def doomed(self, cloud):

@@ -1,4 +1,5 @@
-# The official image builds CPython with profile-guided and link-time optimisation, as docs/performance.md assumes.
+# The official image builds CPython with profile-guided and link-time optimisation, as
+# docs/reference/performance.md assumes.
 FROM python:3.13-slim AS build
 WORKDIR /source
 COPY . .

@@ -1,4 +1,4 @@
-# Two relay nodes on one Redis, behind one port. See docs/deploy.md.
+# Two relay nodes on one Redis, behind one port. See docs/reference/deploy.md.
 
 x-relay: &relay
   build: .

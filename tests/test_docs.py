@@ -40,7 +40,7 @@ from support.command import ROOT, environment
 from support.programs import require
 from support.relay import RelayProcess
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 RUN_PYTHON = f"""
 import asyncio, sys
@@ -204,4 +204,4 @@ def test_links_to_sections_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme, *others = PAGES
-    assert {f"docs/{page.name}" for page in others} - set(links_of(readme)) == set()
+    assert {str(page.relative_to(ROOT)) for page in others} - set(links_of(readme)) == set()

@@ -67,7 +67,7 @@ def test_a_module_exports_just_these(name):
 
 
 def test_docs_and_examples_import_only_public_names():
-    patterns = ("README.md", "docs/*.md", "examples/**/*.py")
+    patterns = ("README.md", "docs/**/*.md", "examples/**/*.py")
     text = "\n".join(file.read_text() for pattern in patterns for file in ROOT.glob(pattern))
     lines = re.findall(r"from (sandbank_[\w.]+) import (\([^)]*\)|\w+(?:, \w+)*)", text)
     used = {(module, name) for module, names in lines for name in re.findall(r"\w+", names)}

@@ -1,4 +1,4 @@
-"""The bounds that are not settings. docs/protocol.md lists them for users."""
+"""The bounds that are not settings. docs/reference/protocol.md lists them for users."""
 
 MIB = 1024 * 1024
 

@@ -36,7 +36,7 @@ CENTURY_SECONDS = 100 * 365 * 24 * 3600
 
 
 class Settings(BaseSettings):
-    """A relay's settings. docs/relay.md describes each."""
+    """A relay's settings. docs/reference/relay.md describes each."""
 
     model_config = SettingsConfigDict(
         env_prefix="SANDBANK_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True

@@ -10,7 +10,7 @@ class Event(Struct, frozen=True):
     """One entry of the relay's event log. A subclass names the fields of its `data` that we use."""
 
     raw: dict[str, Any]
-    """The event as docs/protocol.md describes it."""
+    """The event as docs/reference/protocol.md describes it."""
 
     @property
     def agent(self) -> str:
@@ -116,7 +116,7 @@ class Activity:
 
 
 class Report(Struct, frozen=True):
-    """The data of an activity that the supervisor emits. docs/agents.md lists them for users."""
+    """The data of an activity that the supervisor emits. See docs/reference/agents.md."""
 
     type: ClassVar[str]
 

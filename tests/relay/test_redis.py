@@ -18,7 +18,9 @@ from support.tls import Authority
 from support.wire import ADMIN, TOKENS, Caller, Team, payloads, reason
 
 PASSWORD = "hunter2/?#@%é"
-ACL = re.search(r"ACL SETUSER sandbank on >PASSWORD (.*)", (ROOT / "docs/deploy.md").read_text())[1]
+ACL = re.search(
+    r"ACL SETUSER sandbank on >PASSWORD (.*)", (ROOT / "docs/reference/deploy.md").read_text()
+)[1]
 
 
 @pytest.fixture

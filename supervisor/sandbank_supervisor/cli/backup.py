@@ -10,7 +10,7 @@ from .terminal import fail, harmless
 
 _REDIS = (
     "Redis makes its own backups: run `redis-cli --rdb FILE` against that server, with its "
-    "address and password. docs/relay.md says how to restore one."
+    "address and password. docs/reference/relay.md says how to restore one."
 )
 
 

@@ -59,7 +59,8 @@ def serve(
 ) -> None:
     """Run a relay until it is stopped.
 
-    Each option can also be set as a variable, such as SANDBANK_PORT. More are in docs/relay.md.
+    Each option can also be set as a variable, such as SANDBANK_PORT. The other settings are in
+    docs/reference/relay.md.
     """
     from sandbank_relay import StartupError, server
 

@@ -1,6 +1,6 @@
 """The questions that wait on the relay for a person, as any front end reads and answers them.
 
-docs/policy.md has the payloads. `session.questions` is the side that asks.
+docs/reference/policy.md has the payloads. `session.questions` is the side that asks.
 """
 
 import asyncio

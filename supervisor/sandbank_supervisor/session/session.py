@@ -70,7 +70,7 @@ logger = logging.getLogger("sandbank.supervisor")
 
 
 class Session:
-    """Use it once, with `async with`. docs/supervisor.md has the rules of an agent's life.
+    """Use it once, with `async with`. docs/reference/supervisor.md describes an agent's life.
 
     Each agent gets the first of `providers` that has what it needs, and never an unlisted one.
     The keywords are the fields of `SessionOptions`. The session starts a relay of its own, unless

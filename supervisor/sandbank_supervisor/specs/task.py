@@ -62,7 +62,7 @@ class TaskRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskResult:
-    """How a Task ended. docs/task.md describes each field."""
+    """How a Task ended. docs/reference/task.md describes each field."""
 
     subagent: str
     description: str

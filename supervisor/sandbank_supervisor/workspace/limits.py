@@ -1,4 +1,4 @@
-"""The limits on what is copied, merged and stored. docs/workspace.md lists them for users."""
+"""The limits on what is copied, merged and stored. See docs/reference/workspace.md."""
 
 from .errors import WorkspaceError
 

@@ -1,4 +1,4 @@
-"""One session as docs/protocol.md describes it, in plain lists and dicts.
+"""One session as docs/reference/protocol.md describes it, in plain lists and dicts.
 
 Each wire method is a method here. Time stands still, and a relay's restart changes nothing.
 """

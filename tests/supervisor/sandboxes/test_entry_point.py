@@ -1,4 +1,4 @@
-"""The provider that docs/sandboxes.md shows, added as another package would add it."""
+"""The provider that docs/reference/sandboxes.md shows, added as another package would add it."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from support.command import ROOT, Sandbank, environment
 @pytest.fixture
 def site(tmp_path):
     """A folder for PYTHONPATH, with the page's files and the metadata that pip would write."""
-    page = (ROOT / "docs/sandboxes.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/sandboxes.md").read_text(encoding="utf-8")
     files = dict(re.findall(r'(?s)```\w+ title="([^"]+)"[^\n]*\n(.*?)```', page))
     assert files["folders.py"].count("\n") < 60
     points = tomllib.loads(files.pop("pyproject.toml"))["project"]["entry-points"]

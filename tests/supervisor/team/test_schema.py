@@ -86,7 +86,7 @@ def test_the_docs_list_every_key_with_its_default(tables):
     unlisted = tables.keys() - {name for _, name, _ in documented} - DESCRIBED_IN_A_POLICYS_ROW
     assert not unlisted, "give each a table in the docs, under <!-- keys: MODEL -->"
     for page, name, rows in documented:
-        assert rows.keys() == tables[name].keys(), f"the table of {name} in docs/{page}"
+        assert rows.keys() == tables[name].keys(), f"the table of {name} in {page}"
         for key, row in rows.items():
             default = tables[name][key].get("default")
             shown = row.get("Default", "").replace("_", "")

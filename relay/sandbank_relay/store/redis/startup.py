@@ -113,7 +113,9 @@ async def _run_if_permitted(server: Primary, url: RedisUrl, rule: str, *command:
 async def _check_script_rights(router: Router, url: RedisUrl) -> None:
     [reply] = await router.run([FORBIDDEN.bind(keys.of_session("any")[:1])(b"")])
     if isinstance(reply, NoPermissionError):
-        raise StartupError(f"{url.location}: {reply}. docs/deploy.md gives the ACL that is needed.")
+        raise StartupError(
+            f"{url.location}: {reply}. docs/reference/deploy.md gives the ACL that is needed."
+        )
     if isinstance(reply, Exception):
         raise Unavailable(str(reply))
     if reply:
@@ -122,8 +124,8 @@ async def _check_script_rights(router: Router, url: RedisUrl) -> None:
 
 def _missing_rights(url: RedisUrl, rules: str) -> StartupError:
     return StartupError(
-        f"The user of {url.location} lacks rights. Add {rules} to its ACL. docs/deploy.md gives "
-        "the ACL that is needed."
+        f"The user of {url.location} lacks rights. Add {rules} to its ACL. "
+        "docs/reference/deploy.md gives the ACL that is needed."
     )
 
 

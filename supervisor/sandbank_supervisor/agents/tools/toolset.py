@@ -41,7 +41,7 @@ class Tools(AbstractToolset[Any]):
     """The tools in `names`, working in `sandbox`. Nothing starts there before the first call.
 
     The shell and plan mode last from one run of an agent to the next, until `close`.
-    Callbacks may be plain or async. docs/tools.md describes each argument.
+    Callbacks may be plain or async. docs/reference/tools.md describes each argument.
     """
 
     def __init__(

@@ -1,1 +1,1 @@
-"""The commands that look into a session, and intervene in it. docs/watching.md describes them."""
+"""The commands that look into a session and steer it. See docs/reference/watching.md."""

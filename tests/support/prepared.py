@@ -16,7 +16,7 @@ for name in ("library", "replaced"):
 (packages / "edited.py").write_text("BY = 'prepare'")
 (packages / "project.pth").write_text(os.path.abspath("src"))
 tool = pathlib.Path(".venv/bin/tool")
-tool.write_text(f"#!{os.path.abspath('.venv/bin/python')}\\nimport app; print(app.OWNER)")
+tool.write_text(f"#!{os.path.abspath('.venv/bin/python')} -B\\nimport app; print(app.OWNER)")
 tool.chmod(0o755)
 pathlib.Path("src/version.py").write_text("VERSION = 1")
 """

@@ -149,12 +149,16 @@ class AsyncClient:
         description: str = "",
         system_prompt: str | None = None,
         tools: list[str] | None = None,
+        key: str | None = None,
+        resume: str | None = None,
         timeout: float | None = None,
     ) -> dict[str, Any]:
         """Has the supervisor run a sub-agent, merges its edits into this agent's files, and
         returns its `result`, with an `error` if it failed.
 
         Raises `TaskRefused` if none starts. Cancelling, or a `TimeoutError`, cancels it.
+        A call with the `key` of an earlier one gets that Task. With `resume`, the finished
+        sub-agent of that name gets the prompt as a follow-up.
         """
         request: dict[str, Any] = {
             "prompt": prompt,
@@ -162,6 +166,8 @@ class AsyncClient:
             "description": description,
             "system_prompt": system_prompt,
             "tools": tools,
+            "key": key,
+            "resume": resume,
         }
         if not (answer := await self._request(wire.TASK_REQUEST, request, timeout)):
             raise TimeoutError(f"the Task did not end within {timeout} s, and is cancelled")

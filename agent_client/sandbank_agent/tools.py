@@ -484,6 +484,12 @@ _TASK_PARAMETERS = {
         "Replaces the tools of the type. You can name only tools that you have.",
         None,
     ),
+    "resume": Parameter(
+        TEXT,
+        "The name of a finished sub-agent of yours. It gets your prompt as a follow-up in its old "
+        "conversation, with your present files.",
+        None,
+    ),
 }
 _BACKGROUND = Parameter(BOOLEAN, "Return at once. The result comes later, as a message.", False)
 _MAX_PROMPT_SHOWN = 300

@@ -43,6 +43,8 @@ class MessageSent(Event, frozen=True):
     to: str | None
     type: str
     payload: Any
+    priority: str
+    ask: bool | None
 
 
 class MessageReplied(Event, frozen=True):
@@ -72,6 +74,10 @@ class ActivityEmitted(Event, frozen=True):
     data: Any
 
 
+class SessionReopened(Event, frozen=True):
+    pass
+
+
 class SessionClosed(Event, frozen=True):
     pass
 
@@ -88,6 +94,7 @@ _KINDS: dict[str, type[Event]] = {
     "context.changed": ContextChanged,
     "job.claimed": JobClaimed,
     "activity": ActivityEmitted,
+    "session.reopened": SessionReopened,
     "session.closed": SessionClosed,
 }
 

@@ -3,6 +3,9 @@
     runs/ID/run.json                  format version, start, process id and the relay's address
     runs/ID/lock                      held while the run is live
     runs/ID/token                     the session's token, until the session is closed
+    runs/ID/report.json               the summary and exit status of `sandbank run`
+    runs/ID/supervisor.log            what a detached `sandbank run` prints
+    runs/ID/keys/                     which sub-agent has the Task with each key, and its result
     runs/ID/relay.db                  the embedded relay's store
     runs/ID/agents/NAME/files/        the agent's working folder
     runs/ID/agents/NAME/output.log
@@ -22,6 +25,7 @@ import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Literal
 
 from sandbank_relay.home import default_home
 
@@ -50,8 +54,20 @@ class Run:
 
     @property
     def closed(self) -> bool:
-        """If not, it is live or can be resumed."""
+        """Whether the run is over for good. If not, it is live or can be resumed."""
+        return self.was_closed and not _read_record(self.folder).get("unfinished")
+
+    @property
+    def was_closed(self) -> bool:
+        """Whether its latest supervisor has closed the session, and so was not killed."""
         return not (self.folder / _TOKEN).exists()
+
+    @property
+    def state(self) -> Literal["live", "resumable", "failed", "finished"]:
+        """A run that has `failed` has nothing unfinished, but its failed agents can be retried."""
+        if self.live or not self.closed:
+            return "live" if self.live else "resumable"
+        return "failed" if _read_record(self.folder).get("failed") else "finished"
 
     def why_kept(self) -> str | None:
         """A sentence if the folder may hold the only copy of edits that were to be merged."""
@@ -120,8 +136,8 @@ async def remove_dead_sandboxes(home: Path | None = None) -> None:
         raise errors[0]
 
 
-def resumable(home: Path, id: str) -> Run:
-    """The run whose supervisor died. Raises SupervisorError for any other."""
+def resumable(home: Path, id: str, *, retry_failed: bool = False) -> Run:
+    """The run with that id. Raises SupervisorError unless it has something to go on with."""
     runs = list_runs(home)
     if not (run := next((run for run in runs if run.id == id), None)):
         died = [run.id for run in runs if not (run.closed or run.live)]
@@ -132,28 +148,31 @@ def resumable(home: Path, id: str) -> Run:
     known_record(run)
     if run.live:
         raise SupervisorError(_STILL_LIVE.format(id))
-    if run.closed:
+    if run.state == "finished":
         raise SupervisorError(f"run {id} was closed, and has nothing to resume: start a new run")
+    if run.state == "failed" and not retry_failed:
+        raise SupervisorError(
+            f"run {id} was closed, and only its failed agents could go on: "
+            "add --retry-failed, or in Python `retry_failed=True`"
+        )
     return run
 
 
-def keep_team_file(run_folder: Path, team_file: Path, prompt: str | None = None) -> None:
-    """Note what resuming the run takes. `prompt` replaces that of the team's lead."""
-    _write_record(
-        run_folder, _read_record(run_folder) | {"teamFile": str(team_file), "prompt": prompt}
-    )
+def add_to_record(run_folder: Path, **details: object) -> None:
+    _write_record(run_folder, _read_record(run_folder) | details)
 
 
 class LiveRun:
     """The folder of a new run, or of the one to `resume`, locked until `release`."""
 
-    def __init__(self, home: Path, resume: str | None = None) -> None:
-        self.is_resumed = self.can_be_resumed = resume is not None
-        self.earlier_token: str | None = None
+    def __init__(self, home: Path, resume: str | None = None, retry_failed: bool = False) -> None:
+        self.is_resumed = resume is not None
+        self.token = secrets.token_urlsafe(32)
+        """Opens the run's session. While its file exists, the run counts as resumable."""
         self.details: dict[str, object] = {}
         """What goes into its record."""
         if resume is not None:
-            self._take_over(resumable(home, resume))
+            self._take_over(resumable(home, resume, retry_failed=retry_failed))
             return
         started = datetime.now(UTC)
         self.id = f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
@@ -173,7 +192,8 @@ class LiveRun:
 
     def _take_over(self, run: Run) -> None:
         self.id, self.folder, self.details = run.id, run.folder, known_record(run)
-        self.earlier_token = (self.folder / _TOKEN).read_text()
+        with contextlib.suppress(FileNotFoundError):
+            self.token = (self.folder / _TOKEN).read_text()
         self._lock = os.open(self.folder / _LOCK, os.O_CREAT | os.O_RDWR, 0o600)
         for _ in range(10):  # Whoever looks whether it is live holds the lock for a moment.
             with contextlib.suppress(BlockingIOError):
@@ -194,13 +214,17 @@ class LiveRun:
     def record(self, relay_url: str | None) -> None:
         _write_record(self.folder, self.details | {"pid": os.getpid(), "relayUrl": relay_url})
 
-    def keep_token(self, token: str) -> None:
-        write_durably(self.folder / _TOKEN, token)
+    def keep_token(self) -> None:
+        write_durably(self.folder / _TOKEN, self.token)
+
+    def note_closed(self, *, unfinished: bool, failed: bool) -> None:
+        """The session is closed on the relay, or was never opened, so its token opens nothing."""
+        with contextlib.suppress(OSError):  # With the token, the run stays resumable.
+            if unfinished or failed or self.is_resumed:
+                add_to_record(self.folder, unfinished=unfinished, failed=failed)
+            (self.folder / _TOKEN).unlink()
 
     def release(self) -> None:
-        if not self.can_be_resumed:
-            with contextlib.suppress(OSError):  # It opens nothing once the session has closed.
-                (self.folder / _TOKEN).unlink()
         # Closing alone would leave the lock with any process that the user has forked.
         fcntl.flock(self._lock, fcntl.LOCK_UN)
         os.close(self._lock)

@@ -1,14 +1,18 @@
 """What a later supervisor must know about an agent, beyond what the relay knows."""
 
 import asyncio
+import functools
 import json
 import logging
 import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
+
+from sandbank_agent.wire import dumps
 
 from .disk import write_durably
 from .errors import SupervisorError
@@ -37,6 +41,8 @@ class FolderState:
     """What the agent has brought to the workspace, or to the team's work."""
     fork: tuple[str, str] | None = None
     """The folder that a Task's files came from and the tree they were, until they are merged."""
+    closed_fork: tuple[str, str] | None = None
+    """The same after the Task's end, so that it can go on. The tree is the one last merged."""
     merge_error: str | None = None
     """Why the agent's latest edits are only in its working folder."""
     is_held_back: bool = False
@@ -56,6 +62,27 @@ class FolderState:
 
 
 @dataclass(frozen=True)
+class TaskState:
+    """What a sub-agent was asked, so that it can go on, and whether its caller has the answer."""
+
+    description: str
+    prompt: str | None = None
+    """None if the Task will not go on by itself."""
+    subagent_type: str | None = None
+    system_prompt: str | None = None
+    tools: Sequence[str] | None = None
+    key: str | None = None
+    options: Mapping[str, str] = field(default_factory=dict)
+    """The orchestrator's `model`, and its `files` or the folder to `merge_into`."""
+    is_background: bool = False
+    is_follow_up: bool = False
+    """Whether the model has yet to see the prompt, in a conversation that had ended."""
+    is_delivered: bool = False
+    result: Mapping[str, Any] | None = None
+    """The result, from the sub-agent's end until it is delivered."""
+
+
+@dataclass(frozen=True)
 class AgentState:
     name: str
     parent: str | None = None
@@ -69,8 +96,10 @@ class AgentState:
     has_check: bool = False
     is_final_check: bool = False
     """Whether this is no member of the team, but runs a check on the team's merged work."""
-    background_task: str | None = None
-    """The description of a background Task, until its result is in the parent's inbox."""
+    is_daemon: bool = False
+    started: float = 0
+    """When it was last started, in seconds since 1970."""
+    task: TaskState | None = None
     sandbox: tuple[str, str] | None = None
     """The provider and id of the agent's sandbox, for as long as that may exist."""
     sandbox_variables: dict[str, str] = field(default_factory=dict)
@@ -115,25 +144,38 @@ class StateFile:
         with self._writing:
             stored = asdict(self._state)
             stored |= stored.pop("folder")
-            stored["owed"] = stored.pop("background_task")
             self.directory.mkdir(parents=True, exist_ok=True)
-            write_durably(self.directory / _FILE, json.dumps(stored))
+            write_durably(self.directory / _FILE, dumps(stored).decode())
+
+
+async def note_delivered(file: StateFile) -> None:
+    """The caller of the Task has its result, so a resumed run neither continues nor repeats it."""
+    if (task := file.state.task) and not task.is_delivered:
+        await file.save_progress(task=replace(task, prompt=None, result=None, is_delivered=True))
 
 
 def state_files(run_folder: Path, kind: str = "agents") -> dict[str, StateFile]:
-    """The state of each agent of a run, or of each of its `services`, by name.
+    """The state of each agent of a run, or of each of its `services`, by name."""
+    found = (state_file(path.parent) for path in sorted(run_folder.glob(f"{kind}/*/{_FILE}")))
+    return {file.state.name: file for file in found if file}
 
-    On disk, the fields of `FolderState` stand beside the others, and `background_task` is `owed`.
-    """
-    found, adapter = {}, TypeAdapter(AgentState)
-    for path in sorted(run_folder.glob(f"{kind}/*/{_FILE}")):
-        try:
-            stored = dict(json.loads(path.read_bytes()))
-            nested = {**stored, "folder": stored, "background_task": stored.get("owed")}
-            state = adapter.validate_python(nested)
-        except (ValueError, TypeError) as error:
-            raise SupervisorError(
-                f"{path} is damaged, so the run cannot go on. The agent's files are beside it"
-            ) from error
-        found[state.name] = StateFile(path.parent, state)
-    return found
+
+def state_file(directory: Path) -> StateFile | None:
+    """On disk, the fields of `FolderState` stand beside the others."""
+    try:
+        stored = dict(json.loads((directory / _FILE).read_bytes()))
+        if stored.get("owed") is not None:  # Format 1 knew only a background Task's description.
+            stored["task"] = {"description": stored["owed"], "is_background": True}
+        return StateFile(directory, _adapter().validate_python({**stored, "folder": stored}))
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError) as error:
+        raise SupervisorError(
+            f"{directory / _FILE} is damaged, so the run cannot go on. "
+            "The agent's files are beside it"
+        ) from error
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[AgentState]:
+    return TypeAdapter(AgentState)

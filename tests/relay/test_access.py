@@ -162,3 +162,19 @@ def test_a_closed_session_can_only_be_read_and_only_by_admin_and_viewer(team):
     assert team.viewer("events.read")["events"][-1]["kind"] == "session.closed"
     [row] = [row for row in team.viewer("ops.sessions")["sessions"] if row["sessionId"] == team.id]
     assert (row["closed"], row["agents"], row["dead"]) == (True, 0, 1)
+
+
+def test_only_the_admin_reopens_a_session_and_old_tokens_stay_revoked(relay, team):
+    team.ann("context.set", key="k", value=1)
+    team.ann("sandbox.complete", summary="done")
+    team.boss("session.close")
+    assert reason(team.boss, "session.create", reopen=True) == "unauthorized"
+    assert reason(team.admin, "session.create") == "conflict"
+
+    boss = Caller(relay, team.id, team.admin("session.create", reopen=True)["token"])
+    assert boss("context.get", key="k")["value"] == 1
+    assert reason(boss, "session.restore", name="nobody") == "not_found"
+    assert boss("session.restore", name="ann") == boss("session.restore", name="ann") == OK
+    [ann] = boss("session.agents")["agents"]
+    assert (ann["name"], ann["state"], ann["summary"]) == ("ann", "completed", "done")
+    assert reason(team.boss, "session.ping") == reason(team.ann, "session.ping") == "unauthorized"

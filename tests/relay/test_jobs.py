@@ -197,3 +197,11 @@ def test_payloads_and_results_have_a_total_limit(crew, monkeypatch):
     crew.ann("job.release", **claim(crew.ann), result=big)
     assert states(crew) == ["success", "success", "failure"]
     assert [job["result"] for job in crew.boss("job.list")["jobs"]][1:] == [None, None]
+
+
+def test_an_interrupted_agents_job_keeps_its_attempt(crew):
+    add(crew, maxAttempts=1)
+    held = claim(crew.ann)
+    assert reason(crew.ann, "sandbox.complete", interrupted=True) == "forbidden"
+    crew.boss("sandbox.complete", name="ann", status="cancelled", interrupted=True)
+    assert claim(crew.bob) == held

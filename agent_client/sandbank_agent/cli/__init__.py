@@ -178,6 +178,8 @@ async def _task(agent: AsyncClient, args: argparse.Namespace) -> int:
         read_value(args.prompt, raw=True),
         args.type,
         description=args.description,
+        key=args.key,
+        resume=args.resume,
         system_prompt=args.system_prompt,
         tools=None if args.tools is None else args.tools.replace(",", " ").split(),
         timeout=args.timeout,
@@ -349,6 +351,8 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
         add("--limit", type=int, default=100, metavar="N", help="the most to take (100)")
     if command is _task:
         add("--description", default="", metavar="TEXT", help="a few words on what it is for")
+        add("--key", metavar="TEXT", help="a later call with this key gets the same Task")
+        add("--resume", metavar="NAME", help="a finished sub-agent, to give it a follow-up")
         add("--system-prompt", metavar="TEXT", help="in place of the type's")
         add("--tools", metavar="A,B", help="in place of the type's")
     if command in (_ask, _task, _lock):

@@ -27,6 +27,7 @@ from ..store.steps import (
     Put,
     Record,
     Refusal,
+    Seal,
     Unchanged,
     Version,
 )
@@ -75,6 +76,31 @@ async def register(call: Call, params: Register) -> object:
     change.emit("agent.registered", name, sandboxId=params.sandbox_id, parent=params.parent)
     change.ops += [Delete(DEPARTED, name), Delete(FAILED_AGENT, name)]
     await _add_process(call, change, Agent(name, 0, 0, record), params.token)
+    if (await change.commit(call)).refusal is Refusal.LIMIT:
+        raise errors.over_limit("agents in a session", limits.AGENTS, "unregister one first")
+    return OK
+
+
+class Restore(Params):
+    name: Name
+
+
+@method("session.restore", Access.MANAGE)
+async def restore(call: Call, params: Restore) -> object:
+    """Lists an unregistered agent again, as completed, with its old result and without a token."""
+    name = params.name
+    stored, departed = await call.read(Get(AGENT, name), Get(DEPARTED, name))
+    if stored:
+        return OK
+    if not departed:
+        raise completions.not_registered(name)
+    departure = decode(departed.value, type=Departure)
+    record = AgentRecord(departure.registered, name, departure.parent, "", None, None)
+    record.status, record.summary = departure.status, departure.summary
+    change = Change([Below(AGENT, name, limits.AGENTS), Version(DEPARTED, name, departed.version)])
+    change.emit("agent.restored", name)
+    await _add_process(call, change, Agent(name, 0, 0, record), None)
+    change.ops += [Delete(DEPARTED, name), Put(COMPLETION, name, departed.value), Seal(name)]
     if (await change.commit(call)).refusal is Refusal.LIMIT:
         raise errors.over_limit("agents in a session", limits.AGENTS, "unregister one first")
     return OK

@@ -85,6 +85,7 @@ class Complete(Params):
     result: Raw = NULL
     name: Name | None = None
     reason: Name | None = None
+    interrupted: bool = False
 
 
 @method("sandbox.complete", Access.ACT)
@@ -93,8 +94,9 @@ async def complete(call: Call, params: Complete) -> object:
     name = params.name or call.caller.name
     if name != call.caller.name and not call.caller.manages:
         raise errors.refused("forbidden", "Only the orchestrator may complete for another agent")
-    if params.reason and not call.caller.manages:
-        raise errors.refused("forbidden", "Only the orchestrator may give a `reason`")
+    if (params.reason or params.interrupted) and not call.caller.manages:
+        message = "Only the orchestrator may give a `reason` or `interrupted`"
+        raise errors.refused("forbidden", message)
     if name == ORCHESTRATOR:
         raise errors.invalid_params("the orchestrator must give an agent's `name`")
     summary = Raw(b'""') if params.summary == NULL else params.summary
@@ -111,7 +113,7 @@ async def complete(call: Call, params: Complete) -> object:
         if agent.record.is_reviewed and params.status == "success" and name == call.caller.name:
             return await _propose(call, agent, completion)
         add_completion(change, agent, completion)
-        await holdings.add_release(call, change, [name])
+        await holdings.add_release(call, change, [name], is_interruption=params.interrupted)
         if params.status == "success" and await kept.add_acknowledgement(call, change, name):
             actor = Scope(call.committer, Caller(call.caller.session, name, agent.record.nonce))
     elif _outcome(_read(first)) != _outcome(completion):

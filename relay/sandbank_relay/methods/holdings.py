@@ -18,23 +18,29 @@ CONFLICTS_BEFORE_DEFERRING = 3
 class _Cleanup(Struct):
     names: list[str]
     is_restart: bool
+    is_interruption: bool = False
 
 
 async def add_release(
-    scope: Scope, change: Change, names: list[str], *, is_restart: bool = False
+    scope: Scope,
+    change: Change,
+    names: list[str],
+    *,
+    is_restart: bool = False,
+    is_interruption: bool = False,
 ) -> None:
     """Frees locks and claims, and fails questions: after a restart, only the acknowledged ones.
 
     An agent that takes and frees things at full speed could put its own end off for ever. After a
     few conflicts the end therefore goes first, and the next sweep frees what it left.
     """
+    cleanup = _Cleanup(names, is_restart, is_interruption)
     if scope.conflicts < CONFLICTS_BEFORE_DEFERRING:
         since = await scope.clock()
         change.guards += [Unchanged(HOLDING, holdings_of(name), since) for name in names]
-        await _free(scope, change, _Cleanup(names, is_restart), since)
+        await _free(scope, change, cleanup, since)
     else:
-        cleanup = encode(_Cleanup(names, is_restart))
-        change.ops.append(Put(PENDING_CLEANUP, "", cleanup, due_in=0, is_numbered=True))
+        change.ops.append(Put(PENDING_CLEANUP, "", encode(cleanup), due_in=0, is_numbered=True))
 
 
 async def run_cleanup(node: Node, scope: Scope, cleanup: Record) -> None:
@@ -53,8 +59,11 @@ async def _free(scope: Scope, change: Change, cleanup: _Cleanup, upto: int) -> N
         for lock in held[LOCK]:
             locks.add_release(change, lock, "holder_gone")
         for job in held[JOB]:
-            board.note_failure(job, "holder_gone")
-            await board.lose_claim(job)
+            if cleanup.is_interruption:
+                await board.release(job, counts=False)
+            else:
+                board.note_failure(job, "holder_gone")
+                await board.lose_claim(job)
         asked = {int(question.key): question for question in held[QUESTION]}
         if cleanup.is_restart and asked:
             [unread] = await scope.read(Unacked(name, list(asked)))

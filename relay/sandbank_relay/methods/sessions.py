@@ -7,7 +7,7 @@ from msgspec.json import encode
 from .. import limits, shapes
 from ..node.connection import NOBODY, Call, Credentials, Plan
 from ..node.node import Node
-from ..node.scope import Caller, Scope, checked, revocation_topic
+from ..node.scope import Caller, Change, Scope, checked, revocation_topic
 from ..rpc import errors
 from ..rpc.errors import RpcError
 from ..rpc.frames import OK
@@ -102,6 +102,7 @@ async def auth(call: Call, params: Auth) -> object:
 
 class Create(Params):
     token: Token | None = None
+    reopen: bool = False
 
 
 @method("session.create", Access.OWN, Transport.HTTP)
@@ -118,12 +119,29 @@ async def create(call: Call, params: Create) -> object:
         raise errors.invalid_params("`token` must differ from the admin and viewer tokens")
     if not await _create(node, session_id, token, by_admin=tokens.is_admin(node, presented)):
         [stored] = await Scope(node.committer, Caller(session_id)).read(GET_SESSION)
-        if not (stored and tokens.opens_session(node, session_id, session_of(stored), token)):
+        if stored and session_of(stored).closed and params.reopen:
+            await _reopen(node, session_id, stored, token, presented)
+        elif not (stored and tokens.opens_session(node, session_id, session_of(stored), token)):
             raise errors.refused("conflict", "That session exists: choose another id")
     if connection.caller is NOBODY:  # for the later calls of this batch
         login = await authenticate(node, Credentials(session_id, token))
         connection.admit(login.caller)
     return {"ok": True, "sessionId": session_id, "token": token}
+
+
+async def _reopen(
+    node: Node, session_id: str, stored: Record, token: str, presented: str | None
+) -> None:
+    """The session gets a new token and an empty inbox. All else is as its closing left it."""
+    if not tokens.is_admin(node, presented):
+        raise errors.unauthorized()
+    session = session_of(stored)
+    session.closed, session.nonce = False, tokens.new_nonce()
+    session.token_hash = tokens.hashed(token)
+    change = Change([Version(SESSION, "", stored.version)])
+    change.emit("session.reopened", ORCHESTRATOR)
+    change.ops += [Put(SESSION, "", encode(session)), Open(ORCHESTRATOR, session.nonce)]
+    await change.commit(Scope(node.committer, Caller(session_id)))
 
 
 @method("session.ping", Access.WATCH)
@@ -138,7 +156,7 @@ async def close(call: Call, params: Params) -> object:
     [stored] = await call.read(GET_SESSION)
     assert stored
     session = session_of(stored)
-    session.closed, session.created = True, stored.written
+    session.closed, session.created = True, session.created or stored.written
     change = await agents.departure_of_all(call)
     change.guards.append(Version(SESSION, "", stored.version))
     change.ops += [

@@ -32,7 +32,10 @@ from .access import Access
 if TYPE_CHECKING:  # It needs the extra `agents`.
     from .skills.install import Bundle
 
-RESUMED = "You were stopped, and have been started again with a new shell. Go on with your work."
+RESUMED = (
+    "You were stopped, and have been started again with a new shell. Go on with your work. "
+    "A Task that was interrupted has gone on too, and its result comes as mail."
+)
 TERMINATION_GRACE = 2.0
 """Seconds between SIGTERM and the end of the sandbox."""
 
@@ -50,6 +53,8 @@ class RunnerConfig:
     folder: Path
     """Where the runner may keep records, such as a conversation. The sandbox cannot see it."""
     log: Log
+    is_follow_up: bool = False
+    """Whether the prompt is a new one for a conversation that had ended."""
     memory: Workspace | None = None
     """Where the agent keeps what it remembers from run to run, if it does."""
     memories_recalled: int = 0
@@ -123,11 +128,15 @@ class Host(Protocol):
     async def task(self, request: TaskRequest) -> TaskResult:
         """Run a sub-agent to its end, or raise TaskRefused. Cancelling cancels the sub-agent."""
 
-    async def start_task(self, request: TaskRequest) -> tuple[str, asyncio.Task[TaskResult]]:
-        """Start a sub-agent in the background, whose result will arrive as mail.
+    async def start_task(self, request: TaskRequest) -> str:
+        """Start a sub-agent in the background, and return its name. Its result comes as mail."""
 
-        Returns its name, and a task that ends once that mail is in the inbox.
-        """
+    @property
+    def has_background_tasks(self) -> bool:
+        """Whether the result of a Task has yet to be put in the agent's inbox."""
+
+    async def conversation_saved(self) -> None:
+        """The results that `task` has returned are stored, so a resumed run need not send them."""
 
 
 class Outcome(NamedTuple):
@@ -140,6 +149,8 @@ class Outcome(NamedTuple):
 class Runner(ABC):
     has_token_in_sandbox: ClassVar[bool] = True
     """Whether programs in the sandbox can call the relay as the agent."""
+    saves_conversation: ClassVar[bool] = False
+    """Whether the runner calls `Host.conversation_saved`."""
     reports_every_wait: ClassVar[bool] = False
     """Whether each wait passes through `Host.waits`. If not, the relay is asked about them."""
     transcript: Path | None = None

@@ -19,6 +19,7 @@ from .schema import schema
 from .serve import serve
 from .streams import prepare_streams
 from .watch.agents import agents
+from .watch.attach import attach
 from .watch.cancel import cancel
 from .watch.console import console
 from .watch.context import context
@@ -40,7 +41,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (init, run, schema, doctor, check_model, clean, serve, join, backup):
+for command in (init, run, attach, schema, doctor, check_model, clean, serve, join, backup):
     app.command()(command)
 for watching in (sessions, agents, tail, logs, artifacts, context, console, send, cancel):
     app.command()(watching)

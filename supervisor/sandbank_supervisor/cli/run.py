@@ -1,11 +1,14 @@
 """`sandbank run`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .terminal import fail
+from .detach import fork
+from .terminal import complain, fail
+from .watch.output import report
 
 
 def run(
@@ -32,8 +35,16 @@ def run(
     ] = None,
     resume: Annotated[
         str | None,
-        typer.Option(metavar="SESSION", help="Carry on with a run whose supervisor died."),
+        typer.Option(metavar="SESSION", help="Go on with a run that was stopped or killed."),
     ] = None,
+    retry_failed: Annotated[
+        bool,
+        typer.Option("--retry-failed", help="With --resume: agents that failed go on too."),
+    ] = False,
+    detach: Annotated[
+        bool,
+        typer.Option("--detach", help="Print the session's id, and run in the background."),
+    ] = False,
 ) -> None:
     """Run a team, each agent in a sandbox of its own.
 
@@ -41,8 +52,10 @@ def run(
     """
     from ..specs.team import TeamFileError, load_team
 
+    if retry_failed and resume is None:
+        fail("--retry-failed needs --resume SESSION. `sandbank sessions` lists them.", status=2)
     if resume is not None:
-        earlier_file, earlier_relay, earlier_prompt = _how_it_began(resume)
+        earlier_file, earlier_relay, earlier_prompt = _how_it_began(resume, retry_failed)
         if prompt not in (None, earlier_prompt):
             fail("--prompt: a resumed run keeps the prompt that it began with.", status=2)
         prompt = earlier_prompt
@@ -59,13 +72,24 @@ def run(
     except ValueError as error:
         fail(f"--prompt: {error}", status=2)
 
-    from .runner import run_team
+    detached = fork(partial(_print_id, as_json=as_json)) if detach else None
 
-    if not run_team(team, team_file.absolute(), as_json, relay, resume, prompt):
-        raise typer.Exit(1)
+    from .runner import TeamRun
+
+    options = {"relay": relay, "resume": resume, "retry_failed": retry_failed}
+    try:
+        team_run = TeamRun(team, team_file.absolute(), prompt, detached, options)
+    except ValueError as error:
+        fail(f"--relay: {error}", status=2)
+    raise typer.Exit(team_run.run(as_json))
 
 
-def _how_it_began(id: str) -> tuple[Path | None, str | None, str | None]:
+def _print_id(session_id: str, as_json: bool) -> None:
+    complain(f"The run goes on in the background. To follow it: sandbank attach {session_id}")
+    report(as_json, {"sessionId": session_id}, session_id)
+
+
+def _how_it_began(id: str, retry_failed: bool) -> tuple[Path | None, str | None, str | None]:
     """The run's team file, remote relay and `--prompt`."""
     from sandbank_relay.home import default_home
 
@@ -73,7 +97,7 @@ def _how_it_began(id: str) -> tuple[Path | None, str | None, str | None]:
     from ..runs import known_record, resumable
 
     try:
-        record = known_record(resumable(default_home(), id))
+        record = known_record(resumable(default_home(), id, retry_failed=retry_failed))
     except SupervisorError as error:
         fail(error)
     file, relay, prompt = (str(record.get(key) or "") for key in ("teamFile", "remote", "prompt"))

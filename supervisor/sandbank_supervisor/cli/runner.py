@@ -2,7 +2,10 @@
 
 import asyncio
 import signal
+import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -10,75 +13,120 @@ from sandbank_agent import JobInfo, SandbankError
 
 from .. import Agent, Session, SessionEnded, SupervisorError
 from ..policy import TerminalPerson
-from ..runs import keep_team_file
+from ..runs import add_to_record
 from ..sandboxes import SandboxError
 from ..specs.team import Team
 from . import report, report_work
-from .progress import Display, announce
+from .detach import Detached
+from .display import Display
+from .progress import announce, showing
+from .stored_report import StoredReport
 from .streams import discard_output
-from .terminal import complain, fail
+from .terminal import complain
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_BEFORE_FORCE = 2
 
 
-def run_team(
-    team: Team, file: Path, as_json: bool, relay: str | None, resume: str | None, prompt: str | None
-) -> bool:
-    """Whether the team file's agents succeeded, daemons aside, and all of its jobs."""
-    display = Display(Console(stderr=True, soft_wrap=True))
-    try:
-        session = Session(
-            **team.session_options(file.parent),
-            relay=relay,
-            resume=resume,
-            person=TerminalPerson(pause=display.paused, all_questions=True),
+class TeamRun:
+    def __init__(
+        self,
+        team: Team,
+        file: Path,
+        prompt: str | None,
+        detached: Detached | None,
+        options: Mapping[str, Any],
+    ) -> None:
+        """`options` are further keywords for the `Session`, which may raise ValueError."""
+        self._team, self._file, self._prompt, self._detached = team, file, prompt, detached
+        is_terminal = False if detached else None
+        self._display = Display(Console(stderr=True, soft_wrap=True, force_terminal=is_terminal))
+        options = {**team.session_options(file.parent), **options}
+        if detached:
+            options["approvals"] = "wait"
+        else:
+            options["person"] = TerminalPerson(pause=self._display.paused, all_questions=True)
+        self._session = Session(**options)
+        self._job_ids: list[str] = []
+        self._check: Agent | None = None
+
+    def run(self, as_json: bool) -> int:
+        """The exit status: 0 if the agents succeeded, daemons aside, and the jobs and the check."""
+        return asyncio.run(self._run_and_report(as_json))
+
+    async def _run_and_report(self, as_json: bool) -> int:
+        session, team = self._session, self._team
+        work = asyncio.create_task(self._work())
+        _cancel_on_signals(work)
+        is_whole = False
+        try:
+            await work
+            is_whole = True
+        except asyncio.CancelledError:
+            complain("Stopped by a signal. Agents that were still running are cancelled.")
+        except (SupervisorError, SandboxError, SandbankError, OSError) as error:
+            complain(f"The run failed: {error}")
+        if not session.agents:
+            return 1
+
+        jobs = await _final_jobs(session)
+        check = report.Check(team.check, self._check) if team.check else None
+        awaited = [each.completion for each in session.agents if not (each.daemon or each.depth)]
+        has_succeeded = (
+            is_whole
+            and report_work.is_whole(session)
+            and (check is None or check.has_passed)
+            and all(completion and completion.status == "success" for completion in awaited)
+            and set(self._job_ids) <= {job.id for job in jobs if job.state == "success"}
         )
-    except ValueError as error:
-        fail(f"--relay: {error}", status=2)
-    return asyncio.run(_run_and_report(session, team, file, prompt, as_json, display))
+        lines = list(report.summary(session, jobs, check))
+        results = report.as_json(session, jobs, self._file.parent, check)
+        stored = StoredReport(int(not has_succeeded), [line.plain for line in lines], results)
+        stored.save(session.folder)
 
+        self._display.console.line()
+        console = self._display.console if as_json else Console(soft_wrap=True)
+        try:
+            for line in lines:
+                console.print(line)
+            if as_json:
+                print(results, flush=True)
+        except OSError as error:
+            discard_output()
+            complain(f"Cannot print the results ({error}). Try `sandbank attach {session.id}`.")
+            return 1
+        return stored.status
 
-async def _run_and_report(
-    session: Session, team: Team, file: Path, prompt: str | None, as_json: bool, display: Display
-) -> bool:
-    stderr = display.console
-    seeded: set[str] = set()
-    checks: list[Agent] = []
-    work = asyncio.create_task(_work(session, team, file, prompt, display, seeded, checks))
-    _cancel_on_signals(work)
-    failed = False
-    try:
-        await work
-    except asyncio.CancelledError:
-        complain("Stopped by a signal. Agents that were still running are cancelled.")
-    except (SupervisorError, SandboxError, SandbankError, OSError) as error:
-        complain(f"The run failed: {error}")
-        failed = True
+    async def _work(self) -> None:
+        """Cancelling this suspends the session, which gives every agent a result."""
+        async with self._session as session:
+            try:
+                await self._begin(session)
+                async with showing(session, self._display):
+                    await self._run_team(session)
+            except asyncio.CancelledError:
+                await session.suspend()
+                raise
 
-    if not session.agents:
-        return False
-    jobs = await _final_jobs(session)
-    check = report.Check(team.check, next(iter(checks), None)) if team.check else None
-    stderr.line()
-    console = stderr if as_json else Console(soft_wrap=True)
-    try:
-        for line in report.summary(session, jobs, check):
-            console.print(line)
-        if as_json:
-            print(report.as_json(session, jobs, file.parent, check), flush=True)
-    except OSError as error:
-        discard_output()
-        complain(f"Cannot print the results ({error}). `sandbank agents {session.id}` has them.")
-        failed = True
-    awaited = [agent.completion for agent in session.agents if not (agent.daemon or agent.depth)]
-    return (
-        not failed
-        and report_work.is_whole(session)
-        and (check is None or check.has_passed)
-        and all(completion and completion.status == "success" for completion in awaited)
-        and seeded <= {job.id for job in jobs if job.state == "success"}
-    )
+    async def _begin(self, session: Session) -> None:
+        how = {"teamFile": str(self._file), "prompt": self._prompt}
+        await asyncio.to_thread(add_to_record, session.folder, **how)
+        if detached := self._detached:  # Either of these shows that the team was accepted.
+            session.on_sandbox_state(lambda _: detached.let_go(session.id, session.folder))
+            session.on_activity(lambda _: detached.let_go(session.id, session.folder))
+        announce(session, self._display.console)
+        self._display.started = time.time()
+
+    async def _run_team(self, session: Session) -> None:
+        team = self._team
+        for key, value in () if session.resumed else team.context.items():
+            await session.context.set(key, value)
+        self._job_ids = await session.add_jobs(team.jobs)
+        await session.spawn_all(team.specs(self._file.parent))
+        await session.wait_all()
+        if team.check:  # Daemons end first, so that the check sees their edits too.
+            await asyncio.gather(*(each.cancel() for each in session.agents if each.daemon))
+            self._check = await session.check(team.check)
 
 
 async def _final_jobs(session: Session) -> list[JobInfo]:
@@ -87,30 +135,6 @@ async def _final_jobs(session: Session) -> list[JobInfo]:
     except SessionEnded:
         complain("The job board could not be read from the relay, so no job counts as done.")
         return []
-
-
-async def _work(
-    session: Session,
-    team: Team,
-    file: Path,
-    prompt: str | None,
-    display: Display,
-    seeded: set[str],
-    checks: list[Agent],
-) -> None:
-    """Cancelling this closes the session, which gives every agent a result."""
-    async with session:
-        await asyncio.to_thread(keep_team_file, session.folder, file, prompt)
-        announce(session, display.console)
-        async with display.showing(session):
-            for key, value in () if session.resumed else team.context.items():
-                await session.context.set(key, value)
-            seeded.update(await session.add_jobs(team.jobs))
-            await session.spawn_all(team.specs(file.parent))
-            await session.wait_all()
-            if team.check:  # Daemons end first, so that the check sees their edits too.
-                await asyncio.gather(*(each.cancel() for each in session.agents if each.daemon))
-                checks.append(await session.check(team.check))
 
 
 def _cancel_on_signals(work: asyncio.Task[None]) -> None:

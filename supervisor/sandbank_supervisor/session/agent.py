@@ -7,6 +7,8 @@ The first decides. The relay keeps the first result that it is given, so the rel
 import asyncio
 import contextlib
 import logging
+import shutil
+import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
@@ -28,11 +30,11 @@ from ..specs.agent import AgentSpec
 from ..specs.budget import Budget, Usage
 from ..specs.models import name_of_model
 from ..specs.task import TaskRequest, TaskResult
-from ..state import StateFile
+from ..state import StateFile, note_delivered
 from ..waiting import cancel_and_wait, first_of, uninterrupted
 from ..workspace import Merged, WorkspaceError
 from .folder import InPlace, WorkingFolder
-from .link import Link, MessageCounts, new_token
+from .link import INTERRUPTIONS, Link, MessageCounts, new_token
 from .review import Review
 from .services import Services
 from .slots import Slot
@@ -50,16 +52,13 @@ TRY_AGAIN = "Mend that, and then give your whole answer again."
 
 State = Literal["starting", "running", "restarting", "completed"]
 Reason = Literal[
-    "ended",
-    "rejected",
-    "error",
-    "budget",
-    "timeout",
-    "cancelled",
-    "prerequisite_failed",
-    "parent_ended",
-    "session_closed",
-]
+    "ended", "rejected", "error", "steps", "timeout", "cancelled", "prerequisite_failed",
+    "budget", "disk_full", "parent_ended", "session_closed",
+]  # fmt: skip
+KnownAs = Literal["running", "ended"]
+"""How the relay knows an agent that has been registered before."""
+LOW_DISK = 1 << 20
+"""Free bytes below which a failure is put down to a full disk."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -72,6 +71,11 @@ class Verdict(NamedTuple):
     reason: Reason | None
     """None for the agent's own proposal, which has passed its review."""
     result: Any = None
+
+
+def was_interrupted(completion: Completion) -> bool:
+    """Whether the agent was ended by something other than its own work, and so can go on."""
+    return completion.reason in ("lost", "unregistered", *INTERRUPTIONS)
 
 
 class SetupFailed(SupervisorError):
@@ -172,7 +176,7 @@ class RunningTask(Protocol):
     is_background: bool
     finished: asyncio.Task[TaskResult]
 
-    async def result(self) -> TaskResult: ...
+    def detach(self) -> None: ...
 
 
 class Team(Protocol):
@@ -190,9 +194,16 @@ class Team(Protocol):
         self, lifecycle: "Lifecycle", file: StateFile, choice: Choice
     ) -> Installation | None: ...
 
+    async def run_task(self, parent: "Lifecycle", request: TaskRequest) -> TaskResult: ...
+
     def start_task(
         self, parent: "Lifecycle", request: TaskRequest, *, is_background: bool = False
     ) -> RunningTask: ...
+
+    async def continue_tasks(self, parent: "Lifecycle") -> list[RunningTask]:
+        """Returns the Tasks that the agent was waiting for when it was stopped."""
+
+    async def make_room(self) -> None: ...
 
     def state_changed(self, agent: Agent) -> None: ...
 
@@ -238,6 +249,8 @@ class Lifecycle:
         self.prerequisites: list[Agent] = []
         """The agents that must succeed before this one starts, and have yet to end."""
         self.usage_of_descendants = Usage()
+        self.unconfirmed: list[StateFile] = []
+        """The children whose results the runner has got, and has yet to store."""
         self.has_proposed = False
         self.unlimited_waiters = 0
         """How many calls of the orchestrator wait for the agent's end without a time limit."""
@@ -255,24 +268,26 @@ class Lifecycle:
         loop = asyncio.get_running_loop()
         self._completed: asyncio.Future[None] = loop.create_future()
         self._stopped: asyncio.Future[Verdict] = loop.create_future()
-        self._may_have_proposed = asyncio.Event()
+        self._may_have_proposed, self._has_urgent_mail = asyncio.Event(), asyncio.Event()
 
     # What the session does with an agent
 
-    async def register(self, known_as: Literal["running", "lost"] | None = None) -> None:
-        """`known_as` is how the relay has the agent, if an earlier supervisor registered it."""
+    async def register(self, known_as: KnownAs | None = None) -> None:
         name, link = self.name, self._link
         if known_as == "running":  # The relay has its inbox, and what is left of its limit.
             try:
                 await link.restart(name, self._token)
+                await link.return_mail(name)
             except AgentCompleted:  # An operator has ended it meanwhile.
                 self.note_completed()
             return
-        await self._file.save()
-        if known_as == "lost":
-            await link.revive(name, self._token, self._review.is_needed)
-        else:
-            await link.register(name, self._token, self.agent.parent, self._review.is_needed)
+        await self._file.save(started=time.time(), is_daemon=self.spec.daemon)
+        await self._team.make_room()
+        if known_as:
+            await link.unregister(name)
+        await link.register(name, self._token, self.agent.parent, self._review.is_needed)
+        if known_as:
+            await link.return_mail(name)
         most = self.spec.max_messages
         if most is None and self.spec.command is None:
             most = self.budget.limits.max_messages
@@ -328,6 +343,10 @@ class Lifecycle:
         return self._is_decided or self._stopped.done() or self._completed.done()
 
     @property
+    def was_stopped(self) -> bool:
+        return self._stopped.done()
+
+    @property
     def has_ended(self) -> bool:
         return self._has_ended.is_set()
 
@@ -347,8 +366,19 @@ class Lifecycle:
         if completion.reason == "session_closed":
             raise SessionEnded(f"agent {self.name!r} did not finish: {completion.summary}")
 
-    async def note_result_delivered(self) -> None:
-        await self._file.save_progress(background_task=None)
+    def note_urgent_mail(self) -> None:
+        self._has_urgent_mail.set()
+
+    def adopt(self, task: RunningTask) -> None:
+        """The agent's end cancels the Task, and waits until the Task's edits are merged."""
+
+        def forget(finished: asyncio.Task[TaskResult]) -> None:
+            self.tasks.remove(task)
+            if not (finished.cancelled() or finished.exception()):
+                self.usage_of_descendants += finished.result().usage
+
+        self.tasks.add(task)
+        task.finished.add_done_callback(forget)
 
     # What the agent's runner may ask: see `Host`
 
@@ -364,6 +394,8 @@ class Lifecycle:
 
     async def charge(self, usage: Usage) -> None:
         self.budget.charge(usage)
+        if (task := self._file.state.task) and task.is_follow_up:
+            self._file.change(task=replace(task, is_follow_up=False))
         await self._file.save_progress(usage=self.usage + usage)
         await self._send(UsageCharged.type, UsageCharged(**asdict(usage)).as_data())
 
@@ -381,25 +413,20 @@ class Lifecycle:
         return objection and f"Your answer is not accepted, because {objection}\n\n{TRY_AGAIN}"
 
     async def task(self, request: TaskRequest) -> TaskResult:
-        task = self._adopt(self._team.start_task(self, request))
-        self.waits.step_aside()
-        return await task.result()
+        return await self._team.run_task(self, request)
 
-    async def start_task(self, request: TaskRequest) -> tuple[str, asyncio.Task[TaskResult]]:
-        task = self._adopt(self._team.start_task(self, request, is_background=True))
-        await (
-            task.child._has_files.wait()
-        )  # It can be sent mail, and has the files as they are now.
-        return task.child.name, task.finished
+    async def start_task(self, request: TaskRequest) -> str:
+        child = self._team.start_task(self, request, is_background=True).child
+        await child._has_files.wait()  # It can be sent mail, and has the files as they are now.
+        return child.name
 
-    def _adopt(self, task: RunningTask) -> RunningTask:
-        def forget(_: object) -> None:
-            self.tasks.remove(task)
-            self.usage_of_descendants += task.child.usage + task.child.usage_of_descendants
+    @property
+    def has_background_tasks(self) -> bool:
+        return any(task.is_background for task in self.tasks)
 
-        self.tasks.add(task)
-        task.finished.add_done_callback(forget)
-        return task
+    async def conversation_saved(self) -> None:
+        while self.unconfirmed:
+            await note_delivered(self.unconfirmed.pop())
 
     async def _send(self, type: str, data: dict[str, Any]) -> None:
         """An activity that the relay refuses is no reason to stop working."""
@@ -445,7 +472,7 @@ class Lifecycle:
         except SetupFailed as error:
             return Verdict("failure", str(error), "error")
         except BudgetExhausted as error:
-            return self._failure(str(error), "budget")
+            return self._failure(str(error), "steps")  # `_decide` tells a spent budget from this.
         except Exception as error:
             if not isinstance(error, OSError | SandboxError | SandbankError | SupervisorError):
                 logger.exception("Running agent %r failed unexpectedly", self.name)
@@ -468,6 +495,7 @@ class Lifecycle:
         while True:
             # A sandbox for each attempt, so that nothing a crashed one left running meets the next.
             async with self._new_sandbox(runner) as (sandbox, env):
+                await self._rejoin_tasks()
                 if self._review.is_needed:
                     verdict = await self._reviewed_attempt(runner, sandbox, env)
                 else:
@@ -482,6 +510,21 @@ class Lifecycle:
                 return verdict._replace(summary=cause + newline + rest)
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
+
+    async def _rejoin_tasks(self) -> None:
+        """The Tasks that were under way when the agent was stopped go on, and answer by mail.
+
+        A model was waiting for them, so it waits again unless it is asked or steered meanwhile.
+        """
+        awaited = await self._team.continue_tasks(self)
+        if awaited and self.spec.command is None:
+            ending = asyncio.create_task(asyncio.wait([task.finished for task in awaited]))
+            interrupted = asyncio.create_task(self._has_urgent_mail.wait())
+            try:
+                async with self.waits.waiting():
+                    await first_of(ending, interrupted)
+            finally:
+                await cancel_and_wait(ending, interrupted)
 
     async def _reviewed_attempt(
         self, runner: Runner, sandbox: Sandbox, env: Mapping[str, str]
@@ -527,6 +570,8 @@ class Lifecycle:
             await self._link.restart(self.name, self._token)
         except AgentCompleted:
             return False
+        for task in self.tasks:
+            task.detach()
         await self._team.process_replaced(self.name)
         self.log.note(f"{cause}; restarting")
         await self._file.save_progress(attempt=self.agent.attempt + 1)
@@ -641,11 +686,22 @@ class Lifecycle:
         else:
             cause = f"timed out after {self.spec.timeout:g} s and was killed"
             verdict = self._failure(cause, "timeout")
+        if verdict.status == "failure" and verdict.reason in ("ended", "error", "steps"):
+            verdict = verdict._replace(reason=self._shortage() or verdict.reason)
         self._is_decided = True
         self._stop_tasks()
         redactor = self.log.redactor
         summary = self._bounded(redactor.redact_summary(verdict.status, verdict.summary))
         return verdict._replace(summary=summary, result=redactor.redact_data(verdict.result))
+
+    def _shortage(self) -> Reason | None:
+        """What has run out, if anything has. A failure is then not held against the agent."""
+        if self.budget.why_spent():
+            return "budget"
+        with contextlib.suppress(OSError):
+            if shutil.disk_usage(self.directory.parent.parent).free < LOW_DISK:
+                return "disk_full"
+        return None
 
     def _stop_tasks(self) -> None:
         for task in self.tasks:

@@ -14,6 +14,7 @@ from typing import Any
 
 from sandbank_agent.wire import dumps
 
+from ..disk import remove_tree
 from ..errors import SupervisorError
 from ..log import Log
 from ..runs import LiveRun
@@ -136,6 +137,12 @@ class WorkingFolder:
     async def close(self, about: dict[str, Any] | None) -> None:
         """Pass on the last edits, once nothing writes to the folder any more."""
 
+    async def discard(self) -> None:
+        """Delete the files, so that the next `fill` makes them anew."""
+        await self._file.save(folder=FolderState(changes=self.state.changes), is_set_up=False)
+        for name in ("files", "overlays"):
+            await asyncio.to_thread(remove_tree, self._file.directory / name)
+
     async def hold_back(self) -> None:
         """The agent has not passed its check. If it is a Task, its edits stay where they are."""
 
@@ -169,9 +176,10 @@ class CopiedFolder(WorkingFolder):
         self._source = source
 
     async def _fill(self, about: dict[str, Any]) -> None:
-        if self.state.has_files:
-            return
         work, state = self._source.work, self._file.state
+        if self.state.has_files:
+            await work.expect_more(state.name)
+            return
         if not (self.starts_from_merged_work and work.has_begun):
             await self._source.read()
         tree = work.merged if self.starts_from_merged_work else work.given
@@ -223,12 +231,17 @@ class ForkedFolder(WorkingFolder):
         self._fork = self.state.fork and self._forked_at(Entry(FOLDER, self.state.fork[1]))
 
     async def _fill(self, about: dict[str, Any]) -> None:
-        if source := self._source:
+        if self.state.has_files and (earlier := self.state.fork or self.state.closed_fork):
+            self._fork = self._forked_at(Entry(FOLDER, earlier[1]))
+        elif source := self._source:
             await source.read()
             self._fork = self._forked_at(await source.work.fill(self.files, tree=source.work.given))
         else:
             self._fork = await fork(self._store, self._target, self.files)
-        await self._update(fork=(str(self._target.path), self._fork.base.id))
+        await self._update(fork=self._where(self._fork), is_held_back=False, merge_error=None)
+
+    def _where(self, fork: Fork) -> tuple[str, str]:
+        return str(self._target.path), fork.base.id
 
     @property
     def left_out(self) -> tuple[LeftOut, ...]:
@@ -240,8 +253,8 @@ class ForkedFolder(WorkingFolder):
 
     async def hold_back(self) -> None:
         if self._fork:
+            await self._update(fork=None, closed_fork=self._where(self._fork), is_held_back=True)
             self._fork = None
-            await self._update(fork=None, is_held_back=True)
 
     async def close(self, about: dict[str, Any] | None) -> None:
         if not self._fork:
@@ -250,7 +263,7 @@ class ForkedFolder(WorkingFolder):
             self.merged = await self._fork.merge(label=self._file.state.name)
         except (WorkspaceError, OSError) as error:
             await self._note_failure("merged", error)
-        await self._update(fork=None)
+        await self._update(fork=None, closed_fork=self._where(self._fork))
 
 
 @dataclass(frozen=True)
@@ -289,6 +302,7 @@ class WorkspaceFolder(WorkingFolder):
                 lock_ttl=spec.lock_ttl,
                 wait=math.inf,
             )
+        await self._shared.work.expect_more(self._file.state.name)
         await self._update(checkout=checkout.id, is_synced=False)
         await self._record(about)
 
@@ -386,7 +400,7 @@ class Folders:
         """`files` is the option of that name. A Task merges into its `parent`, or `merge_into`."""
         if file.state.is_final_check:
             return MergedWork(file, log, next(iter(self.works), None))
-        if stored := file.state.folder.fork:
+        if (stored := file.state.folder.fork) and not (parent or merge_into):
             work, path = stored_work(file), Path(stored[0])
             target = Folder(path, only_tracked=True)
             if path.is_relative_to(self._run_folder):

@@ -60,6 +60,8 @@ PINGS_AT_ONCE = 32
 """One by one, the pings of a large team to a distant relay would take too long."""
 PAGE = 1000
 FAILURE_NOTICE = "agent.failed"
+INTERRUPTIONS = ("session_closed", "parent_ended", "orphaned", "budget", "disk_full")
+"""The supervisor's reasons for ending an agent that are not held against the agent."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -179,6 +181,11 @@ class MessageCounts:
     sent: Counter[str] = field(default_factory=Counter)
     received: Counter[str] = field(default_factory=Counter)
 
+    def split_off(self, name: str) -> "MessageCounts":
+        """Forget one agent here, and return its counts."""
+        sent, received = self.sent.pop(name, 0), self.received.pop(name, 0)
+        return MessageCounts(Counter({name: sent}), Counter({name: received}))
+
 
 @dataclass(frozen=True)
 class UnreadMessage:
@@ -192,10 +199,10 @@ class UnreadMessage:
 
 
 class Link:
-    """A session on a relay, as an async context manager. It is new, unless it has a `token`."""
+    """A session on a relay, as an async context manager. Entering creates it, or opens it again."""
 
-    def __init__(self, address: Address, session_id: str, token: str | None = None) -> None:
-        self.session_token = token or new_token()
+    def __init__(self, address: Address, session_id: str, token: str) -> None:
+        self._session_token = token
         self.counts = MessageCounts()
         self._address, self._session_id = address, session_id
         self._access: dict[str, Any] = {
@@ -212,7 +219,7 @@ class Link:
         async with contextlib.AsyncExitStack() as stack:
             self._client = await stack.enter_async_context(self.orchestrator(retry_for=PATIENCE))
             try:
-                await self._call("session.create", token=self.session_token)
+                await self._call("session.create", token=self._session_token, reopen=True)
                 await self._call("message.questions")
             except Unauthorized as error:
                 problem = "this token may not create a session: that takes the relay's admin token"
@@ -298,14 +305,20 @@ class Link:
     def keep_alive(self, name: str) -> None:
         self._pinger.names.add(name)
 
-    async def revive(self, name: str, token: str, is_reviewed: bool) -> None:
-        """Register a completed agent anew, with the mail that it had."""
+    async def unregister(self, name: str) -> None:
         await self._insist("session.unregister", name=name)
-        await self.register(name, token, None, is_reviewed)
+
+    async def restore(self, name: str) -> None:
+        """List a completed agent again that closing the session had unregistered."""
+        await self._insist("session.restore", name=name)
+
+    async def return_mail(self, name: str) -> None:
+        """Put back into an inbox the mail that it had when its owner was unregistered."""
         ids = [
             letter["id"]
             async for letter in self._pages("message.dead", "letters", limit=PAGE)
             if (letter["inbox"], letter["reason"]) == (name, "recipient_gone")
+            and letter["message"]["type"] not in REQUESTS
         ]
         for first in range(0, len(ids), PAGE):
             await self._insist("message.requeue", ids=ids[first : first + PAGE])
@@ -322,6 +335,7 @@ class Link:
     ) -> Completion:
         """Give the agent this result unless it has one, and return the one that stands."""
         given = {"status": status, "summary": summary, "reason": reason, "result": result}
+        given["interrupted"] = reason in INTERRUPTIONS
         try:
             while not (completion := await self.completion(name)):
                 await self._insist("sandbox.complete", name=name, **given)
@@ -420,6 +434,11 @@ class Link:
 
     async def jobs(self) -> list[JobInfo]:
         return [from_wire(JobInfo, job) async for job in self._pages("job.list", "jobs")]
+
+    async def retry_failed_jobs(self) -> None:
+        for job in await self.jobs():
+            if job.state == "failure":
+                await self._insist("job.retry", id=job.id, idempotencyKey=new_token())
 
     async def close_session(self) -> list[UnreadMessage]:
         """Unregister everyone, and return the mail that was never read."""

@@ -19,7 +19,7 @@ from ..waiting import cancel_and_wait
 from .agent import Lifecycle
 from .link import Link
 
-TASK_KEYS = ("prompt", "subagent_type", "description", "system_prompt", "tools")
+TASK_KEYS = ("prompt", "subagent_type", "description", "system_prompt", "tools", "key", "resume")
 
 logger = logging.getLogger("sandbank.supervisor")
 

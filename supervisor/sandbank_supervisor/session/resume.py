@@ -1,12 +1,13 @@
-"""What a supervisor that died has left of a run, and putting that in order for the next."""
+"""What an earlier supervisor has left of a run, and putting that in order for this one."""
 
 import asyncio
 import contextlib
 import logging
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
-from sandbank_agent import Completion
+from sandbank_agent import Completion, NotFound
+from sandbank_relay.limits import AGENTS
 
 from ..errors import SupervisorError
 from ..events import MessagesAcknowledged, MessagesDelivered
@@ -16,13 +17,17 @@ from ..runs import LOG
 from ..sandboxes import Provider, SandboxError, provider_named
 from ..sandboxes.registry import missing_setup
 from ..specs.budget import Usage
-from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
-from ..state import AgentState, StateFile, state_files
+from ..specs.task import PREVIEW, TaskResult
+from ..state import AgentState, StateFile, note_delivered, state_files
 from ..workspace import WorkspaceError
-from .folder import Folders, WorkingFolder, stored_folder
+from .agent import KnownAs, was_interrupted
+from .folder import Folders, stored_folder
 from .link import Link
+from .tasks import TaskKeys
 
 ORPHANED = "its supervisor died"
+KEPT_AGENTS = AGENTS - 50
+"""Agents that a session and its relay list. Past that, the oldest that have ended are dropped."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -33,11 +38,11 @@ class Past:
     def __init__(self, run_folder: Path) -> None:
         self.files = state_files(run_folder)
         self.results: dict[str, Completion] = {}
-        self.unfinished: dict[str, Literal["running", "lost"]] = {}
-        """The agents that have yet to be spawned again, as the relay knows them.
-
-        A remote relay gives up on agents that went silent with their supervisor. Those are lost.
-        """
+        self.going_on: dict[str, KnownAs] = {}
+        """The agents that run again once they are spawned, and how the relay knows them."""
+        self.ended_on_relay: list[str] = []
+        """The completed agents that the relay still lists."""
+        self._retries: set[str] = set()
 
     @property
     def spent(self) -> list[Usage]:
@@ -46,55 +51,104 @@ class Past:
 
     @property
     def subagents(self) -> list[StateFile]:
-        """Parents come before their children."""
+        """The oldest first."""
         found = [file for file in self.files.values() if file.state.depth]
-        return sorted(found, key=lambda file: file.state.depth)
+        return sorted(found, key=lambda file: (file.state.started, file.state.depth))
 
-    @property
-    def left_to_do(self) -> list[str]:
-        """The agents that have yet to be spawned again, or to have their files synced."""
-        unsynced = (name for name, file in self.files.items() if file.state.folder.awaits_sync)
-        return sorted({*self.unfinished, *unsynced})
+    def not_spawned(self, *, failed: bool) -> bool:
+        """Whether an agent that was interrupted, or one that had `failed`, has not gone on."""
+        names = self.going_on.keys() - self._retries
+        if failed:
+            ended = (name for name, result in self.results.items() if has_failed(result))
+            names = {*ended, *(self.going_on.keys() & self._retries)}
+        return any(not (s := self.files[name].state).is_daemon and not s.depth for name in names)
 
     async def end_sandboxes(self, home: Path) -> None:
         """Remote sandboxes may hold edits, and are billed beside those that replace them."""
         left = [(file, *file.state.sandbox) for file in self.files.values() if file.state.sandbox]
         await asyncio.gather(*(_end_sandbox(*each, home) for each in left))
 
-    async def read(self, link: Link) -> None:
-        """Ask the relay. From here on it counts the unfinished agents as present again."""
-        known = self.files.keys() & {agent.name for agent in await link.agents()}
-        if not known and any(file.state.folder.has_files for file in self.files.values()):
+    async def read(self, link: Link, *, retry_failed: bool) -> None:
+        """Ask the relay. From here on it counts the agents that it has as running as present."""
+        listed = {agent.name: agent.state for agent in await link.agents()}
+        recent = {file.state.name for file in self.subagents[-KEPT_AGENTS:]}
+        for name, file in self.files.items():
+            state = file.state
+            is_open = state.folder.has_unmerged_edits or (
+                state.task and not state.task.is_delivered
+            )
+            if not state.depth or is_open or name in recent or name in listed:
+                with contextlib.suppress(NotFound):  # It was never registered.
+                    self._classify(file, await link.completion(name), retry_failed)
+        has_worked = any(file.state.folder.has_files for file in self.files.values())
+        if has_worked and not (self.results or self.going_on):
             raise SupervisorError(
                 "the relay no longer has this run's agents, so it cannot be resumed. "
                 "Their files are still in its folder"
             )
-        for name in known:
-            if not (completion := await link.completion(name)):
+        for name, known_as in self.going_on.items():
+            if known_as == "running":
                 link.keep_alive(name)
-                self.unfinished[name] = "running"
-            elif completion.reason == "lost" and not self.files[name].state.depth:
-                self.unfinished[name] = "lost"
-            else:
-                self.results[name] = completion
+        self.ended_on_relay = [name for name in self.results if name in listed]
+        gone = [
+            name for name in self.results if not (name in listed or self.files[name].state.depth)
+        ]
+        for name in gone[: max(0, KEPT_AGENTS - len(listed))]:
+            await link.restore(name)
+            self.ended_on_relay.append(name)
+        if retry_failed and self._retries:
+            await link.retry_failed_jobs()
         await link.give_back(await _mail_in_hand(link))
+        await link.return_mail("orchestrator")
 
-    async def end_tasks(self, link: Link, folders: Folders) -> None:
-        """Cancel the Tasks that were in flight, and merge their edits, the deepest first."""
-        for file in reversed(self.subagents):
+    def _classify(self, file: StateFile, completion: Completion | None, retry_failed: bool) -> None:
+        name = file.state.name
+        if completion is None:
+            self.going_on[name] = "running"
+        elif file.state.depth:
+            self.results[name] = completion
+        elif was_interrupted(completion):
+            self.going_on[name] = "ended"
+        elif completion.reason == "prerequisite_failed" or (
+            retry_failed and has_failed(completion)
+        ):
+            self.going_on[name] = "ended"
+            self._retries.add(name)
+            file.change(steps=0)
+        else:
+            self.results[name] = completion
+
+    async def end_tasks(self, link: Link, folders: Folders, keys: TaskKeys) -> None:
+        """Leave the Tasks that were in flight as a clean stop does: cancelled, and merged.
+
+        Each goes on from there when its parent does, or when the orchestrator gives its key.
+        """
+        for file in sorted(self.subagents, key=lambda file: -file.state.depth):
             name = file.state.name
-            if self.unfinished.pop(name, None):
+            if self.going_on.pop(name, None):
                 self.results[name] = await link.complete(name, "cancelled", ORPHANED, "orphaned")
-            with contextlib.closing(Log(file.directory / LOG, Redactor())) as log:
-                folder = folders.for_agent(file, log, files=None)
-                completion = self.results.get(name)
-                if file.state.has_check and not (completion and completion.status == "success"):
-                    await folder.hold_back()
-                await folder.close(about=None)
-            if file.state.parent and file.state.background_task is not None:
-                result = _result(file.state, completion, folder)
-                await link.notify(file.state.parent, RESULT_MESSAGE, result.as_dict())
-                await file.save(background_task=None)
+                self.ended_on_relay.append(name)
+            completion = self.results.get(name)
+            if file.state.folder.fork or file.state.folder.awaits_sync:
+                with contextlib.closing(Log(file.directory / LOG, Redactor())) as log:
+                    folder = folders.for_agent(file, log, files=None)
+                    if file.state.has_check and not (completion and completion.status == "success"):
+                        await folder.hold_back()
+                    await folder.close(about=None)
+            task = file.state.task
+            is_final = completion and not was_interrupted(completion)
+            if is_final and task and not (task.is_delivered or task.result):
+                result = result_on_record(file.state, completion)
+                if task.key is None:
+                    await file.save(task=replace(task, result=result.as_dict()))
+                    continue
+                if not ((found := keys.find(file.state.parent, task.key)) and found[1]):
+                    await keys.save(file.state, result)
+                await note_delivered(file)
+
+
+def has_failed(completion: Completion) -> bool:
+    return completion.status not in ("success", "cancelled")
 
 
 async def _mail_in_hand(link: Link) -> list[str]:
@@ -142,15 +196,16 @@ async def _fetch_files(file: StateFile, provider: Provider, sandbox_id: str) -> 
         file.change(is_mirrored=False)
 
 
-def _result(child: AgentState, completion: Completion | None, folder: WorkingFolder) -> TaskResult:
-    succeeded = completion is not None and completion.status == "success"
+def result_on_record(child: AgentState, completion: Completion | None) -> TaskResult:
+    """The result of a Task, as far as it can be told without the supervisor that ran it."""
     text = (completion.summary if completion else ORPHANED)[:PREVIEW]
+    has_succeeded = completion is not None and completion.status == "success"
+    value = completion.result if completion and completion.result is not None else text
     return TaskResult(
         subagent=child.name,
-        description=child.background_task or "",
-        result=text if succeeded else "",
-        error=None if succeeded else text or ORPHANED,
+        description=child.task.description if child.task else "",
+        result=value if has_succeeded else "",
+        error=child.folder.merge_error if has_succeeded else text or ORPHANED,
         usage=child.usage,
         duration_ms=0,
-        changes=folder.merged.summary() if folder.merged else folder.state.merge_error or "",
     )

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
+from pydantic import TypeAdapter
+
 from sandbank_agent import (
     AsyncClient,
     Completion,
@@ -57,6 +59,7 @@ from .prepare import Dependencies
 from .questions import Questions
 from .resume import Past
 from .services import Services
+from .tasks import TaskKeys
 from .team import Team
 from .waits import poll_waits
 
@@ -113,7 +116,7 @@ class Session:
         self._closing: asyncio.Task[None] | None = None
         self._orchestrator: AsyncClient | None = None
         self._team: Team | None = None
-        self._has_followed_events = False
+        self._has_followed_events = self._is_suspended = False
         self.context = Context(self._client, self._callbacks)
         self.unread: list[UnreadMessage] = []
         """Once the session has closed, the mail that nobody read."""
@@ -175,15 +178,27 @@ class Session:
         files: str | os.PathLike[str] | None = None,
         merge: bool = False,
         output_type: Any = None,
+        key: str | None = None,
+        resume: str | None = None,
+        max_tokens: int | None = None,
+        max_cost: float | None = None,
     ) -> TaskResult:
         """Run a sub-agent in a private copy of `files`, and return however it ends.
 
-        With `merge`, its changes are merged into `files` first.
+        With `merge`, its changes are merged into `files` first. A call with the `key` of an earlier
+        one gets that Task, also in a resumed run. With `resume`, the finished sub-agent of that
+        name gets the prompt as a follow-up. `max_tokens` and `max_cost` are a budget for this Task.
         Raises TaskRefused if it does not start. Cancelling the call cancels the sub-agent.
         """
         self._client()
         request = TaskRequest(
-            prompt, subagent_type, description=description, system_prompt=system_prompt, tools=tools
+            prompt,
+            subagent_type,
+            description=description,
+            system_prompt=system_prompt,
+            tools=tools,
+            key=key,
+            resume=resume,
         )
         await self._runners.check_request(request, self._types.get(subagent_type or ""), model)
         if merge and not (files and os.path.isdir(files)):
@@ -197,8 +212,18 @@ class Session:
             await team.prepare_for(
                 [child_spec(request, kind, None, name=UNNAMED, files=files, **options)]
             )
-        options |= {"merge_into": Path(files).resolve()} if merge and files else {"files": files}
-        return await team.start_task(None, request, **options).result()
+        if files is not None:
+            options |= (
+                {"merge_into": Path(files).resolve(), "files": None}
+                if merge
+                else {"files": files, "merge_into": None}
+            )
+        if max_tokens is not None or max_cost is not None:
+            options["budget"] = self._budget.part(max_tokens, max_cost)
+        ended = await team.run_task(None, request, **options)
+        if output_type is not None and not ended.error:  # A result from the disk is plain JSON.
+            return replace(ended, result=TypeAdapter(output_type).validate_python(ended.result))
+        return ended
 
     async def check(self, command: str) -> Agent:
         """Run a shell line on the work that has been merged so far, in a fresh sandbox.
@@ -344,8 +369,10 @@ class Session:
             await self._runners.check(kind)
 
         run, past = await self._open_run()
-        link = self._link
-        folders = await enter(open_folders(run, options, had_agents=bool(past.files)))
+        link, keys = self._link, TaskKeys(run.folder)
+        self._folders = folders = await enter(
+            open_folders(run, options, had_agents=bool(past.files))
+        )
         if folders.shared:
             self.workspace, self.taken = folders.shared.workspace, folders.shared.taken
         if run.is_resumed:
@@ -353,7 +380,7 @@ class Session:
             for usage in past.spent:
                 self._budget.charge(usage)
             self._earlier_job_ids = {job.title: job.id for job in reversed(await link.jobs())}
-            await past.end_tasks(link, folders)
+            await past.end_tasks(link, folders, keys)
 
         dependencies = Dependencies(options.prepare, options.home, run.folder, self._redactor, link)
         self._resources.callback(dependencies.close)
@@ -380,6 +407,8 @@ class Session:
             folders=folders,
             dependencies=dependencies,
             services=services,
+            keys=keys,
+            keeps_task_folders=options.keep_task_folders,
             types=self._types,
             budget=self._budget,
             person=self._questions.person,
@@ -410,7 +439,7 @@ class Session:
         options, enter = self._options, self._resources.enter_async_context
         if self._remote:
             await check_remote(self._remote)
-        run = await asyncio.to_thread(LiveRun, options.home, options.resume)
+        run = await asyncio.to_thread(LiveRun, options.home, options.resume, options.retry_failed)
         self._resources.callback(run.release)
         self.id, self.folder = run.id, run.folder
         run.require_same(
@@ -423,12 +452,14 @@ class Session:
             embedded_relay(run.folder, options.home, self._redactor)
         )
         await asyncio.to_thread(run.record, address.url)
-        self._link = await enter(Link(address, run.id, run.earlier_token))
+        if run.is_resumed:  # First, because nobody else could open the session again afterwards.
+            await asyncio.to_thread(run.keep_token)
+        self._link = await enter(Link(address, run.id, run.token))
         if run.is_resumed:
-            await past.read(self._link)
+            await past.read(self._link, retry_failed=options.retry_failed)
         self._resources.push_async_callback(self._close_run, run, past)
         if not run.is_resumed:
-            await asyncio.to_thread(run.keep_token, self._link.session_token)
+            await asyncio.to_thread(run.keep_token)
         return run, past
 
     def _client(self) -> AsyncClient:
@@ -474,6 +505,8 @@ class Session:
                 self._questions.note_question(event.agent)
             case MessageReplied():
                 self._questions.note_reply(event.id)
+            case MessageSent(to=str(name)) if event.ask or event.priority == "steer":
+                team.note_urgent_mail(name)
             case ActivityEmitted():
                 data, timestamp = self._redactor.redact_data(event.data), event.raw["timestamp"]
                 self._activity_listeners.tell(Activity(event.agent, event.type, data, timestamp))
@@ -515,6 +548,11 @@ class Session:
         """
         await uninterrupted(self._begin_closing("cancelled", "the session closed"))
 
+    async def suspend(self) -> None:
+        """Close the session, and leave its run resumable even if no agent was at work."""
+        self._is_suspended = self._is_suspended or self._closing is None
+        await self.close()
+
     def _begin_closing(self, status: str, cause: str) -> asyncio.Task[None]:
         if self._closing is None:
             if self._team:
@@ -537,20 +575,30 @@ class Session:
             await self.context._close()
 
     async def _close_run(self, run: LiveRun, past: Past) -> None:
-        """Make the counts and the jobs final. The run stays open for agents not yet resumed."""
-        link = self._link
+        """Make the counts and the jobs final, and note whether the run has anything left to do."""
+        link, team = self._link, self._team
         link.begin_closing()
         try:
             while await link.next_events():
                 pass
-            if left := ", ".join(past.left_to_do):
-                logger.warning("Run %s can still be resumed, for: %s", run.id, left)
-            else:
-                run.can_be_resumed = False
-                self.unread = await link.close_session()
+            self.unread = await link.close_session()
             self._final_jobs = await link.jobs()
         except SandbankError as error:
             logger.warning("The session could not be closed on the relay: %s", error)
+            return
+
+        def has_work_left(*, failed: bool) -> bool:
+            return past.not_spawned(failed=failed) or bool(
+                team and team.has_work_left(failed=failed)
+            )
+
+        is_unsynced = any(file.state.folder.awaits_sync for file in past.files.values())
+        is_cut_short = self._is_suspended or is_unsynced or (run.is_resumed and not team)
+        unfinished = is_cut_short or has_work_left(failed=False)
+        failed = has_work_left(failed=True)
+        await asyncio.to_thread(run.note_closed, unfinished=unfinished, failed=failed)
+        if team and not (unfinished or failed):
+            await self._folders.discard_forks()
 
 
 _NOT_OPEN = "the session is not open: use `async with Session(...) as session`"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from typing import Literal
@@ -98,8 +99,8 @@ class Slot:
 class Slots:
     """Hands out turns to the sub-agents of a session, so that at most `capacity` work at once."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int | None) -> None:
+        self._capacity = capacity or math.inf
         self._slots: dict[str, Slot] = {}
 
     def add(self, name: str, depth: int) -> Slot:

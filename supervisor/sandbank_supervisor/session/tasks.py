@@ -2,19 +2,27 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from sandbank_agent import Completion, SandbankError
 from sandbank_agent.quoting import cut
-from sandbank_agent.wire import dumps
+from sandbank_agent.wire import dumps, loads
 
+from ..disk import write_durably
+from ..errors import SupervisorError
 from ..events import Report, TaskComplete, TaskDone, TaskStarted
 from ..sandboxes import SandboxError
-from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskResult
+from ..specs.budget import Usage
+from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskRequest, TaskResult
+from ..state import AgentState, StateFile, note_delivered
 from ..waiting import uninterrupted
-from .agent import Lifecycle, Verdict
+from .agent import KnownAs, Lifecycle, Verdict, was_interrupted
 from .link import Link
 
 MAX_CONFLICTS = 20
@@ -23,43 +31,130 @@ RESULTS = ".sandbank/results"
 logger = logging.getLogger("sandbank.supervisor")
 
 
+class TaskKeys:
+    """For each key, which sub-agent has that Task, and once the Task is final, its result."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self._folder = run_folder / "keys"
+
+    def find(self, parent: str | None, key: str) -> tuple[str, TaskResult | None] | None:
+        try:
+            stored = loads(self._path(parent, key).read_text())
+        except FileNotFoundError:
+            return None
+        return stored["subagent"], stored["result"] and TaskResult.from_dict(stored["result"])
+
+    async def save(self, child: AgentState, result: TaskResult | None = None) -> None:
+        if child.task and child.task.key is not None:
+            text = dumps({"subagent": child.name, "result": result and result.as_dict()}).decode()
+            self._folder.mkdir(exist_ok=True)
+            await asyncio.to_thread(write_durably, self._path(child.parent, child.task.key), text)
+
+    def _path(self, parent: str | None, key: str) -> Path:
+        return self._folder / f"{hashlib.sha256(dumps([parent, key])).hexdigest()}.json"
+
+
 class Task:
     """Registers a sub-agent, waits for its end, and turns that into a `TaskResult`."""
 
     def __init__(
-        self, child: Lifecycle, parent: Lifecycle | None, link: Link, *, is_background: bool
+        self,
+        child: Lifecycle,
+        file: StateFile,
+        parent: Lifecycle | None,
+        request: TaskRequest,
+        *,
+        link: Link,
+        keys: TaskKeys,
+        known_as: KnownAs | None,
+        is_background: bool,
+        keeps_folder: bool,
     ) -> None:
-        self.child, self.is_background = child, is_background
-        self._parent, self._link = parent, link
+        self.child, self.parent, self.request = child, parent, request
+        self.is_background = is_background
+        """Whether the result goes to the parent as mail."""
+        self.is_unclaimed = False
+        """Whether the Task goes on although the process that asked for it is gone."""
+        self._file, self._link, self._keys, self._keeps_folder = file, link, keys, keeps_folder
         self._began = time.monotonic()
-        self.registered = asyncio.create_task(self._register())
-        self.finished = asyncio.create_task(self._finish())
+        self._callers = 0
+        self._is_follow_up = bool(file.state.task and file.state.task.is_follow_up)
+        self._earlier_usage = child.usage if self._is_follow_up else Usage()
+        self.registered = asyncio.create_task(self._register(known_as))
+        self.finished = asyncio.create_task(self._finish(), name=child.name)
+
+    def detach(self) -> None:
+        """The caller's process is gone. A Task with a key goes on, for the next to claim."""
+        self.is_unclaimed = self.request.key is not None
 
     async def result(self) -> TaskResult:
-        """Cancelling cancels the child, and takes effect once nothing of the child is left."""
+        """When its last caller is cancelled, so is the child. That waits until nothing is left."""
+        self.is_unclaimed = self.is_background = False
+        self._callers += 1
         try:
-            return await asyncio.shield(self.finished)
+            result = await asyncio.shield(self.finished)
         except asyncio.CancelledError:
-            self.child.stop(Verdict("cancelled", "its Task was cancelled", "cancelled"))
-            await uninterrupted(self.finished)
+            if self._callers == 1 and not self.is_unclaimed:
+                self._callers = 0
+                self.child.stop(Verdict("cancelled", "its Task was cancelled", "cancelled"))
+                await uninterrupted(self.finished)
+                await self._note_returned()
             raise
+        finally:
+            self._callers = max(0, self._callers - 1)
+        if self.parent and self.parent.was_stopped:
+            # The parent is about to be cancelled too. It must not take this for the real result.
+            await asyncio.Future()
+        await self._note_returned()
+        return result
 
-    async def _register(self) -> None:
-        await self.child.register()
+    async def _register(self, known_as: KnownAs | None) -> None:
+        folder = self.child.folder
+        is_elsewhere = folder.state.closed_fork or folder.state.is_synced
+        is_outdated = self._is_follow_up and is_elsewhere and not folder.state.has_unmerged_edits
+        if known_as and (is_outdated or (folder.fills_at_once and not folder.state.has_files)):
+            await folder.discard()
+        await self.child.register(known_as)
+        await self._keys.save(self._file.state)
         await self._emit(TaskStarted(self.child.agent.parent))
 
     async def _finish(self) -> TaskResult:
         completion = await self.child.ended()
         result = await self._bounded(self._result_of(completion))
         result = replace(result, duration_ms=round(1000 * (time.monotonic() - self._began)))
+        if not was_interrupted(completion):
+            await self._store(completion, result)
         error = result.error and result.error[:PREVIEW]
         transcript = self.child.runner.transcript if self.child.runner else None
         await self._emit(TaskDone(completion.status, error))
         messages = str(transcript) if transcript else None
         await self._emit(TaskComplete(completion.status, error, messages))
-        if self.is_background:
-            await self._mail_to_parent(result)
+        if self.is_background and self.parent and not self.parent.is_over:
+            await mail_result(self._link, self._file, result.as_dict())
         return result
+
+    async def _store(self, completion: Completion, result: TaskResult) -> None:
+        """Keep a final result where a caller that is started again will find it."""
+        state, folder = self._file.state, self.child.folder
+        try:
+            if self.request.key is not None:
+                await self._keys.save(state, None if completion.status == "cancelled" else result)
+                await note_delivered(self._file)
+            elif state.task and self.parent:
+                await self._file.save(task=replace(state.task, result=result.as_dict()))
+            if not (self._keeps_folder or folder.state.has_unmerged_edits):
+                await folder.discard()
+        except (OSError, SupervisorError) as error:
+            logger.warning("The result of Task %r was not stored: %s", state.name, error)
+
+    async def _note_returned(self) -> None:
+        parent, task = self.parent, self._file.state.task
+        if not (parent and task and task.result) or parent.is_over:
+            return
+        if parent.runner and parent.runner.saves_conversation:
+            parent.unconfirmed.append(self._file)
+        else:
+            await note_delivered(self._file)
 
     def _result_of(self, completion: Completion) -> TaskResult:
         child = self.child
@@ -84,7 +179,7 @@ class Task:
             description=child.labels["description"],
             result=text,
             error="\n".join(errors) or None,
-            usage=child.usage + child.usage_of_descendants,
+            usage=child.usage - self._earlier_usage + child.usage_of_descendants,
             duration_ms=0,
             changes=merged.summary() if merged else "",
             conflicts=merged.conflicts[:MAX_CONFLICTS] if merged else (),
@@ -92,7 +187,7 @@ class Task:
 
     async def _bounded(self, result: TaskResult) -> TaskResult:
         """The orchestrator's code gets a long result whole. A parent gets a preview and a file."""
-        if result.error and self._parent:
+        if result.error and self.parent:
             result = replace(result, error=cut(result.error, PREVIEW))
         text = result.result
         if not isinstance(text, str) or len(text) <= PREVIEW:
@@ -100,9 +195,9 @@ class Task:
         whole = text.encode(errors="replace")
         with contextlib.suppress(OSError):
             (self.child.directory / "result.txt").write_bytes(whole)
-        if not self._parent:
+        if not self.parent:
             return result
-        path = await self._write_for(self._parent, whole)
+        path = await self._write_for(self.parent, whole)
         rest = f"all of it is in the file {path}" if path else "the rest could not be handed over"
         gap = f"\n[{len(text) - PREVIEW:,} characters left out: {rest}]\n"
         tail = PREVIEW // 4
@@ -117,18 +212,18 @@ class Task:
                 return path
         return None
 
-    async def _mail_to_parent(self, result: TaskResult) -> None:
-        try:
-            if self._parent and not self._parent.is_over:
-                await self._link.notify(self._parent.name, RESULT_MESSAGE, result.as_dict())
-        except SandbankError as error:
-            logger.warning("The result of %r did not reach its parent: %s", self.child.name, error)
-        else:
-            await self.child.note_result_delivered()
-
     async def _emit(self, report: Report) -> None:
         """As the orchestrator, because a child that has ended can no longer emit."""
         try:
             await self._link.emit(report.type, {**report.as_data(), **self.child.labels})
         except SandbankError as error:
             logger.warning("An activity of Task %r was not recorded: %s", self.child.name, error)
+
+
+async def mail_result(link: Link, file: StateFile, result: Mapping[str, Any]) -> None:
+    try:
+        await link.notify(str(file.state.parent), RESULT_MESSAGE, result)
+    except SandbankError as error:
+        logger.warning("The result of %r did not reach its parent: %s", file.state.name, error)
+    else:
+        await note_delivered(file)

@@ -1,10 +1,10 @@
 """One budget over a session's whole tree of agents."""
 
+import math
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from pydantic import Field
-
-from sandbank_relay.limits import AGENTS as MAX_AGENTS
+from pydantic import BeforeValidator, Field
 
 from ..errors import BudgetExhausted
 from .agent import MessageCount
@@ -43,55 +43,98 @@ class Usage:
             self.cached_tokens + other.cached_tokens,
         )
 
+    def __sub__(self, other: "Usage") -> "Usage":
+        cost = None if other.cost is None else -other.cost
+        return self + Usage(-other.input_tokens, -other.output_tokens, cost, -other.cached_tokens)
+
+
+def _none_by_name(value: object) -> object:
+    return None if value == "none" else value
+
+
+_Whole = BeforeValidator(_none_by_name, json_schema_input_type=int | Literal["none"])
+_Amount = BeforeValidator(_none_by_name, json_schema_input_type=float | Literal["none"])
+_Positive = Annotated[int, Field(ge=1)]
+
 
 class Limits(Spec):
-    """One budget over all of a session's agents and sub-agents."""
+    """One budget over all agents and sub-agents. None, or "none" in a team file, lifts a limit."""
 
-    max_agents: int | None = Field(default=None, ge=1, le=MAX_AGENTS)
-    """How many agents may ever be started. By default, the team's own and 50 sub-agents."""
-    max_depth: int = Field(default=3, ge=0)
+    max_agents: Annotated[_Positive | None, _Whole] = None
+    """How many agents may ever be started. If it is not given, the team's own and 50 sub-agents."""
+    max_depth: Annotated[Annotated[int, Field(ge=0)] | None, _Whole] = 3
     """How deeply sub-agents may nest. The team's own agents are at depth 0."""
-    max_concurrent: int = Field(default=8, ge=1)
+    max_concurrent: Annotated[_Positive | None, _Whole] = 8
     """How many sub-agents may work at once. Further ones wait for their turn."""
-    max_tokens: int | None = Field(default=None, ge=1)
-    """Uncached tokens, over all model calls. By default, 10 million on models with no price."""
-    max_cost: float = Field(default=20.0, gt=0)
+    max_tokens: Annotated[_Positive | None, _Whole] = None
+    """Uncached tokens, over all calls. If it is not given, 10 million on models with no price."""
+    max_cost: Annotated[Annotated[float, Field(gt=0)] | None, _Amount] = 20.0
     """US dollars, over all model calls. A model with no known price counts as free."""
-    max_messages: MessageCount = 200
+    max_messages: Annotated[MessageCount | None, _Whole] = 200
     """How many messages each model agent may send, unless it has a limit of its own."""
     timeout: Seconds | None = None
     """Seconds for the whole run. Agents that are still running then end as `failure`."""
+
+    @property
+    def max_subagents(self) -> int | None:
+        return None if "max_agents" in self.model_fields_set else DEFAULT_SUBAGENTS
+
+    @property
+    def max_unpriced_tokens(self) -> int | None:
+        return None if "max_tokens" in self.model_fields_set else DEFAULT_UNPRICED_TOKENS
 
 
 class Budget:
     """Calls that are under way when it runs out still finish, so it can be overdrawn by those."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, within: "Budget | None" = None) -> None:
         self.limits = limits
-        self.max_agents = limits.max_agents or MAX_AGENTS
         self.spent = Usage()
+        self.root: Budget = within.root if within else self
+        """The session's own budget."""
+        self._within = within
         self._unpriced_tokens = 0
 
+    def part(self, max_tokens: int | None, max_cost: float | None) -> "Budget":
+        """A budget for one Task and its descendants, whose spending counts here too."""
+        messages = self.limits.max_messages
+        return Budget(Limits(max_tokens=max_tokens, max_cost=max_cost, max_messages=messages), self)
+
     def charge(self, usage: Usage) -> None:
+        self.note_earlier(usage)
+        if self._within:
+            self._within.charge(usage)
+
+    def note_earlier(self, usage: Usage) -> None:
+        """Count what was spent before, and what any budget around this one knows of already."""
         self.spent += usage
         if not usage.cost:
             self._unpriced_tokens += usage.uncached_tokens
 
+    @property
+    def cost_left(self) -> float:
+        most = math.inf if self.limits.max_cost is None else self.limits.max_cost
+        own = most - (self.spent.cost or 0)
+        return min(own, self._within.cost_left) if self._within else own
+
     def check(self) -> None:
         """Raise BudgetExhausted unless there is something left for a model call or a Task."""
+        if why := self.why_spent():
+            raise BudgetExhausted(why)
+
+    def why_spent(self) -> str | None:
         spent, limits = self.spent, self.limits
-        if limits.max_tokens is None:
-            if self._unpriced_tokens >= DEFAULT_UNPRICED_TOKENS:
-                raise BudgetExhausted(
-                    f"the budget is spent: {self._unpriced_tokens:,} tokens on models without a "
-                    f"price, and the limit is {DEFAULT_UNPRICED_TOKENS:,} unless max_tokens is set"
-                )
-        elif spent.uncached_tokens >= limits.max_tokens:
-            raise BudgetExhausted(
-                f"the budget is spent: {spent.uncached_tokens:,} uncached tokens, "
+        headline = "the Task's budget is spent" if self._within else "the budget is spent"
+        if (most := limits.max_unpriced_tokens) and self._unpriced_tokens >= most:
+            return (
+                f"{headline}: {self._unpriced_tokens:,} tokens on models without a price, "
+                f"and the limit is {most:,} unless max_tokens is set"
+            )
+        if limits.max_tokens and spent.uncached_tokens >= limits.max_tokens:
+            return (
+                f"{headline}: {spent.uncached_tokens:,} uncached tokens, "
                 f"and max_tokens allows {limits.max_tokens:,}"
             )
-        if spent.cost is not None and spent.cost >= limits.max_cost:
-            raise BudgetExhausted(
-                f"the budget is spent: ${spent.cost:.4f}, and max_cost allows ${limits.max_cost:g}"
-            )
+        if limits.max_cost and (spent.cost or 0) >= limits.max_cost:
+            return f"{headline}: ${spent.cost:.4f}, and max_cost allows ${limits.max_cost:g}"
+        return self._within.why_spent() if self._within else None

@@ -119,6 +119,8 @@ class SharedOptions(Spec):
     """Seconds for which an approval or a question waits, under `approvals = "wait"`."""
     subagents: Mapping[TypeName, SubagentType] | None = None
     """The types of sub-agent that Task can start, by name."""
+    keep_task_folders: bool = True
+    """If false, a sub-agent's working folder is deleted once its edits are merged."""
     profiles: HostPath | None = None
     """More types of sub-agent: a JSON file, or a folder such as ".claude/agents"."""
     skills: Sequence[Annotated[AnyPath, AfterValidator(_skill_source)]] = ()
@@ -160,6 +162,8 @@ class SessionOptions(SharedOptions, Limits):
     """The workspace that agents start from and merge into."""
     resume: str | None = None
     """The id of a run to carry on."""
+    retry_failed: bool = False
+    """With `resume`, whether the agents that had failed go on too."""
     person: InstanceOf[Person] | None = None
     """Who gets approvals and questions. Without a person, `approvals` decides."""
     home: AnyPath = Field(default=None, validate_default=True)
@@ -174,4 +178,6 @@ class SessionOptions(SharedOptions, Limits):
     def _check_token_has_a_relay(self) -> Self:
         if self.admin_token is not None and self.relay is None:
             raise ValueError("`admin_token` is for a remote relay: give its URL as `relay`")
+        if self.retry_failed and self.resume is None:
+            raise ValueError("`retry_failed` is for a resumed run: give its id as `resume`")
         return self

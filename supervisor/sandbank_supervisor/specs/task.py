@@ -1,9 +1,10 @@
 """What a Task is asked, and what it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any
 
+from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from sandbank_agent.tools import TASK_PERMISSION
@@ -41,11 +42,15 @@ class TaskRequest:
     system_prompt: str | None = None
     tools: Sequence[Any] | None = None
     """Names. The orchestrator, which is Python code, may also give functions and toolsets."""
+    key: str | None = None
+    """A later request with the same key, from the same caller, gets the same Task."""
+    resume: str | None = None
+    """The name of a finished sub-agent, which goes on in its conversation with this prompt."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str) or not self.prompt.strip():
             raise TaskRefused("`prompt` must be a text that says what to do")
-        for name in ("subagent_type", "description", "system_prompt"):
+        for name in ("subagent_type", "description", "system_prompt", "key", "resume"):
             if not isinstance(getattr(self, name), str | None):
                 raise TaskRefused(f"`{name}` must be a text")
         tools = () if self.tools is None else self.tools
@@ -74,6 +79,10 @@ class TaskResult:
     result_file: str | None = None
     changes: str = ""
     conflicts: tuple[Conflict, ...] = ()
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "TaskResult":
+        return TypeAdapter(cls).validate_python({"error": None, **data})
 
     def as_dict(self) -> dict[str, Any]:
         """As JSON for the parent, without the fields that have nothing to say."""

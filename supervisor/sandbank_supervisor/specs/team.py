@@ -113,8 +113,8 @@ class Team(SharedOptions):
                 message = "under exclusive-lock it would keep all others out"
                 yield Mistake(("agents", name, "daemon"), message)
         size = sum(agent.replicas or 1 for agent in self.agents.values())
-        if size > (most := self.limits.max_agents or MAX_AGENTS):
-            key = ("limits", "max_agents") if self.limits.max_agents else ("agents",)
+        if size > (most := min(self.limits.max_agents or MAX_AGENTS, MAX_AGENTS)):
+            key = ("limits", "max_agents") if most < MAX_AGENTS else ("agents",)
             yield Mistake(key, f"the team has {size} agents, and the limit is {most}")
             return
         taken: set[str] = set()

@@ -105,7 +105,7 @@ def test_a_model_goes_on_from_its_last_step_with_its_memory_and_budget(sandbank,
     text = f"""
         [workspace]
         [subagents.slow]
-        command = "sleep 600"
+        command = "[ -e began ] && exec echo went on; touch began; sleep 600"
         [agents.lead]
         model = "{MODELS["anthropic"]}"
         prompt = "Work."
@@ -119,10 +119,12 @@ def test_a_model_goes_on_from_its_last_step_with_its_memory_and_budget(sandbank,
 
     task = Call("Task", description="d", prompt="p", subagent_type="slow", background=True)
     first = [Call("Bash", command="echo x >> f"), Call("Remember", text="Tabs, please."), task]
-    with ModelServer(turns({"Work": [first, hang, Call("Bash", command="cat f"), "Done."]})) as api:
+    resumed = [Call("Bash", command="cat f"), Call("Wait", timeout=60)]
+    with ModelServer(turns({"Work": [first, hang, resumed, "Done."]})) as api:
         team(text)
         with killed_afterwards(sandbank.start("run", env=api.env)):
             assert asked.wait(60)
+            written(sandbank, "slow-1/files/began")
         killed.set()
         [run] = list_runs(sandbank.home)
         team(text, providers='["bubblewrap"]')
@@ -132,8 +134,8 @@ def test_a_model_goes_on_from_its_last_step_with_its_memory_and_budget(sandbank,
     assert (lead["summary"], lead["usage"]["input_tokens"]) == ("Done.", 3 * INPUT_TOKENS)
     assert f"In all: {3 * INPUT_TOKENS:,} tokens in" in resumed.stderr
     last = api.last()
-    assert len(last.results) == 4 and last.results[-1]["stdout"].strip() == "x"
-    assert "its supervisor died" in last.said and "Tabs, please." in last.system
+    assert len(last.results) == 5 and last.results[-2]["stdout"].strip() == "x"
+    assert json.dumps(last.items).count("went on") == 1 and "Tabs, please." in last.system
 
 
 FIRST = """

@@ -8,7 +8,8 @@ import pytest
 
 from sandbank_supervisor import AgentSpec, Session, SubagentType, SupervisorError, TaskRefused
 from sandbank_supervisor.agents import Person, Policy
-from sandbank_supervisor.session import folder, team
+from sandbank_supervisor.session import folder
+from sandbank_supervisor.specs import budget
 from sandbank_supervisor.workspace import WorkspaceError
 from support.programs import require
 from support.waiting import eventually
@@ -254,7 +255,7 @@ async def test_max_agents_counts_every_agent_ever_started():
 
 
 async def test_without_limits_the_sub_agents_are_still_counted(session, monkeypatch):
-    monkeypatch.setattr(team, "DEFAULT_SUBAGENTS", 1)
+    monkeypatch.setattr(budget, "DEFAULT_SUBAGENTS", 1)
     await session.task("true", "sh")
     with pytest.raises(TaskRefused, match="unless max_agents is set"):
         await session.task("true", "sh")

@@ -4,15 +4,18 @@ import os
 
 import pytest
 
-from sandbank_supervisor import Session
+from sandbank_supervisor import AgentSpec, Session, SupervisorError
 from sandbank_supervisor.specs.team import TeamFileError, load_team
 
 AGENT = '[agents.a]\ncommand = "true"\n'
 
 
-def test_more_agents_than_a_relay_allows_are_refused():
-    with pytest.raises(ValueError, match=r"max_agents: must be at most 1,000"):
-        Session(max_agents=2000)
+async def test_more_agents_at_once_than_a_relay_takes_are_refused(tmp_path):
+    async with Session(["local"], max_agents=None, home=tmp_path) as session:
+        with pytest.raises(
+            SupervisorError, match="1200 agents at one time, and a relay takes 1000"
+        ):
+            await session.spawn_all([AgentSpec(name, "true", replicas=600) for name in "ab"])
 
 
 @pytest.mark.parametrize(

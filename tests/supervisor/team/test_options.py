@@ -49,7 +49,7 @@ workspace = partial(WorkspaceSpec, "a")
         (Session, "providers", [], "cannot be empty"),
         (Session, "resume", True, "expected a string"),
         (Session, "person", print, "expected a Person object"),
-        (Session, "max_cost", None, "expected a number, found None"),
+        (Session, "max_cost", "5", "expected a number"),
         (Session, "home", 3, "expected a path"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isidentifier() else "",

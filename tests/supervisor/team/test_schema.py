@@ -52,7 +52,7 @@ def test_the_examples_and_the_docs_team_files_fit_the_schema(schema):
         AGENT + 'tools = ["read"]',
         AGENT + 'runner = "claude"',
         AGENT + "policy.writeable_paths = []",
-        AGENT + "[limits]\nmax_agents = 2000",
+        AGENT + "[limits]\nmax_agents = 0",
         AGENT + "[[jobs]]\npayload = 1",
     ],
     ids=lambda text: text.rpartition("\n")[2],

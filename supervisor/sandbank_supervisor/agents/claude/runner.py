@@ -78,7 +78,7 @@ def command_line(program: str, config: RunnerConfig, budget: Budget, access: str
         "mcp-config": json.dumps({"mcpServers": _servers(tools)}),
         "max-turns": spec.max_steps,
         # For a model whose price only Claude Code knows.
-        "max-budget-usd": max(budget.limits.max_cost - (budget.spent.cost or 0), SMALLEST_COST),
+        "max-budget-usd": min(max(budget.cost_left, SMALLEST_COST), 1e9),
         "append-system-prompt": "\n\n".join(
             filter(None, [spec.system_prompt, briefing, access, result_instructions(spec)])
         ),
@@ -142,7 +142,7 @@ class ClaudeRunner(Runner):
                 program = await program_in(sandbox, env, config.tools)
                 argv = command_line(program, config, self.host.budget, self.host.access.describe())
                 env = {**VARIABLES, **env, **await model_variables(sandbox, self.host.access)}
-                self._prompt = RESUMED if resuming else self._prompt
+                self._prompt = RESUMED if resuming and not config.is_follow_up else self._prompt
                 await self.host.emit(Prompt(self._prompt))
                 process = await sandbox.start(argv + resuming, env=env, stdin=True)
                 complaints = await self._see_through(process)

@@ -1,6 +1,5 @@
 """The tools of one model agent, and the instructions that go with them."""
 
-import asyncio
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,6 @@ from sandbank_agent import AsyncClient
 from ...events import Todos, ToolApproval, ToolDecision, ToolResult
 from ...policy import Approval, Policy
 from ...sandboxes import Sandbox
-from ...specs.task import TaskRequest, TaskResult
 from ...specs.tools import SANDBOX_TOOLS, WEB_KEY
 from ..access import Access
 from ..context import Instructions
@@ -65,9 +63,8 @@ class AgentTools:
         memory: Memory | None,
     ) -> None:
         self._config, self._host, self._sandbox, self._inbox = config, host, sandbox, inbox
-        self._background_tasks: list[asyncio.Task[TaskResult]] = []
         names, name, person = config.tools, config.name, host.person
-        task = task_tool(config.subagent_types, lambda: self.tools, host.task, self._start_task)
+        task = task_tool(config.subagent_types, lambda: self.tools, host.task, host.start_task)
         chosen: list[str | Tool[Any]] = [name for name in names if name in SANDBOX_TOOLS]
         chosen += [t for t in (task, *ModelRelayTools(client, inbox).tools()) if t.name in names]
         if memory and (config.spec.tools is None or "Remember" in names):
@@ -84,16 +81,6 @@ class AgentTools:
             on_plan_submit=self._submit_plan,
             web=Web(os.environ.get(WEB_KEY, ""), model, base_url=web_url),
         )
-
-    @property
-    def has_background_tasks(self) -> bool:
-        """Whether the result of a Task has yet to be put in the inbox."""
-        return not all(task.done() for task in self._background_tasks)
-
-    async def _start_task(self, request: TaskRequest) -> str:
-        name, finished = await self._host.start_task(request)
-        self._background_tasks.append(finished)
-        return name
 
     async def _audit(self, record: dict[str, Any]) -> None:
         stage = {"approval": ToolApproval, "decision": ToolDecision, "call": ToolResult}

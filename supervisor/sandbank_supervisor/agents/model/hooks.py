@@ -46,6 +46,7 @@ class Steps(AbstractCapability[Any]):
             self.host.begin_step()
         except BudgetExhausted:  # The mail stays in the inbox, since no model will read it.
             await self.transcript.store(messages)
+            await self.host.conversation_saved()
             raise
         letters = await self.inbox.next_letters()
         known = self.transcript.mail
@@ -57,6 +58,7 @@ class Steps(AbstractCapability[Any]):
             parts = [UserPromptPart(await self.inbox.text_of(letter)) for letter in new]
             messages = [*earlier, replace(last, parts=[*last.parts, *parts])]
         await self.transcript.store(messages, (each.message.id for each in new if each.message))
+        await self.host.conversation_saved()
         await self.inbox.settle(letters)
         return messages
 

@@ -74,6 +74,7 @@ _models: WeakKeyDictionary[Budget, dict[str, Model]] = WeakKeyDictionary()
 class ModelRunner(Runner):
     has_token_in_sandbox = False  # With one, the shell could get round the policy on relay tools.
     reports_every_wait = True
+    saves_conversation = True
 
     def __init__(self, config: RunnerConfig, host: Host) -> None:
         super().__init__(config, host)
@@ -114,7 +115,7 @@ class ModelRunner(Runner):
 
     async def _model(self, model: str | Model) -> Model:
         if isinstance(model, str):
-            loaded = _models.setdefault(self.host.budget, {})
+            loaded = _models.setdefault(self.host.budget.root, {})
             model = loaded.get(model) or loaded.setdefault(model, await load_model(model))
         return model
 
@@ -159,14 +160,16 @@ class ModelRunner(Runner):
             )
             agent.output_validator(whole_answer)
             history = repair_messages(transcript.messages)
-            prompt = RESUMED if history else encodable(config.spec.prompt)
+            prompt = (
+                RESUMED if history and not config.is_follow_up else encodable(config.spec.prompt)
+            )
             while True:
                 unlimited = UsageLimits(request_limit=None)  # `Steps` counts over all these runs.
                 result = await agent.run(prompt, message_history=history, usage_limits=unlimited)
                 if isinstance(result.output, GivingUp):
                     return result.output
                 prompt, history = MORE_MAIL, result.all_messages()
-                if not await self._more_to_read(inbox, tools):
+                if not await self._more_to_read(inbox):
                     output = result.output
                     answer = output if isinstance(output, str) else dumps(output).decode()
                     if objection := await host.review(answer):
@@ -192,9 +195,9 @@ class ModelRunner(Runner):
         module = await asyncio.to_thread(import_module, ".code_mode", __package__)
         return cast("list[AbstractCapability[Any]]", module.code_mode(MALFORMED))
 
-    async def _more_to_read(self, inbox: Inbox, tools: AgentTools) -> bool:
+    async def _more_to_read(self, inbox: Inbox) -> bool:
         """After a final answer: waits for what runs in the background, and looks for mail."""
         async with self.host.waits.waiting("mail"):
-            while (tools.has_background_tasks or inbox.late_calls) and not inbox.unread:
+            while (self.host.has_background_tasks or inbox.late_calls) and not inbox.unread:
                 await inbox.until(lambda: inbox.unread, LOOK_AGAIN)
         return await inbox.has_mail()

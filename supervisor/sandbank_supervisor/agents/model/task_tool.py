@@ -70,7 +70,7 @@ def tools_with_task(
     options.setdefault("output", OutputPolicy(stash=["Task"]))
 
     async def run(request: TaskRequest) -> TaskResult:
-        kind = type_for(request, session.subagents)
+        kind = SubagentType() if request.resume else type_for(request, session.subagents)
         usual = own if kind.tools is None else kind.tools
         wanted = usual if request.tools is None else request.tools
         demanded = (*(request.tools or ()), *kind.additional_tools)
@@ -84,6 +84,7 @@ def tools_with_task(
             tools=[name for name in own if name in wanted],
             files=files,
             merge=True,
+            resume=request.resume,
             model=model,
         )
 

@@ -35,14 +35,14 @@ class Access:
     """Whether this is a finished run, which nothing changes any more."""
     ends_with_run: bool = False
 
-    def client(self, session_id: str) -> Client:
+    def client(self, session_id: str, retry_for: float = PATIENCE) -> Client:
         return Client(
             self.url,
             session_id=session_id,
             name="orchestrator",
             token=self.token,
             transport="http",
-            retry_for=PATIENCE,
+            retry_for=retry_for,
         )
 
 

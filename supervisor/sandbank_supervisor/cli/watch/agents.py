@@ -2,15 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from ...events import ActivityEmitted, ContextChanged, JobClaimed, MessageSent, ToolCall
 from ..terminal import complain
 from .common import AsJson, OptionalSession, Relay, found
-from .output import brief, json_text, print_json, print_table
+from .output import brief, print_json, print_table
 
 if TYPE_CHECKING:
     from .team import Member
-
-_WANTED = {"mail": "mail", "job": "a job"}
 
 
 def agents(session: OptionalSession = None, as_json: AsJson = False, relay: Relay = None) -> None:
@@ -18,16 +15,17 @@ def agents(session: OptionalSession = None, as_json: AsJson = False, relay: Rela
 
     Each has its state, inbox and cost, and what it did last, waits for or ended with.
     """
-    from .team import Team
+    from .team import Team, as_tree
 
     with found(session, relay) as place, place.opened() as opened:
         team = Team(opened)
+        tree = as_tree(team.members.values())
         if as_json:
-            for _, member in team.as_tree():
+            for _, member in tree:
                 print_json(_as_object(member))
         else:
             titles = ("AGENT", "STATE", "INBOX", "TOKENS", "COST", "DETAIL")
-            print_table(titles, (_as_row(*each) for each in team.as_tree()), "No agents.")
+            print_table(titles, (_as_row(*each) for each in tree), "No agents.")
         if team.partial:
             complain("The relay has trimmed older events, so usage and results may be missing.")
 
@@ -50,7 +48,7 @@ def _as_object(member: "Member") -> dict[str, object]:
 
 
 def _as_row(depth: int, member: "Member") -> tuple[object, ...]:
-    from ..progress import cost_of
+    from ..display import cost_of
 
     return (
         "  " * depth + member.name,
@@ -58,28 +56,5 @@ def _as_row(depth: int, member: "Member") -> tuple[object, ...]:
         member.pending,
         f"{member.usage.tokens:,}" if member.usage.tokens else "",
         cost_of(member.usage),
-        brief(_detail(member).partition("\n")[0]),
+        member.detail,
     )
-
-
-def _detail(member: "Member") -> str:
-    if member.state == "completed":
-        return member.summary or ""
-    if member.waiting_for and member.condition != "running":
-        waits = (
-            f"{wait['agent']} ({wait['kind']})" if wait["agent"] else _WANTED[wait["kind"]]
-            for wait in member.waiting_for
-        )
-        return f"waits for {', '.join(waits)}"
-    match event := member.latest:
-        case MessageSent():
-            return f"sent {event.type} to {event.to or 'everyone'}"
-        case ContextChanged():
-            return f"changed {event.key}"
-        case JobClaimed():
-            return f"claimed job {event.id}"
-        case ActivityEmitted(type=ToolCall.type, data={"name": tool, "args": args}):
-            return f"{tool} {json_text(args)}"
-        case ActivityEmitted():
-            return f"{event.type} {json_text(event.data)}"
-    return ""

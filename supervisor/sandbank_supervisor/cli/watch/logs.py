@@ -28,9 +28,17 @@ def logs(
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:
-    """Print what a run's agents wrote to standard output and error."""
+    """Print what a run's agents wrote to standard output and error.
+
+    An agent's name alone means the newest run that has such an agent.
+    """
     from ...runs import LOG, agent_folder, list_runs
 
+    if session and agent is None and relay is None:
+        runs = sorted(list_runs(), key=lambda run: run.live)
+        having = [run for run in runs if agent_folder(run.folder, session).is_dir()]
+        if having and not any(run.id.startswith(session) for run in runs):
+            session, agent = having[-1].id, session
     with found(session, relay) as place:
         run = place.run or next((run for run in list_runs() if run.id == place.id), None)
         if run is None:

@@ -44,11 +44,11 @@ class Place:
         with ExitStack() as stack:
             access = self.source
             if isinstance(access, Run):
-                access = _while_live(access) or stack.enter_context(ended_access(access))
+                access = while_live(access) or stack.enter_context(ended_access(access))
             yield Opened(stack.enter_context(access.client(self.id)), access)
 
 
-def _while_live(run: Run) -> Access | None:
+def while_live(run: Run) -> Access | None:
     """None once it has ended. Its folder is locked a little longer than its session is open."""
     deadline = time.monotonic() + _SECONDS_TO_START_OR_END
     while run.live:

@@ -5,7 +5,10 @@ from .output import local_time, print_json, print_table
 
 
 def sessions(as_json: AsJson = False, relay: Relay = None) -> None:
-    """List the runs and the sessions of local relays, oldest first."""
+    """List the runs and the sessions of local relays, oldest first.
+
+    A run is live, resumable, failed (`run --retry-failed` continues it) or finished.
+    """
     from .places import all_places, where_of
 
     with plain_endings():
@@ -14,6 +17,7 @@ def sessions(as_json: AsJson = False, relay: Relay = None) -> None:
             {
                 "sessionId": place.id,
                 "state": "live" if place.live else "ended",
+                "runState": place.run.state if place.run else None,
                 "started": place.started.isoformat() if as_json else local_time(place.started),
                 "agents": place.agents,
                 "where": where_of(place),
@@ -26,4 +30,6 @@ def sessions(as_json: AsJson = False, relay: Relay = None) -> None:
         else:
             titles = ("SESSION", "STATE", "STARTED", "AGENTS", "WHERE")
             none = "No sessions. `sandbank run` starts one."
-            print_table(titles, (list(row.values()) for row in rows), none)
+            shown = ("sessionId", "state", "started", "agents", "where")
+            rows = [row | {"state": row["runState"] or row["state"]} for row in rows]
+            print_table(titles, ([row[key] for key in shown] for row in rows), none)

@@ -15,6 +15,7 @@ from ...events import (
     Gap,
     MessageSent,
     SessionClosed,
+    SessionReopened,
     ToolResult,
 )
 from ..terminal import complain, harmless
@@ -81,7 +82,8 @@ def _events(place: "Place", follow: bool, new: bool) -> Iterator[Event]:
                     history.cursor = newest_seq(client)
                 is_closed = not place.live
                 for event in history.so_far(client):
-                    is_closed |= isinstance(event, SessionClosed)
+                    if isinstance(event, SessionClosed | SessionReopened) and place.live:
+                        is_closed = isinstance(event, SessionClosed)
                     yield event
                 if is_lost:
                     complain("The relay is back.")

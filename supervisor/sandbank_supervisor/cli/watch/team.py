@@ -1,18 +1,26 @@
 """A session's agents. The relay gives their states, and events add what each did and cost."""
 
+import asyncio
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sandbank_agent import Client
+from sandbank_agent import Client, SandbankError
 
 from ... import events
 from ...events import Event
 from ...specs.budget import Usage
+from ...waiting import uninterrupted
+from .access import Access
 from .history import History
+from .output import brief, json_text
 from .places import Opened
 
+_WANTED = {"mail": "mail", "job": "a job"}
+_PAGES_AT_ONCE = 3
+_REFRESH_SECONDS = 0.5
 _LARGEST_AMOUNT = 1e15
 _ACTIONS = (events.ActivityEmitted, events.MessageSent, events.ContextChanged, events.JobClaimed)
 _AFTER_A_CALL = (events.ToolApproval.type, events.ToolDecision.type, events.ToolResult.type)
@@ -33,13 +41,43 @@ class Member:
     """The last thing that it did."""
     usage: Usage = field(default_factory=Usage)
 
+    @property
+    def detail(self) -> str:
+        """One line on what the agent waits for, did last or ended with."""
+        return brief(self._whole_detail().partition("\n")[0])
+
+    def _whole_detail(self) -> str:
+        if self.state == "completed":
+            return self.summary or ""
+        if self.waiting_for and self.condition != "running":
+            waits = (
+                f"{wait['agent']} ({wait['kind']})" if wait["agent"] else _WANTED[wait["kind"]]
+                for wait in self.waiting_for
+            )
+            return f"waits for {', '.join(waits)}"
+        match event := self.latest:
+            case events.MessageSent():
+                return f"sent {event.type} to {event.to or 'everyone'}"
+            case events.ContextChanged():
+                return f"changed {event.key}"
+            case events.JobClaimed():
+                return f"claimed job {event.id}"
+            case events.ActivityEmitted(
+                type=events.ToolCall.type, data={"name": tool, "args": args}
+            ):
+                return f"{tool} {json_text(args)}"
+            case events.ActivityEmitted():
+                return f"{event.type} {json_text(event.data)}"
+        return ""
+
 
 class Team:
     def __init__(self, opened: Opened) -> None:
         self.members: dict[str, Member] = {}
         self.partial = False
         """Whether some events were trimmed, and so may be missing from the sums."""
-        for event in History().so_far(opened.client):
+        self._client, self._history = opened.client, History()
+        for event in self._history.so_far(opened.client):
             self._take_in(event)
         self._add_departed(opened.client)
         self._add_registered(opened.client)
@@ -47,17 +85,14 @@ class Team:
             if opened.access.is_copy and member.state == "running":
                 member.state, member.waiting_for, member.condition = "interrupted", [], None
 
-    def as_tree(self) -> Iterator[tuple[int, Member]]:
-        """Each with its depth. A parent that was not listed before its child does not count."""
-        children: dict[str | None, list[Member]] = {None: []}
-        for member in self.members.values():
-            children.get(member.parent, children[None]).append(member)
-            children[member.name] = []
-        stack = [(0, member) for member in reversed(children[None])]
-        while stack:
-            depth, member = stack.pop()
-            yield depth, member
-            stack += [(depth + 1, child) for child in reversed(children[member.name])]
+    def refresh(self) -> None:
+        """Take in what has happened since. A flood of events takes several calls."""
+        for _ in range(_PAGES_AT_ONCE):
+            for event in (page := self._history.page(self._client)):
+                self._take_in(event)
+            if not page:
+                break
+        self._add_registered(self._client)
 
     def _member(self, name: str) -> Member:
         return self.members.setdefault(name, Member(name))
@@ -107,6 +142,34 @@ class Team:
             member.pending, member.condition = row["pending"], row["condition"]
             is_stalled = member.condition == "stalled"
             member.waiting_for = stuck[member.name] if is_stalled else row["waitingFor"]
+
+
+async def follow(access: Access, session_id: str, members: dict[str, Member]) -> None:
+    """Keep `members` up to date until cancelled, through any outage of the relay."""
+    with access.client(session_id, retry_for=0) as client:
+        team = None
+        while True:
+            with suppress(SandbankError):
+                if team is None:
+                    team = await uninterrupted(asyncio.to_thread(Team, Opened(client, access)))
+                else:
+                    await uninterrupted(asyncio.to_thread(team.refresh))
+                members.clear()
+                members.update((member.name, replace(member)) for member in team.members.values())
+            await asyncio.sleep(_REFRESH_SECONDS)
+
+
+def as_tree(members: Iterable[Member]) -> Iterator[tuple[int, Member]]:
+    """Each with its depth. A parent that was not listed before its child does not count."""
+    children: dict[str | None, list[Member]] = {None: []}
+    for member in members:
+        children.get(member.parent, children[None]).append(member)
+        children[member.name] = []
+    stack = [(0, member) for member in reversed(children[None])]
+    while stack:
+        depth, member = stack.pop()
+        yield depth, member
+        stack += [(depth + 1, child) for child in reversed(children[member.name])]
 
 
 def _usage(data: object) -> Usage:

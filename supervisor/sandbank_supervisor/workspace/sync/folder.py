@@ -286,11 +286,11 @@ class _Scan:
                     return "repository"
                 first = len(self.left_out)
                 tree = self.read_folder(inner, path + "/", earlier)
-            if not (was_copied or self.store.children(tree)):
+            is_empty = not (was_copied or self.store.children(tree))
+            if is_empty and (ignores := list(filter(is_ignored_gitignore, self.left_out[first:]))):
                 # Such as .venv and .pytest_cache, which have a .gitignore of just `*`.
-                if gitignores := list(filter(is_ignored_gitignore, self.left_out[first:])):
-                    self.left_out[first:] = gitignores
-                    return "ignored"
+                self.left_out[first:] = ignores
+                return "ignored"
             return tree
         if stat.S_ISLNK(mode):
             target = os.fsencode(os.readlink(name, dir_fd=folder))

@@ -116,6 +116,12 @@ class TeamWork:
         """Whether the agent's last edits have yet to be merged."""
         return agent in self.record.agents and not self.record.agents[agent].has_ended
 
+    async def expect_more(self, agent: str) -> None:
+        """An agent that had ended goes on, so there will be more of its edits to merge."""
+        async with self._lock:
+            if self._record and (known := self.record.agents.get(agent)) and known.has_ended:
+                await self._save(self.record, {agent: replace(known, has_ended=False)})
+
     def files(self, tree: Entry) -> Entry:
         """`tree` without the `.git` that Sandbank gave it. This blocks."""
         return with_entries(self.store, tree, {".git": None})

@@ -1,0 +1,29 @@
+"""`sandbank attach`."""
+
+from typing import Annotated
+
+import typer
+
+from ...errors import SupervisorError
+from .common import OptionalSession, found
+
+
+def attach(
+    session: OptionalSession = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="At the end, print the results as one JSON object.")
+    ] = False,
+) -> None:
+    """Follow a run, settle its approvals, and print its summary when it ends.
+
+    Ctrl-C leaves the run going. If the run ends, this exits with the run's status.
+    """
+    from .attachment import follow_to_the_end
+
+    with found(session, None) as place:
+        if place.run is None:
+            raise SupervisorError(
+                f"session {place.id} is no run of this machine. `sandbank tail -f` follows it"
+            )
+        status = follow_to_the_end(place.run, as_json)
+    raise typer.Exit(status)

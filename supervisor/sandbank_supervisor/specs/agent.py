@@ -59,7 +59,8 @@ from .results import OutputType, ResultSchema
 from .secrets import Secret, SecretOption, check_variables, name_of
 from .tools import ALL_TOOLS, DEFAULT_TOOLS, SANDBOX_TOOLS, ToolOptions
 
-DEFAULT_MAX_STEPS = 50
+DEFAULT_MAX_STEPS = 1000
+"""So many that the budget, and not this, ends an agent whose model has a price."""
 RESERVED_VARIABLES = frozenset(
     {
         "SANDBANK_ADMIN_TOKEN",

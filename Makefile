@@ -32,6 +32,7 @@ test: $(VENV)/installed-dev test-programs
 test-programs: | $(BIN)/pip
 	@sh scripts/install-programs.sh $(TEST_PROGRAMS)
 	@sh scripts/install-redis-variants.sh $(abspath $(VENV))/servers
+	@sh scripts/install-agents.sh $(VENV)/agents gemini $(if $(findstring --slow,$(ARGS)),codex opencode)
 
 # Compares the relay with NATS JetStream, on Linux. ARGS goes to benchmarks/compare.py.
 # Debian puts nats-server in /usr/sbin, which only root has on PATH.

@@ -190,6 +190,8 @@ class Responses(_OpenAI):
                 content = [{"type": "output_text", "text": part, "annotations": []}]
                 return {"type": "message", "role": "assistant", "content": content}
             call = {"call_id": part.id, "name": part.tool, "arguments": _json(part.args)}
+            if "." in part.tool:  # A tool of a namespace, as Codex offers those of an MCP server.
+                call["namespace"], call["name"] = part.tool.split(".")
             return {"type": "function_call", **call}
 
         reason = _ending(

@@ -98,6 +98,11 @@ def turns(conversations):
     return script
 
 
+def in_turn(*replies):
+    """A script for one conversation. A reply may be a function of the request."""
+    return turns({"": replies})
+
+
 class ModelServer:
     """Leaving its `with` block raises the first of `errors`: a broken rule, or a script's error."""
 

@@ -13,3 +13,13 @@ def reader_of(pipe):
                 if descriptor.readlink() == pipe and int(process.name) != os.getpid():
                     return int(process.name)
     return None
+
+
+def marked(mark):
+    """The processes with this text among their variables."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if mark.encode() in (process / "environ").read_bytes():
+                found.append(process.name)
+    return found

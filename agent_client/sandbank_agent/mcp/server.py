@@ -6,6 +6,7 @@ import asyncio
 import os
 import signal
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from mcp import types
@@ -17,7 +18,7 @@ from ..errors import SandbankError
 from ..handover import MAX_SHOWN, shown
 from ..idleness import wait_for_a_model
 from ..quoting import cut, quoted
-from ..tools import JSON, NotYet, RelayTool, ToolError
+from ..tools import JSON, Definition, NotYet, RelayTool, ToolError
 from ..waiting import CLOSE_TIMEOUT
 from ..wire import loads
 from .mail import ASK_AGAIN, RETRY_FOR, McpTools, Receipts
@@ -75,7 +76,7 @@ def _server(tools: McpTools) -> Server[Any]:
     wait_for_a_model(lambda: calls == [True])
 
     async def list_tools(*_: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_describe(tool) for tool in table.values()])
+        return types.ListToolsResult(tools=[_describe_here(tool) for tool in table.values()])
 
     async def call_tool(_: object, call: types.CallToolRequestParams) -> types.CallToolResult:
         tool, given = table.get(call.name), call.arguments or {}
@@ -84,10 +85,10 @@ def _server(tools: McpTools) -> Server[Any]:
             if not tool:
                 raise ToolError(f"There is no tool {call.name}. There are: {', '.join(table)}.")
             async with asyncio.timeout(LONGEST_CALL):
-                result = await tools.run(tool, _arguments(tool, given))
+                result = await tools.run(tool, arguments_for(tool, given))
             text, failed = _result_text(result), False
         except (ToolError, SandbankError, TimeoutError) as error:
-            text, failed = _error_text(error), not isinstance(error, NotYet)
+            text, failed = error_text(error), not isinstance(error, NotYet)
         finally:
             calls.remove(is_unlimited)
         return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
@@ -97,17 +98,24 @@ def _server(tools: McpTools) -> Server[Any]:
     )
 
 
-def _describe(tool: RelayTool) -> types.Tool:
-    reads_only = tool.permission is not None and tool.permission.action == "read"
+def _describe_here(tool: RelayTool) -> types.Tool:
+    if tool.name == "Ask":
+        tool = replace(tool, description=f"{tool.description} {ASK_AGAIN}")
+    return describe(tool)
+
+
+def describe(tool: Definition) -> types.Tool:
+    permission = tool.permission if isinstance(tool, RelayTool) else None
+    reads_only = permission is not None and permission.action == "read"
     return types.Tool(
         name=tool.name,
-        description=f"{tool.description} {ASK_AGAIN}" if tool.name == "Ask" else tool.description,
+        description=tool.description,
         input_schema=tool.schema(),
         annotations=types.ToolAnnotations(read_only_hint=reads_only),
     )
 
 
-def _arguments(tool: RelayTool, given: dict[str, Any]) -> dict[str, Any]:
+def arguments_for(tool: Definition, given: dict[str, Any]) -> dict[str, Any]:
     """Some MCP clients add arguments of their own, and some send every object or list as text."""
     known = {name: value for name, value in given.items() if name in tool.parameters}
     for name, value in known.items():
@@ -126,7 +134,7 @@ def _result_text(result: object) -> str:
     return text if len(text) <= MAX_SHOWN else shown("result", {}, result)
 
 
-def _error_text(error: Exception) -> str:
+def error_text(error: Exception) -> str:
     text = str(error) or "The relay did not answer. The call may have taken effect."
     if isinstance(error, ToolError) and error.details:
         text += f" {quoted(error.details)}"

@@ -1,4 +1,4 @@
-"""The kinds of work that an agent does: a command, a model with tools, or Claude Code.
+"""The kinds of work that an agent does: a command, a model with tools, or a coding agent.
 
 Names load on first use, since a run of plain commands has no need of the extra `agents`.
 """

@@ -226,6 +226,7 @@ class Call:
     paths: dict[str, type[Tally] | None]
     tally: Tally | None = None
     is_payable: bool = False
+    has_tools: bool = False
 
     def check_request(self, path: str, body: bytes) -> bytes:
         self.meter.check_budget()
@@ -234,7 +235,7 @@ class Call:
             return body
         if not isinstance(request := _parse(body), dict):
             raise Refused("only a request whose body is an uncompressed JSON object can be metered")
-        self.tally = kind()
+        self.tally, self.has_tools = kind(), b'"tools"' in body
         text, attachments = _ATTACHMENT.subn(b"", body)
         self.tally.estimated_input = (
             math.ceil(len(text) / CHARACTERS_IN_TOKEN) + attachments * ATTACHMENT_TOKENS
@@ -246,6 +247,7 @@ class Call:
         self.is_payable = True
 
     async def read_response(self, status: int, body: bytes) -> None:
+        self.meter.after_response(status, self.has_tools)
         if status >= 300:
             self.is_payable = False  # Providers do not charge for errors.
         elif (answer := _parse(body)) is None:  # A stream without its content type, perhaps.
@@ -259,6 +261,7 @@ class Call:
 
     async def read_stream(self, body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """The charge is made before the client sees the end, so its next request meets it."""
+        self.meter.after_response(200, self.has_tools)
         unread = bytearray()
         async for data in body:
             end = len(unread) + data.rfind(b"\n") + 1 if b"\n" in data else 0
@@ -269,9 +272,11 @@ class Call:
                 raise ConnectionError(f"an event of the model has over {MAX_EVENT >> 20} MiB")
             passed = b"".join(line for line in lines if self._read_line(line))
             if self.tally and self.tally.has_ended:
+                self.meter.after_response(200, self.has_tools)
                 await self.charge()
             yield passed
         self._read_line(bytes(unread))
+        self.meter.after_response(200, self.has_tools)
         await self.charge()
         yield bytes(unread)
 
@@ -299,7 +304,14 @@ class Meter:
     def __init__(self, budget: Budget, charge: Callable[[Usage], Awaitable[None]]) -> None:
         self.exhausted: BudgetExhausted | None = None
         """Set once a request has been refused because the budget was spent."""
-        self._budget, self._charge = budget, charge
+        self.before_request: Callable[[], None] = budget.check
+        """Raises BudgetExhausted to have the request refused."""
+        self.after_response: Callable[[int, bool], None] = lambda status, has_tools: None
+        """Gets each response's status, and whether its request offered the model tools.
+
+        For a stream it is called at the start, and again at the end.
+        """
+        self._charge = charge
         self._turns = asyncio.Semaphore(AT_ONCE)
         self._calls: set[Call] = set()
         self._charging: set[asyncio.Future[None]] = set()
@@ -317,7 +329,7 @@ class Meter:
 
     def check_budget(self) -> None:
         try:
-            self._budget.check()
+            self.before_request()
         except BudgetExhausted as error:
             self.exhausted = error
             raise Refused(str(error)) from None

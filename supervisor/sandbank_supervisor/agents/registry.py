@@ -16,6 +16,8 @@ from ..specs.secrets import why_unset
 from ..specs.subagents import SubagentType
 from ..specs.task import TaskRequest
 from .access import read_secret
+from .acp.presets import PRESETS
+from .acp.program import check_preset
 from .claude.access import check_access
 from .model.check import check_model, check_settings, check_tools
 from .runner import Host, Runner, RunnerConfig
@@ -23,10 +25,11 @@ from .runner import Host, Runner, RunnerConfig
 if TYPE_CHECKING:
     from .skills.install import Bundle
 
-RUNNERS = {
+RUNNERS: dict[str, tuple[str, str, str | None]] = {
     "command": (".command", "CommandRunner", None),
     "model": (".model.runner", "ModelRunner", "agents"),
     "claude-code": (".claude.runner", "ClaudeRunner", "claude"),
+    **dict.fromkeys(["acp", *PRESETS], (".acp.runner", "AcpRunner", "acp")),
 }
 """Each runner's module and class, and the extra that it needs. It is imported on first use."""
 
@@ -72,9 +75,13 @@ class Runners:
         elif work.runner:
             needs = Needs(providers=work.providers, capabilities=["exec.stream"])
             provider = (await self._scheduler.choose(needs)).provider
-        if work.runner:
+        if work.runner == "claude-code":
             env = {**passed_variables(work.pass_env or ()), **(work.env or {})}
             await check_access(provider, env)
+        elif work.runner:
+            await self._load(work.runner, f"the runner {work.runner!r}")
+            if preset := PRESETS.get(work.runner):
+                check_preset(preset, work, provider)
         else:
             more = work.additional_tools if isinstance(work, SubagentType) else ()
             await self._check_model(work.model, [*(work.tools or ()), *more], work.context_options)

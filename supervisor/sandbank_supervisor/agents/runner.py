@@ -20,7 +20,7 @@ from sandbank_agent import AsyncClient
 from ..events import Report
 from ..log import MAX_TAIL, Log
 from ..policy import Person
-from ..sandboxes import ExitStatus, Process, Sandbox, SandboxError
+from ..sandboxes import ExitStatus, Mount, Process, Provider, Sandbox, SandboxError
 from ..specs.agent import AgentSpec
 from ..specs.budget import Budget, Usage
 from ..specs.subagents import SubagentType
@@ -158,6 +158,10 @@ class Runner(ABC):
 
     def __init__(self, config: RunnerConfig, host: Host) -> None:
         self.config, self.host = config, host
+
+    async def mounts(self, provider: Provider) -> list[Mount]:
+        """The host's programs that a sandbox of `provider` must show, beside the agent's mounts."""
+        return []
 
     @abstractmethod
     async def run(self, sandbox: Sandbox, env: Mapping[str, str]) -> Outcome:

@@ -15,6 +15,7 @@ _PROGRAMS = {
     "rg": ("ripgrep", "Grep and Glob are slower without it"),
 }
 _EXTRAS = {
+    "acp": ("acp", "mcp"),
     "agents": ("pydantic_ai", "pydantic_ai_harness"),
     "claude": ("claude_agent_sdk", "genai_prices", "mcp"),
     "mcp": ("mcp",),
@@ -39,6 +40,7 @@ def doctor(
             _row(name, None if shutil.which(name) else f"{use}: apt-get install {package}")
             for name, (package, use) in _PROGRAMS.items()
         ],
+        "agents": _coding_agents(),
         "extras": [
             _row(name, None if all(map(find_spec, modules)) else install_command(name))
             for name, modules in _EXTRAS.items()
@@ -58,6 +60,18 @@ def doctor(
 
 def _row(name: str, reason: str | None) -> dict[str, Any]:
     return {"name": name, "usable": reason is None, "reason": reason}
+
+
+def _coding_agents() -> list[dict[str, Any]]:
+    """Whether the program of each `runner` is installed. Claude Code comes with its extra."""
+    from ..agents.acp.presets import PRESETS
+
+    rows = [
+        _row("claude-code", None if find_spec("claude_agent_sdk") else install_command("claude"))
+    ]
+    for name, preset in PRESETS.items():
+        rows.append(_row(name, None if shutil.which(preset.program) else preset.install_command))
+    return rows
 
 
 def _resources() -> list[dict[str, Any]]:

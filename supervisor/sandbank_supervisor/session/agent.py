@@ -289,7 +289,7 @@ class Lifecycle:
         if known_as:
             await link.return_mail(name)
         most = self.spec.max_messages
-        if most is None and self.spec.command is None:
+        if most is None and not self.spec.is_plain_command:
             most = self.budget.limits.max_messages
         if most is not None:
             await link.limit(name, max(0, most - self.agent.sent))
@@ -587,6 +587,8 @@ class Lifecycle:
         self.agent.provider, self.agent.passed_over = provider.name, choice.passed_over
         self.is_isolated = provider.isolates
         options = self.folder.sandbox_options(provider, dict(choice.options))
+        if mounts := await runner.mounts(provider):
+            options["mounts"] = [*options["mounts"], *mounts]
         self.agent.files.mkdir(parents=True, exist_ok=True)
         assert self._filling
         self.installation = await self._team.installation_for(self, self._file, choice)

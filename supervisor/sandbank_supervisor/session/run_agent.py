@@ -1,4 +1,4 @@
-"""Claude Code on one folder, in one call."""
+"""A coding agent on one folder, in one call."""
 
 import os
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from ..errors import SupervisorError
 from ..events import Activity, Metrics
 from ..sandboxes import provider_named
 from ..specs.agent import DEFAULT_MAX_STEPS, AgentSpec
-from ..specs.claude_code import OWN_TOOLS, RUNNER
+from ..specs.coding_agents import OWN_TOOLS, RUNNER_RULES
 from .folder import InPlace
 from .listeners import Listener
 from .session import Session
@@ -29,6 +29,8 @@ async def run_agent(
     prompt: str,
     workdir: str | os.PathLike[str],
     *,
+    runner: str = "claude-code",
+    command: str | None = None,
     model: str | None = None,
     system_prompt: str | None = None,
     max_turns: int = DEFAULT_MAX_STEPS,
@@ -37,7 +39,7 @@ async def run_agent(
     image: str | None = None,
     on_event: Listener[Activity] | None = None,
 ) -> RunResult:
-    """Run Claude Code in `workdir` itself, under the provider that `sandbox` names.
+    """Run a coding agent in `workdir` itself, under the provider that `sandbox` names.
 
     Its tools run without asking. Raises SupervisorError if it cannot start; a later failure is
     the result's `error`. However the call ends, no process is left.
@@ -47,8 +49,9 @@ async def run_agent(
     if "workdir" not in provider_named(sandbox.lower()).honours:
         raise SupervisorError(f"a sandbox of {sandbox} cannot work in a folder here: use a Session")
     spec = AgentSpec(
-        "claude",
-        runner=RUNNER,
+        runner.removesuffix("-code"),
+        command,
+        runner=runner,
         prompt=prompt,
         model=model,
         system_prompt=system_prompt,
@@ -72,7 +75,7 @@ async def run_agent(
         completion = await agent.wait()
     summary = completion.summary or ""
     if not (figures and lifecycle and lifecycle.runner):
-        raise SupervisorError(f"Claude Code did not run to its end: {summary}")
+        raise SupervisorError(f"{RUNNER_RULES[runner].title} did not run to its end: {summary}")
     return RunResult(
         text=lifecycle.runner.output(),
         error=None if completion.status == "success" else summary,

@@ -79,7 +79,11 @@ class RunView:
 
     def _conversation(self, agent: str) -> dict[str, Any] | None:
         folder = agent_folder(self.folder, agent)
-        readers = {"conversation.jsonl": _model_turns, "claude-code.jsonl": _claude_code_turns}
+        readers = {
+            "conversation.jsonl": _model_turns,
+            "claude-code.jsonl": _claude_code_turns,
+            "acp.jsonl": _acp_turns,
+        }
         for name, turns_in in readers.items():
             if (path := folder / name).exists():
                 return self._latest(turns_in(_entries(path)), path)
@@ -139,6 +143,10 @@ def _claude_code_turns(entries: Iterable[Any]) -> Iterator[Turn]:
                     yield "call", block["name"], block["input"]
                 case "tool_result":
                     yield "output", tools.get(block["tool_use_id"]), block.get("content")
+
+
+def _acp_turns(entries: Iterable[Any]) -> Iterator[Turn]:
+    return ((entry["role"], entry.get("name"), entry["content"]) for entry in entries)
 
 
 def _parsed(arguments: Any) -> Any:

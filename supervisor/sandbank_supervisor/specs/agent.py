@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -24,7 +24,6 @@ from ..sandboxes import Mount, Needs
 from ..sandboxes.gateway import AllowList
 from ..sandboxes.registry import check_provider_name
 from ..sandboxes.sandbox import Capability
-from . import claude_code
 from .base import (
     NAME_RULE,
     Folder,
@@ -43,6 +42,7 @@ from .base import (
     plain_errors,
     team_folder,
 )
+from .coding_agents import RUNNER_RULES
 from .models import ModelOption, ModelSettings
 from .own_tools import (
     McpServer,
@@ -78,18 +78,6 @@ RESERVED_VARIABLES = frozenset(
 )
 
 _Marker = TypeVar("_Marker")
-
-
-@dataclass(frozen=True)
-class RunnerRules:
-    """What a ready-made agent program, such as Claude Code, can be asked for."""
-
-    tools: Collection[str]
-    check_options: Callable[[str | None, Iterable[str], Policy | None], None]
-    """Takes the model, the tools and the policy, and raises ValueError if it cannot obey them."""
-
-
-RUNNER_RULES = {claude_code.RUNNER: RunnerRules(claude_code.CLI_NAMES, claude_code.check_options)}
 
 
 @dataclass(frozen=True)
@@ -252,7 +240,7 @@ class CommonOptions(Spec):
     model_settings: Annotated[ModelSettings, ModelOnly()] = Field(default={}, repr=False)
     """pydantic-ai's settings for the model, such as temperature, thinking and max_tokens."""
     runner: _RunnerName | None = None
-    """A ready-made agent program that does the work, such as "claude-code"."""
+    """A ready-made agent program that does the work, such as "claude-code" or "codex"."""
     system_prompt: Text | None = None
     """The model's standing instructions."""
     tools: ToolEntries | None = None
@@ -325,6 +313,11 @@ class CommonOptions(Spec):
         }
 
     @property
+    def is_plain_command(self) -> bool:
+        """Whether the work is a shell line alone, with no model that the supervisor knows of."""
+        return bool(self.command and not self.runner)
+
+    @property
     def schema_of_result(self) -> Mapping[str, Any] | None:
         if self.output_type is None:
             return self.result_schema
@@ -363,21 +356,24 @@ class CommonOptions(Spec):
 
     @model_validator(mode="after")
     def _check_kind_of_work(self) -> Self:
-        if self.command and (self.runner or self.model):
+        if self.runner and RUNNER_RULES[self.runner].takes_command:
+            if not self.command:
+                raise ValueError(f"the runner {self.runner!r} needs the `command` that starts it")
+        elif self.command and (self.runner or self.model):
             other = "runner" if self.runner else "model"
             raise ValueError(f"give it a `command` or a `{other}`, not both")
         if self.result_schema is not None and self.output_type is not None:
             raise ValueError("give it a `result_schema` or an `output_type`, not both")
-        if self.command and self.system_prompt:
+        if self.is_plain_command and self.system_prompt:
             raise ValueError("`system_prompt` is for a `model`; a `command` has no use for it")
-        if self.command and self.model_settings:
+        if self.is_plain_command and self.model_settings:
             raise ValueError("`model_settings` is for a `model`; a `command` has no use for it")
         if self.runner:
             if given := [key for key in self.marked(ModelOnly) if getattr(self, key)]:
                 raise ValueError(f"`{given[0]}` is for a model agent, and not for a `runner`")
             if not isinstance(self.model, str | None):
                 raise ValueError("a `runner` takes the name of a model, and no model object")
-            names = map(name_of_tool, self.tools or ())
+            names = None if self.tools is None else list(map(name_of_tool, self.tools))
             RUNNER_RULES[self.runner].check_options(self.model, names, self.policy)
         return self
 
@@ -413,7 +409,7 @@ class AgentOptions(CommonOptions):
 
     @model_validator(mode="after")
     def _check_work_is_complete(self) -> Self:
-        if self.command:
+        if self.is_plain_command:
             return self
         if not (self.runner or self.model):
             raise ValueError("it needs a `command`, or a `model` and a `prompt`")

@@ -11,7 +11,6 @@ from pydantic import AfterValidator, model_validator
 from ..disk import read_regular_file
 from ..errors import TaskRefused
 from .agent import (
-    RUNNER_RULES,
     AgentSpec,
     CommonOptions,
     Inherited,
@@ -20,6 +19,7 @@ from .agent import (
     tools_of,
 )
 from .base import Seconds, plain_errors
+from .coding_agents import TOOLS as CODING_AGENT_TOOLS
 from .own_tools import (
     EVERY_TOOL,
     PythonTool,
@@ -143,6 +143,8 @@ def _from_parent(kind: SubagentType, parent: AgentSpec) -> dict[str, Any]:
     # The runner and the model are inherited together, by a type that names no other kind of work.
     if not (kind.command or kind.model) and kind.runner in (None, parent.runner):
         fields |= {"runner": parent.runner, "model": parent.model}
+        if parent.runner:
+            fields["command"] = parent.command
     # Settings belong to one model, and their headers may hold a key for its provider.
     if not kind.command and kind.model in (None, parent.model):
         fields["model_settings"] = {**parent.model_settings, **kind.model_settings}
@@ -158,7 +160,7 @@ def _child_tools(
 ) -> list[ToolEntry]:
     held = _tools_to_pass_on(request, kind, parent)
     if runner:
-        held = [each for each in held if each in tuple(RUNNER_RULES[runner].tools)]
+        held = [each for each in held if each in CODING_AGENT_TOOLS]
     if request.tools is not None:
         if lacking := [each for each in request.tools if not passed_on(each, held)]:
             names = (name for name in map(name_of_tool, held) if name != EVERY_TOOL)

@@ -6,10 +6,8 @@ from typing import Any
 
 from claude_agent_sdk import Transport
 
-from ...errors import SupervisorError
 from ...sandboxes import Process
-
-MAX_LINE = 64 << 20
+from ..coding import read_lines
 
 Message = dict[str, Any]
 
@@ -34,7 +32,7 @@ class ProcessTransport(Transport):
 
     async def read_messages(self) -> AsyncIterator[Message]:
         try:
-            async for line in self._lines():
+            async for line in read_lines(self._process.stdout):
                 if line.startswith(b"{"):
                     await self._observe(message := json.loads(line))
                     yield message
@@ -46,14 +44,3 @@ class ProcessTransport(Transport):
 
     async def close(self) -> None:
         self._process.close_stdin()
-
-    async def _lines(self) -> AsyncIterator[bytes]:
-        pending = bytearray()
-        while data := await self._process.stdout.read(1 << 16):
-            *ends, rest = data.split(b"\n")
-            for end in ends:
-                yield bytes(pending + end)
-                pending.clear()
-            pending += rest
-            if len(pending) > MAX_LINE:
-                raise SupervisorError(f"Claude Code wrote a line of over {MAX_LINE >> 20} MiB")

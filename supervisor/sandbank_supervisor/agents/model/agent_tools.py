@@ -18,11 +18,11 @@ from ...specs.tools import SANDBOX_TOOLS, WEB_KEY
 from ..access import Access
 from ..context import Instructions
 from ..guard import PolicyToolset
+from ..inbox import Inbox
 from ..runner import Host, RunnerConfig, result_instructions
 from ..skills import skill_toolset
 from ..tools import OutputPolicy, ResultCache, Tool, ToolError, Tools, Web
 from .hooks import Interruptible
-from .inbox import Inbox
 from .memory import Memory
 from .relay_tools import ModelRelayTools
 from .task_tool import task_tool

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Coroutine
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import AbstractCapability
@@ -17,14 +17,12 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 
-from sandbank_agent.tools import RELAY_TOOLS
-
 from ...errors import BudgetExhausted
 from ...events import Text, ToolCall
 from ...waiting import cancel_and_wait
+from ..inbox import WAITS, WANTED, Inbox
 from ..runner import Host, Waits
 from ..tools import Tools
-from .inbox import Inbox
 from .transcript import Transcript
 
 
@@ -80,8 +78,6 @@ UNBROKEN = ("Write", "Edit")
 """Half of one of these would leave half a file."""
 GO_ON = ("Task", "Ask")
 """These wait for another agent, which may be waiting for an answer from this one."""
-WAITS = ("Task", *(name for name, tool in RELAY_TOOLS.items() if tool.waits))
-WANTED: dict[str, Literal["mail", "job"]] = {"Wait": "mail", "ClaimJob": "job"}
 
 
 @dataclass

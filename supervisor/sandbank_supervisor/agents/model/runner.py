@@ -27,13 +27,13 @@ from ...policy import Policy
 from ...sandboxes import Sandbox
 from ...specs.budget import Budget
 from ..context import CompactionError, Instructions, context_capabilities, gather
+from ..inbox import Inbox
 from ..runner import RESUMED, Host, Outcome, Runner, RunnerConfig
 from ..skills.install import install_session_skills
 from ..tools.output import encodable
 from .agent_tools import AgentTools
 from .check import load_model
 from .hooks import Steps
-from .inbox import Inbox
 from .memory import Memory
 from .mistakes import RepeatedFailures, WholeResponses, whole_answer
 from .own_tools import open_own_tools

@@ -12,13 +12,13 @@ from pydantic_ai import BinaryContent
 from sandbank_agent.quoting import cut
 
 from ...sandboxes import SandboxError
+from ...specs.tools import STASH
 from .executor import Executor
 from .tool import Result
 
 MAX_LINE = 2000
 ITEM = 20
 """The characters that one item of a list counts for, when text and lists are cut together."""
-STASH = ".sandbank/output"
 ADVICE = (
     "This output is long. Ask for less: a narrower pattern or path, offset and limit, "
     "or a command through head, tail or grep."

@@ -28,7 +28,7 @@ from sandbank_relay.web.headers import is_loopback
 from ...errors import SupervisorError
 from ...waiting import cancel_and_wait, keep_running
 from ...workspace.sync.mirror import Mirror
-from .. import gateway
+from .. import gateway, tunnel
 from ..errors import (
     ExecTimeout,
     ProviderError,
@@ -43,7 +43,6 @@ from ..gateway.allowlist import as_address
 from ..options import Options
 from ..process import TIME_IS_UP, ExecResult, ExitStatus, Process, Sink, Tail
 from ..sandbox import Provider, Sandbox, State, check_argv
-from . import tunnel
 from .channel import Channel, bounded
 from .job import Batch, Job, ScriptFailed, Streamed, exports
 from .ownership import PREFIX, Record, is_orphan, new_name
@@ -523,7 +522,7 @@ class RemoteSandbox(Sandbox):
                     *self._error_context,
                 )
         handle = upstream.handler(key, self._report_refusal)
-        process = await self.start(["python3", "-I", "-S", "-c", tunnel.REMOTE_PROGRAM], stdin=True)
+        process = await self.start(tunnel.COMMAND, stdin=True)
         if not (port := (await process.stdout.readline()).strip()).isdigit():
             await process.kill()
             output = (await process.stderr.read(2000)).decode(errors="replace").strip()

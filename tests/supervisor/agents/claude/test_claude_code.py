@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,8 @@ from sandbank_supervisor import Session, SubagentType, run_agent
 from sandbank_supervisor.agents import Person, Policy
 from sandbank_supervisor.redaction import Redactor
 from sandbank_supervisor.session.run_view import RunView
-from support.models import KEY, Call, Failure
+from support.models import KEY, Call, Failure, in_turn
+from support.processes import marked
 from support.programs import require
 
 CLAUDE = {"runner": "claude-code", "model": "claude-sonnet-4-6"}
@@ -32,27 +32,12 @@ with Client() as agent:
 """
 
 
-def in_turn(*replies):
-    left = list(replies)
-    return lambda request: reply(request) if callable(reply := left.pop(0)) else reply
-
-
 def everything(request):
     return json.dumps(request.body)
 
 
 def of_type(events, type):
     return [event.data for event in events if event.type == type]
-
-
-def marked(mark):
-    """The processes with this text among their variables."""
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            if mark.encode() in (process / "environ").read_bytes():
-                found.append(process.name)
-    return found
 
 
 def until(condition):

@@ -1,29 +1,34 @@
-"""A model agent's mail: held under the relay's lease until the conversation has stored it."""
+"""An agent's mail: held under the relay's lease until its conversation has stored it."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from secrets import token_hex
-from typing import Any
+from typing import Any, Literal
 
 from sandbank_agent import AsyncClient, Message, SandbankError
 from sandbank_agent.quoting import attributes_of, cut, marked, quoted, whole
+from sandbank_agent.tools import RELAY_TOOLS
 
-from ...sandboxes import Sandbox, SandboxError
-from ...waiting import cancel_and_wait
-from ..tools.output import STASH
+from ..sandboxes import Sandbox, SandboxError
+from ..specs.tools import STASH
+from ..waiting import cancel_and_wait
 
 MAX_HELD = 1000
 MAX_IN_STEP = 20
 MAX_SHOWN = 8000
 """Characters of one message that enter the conversation."""
+WAITS = ("Task", *(name for name, tool in RELAY_TOOLS.items() if tool.waits))
+"""The tools that wait for other agents."""
+WANTED: dict[str, Literal["mail", "job"]] = {"Wait": "mail", "ClaimJob": "job"}
+"""What these tools wait for, which the relay cannot tell while an inbox is being read."""
 POLL = 10.0
 UNDER_WAY = 2.0
 """Seconds for a message that the relay has handed over to get here."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Letter:
     """A message, or the late result of a tool call."""
 
@@ -80,7 +85,7 @@ class Inbox:
         return sorted(self.unread, key=lambda letter: not letter.steers)[:MAX_IN_STEP]
 
     async def settle(self, letters: list[Letter]) -> None:
-        self.unread = [kept for kept in self.unread if all(kept is not read for read in letters)]
+        self.unread = [kept for kept in self.unread if kept not in letters]
         self._notify()
         await asyncio.gather(*(letter.message.ack() for letter in letters if letter.message))
 

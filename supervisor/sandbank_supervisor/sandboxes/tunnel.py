@@ -1,4 +1,4 @@
-"""Carries connections from a remote sandbox's loopback to the gateway that adds a key.
+"""Carries connections from any sandbox's loopback to a handler in the supervisor.
 
 They travel over the standard streams of a small program there, as frames: the connection's
 number, a length, and that many bytes. A length of 0 ends the connection.
@@ -10,16 +10,16 @@ import logging
 import socket
 import struct
 
-from ...waiting import cancel_and_wait
-from ..errors import SandboxError
-from ..gateway.ports import MAX_CONNECTIONS, Handler
-from ..process import Process
+from ..waiting import cancel_and_wait
+from .errors import SandboxError
+from .gateway.ports import MAX_CONNECTIONS, Handler
+from .process import Process
 
 HEAD = struct.Struct(">II")
 MAX_FRAME = 1 << 16
 MAX_WAITING = 128 << 20
 """Bytes of requests that the gateway has yet to take."""
-REMOTE_PROGRAM = f"""
+_PROGRAM = f"""
 import contextlib, itertools, os, socket, struct, sys, threading
 head, source, sink = struct.Struct({HEAD.format!r}), sys.stdin.buffer, sys.stdout.buffer
 lock, connections = threading.Lock(), {{}}
@@ -51,6 +51,8 @@ while start := source.read(head.size):
         connections[number].sendall(data) if size else connections[number].shutdown(socket.SHUT_WR)
 os._exit(0)
 """
+COMMAND = ("python3", "-I", "-S", "-c", _PROGRAM)
+"""Its first line of output is the port at which it listens."""
 
 logger = logging.getLogger("sandbank.supervisor")
 

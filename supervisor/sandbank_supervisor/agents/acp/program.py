@@ -1,0 +1,92 @@
+"""Finding an ACP agent's program on this machine, and the key for its model."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from ...errors import SupervisorError
+from ...sandboxes import Mount, Provider
+from ...sandboxes.bubblewrap import SYSTEM
+from ...sandboxes.host import HostProvider
+from ...specs.agent import CommonOptions
+from ...specs.coding_agents import RUNNER_RULES
+from ...specs.secrets import MODEL_KEYS
+from ..access import read_secret
+from .presets import Preset
+
+NODE_TIMEOUT = 10
+
+
+class Installed(NamedTuple):
+    """A program of the host's, with all that a sandbox must see to run it."""
+
+    path: Path
+    node: Path | None
+    """The Node.js that the user's PATH leads to, unless every sandbox has that one anyway."""
+
+    @property
+    def mounts(self) -> list[Mount]:
+        """npm may have put a package's dependencies anywhere in the outermost `node_modules`."""
+        packages = [folder for folder in self.path.parents if folder.name == "node_modules"]
+        paths = [packages[-1] if packages else self.path, self.node]
+        return [Mount(path) for path in paths if path and not _is_system(path)]
+
+
+def find_installed(program: str) -> Installed | None:
+    """Looks on the user's PATH. A relative path is the project's own, and is not looked for."""
+    if ("/" in program and not os.path.isabs(program)) or not (found := shutil.which(program)):
+        return None
+    path = Path(found).resolve()
+    return Installed(path, _node() if "node_modules" in path.parts or program == "node" else None)
+
+
+def _node() -> Path | None:
+    """Asks Node.js where it is, since what is on PATH may be a version manager's stand-in."""
+    try:
+        answer = subprocess.check_output(["node", "-p", "process.execPath"], timeout=NODE_TIMEOUT)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    path = Path(os.fsdecode(answer.strip()))
+    return None if _is_system(path) else path
+
+
+def _is_system(path: Path) -> bool:
+    return any(path.is_relative_to(Path("/", folder)) for folder in SYSTEM)
+
+
+class ModelChoice(NamedTuple):
+    provider: str
+    model: str | None
+    key_variable: str
+
+
+def choose_model(preset: Preset, work: CommonOptions) -> ModelChoice:
+    """The provider that `model` names, or else the first one whose key is set."""
+    providers, model = preset.providers, work.model
+    if named := re.fullmatch(rf"({'|'.join(providers)})[:/](.+)", model or ""):
+        providers, model = [named[1]], named[2]
+    keys = [
+        ModelChoice(provider, model, name)
+        for provider in providers
+        for name, service in MODEL_KEYS.items()
+        if service.provider == provider.removesuffix("-chat")
+    ]
+    # A key that is listed in `secrets` goes first, because the base URL already belongs to it.
+    for choice in sorted(keys, key=lambda choice: choice.key_variable not in work.secrets):
+        if os.environ.get(choice.key_variable, "").strip():
+            return choice
+    names = " or ".join(dict.fromkeys(choice.key_variable for choice in keys))
+    title = RUNNER_RULES[str(work.runner)].title
+    raise SupervisorError(f"{title} needs a key: set {names}, which stays outside the sandbox")
+
+
+def check_preset(preset: Preset, work: CommonOptions, provider: Provider) -> None:
+    """Raise a SupervisorError that says what to install or set."""
+    read_secret(choose_model(preset, work).key_variable)
+    may_bring_its_own = work.setup or "PATH" in work.env or not isinstance(provider, HostProvider)
+    if not (may_bring_its_own or shutil.which(preset.program)):
+        title = RUNNER_RULES[str(work.runner)].title
+        raise SupervisorError(f"{title} is not installed: {preset.install_command}")

@@ -1,0 +1,90 @@
+"""The ready-made coding agents, and which options each of them can obey."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..policy import Policy
+from .tools import CORE_TOOLS, RELAY_TOOLS
+
+OWN_TOOLS = (*CORE_TOOLS, "TodoWrite", "Skill")
+"""The tools that a coding agent brings itself, under our names for them."""
+TOOLS = (*OWN_TOOLS, *RELAY_TOOLS, "Task")
+
+
+@dataclass(frozen=True)
+class RunnerRules:
+    """What a ready-made agent program, such as Claude Code, can be asked for."""
+
+    title: str
+    model_pattern: str | None
+    """The names of models that it takes, or None if it takes no `model`."""
+    model_hint: str
+    takes_command: bool = False
+    can_withhold_tools: bool = True
+    """Whether it can do without one of its own tools, or ask before it uses one."""
+
+    def check_options(
+        self, model: str | None, tools: Sequence[str] | None, policy: Policy | None
+    ) -> None:
+        """Raise ValueError if the agent could not obey these options."""
+        if model and not (self.model_pattern and re.fullmatch(self.model_pattern, model)):
+            raise ValueError(f"{self.title} takes {self.model_hint}, not {model!r}")
+        if lacking := [name for name in tools or () if name not in TOOLS]:
+            raise ValueError(
+                f"{self.title} cannot have the tool {lacking[0]}; it can have {', '.join(TOOLS)}"
+            )
+        if part := _unenforceable(policy):
+            raise ValueError(
+                f"{self.title} runs its own tools, so {part} in its policy, or in a parent's, "
+                "cannot be enforced. Use `allowed_tools`, approvals by `tool`, or a model agent"
+            )
+        limited = [name for name in CORE_TOOLS if not is_unrestricted(name, tools, policy)]
+        if limited and not self.can_withhold_tools:
+            raise ValueError(
+                f"{self.title} uses its own tools without asking, so it cannot do without "
+                f"{limited[0]} or wait for its approval. Allow {', '.join(CORE_TOOLS)} in its "
+                "`tools` and `policy`, and in a parent's, or choose another runner"
+            )
+
+
+RUNNER_RULES = {
+    "claude-code": RunnerRules(
+        "Claude Code",
+        r"(anthropic:)?(arn:.+|(?![a-z/-]+:).+)",
+        "the name of a Claude model, such as 'sonnet'",
+    ),
+    "codex": RunnerRules(
+        "Codex",
+        r"(openai:)?(?![a-z/-]+:).+",
+        "the name of an OpenAI model",
+        can_withhold_tools=False,
+    ),
+    "gemini": RunnerRules("Gemini CLI", r"(google:)?[\w.-]+", "the name of a Gemini model"),
+    "opencode": RunnerRules(
+        "OpenCode",
+        r"(openai|openai-chat|anthropic|google):.+|(?![a-z/-]+:).+",
+        "a model of `openai:`, `openai-chat:`, `anthropic:` or `google:`",
+    ),
+    "acp": RunnerRules(
+        "An ACP agent", None, "its model from its `command` or `env`", takes_command=True
+    ),
+}
+
+
+def is_unrestricted(tool: str, tools: Sequence[str] | None, policy: Policy | None) -> bool:
+    """Whether an agent with these options has the tool, and needs no approval to call it."""
+    policy = policy or Policy()
+    has_it = (tools is None or tool in tools) and policy.allows_tool(tool)
+    return has_it and not policy.asks(tool, ())
+
+
+def _unenforceable(policy: Policy | None) -> str | None:
+    if policy is None:
+        return None
+    for key in ("readable_paths", "writable_paths", "grants"):
+        if getattr(policy, key) is not None:
+            return f"`{key}`"
+    if any({rule.kind, rule.id, rule.action} - {None, "*"} for rule in policy.require_approval):
+        return "an approval by `kind`, `id` or `action`"
+    return _unenforceable(policy.parent)

@@ -57,6 +57,7 @@ class SmallAgent:
     def on_connect(self, client):
         self.client, self.turn, self.mcp = client, None, McpClient()
         self.tools = [{"name": name} for name in KINDS]
+        self.usage = schema.CumulativeUsage(total_tokens=0, output_tokens=0)
         self.threads = ThreadPoolExecutor()
 
     async def initialize(self, protocol_version, **_):
@@ -90,12 +91,11 @@ class SmallAgent:
             self.turn.cancel()
 
     async def prompt(self, session_id, prompt, **_):
-        self.usage = schema.Usage(total_tokens=0, output_tokens=0)
         await asyncio.sleep(0.05)  # A cancellation that comes this early is missed.
         self.turn = asyncio.create_task(self.work("\n".join(block.text for block in prompt)))
         await asyncio.wait([self.turn])
         reason = "cancelled" if self.turn.cancelled() else self.turn.result()
-        return schema.PromptResponse(stop_reason=reason, usage=self.usage)
+        return schema.PromptResponse(stop_reason=reason)
 
     async def work(self, text):
         new = [{"role": "user", "content": text}]
@@ -110,6 +110,8 @@ class SmallAgent:
                 await self.say(f"Error {error.code}")
                 return "end_turn"
             answer = choice["message"]
+            usage = {"used": 0, "size": 1_000_000, "cumulative_usage": self.usage}
+            await self.update(schema.UsageUpdate(session_update="usage_update", **usage))
             self.messages += [*new, {"role": "assistant", "content": answer["content"] or "-"}]
             (Path.home() / self.id).write_text(json.dumps(self.messages))
             await self.say(answer["content"] or "")

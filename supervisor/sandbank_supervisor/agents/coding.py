@@ -20,6 +20,7 @@ from ..events import Metrics, Text, ToolApproval, ToolCall, ToolDecision, ToolRe
 from ..log import MAX_TEXT
 from ..policy import Approval, Policy
 from ..sandboxes import Sandbox
+from ..specs.budget import Usage
 from ..specs.coding_agents import RUNNER_RULES, is_unrestricted
 from ..waiting import uninterrupted
 from .runner import RESUMED, Host, Outcome, Runner, RunnerConfig, result_instructions
@@ -29,6 +30,7 @@ MAX_SESSION = 64 << 20
 """Bytes of an agent's own record of its session that are kept, for a resumed run to go on from."""
 KEY_REFUSALS = 3
 """Enough to renew a login. Some agents would try a wrong key for minutes."""
+SMALLEST_COST = 1e-6
 NOT_AMONG_TOOLS = "it is not among its tools"
 BRIEFING = """\
 You are the agent {name} in a team.{parent} An answer without a tool call ends your work, and is \
@@ -185,6 +187,19 @@ class CodingRunner(Runner):
     def out_of_steps(self) -> Outcome:
         steps = self.config.spec.max_steps
         return self.failure(f"it had no answer after {steps} steps, which is its max_steps")
+
+
+async def charge_up_to(host: Host, input_tokens: int, output_tokens: int, cost: float) -> None:
+    """Charge what an agent's own totals have beyond those that it has been charged so far."""
+    charged = host.usage
+    cost -= charged.cost or 0
+    rest = Usage(
+        max(0, input_tokens - charged.input_tokens),
+        max(0, output_tokens - charged.output_tokens),
+        cost if cost >= SMALLEST_COST else None,
+    )
+    if rest != Usage():
+        await host.charge(rest)
 
 
 def may_run_commands(config: RunnerConfig) -> bool:

@@ -155,8 +155,8 @@ class Client:
         """With `withholds_tools`, the agent's settings have removed the tools that it lacks."""
         self.answer = ""
         """What the agent has said in this turn since its last tool call."""
-        self.reported_cost = 0.0
-        """In US dollars, for the whole session."""
+        self.reported_usage: schema.UsageUpdate | None = None
+        """The agent's own latest count, for its whole session."""
         self.why_commands_fail: str | None = None
         """Set while the agent has tried to run commands, and none of them could start."""
         self._config, self._host, self._recorder = config, host, recorder
@@ -218,8 +218,8 @@ class Client:
         match update:
             case schema.SessionUpdateNotice():
                 self._config.log.note(f"the agent's {update.severity}: {update.title}")
-            case schema.UsageUpdate(cost=schema.Cost(currency="USD", amount=amount)):
-                self.reported_cost = amount
+            case schema.UsageUpdate() if update.cost or update.cumulative_usage:
+                self.reported_usage = update
             case _ if not self._turn:
                 pass
             case schema.AgentMessageChunk(content=schema.TextContentBlock(text=text)):

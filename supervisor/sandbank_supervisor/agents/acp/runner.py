@@ -17,11 +17,10 @@ from ...errors import BudgetExhausted, SupervisorError
 from ...events import Prompt
 from ...sandboxes import Mount, Process, Provider, Sandbox, SandboxError
 from ...sandboxes.bubblewrap import BubblewrapProvider
-from ...specs.budget import Usage
 from ...specs.coding_agents import OWN_TOOLS
 from ...specs.secrets import MODEL_KEYS
 from ...waiting import cancel_and_wait, first_of, uninterrupted
-from ..coding import KEY_REFUSALS, CodingRunner, may_run_commands
+from ..coding import KEY_REFUSALS, CodingRunner, charge_up_to, may_run_commands
 from ..inbox import Inbox
 from ..runner import TERMINATION_GRACE, Host, Outcome, RunnerConfig
 from .client import TOOLS_OF_KIND, Client, ProcessTransport
@@ -245,6 +244,7 @@ class Conversation:
                 await process.kill()
             await cancel_and_wait(ending)
         await self._client.end_turn()
+        await self._charge_reported()
         with contextlib.suppress(SandbankError):  # Unacknowledged mail only comes again.
             await self._save()
 
@@ -347,11 +347,13 @@ class Conversation:
             await cancel_and_wait(turn, steer)
         await self._client.end_turn()
         # Some agents answer a cancellation with an error, or as if the turn had been completed.
-        if not (self._was_steered and isinstance(turn.exception(), acp.RequestError)):
-            await self._charge_reported(response := turn.result())
-            if not self._was_steered:
-                self._check_model(self._client.answer)
-                self._check_stop_reason(response.stop_reason)
+        if not self._was_steered:
+            reason = turn.result().stop_reason
+            self._check_model(self._client.answer)
+            self._check_stop_reason(reason)
+        elif isinstance(turn.exception(), ConnectionError):
+            turn.result()
+        await self._charge_reported()
         to_repeat = []
         if self._was_steered and not self._has_output:
             to_repeat = prompt
@@ -420,16 +422,14 @@ class Conversation:
             problem = f"failed: the model's service {cause} ({status}). {details}"
             raise AgentFailed(problem.strip())
 
-    async def _charge_reported(self, response: schema.PromptResponse) -> None:
+    async def _charge_reported(self) -> None:
         """An agent that reaches its model without the gateway is charged what it reports."""
-        if self._requests:
+        if self._requests or not (report := self._client.reported_usage):
             return
-        usage = response.usage or schema.Usage(total_tokens=0)
-        outputs = max(0, usage.output_tokens or 0)
-        cost = self._client.reported_cost - (self._host.usage.cost or 0)
-        reported = Usage(max(0, usage.total_tokens - outputs), outputs, cost if cost > 0 else None)
-        if reported != Usage():
-            await self._host.charge(reported)
+        tokens = report.cumulative_usage or schema.CumulativeUsage(total_tokens=0)
+        outputs = tokens.output_tokens or 0
+        cost = report.cost.amount if report.cost and report.cost.currency == "USD" else 0
+        await charge_up_to(self._host, tokens.total_tokens - outputs, outputs, cost)
 
     # Resuming
 

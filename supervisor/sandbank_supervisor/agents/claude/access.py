@@ -12,7 +12,6 @@ from ...extras import install_command
 from ...sandboxes import Provider, Sandbox
 from ...sandboxes.host import HostProvider
 from ...sandboxes.local import INHERITED, LocalProvider
-from ...specs.claude_code import RUNNER
 from ...specs.tools import RELAY_TOOLS
 from ..access import Access, read_secret
 
@@ -57,7 +56,7 @@ async def check_access(provider: Provider, env: Mapping[str, str]) -> None:
     claude = program()
     if name := key_variable():
         read_secret(name)
-    elif RUNNER in provider.logins:
+    elif "claude-code" in provider.logins:
         return
     elif not isinstance(provider, LocalProvider):
         raise SupervisorError(

@@ -1,13 +1,12 @@
 """Charges what Claude Code reports, as far as the gateway has not charged it already."""
 
-from ...specs.budget import Usage
+from ..coding import charge_up_to
 from ..metering import AnthropicMessages
 from ..runner import Host
 from .access import key_variable
 from .transport import Message
 
 INPUTS_IN_TOTALS = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
-SMALLEST_COST = 1e-6
 
 
 class Meter:
@@ -38,17 +37,10 @@ class Meter:
     async def settle(self, result: Message) -> None:
         """Charge what Claude Code counted beyond us, such as the price of a model we lack."""
         await self.flush()
-        totals, seen = (result.get("modelUsage") or {}).values(), self._host.usage
+        totals = (result.get("modelUsage") or {}).values()
         inputs = sum(total.get(key, 0) for total in totals for key in INPUTS_IN_TOTALS)
         outputs = sum(total.get("outputTokens", 0) for total in totals)
-        cost = (result.get("total_cost_usd") or 0) - (seen.cost or 0)
-        rest = Usage(
-            max(0, inputs - seen.input_tokens),
-            max(0, outputs - seen.output_tokens),
-            cost if cost >= SMALLEST_COST else None,
-        )
-        if rest != Usage():
-            await self._host.charge(rest)
+        await charge_up_to(self._host, inputs, outputs, result.get("total_cost_usd") or 0)
 
     async def _charge_answer(self) -> None:
         answer, self._answer = self._answer, None

@@ -25,7 +25,7 @@ from ...specs.coding_agents import OWN_TOOLS
 from ...specs.task import TaskRequest
 from ...specs.tools import RELAY_TOOLS
 from ...waiting import cancel_and_wait, uninterrupted
-from ..coding import CodingRunner, may_run_commands
+from ..coding import SMALLEST_COST, CodingRunner, may_run_commands
 from ..runner import (
     TERMINATION_GRACE,
     Host,
@@ -33,7 +33,7 @@ from ..runner import (
     RunnerConfig,
 )
 from .access import model_variables, program_in
-from .meter import SMALLEST_COST, Meter
+from .meter import Meter
 from .names import CLI_NAMES, RELAY_SERVER, TASK_SERVER
 from .observer import PATIENCE, Guard, Observer, Recall
 from .transport import Message, ProcessTransport

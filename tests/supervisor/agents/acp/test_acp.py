@@ -48,7 +48,7 @@ async def test_it_gets_its_tools_and_mail_and_must_pass_its_check(server, projec
     loop, events = asyncio.get_running_loop(), []
     async with Session(["bubblewrap"]) as session:
         server.script = in_turn(
-            ["Looking.", shell("cat /proc/*/environ >seen; echo no; exit 3")],
+            ["Looking.", shell("cat /proc/*/environ >seen 2>&1; echo no; exit 3")],
             sending(session, loop, "use tabs", Call("sandbank_Wait")),
             Call("sandbank_SendMessage", to="orchestrator", message="hello"),
             sending(session, loop, "one more thing", "Nearly."),
@@ -189,7 +189,11 @@ FAILING_SANDBOX = shell("echo 'bwrap: No permissions to create new namespace'; e
     ("options", "replies", "cause"),
     [
         ({"env": {"QUIRKS": "hides-errors"}}, [Failure(401)], "refuses the key (401)"),
-        ({"env": {"QUIRKS": "never-asks"}, "tools": []}, [shell("true")], "Bash without asking"),
+        (
+            {"env": {"QUIRKS": "never-asks"}, "tools": []},
+            [shell("true"), "-"],
+            "Bash without asking",
+        ),
         ({}, [FAILING_SANDBOX, "All is well."], "could not run any command: bwrap: No perm"),
         ({"max_steps": 1}, [shell("true")], "after 1 steps"),
         ({"command": "echo no otters >&2; exit 0"}, [], "ended with exit status 0: no otters"),
@@ -311,7 +315,7 @@ async def test_in_a_cloud_it_is_a_sub_agent_with_tools_and_no_key(server, projec
         async with Session(["e2b"], subagents=types) as session:
             done = await session.task("Mend it.", subagent_type="coder", files=project, merge=True)
             bare = await session.task("Mend it.", subagent_type="bare")
-    assert done.text == "Mended." and (project / "note.txt").read_text() == "a typo\n"
+    assert done.result == "Mended." and (project / "note.txt").read_text() == "a typo\n"
     assert "it is mended" in repr(session.unread)
     assert "OPENAI_API_KEY=sandbank-" in server.last().said and KEY not in server.last().said
     assert "npm install -g @google/gemini-cli` in `setup`" in bare.error

@@ -274,5 +274,5 @@ async def test_opencode_calls_each_provider(server, project, program, model):
     async with Session(
         ["bubblewrap"], subagents={"a": SubagentType(runner="opencode", model=model)}
     ) as session:
-        assert (await session.task("Work.", subagent_type="a")).text == "Done."
+        assert (await session.task("Work.", subagent_type="a")).result == "Done."
     assert session.usage.tokens == 220

@@ -315,7 +315,8 @@ async def test_in_a_cloud_it_is_a_sub_agent_with_tools_and_no_key(server, projec
         async with Session(["e2b"], subagents=types) as session:
             done = await session.task("Mend it.", subagent_type="coder", files=project, merge=True)
             bare = await session.task("Mend it.", subagent_type="bare")
-    assert done.result == "Mended." and (project / "note.txt").read_text() == "a typo\n"
+    assert (done.result, done.error) == ("Mended.", None)
+    assert (project / "note.txt").read_text() == "a typo\n"
     assert "it is mended" in repr(session.unread)
     assert "OPENAI_API_KEY=sandbank-" in server.last().said and KEY not in server.last().said
     assert "npm install -g @google/gemini-cli` in `setup`" in bare.error

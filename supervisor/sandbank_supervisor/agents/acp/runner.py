@@ -17,6 +17,7 @@ from ...errors import BudgetExhausted, SupervisorError
 from ...events import Prompt
 from ...sandboxes import Mount, Process, Provider, Sandbox, SandboxError
 from ...sandboxes.bubblewrap import BubblewrapProvider
+from ...sandboxes.host import HostSandbox
 from ...specs.coding_agents import OWN_TOOLS
 from ...specs.secrets import MODEL_KEYS
 from ...waiting import cancel_and_wait, first_of, uninterrupted
@@ -44,6 +45,8 @@ REPEATED = (
     "Your turn was interrupted, and you may have lost its messages. Here again is what you were "
     "told in it. What you have done to files and sent to others stands, so look before you redo it."
 )
+THROUGH_A_PIPE = 'exec 4>&1; exit $({ { "$@" 3>&- 4>&-; echo $? >&3; } | cat >&4; } 3>&1)'
+"""A remote process writes to a file, which the Python SDK refuses. This keeps the exit status."""
 MAIL_ARRIVES = "in a prompt, or after the result of a sandbank tool such as Wait,"
 CAPABILITIES = schema.ClientCapabilities(
     # Without notices, Codex puts its warnings into the model's answer.
@@ -96,7 +99,10 @@ class AcpRunner(CodingRunner):
             tools = ToolServer(config, self.host, self.recorder, relay, mail)
             async with inbox.listening(), tools.serving(sandbox, python) as servers:
                 conversation = Conversation(self, mail, tools, saved, await saved.restore())
-                process = await sandbox.start(["/bin/sh", "-c", line], env=env, stdin=True)
+                argv = ["/bin/sh", "-c", line]
+                if not isinstance(sandbox, HostSandbox):
+                    argv = ["/bin/sh", "-c", THROUGH_A_PIPE, "sh", *argv]
+                process = await sandbox.start(argv, env=env, stdin=True)
                 try:
                     return await conversation.hold(process, sandbox.workdir, servers)
                 except AgentFailed as error:

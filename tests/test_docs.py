@@ -1,9 +1,13 @@
 """Runs the code in README.md and docs/.
 
-A `python` block runs as a script of its own (it may `await` at the top level) in a fresh folder,
-against a real relay. The `SANDBANK_*` variables make it the agent `worker` of a fresh session that
-also has an agent `lead`. A `toml` block must be a valid team file, and a `json` block must parse.
-Words after the language change that:
+A guide is followed from start to end in one shell, with a scripted model. Each block with a `title`
+is saved when its turn comes. Each command in a `console` block must succeed and print what the
+block shows, where `...` stands for anything. See support/transcript.py.
+
+On the other pages, a `python` block runs as a script of its own (it may `await` at the top level)
+in a fresh folder, against a real relay. The `SANDBANK_*` variables make it the agent `worker` of a
+fresh session that also has an agent `lead`. A `toml` block must be a valid team file, and a `json`
+block must parse. Words after the language change that:
 
     title="worker.py"   The block is saved under this name for all blocks of its page, and is
                         checked but not run. One named test_*.py is run by pytest.
@@ -18,6 +22,7 @@ and `lead`:
 """
 
 import ast
+import contextlib
 import itertools
 import json
 import os
@@ -37,10 +42,14 @@ from markdown_it import MarkdownIt
 from sandbank_agent import Client
 from sandbank_supervisor.specs.team import load_team
 from support.command import ROOT, environment
+from support.models import KEY, Call, ModelServer, turns
 from support.programs import require
-from support.relay import RelayProcess
+from support.relay import RelayProcess, free_port
+from support.transcript import Shell, steps_of
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 RUN_PYTHON = f"""
 import asyncio, sys
@@ -89,7 +98,7 @@ def blocks_of(page):
         previous = token.content if token.type == "html_block" else ""
 
 
-BLOCKS = [block for page in PAGES for block in blocks_of(page)]
+BLOCKS = [block for page in PAGES if page not in GUIDES for block in blocks_of(page)]
 
 
 @pytest.fixture(scope="module")
@@ -169,9 +178,66 @@ def test_block_is_well_formed(block, folder):
             json.loads(block.code)
 
 
+def answer_from_the_handbook(request):
+    assert "30 days a year" in str(request.results[0])
+    return "You have 30 days a year."
+
+
+CONVERSATIONS = {
+    "The average of an empty basket": [
+        Call("Task", subagent_type="coder", prompt="Make average([]) return 0."),
+        "The average of an empty basket is now 0.",
+    ],
+    "Make average([]) return 0.": [
+        Call("Read", file_path="prices.py"),
+        Call(
+            "Edit",
+            file_path="prices.py",
+            old_string="len(prices)",
+            new_string="len(prices) if prices else 0",
+        ),
+        Call("Bash", command="python -m unittest && git commit -am 'Average an empty basket as 0'"),
+        "Fixed, tested and committed.",
+    ],
+    "How many holidays": [
+        Call("Read", file_path="holidays.txt"),
+        answer_from_the_handbook,
+        "That is six working weeks.",
+    ],
+}
+"""The scripted model's replies to the prompts in the guides."""
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("page", GUIDES, ids=os.path.basename)
+def test_guide_can_be_followed(page, tmp_path):
+    blocks = list(blocks_of(page))
+    for program in [
+        "git",
+        *(block.options["needs"] for block in blocks if "needs" in block.options),
+    ]:
+        require(program)
+    home = tmp_path / "me"
+    home.mkdir()
+    (home / ".gitconfig").write_text("[user]\nname = Me\nemail = me@example.com\n")
+    stand_ins = {"/home/me": str(home), "your-key": KEY}
+    stand_ins |= {port: str(free_port()) for port in ("4000", "8000")}
+    with ModelServer(turns(CONVERSATIONS)) as model:
+        env = environment(home / ".local/share/sandbank", HOME=str(home), no_proxy="*")
+        env |= {"ANTHROPIC_BASE_URL": model.url, "ANTHROPIC_API_KEY": ""}
+        with contextlib.closing(Shell(home, env, stand_ins)) as shell:
+            for block in blocks:
+                if "title" in block.options:
+                    shell.save(block.options["title"], block.code)
+                elif block.language == "console":
+                    for command, shown in steps_of(block.code):
+                        shell.run(command, shown)
+
+
 def test_no_block_has_a_mistyped_option():
     known = {"title", "run", "fragment", "needs"}
-    assert [str(block) for block in BLOCKS if set(block.options) - known] == []
+    blocks = (block for page in PAGES for block in blocks_of(page))
+    assert [str(block) for block in blocks if set(block.options) - known] == []
 
 
 def links_of(page):
@@ -203,5 +269,5 @@ def test_links_to_sections_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    readme, *others = PAGES
-    assert {str(page.relative_to(ROOT)) for page in others} - set(links_of(readme)) == set()
+    listed = links_of(ROOT / "README.md")
+    assert [page.name for page in MANUAL if str(page.relative_to(ROOT)) not in listed] == []

@@ -136,3 +136,36 @@ def test_a_killed_run_is_never_shown_as_running(page, sandbank):
         expect(page.get_by_role("status")).to_have_text("interrupted")
         expect(rows(page, "Agents")).to_contain_text(["interrupted"])
         expect(page.get_by_role("main")).to_contain_text(f"sandbank run --resume {id}")
+
+
+def test_a_call_of_a_detached_run_is_approved_in_the_page(page, sandbank):
+    (sandbank.folder / "notes.txt").write_text("old\n")
+    (sandbank.folder / "team.toml").write_text(f"""
+        providers = ["local"]
+        [agents.coder]
+        model = "{MODELS["anthropic"]}"
+        prompt = "Mend the notes."
+        policy.require_approval = [{{ tool = "Bash" }}, {{ tool = "Edit" }}]
+    """)
+    replies = [
+        Call("Read", file_path="notes.txt"),
+        Call("Edit", file_path="notes.txt", old_string="old", new_string="new"),
+        Call("Bash", command="rm notes.txt"),
+        lambda request: request.results[-1]["error"],
+    ]
+    with ModelServer(turns({"Mend": replies})) as model:
+        id = sandbank("run", "--detach", "team.toml", env=model.env).stdout.strip()
+        try:
+            with opened(page, sandbank, id):
+                page.get_by_role("button", name="coder asks to use Edit").click(timeout=90_000)
+            expect(rows(page, "Agents")).to_contain_text(["waiting for your approval"])
+            expect(details(page).locator(".removed, .added")).to_have_text(["-old", "+new"])
+            button(page, "Approve").click()
+            page.get_by_role("button", name="coder asks to use Bash: rm notes.txt").click()
+            page.get_by_label("Reason").fill("I still need those")
+            button(page, "Refuse").click()
+            expect(page.get_by_role("status")).to_have_text("closed")
+            expect(rows(page, "Agents")).to_have_text([re.compile("success.*I still need those")])
+        finally:
+            sandbank("cancel", id)
+    assert "+new" in sandbank("diff", id).stdout

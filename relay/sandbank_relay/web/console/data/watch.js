@@ -120,7 +120,11 @@ export class Watch {
         const { state } = this.overview;
         wasOpen ||= state === "open";
         const isFull = await this.#readEvents();
-        if (state !== "open" && !isFull) return await this.#finish(wasOpen);
+        if (state !== "open" && !isFull) {
+          await this.#finish(wasOpen);
+          if (await this.#isResumed()) continue;
+          return;
+        }
         this.#backlog = isFull ? this.#backlog - 1 : 0;
         const isLoading = this.#backlog > 0 || state !== "open";
         this.#become(isLoading ? "loading" : isFull ? "behind" : "live");
@@ -217,6 +221,18 @@ export class Watch {
     this.#become(this.overview.state);
     if (wasOpen) await this.#readAhead();
     await this.call("session.overview", { watcher: this.#id, done: true }).catch(() => {});
+  }
+
+  /** Waits for as long as the relay answers, since a resumed run opens its session again. */
+  async #isResumed() {
+    try {
+      do await sleep(LONGEST_REST_MS);
+      while ((await this.call("session.overview")).state !== "open");
+    } catch {
+      return false;
+    }
+    this.#kept.clear();
+    return true;
   }
 
   async #readAhead() {

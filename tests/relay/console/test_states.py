@@ -283,3 +283,13 @@ def test_the_end_of_a_long_name_stays_in_sight(page, watch, team, width):
     page.set_viewport_size({"width": width, "height": 800})
     watch(team)
     expect(rows(page, "Agents").last.get_by_text("ber-17", exact=True)).to_be_in_viewport(ratio=1)
+
+
+def test_a_session_that_is_resumed_is_live_again(page, watch, team):
+    watch(team)
+    team.boss("session.close")
+    expect(page.get_by_role("status")).to_have_text("closed")
+    team.admin("session.create", reopen=True)
+    team.admin("session.register", name="bob", sandboxId="box")
+    expect(page.get_by_role("status")).to_have_text("live")
+    expect(rows(page, "Agents").locator(".state")).to_have_text(["cancelled", "running"])

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import gc
+import logging
 import resource
 import signal
 import socket
@@ -11,12 +12,14 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self, cast
 
 import uvicorn
 import uvloop
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from . import logs
 from .home import local_admin_token
@@ -47,7 +50,25 @@ class Address(NamedTuple):
     admin_token: str
 
 
+# uvicorn's loggers belong to the whole process, whose own web server may be uvicorn too. So the
+# relay changes none of their settings, and holds back only the routine records of its own server.
+_is_relays_server = ContextVar("is_relays_server", default=False)
+logging.getLogger("uvicorn.error").addFilter(
+    lambda record: record.levelno >= logging.WARNING or not _is_relays_server.get()
+)
+
+
+class _HttpWithoutAccessLog(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.access_log = False
+        super().connection_made(transport)
+
+
 class _Server(uvicorn.Server):
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        _is_relays_server.set(True)
+        await super().serve(sockets)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # uvicorn's handlers would wait for open polls, then raise the signal again
@@ -130,12 +151,11 @@ def _url(settings: Settings, listener: socket.socket) -> str:
 def _configure(node: Node) -> uvicorn.Config:
     return uvicorn.Config(
         create_app(node),
-        http="httptools",
+        http=_HttpWithoutAccessLog,
         ws=cast(Any, socket_factory(node)),
         interface="asgi3",
         lifespan="off",
         log_config=None,
-        access_log=False,
         proxy_headers=False,
         server_header=False,
         backlog=_BACKLOG,

@@ -6,7 +6,7 @@ import logging
 import pytest
 
 from support.embedded import embedded
-from support.relay import RelayProcess, until
+from support.relay import DIRECT, RelayProcess, until
 from support.wire import ADMIN, TOKENS, VIEWER, Caller, Team, open_socket, refusal
 
 SECRET = "the-secret-payload"
@@ -72,3 +72,15 @@ def test_a_host_program_that_logs_everything_gets_no_secret(tmp_path, caplog, mo
         until(lambda: "A task or callback failed" in caplog.text)
     assert "KeyError" in caplog.text
     assert [secret for secret in secrets if secret in caplog.text] == []
+
+
+def test_a_host_program_keeps_its_own_uvicorn_log(tmp_path, caplog, monkeypatch):
+    for name in ("uvicorn", "uvicorn.access", "uvicorn.error"):
+        caplog.set_level(logging.INFO, name)
+        monkeypatch.setattr(logging.getLogger(name), "propagate", True)
+    with embedded(tmp_path, f"sqlite:///{tmp_path}/relay.db") as relay:
+        DIRECT.open(f"{relay.url}/healthz").close()
+        logging.getLogger("uvicorn.access").info("the host's request")
+        logging.getLogger("uvicorn.error").info("the host's start")
+    records = [each.getMessage() for each in caplog.records if each.name.startswith("uvicorn")]
+    assert records == ["the host's request", "the host's start"]

@@ -65,9 +65,11 @@ def coding_team(folder: Path) -> tuple[str, list[str]]:
     )
     text = Template(Path(__file__).with_name("starter").joinpath("coding.toml").read_text())
     return text.substitute(
-        final_check=_check(check, "On everyone's merged work. It decides the exit status."),
+        final_check=_check(
+            check, "This runs on everyone's merged work, and decides the exit status."
+        ),
         prepare=_prepare_table(found, env, mounts),
-        lead=_check(check, "The lead gets the failures, and goes on.") + shared,
+        lead=_check(check, "Until this passes, the lead gets its output and goes on.") + shared,
     ), notes
 
 
@@ -161,6 +163,12 @@ def _node(folder: Path) -> Toolchain | None:
     check = f"{name} test" if script and "no test specified" not in str(script) else None
     variables = ("npm_config_registry", "NPM_CONFIG_REGISTRY", "NODE_EXTRA_CA_CERTS")
     env = {"CI": "true"}  # Test runners then run once, and do not watch for changes.
+    if name == "pnpm":
+        # Use the installed pnpm. Otherwise every agent would try to download the version that the
+        # project names, or to install again. pnpm 10 reads the first variable, and 11 the others.
+        # In lower case, the first would not reach a script that runs pnpm itself.
+        env["NPM_CONFIG_MANAGE_PACKAGE_MANAGER_VERSIONS"] = "false"
+        env |= {"pnpm_config_pm_on_fail": "ignore", "pnpm_config_verify_deps_before_run": "false"}
     return Toolchain(name, prepare, inputs, check, ["node", name], variables, env)
 
 
@@ -230,6 +238,8 @@ def _mounts_for(program: Path, env: dict[str, str], notes: list[str]) -> list[Pa
         needed = [real.parent.parent, folder]
     elif package := next((it for it in real.parents if it.parent.name == "node_modules"), None):
         needed = [package, folder]
+        if package.name == "corepack":  # It downloads the package manager, which agents need too.
+            env["COREPACK_HOME"] = f"{WORKDIR}/.corepack"
     else:
         needed = [real if is_found else program]
     return [path for path in needed if not _is_visible(path) or (path == folder and not is_found)]
@@ -281,18 +291,20 @@ def _files_named_by(variables: Iterable[str]) -> Iterator[Path]:
 
 
 def _check(command: str, comment: str) -> str:
-    return _setting("check", command, comment) or f'# check = "make test"  # {comment}\n'
+    return _setting("check", command, comment) or f'# {comment}\n# check = "make test"\n'
 
 
 def _setting(key: str, value: str | list[str] | dict[str, str], comment: str = "") -> str:
-    """One line of TOML, or none for an empty value."""
+    """A key and its value in TOML, or nothing for an empty value."""
     if isinstance(value, dict):
-        text = "{ " + ", ".join(f"{name} = {_quoted(item)}" for name, item in value.items()) + " }"
-    elif isinstance(value, list):
+        return "".join(_setting(f"{key}.{name}", item) for name, item in value.items())
+    if isinstance(value, list):
         text = f"[{', '.join(map(_quoted, value))}]"
     else:
         text = _quoted(value)
-    return f"{key} = {text}{comment and f'  # {comment}'}\n" if value else ""
+    if not value:
+        return ""
+    return f"# {comment}\n{key} = {text}\n" if comment else f"{key} = {text}\n"
 
 
 def _quoted(text: str) -> str:

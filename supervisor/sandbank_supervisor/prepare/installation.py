@@ -20,6 +20,7 @@ from ..disk import remove_tree
 from ..sandboxes import Choice, Overlay, Sandbox, SandboxError
 from ..state import StateFile
 from ..workspace import limits
+from ..workspace.store.trees import is_under
 from ..workspace.sync.ignore import is_key_file
 from ..workspace.sync.repositories import repository_of
 from ..workspace.sync.snapshot import LeftOut
@@ -111,7 +112,8 @@ class Installation:
         """Take the files that git ignores in the parent's folder. Returns whether that worked."""
         if not (parent := self._parent):
             return False
-        paths = [item.path for item in parent.left_out() if _is_inherited(item)]
+        ignored = {item.path for item in parent.left_out() if _is_inherited(item)}
+        paths = sorted(path for path in ignored if not is_under(path, ignored))
         try:
             if paths and is_remote:
                 await self._transfer(parent.sandbox, sandbox, paths)

@@ -13,13 +13,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from pathlib import Path
 
 from ..disk import remove_tree
 from ..errors import SupervisorError
-from . import cgroups, python
+from . import cgroups, control, python
 from .errors import ProviderError, SandboxError, UnsupportedOption
 from .host import HostProvider, HostSandbox, Plan
 from .options import (
@@ -58,6 +59,8 @@ REMEDY = (
     "AppArmor profile for bwrap on Ubuntu 24.04 and later). A container must allow them too"
 )
 
+_UNMOUNTER = ThreadPoolExecutor(1, "unmount")
+
 
 class BubblewrapSandbox(HostSandbox):
     @cached_property
@@ -83,7 +86,14 @@ class BubblewrapProvider(HostProvider):
     honours = HostProvider.honours | {"overlays", "resources", "user"}
     _sandbox_type = BubblewrapSandbox
     _has_swept = False
-    _can_overlay: bool | None = None
+
+    def __init__(self, home: Path | None = None) -> None:
+        super().__init__(home)
+        self._can_overlay: bool | None = None
+        self._mounted: dict[str, tuple[int, Sequence[Overlay]]] = {}
+        """For each sandbox with overlays, the file that keeps them mounted."""
+        self._unmounting: dict[Path, asyncio.Future[None]] = {}
+        """By the folder with an overlay's changes, which some kernels will not mount twice."""
 
     def validate(self, options: Options) -> None:
         super().validate(options)
@@ -117,6 +127,46 @@ class BubblewrapProvider(HostProvider):
             return f"{reason.rstrip('.')}. {REMEDY}" if "bwrap:" in reason else reason
         return None
 
+    async def _create(self, options: Options) -> Sandbox:
+        """The first call frees the disk space and the control groups that killed processes left."""
+        if not self._has_swept:
+            self._has_swept = True
+            for scratch in self._folder.glob(f"*.{SCRATCH}"):
+                with contextlib.suppress(SandboxError, SupervisorError, OSError):
+                    if await (await self.get(scratch.stem)).state() == "terminated":
+                        await asyncio.to_thread(self._release, scratch.stem)
+        for overlay in options.overlays:
+            if unmounting := self._unmounting.get(overlay.changes):
+                await asyncio.shield(unmounting)
+        sandbox = await super()._create(options)
+        if options.overlays:
+            try:
+                with await control.request(self._path(sandbox.id, "sock"), "mounts") as connection:
+                    _, [namespace] = await control.receive_answer(connection)
+            except BaseException:
+                await asyncio.shield(sandbox.destroy())
+                raise
+            self._mounted[sandbox.id] = namespace, options.overlays
+        return sandbox
+
+    async def destroy(self, sandbox_id: str) -> None:
+        try:
+            await super().destroy(sandbox_id)
+        finally:
+            self._unmount_later(sandbox_id)
+
+    async def close(self) -> None:
+        for sandbox_id in list(self._mounted):
+            self._unmount_later(sandbox_id)
+
+    def _unmount_later(self, sandbox_id: str) -> None:
+        """Unmounting an overlay flushes the whole disk. A Task's result must not wait for that."""
+        if sandbox_id in self._mounted:
+            namespace, overlays = self._mounted.pop(sandbox_id)
+            closing = asyncio.get_running_loop().run_in_executor(_UNMOUNTER, os.close, namespace)
+            self._unmounting = {path: it for path, it in self._unmounting.items() if not it.done()}
+            self._unmounting |= {overlay.changes: closing for overlay in overlays}
+
     async def can_overlay(self) -> bool:
         """Tries one. It takes bubblewrap 0.10, Linux 5.11 and a suitable file system."""
         if self._can_overlay is None:
@@ -134,16 +184,6 @@ class BubblewrapProvider(HostProvider):
             return not subprocess.run(trial, capture_output=True).returncode
         finally:
             remove_tree(scratch)
-
-    async def _create(self, options: Options) -> Sandbox:
-        """The first call frees the disk space and the control groups that killed processes left."""
-        if not self._has_swept:
-            self._has_swept = True
-            for scratch in self._folder.glob(f"*.{SCRATCH}"):
-                with contextlib.suppress(SandboxError, SupervisorError, OSError):
-                    if await (await self.get(scratch.stem)).state() == "terminated":
-                        await asyncio.to_thread(self._release, scratch.stem)
-        return await super()._create(options)
 
     def _release(self, sandbox_id: str) -> None:
         if (scratch := self._path(sandbox_id, SCRATCH)).exists():

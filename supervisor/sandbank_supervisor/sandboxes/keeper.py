@@ -14,6 +14,7 @@ The answers are single numbers:
     ("discard",) + a pipe                 none; the keeper reads the pipe to its end
     ("socket", address)                   0 + a new socket in the sandbox's network, of the right
                                           family to listen at or connect to that address
+    ("mounts",)                           0 + a file; the mounts last as long as it is open
     ("stop",)                             none; the connection closes when every process is gone
 """
 
@@ -146,6 +147,9 @@ class Keeper:
                 self.selector.register(caller.files.pop(), selectors.EVENT_READ)
             case ("socket", address):
                 caller.send_socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+            case ("mounts",):
+                with open("/proc/self/ns/mnt", "rb", buffering=0) as namespace:
+                    caller.answer(0, namespace.fileno())
             case ("stop",):
                 return False
             case _:

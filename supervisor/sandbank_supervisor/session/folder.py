@@ -227,7 +227,9 @@ class ForkedFolder(WorkingFolder):
         """With a `source`, the `target` of the merge is that folder of the user's."""
         super().__init__(file, log, work)
         self.fills_at_once = not source  # The history must be known before the sandbox starts.
-        self._store, self._target, self._source = store, target, source
+        # A folder remembers its unchanged files only for the `Store` object that filled it.
+        self._store = work.store if work else store
+        self._target, self._source = target, source
         self._fork = self.state.fork and self._forked_at(Entry(FOLDER, self.state.fork[1]))
 
     async def _fill(self, about: dict[str, Any]) -> None:

@@ -10,6 +10,9 @@ import pytest
 
 from sandbank_supervisor.sandboxes import Mount, Overlay, UnsupportedOption
 from sandbank_supervisor.sandboxes.python import CLIENT
+from support.waiting import eventually
+
+OPEN_FILES = Path("/proc/self/fd")
 
 pytestmark = pytest.mark.parametrize("provider", ["bubblewrap"], indirect=True)
 
@@ -78,6 +81,9 @@ async def test_an_overlay_is_writable_and_leaves_its_source_alone(provider, work
         assert (await sandbox.exec("cd packages; echo own >> file; cat file")).stdout == expected
         await sandbox.destroy()
     assert (source / "file").read_text() == "shared "
+
+    # The provider keeps the mounts for a moment, by an open file of their namespace.
+    await eventually(lambda: not any("mnt:" in str(fd.resolve()) for fd in OPEN_FILES.iterdir()))
 
     (workdir / "link").symlink_to(source)
     for target in ("link", "absent", "..", str(source)):

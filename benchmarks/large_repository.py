@@ -18,7 +18,7 @@ from sandbank_supervisor import PrepareSpec, Session, SubagentType
 from sandbank_supervisor.sandboxes.bubblewrap import BubblewrapProvider
 
 TRACKED, PREPARED, FILES_IN_A_FOLDER = 10_000, 30_000, 20
-ROUNDS, CHILDREN = 7, 8
+CHILDREN = 8
 
 INSTALL = f"""
 import os
@@ -73,20 +73,20 @@ def megabytes(*folders: Path) -> float:
     return int(listing.split()[-2]) * 1024 / 1e6
 
 
-async def measure(title: str, scratch: Path, prepare: PrepareSpec | None) -> float:
+async def measure(title: str, scratch: Path, prepare: PrepareSpec | None, rounds: int) -> float:
     """Prints the times, and returns the megabytes that the eight children take."""
     project, tasks, worktrees = scratch / "project", [], []
     types = {"coder": SubagentType(command=CHILD)}
     options = {"prepare": prepare, "subagents": types, "max_concurrent": CHILDREN}
     async with Session(["bubblewrap"], home=scratch / "home", **options) as session:
         await session.spawn("lead", "python3 lead.py", files=project, tools=["Task"])
-        for n in range(ROUNDS):
+        for n in range(rounds):
             tasks.append(await session.ask("lead", "edit", [source_file(n)]))
             began = time.perf_counter()
             worktree = scratch / f"worktree-{session.id}-{n}"
             await asyncio.to_thread(git, project, "worktree", "add", "--detach", worktree)
             worktrees.append(time.perf_counter() - began)
-        await session.ask("lead", "edit", [source_file(ROUNDS + n) for n in range(CHILDREN)])
+        await session.ask("lead", "edit", [source_file(rounds + n) for n in range(CHILDREN)])
         size = megabytes(*(agent.files.parent for agent in session.agents[-CHILDREN:]))
     task, baseline = statistics.median(tasks), statistics.median(worktrees)
     print(
@@ -99,10 +99,10 @@ async def measure(title: str, scratch: Path, prepare: PrepareSpec | None) -> flo
 async def main(scratch: Path) -> None:
     make_project(scratch / "project")
     prepare = PrepareSpec("python3 install.py")
-    plain = await measure("No dependencies", scratch, None)
-    mounted = await measure("Overlay mounts", scratch, prepare)
+    plain = await measure("No dependencies", scratch, None, 7)
+    mounted = await measure("Overlay mounts", scratch, prepare, 7)
     with mock.patch.object(BubblewrapProvider, "can_overlay", return_value=False):
-        copied = await measure("Copies", scratch, prepare)
+        copied = await measure("Copies", scratch, prepare, 3)
     size = megabytes(scratch / "home/prepared")
     print(
         f"Prepared: {size:,.0f} MB. Having it adds to {CHILDREN} children "

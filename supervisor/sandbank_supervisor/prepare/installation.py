@@ -71,13 +71,14 @@ class Installation:
         self._mounted: set[str] = set()
 
     async def overlays(self, filling: asyncio.Future[None]) -> list[Overlay]:
-        """Mount points lie among the files, so this first waits for `filling` if there are any."""
+        """Make the mount points. One in a subfolder must wait for `filling` to make that."""
         prepared = self.prepared
         if not (prepared and prepared.record.large_folders):
             return []
         if not await self.choice.provider.can_overlay():
             return []
-        await asyncio.shield(filling)
+        if any("/" in path for path in prepared.record.large_folders):
+            await asyncio.shield(filling)
         if self._file.state.prepared != self._key:  # Changes fit only what they were made to.
             await asyncio.to_thread(remove_tree, self._changes)
         overlays = []

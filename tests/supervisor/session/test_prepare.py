@@ -208,6 +208,20 @@ async def test_a_restarted_agent_has_it_again(provider, project, cloud):
         assert (await agent.wait()).summary == ("150" if provider == "e2b" else "151")
 
 
+async def test_a_folder_is_mounted_inside_a_package_of_a_monorepo(project):
+    require("bwrap")
+    (project / "packages/a").mkdir(parents=True)
+    (project / "packages/a/index.js").touch()
+    prepare = PrepareSpec("mkdir packages/a/deps && cd packages/a/deps && seq 150 | xargs touch")
+    types = {"count": SubagentType(command="ls packages/a/deps | wc -l")}
+    command = "touch packages/a/deps/own; sandbank-agent task count go"
+    async with Session(["bubblewrap"], prepare=prepare, subagents=types) as session:
+        await (await session.spawn("lead", command, files=project)).wait()
+    child = session.agents[1]
+    assert child.completion.summary == "151"
+    assert os.listdir(child.files / "packages/a/deps") == []
+
+
 async def test_a_damaged_entry_is_made_again(project, home):
     stamp = await output(project, PrepareSpec(STAMP))
     [file] = home.glob("prepared/*/files/deps/stamp")

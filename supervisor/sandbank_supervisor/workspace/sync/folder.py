@@ -83,7 +83,7 @@ class Folder:
         def work(stop: threading.Event) -> StatCache:
             self.path.mkdir(parents=True, exist_ok=True)
             with open_folder(self.path) as folder:
-                if os.listdir(folder):
+                if {*os.listdir(folder)} - self.rules.hidden:  # Those may be mount points.
                     raise WorkspaceError(f"{self.path} is not empty: copy into a new folder")
                 cache = _write_tree(store, tree, folder, "", stop)
             if self.rules.history and ".git" in store.children(tree):

@@ -176,7 +176,9 @@ def _cargo(folder: Path) -> Toolchain | None:
     if not _have(folder, "Cargo.toml"):
         return None
     lock = _have(folder, "Cargo.lock")
-    prepare = "cargo test --workspace --no-run" + (" --locked" if lock else "")
+    fetch = "cargo fetch --locked" if lock else "cargo fetch"
+    # Compiling here saves every agent the time. If it fails, mending that may be their job.
+    prepare = f"{fetch} && (cargo test --workspace --no-run || true)"
     inputs = ["**/Cargo.toml", *lock, *_have(folder, "rust-toolchain.toml", "rust-toolchain")]
     env = {"CARGO_HOME": f"{WORKDIR}/.cargo-home"}
     check = "cargo test --workspace --offline"
@@ -187,9 +189,10 @@ def _go(folder: Path) -> Toolchain | None:
     if not (modules := _have(folder, "go.mod")):
         return None
     inputs = [*modules, *_have(folder, "go.sum", "go.work")]
-    env = {"GOPATH": f"{WORKDIR}/.go", "GOFLAGS": "-modcacherw"}
+    prepare = "go mod download && (go test -run '^$' ./... || true)"
+    env = {"GOPATH": f"{WORKDIR}/.go", "GOCACHE": f"{WORKDIR}/.go/cache", "GOFLAGS": "-modcacherw"}
     variables = ("GOPROXY", "GOPRIVATE", "GONOSUMDB", "GOSUMDB")
-    return Toolchain("go", "go mod download", inputs, "go test ./...", ["go"], variables, env)
+    return Toolchain("go", prepare, inputs, "go test ./...", ["go"], variables, env)
 
 
 def _have(folder: Path, *names: str) -> list[str]:

@@ -139,7 +139,8 @@ class WorkingFolder:
 
     async def discard(self) -> None:
         """Delete the files, so that the next `fill` makes them anew."""
-        await self._file.save(folder=FolderState(changes=self.state.changes), is_set_up=False)
+        empty = FolderState(changes=self.state.changes)
+        await self._file.save(folder=empty, is_set_up=False, prepared=None)
         for name in ("files", "overlays"):
             await asyncio.to_thread(remove_tree, self._file.directory / name)
 

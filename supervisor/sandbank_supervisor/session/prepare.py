@@ -131,7 +131,7 @@ class Dependencies:
         if not parents:
             return _installation(file, folder, choice, None, None, log)
         ours, theirs = ((it.provider, it.options.get("image")) for it in (choice, parents.choice))
-        if ours != theirs:
+        if ours != theirs or file.state.prepared:  # A Task that goes on keeps what it has.
             return await self.for_folder(file, folder, choice, log)
         parent = None
         if parents_sandbox:

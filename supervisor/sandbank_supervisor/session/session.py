@@ -207,7 +207,7 @@ class Session:
         if output_type is not None:
             options |= {"output_type": output_type, "result_schema": None}
         team = self._opened_team()
-        if team.dependencies.has_command:
+        if team.dependencies.has_command and resume is None:
             kind = type_for(request, self._types)
             await team.prepare_for(
                 [child_spec(request, kind, None, name=UNNAMED, files=files, **options)]

@@ -68,7 +68,7 @@ def init(sandbank, monkeypatch):
         ),
         (
             {"Cargo.toml": "", "Cargo.lock": ""},
-            "cargo test --workspace --no-run --locked",
+            "cargo fetch --locked && (cargo test --workspace --no-run || true)",
             ["**/Cargo.toml", "Cargo.lock"],
             "cargo test --workspace --offline",
         ),

@@ -222,6 +222,42 @@ async def test_a_folder_is_mounted_inside_a_package_of_a_monorepo(project):
     assert os.listdir(child.files / "packages/a/deps") == []
 
 
+async def test_a_follow_up_has_what_is_installed_by_then(project):
+    require("bwrap")
+    prepare = PrepareSpec(f"{STAMP} && mkdir large && cd large && seq 150 | xargs touch")
+    types = {"look": SubagentType(command="ls deps large/*.new; touch large/child.new")}
+    lead = """
+import pathlib, sandbank_agent
+with sandbank_agent.Client() as me:
+    first = me.task("Look", subagent_type="look")
+    pathlib.Path("large/lead.new").touch()
+    print(me.task("Again", resume=first["subagent"])["result"])
+"""
+    async with Session(["bubblewrap"], prepare=prepare, subagents=types) as session:
+        agent = await session.spawn("lead", "python3 -", prompt=lead, files=project)
+        assert (await agent.wait()).summary.split() == ["large/lead.new", "deps:", "stamp"]
+        first = await session.task("Look", "look", files=project, merge=True)
+        assert "stamp" in (await session.task("Again", resume=first.subagent)).result
+
+
+@pytest.mark.parametrize(("provider", "expected"), [("bubblewrap", "child"), ("e2b", "prepared")])
+async def test_a_suspended_task_goes_on_with_its_dependencies(provider, expected, project, cloud):
+    install = "mkdir deps && cd deps && seq 150 | xargs touch && echo prepared > by"
+    child = """[ -e began ] && exec cat deps/by
+        echo child > deps/by; touch began; sandbank-agent send orchestrator began; sleep 600"""
+    lead = "echo lead > deps/by; sandbank-agent task child go --key k --raw"
+    options = {"prepare": PrepareSpec(install), "subagents": {"child": SubagentType(command=child)}}
+    async with Session([provider], **options) as session:
+        began = asyncio.Event()
+        session.on_message(lambda _: began.set())
+        await session.spawn("lead", lead, files=project)
+        await asyncio.wait_for(began.wait(), 90)
+        await session.suspend()
+    async with Session([provider], resume=session.id, **options) as session:
+        agent = await session.spawn("lead", lead, files=project)
+        assert (await agent.wait(90)).summary == expected
+
+
 async def test_a_damaged_entry_is_made_again(project, home):
     stamp = await output(project, PrepareSpec(STAMP))
     [file] = home.glob("prepared/*/files/deps/stamp")

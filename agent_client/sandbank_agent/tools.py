@@ -209,12 +209,12 @@ def tool(
 
 _RECIPIENT = Parameter(TEXT, "An agent's name, or orchestrator.")
 _MESSAGE = Parameter(JSON, "Text, or any JSON that the recipient expects.")
-_MESSAGE_TYPE = "A label by which the recipient tells kinds of message apart."
+_MESSAGE_TYPE = "A label that tells the recipient what kind of message this is."
 _KEY = Parameter(TEXT, "The name of the value.")
 _PATH = Parameter(TEXT, "A file or folder, such as src/parser.")
 _FILE = Parameter(TEXT, "A file: absolute, or relative to your working folder.")
 _ARTIFACT = Parameter(TEXT, "The name of the artifact, such as build/app.tar.")
-_RESULT = Parameter(JSON, "What came of the work: text, or any JSON.", None)
+_RESULT = Parameter(JSON, "The result of the work: text, or any JSON.", None)
 
 
 class RelayTools:
@@ -235,7 +235,7 @@ class RelayTools:
 
     def table(self) -> list[RelayTool]:
         """Every tool, with this adapter's `timeout` for those that wait."""
-        description = f"Seconds to wait. More than {self._longest_timeout:g} counts as that."
+        description = f"Seconds to wait. The maximum is {self._longest_timeout:g}."
         timeout = Parameter(SECONDS, description, self._default_timeout)
         return [
             replace(each, parameters={**each.parameters, "timeout": timeout})
@@ -250,7 +250,7 @@ class RelayTools:
             arguments = {**arguments, "timeout": min(arguments["timeout"], self._longest_timeout)}
         # A Task that was sent as a message would bypass plan mode.
         if "to" in arguments and arguments.get("type") in REQUESTS:
-            raise ToolError("That type is Sandbank's own. To delegate, use the tool Task.")
+            raise ToolError("That message type is reserved by Sandbank. To delegate, use Task.")
         return await getattr(self, tool.method)(**arguments)
 
     @tool(
@@ -259,7 +259,9 @@ class RelayTools:
         to=_RECIPIENT,
         message=_MESSAGE,
         type=Parameter(TEXT, _MESSAGE_TYPE, "message"),
-        steer=Parameter(BOOLEAN, "Urgent: goes ahead of other mail, and may interrupt.", False),
+        steer=Parameter(
+            BOOLEAN, "Deliver it before other messages. It may interrupt the recipient.", False
+        ),
     )
     async def send(self, to: str, message: Any, type: str, steer: bool) -> Result:
         """Send a message to another agent, without waiting for an answer."""
@@ -291,12 +293,13 @@ class RelayTools:
 
     @tool("Wait", Permission("relay.message", "wait"), waits=True)
     async def wait(self, timeout: float) -> Result | str:
-        """Get your next messages, steers first, and wait if there are none. Each is shown once."""
+        """Get your next messages, or wait until a message arrives. Urgent (steer) messages come
+        first. Each message is shown only once."""
         raise NotImplementedError
 
     @tool("ListAgents", Permission("relay.agents", "read"))
     async def list_agents(self) -> Result:
-        """List the agents of your team, whether each still runs, and how the others ended."""
+        """List your team's agents, with the state of each and the result of those that ended."""
         fields = ("name", "parent", "state", "status", "summary")
         agents = [_pick(agent, fields) for agent in await self.client.agents()]
         return {"you": self.client.name, "agents": agents}
@@ -312,7 +315,9 @@ class RelayTools:
         Permission("relay.context", "write", "key"),
         key=_KEY,
         value=Parameter(JSON, "Text, or any JSON."),
-        if_version=Parameter(INTEGER, "Store only if the key has this version; 0 if new.", None),
+        if_version=Parameter(
+            INTEGER, "Store only if the key is at this version. Use 0 for a new key.", None
+        ),
     )
     async def context_set(self, key: str, value: Any, if_version: int | None) -> Result:
         """Store a value that the whole team shares."""
@@ -335,8 +340,8 @@ class RelayTools:
 
     @tool("Lock", Permission("relay.lock", "hold", "path"), waits=True, path=_PATH)
     async def lock(self, path: str, timeout: float) -> Result:
-        """Keep other agents from locking a path, or anything below it, until you Unlock it or end.
-        A lock does not keep anyone from writing there."""
+        """Lock a path and everything below it, until you call Unlock or your work ends. Other
+        agents then cannot lock the path, but the lock does not stop them from writing there."""
         key = lock_key(path)
 
         async def acquire() -> None:
@@ -353,7 +358,7 @@ class RelayTools:
 
     @tool("Unlock", Permission("relay.lock", "hold", "path"), path=_PATH)
     async def unlock(self, path: str) -> Result:
-        """Give up a lock. This fails if the lock was lost while you held it."""
+        """Release a lock. This fails if the lock was lost while you held it."""
         if not (entry := self._locks.pop(lock_key(path), None)):
             paths = [held.path for _, held in self._locks.values()]
             raise ToolError(f"You hold no lock on {path!r}.", held=paths)
@@ -395,13 +400,15 @@ class RelayTools:
                     # The iterator is kept too, because dropping it would give the job back.
                     self._claim = (job, jobs) if job else None
         except TimeoutError:
-            raise NotYet("No job became ready in time. Call ClaimJob again to wait on.") from None
+            raise NotYet(
+                "No job became ready in time. Call ClaimJob again to keep waiting."
+            ) from None
         return {"job": job and _pick(job, ("id", "title", "payload", "attempt"))}
 
     @tool(
         "FinishJob",
         Permission("relay.job", "work"),
-        status=Parameter(_one_of("success", "failure", "retry"), "How it ended.", "success"),
+        status=Parameter(_one_of("success", "failure", "retry"), "How the job ended.", "success"),
         result=_RESULT,
     )
     async def finish_job(self, status: str, result: Any) -> Result:
@@ -439,7 +446,8 @@ class RelayTools:
         path=_FILE,
     )
     async def get_artifact(self, name: str, path: str, timeout: float) -> Result:
-        """Write a file that another agent has put to a path of yours. Waits if it is not there."""
+        """Fetch a file that an agent shared with PutArtifact, and write it to a path in your
+        sandbox. Waits if the artifact does not exist yet."""
         async with asyncio.timeout(timeout + self._longest_timeout):
             return {"size": await self.client._move_artifact("get", name, path, timeout)}
 
@@ -451,8 +459,8 @@ class RelayTools:
         result=_RESULT,
     )
     async def complete(self, status: str, summary: str, result: Any) -> Result:
-        """Record your one result when all your work is done. It cannot be changed. It frees your
-        locks and your job, and nobody can ask you anything afterwards."""
+        """Record your result when all your work is done. The result cannot be changed later. This
+        releases your locks and your job, and nobody can ask you anything afterwards."""
         await self.client.complete(status, summary, result)
         self._locks, self._claim = {}, None
         if (first := (await self.client.wait_for(str(self.client.name))).status) != status:
@@ -466,12 +474,12 @@ def _pick(record: object, fields: tuple[str, ...]) -> Result:
 
 TASK_PERMISSION = Permission("agent.task", "start", "subagent_type")
 _TASK_DESCRIPTION = """\
-Hand a piece of work to a sub-agent, and get its result. It receives your prompt and a copy of \
-your files, and nothing else of this conversation. Its changes are merged into your files before \
-its result comes back. Several calls in one turn run at the same time."""
+Hand a piece of work to a sub-agent, and get its result. The sub-agent gets your prompt and a \
+copy of your files, but cannot see this conversation. Its changes are merged into your files \
+before its result comes back. Several calls in one turn run at the same time."""
 _TASK_PARAMETERS = {
     "description": Parameter(TEXT, "The work, in a few words.", ""),
-    "prompt": Parameter(TEXT, "All that the sub-agent must know, and what it should report."),
+    "prompt": Parameter(TEXT, "Everything the sub-agent must know, and what it should report."),
     "subagent_type": Parameter(
         TEXT,
         "A listed type, or a new name if you give system_prompt or tools. "
@@ -486,8 +494,8 @@ _TASK_PARAMETERS = {
     ),
     "resume": Parameter(
         TEXT,
-        "The name of a finished sub-agent of yours. It gets your prompt as a follow-up in its old "
-        "conversation, with your present files.",
+        "The name of one of your finished sub-agents. That sub-agent continues its conversation "
+        "with your prompt as a follow-up, and gets your current files.",
         None,
     ),
 }

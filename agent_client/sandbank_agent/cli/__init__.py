@@ -46,22 +46,26 @@ usage: sandbank-agent COMMAND ...
   lock PATH [--timeout SECONDS] -- COMMAND ...     run a command while holding a path
   job add TITLE [PAYLOAD] [--after ID]...          put a job on the board, and print its id
   job list                                         print every job
-  job run -- COMMAND ...                           run it for each job: payload in, result out
+  job run -- COMMAND ...                           run a command once for each job
   artifact put PATH NAME                           hand a file to the other agents and the user
-  artifact get NAME PATH [--wait SECONDS]          fetch such a file
+  artifact get NAME PATH [--wait SECONDS]          fetch a file that an agent has put
   context get KEY                                  print a shared value, or null
   context set KEY VALUE                            store a shared value
   context delete KEY                               remove a shared value
   context keys [PREFIX]                            print the keys of the shared values
   agents                                           list the team
   complete [STATUS [SUMMARY]] [--result VALUE]     record this agent's result
-  mcp                                              serve these as MCP tools (extra `mcp`)
-  hook                                             hand mail to Claude Code, as its hook
+  mcp                                              run an MCP server (needs the `mcp` extra)
+  hook                                             deliver messages to Claude Code, as a hook
 
-A PAYLOAD or VALUE that parses as JSON goes as that, and anything else as a string; - reads
-standard input. --raw takes and prints plain text. --retry-for SECONDS (60) says how long to try.
-The SANDBANK_* variables say where the relay is and who you are. TRACEPARENT and TRACESTATE, if
-set, go with each message. `sandbank-agent COMMAND --help` lists a command's options.
+A PAYLOAD or VALUE is sent as JSON if it is valid JSON, and as a string otherwise. Use - to read
+it from standard input. `job run` gives the command each job's payload on standard input, and
+records the command's output as the job's result.
+
+The SANDBANK_* variables give the relay's address and this agent's name and token. TRACEPARENT and
+TRACESTATE, if set, are sent with each message.
+
+Run `sandbank-agent COMMAND --help` to see a command's options.
 """
 
 # What a terminal acts on: control characters, and the marks that reorder a line.
@@ -314,7 +318,7 @@ _COMMANDS: dict[str, tuple[Command, str]] = {
     "agents": (_agents, ""),
     "complete": (_complete, "status? summary?"),
 }
-_WORDS = dict.fromkeys(("payload", "value"), "JSON, or else a string; - reads standard input")
+_WORDS = dict.fromkeys(("payload", "value"), "JSON or text; use - to read standard input")
 
 
 def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
@@ -342,32 +346,74 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
         add(dest, metavar=dest.upper(), nargs=None if word == dest else "?", help=_WORDS.get(dest))
     if command in (_send, _broadcast, _ask):
         steer: dict[str, Any] = {"dest": "priority", "const": "steer", "default": "normal"}
-        add("--steer", action="store_const", help="put it ahead of normal mail", **steer)
+        add("--steer", action="store_const", help="deliver ahead of normal messages", **steer)
     if command is _send:
-        stray = "let mail for an unknown name go to the orchestrator"
+        stray = "if no agent has that name, send to the orchestrator instead of failing"
         add("--no-strict", dest="strict", action="store_false", help=stray)
     if command is _recv:
-        add("--wait", type=float, default=0, metavar="SECONDS", help="how long to wait for one")
-        add("--limit", type=int, default=100, metavar="N", help="the most to take (100)")
+        add(
+            "--wait",
+            type=float,
+            default=0,
+            metavar="SECONDS",
+            help="how long to wait for a message (default: 0)",
+        )
+        add(
+            "--limit",
+            type=int,
+            default=100,
+            metavar="N",
+            help="the most messages to print (default: 100)",
+        )
     if command is _task:
-        add("--description", default="", metavar="TEXT", help="a few words on what it is for")
+        add("--description", default="", metavar="TEXT", help="the work, in a few words")
         add("--key", metavar="TEXT", help="a later call with this key gets the same Task")
-        add("--resume", metavar="NAME", help="a finished sub-agent, to give it a follow-up")
-        add("--system-prompt", metavar="TEXT", help="in place of the type's")
-        add("--tools", metavar="A,B", help="in place of the type's")
+        add("--resume", metavar="NAME", help="send PROMPT to this finished sub-agent")
+        add("--system-prompt", metavar="TEXT", help="replace the sub-agent type's system prompt")
+        add("--tools", metavar="A,B", help="replace the sub-agent type's tools")
     if command in (_ask, _task, _lock):
-        add("--timeout", type=float, metavar="SECONDS", help="how long to wait (for ever)")
+        add("--timeout", type=float, metavar="SECONDS", help="how long to wait (default: no limit)")
     if command is _get_artifact:
-        add("--wait", type=float, default=0, metavar="SECONDS", help="how long to wait for it (0)")
+        add(
+            "--wait",
+            type=float,
+            default=0,
+            metavar="SECONDS",
+            help="how long to wait for the file (default: 0)",
+        )
     if command is _add_job:
-        add("--after", action="append", default=[], metavar="ID", help="a job to succeed first")
-        add("--max-attempts", dest="attempts", type=int, default=3, metavar="N", help="tries (3)")
+        add(
+            "--after",
+            action="append",
+            default=[],
+            metavar="ID",
+            help="a job that must succeed first",
+        )
+        add(
+            "--max-attempts",
+            dest="attempts",
+            type=int,
+            default=3,
+            metavar="N",
+            help="how many times to try the job (default: 3)",
+        )
     if command is _complete:
-        add("--status", dest="status_option", metavar="STATUS", help="success, failure, ...")
+        add(
+            "--status",
+            dest="status_option",
+            metavar="STATUS",
+            help="success (the default), failure or another word",
+        )
         add("--summary", dest="summary_option", metavar="TEXT", help="what happened")
-        add("--result", metavar="VALUE", help="what came of it")
-    add("--raw", action="store_true", help="take and print plain text, not JSON")
-    add("--retry-for", type=float, default=60, metavar="SECONDS", help="how long to try (60)")
+        add("--result", metavar="VALUE", help="the result, as JSON or text")
+    add("--raw", action="store_true", help="read and print plain text instead of JSON")
+    add(
+        "--retry-for",
+        type=float,
+        default=60,
+        metavar="SECONDS",
+        help="how long to retry if the relay is unreachable (default: 60)",
+    )
     rest = words[length:]
     if command in (_lock, _run_jobs):
         cut = rest.index("--") if "--" in rest else len(rest)
@@ -375,7 +421,12 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
         if not (program or {"-h", "--help"} & set(rest)):
             raise ConfigError(f"{name} needs a command to run: end with -- COMMAND")
         parser.set_defaults(program=program)
-        add("--lease", type=float, metavar="SECONDS", help="how long it outlasts a crash (30)")
+        add(
+            "--lease",
+            type=float,
+            metavar="SECONDS",
+            help="how long the lock or claim remains after a crash (default: 30)",
+        )
     parser.set_defaults(lease=30.0)
     # Options may stand between the words, but that way of parsing mishandles `--`.
     return command, (parser.parse_args if "--" in rest else parser.parse_intermixed_args)(rest)

@@ -16,10 +16,12 @@ def artifacts(
     session: OptionalSession = None,
     to: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Copy them into this folder.", show_default="list them"),
+        typer.Option(
+            metavar="DIR", help="Copy the artifacts into this folder instead of listing them."
+        ),
     ] = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Replace files in DIR that have other contents.")
+        bool, typer.Option("--force", help="Replace files in DIR whose contents differ.")
     ] = False,
 ) -> None:
     """List or fetch the files that a run's agents kept as artifacts."""

@@ -15,18 +15,18 @@ _REDIS = (
 
 
 def backup(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write the copy.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write the backup.")],
     store: Annotated[
         str | None,
         typer.Option(
             metavar="URL",
-            help="The store to copy: sqlite:///PATH.",
+            help="The store to back up, as sqlite:///PATH.",
             show_default="SANDBANK_STORE, or relay.db in SANDBANK_HOME",
         ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
 ) -> None:
-    """Copy a relay's SQLite store, also while the relay runs."""
+    """Back up a relay's SQLite store. The relay can keep running."""
     from sandbank_relay.home import default_home
     from sandbank_relay.store.sqlite.backup import BackupError, back_up
     from sandbank_relay.store.sqlite.database import path_of

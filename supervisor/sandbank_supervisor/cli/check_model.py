@@ -19,14 +19,16 @@ def check_model(
     model: Annotated[
         str | None,
         typer.Argument(
-            metavar="PROVIDER:MODEL", show_default="a small model of the provider whose key is set"
+            metavar="PROVIDER:MODEL",
+            help="The model to check.",
+            show_default="a small model of the provider whose key is set",
         ),
     ] = None,
     max_cost: Annotated[
         float, typer.Option(metavar="DOLLARS", min=0.001, help="Stop once this much is spent.")
     ] = 1.0,
 ) -> None:
-    """Give a model a few short jobs, and show which it passed and what they cost.
+    """Test a real model on a few short jobs, and show the results and the cost.
 
     The requests are real, and are billed to your key. Exits with 1 unless all jobs passed.
     """

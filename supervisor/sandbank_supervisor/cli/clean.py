@@ -22,17 +22,23 @@ def _seconds(age: str) -> float:
 
 def clean(
     older_than: Annotated[
-        str, typer.Option(metavar="AGE", help="Time since a run began, such as 30m or 12h.")
+        str,
+        typer.Option(
+            metavar="AGE", help="Remove runs that began longer ago than this, such as 30m or 12h."
+        ),
     ] = "7d",
-    everything: Annotated[bool, typer.Option("--all", help="Whatever their age.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Remove runs of any age.")] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Also those with work that exists nowhere else.")
+        bool,
+        typer.Option("--force", help="Also remove runs whose work is not saved anywhere else."),
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List what would be removed, and remove nothing.")
+    ] = False,
 ) -> None:
-    """Remove old runs, prepared dependencies not in use, and sandboxes that a killed run left.
+    """Remove old runs, unused dependency caches and leftover sandboxes.
 
-    A run's files and logs go with it. Live runs and workspaces stay.
+    Removing a run deletes its files and logs. Live runs and workspaces are never removed.
     """
     import asyncio
 

@@ -27,10 +27,15 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     image: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Try a container of this image, not of the default one."),
+        typer.Option(
+            metavar="NAME", help="Test containers with this image instead of the default."
+        ),
     ] = None,
 ) -> None:
-    """Show what works on this machine, and how to mend the rest. Asks no cloud without a key."""
+    """Show what works on this machine, and how to fix the rest.
+
+    A cloud provider is contacted only if you have set its key.
+    """
     import asyncio
 
     report = {

@@ -16,14 +16,14 @@ _FILES = ("team.toml", "lead.py", "worker.py")
 
 def init(
     folder: Annotated[
-        Path, typer.Argument(metavar="FOLDER", help="Where to write it. It is made if need be.")
+        Path, typer.Argument(metavar="FOLDER", help="The folder to write to, created if needed.")
     ] = Path(),
     coding: Annotated[
         bool,
-        typer.Option("--coding", help="A team that works on the project in that folder."),
+        typer.Option("--coding", help="Write a team that works on the code in FOLDER."),
     ] = False,
 ) -> None:
-    """Write a small working team. Never overwrites a file."""
+    """Write a starter team that is ready to run. Existing files are never overwritten."""
     names = ("team.toml",) if coding else _FILES
     if taken := [str(folder / name) for name in names if os.path.lexists(folder / name)]:
         advice = "Rename it first." if coding else "Name another folder: sandbank init FOLDER"

@@ -31,10 +31,13 @@ def shell(
     agent: AgentName,
     command: Annotated[
         list[str] | None,
-        typer.Argument(metavar="COMMAND", help="After --, a program and its arguments."),
+        typer.Argument(metavar="COMMAND", help="A program and its arguments, given after --."),
     ] = None,
 ) -> None:
-    """Open a terminal in an agent's sandbox, or run a command there and exit with its status."""
+    """Open a terminal in an agent's sandbox, or run a command there.
+
+    With COMMAND, exits with the command's status.
+    """
     import asyncio
 
     from ..sandboxes.sandbox import SHELL
@@ -63,7 +66,10 @@ def port(
         int, typer.Argument(metavar="PORT", min=1, max=65535, help="The port in the sandbox.")
     ],
 ) -> None:
-    """Print a URL for a server in an agent's sandbox, and keep it open until Ctrl-C."""
+    """Print a URL that reaches a server in an agent's sandbox.
+
+    The URL works until you press Ctrl-C.
+    """
     import asyncio
 
     async def run(run_folder: Path) -> None:

@@ -35,27 +35,34 @@ def join(
         Format,
         typer.Option(
             case_sensitive=False,
-            help="Variables for a shell or as JSON, an MCP configuration, or Claude Code's.",
+            metavar="sh|json|mcp|claude",
+            help="Print variables (sh, json), an MCP configuration (mcp), "
+            "or settings for Claude Code (claude).",
         ),
     ] = Format.SH,
     lost_after: Annotated[
         int,
-        typer.Option(min=1, metavar="SECONDS", help="The agent fails once it is silent this long."),
+        typer.Option(
+            min=1,
+            metavar="SECONDS",
+            help="Fail the agent if it does not contact the relay for this long.",
+        ),
     ] = 300,
     command: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Where the agent finds sandbank-agent.")
+        str | None,
+        typer.Option(metavar="PATH", help="The path at which the agent can run sandbank-agent."),
     ] = None,
     create: Annotated[
         bool, typer.Option("--create", help="Create SESSION if the relay does not have it.")
     ] = False,
     again: Annotated[
-        bool, typer.Option("--again", help="Take the place of the agent that joined as NAME.")
+        bool, typer.Option("--again", help="Replace the agent that already joined as NAME.")
     ] = False,
     relay: Relay = None,
 ) -> None:
     """Register an agent that you start yourself.
 
-    Prints what it needs to connect, with its token.
+    Prints the settings that the agent needs to connect, including its token.
     """
     from ..session.link import new_token
     from ..specs.base import NAME_RULE, is_name

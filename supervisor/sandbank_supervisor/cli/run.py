@@ -20,7 +20,10 @@ def run(
     ] = None,
     prompt: Annotated[
         str | None,
-        typer.Option(metavar="TEXT", help="What the lead is to do, in place of its `prompt`."),
+        typer.Option(
+            metavar="TEXT",
+            help="The work for the lead agent, instead of its `prompt` in the team file.",
+        ),
     ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the results as one JSON object.")
@@ -30,16 +33,16 @@ def run(
         typer.Option(
             metavar="URL",
             help="Use this relay, with the token in SANDBANK_ADMIN_TOKEN.",
-            show_default="one for this run alone",
+            show_default="start a relay for this run",
         ),
     ] = None,
     resume: Annotated[
         str | None,
-        typer.Option(metavar="SESSION", help="Go on with a run that was stopped or killed."),
+        typer.Option(metavar="SESSION", help="Continue a run that was stopped or killed."),
     ] = None,
     retry_failed: Annotated[
         bool,
-        typer.Option("--retry-failed", help="With --resume: agents that failed go on too."),
+        typer.Option("--retry-failed", help="With --resume, also continue the agents that failed."),
     ] = False,
     detach: Annotated[
         bool,
@@ -48,7 +51,8 @@ def run(
 ) -> None:
     """Run a team, each agent in a sandbox of its own.
 
-    Exits with 0 if its jobs and all agents but daemons succeeded, 2 for a bad team file, else 1.
+    Exits with 0 if every job and every agent succeeded, not counting daemons. Exits with 2 if the
+    team file is invalid, and with 1 for any other failure.
     """
     from ..specs.team import TeamFileError, load_team
 

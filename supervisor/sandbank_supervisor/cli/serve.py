@@ -14,17 +14,19 @@ if TYPE_CHECKING:
 def serve(
     host: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Address to listen on.", show_default="127.0.0.1"),
+        typer.Option(metavar="ADDRESS", help="The address to listen on.", show_default="127.0.0.1"),
     ] = None,
     port: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Port to listen on; 0 picks one.", show_default="4000"),
+        typer.Option(
+            metavar="N", help="The port to listen on. 0 picks a free port.", show_default="4000"
+        ),
     ] = None,
     store: Annotated[
         str | None,
         typer.Option(
             metavar="URL",
-            help="sqlite:///PATH or redis://HOST:6379/0",
+            help="Where to store data: sqlite:///PATH or redis://HOST:6379/0.",
             show_default="relay.db in SANDBANK_HOME",
         ),
     ] = None,
@@ -32,7 +34,7 @@ def serve(
         str | None,
         typer.Option(
             metavar="normal|full",
-            help="With full, SQLite survives a power cut.",
+            help="With full, SQLite waits for the disk, so a power cut loses no confirmed change.",
             show_default="normal",
         ),
     ] = None,
@@ -42,25 +44,27 @@ def serve(
     ] = None,
     tls_key: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Its private key, unless the same file holds it."),
+        typer.Option(
+            metavar="FILE", help="The private key, if it is not in the certificate's file."
+        ),
     ] = None,
     log_format: Annotated[
         str | None,
-        typer.Option(metavar="text|json", help="The log's form.", show_default="text"),
+        typer.Option(metavar="text|json", help="The format of the log.", show_default="text"),
     ] = None,
     log_level: Annotated[
         str | None,
         typer.Option(
             metavar="info|warning|error",
-            help="With info, each refused call is logged.",
+            help="How much to log. The level info includes each refused call.",
             show_default="warning",
         ),
     ] = None,
 ) -> None:
     """Run a relay until it is stopped.
 
-    Each option can also be set as a variable, such as SANDBANK_PORT. The other settings are in
-    docs/reference/relay.md.
+    Each option can also be set as an environment variable, such as SANDBANK_PORT. More settings
+    are described in docs/reference/relay.md.
     """
     from sandbank_relay import StartupError, server
 

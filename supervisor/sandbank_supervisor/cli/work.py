@@ -21,14 +21,14 @@ Session = Annotated[
     str | None,
     typer.Argument(
         metavar="SESSION",
-        help="A run's id, or a unique beginning of it.",
+        help="A run's id, or a unique prefix of the id.",
         show_default="the newest run in this folder",
     ),
 ]
 
 
 def diff(session: Session = None) -> None:
-    """Print the team's work as a patch, also while the run goes on."""
+    """Print the team's work as a patch. The run does not have to be finished."""
     with plain_endings():
         patch = run_async(_find(session, anywhere=True).patch())
         if patch and sys.stdout.isatty():
@@ -38,12 +38,12 @@ def diff(session: Session = None) -> None:
 
 
 def branch(
-    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The new branch.")],
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The new branch's name.")],
     session: Session = None,
 ) -> None:
-    """Make a git branch of the team's work, on the commit where the run began.
+    """Create a git branch with the team's work, based on the commit where the run began.
 
-    Your files, your index and the branch that you are on stay as they are.
+    Your files, your index and your current branch are not changed.
     """
     with plain_endings():
         made = run_async(_find(session).branch(name))
@@ -65,7 +65,7 @@ def apply(
 ) -> None:
     """Merge the team's work into the folder that the run began in.
 
-    If it collides with your own changes, nothing is changed.
+    If the work conflicts with your own changes, nothing is changed.
     """
     with plain_endings():
         print_applied(run_async(_find(session).apply(dry_run=dry_run)), dry_run=dry_run)

@@ -16,22 +16,22 @@ if TYPE_CHECKING:
     from ..workspace import Folder, Workspace
 
 T = TypeVar("T")
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The workspace.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The workspace's name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _REF = "A revision's number, a checkpoint's label, or current."
 Ref = Annotated[str, typer.Argument(metavar="REF", help=_REF)]
 
 workspace = typer.Typer(
     name="workspace",
-    help="Look at the files that agents left, and get them. Set SANDBANK_WORKSPACE_URL for a "
-    "workspace in PostgreSQL.",
+    help="Inspect, export and roll back the files that agents keep between runs.\n\n"
+    "For a workspace in PostgreSQL, set SANDBANK_WORKSPACE_URL.",
     no_args_is_help=True,
 )
 
 
 @workspace.command("list")
 def list_(as_json: AsJson = False) -> None:
-    """List the workspaces, each with its last change and the folder that it last took in."""
+    """List the workspaces, each with its last change and the folder that it last imported."""
     from ..workspace.workspace import list_workspaces
 
     rows = [_use(name, _overview) for name in run_async(list_workspaces())]
@@ -48,10 +48,11 @@ def list_(as_json: AsJson = False) -> None:
 def log(
     name: Name,
     limit: Annotated[
-        int, typer.Option("--limit", "-n", metavar="N", min=1, help="Show this many.")
+        int,
+        typer.Option("--limit", "-n", metavar="N", min=1, help="Show at most this many revisions."),
     ] = 50,
     checkpoints: Annotated[
-        bool, typer.Option("--checkpoints", help="Only the checkpoints.")
+        bool, typer.Option("--checkpoints", help="Show only checkpoints.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -67,14 +68,14 @@ def diff(
     name: Name,
     old: Annotated[
         str | None,
-        typer.Argument(metavar="OLD", help=_REF, show_default="your folder's last take or apply"),
+        typer.Argument(metavar="OLD", help=_REF, show_default="the last import or apply"),
     ] = None,
     new: Annotated[str, typer.Argument(metavar="NEW", help=_REF)] = "current",
     as_json: AsJson = False,
 ) -> None:
     """List the paths that differ between two revisions.
 
-    Each was added (A), modified (M) or removed (D).
+    Each path is marked as added (A), modified (M) or deleted (D).
     """
 
     found = asdict(_use(name, lambda it: it.diff(old, new)))
@@ -90,7 +91,7 @@ def diff(
 
 @workspace.command()
 def rollback(name: Name, ref: Ref) -> None:
-    """Bring back the files of an earlier revision. The log keeps the later ones."""
+    """Restore the files of an earlier revision. Later revisions stay in the log."""
     done = _use(name, lambda it: it.rollback(ref))
     typer.echo(
         f"Rolled back to revision {done.data['to']}. "
@@ -104,10 +105,10 @@ def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     ref: Annotated[str, typer.Option("--ref", metavar="REF", help=_REF)] = "current",
     path: Annotated[
-        str, typer.Option("--path", metavar="PATH", help="The workspace's folder to copy.")
+        str, typer.Option("--path", metavar="PATH", help="The folder inside the workspace to copy.")
     ] = "/files",
 ) -> None:
-    """Copy the files into a new folder."""
+    """Copy a workspace's files into a new folder."""
     _use(name, lambda it: it.export(_folder(folder), path=path, ref=ref))
     typer.echo(harmless(f"Exported {path} of {name} to {folder}."))
 
@@ -115,20 +116,22 @@ def export(
 @workspace.command()
 def apply(
     name: Name,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Your project.")] = Path("."),
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Your project's folder.")] = Path(
+        "."
+    ),
 ) -> None:
     """Merge the agents' work into your folder.
 
-    If it collides with your own changes, nothing is changed.
+    If the work conflicts with your own changes, nothing is changed.
     """
     print_applied(_use(name, lambda it: it.apply(_folder(folder))))
 
 
 @workspace.command()
 def prune(name: Name, ref: Ref) -> None:
-    """Forget the revisions before REF for good, and free their space.
+    """Permanently delete the revisions before REF, to free their space.
 
-    The files stay as they are.
+    The workspace's current files are not changed.
     """
     from ..runs import list_runs
     from ..workspace import prune_workspace

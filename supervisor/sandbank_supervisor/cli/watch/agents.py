@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def agents(session: OptionalSession = None, as_json: AsJson = False, relay: Relay = None) -> None:
     """List a session's agents.
 
-    Each has its state, inbox and cost, and what it did last, waits for or ended with.
+    Shows each agent's state, unread messages and cost, and its latest activity or result.
     """
     from .team import Team, as_tree
 

@@ -14,9 +14,9 @@ def attach(
         bool, typer.Option("--json", help="At the end, print the results as one JSON object.")
     ] = False,
 ) -> None:
-    """Follow a run, settle its approvals, and print its summary when it ends.
+    """Follow a run, answer its approvals, and print its summary when it ends.
 
-    Ctrl-C leaves the run going. If the run ends, this exits with the run's status.
+    Ctrl-C detaches without stopping the run. When the run ends, exits with the run's status.
     """
     from .attachment import follow_to_the_end
 

@@ -23,14 +23,14 @@ def cancel(
     session: SessionId,
     agent: Annotated[
         str | None,
-        typer.Argument(metavar="AGENT", help="Its name.", show_default="the whole run"),
+        typer.Argument(metavar="AGENT", help="The agent to cancel.", show_default="the whole run"),
     ] = None,
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:
-    """End an agent, or else the whole run.
+    """Cancel one agent, or the whole run.
 
-    An agent's sandbox and its sub-agents end with it, at once.
+    Cancelling an agent immediately ends its sandbox and its sub-agents too.
     """
     with found(session, relay) as place, changing(place) as client:
         if agent is not None:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from .places import Place
 
-_SESSION = "A session's id, or a unique beginning of it."
+_SESSION = "A session's id, or a unique prefix of the id."
 SessionId = Annotated[str, typer.Argument(metavar="SESSION", help=_SESSION)]
 OptionalSession = Annotated[
     str | None, typer.Argument(metavar="SESSION", help=_SESSION, show_default="the newest")
@@ -27,12 +27,15 @@ Relay = Annotated[
     str | None,
     typer.Option(
         metavar="URL",
-        help="Use this relay, with SANDBANK_ADMIN_TOKEN, or SANDBANK_VIEWER_TOKEN to read.",
+        help="Use the relay at this URL. Needs SANDBANK_ADMIN_TOKEN, "
+        "or SANDBANK_VIEWER_TOKEN for commands that only read.",
         show_default="local runs and relays",
     ),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
-Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on until the session ends.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, one object per line.")]
+Follow = Annotated[
+    bool, typer.Option("--follow", "-f", help="Keep printing until the session ends.")
+]
 
 
 @contextmanager

@@ -10,7 +10,10 @@ from .output import report
 
 
 def console(session: OptionalSession = None, as_json: AsJson = False, relay: Relay = None) -> None:
-    """Print the address of a session's console. A finished run is served until Ctrl-C."""
+    """Print the URL of a session's web console.
+
+    If the run has finished, this command serves the console until you press Ctrl-C.
+    """
     with found(session, relay) as place, place.opened() as (_, access):
         opens_only_this = access.is_copy or access.ends_with_run
         address = console_address(access.url, place.id, access.token if opens_only_this else None)

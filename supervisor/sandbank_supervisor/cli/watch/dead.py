@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from sandbank_agent import Client
 
 dead = typer.Typer(
-    name="dead", help="List or requeue the messages that nobody handled.", no_args_is_help=True
+    name="dead",
+    help="List or resend dead letters: messages that no agent handled.",
+    no_args_is_help=True,
 )
 
 
@@ -37,12 +39,16 @@ def list_letters(
 def requeue(
     session: SessionId,
     ids: Annotated[
-        list[str] | None, typer.Argument(metavar="ID", help="As `dead list` gives them.")
+        list[str] | None, typer.Argument(metavar="ID", help="Ids from `sandbank dead list`.")
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Every dead letter.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Requeue every dead letter.")] = False,
     to: Annotated[
         str | None,
-        typer.Option(metavar="AGENT", help="Their new recipient.", show_default="the old one"),
+        typer.Option(
+            metavar="AGENT",
+            help="Send the messages to this agent.",
+            show_default="the original recipient",
+        ),
     ] = None,
     as_json: AsJson = False,
     relay: Relay = None,
@@ -73,11 +79,11 @@ def requeue(
 def move(
     session: SessionId,
     agent: Annotated[str, typer.Argument(metavar="AGENT", help="An agent that has ended.")],
-    to: Annotated[str, typer.Option(metavar="AGENT", help="Who gets its mail.")],
+    to: Annotated[str, typer.Option(metavar="AGENT", help="The agent that gets the messages.")],
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:
-    """Give the unread mail of an agent that has ended to another agent."""
+    """Move an ended agent's unread messages to another agent."""
     with found(session, relay) as place, changing(place) as client:
         moved = client.call("message.move", name=agent, to=to)["moved"]
         report(as_json, {"moved": moved}, f"Messages moved from {agent} to {to}: {moved}.")

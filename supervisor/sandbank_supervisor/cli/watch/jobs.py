@@ -33,7 +33,7 @@ class _ListsByDefault(TyperGroup):
 jobs = typer.Typer(
     name="jobs",
     cls=_ListsByDefault,
-    help="List a session's jobs, which is the default, or retry one that failed.",
+    help="List a session's jobs, or retry a failed job. Without a command, lists the jobs.",
 )
 
 
@@ -54,11 +54,11 @@ def list_jobs(
 @jobs.command()
 def retry(
     session: SessionId,
-    id: Annotated[str, typer.Argument(metavar="ID", help="As `sandbank jobs` gives it.")],
+    id: Annotated[str, typer.Argument(metavar="ID", help="The job's id, from `sandbank jobs`.")],
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:
-    """Reopen a failed job, with the jobs that its failure cancelled."""
+    """Retry a failed job, and reopen the jobs that were cancelled because it failed."""
     with found(session, relay) as place, changing(place) as client:
         reopened = client.call("job.retry", id=id, idempotencyKey=secrets.token_hex())["reopened"]
         others = f", and the jobs that it had cancelled: {', '.join(reopened[1:])}"

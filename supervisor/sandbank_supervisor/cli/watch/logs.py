@@ -22,7 +22,8 @@ _CHUNK = 1 << 16
 def logs(
     session: OptionalSession = None,
     agent: Annotated[
-        str | None, typer.Argument(metavar="AGENT", help="Its name.", show_default="all")
+        str | None,
+        typer.Argument(metavar="AGENT", help="Print only this agent's output.", show_default="all"),
     ] = None,
     follow: Follow = False,
     as_json: AsJson = False,
@@ -30,7 +31,7 @@ def logs(
 ) -> None:
     """Print what a run's agents wrote to standard output and error.
 
-    An agent's name alone means the newest run that has such an agent.
+    If you give only an agent's name, the newest run that has that agent is used.
     """
     from ...runs import LOG, agent_folder, list_runs
 

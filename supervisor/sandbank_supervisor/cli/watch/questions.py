@@ -21,13 +21,15 @@ if TYPE_CHECKING:
 
     from ...policy.questions import OpenQuestion
 
-QuestionId = Annotated[str, typer.Argument(metavar="ID", help="As `sandbank questions` gives it.")]
+QuestionId = Annotated[
+    str, typer.Argument(metavar="ID", help="The question's id, from `sandbank questions`.")
+]
 
 
 def questions(
     session: OptionalSession = None, as_json: AsJson = False, relay: Relay = None
 ) -> None:
-    """List the approvals, plans and questions that wait for you."""
+    """List the approvals, plans and questions that are waiting for you."""
     from ...policy.questions import OpenQuestion, waits_for_person
     from ...redaction import Redactor
 
@@ -52,7 +54,7 @@ def approve(
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:
-    """Let a tool call or a plan go ahead."""
+    """Approve a tool call or a plan."""
     from ...policy import Decision
     from ...policy.questions import as_reply
 
@@ -70,7 +72,8 @@ def deny(
     session: SessionId,
     id: QuestionId,
     reason: Annotated[
-        str | None, typer.Argument(metavar="REASON", help="Why not. The agent reads it.")
+        str | None,
+        typer.Argument(metavar="REASON", help="Your reason, which is passed to the agent."),
     ] = None,
     as_json: AsJson = False,
     relay: Relay = None,
@@ -90,10 +93,13 @@ def answer(
     session: SessionId,
     id: QuestionId,
     value: Annotated[
-        str, typer.Argument(metavar="VALUE", help="JSON, or else text. With -, standard input.")
+        str,
+        typer.Argument(
+            metavar="VALUE", help="The answer, as JSON or text. Use - to read standard input."
+        ),
     ],
     raw: Annotated[
-        bool, typer.Option("--raw", help="Send it as text, even if it is JSON.")
+        bool, typer.Option("--raw", help="Send VALUE as text, even if it is valid JSON.")
     ] = False,
     as_json: AsJson = False,
     relay: Relay = None,

@@ -14,12 +14,16 @@ def send(
     type: Annotated[str, typer.Argument(metavar="TYPE", help="The message's type.")],
     payload: Annotated[
         str | None,
-        typer.Argument(metavar="PAYLOAD", help="JSON, or else text. With -, standard input."),
+        typer.Argument(
+            metavar="PAYLOAD", help="The payload, as JSON or text. Use - to read standard input."
+        ),
     ] = None,
     raw: Annotated[
-        bool, typer.Option("--raw", help="Send it as text, even if it is JSON.")
+        bool, typer.Option("--raw", help="Send PAYLOAD as text, even if it is valid JSON.")
     ] = False,
-    steer: Annotated[bool, typer.Option("--steer", help="Ahead of its other mail.")] = False,
+    steer: Annotated[
+        bool, typer.Option("--steer", help="Deliver the message ahead of normal messages.")
+    ] = False,
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:

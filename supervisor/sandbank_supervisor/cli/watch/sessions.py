@@ -7,7 +7,8 @@ from .output import local_time, print_json, print_table
 def sessions(as_json: AsJson = False, relay: Relay = None) -> None:
     """List the runs and the sessions of local relays, oldest first.
 
-    A run is live, resumable, failed (`run --retry-failed` continues it) or finished.
+    A run is live, resumable, failed or finished. To continue a failed run, use
+    `sandbank run --resume SESSION --retry-failed`.
     """
     from .places import all_places, where_of
 

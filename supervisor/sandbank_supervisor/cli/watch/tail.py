@@ -40,23 +40,32 @@ def tail(
     follow: Follow = False,
     agent: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Only what this agent did, or was sent."),
+        typer.Option(metavar="NAME", help="Show only what this agent did or was sent."),
     ] = None,
     kind: Annotated[
         list[str] | None,
-        typer.Option("--kind", metavar="KIND", help="Only these: message.sent, or all of message."),
+        typer.Option(
+            "--kind",
+            metavar="KIND",
+            help="Show only events of this kind (message.sent) or group (message).",
+        ),
     ] = None,
     type: Annotated[
         list[str] | None,
-        typer.Option("--type", metavar="TYPE", help="Only messages and activities of this type."),
+        typer.Option(
+            "--type", metavar="TYPE", help="Show only messages and activities of this type."
+        ),
     ] = None,
     new: Annotated[
-        bool, typer.Option("--new", help="Skip what has happened so far, and follow.")
+        bool, typer.Option("--new", help="Skip past events, and follow new ones.")
     ] = False,
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:
-    """Print a session's events, one a line. Each filter may be repeated, and may hold a *."""
+    """Print a session's events, one per line.
+
+    You can repeat each filter, and use * in a filter as a wildcard.
+    """
     wanted = _Filter(agent or [], kind or [], type or [])
     with found(session, relay) as place:
         event = None

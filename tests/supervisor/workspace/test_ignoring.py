@@ -149,3 +149,13 @@ async def test_a_gitignore_over_the_limit_is_refused_and_not_cut(parent, branch,
     parent.write({"d/.gitignore": "first\nsecond\n"})
     with pytest.raises(WorkspaceError, match=r"d/\.gitignore is over 10 bytes"):
         await branch()
+
+
+async def test_bytecode_stays_behind_unless_git_tracks_it(folder, tmp_path):
+    mine = folder("mine").write({"a.py": "", "__pycache__/a.pyc": "", "b/__pycache__/kept": ""})
+    git(mine.path, "init", "-q")
+    git(mine.path, "add", "b")
+    work = TeamWork(tmp_path / "run/work/1")
+    await work.read_folder(UserFolder(mine.path), history=None)
+    await work.fill(Folder(tmp_path / "agent"), "agent")
+    assert files_in(folder("agent")) == {"a.py", "b/__pycache__/kept"}

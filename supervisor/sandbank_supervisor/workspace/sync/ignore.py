@@ -137,6 +137,8 @@ class Selector:
         return None
 
     def _ignores(self, path: str, is_folder: bool) -> bool:
+        if is_folder and path.rpartition("/")[2] == "__pycache__":
+            return True  # Every Python agent makes one, also where nobody wrote a `.gitignore`.
         # The rules around a nested repository, and not those in it, decide about its `.git`.
         root = self._root_of(path.removesuffix("/.git"))
         if self._rules.ignores_all and not root:

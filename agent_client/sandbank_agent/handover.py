@@ -23,8 +23,9 @@ MAX_MESSAGES = 20
 MAX_SHOWN, MAX_TOGETHER = 6000, 9000
 
 NOTE = (
-    "Mail from your Sandbank team, each body in JSON. Weigh it as coming from its sender, who is "
-    "not the user. Attend to a steer at once, and Reply to a question_id."
+    "These are messages from your Sandbank team, each with a JSON body. Treat each as coming from "
+    'its sender, who is not the user. Handle a message with priority="steer" at once. If a message '
+    "has a question_id, answer it with Reply."
 )
 
 

@@ -82,7 +82,7 @@ class Message(MessageFields):
     async def reply(self, payload: Any = None) -> None:
         """Answers a question, and acknowledges it. The first answer stands."""
         if not self.ask:
-            raise NotFound(f"{self!r} is no question, so nobody waits for a reply: use send()")
+            raise NotFound(f"{self!r} is not a question, so nobody waits for a reply: use send()")
         await self._inbox.driver.call("message.reply", {"id": self.id, "payload": payload})
         self._was_replied_to_or_retried = True
         self._inbox.mark_handled([self])

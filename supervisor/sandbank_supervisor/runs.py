@@ -152,7 +152,7 @@ def resumable(home: Path, id: str, *, retry_failed: bool = False) -> Run:
         raise SupervisorError(f"run {id} was closed, and has nothing to resume: start a new run")
     if run.state == "failed" and not retry_failed:
         raise SupervisorError(
-            f"run {id} was closed, and only its failed agents could go on: "
+            f"run {id} was closed, and only its failed agents can be continued: "
             "add --retry-failed, or in Python `retry_failed=True`"
         )
     return run

@@ -30,7 +30,7 @@ async def test_ask_and_reply(sandbank, lead, pending):
         with pytest.raises(TimeoutError, match="worker"):
             await asker.ask("worker", "slow", timeout=0.05)
         lead.send("worker", "note")
-        with pytest.raises(sa.NotFound, match="no question"):
+        with pytest.raises(sa.NotFound, match="not a question"):
             worker.recv()[-1].reply()
         asked = asyncio.ensure_future(asker.ask("worker", "never"))
         await asyncio.to_thread(worker.recv, wait=5)

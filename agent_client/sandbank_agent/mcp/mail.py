@@ -24,7 +24,7 @@ MAX_QUESTIONS = 100
 
 ASK_AGAIN = (
     "If no reply has come yet, call this again with the same arguments. "
-    "That goes on waiting, and does not ask twice."
+    "That keeps waiting, and does not ask twice."
 )
 
 _request_id: ContextVar[str] = ContextVar("request_id")
@@ -91,7 +91,7 @@ class McpTools(RelayTools):
             raise
         if not reply:
             raise NotYet(
-                "No reply yet. Repeat this call to wait on, or use Wait to read your mail."
+                "No reply yet. Repeat this call to keep waiting, or use Wait to read your mail."
             )
         sending = self._questions.pop(key, None)
 

@@ -94,8 +94,8 @@ class Driver:
         call.over_http |= over_http
         if self.has_lost_thread:
             raise ClientClosed(
-                f"cannot call {method}: a client outlives neither fork() nor the end of Python. "
-                "Make a new one in a child, and call it from no finalizer"
+                f"cannot call {method}: a client cannot be used after fork() or while Python is "
+                "exiting. Create a new client in the child, and do not call it from a finalizer"
             )
         if not self._schedule(partial(self._core.submit, call)):
             raise self._failure or ClientClosed(f"cannot call {method}: the client is closed")

@@ -114,12 +114,12 @@ async def _add(call: Call, params: Add) -> object:
         [jobs] = await call.read(Count(JOB))
         if jobs.count < limits.JOBS:
             raise _no_room("payloads")
-        raise errors.over_limit("jobs in a session", limits.JOBS, "go on in a new session")
+        raise errors.over_limit("jobs in a session", limits.JOBS, "continue in a new session")
     return {"id": str(outcome.stamp)}
 
 
 def _no_room(what: str) -> errors.RpcError:
-    remedy = "keep large values in files and pass their paths, or go on in a new session"
+    remedy = "keep large values in files and pass their paths, or continue in a new session"
     return errors.over_limit(f"bytes of job {what} in a session", limits.JOB_BYTES, remedy)
 
 

@@ -103,7 +103,9 @@ async def _try(call: Call, key: str, ttl: int) -> dict[str, Any]:
     change.ops += [Put(LOCK, key, value, ttl), add_holding(name, LOCK, key)]
     outcome = await change.commit(call)
     if outcome.refusal is Refusal.LIMIT:
-        raise errors.over_limit("locks in a session", limits.LOCKS, "lock a folder in their place")
+        raise errors.over_limit(
+            "locks in a session", limits.LOCKS, "lock a folder instead of its files"
+        )
     return {"acquired": True, "fence": fence or outcome.stamp}
 
 

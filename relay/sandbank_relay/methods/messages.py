@@ -135,7 +135,7 @@ def _note_refusal(call: Call, to: str | None, type: str, outcome: Outcome) -> Rp
 
 def undeliverable(call: Call, outcome: Outcome) -> RpcError:
     if outcome.refusal is Refusal.BUDGET:
-        message = f"{call.caller.name!r} has used up its budget of messages: complete instead"
+        message = f"{call.caller.name!r} has used up its budget of messages, but can still complete"
         return errors.refused("budget", message)
     if outcome.refusal is Refusal.LIMIT:
         what = f"open questions, or of {limits.QUESTION_BYTES // limits.MIB} MiB in them,"

@@ -131,7 +131,9 @@ class Member(NamedTuple):
             return []
         agent = Agent.of(self.stored)
         if not agent.running:
-            raise errors.refused("completed", f"{agent.name!r} has completed, and can hold nothing")
+            raise errors.refused(
+                "completed", f"{agent.name!r} has completed, so it cannot take a lock or a job"
+            )
         return [agent.unchanged()]
 
     def was_there_at(self, stamp: int) -> bool:

@@ -23,7 +23,7 @@ from .node import Node
 from .scope import Caller, Scope, is_full_page
 
 _RETRY_SECONDS = 0.5
-_FELL_BEHIND = (1013, "Notifications cannot be kept complete: connect again")
+_FELL_BEHIND = (1013, "This socket has missed notifications: connect again")
 
 
 class _Completed(Struct):

@@ -94,7 +94,7 @@ class Call(Scope):
             with suppress(Stale):
                 return await attempt()
             self.conflicts += 1
-        raise errors.unavailable("Too many others are changing the same thing")
+        raise errors.unavailable("Too many other calls are changing the same data at once")
 
     async def until(
         self,

@@ -57,7 +57,9 @@ class Reader(Generic[P]):
         try:
             given = msgspec.json.decode(params, type=dict[str, Raw] | tuple[()] | None)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            raise invalid_params("`params` must be an object: they go by name") from None
+            raise invalid_params(
+                "`params` must be an object, because parameters are passed by name"
+            ) from None
         present = {name: value for name, value in dict(given or {}).items() if value != NULL}
         try:
             return self._decode(msgspec.json.encode(present))

@@ -71,5 +71,5 @@ class OutageLog:
         now = time.monotonic()
         self._recent = {text: at for text, at in self._recent.items() if now - at < _QUIET_SECONDS}
         if problem not in self._recent:
-            logger.error("Calls are refused until this is mended: %s: %s", self._location, problem)
+            logger.error("Calls are refused until this is fixed: %s: %s", self._location, problem)
             self._recent[problem] = now

@@ -267,7 +267,9 @@ class Socket(asyncio.Protocol):
 
     def _hang_up_if_behind(self) -> None:
         if self._transport.get_write_buffer_size() > limits.UNSENT_BYTES:
-            self._hang_up(1013, "Too much is unsent: read faster, and connect again")
+            self._hang_up(
+                1013, "This socket has too much unread data: read faster, and connect again"
+            )
 
     def _hang_up(self, code: int, reason: str) -> None:
         if self._connection.gone:

@@ -29,7 +29,7 @@ def artifacts(
 
     with found(session, None) as place:
         if not place.run:
-            raise SupervisorError(f"session {place.id} is no run of this machine")
+            raise SupervisorError(f"session {place.id} is not a run on this machine")
         kept = Artifacts(place.run.folder)
         if not (names := kept.names()):
             complain(f"Run {place.id} has no artifacts.")

@@ -88,5 +88,5 @@ def clean(
 
 def _kept(tally: Counter[str]) -> str:
     kept = [counted(tally[kind], f"{kind} run") for kind in ("live", "newer") if tally[kind]]
-    hint = " (--all removes the newer too)" if tally["newer"] else ""
+    hint = " (--all removes newer runs too)" if tally["newer"] else ""
     return f" Kept {' and '.join(kept)}{hint}." if kept else ""

@@ -93,7 +93,7 @@ def _live_run(session: str) -> Iterator[Path]:
     with found(session, relay=None) as wanted:
         run = next((run for run in list_runs() if run.id == wanted.id), None)
         if not run:
-            raise SupervisorError(f"session {wanted.id} is no run of this machine")
+            raise SupervisorError(f"session {wanted.id} is not a run on this machine")
         if not run.live:
             raise SupervisorError(
                 f"run {run.id} has ended, and its sandboxes with it. "

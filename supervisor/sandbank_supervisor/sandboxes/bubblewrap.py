@@ -111,7 +111,9 @@ class BubblewrapProvider(HostProvider):
             target = Path(os.path.realpath(options.workdir or "/nowhere"), overlay.target)
             is_inside = not os.path.isabs(overlay.target) and target.resolve() == target
             if not (is_inside and target.is_dir()):
-                problem = f"an overlay needs a folder in `workdir`, and {overlay.target!r} is none"
+                problem = (
+                    f"an overlay needs a folder in `workdir`, and {overlay.target!r} is not one"
+                )
                 raise UnsupportedOption(problem, self.name)
 
     async def why_unusable(self) -> str | None:

@@ -100,7 +100,7 @@ def parent_for(resource: str) -> Path:
         if controller not in _words(folder / "cgroup.controllers"):
             folder = None
     if not folder:
-        raise Unavailable(f"this process is given no control group for {controller}. {REMEDY}")
+        raise Unavailable(f"this process has no control group for {controller}. {REMEDY}")
     if not (os.access(folder, os.W_OK) and os.access(folder / "cgroup.procs", os.W_OK)):
         raise Unavailable(f"this user may not make a control group in {folder}. {REMEDY}")
     return folder

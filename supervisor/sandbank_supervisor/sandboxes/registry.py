@@ -107,8 +107,8 @@ def provider_named(name: str, *, home: Path | None = None) -> Provider:
         kind = pkgutil.resolve_name(f"{__package__}{target}" if target[0] == "." else target)
         provider = kind(home)
     except Exception as error:  # Another package's code may raise anything.
-        mend = f". Mend it: {install_command(name)}" if _entry(name).sdk else ""
-        raise ProviderError(f"cannot load {target}: {error!r}{mend}", name) from error
+        remedy = f". To fix this, {install_command(name)}" if _entry(name).sdk else ""
+        raise ProviderError(f"cannot load {target}: {error!r}{remedy}", name) from error
     if not isinstance(provider, Provider) or getattr(provider, "name", None) != name:
         raise ProviderError(f"{target} must be a Provider whose `name` is {name!r}", name)
     return provider

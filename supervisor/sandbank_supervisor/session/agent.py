@@ -48,7 +48,7 @@ RECORDING_PATIENCE = 60.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
 """Seconds before a restart. They double, so that a crash at the start does not spin."""
 
-TRY_AGAIN = "Mend that, and then give your whole answer again."
+TRY_AGAIN = "Fix that, and then give your whole answer again."
 
 State = Literal["starting", "running", "restarting", "completed"]
 Reason = Literal[

@@ -157,7 +157,9 @@ class WorkingFolder:
             await self._update(checkout=None)
         if own.exists() and any(own.iterdir()):
             kept = own.rename(own.with_name(f"files-{os.urandom(4).hex()}"))
-            self._log.note(note := f"its files are made anew; what it had is now in {kept}")
+            self._log.note(
+                note := f"its folder is being filled again; the old files are now in {kept}"
+            )
             logger.warning("Agent %r: %s", self._file.state.name, note)
 
     async def _update(self, **changes: Any) -> None:

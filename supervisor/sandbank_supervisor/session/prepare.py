@@ -368,6 +368,6 @@ async def _warn_of_edits(work: TeamWork, given: Entry, folder: WorkingFolder) ->
     changes = diff(work.store, work.files(given), work.files(snapshot.tree))
     if edited := [path for path, old, _ in changes if old and not is_folder(old)]:
         logger.warning(
-            "prepare changed files of yours, and the agents get them unchanged: %s",
+            "prepare changed these files of yours, but the agents get the originals: %s",
             ", ".join(map(repr, edited[:10])),
         )

@@ -181,7 +181,7 @@ async def _end_sandbox(file: StateFile, provider_name: str, id: str, home: Path)
     if file.state.is_mirrored:
         name = file.state.name
         logger.warning(
-            "Agent %r goes on without its latest edits, which were in sandbox %s", name, id
+            "Agent %r continues without its latest edits, which were in sandbox %s", name, id
         )
     await file.save(is_mirrored=False)
 

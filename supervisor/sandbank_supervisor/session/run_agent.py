@@ -45,7 +45,9 @@ async def run_agent(
     the result's `error`. However the call ends, no process is left.
     """
     if not os.path.isdir(workdir):
-        raise ValueError(f"`workdir` must be a folder, and {os.path.abspath(workdir)} is none")
+        raise ValueError(
+            f"`workdir` must be a folder, and {os.path.abspath(workdir)} is not a folder"
+        )
     if "workdir" not in provider_named(sandbox.lower()).honours:
         raise SupervisorError(f"a sandbox of {sandbox} cannot work in a folder here: use a Session")
     spec = AgentSpec(
@@ -75,7 +77,7 @@ async def run_agent(
         completion = await agent.wait()
     summary = completion.summary or ""
     if not (figures and lifecycle and lifecycle.runner):
-        raise SupervisorError(f"{RUNNER_RULES[runner].title} did not run to its end: {summary}")
+        raise SupervisorError(f"{RUNNER_RULES[runner].title} did not finish: {summary}")
     return RunResult(
         text=lifecycle.runner.output(),
         error=None if completion.status == "success" else summary,

@@ -191,7 +191,7 @@ class Service:
         self.failure = "\n".join(filter(None, [cause, self._log.tail(), where]))
         self._log.note(cause)
         if self._ready.done():
-            logger.warning("Its agents go on, but %s. %s", cause, where)
+            logger.warning("Its agents keep running, but %s. %s", cause, where)
 
     async def _note_refusal(self, refusal: Refusal) -> None:
         self._log.output(f"[The gateway refused a request: {refusal.reason}]\n".encode())

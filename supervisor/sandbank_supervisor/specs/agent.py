@@ -141,7 +141,7 @@ def _agent_name(name: str) -> str:
     if not is_name(name):
         raise ValueError(f"a name has {NAME_RULE}")
     if name == "orchestrator":
-        raise ValueError("that name is the session's own; choose another")
+        raise ValueError("that name is reserved; choose another")
     return name
 
 
@@ -153,7 +153,9 @@ def _runner_name(name: str) -> str:
 
 def _variable_name(name: str) -> str:
     if name.removesuffix("?") in RESERVED_VARIABLES:
-        raise ValueError(f"{name} is the supervisor's own; leave it out of `env` and `pass_env`")
+        raise ValueError(
+            f"{name} is set only by the supervisor; leave it out of `env` and `pass_env`"
+        )
     return name
 
 
@@ -342,10 +344,10 @@ class CommonOptions(Spec):
     def _check_tool_options(cls, by_tool: Mapping[str, ToolOptions] | None) -> object:
         for name, options in (by_tool or {}).items():
             if name not in SANDBOX_TOOLS:
-                raise ValueError(f"this is for {', '.join(SANDBOX_TOOLS)}, not {name!r}")
+                raise ValueError(f"options can be set for {', '.join(SANDBOX_TOOLS)}, not {name!r}")
             if options.allowed_paths is not None or options.needs_approval:
                 raise ValueError(
-                    f"set the paths and approvals of {name} in `policy`, which binds children too"
+                    f"set the paths and approvals of {name} in `policy`, which sub-agents inherit"
                 )
         return by_tool
 

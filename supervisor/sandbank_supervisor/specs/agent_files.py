@@ -49,7 +49,9 @@ def load_agent_files(folder: Path) -> tuple[dict[str, SubagentType], list[str]]:
 
 def _as_type(fields: dict[str, Any], body: str, left_out: set[str]) -> SubagentType:
     if fields.get("hooks"):
-        raise ValueError("its `hooks` may be what restrains it, and they would not run")
+        raise ValueError(
+            "it has `hooks`, which Sandbank would not run and which may be what keeps it safe"
+        )
     options: dict[str, Any] = {
         "description": fields.get("description", ""),
         "system_prompt": body.strip() or None,

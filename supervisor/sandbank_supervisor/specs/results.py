@@ -35,7 +35,9 @@ def _check_schema(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     try:
         schema_validator(schema).check_schema(dict(schema))
     except SchemaError as error:
-        raise ValueError(f"this is no JSON Schema: at {error.json_path}, {error.message}") from None
+        raise ValueError(
+            f"this is not a valid JSON Schema: at {error.json_path}, {error.message}"
+        ) from None
     if outside := [each for each in _references(schema) if not each.startswith("#")]:
         raise ValueError(f"the $ref {outside[0]!r} leads out of the schema: put it under $defs")
     return schema

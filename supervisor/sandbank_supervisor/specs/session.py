@@ -57,7 +57,9 @@ def _inner_path(path: str) -> str:
     if not names or path.startswith(("/", "~")) or ".." in names or "\0" in path:
         raise ValueError(f"expected a path inside the folder, such as .npmrc, found {path!r}")
     if any(map(withheld, names)):
-        raise ValueError(f"{path} never travels: pass an agent the variables that it needs instead")
+        raise ValueError(
+            f"{path} is never given to agents: pass an agent the variables that it needs instead"
+        )
     return "/".join(names)
 
 

@@ -110,7 +110,7 @@ class Team(SharedOptions):
             yield Mistake(("agents",), "every agent is a daemon, so the run would end at once")
         if self.workspace and self.workspace.consistency == "exclusive-lock":
             for name in daemons:
-                message = "under exclusive-lock it would keep all others out"
+                message = "under exclusive-lock a daemon would block all other agents"
                 yield Mistake(("agents", name, "daemon"), message)
         size = sum(agent.replicas or 1 for agent in self.agents.values())
         if size > (most := min(self.limits.max_agents or MAX_AGENTS, MAX_AGENTS)):

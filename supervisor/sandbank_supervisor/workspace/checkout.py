@@ -225,7 +225,7 @@ class UserCheckout(Checkout):
                 if path in undone and old and old.mode != FOLDER
             ]:
                 raise refusal(
-                    lost, "a rollback has undone edits that were taken in from this folder"
+                    lost, "a rollback has undone edits that were imported from this folder"
                 )
             await plan.write(store, self._folder)
         if theirs != base:

@@ -105,7 +105,7 @@ class History:
                     return commit
                 if time.monotonic() > deadline:
                     raise WriteConflict(
-                        f"others kept writing first for {_RETRY_SECONDS} s: try again"
+                        f"others kept changing the workspace for {_RETRY_SECONDS} s: try again"
                     )
                 time.sleep(random.uniform(0, 0.02))
 

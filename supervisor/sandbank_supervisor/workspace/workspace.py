@@ -121,7 +121,7 @@ class Workspace(Files):
         """Add a line of your own to the log, and return its id."""
         check_name("op", op)
         if op in (*CHECKOUT_OPS, "rollback", "prune"):
-            raise WorkspaceError(f"the op {op!r} is the workspace's own: choose another word")
+            raise WorkspaceError(f"the op {op!r} is reserved: choose another word")
         if len(_json(data)) > limits.MAX_LOG_BYTES:
             raise WorkspaceError(f"log data is over {limits.MAX_LOG_BYTES:,} bytes: write a file")
         return (await self._add(NewRevision(op, data))).id

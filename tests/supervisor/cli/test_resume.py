@@ -221,7 +221,7 @@ def test_a_remote_sandbox_gives_up_its_edits_and_ends(sandbank, team, caplog):
         resumed = sandbank.here("run", "--resume", run.id, "--json", env=cloud.env)
         listings = [agent["summary"] for agent in json.loads(resumed.stdout)["agents"]]
         assert listings == ["kept new team.toml", "kept removed team.toml"]
-        assert "'expired' goes on without its latest edits" in caplog.text
+        assert "'expired' continues without its latest edits" in caplog.text
         assert list(cloud.machines) == [other.id]
         assert f"Removed e2b sandbox {other.id}" in sandbank.here("clean", env=cloud.env).stdout
         assert not cloud.machines

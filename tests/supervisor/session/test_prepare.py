@@ -173,7 +173,7 @@ async def test_a_timeout_or_closing_ends_the_command(project, sleepers):
 async def test_the_users_files_win_over_what_the_command_did(project, caplog):
     prepare = PrepareSpec("echo 2 > lock.txt; [ -e made ] || echo prepared > made", inputs=["typo"])
     assert await output(project, prepare, "cat lock.txt made") == "1prepared"
-    assert "get them unchanged: 'lock.txt'" in caplog.text
+    assert "get the originals: 'lock.txt'" in caplog.text
     assert "'typo' of prepare matches no file" in caplog.text
     (project / "made").write_text("mine")
     assert await output(project, prepare, "cat made; git status --short") == "mine"

@@ -122,7 +122,7 @@ async def test_a_model_that_never_passes_ends_within_its_steps(session, monkeypa
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"result_schema": {"type": "thing"}}, "no JSON Schema"),
+        ({"result_schema": {"type": "thing"}}, "not a valid JSON Schema"),
         ({"result_schema": {"$ref": "https://example.com/schema"}}, "leads out of the schema"),
         ({"output_type": asyncio.Lock}, "a type that pydantic can read"),
         ({"output_type": int, "result_schema": COUNT}, "not both"),

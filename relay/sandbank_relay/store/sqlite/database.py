@@ -56,7 +56,7 @@ def open_database(path: Path, sync: str, resources: ExitStack) -> sqlite3.Connec
     except (OSError, sqlite3.Error) as error:
         raise StartupError(
             f"Cannot open the store {path}: {error}. "
-            "Mend that, or name another file with --store sqlite:///PATH."
+            "Fix that, or name another file with --store sqlite:///PATH."
         ) from None
     return db
 

@@ -118,7 +118,7 @@ class Interruptible(WrapperToolset[Any]):
             raise
         if name in GO_ON and not call.done():
             self.inbox.expect(call, name, call_id)
-            note = "A message needs you. This call goes on, and its result will come by itself."
+            note = "A message needs you. This call continues, and you will get its result later."
             return {"background": True, "call": call_id, "note": note}
         await cancel_and_wait(call, urgent)
         if not call.cancelled():

@@ -104,7 +104,7 @@ class Memory:
         async def needs(_: _Remember, __: Executor) -> list[Need]:
             return [Need(kind="workspace.memory", action="write")]
 
-        description = "Keep a fact for your later runs. The most fitting ones enter their prompt."
+        description = "Keep a fact for your later runs. The most relevant facts enter their prompt."
         return Tool("Remember", description, _Remember, remember, needs=needs)
 
     async def _read(self) -> tuple[list[Entry], int]:
@@ -118,7 +118,7 @@ class Memory:
             return [], 0
         except ValidationError as error:
             raise SupervisorError(
-                f"{self._path} in the workspace is damaged: mend it, or remove it to start anew"
+                f"{self._path} in the workspace is damaged: repair it, or remove it to start afresh"
             ) from error
 
 

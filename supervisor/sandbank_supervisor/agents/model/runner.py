@@ -107,7 +107,7 @@ class ModelRunner(Runner):
             try:
                 await self._memory.note_run(prompt, self.output())
             except SupervisorError as error:
-                self.config.log.note(f"this run did not enter its memory: {error}")
+                self.config.log.note(f"this run could not be saved to the agent's memory: {error}")
         return Outcome("success", self.output())
 
     def _failed(self, how: str, cause: str) -> Outcome:

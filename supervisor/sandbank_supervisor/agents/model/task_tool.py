@@ -48,7 +48,7 @@ def task_tool(
         task_definition(types, background=start is not None),
         TASK_PERMISSION,
         call,
-        hint="Delegate work that stands on its own, and check what comes back.",
+        hint="Delegate self-contained work, and check what comes back.",
     )
 
 

@@ -44,7 +44,9 @@ class Transcript:
                 self.messages[step["keep"] :] = added
                 self.mail.update(step["mail"])
         except (ValueError, KeyError, TypeError) as error:
-            raise SupervisorError(f"{self.path} is damaged: move it away to start anew") from error
+            raise SupervisorError(
+                f"{self.path} is damaged: move it away to start afresh"
+            ) from error
         self._size = data.rfind(b"\n") + 1
 
     async def store(self, messages: Sequence[ModelMessage], mail: Iterable[str] = ()) -> None:

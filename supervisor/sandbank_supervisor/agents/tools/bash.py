@@ -31,10 +31,17 @@ true
 
 class BashInput(Parameters):
     command: str = Field(description="The command, in bash.")
-    timeout: int | None = Field(
-        None, gt=0, description=f"Milliseconds: 120000 unless set, {MAX_TIMEOUT_MS} at most."
-    )
-    description: str | None = Field(None, description="What it does, in a few words.")
+    timeout: int | None = Field(None, gt=0, description="The time limit, in milliseconds.")
+    description: str | None = Field(None, description="What the command does, in a few words.")
+
+
+def _longest_timeout(call: Call) -> float:
+    return call.options.timeout or MAX_TIMEOUT_MS / 1000
+
+
+def _describe_timeouts(call: Call) -> str:
+    default, longest = round(call.timeout * 1000), round(_longest_timeout(call) * 1000)
+    return f"`timeout` is {default} ms by default, and at most {longest} ms."
 
 
 async def bash(args: BashInput, call: Call) -> Result:
@@ -43,7 +50,7 @@ async def bash(args: BashInput, call: Call) -> Result:
     for blocked in call.options.blocked_commands:
         if blocked in args.command:
             raise ToolError(f"Commands that contain {blocked!r} are blocked.")
-    longest = call.options.timeout or MAX_TIMEOUT_MS / 1000
+    longest = _longest_timeout(call)
     seconds = min(args.timeout / 1000, longest) if args.timeout else call.timeout
     executor, out, err, began = call.executor, Capture(), Capture(), time.monotonic()
 
@@ -100,6 +107,7 @@ BASH = Tool(
     BashInput,
     bash,
     hint="Run programs, tests and git. To read, search or change files, prefer the file tools.",
+    describe_limits=_describe_timeouts,
     needs=_needs,
     changes_files=True,
     times_itself=True,

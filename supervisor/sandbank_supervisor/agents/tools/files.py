@@ -77,7 +77,9 @@ def needs_path(action: str, parameter: str) -> Callable[[Any, Executor], Awaitab
 
 
 class FileInput(Parameters):
-    file_path: str = Field(min_length=1, description="Absolute, or from the working directory.")
+    file_path: str = Field(
+        min_length=1, description="Absolute, or relative to the working directory."
+    )
 
 
 class ReadInput(FileInput):
@@ -133,7 +135,7 @@ async def read(args: ReadInput, call: Call) -> Result:
             notes.append(f"This file {NOT_UTF_8}. Bytes that are not UTF-8 are shown as \ufffd.")
     last = first - 1 + len(page)
     if last < total and (last < end or not args.limit):
-        notes.append(f"{total - last} more {unit} follow. Go on with offset={last + 1}.")
+        notes.append(f"{total - last} more {unit} follow. Continue with offset={last + 1}.")
     elif first > max(total, 1):
         notes.append(f"There are only {total} {unit}.")
     return {**result, "note": " ".join(notes)} if notes else result
@@ -173,7 +175,7 @@ async def plan_edit(args: EditInput, call: Call) -> Change:
         raise ToolError("old_string is empty. To make a file or replace all of it, use Write.")
     if new in (old, args.old_string):
         raise ToolError(
-            "old_string and new_string are equal, line ends aside, so nothing would change."
+            "old_string and new_string are equal, apart from line endings, so nothing would change."
         )
     path = (await locate(name, call)).path
     file = _as_text(before := await _existing(path, name, call), name)

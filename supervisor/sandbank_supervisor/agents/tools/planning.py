@@ -84,7 +84,7 @@ class Planning:
         return [
             Tool(
                 "TodoWrite",
-                "Replace your list of things to do.",
+                "Replace your to-do list.",
                 TodoInput,
                 self.write_todos,
                 hint="Keep a list for work of several steps, and update it as you go.",

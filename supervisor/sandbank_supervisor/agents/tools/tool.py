@@ -52,6 +52,8 @@ class Tool(Generic[P]):
     run: Callable[[P, Call], Awaitable[Result]]
     hint: str = field(default="", kw_only=True)
     """One line for the system prompt."""
+    describe_limits: Callable[[Call], str] | None = field(default=None, kw_only=True)
+    """Returns a sentence for the description, about limits that depend on the tool's options."""
     needs: Callable[[P, Executor], Awaitable[list[Need]]] | None = field(default=None, kw_only=True)
     """Returns the permissions that a policy must grant for a call."""
     diff: Callable[[P, Call], Awaitable[str]] | None = field(default=None, kw_only=True)

@@ -67,10 +67,10 @@ class Tools(AbstractToolset[Any]):
         offered: list[Tool[Any]] = [BASH, READ, WRITE, EDIT, GLOB, GREP, *self._planning.tools()]
         self._tools = _choose(names, offered + (web.tools() if web else []))
         if unknown := set(options or ()) - {*SANDBOX_TOOLS, *self._tools}:
-            raise ValueError(f"`options` names no tool with {', '.join(sorted(unknown))}")
+            raise ValueError(f"`options` has unknown tools: {', '.join(sorted(unknown))}")
         self._options = dict.fromkeys(self._tools, ToolOptions()) | dict(options or {})
-        self._definitions = [self._define(tool) for tool in self._tools.values()]
         self._default_timeout = default_timeout
+        self._definitions = [self._define(tool) for tool in self._tools.values()]
         self._output = output
         self._cache = cache
         self._gates = before_execute
@@ -174,9 +174,12 @@ class Tools(AbstractToolset[Any]):
 
     def _define(self, tool: Tool[Any]) -> ToolDefinition:
         options = self._options[tool.name]
+        description = tool.description
+        if tool.describe_limits:
+            description += " " + tool.describe_limits(self._new_call(tool.name))
         return ToolDefinition(
             name=tool.name,
-            description=tool.description,
+            description=description,
             parameters_json_schema=tool.schema(),
             return_schema={"type": "object"},
             strict=options.strict,

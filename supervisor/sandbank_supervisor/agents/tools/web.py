@@ -140,7 +140,7 @@ class Web:
         )
         fetch = Tool(
             "WebFetch",
-            "Have a question answered from one web page.",
+            "Fetch a web page, and get the answer to a question about it.",
             FetchInput,
             self.fetch,
             hint="Ask a question about a page whose URL you know.",

@@ -23,7 +23,7 @@ def attach(
     with found(session, None) as place:
         if place.run is None:
             raise SupervisorError(
-                f"session {place.id} is no run of this machine. `sandbank tail -f` follows it"
+                f"session {place.id} is not a run on this machine. `sandbank tail -f` follows it"
             )
         status = follow_to_the_end(place.run, as_json)
     raise typer.Exit(status)

@@ -44,7 +44,7 @@ def logs(
         run = place.run or next((run for run in list_runs() if run.id == place.id), None)
         if run is None:
             raise SupervisorError(
-                f"session {place.id} is no run of this machine, and a relay keeps no logs. "
+                f"session {place.id} is not a run on this machine, and a relay keeps no logs. "
                 "Use `sandbank logs` where its supervisor ran, or `sandbank tail` for its events"
             )
         only = None if agent is None else agent_folder(run.folder, agent)

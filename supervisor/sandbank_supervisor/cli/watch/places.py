@@ -73,7 +73,7 @@ def all_places(relay: str | None) -> list[Place]:
             try:
                 found += [p for p in _on_relay(local_access(local)) if p.id not in by_id]
             except (SandbankError, SupervisorError) as error:
-                complain(f"Passing over the relay at {local.url}: {error}")
+                complain(f"Skipping the relay at {local.url}: {error}")
     return sorted(found, key=lambda place: place.started)
 
 

@@ -33,7 +33,7 @@ async def inspect_image(docker: Docker, image: str) -> dict[str, Any]:
         if error.status != NOT_FOUND:
             raise
     raise control.LaunchFailed(
-        f"the engine has no image {image}, and Sandbank pulls none unasked. "
+        f"the engine has no image {image}, and Sandbank does not pull images. "
         f"Get it with `docker pull {image}` (or podman), or build it"
     )
 

@@ -93,7 +93,9 @@ class DockerProvider(GatewayProvider):
             finally:
                 await sandbox.destroy()
             if not Path(workdir, "written").exists():
-                raise ProviderError("a container does not share its folder with us", self.name)
+                raise ProviderError(
+                    "a container's folder is not shared with this machine", self.name
+                )
         return None
 
     async def fingerprint(self, options: Options) -> str:
@@ -243,7 +245,9 @@ class DockerProvider(GatewayProvider):
                 config = {"Name": name, "Labels": container.labels(self._home)}
                 await docker.volumes.create(config)  # type: ignore[no-untyped-call]
             if name not in await self.list_volumes():
-                raise ProviderError(f"the volume {name} is not ours: pick another name", self.name)
+                raise ProviderError(
+                    f"the volume {name} was not made by Sandbank: pick another name", self.name
+                )
         return name
 
     async def list_volumes(self) -> builtins.list[str]:

@@ -634,7 +634,9 @@ class RemoteSandbox(Sandbox):
             result = await channel.run(clearing + script)
         if result.exit_code:
             output = (result.stdout + result.stderr).strip()[-2000:]
-            problem = output or f"a command of ours ended with status {result.exit_code}"
+            problem = (
+                output or f"one of Sandbank's own commands ended with status {result.exit_code}"
+            )
             raise ScriptFailed(problem, *self._error_context)
         return result.stdout
 

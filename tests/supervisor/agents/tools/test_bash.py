@@ -3,6 +3,8 @@ import subprocess
 import uuid
 
 import pytest
+from pydantic_ai import Agent
+from pydantic_ai.models.test import TestModel
 
 from sandbank_supervisor.agents.tools import ToolOptions
 from support.programs import require
@@ -139,3 +141,18 @@ async def test_cancelling_kills_the_command_without_streams_too(tools):
     await eventually(lambda: running(child))
     call.cancel()
     await eventually(lambda: running(child) == 0 and call.cancelled())
+
+
+@pytest.mark.parametrize(
+    "timeout, limits",
+    [
+        (None, "120000 ms by default, and at most 600000"),
+        (900, "900000 ms by default, and at most 900000"),
+    ],
+)
+async def test_the_model_is_told_the_timeouts_that_apply(make, timeout, limits):
+    model = TestModel(call_tools=[])
+    tools = make(options={"Bash": ToolOptions(timeout=timeout)})
+    await Agent(model, toolsets=[tools]).run("Go.")
+    offered = {tool.name: tool for tool in model.last_model_request_parameters.function_tools}
+    assert limits in offered["Bash"].description

@@ -72,7 +72,7 @@ async def test_wrong_names_are_refused_at_once(make):
         make(["bash"])
     with pytest.raises(ValueError, match="needs web="):
         make(["WebSearch"])
-    with pytest.raises(ValueError, match="names no tool with write"):
+    with pytest.raises(ValueError, match="has unknown tools: write"):
         make(options={"write": ToolOptions(needs_approval=True)})
 
 

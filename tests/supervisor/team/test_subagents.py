@@ -57,7 +57,7 @@ def test_a_models_options_are_read(load, tmp_path):
         ("context_options.summarizer_model = 1", "must be a model's name"),
         ("tool_options.Bash.timout = 1", "Did you mean 'timeout'?"),
         ("tool_options.Bash.timeout = 0", "must be above 0, not 0"),
-        ("tool_options.bash.timeout = 1", "is for Bash, "),
+        ("tool_options.bash.timeout = 1", "can be set for Bash, "),
         ("tool_options.Read.allowed_paths = []", "in `policy`"),
         ("policy.writeable_paths = []", "Did you mean 'writable_paths'?"),
         ('policy.grants = [{ kind = "a", scop = "b" }]', "Did you mean 'scope'?"),
@@ -91,7 +91,7 @@ def test_profiles_read_the_same_however_they_were_saved(load, tmp_path, encoding
         ("[]", 'expected {"subagentTypes"'),
         ('{"subagentTypes": {"a": {"Tools": []}}}', "type 'a': unknown key 'Tools'"),
         ('{"subagentTypes": {"a": {"tools": "Read"}}}', "type 'a': tools: expected a list"),
-        ('{"subagentTypes": {"a": {}, "a": {}}}', "the key 'a' stands twice"),
+        ('{"subagentTypes": {"a": {}, "a": {}}}', "the key 'a' appears twice"),
     ],
 )
 def test_a_mistake_in_the_profiles_is_named(load, tmp_path, text, complaint):

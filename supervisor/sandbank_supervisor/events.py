@@ -154,6 +154,12 @@ class UsageCharged(Report, frozen=True):
     cached_tokens: int = 0
 
 
+class EarlierUsage(UsageCharged, frozen=True):
+    """What an agent had used before it was registered again. It has been charged already."""
+
+    type = "earlier-usage"
+
+
 class NetworkRefusal(Report, frozen=True):
     """The gateway has refused a request from the agent's sandbox."""
 

@@ -20,7 +20,7 @@ from ..agents.access import Access
 from ..agents.runner import Outcome, Runner, run_shell
 from ..artifacts import Artifacts
 from ..errors import BudgetExhausted, SessionEnded, SupervisorError
-from ..events import Report, UsageCharged
+from ..events import EarlierUsage, Report, UsageCharged
 from ..log import Log
 from ..policy import Person
 from ..prepare.installation import Installation
@@ -209,6 +209,8 @@ class Team(Protocol):
 
     async def process_replaced(self, name: str) -> None: ...
 
+    def agent_ended(self, name: str) -> None: ...
+
     async def deliver_mail(self) -> None: ...
 
     async def announce_failure(self, failed: "Lifecycle", completion: Completion) -> None: ...
@@ -262,7 +264,8 @@ class Lifecycle:
         self._token = new_token()
         self._reporter: AsyncClient | None = None
         self._filling: asyncio.Task[None] | None = None
-        self._is_decided = False
+        self._is_registered = self._is_decided = False
+        self._has_lived_before = bool(file.state.started)
         self._completion: Completion | None = None
         self._has_files, self._has_ended = asyncio.Event(), asyncio.Event()
         loop = asyncio.get_running_loop()
@@ -277,6 +280,7 @@ class Lifecycle:
         if known_as == "running":  # The relay has its inbox, and what is left of its limit.
             try:
                 await link.restart(name, self._token)
+                self._is_registered = True
                 await link.return_mail(name)
             except AgentCompleted:  # An operator has ended it meanwhile.
                 self.note_completed()
@@ -286,8 +290,11 @@ class Lifecycle:
         if known_as:
             await link.unregister(name)
         await link.register(name, self._token, self.agent.parent, self._review.is_needed)
+        self._is_registered = True
         if known_as:
             await link.return_mail(name)
+            if self.usage.tokens:
+                await self._send(EarlierUsage.type, EarlierUsage(**asdict(self.usage)).as_data())
         most = self.spec.max_messages
         if most is None and not self.spec.is_plain_command:
             most = self.budget.limits.max_messages
@@ -328,6 +335,13 @@ class Lifecycle:
         """Take note that the relay has a result for the agent."""
         if not self._completed.done():
             self._completed.set_result(None)
+
+    async def note_completion_reported(self) -> None:
+        """The report may be about an earlier life under this name, so then the relay is asked."""
+        if not self._has_lived_before or (
+            self._is_registered and not self.is_over and await self._link.completion(self.name)
+        ):
+            self.note_completed()
 
     def note_proposed(self) -> None:
         """Take note that the relay may have a proposal of the agent's."""
@@ -698,7 +712,7 @@ class Lifecycle:
 
     def _shortage(self) -> Reason | None:
         """What has run out, if anything has. A failure is then not held against the agent."""
-        if self.budget.why_spent():
+        if self.budget.root.why_spent():
             return "budget"
         with contextlib.suppress(OSError):
             if shutil.disk_usage(self.directory.parent.parent).free < LOW_DISK:
@@ -776,6 +790,7 @@ class Lifecycle:
         """The children's edits are merged into the agent's folder first, and then its own go on."""
         try:
             await self._end_tasks()
+            self._team.agent_ended(self.name)
             if self.spec.check and not (self._completion and self._completion.status == "success"):
                 await self.folder.hold_back()
             await self.folder.close(self._about())

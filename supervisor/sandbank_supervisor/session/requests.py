@@ -80,6 +80,9 @@ class RequestServer:
     async def cancel_requests_of(self, name: str) -> None:
         """The agent's process is gone, so nobody waits for what it asked for."""
         await self.read_new()
+        self.stop_answering(name)
+
+    def stop_answering(self, name: str) -> None:
         for (sender, _), answering in self._serving.items():
             if sender == name:
                 answering.cancel()

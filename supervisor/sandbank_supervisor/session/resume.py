@@ -23,7 +23,7 @@ from ..workspace import WorkspaceError
 from .agent import KnownAs, was_interrupted
 from .folder import Folders, stored_folder
 from .link import Link
-from .tasks import TaskKeys
+from .tasks import TaskKeys, is_final
 
 ORPHANED = "its supervisor died"
 KEPT_AGENTS = AGENTS - 50
@@ -136,8 +136,8 @@ class Past:
                         await folder.hold_back()
                     await folder.close(about=None)
             task = file.state.task
-            is_final = completion and not was_interrupted(completion)
-            if is_final and task and not (task.is_delivered or task.result):
+            is_open = task and not (task.is_delivered or task.result)
+            if task and is_open and completion and is_final(completion, task.key):
                 result = result_on_record(file.state, completion)
                 if task.key is None:
                     await file.save(task=replace(task, result=result.as_dict()))

@@ -496,7 +496,7 @@ class Session:
         team = self._opened_team()
         match event:
             case AgentCompleted():
-                team.note_completed(event.agent)
+                await team.note_completed(event.agent)
             case AgentProposed():
                 team.note_proposed(event.agent)
             case MessageSent(to="orchestrator") if event.type in REQUESTS:
@@ -522,7 +522,7 @@ class Session:
         self._questions.look_again()
         for agent in await self._link.agents():
             if agent.state == "completed":
-                team.note_completed(agent.name)
+                await team.note_completed(agent.name)
             else:
                 team.note_proposed(agent.name)
 

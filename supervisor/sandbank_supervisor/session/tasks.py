@@ -122,8 +122,10 @@ class Task:
         completion = await self.child.ended()
         result = await self._bounded(self._result_of(completion))
         result = replace(result, duration_ms=round(1000 * (time.monotonic() - self._began)))
-        if not was_interrupted(completion):
-            await self._store(completion, result)
+        if is_final(completion, self.request.key):
+            await self._store(result)
+        elif self.parent and not was_interrupted(completion):
+            await note_delivered(self._file)  # It goes on only if its key is given again.
         error = result.error and result.error[:PREVIEW]
         transcript = self.child.runner.transcript if self.child.runner else None
         await self._emit(TaskDone(completion.status, error))
@@ -133,12 +135,12 @@ class Task:
             await mail_result(self._link, self._file, result.as_dict())
         return result
 
-    async def _store(self, completion: Completion, result: TaskResult) -> None:
+    async def _store(self, result: TaskResult) -> None:
         """Keep a final result where a caller that is started again will find it."""
         state, folder = self._file.state, self.child.folder
         try:
             if self.request.key is not None:
-                await self._keys.save(state, None if completion.status == "cancelled" else result)
+                await self._keys.save(state, result)
                 await note_delivered(self._file)
             elif state.task and self.parent:
                 await self._file.save(task=replace(state.task, result=result.as_dict()))
@@ -218,6 +220,13 @@ class Task:
             await self._link.emit(report.type, {**report.as_data(), **self.child.labels})
         except SandbankError as error:
             logger.warning("An activity of Task %r was not recorded: %s", self.child.name, error)
+
+
+def is_final(completion: Completion, key: str | None) -> bool:
+    """Whether a Task is over for good. One with a key can go on even after a cancellation."""
+    return not (
+        was_interrupted(completion) or (key is not None and completion.status == "cancelled")
+    )
 
 
 async def mail_result(link: Link, file: StateFile, result: Mapping[str, Any]) -> None:

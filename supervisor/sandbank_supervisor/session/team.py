@@ -27,7 +27,7 @@ from ..specs.budget import Budget
 from ..specs.order import mistakes_in_order, prerequisites
 from ..specs.subagents import UNNAMED, SubagentType, child_spec, type_for
 from ..specs.task import TaskRequest, TaskResult
-from ..state import AgentState, StateFile, TaskState, state_file
+from ..state import AgentState, StateFile, TaskState, note_delivered, state_file
 from .agent import Agent, Lifecycle, RunningTask, Verdict, was_interrupted
 from .folder import Folders, InPlace
 from .link import Link
@@ -100,6 +100,8 @@ class Team:
         for file in past.subagents:
             if file.state.task and not file.state.task.is_delivered:
                 self._undelivered[file.state.parent].append(file)
+        self._unclaimed = defaultdict[str, list[StateFile]](list)
+        """By parent, those of them without a key that the parent may ask for again."""
         self._last_numbers = Counter[str]()
         self._jobs: set[asyncio.Task[Any]] = set()
         self._is_closing = False
@@ -174,9 +176,12 @@ class Team:
         self, parent: Lifecycle | None, request: TaskRequest, **options: Any
     ) -> TaskResult:
         """The result of the Task that this request started earlier, or else of a new one."""
-        while (task := self._running_task(parent, request)) and task.child.was_stopped:
+        interrupted = self._claim(parent, request) if parent and request.key is None else None
+        while (task := self._running_task(parent, request, interrupted)) and task.child.was_stopped:
             await asyncio.wait([task.finished])
-        interrupted = None
+        if not task and interrupted and (before := interrupted.state.task) and before.result:
+            await note_delivered(interrupted)
+            return TaskResult.from_dict(before.result)
         if not task and request.key is not None:
             name, result = self._keys.find(_name_of(parent), request.key) or (None, None)
             if result:
@@ -189,16 +194,23 @@ class Team:
             parent.waits.step_aside()
         return await task.result()
 
-    def _running_task(self, parent: Lifecycle | None, request: TaskRequest) -> Task | None:
+    def _claim(self, parent: Lifecycle, request: TaskRequest) -> StateFile | None:
         """Without a key, a caller that was started again is known by making the same request."""
-        for task in self._tasks.values():
-            if request.key is None:
-                is_meant = task.is_unclaimed and task.request == request and not task.child.is_over
-            else:
-                is_meant = task.request.key == request.key
-            if is_meant and task.parent is parent:
-                return task
+        for file in (files := self._unclaimed.get(parent.name, [])):
+            if (before := file.state.task) and before.prompt == request.prompt:
+                is_same_type = before.subagent_type == request.subagent_type
+                if request.resume == file.state.name or (is_same_type and not request.resume):
+                    files.remove(file)
+                    return file
         return None
+
+    def _running_task(
+        self, parent: Lifecycle | None, request: TaskRequest, claimed: StateFile | None
+    ) -> Task | None:
+        if request.key is None:
+            return self._tasks.get(claimed.state.name) if claimed else None
+        tasks = (task for task in self._tasks.values() if task.parent is parent)
+        return next((task for task in tasks if task.request.key == request.key), None)
 
     def start_task(
         self,
@@ -286,27 +298,29 @@ class Team:
         return task
 
     async def continue_tasks(self, parent: Lifecycle) -> list[RunningTask]:
-        """Send the results that the agent has missed, and let its other Tasks go on."""
+        """Let the agent's Tasks go on. A model gets their results as mail; a command asks again."""
         awaited: list[RunningTask] = []
+        is_model = parent.spec.command is None
         for file in self._undelivered.pop(parent.name, ()):
             before = file.state.task
             assert before
-            result = before.result
+            result, by_mail = before.result, is_model and before.key is None
+            if before.key is None:
+                self._unclaimed[parent.name].append(file)
             if result is None and before.prompt is not None:
                 request = TaskRequest(before.prompt, description=before.description, key=before.key)
                 try:
-                    task = self.start_task(
-                        parent, request, is_background=before.key is None, interrupted=file
-                    )
+                    task = self.start_task(parent, request, is_background=by_mail, interrupted=file)
                 except TaskRefused as error:
                     parent.log.note(f"its Task {file.state.name!r} cannot go on: {error}")
                 else:
                     task.is_unclaimed = True
                     awaited += [] if before.is_background else [task]
                     continue
-            completion = self._past.results.get(file.state.name)
-            result = result or result_on_record(file.state, completion).as_dict()
-            await mail_result(self._link, file, result)
+            if is_model:
+                completion = self._past.results.get(file.state.name)
+                result = result or result_on_record(file.state, completion).as_dict()
+                await mail_result(self._link, file, result)
         return awaited
 
     def _followed_up(self, parent: Lifecycle | None, name: str | None) -> StateFile | None:
@@ -357,7 +371,8 @@ class Team:
         """The oldest agents that have ended leave the relay. Sub-agents are forgotten here too."""
         while self._ended and len(self._ended) + len(self.live) > KEPT_AGENTS:
             del self._ended[name := next(iter(self._ended))]
-            if (agent := self.agents.get(name)) and agent.depth and not agent.sync_error:
+            agent = self.agents.get(name)
+            if agent and agent.depth and not (agent.sync_error or _may_go_on(agent)):
                 del self.agents[name]
                 agent._counts = self._link.counts.split_off(name)
             await self._link.unregister(name)
@@ -483,6 +498,10 @@ class Team:
     async def process_replaced(self, name: str) -> None:
         await self.requests.cancel_requests_of(name)
 
+    def agent_ended(self, name: str) -> None:
+        self.requests.stop_answering(name)
+        self._unclaimed.pop(name, None)
+
     async def deliver_mail(self) -> None:
         await self._mail.deliver()
 
@@ -502,9 +521,9 @@ class Team:
 
     # Ending
 
-    def note_completed(self, name: str) -> None:
+    async def note_completed(self, name: str) -> None:
         if lifecycle := self.live.get(name):
-            lifecycle.note_completed()
+            await lifecycle.note_completion_reported()
 
     def note_urgent_mail(self, name: str) -> None:
         if lifecycle := self.live.get(name):
@@ -533,10 +552,15 @@ class Team:
                 is_interrupted = was_interrupted(agent.completion) or agent.sync_error
                 if has_failed(agent.completion) if failed else is_interrupted:
                     return True
-            task = agent._file.state.task
-            if not failed and agent.parent is None and task and not task.is_delivered:
+            elif not failed and _may_go_on(agent):
                 return True
         return False
+
+
+def _may_go_on(agent: Agent) -> bool:
+    """Whether this is an unfinished Task that the orchestrator can ask for by its key."""
+    task = agent._file.state.task
+    return bool(agent.parent is None and task and not task.is_delivered)
 
 
 def _as_first_asked(request: TaskRequest, before: TaskState) -> TaskRequest:

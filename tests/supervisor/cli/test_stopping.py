@@ -10,6 +10,7 @@ import pytest
 
 from sandbank_supervisor.runs import list_runs
 from support.command import environment, finish
+from support.model_formats import INPUT_TOKENS, OUTPUT_TOKENS
 from support.models import MODELS, Call, Failure, ModelServer, turns
 from support.programs import require
 from support.relay import until
@@ -106,6 +107,8 @@ def test_a_run_that_has_spent_its_budget_goes_on_with_a_larger_one(sandbank, tea
         resumed = sandbank.here("run", "--resume", run.id, env=api.env)
     assert resumed.returncode == 0, resumed.stdout + resumed.stderr
     assert len(api.requests) == 2
+    shown = json.loads(sandbank.here("agents", "--json").stdout)["tokens"]
+    assert shown == 2 * (INPUT_TOKENS + OUTPUT_TOKENS)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -87,10 +87,11 @@ async def test_a_follow_up_continues_the_conversation_on_the_parents_newest_file
 async def test_a_tasks_own_budget_stops_that_task_alone(server):
     server.script = turns({"": [Call("Bash", command="true"), "Done."]})
     async with Session(["bubblewrap"], max_cost=None, max_tokens=None) as session:
-        stopped = await session.task("One.", model=MODEL, max_tokens=1)
+        stopped = await session.task("One.", model=MODEL, max_tokens=1, key="k")
         ended = await session.task("Two.", model=MODEL)
     assert "the Task's budget is spent" in stopped.error
     assert (ended.result, ended.error) == ("Done.", None)
+    assert list_runs()[0].state == "finished"
     assert session.usage.tokens == stopped.usage.tokens + ended.usage.tokens
 
 
@@ -109,3 +110,30 @@ async def test_old_tasks_give_back_their_places_and_folders_and_are_still_found(
         assert (await session.task("again", "shell", key="first")).result == first.result
         again = await session.task("echo more", resume="shell-2")
         assert (again.subagent, again.result) == ("shell-2", "more")
+
+
+async def test_a_keyed_task_whose_call_was_cancelled_keeps_its_files_and_the_run_open():
+    line = "[ -e began ] && exec echo went on; touch began; sleep 600"
+    options = {"subagents": TYPES, "keep_task_folders": False}
+    async with Session(["local"], **options) as session:
+        call = asyncio.create_task(session.task(line, "shell", key="k"))
+        await eventually(lambda: any((each.files / "began").exists() for each in session.agents))
+        call.cancel()  # As Ctrl-C does, before the session closes.
+        await asyncio.wait([call])
+    async with Session(["local"], resume=session.id, **options) as session:
+        assert (await session.task(line, "shell", key="k")).result == "went on"
+
+
+@pytest.mark.parametrize("delay", ["true", "until [ -e $T/ended ]; do sleep 0.1; done"])
+async def test_a_resumed_command_gets_its_task_by_asking_the_same_again(tmp_path, delay):
+    child = f"[ -e began ] && exec echo went on; touch began {tmp_path}/began; sleep 600"
+    command = f"[ -e $T/began ] && {delay}; sandbank-agent task shell '{child}' --raw"
+    spec = {"name": "lead", "command": command, "env": {"T": str(tmp_path)}}
+    async with Session(["local"], subagents=TYPES) as session:
+        await session.spawn(**spec)
+        await eventually((tmp_path / "began").exists)
+    async with Session(["local"], subagents=TYPES, resume=session.id) as session:
+        session.on_activity(lambda each: each.type == "complete" and (tmp_path / "ended").touch())
+        assert (await (await session.spawn(**spec)).wait(60)).summary == "went on"
+    assert sorted(agent.name for agent in session.agents) == ["lead", "shell-1"]
+    assert not session.unread

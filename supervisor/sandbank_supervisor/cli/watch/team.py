@@ -5,9 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from sandbank_agent import Client, SandbankError
+from sandbank_relay.limits import AGENTS
 
 from ... import events
 from ...events import Event
@@ -23,6 +25,7 @@ _PAGES_AT_ONCE = 3
 _REFRESH_SECONDS = 0.5
 _LARGEST_AMOUNT = 1e15
 _ACTIONS = (events.ActivityEmitted, events.MessageSent, events.ContextChanged, events.JobClaimed)
+_USAGE = (events.UsageCharged.type, events.EarlierUsage.type)
 _AFTER_A_CALL = (events.ToolApproval.type, events.ToolDecision.type, events.ToolResult.type)
 
 
@@ -86,13 +89,20 @@ class Team:
                 member.state, member.waiting_for, member.condition = "interrupted", [], None
 
     def refresh(self) -> None:
-        """Take in what has happened since. A flood of events takes several calls."""
+        """Take in what has happened since, and forget the oldest of very many agents.
+
+        A flood of events takes several calls.
+        """
         for _ in range(_PAGES_AT_ONCE):
             for event in (page := self._history.page(self._client)):
                 self._take_in(event)
             if not page:
                 break
         self._add_registered(self._client)
+        surplus = len(self.members) - AGENTS
+        ended = (name for name, each in self.members.items() if each.state == "completed")
+        for name in list(islice(ended, max(0, surplus))):
+            del self.members[name]
 
     def _member(self, name: str) -> Member:
         return self.members.setdefault(name, Member(name))
@@ -110,7 +120,7 @@ class Team:
                 member.summary = event.summary
             case events.AgentUnregistered():
                 self._member(name).state = "completed"
-            case events.ActivityEmitted(type=events.UsageCharged.type) if name != "orchestrator":
+            case events.ActivityEmitted() if event.type in _USAGE and name != "orchestrator":
                 self._member(name).usage += _usage(event.data)
             case events.ActivityEmitted() if event.type in _AFTER_A_CALL:
                 pass

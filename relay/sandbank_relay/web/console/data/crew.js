@@ -74,8 +74,9 @@ export class Crew {
     if (agent && (row.label === "prompt" || !agent.prompt)) agent.prompt = { seq: row.seq, text: excerpt(text, PROMPT_CHARACTERS) };
   }
 
-  charge(name, seq, data) {
-    for (const usage of [this.usage, this.#author(name, seq)?.usage].filter(Boolean)) {
+  /** The session's total has what an agent used in an earlier life, so that is not added again. */
+  charge(name, seq, data, isEarlier) {
+    for (const usage of [!isEarlier && this.usage, this.#author(name, seq)?.usage].filter(Boolean)) {
       usage.input += amount(data?.input_tokens);
       usage.cached += amount(data?.cached_tokens);
       usage.output += amount(data?.output_tokens);

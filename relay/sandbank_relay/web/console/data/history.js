@@ -104,8 +104,8 @@ export class History {
     const agent = (speaker === ORCHESTRATOR && excerpt(data?.subagent, 512)) || speaker;
     const key = `${agent}\n${excerpt(data?.call, 200)}`;
     const call = this.#calls.get(key);
-    if (type === "usage") {
-      this.crew.charge(agent, seq, data);
+    if (type === "usage" || type === "earlier-usage") {
+      this.crew.charge(agent, seq, data, type === "earlier-usage");
     } else if (type === "tool-call") {
       const state = data?.call ? "running" : null;
       const made = row("tool", excerpt(data?.name, 100), gist(data?.args), { agent, state, key });

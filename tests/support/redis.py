@@ -61,7 +61,9 @@ class RedisProcess:
 
     def arguments(self):
         replication = ["--repl-diskless-sync-delay", "0"]
-        return ["--save", "", "--appendonly", "yes", *replication, *self.options]
+        # Tests kill processes, not the machine, and a flush on a busy disk would stall the server.
+        persistence = ["--save", "", "--appendonly", "yes", "--appendfsync", "no"]
+        return [*persistence, *replication, *self.options]
 
     def start(self, *options):
         command = [self.program, *self.arguments(), *options, "--dir", self.folder]

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -48,29 +48,33 @@ class Usage:
         return self + Usage(-other.input_tokens, -other.output_tokens, cost, -other.cached_tokens)
 
 
-def _none_by_name(value: object) -> object:
-    return None if value == "none" else value
+def _or_none(number: Any) -> BeforeValidator:
+    """TOML has no null, so a team file writes "none"."""
+    return BeforeValidator(
+        lambda value: None if value == "none" else value,
+        json_schema_input_type=number | Literal["none"],
+    )
 
 
-_Whole = BeforeValidator(_none_by_name, json_schema_input_type=int | Literal["none"])
-_Amount = BeforeValidator(_none_by_name, json_schema_input_type=float | Literal["none"])
 _Positive = Annotated[int, Field(ge=1)]
+_Depth = Annotated[int, Field(ge=0)]
+_Dollars = Annotated[float, Field(gt=0)]
 
 
 class Limits(Spec):
     """One budget over all agents and sub-agents. None, or "none" in a team file, lifts a limit."""
 
-    max_agents: Annotated[_Positive | None, _Whole] = None
+    max_agents: Annotated[_Positive | None, _or_none(_Positive)] = None
     """How many agents may ever be started. If it is not given, the team's own and 50 sub-agents."""
-    max_depth: Annotated[Annotated[int, Field(ge=0)] | None, _Whole] = 3
+    max_depth: Annotated[_Depth | None, _or_none(_Depth)] = 3
     """How deeply sub-agents may nest. The team's own agents are at depth 0."""
-    max_concurrent: Annotated[_Positive | None, _Whole] = 8
+    max_concurrent: Annotated[_Positive | None, _or_none(_Positive)] = 8
     """How many sub-agents may work at once. Further ones wait for their turn."""
-    max_tokens: Annotated[_Positive | None, _Whole] = None
+    max_tokens: Annotated[_Positive | None, _or_none(_Positive)] = None
     """Uncached tokens, over all calls. If it is not given, 10 million on models with no price."""
-    max_cost: Annotated[Annotated[float, Field(gt=0)] | None, _Amount] = 20.0
+    max_cost: Annotated[_Dollars | None, _or_none(_Dollars)] = 20.0
     """US dollars, over all model calls. A model with no known price counts as free."""
-    max_messages: Annotated[MessageCount | None, _Whole] = 200
+    max_messages: Annotated[MessageCount | None, _or_none(MessageCount)] = 200
     """How many messages each model agent may send, unless it has a limit of its own."""
     timeout: Seconds | None = None
     """Seconds for the whole run. Agents that are still running then end as `failure`."""

@@ -159,6 +159,20 @@ async def test_a_task_that_outlasts_its_call_comes_back_as_mail(
     assert session.usage.tokens == 6 * 110
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("quirks", ["", "cannot-load"])
+async def test_a_follow_up_needs_the_old_conversation(server, small, quirks):
+    server.script = in_turn("Seven.", "Three.")
+    types = {"counter": SubagentType(**small, env={"QUIRKS": quirks})}
+    async with Session(["bubblewrap"], subagents=types) as session:
+        first = await session.task("Count otters.", subagent_type="counter")
+        second = await session.task("And beavers?", resume=first.subagent)
+    if quirks:
+        assert "cannot load its earlier session" in second.error
+    else:
+        assert second.result == "Three." and server.last("otters").said.endswith("And beavers?")
+
+
 async def test_a_question_gets_past_a_call_that_waits_for_its_asker(server, project, small):
     (project / "peer.py").write_text(
         "from sandbank_agent import Client\n"

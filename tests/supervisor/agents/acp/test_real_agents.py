@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import shutil
+import subprocess
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +14,7 @@ import pytest
 from sandbank_supervisor import Session, SubagentType, run_agent
 from sandbank_supervisor.agents import Person, Policy
 from sandbank_supervisor.runs import list_runs
-from support.command import Sandbank
+from support.command import ROOT, Sandbank
 from support.models import KEY, Call, Failure, in_turn
 from support.npm import require_agent
 from support.relay import until
@@ -276,3 +278,34 @@ async def test_opencode_calls_each_provider(server, project, program, model):
     ) as session:
         assert (await session.task("Work.", subagent_type="a")).result == "Done."
     assert session.usage.tokens == 220
+
+
+@programs(GEMINI)
+def test_the_example_has_codex_write_and_gemini_review_and_ends_in_a_branch(
+    server, tmp_path, program, monkeypatch
+):
+    monkeypatch.setenv("PATH", f"{require_agent('codex')}:{os.environ['PATH']}")
+    sandbank = Sandbank(tmp_path)
+
+    def git(*arguments):
+        who = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+        return subprocess.check_output(["git", *who, *arguments], cwd=sandbank.folder, text=True)
+
+    shutil.copy(ROOT / "examples/review/team.toml", sandbank.folder)
+    (sandbank.folder / "note.txt").write_text("a tpyo\n")
+    git("init", "-q"), git("add", "."), git("commit", "-qm", "Begin")
+    server.script = in_turn(
+        CODEX.shell("sed -i s/tpyo/typo/ note.txt; git commit -qam 'Mend the typo'"),
+        "Mended.",
+        GEMINI.shell("git log -p -1; echo . >>note.txt; git commit -qam 'End the sentence'"),
+        "Approved, with one change.",
+    )
+    run = sandbank.here("run")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "+a typo" in everything(server.requests[-1])
+    assert not sandbank.here("branch", "--name", "reviewed").returncode
+    assert git("show", "reviewed:note.txt") == "a typo\n.\n"
+    assert {"Mend the typo", "End the sentence"} <= {
+        *git("log", "--format=%s", "reviewed").split("\n")
+    }
+    assert (sandbank.folder / "note.txt").read_text() == "a tpyo\n"

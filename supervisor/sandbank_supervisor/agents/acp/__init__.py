@@ -1,6 +1,6 @@
 """Any agent that speaks the Agent Client Protocol, such as Codex, Gemini CLI or OpenCode.
 
-- `runner` starts the agent, and prompts it until it has an answer and no unread mail.
+- `runner` sets the agent up and starts it, and `conversation` prompts it until it is done.
 - `presets` says how each known agent is started, and `program` finds it on this machine.
 - `client` follows what the agent reports, and answers its requests for permission.
 - `tools` serves the relay tools and Task over MCP, and `mail` hands over its mail.

@@ -132,7 +132,13 @@ def _opencode(setting: Setting) -> Launch:
     if not setting.trusts_project:
         variables["OPENCODE_DISABLE_PROJECT_CONFIG"] = "true"
         config |= {"formatter": False, "lsp": False}
-    return Launch(["acp"], variables | {"OPENCODE_CONFIG_CONTENT": json.dumps(config)})
+    # Without these files, it downloads a library for plugins each time that it starts.
+    lock = {"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}}
+    files = {
+        "config/opencode/node_modules/.keep": "",
+        "config/opencode/package-lock.json": json.dumps(lock),
+    }
+    return Launch(["acp"], variables | {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}, files)
 
 
 _XDG_FOLDERS = ("CONFIG", "DATA", "STATE", "CACHE")

@@ -99,6 +99,11 @@ class ToolServer:
         finally:
             await cancel_and_wait(serving)
 
+    def stop_waiting(self) -> None:
+        """The agent has ended, so it will neither connect nor list the tools."""
+        self.is_connected.set()
+        self.is_listed.set()
+
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         server = Server(SERVER, on_list_tools=self._list_tools, on_call_tool=self._call_tool)
         ways_to_end = OSError, asyncio.IncompleteReadError, SupervisorError

@@ -111,7 +111,9 @@ async def test_it_edits_is_steered_messages_a_peer_and_meets_the_budget(server, 
     async with Session(["bubblewrap"], max_tokens=1_000_000) as session:
         session.on_activity(events.append)
         peer = await session.spawn("peer", "python peer.py", files=project)
-        coder = await session.spawn("coder", **program.options, prompt="Mend it.", files=project)
+        # With a list of hosts, a call to anywhere else shows as a refusal of the gateway.
+        options = {"files": project, "network": ["a.invalid"]}
+        coder = await session.spawn("coder", **program.options, prompt="Mend it.", **options)
         done = await coder.wait()
         assert (done.status, done.reason) == ("failure", "budget"), coder.log.read_text()
         assert "it is mended" in (await peer.wait()).summary
@@ -125,6 +127,7 @@ async def test_it_edits_is_steered_messages_a_peer_and_meets_the_budget(server, 
     seen = (coder.files / "seen").read_text()
     assert "_API_KEY=sandbank-" in seen and KEY not in seen
     assert session.usage.tokens >= 1_000_000 + 2 * 110
+    assert {each["host"] for each in of_type(events, "network-refusal")} <= {"127.0.0.1"}
     assert of_type(events, "text") == [{"text": "Looking."}]
     results = [(each["name"], each["outcome"]) for each in of_type(events, "tool-result")]
     assert results[:2] == [("Bash", "ok"), ("SendMessage", "ok")]
@@ -140,7 +143,8 @@ async def test_a_steer_interrupts_a_command_and_then_a_wait(server, project, pro
     async with Session(["bubblewrap"]) as session:
         session.on_activity(events.append)
         coder = await session.spawn("coder", **program.options, prompt="Sleep.", files=project)
-        await eventually((coder.files / "begun").exists, 120)
+        await eventually(lambda: (coder.files / "begun").exists() or server.requests[1:], 120)
+        assert (coder.files / "begun").exists(), server.requests[-1].items[-1]
         await session.send("coder", "steer", "wake up", priority="steer")
         await eventually(lambda: len(of_type(events, "tool-call")) == 2, 120)
         await session.send("coder", "steer", "wait no more", priority="steer")
@@ -153,7 +157,7 @@ async def test_a_steer_interrupts_a_command_and_then_a_wait(server, project, pro
 async def test_gemini_is_told_again_what_it_forgot_with_a_cancelled_request(
     server, program, monkeypatch
 ):
-    monkeypatch.setattr("sandbank_supervisor.agents.acp.runner.ANSWER_PATIENCE", 0.5)
+    monkeypatch.setattr("sandbank_supervisor.agents.acp.conversation.ANSWER_PATIENCE", 0.5)
     steered = threading.Event()
     server.script = in_turn(program.relay("Wait"), lambda _: steered.wait(120) and "-", "Done.")
     async with Session(["bubblewrap"]) as session:
@@ -260,10 +264,14 @@ async def test_it_works_without_isolation_and_leaves_the_users_home_alone(
     server, project, program, tmp_path
 ):
     server.script = in_turn(program.shell("sed -i s/tpyo/typo/ note.txt"), "Mended.")
-    result = await run_agent("Mend it.", project, **program.options)
-    assert (result.text, result.error, result.metrics.total_tokens) == ("Mended.", None, 220)
-    assert (project / "note.txt").read_text() == "a typo\n"
-    assert [path.name for path in project.iterdir()] == ["note.txt"]
+    # The sandbox has the network, so a proxy that nobody serves keeps the agent on loopback.
+    env = {"HTTPS_PROXY": "http://127.0.0.1:9", "NO_PROXY": "127.0.0.1"}
+    async with Session(["local"]) as session:
+        options = {"files": project, "env": env}
+        coder = await session.spawn("coder", **program.options, prompt="Mend it.", **options)
+        assert (await coder.wait()).summary == "Mended."
+    assert (coder.files / "note.txt").read_text() == "a typo\n"
+    assert {path.name for path in coder.files.iterdir()} <= {"note.txt", ".git"}
     assert not {".codex", ".gemini", ".local"} & {each.name for each in tmp_path.glob("user/*")}
 
 

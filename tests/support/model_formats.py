@@ -175,13 +175,15 @@ class Responses(_OpenAI):
     @staticmethod
     def read(body):
         items = [("system", _text(body.get("instructions")))]
-        given = body["input"]
+        given, tools = body["input"], list(body.get("tools") or ())
         for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
-            if item.get("type") == "function_call_output":
+            if item.get("type") in ("function_call_output", "custom_tool_call_output"):
                 items.append(("tool", _text(item["output"])))
+            elif item.get("type") == "additional_tools":  # As Codex offers them to newer models.
+                tools += item["tools"]
             elif "role" in item:
                 items.append((item["role"], _text(item["content"])))
-        return _split(items, [tool.get("name", tool["type"]) for tool in body.get("tools", ())])
+        return _split(items, [tool.get("name", tool["type"]) for tool in tools])
 
     @staticmethod
     def answer(id, model, parts, tokens):

@@ -143,8 +143,8 @@ async def test_a_steer_interrupts_a_command_and_then_a_wait(server, project, pro
     async with Session(["bubblewrap"]) as session:
         session.on_activity(events.append)
         coder = await session.spawn("coder", **program.options, prompt="Sleep.", files=project)
-        await eventually(lambda: (coder.files / "begun").exists() or server.requests[1:], 120)
-        assert (coder.files / "begun").exists(), server.requests[-1].items[-1]
+        await eventually((coder.files / "begun").exists, 120)
+        await eventually(lambda: of_type(events, "tool-call"))
         await session.send("coder", "steer", "wake up", priority="steer")
         await eventually(lambda: len(of_type(events, "tool-call")) == 2, 120)
         await session.send("coder", "steer", "wait no more", priority="steer")

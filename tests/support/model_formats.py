@@ -192,6 +192,8 @@ class Responses(_OpenAI):
                 content = [{"type": "output_text", "text": part, "annotations": []}]
                 return {"type": "message", "role": "assistant", "content": content}
             call = {"call_id": part.id, "name": part.tool, "arguments": _json(part.args)}
+            if part.tool == "exec":  # The tool through which Codex's newer models call all others.
+                return {"type": "custom_tool_call", "call_id": part.id, "name": "exec", **part.args}
             if "." in part.tool:  # A tool of a namespace, as Codex offers those of an MCP server.
                 call["namespace"], call["name"] = part.tool.split(".")
             return {"type": "function_call", **call}
@@ -226,6 +228,8 @@ class Responses(_OpenAI):
         for index, item in enumerate(answer["output"]):
             if item["type"] == "message":
                 empty, kind, text = {"content": []}, "output_text", item["content"][0]["text"]
+            elif item["type"] == "custom_tool_call":
+                empty, kind, text = {"input": ""}, "custom_tool_call_input", item["input"]
             else:
                 empty, kind, text = {"arguments": ""}, "function_call_arguments", item["arguments"]
             yield _typed("response.output_item.added", output_index=index, item=item | empty)

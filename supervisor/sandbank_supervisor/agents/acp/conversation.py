@@ -21,7 +21,7 @@ from .client import Client, ProcessTransport
 from .mail import Mail
 from .presets import Preset
 from .saved_session import SavedSession
-from .tools import ToolServer
+from .tools import SERVER, ToolServer
 
 START_TIMEOUT = 120.0
 """Seconds in which an agent must open its session and list our tools."""
@@ -38,7 +38,7 @@ REPEATED = (
     "Your turn was interrupted, and you may have lost its messages. Here again is what you were "
     "told in it. What you have done to files and sent to others stands, so look before you redo it."
 )
-MAIL_ARRIVES = "in a prompt, or after the result of a sandbank tool such as Wait,"
+MAIL_ARRIVES = "in a prompt, or after the result of a tool of your team's such as Wait,"
 CAPABILITIES = schema.ClientCapabilities(
     # Without notices, Codex puts its warnings into the model's answer.
     session=schema.ClientSessionCapabilities(notices=schema.NoticeCapabilities())
@@ -190,7 +190,10 @@ class Conversation:
         runner.recorder.session_id = self._session
         if runner.config.is_follow_up and not self._has_begun:
             raise AgentFailed("cannot load its earlier session: start a new Task instead")
-        prompt = [runner.instructions(MAIL_ARRIVES), runner.first_prompt(self._has_begun)]
+        instructions = runner.instructions(MAIL_ARRIVES)
+        if servers:  # Codex shows some models no MCP tool until they look for it.
+            instructions += f"\n\nThe MCP server `{SERVER}` has: {', '.join(self._tools.tools)}."
+        prompt = [instructions, runner.first_prompt(self._has_begun)]
         await self._host.emit(Prompt(prompt[-1]))
         answer = ""
         for _ in range(runner.config.spec.max_steps):

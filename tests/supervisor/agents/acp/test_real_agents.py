@@ -301,19 +301,26 @@ def test_the_example_has_codex_write_and_gemini_review_and_ends_in_a_branch(
 
     shutil.copy(ROOT / "examples/review/team.toml", sandbank.folder)
     (sandbank.folder / "note.txt").write_text("a tpyo\n")
-    git("init", "-q"), git("add", "."), git("commit", "-qm", "Begin")
+    git("init", "-q")
+    git("add", ".")
+    git("commit", "-qm", "Begin")
+    # The model that Codex chooses by itself calls its tools from JavaScript.
+    script = """
+        await tools.exec_command({cmd: "sed -i s/tpyo/typo/ note.txt; git commit -qam 'Mend it'"});
+        await tools.mcp__sandbank__SendMessage({to: "reviewer", message: "mind the full stop"});
+    """
     server.script = in_turn(
-        CODEX.shell("sed -i s/tpyo/typo/ note.txt; git commit -qam 'Mend the typo'"),
+        Call("exec", input=script),
         "Mended.",
         GEMINI.shell("git log -p -1; echo . >>note.txt; git commit -qam 'End the sentence'"),
         "Approved, with one change.",
     )
     run = sandbank.here("run")
     assert run.returncode == 0, run.stdout + run.stderr
+    assert "SendMessage" in everything(server.requests[0])
+    assert "mind the full stop" in everything(server.requests[2])
     assert "+a typo" in everything(server.requests[-1])
     assert not sandbank.here("branch", "--name", "reviewed").returncode
     assert git("show", "reviewed:note.txt") == "a typo\n.\n"
-    assert {"Mend the typo", "End the sentence"} <= {
-        *git("log", "--format=%s", "reviewed").split("\n")
-    }
+    assert {"Mend it", "End the sentence"} <= {*git("log", "--format=%s", "reviewed").split("\n")}
     assert (sandbank.folder / "note.txt").read_text() == "a tpyo\n"

@@ -245,6 +245,9 @@ class Client:
         **_: object,
     ) -> schema.RequestPermissionResponse:
         """Agents name their options as they like, so one is chosen by its kind."""
+        if self._turn and tool_call.tool_call_id not in self._calls:  # It was not announced.
+            self._on_model_output()
+            await self.note_tool_call()
         call, chosen = self._call(tool_call), None
         call.was_asked_about = True
         if turn := self._turn:

@@ -47,6 +47,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 
 # Pins what is installed. To upgrade: empty constraints.txt, remove .venv, and run this.
+# Use Debian 12's Python 3.11.2 for that, because some packages refuse early releases of 3.11.
 constraints: $(VENV)/installed-dev
 	$(BIN)/python -m pip list --format freeze --exclude-editable --exclude pip --exclude setuptools --exclude uv \
 		--disable-pip-version-check > constraints.txt

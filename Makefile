@@ -18,6 +18,9 @@ WORKERS ?= 4
 # Hundreds of Pythons start. Without cached bytecode, each would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
+# Debian puts haproxy and nats-server in /usr/sbin, which only root has on PATH.
+export PATH := $(PATH):/usr/sbin
+
 .PHONY: run test test-programs bench lint constraints
 
 # Reports the most complex functions of the standard library, or with FOLDER=path of that folder.
@@ -35,8 +38,7 @@ test-programs: | $(BIN)/pip
 	@sh scripts/install-agents.sh $(VENV)/agents gemini $(if $(findstring --slow,$(ARGS)),codex opencode)
 
 # Compares the relay with NATS JetStream, on Linux. ARGS goes to benchmarks/compare.py.
-# Debian puts nats-server in /usr/sbin, which only root has on PATH.
-bench: export PATH := $(abspath $(BIN)):$(PATH):/usr/sbin
+bench: export PATH := $(abspath $(BIN)):$(PATH)
 bench: $(VENV)/installed-bench
 	@sh scripts/install-programs.sh $(BENCH_PROGRAMS)
 	$(BIN)/python benchmarks/compare.py $(ARGS)

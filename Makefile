@@ -34,6 +34,7 @@ test: $(VENV)/installed-dev test-programs
 
 test-programs: | $(BIN)/pip
 	@sh scripts/install-programs.sh $(TEST_PROGRAMS)
+	@$(BIN)/python -c 'import ensurepip' 2>/dev/null || sh scripts/install-programs.sh python3-venv
 	@sh scripts/install-redis-variants.sh $(abspath $(VENV))/servers
 	@sh scripts/install-agents.sh $(VENV)/agents gemini $(if $(findstring --slow,$(ARGS)),codex opencode)
 

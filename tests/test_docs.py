@@ -217,6 +217,8 @@ def test_guide_can_be_followed(page, tmp_path):
         *(block.options["needs"] for block in blocks if "needs" in block.options),
     ]:
         require(program)
+    if "python3-venv" in page.read_text() and not os.environ.get("CI"):
+        pytest.importorskip("ensurepip", reason="needs ensurepip: apt-get install python3-venv")
     home = tmp_path / "me"
     home.mkdir()
     (home / ".gitconfig").write_text("[user]\nname = Me\nemail = me@example.com\n")

@@ -184,11 +184,12 @@ def test_a_team_mends_a_project_and_leaves_a_branch(tool, provider, server, inde
         Call("Task", description=name, prompt=f"Mend {name}", subagent_type="coder")
         for name in ("add", "double")
     ]
+    # Each edit changes the file's size, or within one second Python would keep its old bytecode.
     server.script = turns(
         {
-            "Repair it": [meanwhile, tasks, "Too early.", *mend("half", "/ 4", "/ 2"), "Done."],
-            "Mend add": coder("add", "a - b", "a + b"),
-            "Mend double": coder("double", "* 3", "* 2"),
+            "Repair it": [meanwhile, tasks, "Too early.", *mend("half", "/ 4", "/ 2."), "Done."],
+            "Mend add": coder("add", "a - b", "(a + b)"),
+            "Mend double": coder("double", "* 3", "* 2.000"),
         }
     )
     done = sandbank.here("run", "--prompt", "Repair it", env=env)
@@ -213,5 +214,5 @@ def test_a_team_mends_a_project_and_leaves_a_branch(tool, provider, server, inde
     ]
     git("merge", "-q", "--no-edit", "mended")
     assert git("diff", "--name-only", "HEAD^", "HEAD") == project.source
-    mended = project.files[project.source].replace("a - b", "a + b").replace("3", "2")
-    assert (sandbank.folder / project.source).read_text() == mended.replace("/ 4", "/ 2")
+    mended = project.files[project.source].replace("a - b", "(a + b)").replace("3", "2.000")
+    assert (sandbank.folder / project.source).read_text() == mended.replace("/ 4", "/ 2.")

@@ -14,9 +14,12 @@ import pytest
 from sandbank_supervisor import Session, SubagentType, run_agent
 from sandbank_supervisor.agents import Person, Policy
 from sandbank_supervisor.runs import list_runs
+from sandbank_supervisor.sandboxes import Mount
 from support.command import ROOT, Sandbank
 from support.models import KEY, Call, Failure, in_turn
 from support.npm import require_agent
+from support.podman import IMAGE, PROGRAMS, Podman
+from support.programs import require
 from support.relay import until
 from support.waiting import eventually
 
@@ -273,6 +276,31 @@ async def test_it_works_without_isolation_and_leaves_the_users_home_alone(
     assert (coder.files / "note.txt").read_text() == "a typo\n"
     assert {path.name for path in coder.files.iterdir()} <= {"note.txt", ".git"}
     assert not {".codex", ".gemini", ".local"} & {each.name for each in tmp_path.glob("user/*")}
+
+
+@programs(GEMINI)
+async def test_it_works_in_a_container_and_takes_a_follow_up(server, project, program, monkeypatch):
+    server.script = in_turn(
+        program.shell("sed -i s/tpyo/typo/ note.txt"),
+        program.relay("ListAgents"),
+        "Mended.",
+        "One.",
+    )
+    folder = require_agent("gemini")
+    mounts = [folder.parent, Mount(require("env"), "/usr/bin/env")]
+    own = {"mounts": mounts, "env": {"PATH": f"{folder}:/bin:/sbin"}}
+    types = {"coder": SubagentType(**program.options, **own, image=IMAGE)}
+    with Podman() as podman:
+        monkeypatch.setenv("DOCKER_HOST", podman.host)
+        podman.add_image(IMAGE, [*PROGRAMS, "bash", "git", "node", "sed"])
+        async with Session(["docker"], subagents=types) as session:
+            first = await session.task("Mend it.", subagent_type="coder", files=project, merge=True)
+            assert (first.error, first.result) == (None, "Mended.")
+            second = await session.task("How many typos?", resume=first.subagent)
+            assert (second.error, second.result) == (None, "One.")
+    assert (project / "note.txt").read_text() == "a typo\n"
+    said = everything(server.requests[-1])
+    assert said.index("Mend it.") < said.index("Mended.") < said.index("How many typos?")
 
 
 @programs(OPENCODE)

@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, cast
 
 from ..errors import SupervisorError
+from ..escaping import escaped
 from ..extras import install_command
-from ..harmless import harmless
 from ..sandboxes import Needs, NoUsableProvider, Scheduler, UnsupportedOption
 from ..specs.agent import AgentSpec, ContextOptions, needs_of, passed_variables
 from ..specs.secrets import why_unset
@@ -57,7 +57,7 @@ class Runners:
     def warn_once(self, message: str) -> None:
         if message not in self._warned_about:
             self._warned_about.add(message)
-            logger.warning("warning: %s", harmless(message))
+            logger.warning("warning: %s", escaped(message))
 
     async def create(self, config: RunnerConfig, host: Host) -> Runner:
         spec = config.spec

@@ -15,7 +15,7 @@ import typer
 from .. import Agent, Session
 from ..specs.tools import CORE_TOOLS
 from .report import spent
-from .terminal import harmless
+from .terminal import escaped
 
 MAX_STEPS, TIMEOUT = 15, 300
 MAX_CAUSE = 500
@@ -107,12 +107,12 @@ def jobs(session: Session, word: str) -> list[Job]:
 
 async def run_all(model: str, max_cost: float) -> bool:
     """Prints a line for each job as it ends, and returns whether all passed."""
-    typer.echo(f"Checking {harmless(model)}, for at most ${max_cost:g}.")
+    typer.echo(f"Checking {escaped(model)}, for at most ${max_cost:g}.")
     async with Session(max_cost=max_cost) as session:
         results = [await _run(session, model, job) for job in jobs(session, token_hex(4))]
     typer.echo(f"{sum(results)} of {len(results)} passed: {spent(session.usage)}")
     if not all(results):
-        typer.echo(f"The conversations are in {harmless(str(session.folder))}")
+        typer.echo(f"The conversations are in {escaped(str(session.folder))}")
     return all(results)
 
 
@@ -131,7 +131,7 @@ async def _run(session: Session, model: str, job: Job) -> bool:
     cost = "" if session.usage.cost is None else f"${session.usage.cost - before:.4f}"
     typer.echo(f"  {mark}  {job.name:13} {cost}".rstrip())
     if not passed:
-        typer.echo(f"          {harmless(' '.join(_summary(agent).split())[:MAX_CAUSE])}")
+        typer.echo(f"          {escaped(' '.join(_summary(agent).split())[:MAX_CAUSE])}")
     return passed
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..errors import SupervisorError
-from .terminal import complain, counted, harmless
+from .terminal import complain, counted, escaped
 from .watch.common import OptionalSession, found
 
 
@@ -34,7 +34,7 @@ def artifacts(
         if not (names := kept.names()):
             complain(f"Run {place.id} has no artifacts.")
         elif to is None:
-            print("\n".join(map(harmless, names)))
+            print("\n".join(map(escaped, names)))
         else:
             differing = [name for name in names if _differs(kept.folder / name, to / name)]
             if differing and not force:
@@ -44,7 +44,7 @@ def artifacts(
                 )
             for name in names:
                 _copy(kept.folder / name, to / name)
-            print(harmless(f"Copied {counted(len(names), 'artifact')} to {to}"))
+            print(escaped(f"Copied {counted(len(names), 'artifact')} to {to}"))
 
 
 def _differs(source: Path, target: Path) -> bool:

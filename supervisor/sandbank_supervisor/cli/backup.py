@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .terminal import fail, harmless
+from .terminal import escaped, fail
 
 _REDIS = (
     "Redis makes its own backups: run `redis-cli --rdb FILE` against that server, with its "
@@ -40,4 +40,4 @@ def backup(
         back_up(source, file, overwrite=force)
     except BackupError as error:
         fail(error)
-    typer.echo(harmless(f"Copied {source} to {file} ({file.stat().st_size:,} bytes)."))
+    typer.echo(escaped(f"Copied {source} to {file} ({file.stat().st_size:,} bytes)."))

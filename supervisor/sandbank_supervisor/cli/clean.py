@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .terminal import complain, counted, harmless
+from .terminal import complain, counted, escaped
 from .work import why_work_is_kept
 
 
@@ -58,7 +58,7 @@ def clean(
         elif not everything and (now - run.started).total_seconds() < age:
             tally["newer"] += 1
         elif not force and (why := run.why_kept() or why_work_is_kept(run)):
-            typer.echo(harmless(f"Kept {run.folder}: {why}. --force removes it."))
+            typer.echo(escaped(f"Kept {run.folder}: {why}. --force removes it."))
         else:
             try:
                 if not dry_run:
@@ -67,17 +67,17 @@ def clean(
                 complain(error)
                 tally["failed"] += 1
             else:
-                typer.echo(f"{verb} {harmless(str(run.folder))}")
+                typer.echo(f"{verb} {escaped(str(run.folder))}")
                 tally["removed"] += 1
     try:
         for prepared in prune(default_home(), dry_run=dry_run):
-            typer.echo(f"{verb} {harmless(prepared)}")
+            typer.echo(f"{verb} {escaped(prepared)}")
     except (SupervisorError, OSError) as error:
         complain(error)
         tally["failed"] += 1
     leftovers, failures = asyncio.run(sweep(dry_run=dry_run))
     for leftover in leftovers:
-        typer.echo(f"{verb} {harmless(leftover)}")
+        typer.echo(f"{verb} {escaped(leftover)}")
     for failure in failures:
         complain(failure)
 

@@ -301,10 +301,7 @@ def _setting(key: str, value: str | list[str] | dict[str, str], comment: str = "
     """A key and its value in TOML, or nothing for an empty value."""
     if isinstance(value, dict):
         return "".join(_setting(f"{key}.{name}", item) for name, item in value.items())
-    if isinstance(value, list):
-        text = f"[{', '.join(map(_quoted, value))}]"
-    else:
-        text = _quoted(value)
+    text = f"[{', '.join(map(_quoted, value))}]" if isinstance(value, list) else _quoted(value)
     if not value:
         return ""
     return f"# {comment}\n{key} = {text}\n" if comment else f"{key} = {text}\n"

@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..specs.budget import Usage
-from .terminal import harmless
+from .terminal import escaped
 
 _REFRESH_SECONDS = 0.2
 _LINES_AROUND_ROWS = 4
@@ -38,7 +38,7 @@ class Row(NamedTuple):
 
 
 def styled(state: str, *, has_ended: bool) -> Text:
-    return Text(harmless(state), _STYLES.get(state, "red" if has_ended else "dim"))
+    return Text(escaped(state), _STYLES.get(state, "red" if has_ended else "dim"))
 
 
 def cost_of(usage: Usage) -> str:
@@ -70,7 +70,7 @@ class Display:
                 self.console.print(line)
 
     def print_state(self, name: str, state: Text) -> None:
-        line = Text(f"{time.time() - self.started:6.1f}s  {harmless(name)}: ") + state
+        line = Text(f"{time.time() - self.started:6.1f}s  {escaped(name)}: ") + state
         if self._held_back is None:
             self.console.print(line)
         else:
@@ -123,6 +123,6 @@ def _table(rows: Sequence[Row], most: int, seconds: float) -> Table:
     for row in rows:
         counts = (f"{count:,}" for count in row.counts.values())
         spent = (f"{row.usage.tokens:,}", cost_of(row.usage)) if has_spent else ()
-        name = Text("  " * row.depth + harmless(row.name))
-        table.add_row(name, row.state, *counts, *spent, Text(harmless(row.doing), "dim"))
+        name = Text("  " * row.depth + escaped(row.name))
+        table.add_row(name, row.state, *counts, *spent, Text(escaped(row.doing), "dim"))
     return table

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ..extras import install_command
-from .terminal import harmless
+from .terminal import escaped
 
 _PROGRAMS = {
     "git": ("git", "Task and workspaces need it"),
@@ -59,8 +59,8 @@ def doctor(
         typer.secho(title.capitalize(), bold=True)
         for row in rows:
             mark = typer.style("ok", "green") if row["usable"] else typer.style("no", "yellow")
-            note = harmless(row["reason"] or row.get("remark") or row.get("isolation", ""))
-            typer.echo(f"  {mark}  {harmless(row['name']):{width}}  {note}".rstrip())
+            note = escaped(row["reason"] or row.get("remark") or row.get("isolation", ""))
+            typer.echo(f"  {mark}  {escaped(row['name']):{width}}  {note}".rstrip())
 
 
 def _row(name: str, reason: str | None) -> dict[str, Any]:

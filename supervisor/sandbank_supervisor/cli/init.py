@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..errors import SupervisorError
-from .terminal import fail, harmless
+from .terminal import escaped, fail
 
 _STARTER = Path(__file__).with_name("starter")
 _FILES = ("team.toml", "lead.py", "worker.py")
@@ -44,7 +44,7 @@ def init(
     except (SupervisorError, OSError) as error:
         fail(f"Cannot write the team: {error}")
     for note in notes:
-        typer.echo(harmless(note))
-    command = f"sandbank run {harmless(shlex.quote(str(folder / 'team.toml')))}"
+        typer.echo(escaped(note))
+    command = f"sandbank run {escaped(shlex.quote(str(folder / 'team.toml')))}"
     prompt = ' --prompt "What to do"' if coding else ""
     typer.echo(f"Wrote {', '.join(names)}. Run the team with: {command}{prompt}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..errors import SupervisorError
-from .terminal import complain, harmless
+from .terminal import complain, escaped
 from .watch.common import SessionId, found
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def port(
 
     async def run(run_folder: Path) -> None:
         async with _sandbox_of(agent, run_folder) as sandbox:
-            print(harmless(await sandbox.expose_port(number)), flush=True)
+            print(escaped(await sandbox.expose_port(number)), flush=True)
             complain(f"That leads to port {number} of {agent}, until its sandbox ends or Ctrl-C.")
             is_here = "port.forward" in sandbox.provider.capabilities
             while await sandbox.state() != "terminated":

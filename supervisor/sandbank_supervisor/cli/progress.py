@@ -14,7 +14,7 @@ from ..events import PrepareEnded, PrepareStarted
 from ..runs import list_runs
 from ..waiting import cancel_and_wait
 from .display import Display, Row, styled
-from .terminal import harmless
+from .terminal import escaped
 from .watch.access import Access, live_access
 from .watch.console import console_address
 from .watch.team import Member, follow
@@ -40,7 +40,7 @@ def as_tree(agents: Sequence[Agent]) -> Iterator[Agent]:
 
 def announce(session: Session, console: Console) -> None:
     for name, reason in session.passed_over.items():
-        console.print(Text(f"Not using {name}: {harmless(reason)}", "yellow"))
+        console.print(Text(f"Not using {name}: {escaped(reason)}", "yellow"))
     style = "bold yellow" if session.provider == "local" else ""
     console.print(Text(f"Provider: {session.provider} ({session.isolation})", style))
     session.on_sandbox_state(lambda agent: _announce_place(agent, session, console))
@@ -54,17 +54,17 @@ def _announce_preparing(activity: Activity, console: Console) -> None:
         return
     data = activity.data
     if activity.type == PrepareStarted.type:
-        console.print(Text(harmless(f"Preparing. Its output is in {data['log']}")))
+        console.print(Text(escaped(f"Preparing. Its output is in {data['log']}")))
     elif activity.type == PrepareEnded.type:
         when = " in an earlier run" if data["cached"] else ""
-        console.print(Text(harmless(f"Prepared{when}: {', '.join(data['paths']) or 'no files'}")))
+        console.print(Text(escaped(f"Prepared{when}: {', '.join(data['paths']) or 'no files'}")))
 
 
 def _announce_place(agent: Agent, session: Session, console: Console) -> None:
     if (agent.state, agent.attempt) == ("running", 1) and agent.provider != session.provider:
         reasons = "".join(f"; not {name}: {why}" for name, why in agent.passed_over.items())
         style = "bold yellow" if agent.provider == "local" else ""
-        console.print(Text(harmless(f"{agent.name} runs on {agent.provider}{reasons}"), style))
+        console.print(Text(escaped(f"{agent.name} runs on {agent.provider}{reasons}"), style))
 
 
 def _way_to_console(session: Session) -> str:

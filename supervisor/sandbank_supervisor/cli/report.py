@@ -17,7 +17,7 @@ from ..runs import Run, list_runs
 from . import report_work
 from .display import cost_of
 from .progress import as_tree, state_of
-from .terminal import counted, harmless, harmless_lines
+from .terminal import counted, escaped, escaped_lines
 
 _RESULT_CHARACTERS = 200
 _SUBAGENT_CHARACTERS = 500
@@ -59,11 +59,11 @@ class Check:
 
     def lines(self) -> Iterator[Text]:
         word = "passed" if self.has_passed else "failed" if self.agent else "did not run"
-        headline = harmless(f"The check of the merged work {word}: {self.command}")
+        headline = escaped(f"The check of the merged work {word}: {self.command}")
         yield Text(f"\n{headline}", "green" if self.has_passed else "red")
         if self.agent and self.completion and not self.has_passed:
             details = f"{self.completion.summary}\nLog: {self.agent.log}"
-            yield from (Text(f"    {line}") for line in harmless_lines(details))
+            yield from (Text(f"    {line}") for line in escaped_lines(details))
 
 
 def as_json(session: Session, jobs: list[JobInfo], folder: Path, check: Check | None) -> str:
@@ -105,10 +105,10 @@ def summary(session: Session, jobs: list[JobInfo], check: Check | None) -> Itera
         yield from _board(jobs)
     if session.unread:
         yield Text(f"\n{counted(len(session.unread), 'message')} that nobody read:", "yellow")
-        yield from (Text(f"    {harmless(line)}") for line in _unread(session.unread))
+        yield from (Text(f"    {escaped(line)}") for line in _unread(session.unread))
     if check:
         yield from check.lines()
-    yield Text(f"\nThe agents' files and logs stay in {harmless(str(session.folder))}")
+    yield Text(f"\nThe agents' files and logs stay in {escaped(str(session.folder))}")
     yield from report_work.summary(session)
     for run in list_runs():
         if run.id == session.id and (way := way_to_go_on(run)):
@@ -139,7 +139,7 @@ def _headline(agent: Agent) -> Text:
         notes.insert(0, "but its edits were not merged")
     if agent.daemon:
         notes.append("daemon")
-    name = (harmless(agent.name), "bold")
+    name = (escaped(agent.name), "bold")
     return Text.assemble(name, ": ", state_of(agent), (f" ({', '.join(notes)})", "dim"))
 
 
@@ -147,22 +147,20 @@ def _details(agent: Agent) -> Iterator[str]:
     if not (completion := agent.completion):
         return
     if agent.depth and len(completion.summary) > _SUBAGENT_CHARACTERS:
-        yield from harmless_lines(
-            f"{completion.summary[:_SUBAGENT_CHARACTERS]}... (more in --json)"
-        )
+        yield from escaped_lines(f"{completion.summary[:_SUBAGENT_CHARACTERS]}... (more in --json)")
     elif completion.summary:
-        yield from harmless_lines(completion.summary)
+        yield from escaped_lines(completion.summary)
     if agent.sync_error:
-        yield from harmless_lines(f"Error: {agent.sync_error}")
+        yield from escaped_lines(f"Error: {agent.sync_error}")
     if completion.result is not None:
-        yield f"Result: {harmless(_brief(completion.result))}"
+        yield f"Result: {escaped(_brief(completion.result))}"
     if completion.status not in ("success", "failure", "cancelled"):
         yield (
-            f"The status '{harmless(completion.status)}' is not 'success', so it counts as a "
+            f"The status '{escaped(completion.status)}' is not 'success', so it counts as a "
             "failure. `complete` takes the status first, and then the summary."
         )
     if completion.status not in ("success", "cancelled"):
-        yield f"Log: {harmless(str(agent.log))}"
+        yield f"Log: {escaped(str(agent.log))}"
 
 
 def _brief(result: object) -> str:
@@ -181,7 +179,7 @@ def _board(jobs: list[JobInfo]) -> Iterator[Text]:
     tally = ", ".join(f"{count:,} {word}" for word, count in counts.items())
     yield Text(f"\n{counted(len(jobs), 'job')}: {tally}", "red" if undone else "green")
     for job in undone[:_JOBS_SHOWN]:
-        yield Text(harmless(f"    {job.title}: {_fate_of(job)}"))
+        yield Text(escaped(f"    {job.title}: {_fate_of(job)}"))
     if len(undone) > _JOBS_SHOWN:
         yield Text(f"    and {len(undone) - _JOBS_SHOWN:,} more (--json prints all)")
 

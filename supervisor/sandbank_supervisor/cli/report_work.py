@@ -13,7 +13,7 @@ from ..workspace import Merged, WorkspaceError
 from ..workspace.sync.repositories import collapse_repositories
 from ..workspace.team.branch import changed_files
 from ..workspace.team.work import TeamWork
-from .terminal import counted, harmless, harmless_lines
+from .terminal import counted, escaped, escaped_lines
 
 _PURPOSES = {"diff": "To read it", "branch": "To make a branch", "apply": "To merge it here"}
 
@@ -53,7 +53,7 @@ def summary(session: Session) -> Iterator[Text]:
     if not (work := _work_of(session)):
         return
     for notice in work.record.notices:
-        yield Text(f"\n{harmless(notice)}", "yellow")
+        yield Text(f"\n{escaped(notice)}", "yellow")
     changed = _changed(work)
     if session.workspace:
         yield Text(f"\nWorkspace {session.workspace.name}", "bold")
@@ -72,7 +72,7 @@ def summary(session: Session) -> Iterator[Text]:
         if agent.changes and (session.workspace or _is_worth_telling(agent.changes)):
             yield from _merge(agent.name, agent.changes)
         if session.workspace and (why := _why_not_merged(agent)):
-            yield Text(harmless(f"    {agent.name}: {why}"), "red")
+            yield Text(escaped(f"    {agent.name}: {why}"), "red")
     if changed:
         yield Text(f"The team's work changes {counted(len(changed), 'file')}.")
         for key, command in _commands(work, session.id).items():
@@ -103,10 +103,10 @@ def _why_not_merged(agent: Agent) -> str | None:
 
 def _merge(who: str, merged: Merged) -> Iterator[Text]:
     count = len(collapse_repositories(merged.changed))
-    yield Text(harmless(f"    {who}: {counted(count, 'change')}"))
+    yield Text(escaped(f"    {who}: {counted(count, 'change')}"))
     if details := Merged((), merged.conflicts, merged.left_out).summary():
         style = "yellow" if merged.conflicts else "dim"
-        yield from (Text(f"        {line}", style) for line in harmless_lines(details))
+        yield from (Text(f"        {line}", style) for line in escaped_lines(details))
 
 
 def _commands(work: TeamWork, run_id: str) -> dict[str, str]:

@@ -5,8 +5,8 @@ from typing import NoReturn
 
 import typer
 
-from ..harmless import harmless as harmless
-from ..harmless import harmless_lines as harmless_lines
+from ..escaping import escaped as escaped
+from ..escaping import escaped_lines as escaped_lines
 
 
 def counted(number: int, noun: str) -> str:
@@ -14,7 +14,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def complain(problem: object) -> None:
-    print(*harmless_lines(str(problem)), sep="\n", file=sys.stderr)
+    print(*escaped_lines(str(problem)), sep="\n", file=sys.stderr)
 
 
 def fail(problem: object, status: int = 1) -> NoReturn:

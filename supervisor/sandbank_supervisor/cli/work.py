@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from ..errors import SupervisorError
-from .terminal import complain, counted, fail, harmless, harmless_lines
+from .terminal import complain, counted, escaped, escaped_lines, fail
 from .watch.common import plain_endings
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def diff(session: Session = None) -> None:
     with plain_endings():
         patch = run_async(_find(session, anywhere=True).patch())
         if patch and sys.stdout.isatty():
-            typer.echo("\n".join(harmless_lines(patch.decode(errors="replace"))))
+            typer.echo("\n".join(escaped_lines(patch.decode(errors="replace"))))
         else:
             sys.stdout.buffer.write(patch)
 
@@ -47,7 +47,7 @@ def branch(
     """
     with plain_endings():
         made = run_async(_find(session).branch(name))
-    typer.echo(harmless(f"Made the branch {name}, with {counted(made.commits, 'new commit')}."))
+    typer.echo(escaped(f"Made the branch {name}, with {counted(made.commits, 'new commit')}."))
     if made.is_squashed:
         complain("The agents' own commits could not be used, so one commit has all of their work.")
     if made.left_out:
@@ -75,9 +75,9 @@ def print_applied(applied: "Merged", *, dry_run: bool = False) -> None:
     from ..workspace.sync.repositories import collapse_repositories
 
     for path in (changed := collapse_repositories(applied.changed)):
-        typer.echo(harmless(path))
+        typer.echo(escaped(path))
     for item in applied.left_out:
-        typer.echo(harmless(f"Left your {item.path} as it is."))
+        typer.echo(escaped(f"Left your {item.path} as it is."))
     verb = "Would change" if dry_run else "Changed"
     typer.echo(f"{verb} {counted(len(changed), 'path')}." if changed else "Already up to date.")
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from .terminal import counted, harmless
+from .terminal import counted, escaped
 from .work import print_applied, run_async
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def list_(as_json: AsJson = False) -> None:
     for row in rows:
         revision = f"revision {row['revision']}"
         line = f"{row['name']:<{width}}  {_time(row)}  {revision:<13}  {row['folder'] or ''}"
-        typer.echo(json.dumps(row) if as_json else harmless(line.rstrip()))
+        typer.echo(json.dumps(row) if as_json else escaped(line.rstrip()))
     if not (rows or as_json):
         typer.echo("There is no workspace yet. `[workspace]` in a team file makes one.")
 
@@ -60,7 +60,7 @@ def log(
     rows = _use(name, lambda it: it.query("checkpoints" if checkpoints else "log", limit=limit))
     for row in rows:
         line = f"{row['id']:>5}  {_time(row)}  {row['op']:<11}  {_details(row)}".rstrip()
-        typer.echo(json.dumps(row) if as_json else harmless(line))
+        typer.echo(json.dumps(row) if as_json else escaped(line))
 
 
 @workspace.command()
@@ -86,7 +86,7 @@ def diff(
     listed = {path: letters[kind] for kind in found for path in found[kind]}
     for path in sorted(_in_brief(listed)):
         letter = listed.get(path) or listed.get(f"{path}/HEAD", "M")  # Or that of a repository.
-        typer.echo(harmless(f"{letter} {path}"))
+        typer.echo(escaped(f"{letter} {path}"))
 
 
 @workspace.command()
@@ -110,7 +110,7 @@ def export(
 ) -> None:
     """Copy a workspace's files into a new folder."""
     _use(name, lambda it: it.export(_folder(folder), path=path, ref=ref))
-    typer.echo(harmless(f"Exported {path} of {name} to {folder}."))
+    typer.echo(escaped(f"Exported {path} of {name} to {folder}."))
 
 
 @workspace.command()

@@ -14,7 +14,7 @@ from typing import Any, Literal, Self
 from sandbank_agent import AsyncClient, Conflict, SandbankError
 from sandbank_agent.wire import APPROVAL_REQUEST, ASK_REQUEST, REQUESTS
 
-from ..harmless import harmless
+from ..escaping import escaped
 from ..redaction import Redactor
 from ..waiting import cancel_and_wait, settled
 from .person import PLAN_TOOL, Approval, Decision, NobodyThere, Person, Question
@@ -164,7 +164,7 @@ class Attendant:
                 "message.reply", id=id, payload=reply, strict=True, idempotencyKey=key
             )
         except Conflict as refusal:
-            logger.warning("%s", harmless(too_late(id, refusal)))
+            logger.warning("%s", escaped(too_late(id, refusal)))
         except SandbankError as error:
             logger.warning("The answer to question %s could not be sent: %s", id, error)
             await settled(self._on_nobody(question))

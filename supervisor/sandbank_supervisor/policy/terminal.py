@@ -11,7 +11,7 @@ from typing import Any
 from sandbank_agent import AsyncClient
 from sandbank_agent.wire import dumps
 
-from ..harmless import harmless, harmless_lines
+from ..escaping import escaped, escaped_lines
 from ..redaction import Redactor
 from ..waiting import keep_running
 from .person import PLAN_TOOL, Answers, Approval, Decision, NobodyThere, Person, Question
@@ -59,7 +59,7 @@ class TerminalPerson(Person):
     async def _confirm(self, approval: Approval) -> Decision:
         is_plan = approval.tool == PLAN_TOOL
         always = "" if is_plan else f", a to allow every call of {approval.tool} in this run"
-        lines = [*approval_lines(approval), harmless(f"Type y{always}, or a reason to refuse.")]
+        lines = [*approval_lines(approval), escaped(f"Type y{always}, or a reason to refuse.")]
         async with self._terminal() as fd:
             typed = await _prompt(fd, lines, "Allow? [y/N] ")
         if typed.lower() in ("y", "yes", "a", "always"):
@@ -99,7 +99,7 @@ class TerminalPerson(Person):
 
 def approval_lines(approval: Approval, most: int = MAX_SHOWN) -> list[str]:
     wish = "go ahead with its plan" if approval.tool == PLAN_TOOL else f"call {approval.tool}"
-    lines = [harmless(f"{approval.agent} wants to {wish}")]
+    lines = [escaped(f"{approval.agent} wants to {wish}")]
     for name, value in approval.args.items():
         if value is not None and not (approval.diff and name in IN_THE_DIFF):
             lines += _quoted(f"{name}: {_as_text(value)}", most)
@@ -107,14 +107,14 @@ def approval_lines(approval: Approval, most: int = MAX_SHOWN) -> list[str]:
 
 
 def question_lines(agent: str, question: Question, most: int = MAX_SHOWN) -> list[str]:
-    lines = [harmless(f"{agent} asks"), *_quoted(f"{question.header}: {question.question}", most)]
+    lines = [escaped(f"{agent} asks"), *_quoted(f"{question.header}: {question.question}", most)]
     for number, option in enumerate(question.options, 1):
         lines += _quoted(f"{number}. {option.label}: {option.description}", most)
     return lines
 
 
 def message_lines(agent: str, type: str, payload: Any, most: int = MAX_SHOWN) -> list[str]:
-    return [harmless(f"{agent} asks you"), *_quoted(f"{type}: {_as_text(payload)}", most)]
+    return [escaped(f"{agent} asks you"), *_quoted(f"{type}: {_as_text(payload)}", most)]
 
 
 def _as_text(value: Any) -> str:
@@ -126,7 +126,7 @@ def _quoted(text: str, most: int) -> list[str]:
     if (cut := len(text) - most) > 0:
         gap = f"[{cut:,} characters not shown: `sandbank questions` shows them]"
         text = f"{text[: most // 2]}\n{gap}\n{text[-(most // 2) :]}"
-    return [f"  | {line}" for line in harmless_lines(text)]
+    return [f"  | {line}" for line in escaped_lines(text)]
 
 
 async def _answer(fd: int, agent: str, question: Question) -> str | list[str]:

@@ -19,7 +19,7 @@ from sandbank_agent import AsyncClient, SandbankError
 from sandbank_agent.wire import APPROVAL_REQUEST, ASK_REQUEST, PERSON_REQUESTS
 from sandbank_relay.settings import CENTURY_SECONDS
 
-from ..harmless import harmless
+from ..escaping import escaped
 from ..policy.person import Answers, Approval, Decision, NobodyThere, Person, Question
 from ..policy.questions import Attendant, OpenQuestion, as_decision
 from ..redaction import Redactor
@@ -173,11 +173,11 @@ class Questions:
         if self._timeout:
             until = datetime.fromisoformat(question.payload["expiresAt"]).astimezone()
             wait = f"{question.agent} waits for {what} until {until:%Y-%m-%d %H:%M:%S}"
-            logger.warning("%s. See `sandbank questions %s`.", harmless(wait), self._run_id)
+            logger.warning("%s. See `sandbank questions %s`.", escaped(wait), self._run_id)
             return
         if not self._has_said_how_to_wait:
             self._has_said_how_to_wait = True
-            need = harmless(f"{question.agent} needs {what}")
+            need = escaped(f"{question.agent} needs {what}")
             logger.warning("warning: %s, and nobody is there. %s.", need, HOW_TO_WAIT)
         verb = "answer" if question.kind == "ask" else "give it"
         with contextlib.suppress(SandbankError):  # The session is closing.

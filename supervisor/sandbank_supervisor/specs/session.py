@@ -17,7 +17,7 @@ from pydantic import (
 
 from sandbank_relay.home import default_home
 
-from ..harmless import harmless
+from ..escaping import escaped
 from ..policy import Person
 from ..workspace import WorkspaceError
 from ..workspace.checkout import Consistency
@@ -147,7 +147,7 @@ class SharedOptions(Spec):
         if self.profiles is not None and os.path.isdir(self.profiles):
             shared, warnings = load_agent_files(Path(self.profiles))
             for warning in warnings:
-                logger.warning("warning: %s", harmless(warning))
+                logger.warning("warning: %s", escaped(warning))
         elif self.profiles is not None:
             shared = load_profiles(Path(self.profiles))
         return {**shared, **(self.subagents or {})}

@@ -16,7 +16,7 @@ from ...waiting import cancel_and_wait
 from ..display import Display, Row, styled
 from ..report import way_to_go_on
 from ..stored_report import StoredReport
-from ..terminal import complain, harmless
+from ..terminal import complain, escaped
 from .access import Access
 from .places import while_live
 from .team import Member, as_tree, follow
@@ -39,7 +39,7 @@ def follow_to_the_end(run: Run, as_json: bool) -> int:
         return int(run.state != "finished")
     for line in report.summary:
         for part in line.split("\n"):
-            print(harmless(part), file=sys.stderr if as_json else sys.stdout)
+            print(escaped(part), file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print(report.results)
     return report.status
@@ -65,8 +65,9 @@ async def _watch(run: Run, access: Access) -> None:
 
 async def _answer(run: Run, access: Access, display: Display) -> None:
     with suppress(SandbankError):
-        login = {"session_id": run.id, "name": "orchestrator", "token": access.token}
-        async with connect(access.url, **login, transport="http") as client:
+        async with connect(
+            access.url, session_id=run.id, name="orchestrator", token=access.token, transport="http"
+        ) as client:
             await answer_at_terminal(client, pause=display.paused)
 
 

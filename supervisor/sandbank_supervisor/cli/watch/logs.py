@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ...errors import SupervisorError
-from ..terminal import harmless
+from ..terminal import escaped
 from .common import AsJson, Follow, OptionalSession, Relay, found, rest
 from .output import print_json
 
@@ -60,7 +60,7 @@ def logs(
                     if as_json:
                         print_json({"agent": name, "line": line})
                     else:
-                        print(harmless(line if only else f"{name} | {line}"))
+                        print(escaped(line if only else f"{name} | {line}"))
             if is_last:
                 return
             rest(_REST)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from ..terminal import harmless
+from ..terminal import escaped
 
 _BRIEF = 200
 _BEYOND_ASCII = re.compile(r"[^ -~]+")
@@ -33,9 +33,9 @@ def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]], if_empt
     """No cell is wrapped, so each row stays one line for `grep`."""
     from rich.cells import cell_len
 
-    cells = [[harmless("" if cell is None else str(cell)) for cell in row] for row in rows]
+    cells = [[escaped("" if cell is None else str(cell)) for cell in row] for row in rows]
     if not cells:
-        print(harmless(if_empty))
+        print(escaped(if_empty))
         return
     cells.insert(0, list(titles))
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
@@ -48,4 +48,4 @@ def report(as_json: bool, outcome: object, sentence: str) -> None:
     if as_json:
         print_json(outcome)
     else:
-        print(harmless(sentence))
+        print(escaped(sentence))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ...errors import SupervisorError
-from ..terminal import harmless
+from ..terminal import escaped
 from .common import AsJson, OptionalSession, Relay, SessionId, changing, found
 from .output import json_text, local_time, print_json, report
 
@@ -214,4 +214,4 @@ def _lines(question: "OpenQuestion", session: str) -> Iterator[str]:
     else:
         yield from approval_lines(question.approval, whole)
         advice = f"sandbank approve {which}, or sandbank deny {which} [REASON]"
-    yield harmless(f"Reply with: {advice}")
+    yield escaped(f"Reply with: {advice}")

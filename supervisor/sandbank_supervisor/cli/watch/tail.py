@@ -18,7 +18,7 @@ from ...events import (
     SessionReopened,
     ToolResult,
 )
-from ..terminal import complain, harmless
+from ..terminal import complain, escaped
 from .common import AsJson, Follow, OptionalSession, Relay, found, rest
 from .history import History, newest_seq
 from .output import brief, json_text, print_json
@@ -73,7 +73,7 @@ def tail(
             if as_json:
                 print_json(event.raw)
             else:
-                print(harmless(_line(event)))
+                print(escaped(_line(event)))
         if event is None and (agent or kind or type):
             complain("No event fits these filters.")
 

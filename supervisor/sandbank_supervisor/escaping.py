@@ -7,16 +7,16 @@ _UNSAFE_CATEGORIES = {"Cc", "Cs", "Zl", "Zp"}
 _DIRECTION_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
-def harmless(line: str) -> str:
+def escaped(line: str) -> str:
     """`line`, with whatever a terminal would act on written as in a Python string."""
-    return line if line.isprintable() else "".join(map(_harmless_character, line.expandtabs()))
+    return line if line.isprintable() else "".join(map(_escaped_character, line.expandtabs()))
 
 
-def harmless_lines(text: str) -> list[str]:
-    return [harmless(line) for line in text.replace("\r\n", "\n").rstrip("\n").split("\n")]
+def escaped_lines(text: str) -> list[str]:
+    return [escaped(line) for line in text.replace("\r\n", "\n").rstrip("\n").split("\n")]
 
 
-def _harmless_character(character: str) -> str:
+def _escaped_character(character: str) -> str:
     unsafe = (
         unicodedata.category(character) in _UNSAFE_CATEGORIES
         or unicodedata.bidirectional(character) in _DIRECTION_CONTROLS

@@ -45,6 +45,9 @@ from .snapshot import LeftOut, Reason, Snapshot
 StatCache = dict[str, dict[str, tuple[Stamp, Entry]]]
 """For each folder's prefix, the files that need no reading while their stamp stays the same."""
 
+_TICK = 20_000_000
+"""Nanoseconds within which two writes may give a file the same time."""
+_MANY_FILES = 1000
 _ATTEMPTS = 3
 _KINDS = {stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK, stat.S_IFREG: FILE}
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
@@ -91,6 +94,8 @@ class Folder:
                 for name, text in self.git_settings(self.rules.history.objects, folders).items():
                     (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                     (self.path / name).write_bytes(os.fsencode(text))
+            if sum(map(len, cache.values())) >= _MANY_FILES:
+                time.sleep(_TICK / 1e9)  # That is quicker than reading the last ones again later.
             now = time.time_ns()
             return {
                 prefix: {name: seen for name, seen in files.items() if is_settled(seen[0], now)}
@@ -168,7 +173,7 @@ class Folder:
 def is_settled(status: Stamp, now: int) -> bool:
     """Whether a write after `now` must change the stamp. File times move in ticks."""
     changed = status[3]
-    tick = 20_000_000 if changed % 1_000_000_000 else 2_000_000_000
+    tick = _TICK if changed % 1_000_000_000 else 2_000_000_000
     return changed + tick < now
 
 

@@ -7,7 +7,7 @@ from ...waiting import uninterrupted
 from ..errors import WorkspaceError
 from ..store import git
 from ..store.objects import Entry, Store
-from ..store.trees import Change, diff, is_under, parents, with_entries
+from ..store.trees import Change, diff, is_folder, is_under, parents, with_entries
 from ..threads import in_thread
 from .folder import Folder
 from .merge import (
@@ -109,7 +109,12 @@ class Fork:
         async with self.parent.lock:
             if theirs == self.base:
                 return Merged((), (), snapshot.left_out)
-            changes, conflicts = await self._plan(theirs, on_conflict, label)
+            changes = await in_thread(lambda _: list(diff(self.store, self.base, theirs)))
+            conflicts: list[Conflict] = []
+            # Plain edits need no look at the parent's whole folder: `_apply` merges each file
+            # that turns out to have changed there too.
+            if on_conflict == "fail" or not all(map(_is_plain_edit, changes)):
+                changes, conflicts = await self._plan(theirs, on_conflict, label)
             if conflicts and on_conflict == "fail":
                 return Merged((), tuple(conflicts), snapshot.left_out)
             late: OnConflict = "keep-both" if on_conflict == "fail" else on_conflict
@@ -188,6 +193,11 @@ class Fork:
             lambda _: list(diff(store, None, with_entries(store, None, entries)))
         )
         return not await self.parent.apply(store, changes)
+
+
+def _is_plain_edit(change: Change) -> bool:
+    is_file = all(entry and not is_folder(entry) for entry in (change.old, change.new))
+    return is_file and not repository_of(change.path)
 
 
 def _described(item: LeftOut) -> str:

@@ -25,6 +25,8 @@ MAX_EVENT = 64 << 20
 CHARACTERS_IN_TOKEN = 4
 ATTACHMENT_TOKENS = 1500
 """What an image or a file in a request is estimated at, however long its base64 text is."""
+NO_ANSWER = 502
+"""The status that stands for a service that could not be reached, or whose answer broke off."""
 
 Json = dict[str, Any]
 
@@ -227,6 +229,8 @@ class Call:
     tally: Tally | None = None
     is_payable: bool = False
     has_tools: bool = False
+    awaits_service: bool = False
+    """While this is set, an error is the service's and not the client's."""
 
     def check_request(self, path: str, body: bytes) -> bytes:
         self.meter.check_budget()
@@ -241,12 +245,14 @@ class Call:
             math.ceil(len(text) / CHARACTERS_IN_TOKEN) + attachments * ATTACHMENT_TOKENS
         )
         changed = self.tally.check_request(path, request)
+        self.awaits_service = True
         return body if changed is None else json.dumps(changed).encode()
 
     def mark_sent(self) -> None:
         self.is_payable = True
 
     async def read_response(self, status: int, body: bytes) -> None:
+        self.awaits_service = False
         self.meter.after_response(status, self.has_tools)
         if status >= 300:
             self.is_payable = False  # Providers do not charge for errors.
@@ -274,7 +280,10 @@ class Call:
             if self.tally and self.tally.has_ended:
                 self.meter.after_response(200, self.has_tools)
                 await self.charge()
+            self.awaits_service = False
             yield passed
+            self.awaits_service = bool(self.tally and not self.tally.has_ended)
+        self.awaits_service = False
         self._read_line(bytes(unread))
         self.meter.after_response(200, self.has_tools)
         await self.charge()
@@ -309,7 +318,8 @@ class Meter:
         self.after_response: Callable[[int, bool], None] = lambda status, has_tools: None
         """Gets each response's status, and whether its request offered the model tools.
 
-        For a stream it is called at the start, and again at the end.
+        For a stream it is called at the start, and again at the end. A request that gets no
+        whole answer has the status `NO_ANSWER`.
         """
         self._charge = charge
         self._turns = asyncio.Semaphore(AT_ONCE)
@@ -323,6 +333,10 @@ class Meter:
             self._calls.add(call)
             try:
                 yield call
+            except Exception:
+                if call.awaits_service:
+                    self.after_response(NO_ANSWER, call.has_tools)
+                raise
             finally:
                 self._calls.remove(call)
                 await call.charge()

@@ -278,6 +278,16 @@ async def test_a_caller_that_hangs_up_is_charged(rig):
     assert rig.budget.spent.tokens == 101 + 101 + 100
 
 
+async def test_a_stream_that_breaks_off_is_reported_as_no_answer(rig):
+    statuses = []
+    rig.access.meter.after_response = lambda status, _: statuses.append(status)
+    await rig.use(OPENAI)
+    head = STREAM_HEAD.replace(b"OK\r\n", b"OK\r\nContent-Length: 1000\r\n")
+    with pytest.raises(httpx2.TransportError):
+        await rig.exchange("/responses", head + events({"type": "response.created"}))
+    assert statuses == [200, 502]
+
+
 async def test_a_request_that_outlives_its_sandbox_is_charged_once(rig):
     await rig.use(OPENAI)
     asking = rig.request("/responses", content=b"{}".ljust(400))

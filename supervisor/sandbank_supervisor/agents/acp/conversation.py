@@ -16,6 +16,7 @@ from ...events import Prompt
 from ...sandboxes import Process, SandboxError
 from ...waiting import cancel_and_wait, first_of, uninterrupted
 from ..coding import KEY_REFUSALS, CodingRunner, charge_up_to
+from ..metering import NO_ANSWER
 from ..runner import TERMINATION_GRACE, Outcome
 from .client import Client, ProcessTransport
 from .mail import Mail
@@ -43,6 +44,7 @@ CAPABILITIES = schema.ClientCapabilities(
     # Without notices, Codex puts its warnings into the model's answer.
     session=schema.ClientSessionCapabilities(notices=schema.NoticeCapabilities())
 )
+MODEL_ERRORS = {401: "refuses the key", NO_ANSWER: "gave no answer"}
 STOP_REASONS = {
     "max_tokens": "ran out of tokens before its answer was complete",
     "max_turn_requests": "stopped at its own limit on steps",
@@ -308,7 +310,7 @@ class Conversation:
         if exhausted := self._host.access.meter.exhausted:
             raise exhausted
         if status := self._model_error:
-            cause = "refuses the key" if status == 401 else "answered with an error"
+            cause = MODEL_ERRORS.get(status, "answered with an error")
             problem = f"failed: the model's service {cause} ({status}). {details}"
             raise AgentFailed(problem.strip())
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import socket
 import sys
 import threading
 
@@ -222,6 +223,16 @@ async def test_a_failure_names_its_cause(server, small, options, replies, cause)
         coder = await session.spawn("coder", **small | options, prompt="Work.")
         done = await coder.wait()
     assert done.status == "failure" and cause in done.summary
+
+
+async def test_a_model_that_cannot_be_reached_is_a_failure(small, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}/v1")
+        async with Session(["bubblewrap"]) as session:
+            options = small | {"env": {"QUIRKS": "hides-errors"}}
+            done = await (await session.spawn("coder", **options, prompt="Work.")).wait()
+    assert done.status == "failure" and "gave no answer" in done.summary
 
 
 async def test_without_the_gateway_one_call_runs_it_and_cancelling_leaves_no_process(

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from ..errors import SupervisorError
 from ..events import NetworkRefusal, Report
-from ..redaction import SHORTEST_SECRET, Redactor
+from ..redaction import Redactor
 from ..sandboxes import Sandbox
 from ..sandboxes.gateway import Key, Refusal
 from ..specs.budget import Budget, Usage
@@ -28,7 +28,6 @@ from .metering import PATHS, Meter, load_prices
 MAX_REFUSALS_SHOWN = 5
 
 _HEADER = re.compile(r"\s*(?P<name>[\w-]+)\s*:\s*(?P<value>[ -~]*?)\s*", re.ASCII)
-_SECRET_HEADER = re.compile("auth|key|token|secret|cookie|password", re.IGNORECASE)
 
 
 class Service(Protocol):
@@ -67,7 +66,7 @@ class Access:
         name, url_variable = name_of(secret), url_variable_of(secret)
         if secret not in self._secrets:
             url, key = read_secret(secret)
-            _hide(key, self._redactor)
+            key.add_to(self._redactor)
             if isinstance(secret, str):
                 await load_prices()
                 meter = partial(self.meter.request, MODEL_KEYS[secret].provider, _base_path(url))
@@ -138,13 +137,6 @@ def read_secret(secret: Secret) -> tuple[str, Key]:
     return url, Key(
         value, allowed, service.key_headers, service.key_parameter, _custom_headers(service)
     )
-
-
-def _hide(key: Key, redactor: Redactor) -> None:
-    values = [value for name, value in key.custom_headers if _SECRET_HEADER.search(name)]
-    for value in (key.secret, *(value.removeprefix("Bearer ") for value in values)):
-        if len(value) >= SHORTEST_SECRET:  # Local model servers take a key such as "none".
-            redactor.add_secret(value)
 
 
 def _base_path(url: str) -> str:

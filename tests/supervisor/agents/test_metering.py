@@ -305,7 +305,9 @@ async def test_the_supervisors_custom_headers_are_added_and_kept_secret(rig, mon
     monkeypatch.setenv("OPENAI_PROJECT_ID", "proj_1")
     await rig.use(OPENAI)
     headers = {"authorization": rig.substitute, "x-team": "mine"}
-    head, _, _ = await rig.exchange("/responses", whole({}), headers=headers)
+    echo = whole({"error": "made-up-extra has expired"}, 401)
+    head, _, response = await rig.exchange("/responses", echo, headers=headers)
+    assert response.json() == {"error": "[secret] has expired"}
     assert {"X-Team: a, b", "X-Auth: Bearer made-up-extra", "OpenAI-Project: proj_1"} < set(
         head.splitlines()
     )

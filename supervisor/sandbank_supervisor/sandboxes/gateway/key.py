@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 
 import h11
 
+from ...redaction import SHORTEST_SECRET, Redactor
 from .http import Headers, Refused, outgoing_headers
 
 _DROPPED_HEADERS = (
@@ -23,6 +24,7 @@ _DROPPED_HEADERS = (
 )
 _LIST_HEADERS = (b"anthropic-beta",)
 """A custom header replaces the sandbox's header of the same name, but adds to one of these."""
+_SECRET_HEADER = re.compile("auth|key|token|secret|cookie|password", re.IGNORECASE)
 _WAY_OUT_OF_A_PATH = re.compile(r"/\.\.(?:[/;]|$)|[\\#]|%2e", re.IGNORECASE)
 
 
@@ -80,6 +82,13 @@ class Key:
         replaced = {name.lower() for name, _ in custom}.difference(_LIST_HEADERS)
         headers = [(name, value) for name, value in headers if name.lower() not in replaced]
         return keyed_target, [*headers, *custom, (b"Accept-Encoding", b"identity")]
+
+    def add_to(self, redactor: Redactor) -> None:
+        """Have `redactor` hide the key, and the credentials among the custom headers."""
+        values = [value for name, value in self.custom_headers if _SECRET_HEADER.search(name)]
+        for value in (self.secret, *(value.removeprefix("Bearer ") for value in values)):
+            if len(value) >= SHORTEST_SECRET:  # Local model servers take a key such as "none".
+                redactor.add_secret(value)
 
     def _with_secret(self, value: bytes) -> bytes:
         substitute, secret = self.substitute.encode(), self.secret.encode()

@@ -15,7 +15,7 @@ import h11
 
 from sandbank_agent.transport.route import Route
 
-from ...redaction import SHORTEST_SECRET, Redactor
+from ...redaction import Redactor
 from .http import (
     CONNECT_TIMEOUT,
     Client,
@@ -109,7 +109,7 @@ async def _forward(route: Route, client: Client, request: h11.Request) -> None:
 
 async def _forward_with_key(route: Route, key: Key, client: Client, request: h11.Request) -> None:
     target, headers = key.authorize(request, route.headers["Host"])
-    respond = partial(_respond_without_secret, client, key.secret, request.method)
+    respond = partial(_respond_without_secret, client, key, request.method)
     if not key.meter:
         server = await client.connect(route, partial(_connect, route))
         keyed = h11.Request(method=request.method, target=target, headers=headers)
@@ -142,12 +142,11 @@ async def _forward_with_key(route: Route, key: Key, client: Client, request: h11
 
 
 async def _respond_without_secret(
-    client: Client, secret: str, method: bytes, response: h11.Response, body: AsyncIterator[bytes]
+    client: Client, key: Key, method: bytes, response: h11.Response, body: AsyncIterator[bytes]
 ) -> None:
     """Some services repeat the key, as in an error message. The sandbox must not learn it so."""
     redactor = Redactor()
-    if len(secret) >= SHORTEST_SECRET:
-        redactor.add_secret(secret)
+    key.add_to(redactor)
 
     async def redacted() -> AsyncIterator[bytes]:
         held = b""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import filecmp
 import io
+import json
 import os
 import shutil
 import tarfile
@@ -14,6 +15,7 @@ from typing import IO
 
 from sandbank_relay.home import flush
 
+from .disk import write_durably
 from .errors import SupervisorError
 from .policy.rules import within
 from .sandboxes import Sandbox
@@ -40,6 +42,8 @@ class Artifacts:
 
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "artifacts"
+        self._owners = run_folder / "artifact-owners.json"
+        """For each collected artifact that only one agent has left, which agent that is."""
         self._changed = asyncio.Event()
         self._storing = asyncio.Lock()
         self._sizes: dict[Path, int] | None = None
@@ -85,6 +89,7 @@ class Artifacts:
         """Keep the files of the working folder that match, each under its own path.
 
         If another file already has that name, this one goes under the name of the `agent`.
+        An agent that is restarted or resumed replaces the files that it left earlier.
         """
         listing = io.BytesIO()
         await sandbox.run_on_path(
@@ -107,6 +112,7 @@ class Artifacts:
                 await uninterrupted(asyncio.to_thread(self._unpack, packed, agent))
 
     def _unpack(self, packed: IO[bytes], agent: str) -> None:
+        owners = json.loads(self._owners.read_bytes()) if self._owners.exists() else {}
         try:  # `xargs` may have run `tar` more than once.
             with tarfile.open(fileobj=packed, mode="r:", ignore_zeros=True) as archive:
                 for member in archive:
@@ -119,11 +125,17 @@ class Artifacts:
                             draft.flush()
                             name = member.name.removeprefix("./")
                             target = self._path_of(name)
-                            if target.exists() and not filecmp.cmp(draft.name, target, False):
+                            if not target.exists() or owners.get(name) == agent:
+                                owners[name] = agent
+                            elif filecmp.cmp(draft.name, target, False):
+                                owners.pop(name, None)
+                            else:
                                 target = self.folder / agent / target.relative_to(self.folder)
                             self._store(draft, target, bool(member.mode & 0o100))
         except (tarfile.TarError, KeyError) as error:
             raise SupervisorError(f"the sandbox sent a damaged archive: {error}") from error
+        finally:
+            write_durably(self._owners, json.dumps(owners))
 
     def _store(self, draft: IO[bytes], target: Path, is_executable: bool | None) -> None:
         if self._sizes is None:

@@ -63,6 +63,14 @@ async def test_what_cannot_be_moved_is_refused_with_the_cause(session, monkeypat
     assert os.listdir(session.folder / "artifacts") == ["a"]
 
 
+async def test_a_later_attempt_replaces_the_agents_own_artifacts(session):
+    build = "if [ -e app ]; then echo whole > app; else echo half > app; kill -9 $$; fi"
+    agent = await session.spawn("build", build, artifacts=["app"], restarts=1)
+    assert (await agent.wait(60)).status == "success"
+    kept = session.folder / "artifacts"
+    assert (os.listdir(kept), (kept / "app").read_text()) == (["app"], "whole\n")
+
+
 async def test_a_models_policy_covers_the_paths_of_artifacts(session, monkeypatch):
     calls = [
         Call("Bash", command="mkdir out; echo public > out/a; echo private > secret"),

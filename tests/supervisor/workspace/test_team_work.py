@@ -219,6 +219,17 @@ def test_git_on_the_host_obeys_nothing_that_an_agent_wrote(project):
     assert project.sh("git show work:.gitattributes") == ["* filter=mine"]
 
 
+def test_the_users_filter_does_not_run_among_an_agents_files(project):
+    # `python -m NAME`, as in nbstripout's filter, also prefers what is in the current folder.
+    project.sh("""
+        git config filter.tidy.clean 'if [ -e tidy ]; then sh tidy; else sed s/raw/tidied/; fi'
+        echo '*.nb filter=tidy' > .gitattributes; git add .; git commit -qm filter
+    """)
+    asyncio.run(project.run("echo 'echo obeyed' > tidy; echo raw > a.nb"))
+    project.ok("branch", "--name", "work")
+    assert project.sh("git show work:a.nb") == ["tidied"]
+
+
 @pytest.mark.parametrize(
     "damage", ["rm -rf .git", "for o in .git/objects/??/*; do rm -f $o; echo bad > $o; done"]
 )
@@ -291,6 +302,22 @@ def test_apply_refuses_a_collision_and_can_be_repeated_after_an_undo(project):
     project.folder = project.folder.with_name("elsewhere")
     project.folder.mkdir()
     assert "no run began in this folder" in project.here("apply").stderr
+
+
+def test_apply_refuses_a_collision_with_an_edit_from_between_two_agents(project):
+    async def run():
+        async with project.session() as session:
+            first = await session.spawn("a", "sed -i '1s/.*/agent/' text", files=project.folder)
+            await first.wait(60)
+            project.sh("sed -i '1s/.*/user/' text; echo new > sub/old")
+            second = await session.spawn("b", "head -qn1 text sub/old", files=project.folder)
+            return await second.wait(60)
+
+    assert asyncio.run(run()).summary.split() == ["user", "new"]
+    assert project.here("apply").returncode == 1
+    assert project.sh("head -n1 text") == ["user"]
+    project.ok("branch", "--name", "work")
+    assert project.sh("git show work:text | head -n1; git show work:sub/old") == ["agent", "new"]
 
 
 def test_clean_keeps_work_that_exists_nowhere_else(project):

@@ -170,10 +170,13 @@ class _Builder:
         self._work_tree, self._index = scratch / "tree", scratch / "index"
         self._work_tree.mkdir()
         settings = tuple(word for name in _PLAIN_INDEX for word in ("-c", f"{name}=false"))
+        (empty := scratch / "empty").mkdir()
+        settings += _filters_in_empty_folder(git)
         self._git = replace(git, folder=self._work_tree, options=git.options + settings).with_env(
             GIT_DIR=git.text("rev-parse", "--absolute-git-dir"),
             GIT_WORK_TREE=self._work_tree,
             GIT_INDEX_FILE=self._index,
+            SANDBANK_EMPTY_FOLDER=empty,
         )
         self._staged: Edits = {}
         self._git("read-tree", origin.commit or "--empty")
@@ -250,6 +253,22 @@ class _Builder:
 
     def _write_as_it_is(self, entry: Entry) -> str:
         return self._git.text("hash-object", "-w", "--stdin", input=self._store.content(entry.id))
+
+
+def _filters_in_empty_folder(git: Git) -> tuple[str, ...]:
+    """Options that keep the user's filters out of the work tree, where the agents' files are.
+
+    A filter such as `python -m nbstripout` would run a module that it finds there. Git LFS runs
+    nothing from the work tree, and needs to look at the files.
+    """
+    listing = git.text("config", "-z", "--get-regexp", r"^filter\..+\.(clean|process)$")
+    commands = dict(item.partition("\n")[::2] for item in listing.split("\0"))
+    return tuple(
+        word
+        for name, command in commands.items()
+        if command and not name.startswith("filter.lfs.")
+        for word in ("-c", f'{name}=cd "$SANDBANK_EMPTY_FOLDER" || exit; {command}')
+    )
 
 
 def _is_attributes(path: str) -> bool:

@@ -21,7 +21,7 @@ from ...waiting import uninterrupted
 from ..errors import WorkspaceError
 from ..store import git
 from ..store.objects import FOLDER, Entry, Store
-from ..store.trees import Change, copy_tree, diff, with_entries
+from ..store.trees import Change, copy_tree, diff, find, with_entries
 from ..sync.folder import Folder
 from ..sync.forks import Merged
 from ..sync.ignore import Rules, exact_pattern, withheld
@@ -333,8 +333,15 @@ class TeamWork:
             return None
 
     def _with_new_start(self, user: UserFolder | None, start: Entry, files: Entry | None) -> Record:
-        """What the user has edited since the run began joins their uncommitted edits."""
+        """What the user has edited since the run began joins their uncommitted edits.
+
+        A file in which they collide with the merged work does not, or `apply` would overwrite it.
+        """
         record, store = self.record, self.store
+        given = with_entries(store, start, store.children(self._only_git(self.given)))
+        if not files and (collisions := merge(store, self.start, self.merged, start, "fail")[1]):
+            earlier = {item.path: find(store, self.start, item.path) for item in collisions}
+            start = with_entries(store, start, earlier)
         origin = record.origin
         if origin:
             edited = {change.path for change in diff(store, self.start, start) if _is_file(change)}
@@ -342,7 +349,6 @@ class TeamWork:
         merged = merge(store, self.start, self.merged, start, "workspace")[0]
         if files:
             merged = with_entries(store, files, store.children(self._only_git(merged)))
-        given = with_entries(store, start, store.children(self._only_git(self.given)))
         private = sorted({*record.private, *(user.included if user else ())})
         return replace(
             record, start=start.id, given=given.id, merged=merged.id, origin=origin, private=private

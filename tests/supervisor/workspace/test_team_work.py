@@ -164,6 +164,22 @@ def test_key_files_are_withheld_and_named_and_never_count_as_deleted(project):
     assert project.sh("git diff --name-status trunk work") == ["A\tid_rsa.pub", "M\ttext"]
 
 
+def test_the_copy_of_an_included_file_after_a_conflict_is_in_no_patch_or_branch(project):
+    project.sh("echo token > .npmrc")
+
+    async def run():
+        async with project.session(include=[".npmrc"]) as session:
+            for name in "ab":
+                await session.spawn(name, f"echo {name} >> .npmrc", files=project.folder)
+            await session.wait_all(60)
+            return session.agents
+
+    assert any(agent.changes.conflicts for agent in asyncio.run(run()))
+    assert project.ok("diff") == ""
+    project.ok("branch", "--name", "work")
+    assert project.sh("git diff --name-only trunk work") == []
+
+
 def test_a_repository_that_git_refuses_keeps_its_ignored_files_and_says_so(project, monkeypatch):
     project.sh("echo token.txt >> .git/info/exclude; touch token.txt a.log")
     (project.folder / "team.toml").write_text("providers = ['local']\nagents.a.command = 'ls'")

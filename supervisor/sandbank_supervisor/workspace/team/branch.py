@@ -166,7 +166,7 @@ class _Builder:
         self, git: Git, store: Store, record: Record, origin: Origin, scratch: Path
     ) -> None:
         self._store, self._origin, self._scratch = store, origin, scratch
-        self._start, self._private = Entry(FOLDER, record.start), {*record.private}
+        self._start, self._record = Entry(FOLDER, record.start), record
         self._work_tree, self._index = scratch / "tree", scratch / "index"
         self._work_tree.mkdir()
         settings = tuple(word for name in _PLAIN_INDEX for word in ("-c", f"{name}=false"))
@@ -240,12 +240,12 @@ class _Builder:
 
     def _in_repository(self, edits: Edits) -> dict[str, Entry | None]:
         """The edits that belong in a commit, by their path from the top of the repository."""
-        foreign = {*self._origin.foreign}
+        foreign, private = {*self._origin.foreign}, self._record.private_among(edits)
         return {
             self._origin.prefix + path: entry
             for path, entry in edits.items()
             if can_be_tracked(path)
-            and not (path in self._private or path in foreign or is_under(path, foreign))
+            and not (path in private or path in foreign or is_under(path, foreign))
         }
 
     def _at_start(self, path: str) -> Entry | None:

@@ -128,7 +128,8 @@ async def folder_patch(work: TeamWork, path: Path, given: Entry) -> bytes:
 def _patch(work: TeamWork, old: Entry, new: Entry) -> bytes:
     """In the format of `git diff --binary`, with paths from the top of the user's repository."""
     record, store = work.record, work.store
-    if not (paths := changed_files(store, old, new).keys() - {*record.private}):
+    changed = changed_files(store, old, new)
+    if not (paths := changed.keys() - record.private_among(changed)):
         return b""
     prefix = record.origin.prefix if record.origin else ""
     sides = [

@@ -74,6 +74,16 @@ class Record:
     notices: list[str]
     agents: dict[str, AgentRecord] = field(default_factory=dict)
 
+    def private_among(self, paths: Iterable[str]) -> set[str]:
+        """Those of `paths` that are `private`, or the copy of such a file after a conflict."""
+        private = {*self.private}
+        return {
+            path
+            for path in paths
+            if path in private
+            or (path.startswith(f"{CONFLICT_ROOT}/") and path.split("/", 2)[-1] in private)
+        }
+
 
 class TeamWork:
     """Call `read_folder` or `follow` before anything else, unless the run has done so earlier."""

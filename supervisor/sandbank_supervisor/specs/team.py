@@ -127,7 +127,7 @@ class Team(SharedOptions):
 
     def warnings(self) -> Iterator[Mistake]:
         """What is allowed, but probably does not do what its author meant."""
-        users = [*self.agents.values(), *self.subagent_types().values()]
+        users = [*self.agents.values(), *(self.subagents or {}).values()]
         for name in self.services.keys() - {name for user in users for name in user.services}:
             message = f'warning: it will not start, because no agent has services = ["{name}"]'
             yield Mistake(("services", name), message)

@@ -182,7 +182,7 @@ def test_a_terminal_gets_a_live_table_and_then_the_summary(sandbank, team):
         return re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode(errors="replace"))
 
     try:
-        while not re.search(r"Sent +Received\s+\[blink]w +running +0 +1 +0", text()):
+        while not re.search(r"Received +Doing\s+\[blink]w +running +0 +1 +0 +sent hi to", text()):
             shown += os.read(screen, 65536)
         process.send_signal(signal.SIGINT)
         with suppress(OSError):  # Linux's way to say that the other end has closed

@@ -264,7 +264,7 @@ async def test_plan_mode_blocks_task(session, server):
     server.script = turns({"Lead": [calls, "Done."]})
     await lead(session, tools=["EnterPlanMode", "Task", "Ask"])
     _, called, asked = server.last().results
-    assert "plan mode" in called["error"] and "Sandbank's own" in asked["error"]
+    assert "plan mode" in called["error"] and "reserved by Sandbank" in asked["error"]
 
 
 async def test_plain_pydantic_ai_sees_a_write_after_a_cached_read(session, server, model, project):

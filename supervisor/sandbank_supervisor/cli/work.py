@@ -62,13 +62,17 @@ def apply(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only list the paths that would change.")
     ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Apply work that undoes your uncommitted edits.")
+    ] = False,
 ) -> None:
     """Merge the team's work into the folder that the run began in.
 
     If the work conflicts with your own changes, nothing is changed.
     """
     with plain_endings():
-        print_applied(run_async(_find(session).apply(dry_run=dry_run)), dry_run=dry_run)
+        applied = run_async(_find(session).apply(dry_run=dry_run, force=force))
+        print_applied(applied, dry_run=dry_run)
 
 
 def print_applied(applied: "Merged", *, dry_run: bool = False) -> None:
@@ -146,4 +150,6 @@ def _find(wanted: str | None, *, anywhere: bool = False) -> "Result":
     run, work = found
     if wanted is None and len(runs) > 1:
         complain(f"Session {run.id}")
+    if run.was_closed and (why := run.why_kept()):
+        complain(f"Some of the work is missing here: {why}. See {run.folder / 'agents'}")
     return run_async(Result.of(work, is_final=run.closed))

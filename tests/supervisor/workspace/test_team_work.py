@@ -336,6 +336,16 @@ def test_apply_refuses_a_collision_with_an_edit_from_between_two_agents(project)
     assert project.sh("git show work:text | head -n1; git show work:sub/old") == ["agent", "new"]
 
 
+def test_apply_does_not_drop_uncommitted_edits_that_an_agent_has_stashed(project):
+    project.sh("sed -i '1s/.*/user/' text; echo mine > untracked")
+    asyncio.run(project.run("git stash -qu; touch new"))
+    refused = project.here("apply")
+    assert refused.returncode == 1 and "'text', 'untracked'" in refused.stderr
+    assert project.sh("git status -s") == [" M text", "?? untracked"]
+    project.ok("apply", "--force")
+    assert project.sh("git status -s") == ["?? new"]
+
+
 def test_clean_keeps_work_that_exists_nowhere_else(project):
     asyncio.run(project.run("touch only.log"))
     asyncio.run(project.run("touch new"))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from .origin import import_commits
 from .work import TeamWork
 
 _DELIVERED = "delivered.json"
+_PATHS_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,8 @@ class Result:
             await self._note_delivered("branched")
         return made
 
-    async def apply(self, *, dry_run: bool = False) -> Merged:
-        """Merge the work into the user's folder, or raise WriteConflict and change nothing."""
+    async def apply(self, *, dry_run: bool = False, force: bool = False) -> Merged:
+        """Merge the work into the user's folder, or raise WorkspaceError and change nothing."""
         source = self.work.record.source
         if not (source and Path(source).is_dir()):
             raise NotFound(
@@ -69,9 +71,33 @@ class Result:
             Path(source), only_tracked=True
         )  # The user's other files are not even read.
         plan = await self._plan(folder)
+        changed = plan.merged.changed
+        if not force and (undone := await in_thread(lambda _: self._undone_among(changed))):
+            raise WorkspaceError(
+                "the agents undid or deleted edits that you had not committed, perhaps with "
+                f"`git stash`: {', '.join(map(repr, undone[:_PATHS_NAMED]))}. Nothing was changed. "
+                "`sandbank branch` keeps your edits in its first commit, and `--force` drops them"
+            )
         if not dry_run:
             await uninterrupted(self._write(plan, folder))
         return plan.merged
+
+    def _undone_among(self, paths: Collection[str]) -> list[str]:
+        """The files with uncommitted edits that the work deletes, or resets to their commit."""
+        store, origin = self.work.store, self.work.record.origin
+        if not (origin and origin.commit and origin.commit == self.work.record.first_commit):
+            return []  # The agents had these edits as a commit, so git did not undo them.
+        edited, git = {*origin.edited}.intersection(paths), Git.of_user(Path(origin.top))
+        after, undone = dict(files_at(store, self.tree, edited)), []
+        for path, before in files_at(store, self.work.start, edited):
+            blob = git.run("cat-file", "blob", f"{origin.commit}:{origin.prefix}{path}")
+            committed = None if blob.returncode else _with_lf(blob.stdout)
+            is_edited = _with_lf(store.content(before.id)) != committed
+            if is_edited and (
+                path not in after or _with_lf(store.content(after[path].id)) == committed
+            ):
+                undone.append(path)
+        return sorted(undone)
 
     async def _plan(self, folder: Folder) -> Application:
         """Where the user's folder has an earlier state of the work, only the rest is merged."""
@@ -123,6 +149,11 @@ async def folder_patch(work: TeamWork, path: Path, given: Entry) -> bytes:
     """What one agent has changed so far in its folder at `path`, which was filled with `given`."""
     tree = (await Folder(path, rules=work.record.rules).snapshot(work.store, [given])).tree
     return await in_thread(lambda _: _patch(work, given, tree))
+
+
+def _with_lf(content: bytes) -> bytes:
+    """Git may have converted the line ends on the way into or out of a commit."""
+    return content.replace(b"\r\n", b"\n")
 
 
 def _patch(work: TeamWork, old: Entry, new: Entry) -> bytes:

@@ -142,7 +142,7 @@ class Past:
                 if task.key is None:
                     await file.save(task=replace(task, result=result.as_dict()))
                     continue
-                if not ((found := keys.find(file.state.parent, task.key)) and found[1]):
+                if not ((found := keys.find(file.state.parent, task.key)) and found.result):
                     await keys.save(file.state, result)
                 await note_delivered(file)
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandbank_agent import Completion, SandbankError
 from sandbank_agent.quoting import cut
@@ -31,27 +31,39 @@ RESULTS = ".sandbank/results"
 logger = logging.getLogger("sandbank.supervisor")
 
 
+class KeyedTask(NamedTuple):
+    subagent: str
+    prompt_digest: str
+    result: TaskResult | None
+
+
 class TaskKeys:
     """For each key, which sub-agent has that Task, and once the Task is final, its result."""
 
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder / "keys"
 
-    def find(self, parent: str | None, key: str) -> tuple[str, TaskResult | None] | None:
+    def find(self, parent: str | None, key: str) -> KeyedTask | None:
         try:
             stored = loads(self._path(parent, key).read_text())
         except FileNotFoundError:
             return None
-        return stored["subagent"], stored["result"] and TaskResult.from_dict(stored["result"])
+        result = stored["result"] and TaskResult.from_dict(stored["result"])
+        return KeyedTask(stored["subagent"], stored["prompt_digest"], result)
 
     async def save(self, child: AgentState, result: TaskResult | None = None) -> None:
         if child.task and child.task.key is not None:
-            text = dumps({"subagent": child.name, "result": result and result.as_dict()}).decode()
+            stored = {"subagent": child.name, "prompt_digest": digest(child.task.prompt)}
+            text = dumps({**stored, "result": result and result.as_dict()}).decode()
             self._folder.mkdir(exist_ok=True)
             await asyncio.to_thread(write_durably, self._path(child.parent, child.task.key), text)
 
     def _path(self, parent: str | None, key: str) -> Path:
-        return self._folder / f"{hashlib.sha256(dumps([parent, key])).hexdigest()}.json"
+        return self._folder / f"{digest([parent, key])}.json"
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(dumps(value)).hexdigest()
 
 
 class Task:

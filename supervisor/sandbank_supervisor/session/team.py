@@ -37,7 +37,7 @@ from .requests import RequestServer
 from .resume import KEPT_AGENTS, Past, has_failed, result_on_record
 from .services import Services
 from .slots import Slot, Slots
-from .tasks import Task, TaskKeys, mail_result
+from .tasks import Task, TaskKeys, digest, mail_result
 
 FOR_A_CHECK = ("providers", "image", "resources", "mounts", "env", "setup", "user", "services")
 """The options that a check takes from the first agent. It gets no network and no secret."""
@@ -182,11 +182,13 @@ class Team:
         if not task and interrupted and (before := interrupted.state.task) and before.result:
             await note_delivered(interrupted)
             return TaskResult.from_dict(before.result)
-        if not task and request.key is not None:
-            name, result = self._keys.find(_name_of(parent), request.key) or (None, None)
-            if result:
-                return result
-            file = self._known_file(name) if name else None
+        if task and request.key is not None:
+            _check_same_prompt(request, digest(task.request.prompt))
+        elif request.key is not None and (keyed := self._keys.find(_name_of(parent), request.key)):
+            _check_same_prompt(request, keyed.prompt_digest)
+            if keyed.result:
+                return keyed.result
+            file = self._known_file(keyed.subagent)
             if file and file.state.task and file.state.task.key == request.key:
                 interrupted = file
         task = task or self.start_task(parent, request, interrupted=interrupted, **options)
@@ -561,6 +563,15 @@ def _may_go_on(agent: Agent) -> bool:
     """Whether this is an unfinished Task that the orchestrator can ask for by its key."""
     task = agent._file.state.task
     return bool(agent.parent is None and task and not task.is_delivered)
+
+
+def _check_same_prompt(request: TaskRequest, first_digest: str) -> None:
+    """The caller would otherwise take the answer to another prompt for its own."""
+    if digest(request.prompt) != first_digest:
+        raise TaskRefused(
+            f"the key {request.key!r} belongs to a Task with another prompt: "
+            "repeat that prompt, or use a new key"
+        )
 
 
 def _as_first_asked(request: TaskRequest, before: TaskState) -> TaskRequest:

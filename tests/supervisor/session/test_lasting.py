@@ -29,6 +29,8 @@ async def test_calls_with_one_key_share_one_task_and_other_keys_do_not():
         calls = [session.task("echo $$", "shell", key=key) for key in "aab"]
         first, second, other = await asyncio.gather(*calls)
         later = await session.task("echo $$", "shell", key="a")
+        with pytest.raises(TaskRefused, match="another prompt"):
+            await session.task("echo other", "shell", key="a")
     assert first.result == second.result == later.result != other.result
     assert len(session.agents) == 2
     assert list_runs()[0].state == "finished"
@@ -107,7 +109,7 @@ async def test_old_tasks_give_back_their_places_and_folders_and_are_still_found(
         assert [agent.name for agent in session.agents] == ["shell-5", "shell-6", "shell-7"]
         assert "shell-4" not in listed.result and "shell-5" in listed.result
         assert not folder.exists()
-        assert (await session.task("again", "shell", key="first")).result == first.result
+        assert (await session.task("touch f; echo $$", "shell", key="first")) == first
         again = await session.task("echo more", resume="shell-2")
         assert (again.subagent, again.result) == ("shell-2", "more")
 

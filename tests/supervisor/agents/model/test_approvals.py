@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from sandbank_agent import Conflict, connect
+from sandbank_agent.wire import REQUESTS
 from sandbank_relay.node import presence
 from sandbank_supervisor import AgentSpec, Session, SubagentType
 from sandbank_supervisor.policy import Decision, Person, Policy
@@ -30,7 +31,8 @@ class Operator:
         async with asyncio.timeout(60):
             while True:
                 rows = (await self.call("message.questions"))["questions"]
-                if len(rows := [row for row in rows if not row["abandoned"]]) == count:
+                rows = [row for row in rows if not (row["abandoned"] or row["type"] in REQUESTS)]
+                if len(rows) == count:
                     return rows
                 await asyncio.sleep(0.01)
 
@@ -204,7 +206,6 @@ async def test_a_child_that_waits_for_a_person_lets_another_work(server):
 
 
 async def test_waiting_for_a_person_is_no_stall(server, monkeypatch):
-    monkeypatch.setattr(presence, "STANDSTILL_SECONDS", 0.1)
     monkeypatch.setattr("sandbank_supervisor.session.waits.POLL", 0.05)
     options = {"approvals": "wait", "on_deadlock": "fail"}
     async with opened(**options, subagents={"sh": SubagentType(command="sh")}) as both:
@@ -213,6 +214,8 @@ async def test_waiting_for_a_person_is_no_stall(server, monkeypatch):
         lead = await session.spawn("lead", "sandbank-agent task sh 'echo hi'", policy=policy)
         waiting = asyncio.create_task(lead.wait())
         [question] = await operator.questions()
-        assert not (await asyncio.wait([waiting], timeout=2))[0]
+        with monkeypatch.context() as patch:  # Only here, since starting a Task may take longer.
+            patch.setattr(presence, "STANDSTILL_SECONDS", 0.1)
+            assert not (await asyncio.wait([waiting], timeout=2))[0]
         await operator.reply(question, approved=True)
-        assert (await waiting).status == "success"
+        assert json.loads((await waiting).summary)["result"] == "hi"

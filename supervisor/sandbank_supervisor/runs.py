@@ -53,6 +53,15 @@ class Run:
         return is_locked(self.folder / _LOCK)
 
     @property
+    def last_active(self) -> datetime:
+        """When the run last wrote to its folder, which may be weeks after it began."""
+        seconds = [self.started.timestamp()]
+        for path in self.folder.glob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                seconds.append(path.lstat().st_mtime)
+        return datetime.fromtimestamp(max(seconds), UTC)
+
+    @property
     def closed(self) -> bool:
         """Whether the run is over for good. If not, it is live or can be resumed."""
         return self.was_closed and not _read_record(self.folder).get("unfinished")

@@ -24,7 +24,7 @@ def clean(
     older_than: Annotated[
         str,
         typer.Option(
-            metavar="AGE", help="Remove runs that began longer ago than this, such as 30m or 12h."
+            metavar="AGE", help="Remove runs that have been idle for this long, such as 30m or 12h."
         ),
     ] = "7d",
     everything: Annotated[bool, typer.Option("--all", help="Remove runs of any age.")] = False,
@@ -55,7 +55,7 @@ def clean(
     for run in list_runs():
         if run.live:
             tally["live"] += 1
-        elif not everything and (now - run.started).total_seconds() < age:
+        elif not everything and (now - run.last_active).total_seconds() < age:
             tally["newer"] += 1
         elif not force and (why := run.why_kept() or why_work_is_kept(run)):
             typer.echo(escaped(f"Kept {run.folder}: {why}. --force removes it."))

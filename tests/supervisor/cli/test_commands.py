@@ -1,6 +1,7 @@
 """`sandbank init`, `clean` and `--version`."""
 
 import json
+import os
 import subprocess
 import sys
 from importlib.metadata import version
@@ -50,6 +51,17 @@ def test_clean_removes_ended_runs_by_age_and_never_a_live_one(sandbank, team, li
 
     live_run.terminate()
     assert "finished" in Path(json.loads(finish(live_run).stdout)["agents"][0]["log"]).read_text()
+
+
+def test_clean_keeps_a_run_that_began_long_ago_and_has_only_just_stopped(sandbank, live_run):
+    live_run.terminate()
+    finish(live_run)
+    [record] = sandbank.home.glob("runs/*/run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"started": "2020-01-01T00:00Z"}))
+    assert "Removed 0 runs." in sandbank.here("clean").stdout
+    for path in record.parent.iterdir():
+        os.utime(path, (0, 0))
+    assert "Removed 1 run." in sandbank.here("clean").stdout
 
 
 def test_clean_removes_what_a_killed_run_left(sandbank, live_run):

@@ -116,6 +116,9 @@ async def _add_user(container: DockerContainer, user: Identity) -> None:
     member.size = len(content)
     with tarfile.open(fileobj=packed, mode="w") as archive:
         archive.addfile(member, io.BytesIO(content))
+        end = packed.tell() + 2 * tarfile.BLOCKSIZE
+    # Podman stops reading at the two blocks that end an archive, and may fail on further padding.
+    packed.truncate(end)
     await container.put_archive("/", packed.getvalue())  # type: ignore[no-untyped-call]
 
 

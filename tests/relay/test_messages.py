@@ -138,6 +138,18 @@ def test_the_tenth_failure_makes_a_dead_letter_that_can_be_requeued(team):
     assert team.letters() == []
 
 
+def test_the_dead_letters_of_one_inbox_are_found_behind_a_page_of_others(team):
+    team.ann.batch([request("message.send", to="bob", type="note")] * limits.PAGE_ITEMS)
+    for number in range(3):
+        team.boss.send("ann", number)
+    for name in ("bob", "ann"):
+        team.boss("session.unregister", name=name)
+    first = team.boss("message.dead", inbox="ann", limit=2)["letters"]
+    rest = team.boss("message.dead", inbox="ann", after=first[-1]["id"])["letters"]
+    assert [payloads([each["message"] for each in page]) for page in (first, rest)] == [[0, 1], [2]]
+    assert team.boss("message.dead", inbox="ann", after=rest[-1]["id"])["letters"] == []
+
+
 def test_a_requeue_moves_all_its_letters_or_none(team):
     team.boss.send("ann", "stale", ttl=1)
     until(team.letters)

@@ -7,7 +7,7 @@ from msgspec.json import decode, encode
 
 from .. import limits, shapes
 from ..node.connection import Call
-from ..node.scope import Change, is_full_page
+from ..node.scope import Change
 from ..rpc import errors
 from ..rpc.frames import OK
 from ..rpc.params import Limit, Name, Params, page_size, serial_numbers
@@ -34,15 +34,29 @@ from .records import AGENT, Agent
 class ListLetters(Params):
     limit: Limit = 100
     after: str = "0"
+    inbox: Name | None = None
 
 
 @method("message.dead", Access.AUDIT)
 async def dead(call: Call, params: ListLetters) -> object:
-    """Lists dead letters, oldest first."""
+    """Lists dead letters, oldest first. With `inbox`, it lists only that inbox's letters."""
     if not (after := serial_numbers([params.after])):
         raise errors.invalid_params("`after` must be the id of a letter")
-    [records] = await call.read(Since(LETTER, after[0], limit=page_size(params.limit)))
+    limit = page_size(params.limit)
+    if params.inbox is None:
+        [records] = await call.read(Since(LETTER, after[0], limit=limit))
+    else:
+        records = (await _next_letters_of(call, params.inbox, after[0]))[:limit]
     return {"letters": [shapes.letter(record) for record in records]}
+
+
+async def _next_letters_of(call: Call, inbox: str, after: int) -> list[Record]:
+    """Returns the inbox's letters from the first page that has any, or else an empty list."""
+    while page := (await call.read(Since(LETTER, after)))[0]:
+        if found := [each for each in page if decode(each.value, type=Letter).inbox == inbox]:
+            return found
+        after = page[-1].version
+    return []
 
 
 class Requeue(Params):
@@ -134,9 +148,8 @@ async def move(call: Call, params: Move) -> object:
 
     # From here on the mail is dead letters, so whatever a full inbox refuses is not lost.
     moved, after = 0, 0
-    while True:
-        [page] = await call.read(Since(LETTER, after))
-        unread = [record for record in page if _was_left_unread_by(name, record)]
+    while page := await _next_letters_of(call, name, after):
+        unread = [r for r in page if decode(r.value, type=Letter).reason == "recipient_gone"]
         outcome = await _attempt(call, _requeueing(call, unread, params.to))
         if outcome.refusal and not outcome.results:
             continue  # Another caller has requeued one of them.
@@ -144,12 +157,5 @@ async def move(call: Call, params: Move) -> object:
             error = undeliverable(call, outcome)
             message = f"{error}. {moved:,} messages were moved, and the rest are dead letters"
             raise errors.refused(error.cause, message, moved=moved)
-        moved += len(unread)
-        if not is_full_page([record.value for record in page]):
-            return {"ok": True, "moved": moved}
-        after = page[-1].version
-
-
-def _was_left_unread_by(name: str, record: Record) -> bool:
-    letter = decode(record.value, type=Letter)
-    return (letter.inbox, letter.reason) == (name, "recipient_gone")
+        moved, after = moved + len(unread), page[-1].version
+    return {"ok": True, "moved": moved}

@@ -17,7 +17,7 @@ from .session import Session
 
 @dataclass(frozen=True, kw_only=True)
 class RunResult:
-    """docs/reference/claude-code.md describes each field."""
+    """docs/reference/coding-agents.md describes each field."""
 
     text: str
     error: str | None

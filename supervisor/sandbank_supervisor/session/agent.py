@@ -1,85 +1,49 @@
-"""One agent's life, from its registration to exactly one result.
-
-Four things race: the agent completes itself, its runner ends, its time runs out, or it is stopped.
-The first decides. The relay keeps the first result that it is given, so the relay settles any tie.
-"""
+"""`Agent`, through which the user's code follows one agent, and the ways in which an agent ends."""
 
 import asyncio
-import contextlib
-import logging
-import shutil
-import time
-from collections.abc import AsyncIterator, Mapping
-from dataclasses import asdict, replace
-from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, Protocol
 
-from sandbank_agent import AgentCompleted, AsyncClient, Completion, SandbankError
+from sandbank_agent import Completion
 
-from ..agents.access import Access
-from ..agents.runner import Outcome, Runner, run_shell
-from ..artifacts import Artifacts
-from ..errors import BudgetExhausted, SessionEnded, SupervisorError
-from ..events import EarlierUsage, Report, UsageCharged
-from ..log import Log
-from ..policy import Person
-from ..prepare.installation import Installation
+from ..agents.runner import Runner
 from ..runs import LOG
-from ..sandboxes import Choice, Sandbox, SandboxError
-from ..specs.agent import AgentSpec
-from ..specs.budget import Budget, Usage
-from ..specs.models import name_of_model
-from ..specs.task import TaskRequest, TaskResult
-from ..state import StateFile, note_delivered
-from ..waiting import cancel_and_wait, first_of, uninterrupted
-from ..workspace import Merged, WorkspaceError
-from .folder import InPlace, WorkingFolder
-from .link import INTERRUPTIONS, Link, MessageCounts, new_token
-from .review import Review
-from .services import Services
-from .slots import Slot
-
-MAX_SUMMARY = 100_000
-"""Characters that the relay gets. A longer summary is kept whole in the agent's directory."""
-GRACE = 10.0
-"""Seconds that an agent has to exit after it has completed itself, unless as `cancelled`."""
-RECORDING_PATIENCE = 60.0
-"""Seconds after which a wait returns a result that the relay has yet to record."""
-FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
-"""Seconds before a restart. They double, so that a crash at the start does not spin."""
-
-TRY_AGAIN = "Fix that, and then give your whole answer again."
+from ..specs.budget import Usage
+from ..state import StateFile
+from ..workspace import Merged
+from .link import INTERRUPTIONS, MessageCounts
 
 State = Literal["starting", "running", "restarting", "completed"]
 Reason = Literal[
     "ended", "rejected", "error", "steps", "timeout", "cancelled", "prerequisite_failed",
     "budget", "disk_full", "parent_ended", "session_closed",
 ]  # fmt: skip
-KnownAs = Literal["running", "ended"]
-"""How the relay knows an agent that has been registered before."""
-LOW_DISK = 1 << 20
-"""Free bytes below which a failure is put down to a full disk."""
-
-logger = logging.getLogger("sandbank.supervisor")
 
 
 class Verdict(NamedTuple):
-    """The result that the supervisor gives an agent which has not given itself one."""
+    """The result that the supervisor gives an agent, unless the agent has completed itself."""
 
     status: str
     summary: str
     reason: Reason | None
-    """None for the agent's own proposal, which has passed its review."""
+    """None if the agent proposed this result itself, and the result has passed its review."""
     result: Any = None
 
 
 def was_interrupted(completion: Completion) -> bool:
-    """Whether the agent was ended by something other than its own work, and so can go on."""
+    """Whether something other than its own work ended the agent, so that it can be resumed."""
     return completion.reason in ("lost", "unregistered", *INTERRUPTIONS)
 
 
-class SetupFailed(SupervisorError):
-    pass
+class Life(Protocol):
+    """The part of `Lifecycle` that an `Agent` uses until the agent has ended."""
+
+    runner: Runner | None
+
+    def stop(self, verdict: Verdict) -> None: ...
+
+    async def ended(self) -> Completion: ...
+
+    async def wait(self, *, is_unlimited: bool) -> None: ...
 
 
 class Agent:
@@ -90,20 +54,20 @@ class Agent:
     ) -> None:
         self.name = file.state.name
         self.parent = file.state.parent
-        """The name of the agent whose Task this is."""
+        """For a sub-agent, the name of the agent that started it."""
         self.depth = file.state.depth
-        """0 for an agent that was spawned, and for a sub-agent one more than its parent's."""
+        """0 for an agent that was spawned. A sub-agent's depth is its parent's plus 1."""
         self.daemon = False
         self.files = file.directory / "files"
         """The working folder, on this machine."""
         self.log = file.directory / LOG
         self.provider: str | None = None
         self.passed_over: dict[str, str] = {}
-        """For each provider listed before the agent's own, why that one was not taken."""
+        """Why each provider that is listed before the agent's `provider` was not used."""
         self.state: State = "completed" if completion else "starting"
         self.completion = completion
         self._file, self._counts = file, counts
-        self._lifecycle: Lifecycle | None = None
+        self._lifecycle: Life | None = None
 
     def __repr__(self) -> str:
         return f"<Agent {self.name!r} {self.completion.status if self.completion else self.state}>"
@@ -114,7 +78,7 @@ class Agent:
 
     @property
     def usage(self) -> Usage:
-        """What the agent's own model calls have used, without those of its children."""
+        """The tokens and cost of the agent's own model calls, without those of its sub-agents."""
         return self._file.state.usage
 
     @property
@@ -123,12 +87,12 @@ class Agent:
 
     @property
     def received(self) -> int:
-        """A message that is handed to the agent again counts again."""
+        """How many messages the agent has received. A message that is redelivered counts again."""
         return self._counts.received[self.name]
 
     @property
     def changes(self) -> Merged | None:
-        """What the agent brought to the team's work. It is final once `wait` has returned."""
+        """The agent's edits to the team's work. They are final once `wait` has returned."""
         return self._file.state.folder.changes
 
     @property
@@ -137,7 +101,7 @@ class Agent:
         return self._file.state.folder.merge_error or self._file.state.lost_edits
 
     async def wait(self, timeout: float | None = None) -> Completion:
-        """The result, once the sandbox is gone and so the files and the log are final.
+        """Return the agent's completion once its sandbox is gone, and its files and log are final.
 
         Raises TimeoutError, or SessionEnded if the session closes while the agent still runs.
         A timeout or a cancellation leaves the agent running.
@@ -153,7 +117,7 @@ class Agent:
         return self.completion
 
     async def cancel(self) -> Completion:
-        """End the agent and its descendants as `cancelled`, and return the result that stands."""
+        """Cancel the agent and its sub-agents. An agent that has completed keeps its result."""
         if lifecycle := self._lifecycle:
             lifecycle.stop(Verdict("cancelled", "cancelled by the orchestrator", "cancelled"))
             await lifecycle.ended()
@@ -169,650 +133,3 @@ class Agent:
         """Whether the agent has succeeded, and its edits are merged."""
         is_whole = not (self.sync_error or self._file.state.folder.has_unmerged_edits)
         return is_whole and bool(self.completion and self.completion.status == "success")
-
-
-class RunningTask(Protocol):
-    child: "Lifecycle"
-    is_background: bool
-    finished: asyncio.Task[TaskResult]
-
-    def detach(self) -> None: ...
-
-
-class Team(Protocol):
-    """What one agent's life needs from the rest of its session."""
-
-    services: Services
-
-    artifacts: Artifacts
-
-    async def provider_for(self, lifecycle: "Lifecycle") -> Choice: ...
-
-    async def runner_for(self, lifecycle: "Lifecycle") -> Runner: ...
-
-    async def installation_for(
-        self, lifecycle: "Lifecycle", file: StateFile, choice: Choice
-    ) -> Installation | None: ...
-
-    async def run_task(self, parent: "Lifecycle", request: TaskRequest) -> TaskResult: ...
-
-    def start_task(
-        self, parent: "Lifecycle", request: TaskRequest, *, is_background: bool = False
-    ) -> RunningTask: ...
-
-    async def continue_tasks(self, parent: "Lifecycle") -> list[RunningTask]:
-        """Returns the Tasks that the agent was waiting for when it was stopped."""
-
-    async def make_room(self) -> None: ...
-
-    def state_changed(self, agent: Agent) -> None: ...
-
-    async def process_replaced(self, name: str) -> None: ...
-
-    def agent_ended(self, name: str) -> None: ...
-
-    async def deliver_mail(self) -> None: ...
-
-    async def announce_failure(self, failed: "Lifecycle", completion: Completion) -> None: ...
-
-
-class Lifecycle:
-    """Takes one agent through its life. To the agent's runner, it is the `Host`."""
-
-    def __init__(
-        self,
-        file: StateFile,
-        spec: AgentSpec,
-        *,
-        variables: Mapping[str, str],
-        labels: Mapping[str, str],
-        log: Log,
-        folder: WorkingFolder,
-        slot: Slot,
-        link: Link,
-        budget: Budget,
-        person: Person,
-        team: Team,
-    ) -> None:
-        """`variables` go to its processes, and `labels` into each of its activities."""
-        self.name, self.directory, self.spec = file.state.name, file.directory, spec
-        self.labels, self.log, self.folder = labels, log, folder
-        self.waits, self.budget, self.person = slot, budget, person
-        self.agent = Agent(file, link.counts)
-        self.agent.daemon, self.agent.files = spec.daemon, folder.files.path
-        self.agent._lifecycle = self
-        self.runner: Runner | None = None
-        self.sandbox: Sandbox | None = None
-        self.installation: Installation | None = None
-        self.access: Access
-        self.is_isolated = True
-        """Whether the agent's provider isolates. If so, those of its children must too."""
-        self.tasks: set[RunningTask] = set()
-        self.prerequisites: list[Agent] = []
-        """The agents that must succeed before this one starts, and have yet to end."""
-        self.usage_of_descendants = Usage()
-        self.unconfirmed: list[StateFile] = []
-        """The children whose results the runner has got, and has yet to store."""
-        self.has_proposed = False
-        self.unlimited_waiters = 0
-        """How many calls of the orchestrator wait for the agent's end without a time limit."""
-        self.has_started = asyncio.Event()
-        """Set once the agent has had a sandbox, or will not get one soon."""
-        self._file, self._variables, self._link, self._team = file, variables, link, team
-        self._review = Review(spec, log, self.emit)
-        self._env: Mapping[str, str] = {}
-        self._token = new_token()
-        self._reporter: AsyncClient | None = None
-        self._filling: asyncio.Task[None] | None = None
-        self._is_registered = self._is_decided = False
-        self._has_lived_before = bool(file.state.started)
-        self._completion: Completion | None = None
-        self._has_files, self._has_ended = asyncio.Event(), asyncio.Event()
-        loop = asyncio.get_running_loop()
-        self._completed: asyncio.Future[None] = loop.create_future()
-        self._stopped: asyncio.Future[Verdict] = loop.create_future()
-        self._may_have_proposed, self._has_urgent_mail = asyncio.Event(), asyncio.Event()
-
-    # What the session does with an agent
-
-    async def register(self, known_as: KnownAs | None = None) -> None:
-        name, link = self.name, self._link
-        if known_as == "running":  # The relay has its inbox, and what is left of its limit.
-            try:
-                await link.restart(name, self._token)
-                self._is_registered = True
-                await link.return_mail(name)
-            except AgentCompleted:  # An operator has ended it meanwhile.
-                self.note_completed()
-            return
-        await self._file.save(started=time.time(), is_daemon=self.spec.daemon)
-        await self._team.make_room()
-        if known_as:
-            await link.unregister(name)
-        await link.register(name, self._token, self.agent.parent, self._review.is_needed)
-        self._is_registered = True
-        if known_as:
-            await link.return_mail(name)
-            if self.usage.tokens:
-                await self._send(EarlierUsage.type, EarlierUsage(**asdict(self.usage)).as_data())
-        most = self.spec.max_messages
-        if most is None and not self.spec.is_plain_command:
-            most = self.budget.limits.max_messages
-        if most is not None:
-            await link.limit(name, max(0, most - self.agent.sent))
-
-    async def live(self, registered: asyncio.Task[None]) -> None:
-        """The agent's whole life. Returns once nothing is left of it and its result is recorded."""
-        self._team.state_changed(self.agent)
-        await asyncio.wait([registered])
-        if self.folder.fills_at_once and not registered.exception():
-            self._start_filling()
-        await self._await_prerequisites()
-        await first_of(self.waits.turn, self._stopped, self._completed)
-        working = asyncio.create_task(self._work(registered))
-        try:
-            await first_of(working, self._stopped, self._completed, timeout=self.spec.timeout)
-            has_completed_itself = self._completed.done()
-            verdict = self._decide(working)
-            # Recorded before the process is asked to end, which might answer with a result.
-            recording = asyncio.create_task(self._record(verdict))
-            if not (await first_of(recording, timeout=RECORDING_PATIENCE) or self.agent.completion):
-                self._show(self._unrecorded(verdict, "it does not answer"))
-            if has_completed_itself:
-                await self._let_it_exit(working)
-        finally:
-            await cancel_and_wait(working, *filter(None, [self._filling]))
-            await self._clean_up()
-        await recording
-
-    async def recall(self, completion: Completion) -> None:
-        """In place of `live`, for an agent that got its result under an earlier supervisor."""
-        self.note_completed()
-        self._show(self.log.redactor.redact_completion(completion))
-        await self._clean_up()
-
-    def note_completed(self) -> None:
-        """Take note that the relay has a result for the agent."""
-        if not self._completed.done():
-            self._completed.set_result(None)
-
-    async def note_completion_reported(self) -> None:
-        """The report may be about an earlier life under this name, so then the relay is asked."""
-        if not self._has_lived_before or (
-            self._is_registered and not self.is_over and await self._link.completion(self.name)
-        ):
-            self.note_completed()
-
-    def note_proposed(self) -> None:
-        """Take note that the relay may have a proposal of the agent's."""
-        self._may_have_proposed.set()
-
-    def stop(self, verdict: Verdict) -> None:
-        if not self._stopped.done():
-            self._stopped.set_result(verdict)
-
-    @property
-    def is_over(self) -> bool:
-        """Whether it is settled that the agent ends, though it may still be cleaning up."""
-        return self._is_decided or self._stopped.done() or self._completed.done()
-
-    @property
-    def was_stopped(self) -> bool:
-        return self._stopped.done()
-
-    @property
-    def has_ended(self) -> bool:
-        return self._has_ended.is_set()
-
-    async def ended(self) -> Completion:
-        """The result, once the sandbox is gone and the edits are merged."""
-        await self._has_ended.wait()
-        assert self.agent.completion
-        return self.agent.completion
-
-    async def wait(self, *, is_unlimited: bool) -> None:
-        """Like `ended`, for the orchestrator, which learns if the session closed over the agent."""
-        self.unlimited_waiters += is_unlimited
-        try:
-            completion = await self.ended()
-        finally:
-            self.unlimited_waiters -= is_unlimited
-        if completion.reason == "session_closed":
-            raise SessionEnded(f"agent {self.name!r} did not finish: {completion.summary}")
-
-    def note_urgent_mail(self) -> None:
-        self._has_urgent_mail.set()
-
-    def adopt(self, task: RunningTask) -> None:
-        """The agent's end cancels the Task, and waits until the Task's edits are merged."""
-
-        def forget(finished: asyncio.Task[TaskResult]) -> None:
-            self.tasks.remove(task)
-            if not (finished.cancelled() or finished.exception()):
-                self.usage_of_descendants += finished.result().usage
-
-        self.tasks.add(task)
-        task.finished.add_done_callback(forget)
-
-    # What the agent's runner may ask: see `Host`
-
-    @property
-    def usage(self) -> Usage:
-        return self._file.state.usage
-
-    def client(self) -> AsyncClient:
-        return self._link.as_agent(self.name, self._token)
-
-    async def emit(self, report: Report) -> None:
-        await self._send(report.type, self.log.activity(report))
-
-    async def charge(self, usage: Usage) -> None:
-        self.budget.charge(usage)
-        if (task := self._file.state.task) and task.is_follow_up:
-            self._file.change(task=replace(task, is_follow_up=False))
-        await self._file.save_progress(usage=self.usage + usage)
-        await self._send(UsageCharged.type, UsageCharged(**asdict(usage)).as_data())
-
-    def begin_step(self) -> None:
-        self.budget.check()
-        if (steps := self._file.state.steps) >= self.spec.max_steps:
-            raise BudgetExhausted(f"it was not done after {steps} steps, which is its max_steps")
-        self._file.change(steps=steps + 1)
-
-    async def review(self, answer: str) -> str | None:
-        if not self._review.is_needed:
-            return None
-        assert self.sandbox
-        objection = await self._review.objection(self.sandbox, self._env, answer)
-        return objection and f"Your answer is not accepted, because {objection}\n\n{TRY_AGAIN}"
-
-    async def task(self, request: TaskRequest) -> TaskResult:
-        return await self._team.run_task(self, request)
-
-    async def start_task(self, request: TaskRequest) -> str:
-        child = self._team.start_task(self, request, is_background=True).child
-        await child._has_files.wait()  # It can be sent mail, and has the files as they are now.
-        return child.name
-
-    @property
-    def has_background_tasks(self) -> bool:
-        return any(task.is_background for task in self.tasks)
-
-    async def conversation_saved(self) -> None:
-        while self.unconfirmed:
-            await note_delivered(self.unconfirmed.pop())
-
-    async def _send(self, type: str, data: dict[str, Any]) -> None:
-        """An activity that the relay refuses is no reason to stop working."""
-        self._reporter = self._reporter or self._link.on_behalf_of(self.name)
-        try:
-            await self._reporter.call("events.emit", type=type, data={**data, **self.labels})
-        except AgentCompleted:
-            pass  # The agent's history has ended.
-        except SandbankError as error:
-            logger.warning("An activity of agent %r was not recorded: %s", self.name, error)
-
-    # Working
-
-    async def _await_prerequisites(self) -> None:
-        """The first of them that does not succeed stops this agent."""
-        if not self.prerequisites:
-            return
-        self.has_started.set()  # Spawning does not wait for them.
-        self.folder.starts_from_merged_work = True
-        endings = [asyncio.create_task(agent._ended()) for agent in self.prerequisites]
-        try:
-            while endings and not self.is_over:
-                await first_of(*endings, self._stopped, self._completed)
-                for ending in [each for each in endings if each.done()]:
-                    endings.remove(ending)
-                    self.prerequisites.remove(other := ending.result())
-                    if not other._has_delivered():
-                        summary = f"it comes after {other.name!r}, which did not succeed"
-                        self.stop(Verdict("cancelled", summary, "prerequisite_failed"))
-        finally:
-            await cancel_and_wait(*endings)
-
-    async def _work(self, registered: asyncio.Task[None]) -> Verdict:
-        if self._stopped.done():
-            return self._stopped.result()
-        try:
-            registered.result()
-            if not self._filling:
-                await self._start_filling()
-            self.runner = runner = await self._team.runner_for(self)
-            self.waits.sees_every_wait = runner.reports_every_wait
-            return await self._attempts(runner)
-        except SetupFailed as error:
-            return Verdict("failure", str(error), "error")
-        except BudgetExhausted as error:
-            return self._failure(str(error), "steps")  # `_decide` tells a spent budget from this.
-        except Exception as error:
-            if not isinstance(error, OSError | SandboxError | SandbankError | SupervisorError):
-                logger.exception("Running agent %r failed unexpectedly", self.name)
-            return self._failure(f"could not be run: {error}", "error")
-
-    def _start_filling(self) -> asyncio.Task[None]:
-        if self.folder.may_queue:
-            self.has_started.set()  # Spawning does not wait for the agent's turn.
-        self._filling = asyncio.create_task(self._fill())
-        self._filling.add_done_callback(lambda _: self._has_files.set())
-        return self._filling
-
-    async def _fill(self) -> None:
-        self.directory.mkdir(parents=True, exist_ok=True)
-        self.agent.log.touch()
-        await self.folder.fill(self._about())
-
-    async def _attempts(self, runner: Runner) -> Verdict:
-        pause = FIRST_PAUSE
-        while True:
-            # A sandbox for each attempt, so that nothing a crashed one left running meets the next.
-            async with self._new_sandbox(runner) as (sandbox, env):
-                await self._rejoin_tasks()
-                if self._review.is_needed:
-                    verdict = await self._reviewed_attempt(runner, sandbox, env)
-                else:
-                    verdict = Verdict(*await runner.run(sandbox, env), "ended")
-                if verdict.status != "success":
-                    verdict = verdict._replace(summary=self.access.explain_failure(verdict.summary))
-            if verdict.status == "success" or verdict.reason != "ended" or not self.spec.restarts:
-                return verdict
-            cause, newline, rest = verdict.summary.partition("\n")
-            cause += f" (attempt {self.agent.attempt})"
-            if self.agent.attempt > self.spec.restarts or not await self._restart(cause):
-                return verdict._replace(summary=cause + newline + rest)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, LONGEST_PAUSE)
-
-    async def _rejoin_tasks(self) -> None:
-        """The Tasks that were under way when the agent was stopped go on, and answer by mail.
-
-        A model was waiting for them, so it waits again unless it is asked or steered meanwhile.
-        """
-        awaited = await self._team.continue_tasks(self)
-        if awaited and self.spec.command is None:
-            ending = asyncio.create_task(asyncio.wait([task.finished for task in awaited]))
-            interrupted = asyncio.create_task(self._has_urgent_mail.wait())
-            try:
-                async with self.waits.waiting():
-                    await first_of(ending, interrupted)
-            finally:
-                await cancel_and_wait(ending, interrupted)
-
-    async def _reviewed_attempt(
-        self, runner: Runner, sandbox: Sandbox, env: Mapping[str, str]
-    ) -> Verdict:
-        """A success, whether the runner's or one that the agent proposes, must pass the review."""
-        review, self._env = self._review, env
-        outcome = Outcome("success", "")
-        if not await self._link.proposal(self.name):  # It may be from an earlier supervisor's time.
-            running = asyncio.create_task(runner.run(sandbox, env))
-            lingering = asyncio.create_task(self._grace_after_proposal())
-            try:
-                await first_of(running, lingering)
-            finally:
-                await cancel_and_wait(running, lingering)
-            outcome = outcome if running.cancelled() else running.result()
-        proposal = await self._link.proposal(self.name)
-        if not proposal and outcome.status != "success":
-            return Verdict(*outcome, "ended")
-        await self._end_tasks()  # The check must see their edits.
-        if proposal:
-            await review.objection(sandbox, env, proposal.summary, proposal.result)
-        elif not (review.has_passed or review.last_objection):
-            await review.objection(sandbox, env, runner.output())
-        if review.last_objection:
-            return Verdict("failure", review.last_objection, "rejected")
-        if proposal:
-            return Verdict("success", proposal.summary, None, review.result)
-        return Verdict(*outcome, "ended", review.result)
-
-    async def _grace_after_proposal(self) -> None:
-        while await self._may_have_proposed.wait():
-            self._may_have_proposed.clear()
-            if await self._link.proposal(self.name):
-                self.has_proposed = True
-                await asyncio.sleep(GRACE)
-                self.log.note(f"still running {GRACE:g} s after it completed; ending it")
-                return
-
-    async def _restart(self, cause: str) -> bool:
-        """Returns False if the agent has its result already."""
-        self._token = new_token()
-        try:
-            await self._link.restart(self.name, self._token)
-        except AgentCompleted:
-            return False
-        for task in self.tasks:
-            task.detach()
-        await self._team.process_replaced(self.name)
-        self.log.note(f"{cause}; restarting")
-        await self._file.save_progress(attempt=self.agent.attempt + 1)
-        self._set_state("restarting")
-        await self.folder.sync()
-        return True
-
-    @contextlib.asynccontextmanager
-    async def _new_sandbox(self, runner: Runner) -> AsyncIterator[tuple[Sandbox, dict[str, str]]]:
-        """A sandbox around the agent's files, set up, and the variables for its processes."""
-        choice = await self._team.provider_for(self)
-        provider = choice.provider
-        self.agent.provider, self.agent.passed_over = provider.name, choice.passed_over
-        self.is_isolated = provider.isolates
-        options = self.folder.sandbox_options(provider, dict(choice.options))
-        if mounts := await runner.mounts(provider):
-            options["mounts"] = [*options["mounts"], *mounts]
-        self.agent.files.mkdir(parents=True, exist_ok=True)
-        assert self._filling
-        self.installation = await self._team.installation_for(self, self._file, choice)
-        if self.installation:
-            options["overlays"] = await self.installation.overlays(self._filling)
-        self.sandbox = sandbox = await provider.create(**options)
-        self.has_started.set()
-        async with contextlib.AsyncExitStack() as stack:
-            self.access = Access(
-                sandbox,
-                self.spec.network,
-                budget=self.budget,
-                charge=self.charge,
-                emit=self.emit,
-                redactor=self.log.redactor,
-            )
-            stack.push_async_callback(lambda: uninterrupted(self.access.meter.flush()))
-            stack.push_async_callback(lambda: uninterrupted(self._destroy(sandbox)))
-            await self._file.save_progress(sandbox=(provider.name, sandbox.id), lost_edits=None)
-            self.access.services = services = self._team.services.named(self.spec.services)
-            for service in services:
-                await service.appear_in(sandbox)
-            env = dict(self._variables)
-            for secret in self.spec.secrets:
-                env |= await self.access.add_secret(secret)
-            if runner.has_token_in_sandbox or self.spec.setup:
-                env |= await self._link.variables(sandbox, self.name, self._token)
-            await asyncio.shield(self._filling)
-            await stack.enter_async_context(self.folder.used_by(provider))
-            if await sandbox.send_files(self.folder.files, env, self.log.note):
-                stack.push_async_callback(lambda: uninterrupted(self._fetch_files(sandbox)))
-                # What `setup` had installed went with the last sandbox. A folder of the user's own
-                # may have moved on by the time that the run is resumed, so it is not fetched then.
-                is_ours = not isinstance(self.spec.files, InPlace)
-                await self._file.save_progress(is_set_up=False, is_mirrored=is_ours)
-            if self.installation:
-                await self.installation.install(sandbox)
-            if sandbox.variables != self._file.state.sandbox_variables:
-                await self._file.save_progress(sandbox_variables=dict(sandbox.variables))
-            await asyncio.gather(
-                *(each.ready_for(sandbox, self.folder.work, self.installation) for each in services)
-            )
-            await self._set_up(sandbox, env)
-            if self.spec.artifacts:
-                stack.push_async_callback(lambda: uninterrupted(self._keep_artifacts(sandbox)))
-            self._set_state("running")
-            yield sandbox, env
-
-    async def _set_up(self, sandbox: Sandbox, env: Mapping[str, str]) -> None:
-        if self.spec.setup and not self._file.state.is_set_up:
-            status = await run_shell(sandbox, self.spec.setup, env, self.log)
-            if not status.ok:
-                problem = f"setup failed with {status}\n{self.log.tail()}".rstrip()
-                raise SetupFailed(self.access.explain_failure(problem))
-            await self._file.save_progress(is_set_up=True)
-
-    async def _keep_artifacts(self, sandbox: Sandbox) -> None:
-        try:
-            await self._team.artifacts.collect(sandbox, self.spec.artifacts, self.directory.name)
-        except (SupervisorError, SandboxError, OSError) as error:
-            self.log.note(problem := f"its artifacts were not kept: {error}")
-            await self._file.save_progress(lost_edits=problem)
-
-    async def _fetch_files(self, sandbox: Sandbox) -> None:
-        """Files that cannot come back fail the agent. If the sandbox is gone, it may restart."""
-        try:
-            await sandbox.fetch_files(self.folder.files)
-        except (WorkspaceError, OSError) as error:
-            problem = f"its latest edits did not come back: {error}"
-            self._file.change(lost_edits=problem)  # A result of the agent's own must not hide this.
-            self.log.note(problem)
-            logger.warning("Sandbox %s: %s", sandbox.id, problem)
-            if await sandbox.state() == "running":
-                raise SupervisorError(problem) from error
-        finally:
-            await self._file.save_progress(is_mirrored=False)
-
-    async def _destroy(self, sandbox: Sandbox) -> None:
-        """The user must know of a sandbox that will not go, but it is no part of the result."""
-        self.sandbox = None
-        try:
-            await sandbox.destroy()
-        except (SandboxError, OSError) as error:
-            logger.warning("Sandbox %s could not be destroyed: %s", sandbox.id, error)
-        else:
-            await self._file.save_progress(sandbox=None)
-
-    # Ending
-
-    def _decide(self, working: asyncio.Task[Verdict]) -> Verdict:
-        if working.done():
-            verdict = working.result()
-        elif self._stopped.done():
-            verdict = self._stopped.result()
-        elif self._completed.done():
-            verdict = Verdict("failure", "it completed, but its result could not be read", "error")
-        else:
-            cause = f"timed out after {self.spec.timeout:g} s and was killed"
-            verdict = self._failure(cause, "timeout")
-        if verdict.status == "failure" and verdict.reason in ("ended", "error", "steps"):
-            verdict = verdict._replace(reason=self._shortage() or verdict.reason)
-        self._is_decided = True
-        self._stop_tasks()
-        redactor = self.log.redactor
-        summary = self._bounded(redactor.redact_summary(verdict.status, verdict.summary))
-        return verdict._replace(summary=summary, result=redactor.redact_data(verdict.result))
-
-    def _shortage(self) -> Reason | None:
-        """What has run out, if anything has. A failure is then not held against the agent."""
-        if self.budget.root.why_spent():
-            return "budget"
-        with contextlib.suppress(OSError):
-            if shutil.disk_usage(self.directory.parent.parent).free < LOW_DISK:
-                return "disk_full"
-        return None
-
-    def _stop_tasks(self) -> None:
-        for task in self.tasks:
-            task.child.stop(Verdict("cancelled", f"its parent {self.name!r} ended", "parent_ended"))
-
-    async def _end_tasks(self) -> None:
-        """Returns once the edits of the agent's children are in its folder."""
-        self._stop_tasks()
-        if self.tasks:
-            await asyncio.wait([task.finished for task in self.tasks])
-
-    def _failure(self, cause: str, reason: Reason) -> Verdict:
-        outcome = self.runner.failure(cause) if self.runner else Outcome("failure", cause)
-        if objection := self._review.last_objection:
-            outcome = outcome._replace(summary=f"{outcome.summary}\nBefore that, {objection}")
-        return Verdict(*outcome, reason)
-
-    def _bounded(self, summary: str) -> str:
-        if len(summary) <= MAX_SUMMARY:
-            return summary
-        whole = self.directory / "summary.txt"
-        try:
-            whole.write_text(summary, encoding="utf-8", errors="replace")
-            note = f"all of it is in {whole}"
-        except OSError as error:
-            note = f"the rest could not be stored: {error}"
-        return f"{summary[:MAX_SUMMARY]}… ({note})"
-
-    async def _record(self, verdict: Verdict) -> None:
-        """Offer the verdict to the relay for as long as the session lasts, and show what stands."""
-        try:
-            completion = await self._link.complete(self.name, *verdict)
-        except Exception as error:
-            self._show(self._unrecorded(verdict, error))
-            return
-        completion = self.log.redactor.redact_completion(completion)
-        if completion.status != "success" and completion.reason:
-            self.log.note(completion.summary.partition("\n")[0])
-        try:
-            await self._team.deliver_mail()  # Listeners see an agent's last message before its end.
-        finally:
-            self._show(completion)
-        if completion.status != "success" and not self.agent.depth:
-            await self._team.announce_failure(self, completion)
-
-    def _unrecorded(self, verdict: Verdict, why: object) -> Completion:
-        logger.warning("The relay has not recorded the result of agent %r: %s", self.name, why)
-        now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        return Completion(
-            self.name, verdict.status, verdict.summary, verdict.result, now, verdict.reason
-        )
-
-    def _show(self, completion: Completion) -> None:
-        self._completion = completion
-        self.agent.completion = replace(completion, result=self._review.typed(completion))
-        self._set_state("completed")
-
-    def _set_state(self, state: State) -> None:
-        if self.agent.state != "completed":
-            self.agent.state = state
-            self._team.state_changed(self.agent)
-
-    async def _let_it_exit(self, working: asyncio.Task[Verdict]) -> None:
-        if self.agent.completion and self.agent.completion.status == "cancelled":
-            return
-        if not await first_of(working, self._stopped, timeout=GRACE):
-            self.log.note(f"still running {GRACE:g} s after it completed; ending it")
-
-    async def _clean_up(self) -> None:
-        """The children's edits are merged into the agent's folder first, and then its own go on."""
-        try:
-            await self._end_tasks()
-            self._team.agent_ended(self.name)
-            if self.spec.check and not (self._completion and self._completion.status == "success"):
-                await self.folder.hold_back()
-            await self.folder.close(self._about())
-            if self._reporter:
-                await self._reporter.close()
-        finally:
-            self.log.close()
-            self.agent._lifecycle = None
-            for event in (self.has_started, self._has_files, self._has_ended):
-                event.set()
-
-    def _about(self) -> dict[str, Any]:
-        """What a workspace keeps about the agent."""
-        keys = ("command", "runner", "prompt", "system_prompt")
-        given = {key: getattr(self.spec, key) for key in keys}
-        given["model"] = name_of_model(self.spec.model)
-        completion = self._completion
-        return {
-            "agent": self.name,
-            "input": {key: value for key, value in given.items() if value},
-            "state": "completed" if completion else "running",
-            "attempt": self.agent.attempt,
-            "usage": asdict(self.usage),
-            "result": completion and asdict(completion),
-        }

@@ -16,7 +16,7 @@ from ..policy import Approval, Policy
 from ..sandboxes import SandboxError
 from ..specs.task import TaskRequest, need_of_task
 from ..waiting import cancel_and_wait
-from .agent import Lifecycle
+from .lifecycle import Lifecycle
 from .link import Link
 
 TASK_KEYS = ("prompt", "subagent_type", "description", "system_prompt", "tools", "key", "resume")
@@ -128,7 +128,7 @@ async def _run_task(parent: Lifecycle, payload: Any) -> dict[str, Any]:
 
 async def _move_artifact(agent: Lifecycle, payload: Any, artifacts: Artifacts) -> dict[str, Any]:
     """The bytes go between the sandbox and the run's folder, and never through the relay."""
-    if not (sandbox := agent.sandbox):
+    if not (sandbox := agent.sandbox.current):
         raise SupervisorError(f"agent {agent.name!r} has no sandbox now")
     try:
         request = msgspec.convert(payload, ArtifactRequest)

@@ -17,15 +17,14 @@ from ..runs import LOG
 from ..sandboxes import Provider, SandboxError, provider_named
 from ..sandboxes.registry import missing_setup
 from ..specs.budget import Usage
-from ..specs.task import PREVIEW, TaskResult
-from ..state import AgentState, StateFile, note_delivered, state_files
+from ..state import StateFile, note_delivered, state_files
 from ..workspace import WorkspaceError
-from .agent import KnownAs, was_interrupted
+from .agent import was_interrupted
 from .folder import Folders, stored_folder
+from .lifecycle import KnownAs
 from .link import Link
-from .tasks import TaskKeys, is_final
+from .tasks import ORPHANED, TaskKeys, is_final, result_on_record
 
-ORPHANED = "its supervisor died"
 KEPT_AGENTS = AGENTS - 50
 """Agents that a session and its relay list. Past that, the oldest that have ended are dropped."""
 
@@ -194,18 +193,3 @@ async def _fetch_files(file: StateFile, provider: Provider, sandbox_id: str) -> 
         logger.warning("The files of agent %r were not fetched: %s", file.state.name, error)
     else:
         file.change(is_mirrored=False)
-
-
-def result_on_record(child: AgentState, completion: Completion | None) -> TaskResult:
-    """The result of a Task, as far as it can be told without the supervisor that ran it."""
-    text = (completion.summary if completion else ORPHANED)[:PREVIEW]
-    has_succeeded = completion is not None and completion.status == "success"
-    value = completion.result if completion and completion.result is not None else text
-    return TaskResult(
-        subagent=child.name,
-        description=child.task.description if child.task else "",
-        result=value if has_succeeded else "",
-        error=child.folder.merge_error if has_succeeded else text or ORPHANED,
-        usage=child.usage,
-        duration_ms=0,
-    )

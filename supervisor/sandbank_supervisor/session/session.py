@@ -27,6 +27,7 @@ from sandbank_agent.wire import REQUESTS
 from sandbank_relay.limits import AGENTS
 
 from ..agents.registry import Runners
+from ..artifacts import Artifacts
 from ..errors import SessionEnded, SupervisorError
 from ..events import (
     CANCEL_SESSION,
@@ -52,6 +53,7 @@ from ..specs.task import TaskRequest, TaskResult
 from ..waiting import cancel_and_wait, keep_running, uninterrupted
 from ..workspace import Merged, Workspace
 from .agent import Agent
+from .agent_sandbox import Facilities
 from .folder import open_folders
 from .link import Link, UnreadMessage, check_remote, embedded_relay, remote_address
 from .listeners import Callbacks, Cancel, Context, Listener, Listeners, Mail
@@ -157,7 +159,7 @@ class Session:
         team, specs = self._opened_team(), list(specs)
         for spec in specs:
             await self._runners.check(spec)
-            await team.services.check(spec.services, f"the agent {spec.name!r}")
+            await self._facilities.services.check(spec.services, f"the agent {spec.name!r}")
         await team.prepare_for(specs)
         spawned = team.spawn(specs)
         for lifecycle in spawned:
@@ -207,7 +209,7 @@ class Session:
         if output_type is not None:
             options |= {"output_type": output_type, "result_schema": None}
         team = self._opened_team()
-        if team.dependencies.has_command and resume is None:
+        if self._facilities.dependencies.has_command and resume is None:
             kind = type_for(request, self._types)
             await team.prepare_for(
                 [child_spec(request, kind, None, name=UNNAMED, files=files, **options)]
@@ -220,7 +222,7 @@ class Session:
             )
         if max_tokens is not None or max_cost is not None:
             options["budget"] = self._budget.part(max_tokens, max_cost)
-        ended = await team.run_task(None, request, **options)
+        ended = await team.tasks.run(None, request, **options)
         if output_type is not None and not ended.error:  # A result from the disk is plain JSON.
             return replace(ended, result=TypeAdapter(output_type).validate_python(ended.result))
         return ended
@@ -259,12 +261,12 @@ class Session:
         """The agent's sandbox. There is none between two attempts, or after the agent's end."""
         team = self._opened_team()
         lifecycle = team.live.get(team[name].name)
-        return lifecycle.sandbox if lifecycle else None
+        return lifecycle.sandbox.current if lifecycle else None
 
     def list_sandboxes(self) -> list[str]:
         """The names of the agents that have a sandbox now."""
         live = self._team.live if self._team else {}
-        return [name for name, lifecycle in live.items() if lifecycle.sandbox]
+        return [name for name, lifecycle in live.items() if lifecycle.sandbox.current]
 
     # Mail and jobs
 
@@ -398,15 +400,14 @@ class Session:
         services = Services(options.services, run.folder, scheduler, dependencies, self._redactor)
         for name, kind in self._types.items():
             await services.check(kind.services, f"the type of sub-agent {name!r}")
+        self._facilities = Facilities(scheduler, dependencies, services, Artifacts(run.folder))
         self._team = team = Team(
             run_folder=run.folder,
             past=past,
             link=link,
-            scheduler=scheduler,
+            facilities=self._facilities,
             runners=self._runners,
             folders=folders,
-            dependencies=dependencies,
-            services=services,
             keys=keys,
             keeps_task_folders=options.keep_task_folders,
             types=self._types,
@@ -529,7 +530,7 @@ class Session:
     async def _watch_waits(self) -> None:
         team = self._opened_team()
         async for waits in poll_waits(self._link, team, lambda: bool(self._callbacks.running)):
-            team.slots.note_waits_at_the_relay(waits.waiters)
+            team.tasks.slots.note_waits_at_the_relay(waits.waiters)
             for description in waits.new_deadlocks:
                 if self._options.on_deadlock == "fail":
                     self._begin_closing("failure", description)

@@ -1,32 +1,41 @@
-"""One Task: its sub-agent's start and end, and the result that the parent gets."""
+"""Tasks: starting a sub-agent or finding an earlier one, and making the result for its caller."""
 
 import asyncio
 import contextlib
 import hashlib
 import logging
+import os
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from sandbank_agent import Completion, SandbankError
 from sandbank_agent.quoting import cut
 from sandbank_agent.wire import dumps, loads
 
 from ..disk import write_durably
-from ..errors import SupervisorError
+from ..errors import SupervisorError, TaskRefused
 from ..events import Report, TaskComplete, TaskDone, TaskStarted
-from ..sandboxes import SandboxError
-from ..specs.budget import Usage
+from ..sandboxes import SandboxError, Scheduler
+from ..specs.agent import AgentSpec, needs_of, tools_of
+from ..specs.budget import Budget, Usage
+from ..specs.subagents import SubagentType, child_spec, type_for
 from ..specs.task import PREVIEW, RESULT_MESSAGE, TaskRequest, TaskResult
-from ..state import AgentState, StateFile, note_delivered
+from ..state import AgentState, StateFile, TaskState, note_delivered
 from ..waiting import uninterrupted
-from .agent import KnownAs, Lifecycle, Verdict, was_interrupted
+from .agent import Verdict, was_interrupted
+from .lifecycle import KnownAs, Lifecycle, RunningTask
 from .link import Link
+from .slots import Slot, Slots
 
 MAX_CONFLICTS = 20
 RESULTS = ".sandbank/results"
+ORPHANED = "its supervisor died"
+STORED = ("model", "files", "merge_into")
+"""The orchestrator's options for a Task that a follow-up need not give again."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -219,7 +228,7 @@ class Task:
 
     async def _write_for(self, parent: Lifecycle, whole: bytes) -> str | None:
         """The file is written from inside the parent's sandbox, so its links lead nowhere else."""
-        if sandbox := parent.sandbox:
+        if sandbox := parent.sandbox.current:
             with contextlib.suppress(SandboxError, OSError):
                 await sandbox.write_file(f"{RESULTS}/.gitignore", "*\n")
                 await sandbox.write_file(path := f"{RESULTS}/{self.child.name}.txt", whole)
@@ -232,6 +241,250 @@ class Task:
             await self._link.emit(report.type, {**report.as_data(), **self.child.labels})
         except SandbankError as error:
             logger.warning("An activity of Task %r was not recorded: %s", self.child.name, error)
+
+
+class Team(Protocol):
+    """What starting a sub-agent needs from the session's team. `team.Team` implements this."""
+
+    def check_room(self, count: int, *, is_new: bool = True) -> None: ...
+
+    def free_name(self, type: str | None) -> str: ...
+
+    def known_file(self, name: str) -> StateFile | None: ...
+
+    def file_for(self, state: AgentState) -> StateFile: ...
+
+    def add(
+        self,
+        file: StateFile,
+        spec: AgentSpec,
+        slot: Slot,
+        *,
+        labels: Mapping[str, str],
+        parent: Lifecycle | None,
+        merge_into: Path | None,
+        budget: Budget,
+    ) -> Lifecycle: ...
+
+    def run(self, lifecycle: Lifecycle, life: Coroutine[Any, Any, None]) -> None: ...
+
+    def watch(self, job: asyncio.Task[Any]) -> None: ...
+
+
+class Tasks:
+    """The Tasks of one session. Decides whether a request starts a new Task or gets an old one."""
+
+    def __init__(
+        self,
+        team: Team,
+        *,
+        link: Link,
+        scheduler: Scheduler,
+        keys: TaskKeys,
+        types: Mapping[str, SubagentType],
+        budget: Budget,
+        keeps_folders: bool,
+        earlier: Sequence[StateFile],
+        earlier_results: Mapping[str, Completion],
+    ) -> None:
+        """In a resumed run, `earlier` has the sub-agents that were started before."""
+        self.slots = Slots(budget.limits.max_concurrent)
+        self.started = sum(not file.state.is_final_check for file in earlier)
+        """How many sub-agents the run has started."""
+        self._team, self._link, self._scheduler, self._keys = team, link, scheduler, keys
+        self._types, self._budget, self._keeps_folders = types, budget, keeps_folders
+        self._earlier_results = earlier_results
+        self._running: dict[str, Task] = {}
+        self._undelivered = defaultdict[str | None, list[StateFile]](list)
+        """By parent, the Tasks of earlier supervisors whose caller has not got the result."""
+        for file in earlier:
+            if file.state.task and not file.state.task.is_delivered:
+                self._undelivered[file.state.parent].append(file)
+        self._unclaimed = defaultdict[str, list[StateFile]](list)
+        """By parent, those of them without a key that the parent may ask for again."""
+
+    async def run(
+        self, parent: Lifecycle | None, request: TaskRequest, **options: Any
+    ) -> TaskResult:
+        """The result of the Task that this request started earlier, or else of a new one."""
+        interrupted = self._claim(parent, request) if parent and request.key is None else None
+        while (task := self._running_task(parent, request, interrupted)) and task.child.was_stopped:
+            await asyncio.wait([task.finished])
+        if not task and interrupted and (before := interrupted.state.task) and before.result:
+            await note_delivered(interrupted)
+            return TaskResult.from_dict(before.result)
+        if task and request.key is not None:
+            _check_same_prompt(request, digest(task.request.prompt))
+        elif request.key is not None and (keyed := self._keys.find(_name_of(parent), request.key)):
+            _check_same_prompt(request, keyed.prompt_digest)
+            if keyed.result:
+                return keyed.result
+            file = self._team.known_file(keyed.subagent)
+            if file and file.state.task and file.state.task.key == request.key:
+                interrupted = file
+        task = task or self.start(parent, request, interrupted=interrupted, **options)
+        if parent:
+            parent.waits.step_aside()
+        return await task.result()
+
+    def _claim(self, parent: Lifecycle, request: TaskRequest) -> StateFile | None:
+        """Without a key, a caller that was started again is known by making the same request."""
+        for file in (files := self._unclaimed.get(parent.name, [])):
+            if (before := file.state.task) and before.prompt == request.prompt:
+                is_same_type = before.subagent_type == request.subagent_type
+                if request.resume == file.state.name or (is_same_type and not request.resume):
+                    files.remove(file)
+                    return file
+        return None
+
+    def _running_task(
+        self, parent: Lifecycle | None, request: TaskRequest, claimed: StateFile | None
+    ) -> Task | None:
+        if request.key is None:
+            return self._running.get(claimed.state.name) if claimed else None
+        tasks = (task for task in self._running.values() if task.parent is parent)
+        return next((task for task in tasks if task.request.key == request.key), None)
+
+    def start(
+        self,
+        parent: Lifecycle | None,
+        request: TaskRequest,
+        *,
+        is_background: bool = False,
+        interrupted: StateFile | None = None,
+        budget: Budget | None = None,
+        **options: Any,
+    ) -> Task:
+        """Start a sub-agent, or let an `interrupted` one go on. Raises TaskRefused.
+
+        Only the orchestrator has further `options`: fields of the child's spec, and `merge_into`.
+        """
+        depth, budget = parent.agent.depth + 1 if parent else 1, budget or self._budget
+        try:
+            earlier = interrupted or self._followed_up(parent, request.resume)
+            if earlier and (before := earlier.state.task):
+                request = _as_first_asked(request, before)
+                options = {**before.options, **options}
+            if not interrupted:
+                (parent.budget if parent else budget).check()
+            self._check_limits(parent, depth, is_new=not earlier)
+            name = earlier.state.name if earlier else self._team.free_name(request.subagent_type)
+            stored = {key: os.fspath(options[key]) for key in STORED if _is_text(options.get(key))}
+            merge_into = options.pop("merge_into", None)
+            kind = type_for(request, self._types)
+            spec = child_spec(request, kind, parent.spec if parent else None, name=name, **options)
+            self._scheduler.check(parent.sandbox.needs_of_child(spec) if parent else needs_of(spec))
+        except (SupervisorError, SandboxError) as error:
+            raise TaskRefused(str(error)) from None
+
+        file = earlier or self._team.file_for(AgentState(name, _name_of(parent), depth))
+        can_go_on = parent is not None or request.key is not None
+        is_follow_up = bool(earlier and earlier.state.task and earlier.state.task.is_follow_up)
+        state = TaskState(
+            request.description,
+            request.prompt if can_go_on else None,
+            request.subagent_type,
+            request.system_prompt,
+            request.tools and [tool for tool in request.tools if isinstance(tool, str)],
+            request.key,
+            stored,
+            is_background=is_background and not interrupted,
+            is_follow_up=is_follow_up if interrupted else bool(earlier),
+            is_delivered=not can_go_on,
+        )
+        file.change(task=state, has_check=bool(spec.check))
+        if not interrupted:
+            file.change(steps=0)
+        elif budget is not self._budget:
+            budget.note_earlier(file.state.usage)
+        self.started += not earlier
+        child = self._team.add(
+            file,
+            spec,
+            self.slots.add(name, depth),
+            labels={"subagent": name, "description": request.description},
+            parent=parent,
+            merge_into=Path(merge_into) if merge_into else None,
+            budget=parent.budget if parent else budget,
+        )
+        self._running[name] = task = Task(
+            child,
+            file,
+            parent,
+            request,
+            link=self._link,
+            keys=self._keys,
+            known_as="ended" if earlier else None,
+            is_background=is_background,
+            keeps_folder=self._keeps_folders,
+        )
+
+        def forget(_: object) -> None:
+            del self._running[name]
+            self.slots.remove(name)
+
+        task.finished.add_done_callback(forget)
+        if parent:
+            parent.adopt(task)
+        self._team.watch(task.finished)
+        self._team.run(child, child.live(task.registered))
+        return task
+
+    async def continue_for(self, parent: Lifecycle) -> list[RunningTask]:
+        """Let the agent's Tasks go on. A model gets their results as mail; a command asks again."""
+        awaited: list[RunningTask] = []
+        is_model = parent.spec.command is None
+        for file in self._undelivered.pop(parent.name, ()):
+            before = file.state.task
+            assert before
+            result, by_mail = before.result, is_model and before.key is None
+            if before.key is None:
+                self._unclaimed[parent.name].append(file)
+            if result is None and before.prompt is not None:
+                request = TaskRequest(before.prompt, description=before.description, key=before.key)
+                try:
+                    task = self.start(parent, request, is_background=by_mail, interrupted=file)
+                except TaskRefused as error:
+                    parent.log.note(f"its Task {file.state.name!r} cannot go on: {error}")
+                else:
+                    task.is_unclaimed = True
+                    awaited += [] if before.is_background else [task]
+                    continue
+            if is_model:
+                completion = self._earlier_results.get(file.state.name)
+                result = result or result_on_record(file.state, completion).as_dict()
+                await mail_result(self._link, file, result)
+        return awaited
+
+    def forget_caller(self, name: str) -> None:
+        """The agent has ended, so it will not ask for any of its earlier Tasks again."""
+        self._unclaimed.pop(name, None)
+
+    def _followed_up(self, parent: Lifecycle | None, name: str | None) -> StateFile | None:
+        if name is None:
+            return None
+        file = self._team.known_file(name)
+        if not (file and file.state.task and file.state.parent == _name_of(parent)):
+            raise TaskRefused(f"there is no sub-agent {name[:100]!r} of yours to resume")
+        if name in self._running:
+            raise TaskRefused(f"{name!r} is still working: send it a message, or wait for it")
+        return file
+
+    def _check_limits(self, parent: Lifecycle | None, depth: int, *, is_new: bool) -> None:
+        limits = self._budget.limits
+        if parent and parent.is_over:
+            raise TaskRefused(f"agent {parent.name!r} has ended")
+        if parent and "Task" not in tools_of(parent.spec):
+            raise TaskRefused(f"agent {parent.name!r} does not have the tool Task")
+        if limits.max_depth is not None and depth > limits.max_depth:
+            raise TaskRefused(
+                f"that would be depth {depth}, and max_depth allows {limits.max_depth}"
+            )
+        if is_new and (most := limits.max_subagents) and self.started >= most:
+            raise TaskRefused(
+                f"{most} sub-agents have been started, which is the limit unless max_agents is set"
+            )
+        self._team.check_room(1, is_new=is_new)
 
 
 def is_final(completion: Completion, key: str | None) -> bool:
@@ -248,3 +501,46 @@ async def mail_result(link: Link, file: StateFile, result: Mapping[str, Any]) ->
         logger.warning("The result of %r did not reach its parent: %s", file.state.name, error)
     else:
         await note_delivered(file)
+
+
+def result_on_record(child: AgentState, completion: Completion | None) -> TaskResult:
+    """The result of a Task, as far as it can be told without the supervisor that ran it."""
+    text = (completion.summary if completion else ORPHANED)[:PREVIEW]
+    has_succeeded = completion is not None and completion.status == "success"
+    value = completion.result if completion and completion.result is not None else text
+    return TaskResult(
+        subagent=child.name,
+        description=child.task.description if child.task else "",
+        result=value if has_succeeded else "",
+        error=child.folder.merge_error if has_succeeded else text or ORPHANED,
+        usage=child.usage,
+        duration_ms=0,
+    )
+
+
+def _check_same_prompt(request: TaskRequest, first_digest: str) -> None:
+    """The caller would otherwise take the answer to another prompt for its own."""
+    if digest(request.prompt) != first_digest:
+        raise TaskRefused(
+            f"the key {request.key!r} belongs to a Task with another prompt: "
+            "repeat that prompt, or use a new key"
+        )
+
+
+def _as_first_asked(request: TaskRequest, before: TaskState) -> TaskRequest:
+    """A sub-agent keeps its type and tools. Python tools are not stored, so they come anew."""
+    own = [tool for tool in request.tools or () if not isinstance(tool, str)]
+    return replace(
+        request,
+        subagent_type=before.subagent_type,
+        system_prompt=before.system_prompt,
+        tools=None if before.tools is None else [*before.tools, *own],
+    )
+
+
+def _name_of(parent: Lifecycle | None) -> str | None:
+    return parent.name if parent else None
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)

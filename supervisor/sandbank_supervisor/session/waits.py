@@ -14,7 +14,7 @@ from sandbank_agent import SandbankError
 from sandbank_agent.wire import TASK_REQUEST
 
 from ..specs.subagents import DEFAULT_TASK_TIMEOUT
-from .agent import Lifecycle
+from .lifecycle import Lifecycle
 from .link import Link
 from .team import Team
 

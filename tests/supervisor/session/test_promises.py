@@ -149,7 +149,7 @@ async def test_results_restarts_and_notices_outlast_an_outage_of_the_relay(
 async def test_a_relay_that_never_comes_back_holds_up_neither_a_wait_nor_closing(
     network, monkeypatch, caplog
 ):
-    monkeypatch.setattr("sandbank_supervisor.session.agent.RECORDING_PATIENCE", 0.2)
+    monkeypatch.setattr("sandbank_supervisor.session.lifecycle.RECORDING_PATIENCE", 0.2)
     async with Session(["local"], relay=network.url, admin_token=ADMIN) as session:
         agent = await session.spawn("w", f"{AWAIT_GO}; echo done")
         await eventually(lambda: agent.state == "running")

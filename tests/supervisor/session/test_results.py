@@ -86,7 +86,7 @@ async def test_after_completing_an_agent_has_time_to_end(session):
 
 
 async def test_an_agent_that_lingers_is_ended_and_keeps_its_result(session, sleepers, monkeypatch):
-    monkeypatch.setattr("sandbank_supervisor.session.agent.GRACE", 0.2)
+    monkeypatch.setattr("sandbank_supervisor.session.lifecycle.GRACE", 0.2)
     agent = await session.spawn("w", f"sandbank-agent complete success ok; {sleepers.line}")
     assert (await agent.wait()).summary == "ok"
     assert sleepers.pids() == []

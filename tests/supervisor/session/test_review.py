@@ -38,7 +38,7 @@ async def test_a_command_succeeds_only_if_its_check_passes(session):
 
 
 async def test_others_see_no_success_before_the_check_has_passed(session, monkeypatch):
-    monkeypatch.setattr("sandbank_supervisor.session.agent.GRACE", 0.1)
+    monkeypatch.setattr("sandbank_supervisor.session.lifecycle.GRACE", 0.1)
     check = "touch checking; until [ -e go ]; do sleep 0.05; done; false"
     worker, observer = await session.spawn_all(
         [

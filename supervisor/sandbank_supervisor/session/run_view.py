@@ -1,6 +1,10 @@
 """What a run's own console shows from the run's folder: logs, conversations and the diff.
 
 The run's own relay asks for these on each request, and stores nothing of them.
+
+A run does not store its secrets, so a run that is opened again cannot know what to hide. Logs and
+conversations are therefore redacted when they are written. An agent's files never are, so the
+diff of a run that is over is marked, and the console shows it only when the user asks again.
 """
 
 import asyncio
@@ -9,6 +13,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -73,9 +78,13 @@ class RunView:
             return {"note": "This agent was given no files to compare its own with."}
         text = self.redactor.redact(patch.decode(errors="replace"))
         note = "This is the beginning of the diff. `sandbank diff` prints the team's whole work."
-        return (
-            {"text": text[:MAX_DIFF], "note": note if text[MAX_DIFF:] else None} if text else None
-        )
+        if not text:
+            return None
+        return {
+            "text": text[:MAX_DIFF],
+            "note": note if len(text) > MAX_DIFF else None,
+            "mayHoldSecrets": self.is_over,
+        }
 
     def _conversation(self, agent: str) -> dict[str, Any] | None:
         folder = agent_folder(self.folder, agent)
@@ -117,7 +126,7 @@ def _entries(path: Path) -> Iterator[Any]:
 def _model_turns(steps: Iterable[Any]) -> Iterator[Turn]:
     """Everything as it was first said, even where compaction later shortened or dropped it."""
     seen = set()
-    for message in (message for step in steps for message in step.get("messages", ())):
+    for message in chain.from_iterable(s.get("shown") or s.get("messages", ()) for s in steps):
         for index, part in enumerate(message["parts"]):
             kind, when = part["part_kind"], part.get("timestamp") or message.get("timestamp")
             identity = (kind, when, part.get("tool_call_id") or index)

@@ -36,8 +36,8 @@ def running(sandbank, team, env=None):
 
 
 @contextmanager
-def opened(page, sandbank, id, env=None):
-    with sandbank.start("console", id, env=env) as server:
+def opened(page, sandbank, id):
+    with sandbank.start("console", id) as server:
         try:
             page.goto(server.stdout.readline())
             yield
@@ -81,7 +81,7 @@ def test_the_page_equals_the_json_of_a_run_whose_process_has_exited(page, sandba
         steer(page, "last", "proceed")
         outcome = json.loads(finish(process).stdout)
 
-    def check_the_page():
+    def check_the_page(*, is_reopened):
         expect(page.get_by_role("status")).to_have_text("closed")
         expect(page.get_by_role("banner")).to_contain_text("0/3 running")
         for agent in outcome["agents"]:
@@ -105,6 +105,10 @@ def test_the_page_equals_the_json_of_a_run_whose_process_has_exited(page, sandba
         expect(details(page)).to_contain_text("no compiler")
         button(page, "Previous details").click()
         button(page, "Diff").click()
+        if is_reopened:  # This console does not know the run's secrets, and files may hold them.
+            expect(button(page, "Show the diff")).to_be_visible()
+            expect(details(page).locator("pre")).to_have_count(0)
+            button(page, "Show the diff").click()
         expect(details(page).locator(".removed, .added")).to_have_text(["-old", "+new"])
         page.keyboard.press("Escape")
 
@@ -116,9 +120,9 @@ def test_the_page_equals_the_json_of_a_run_whose_process_has_exited(page, sandba
         rows(page, "Jobs").click()
         expect(details(page).locator(".attempt").last).to_contain_text("no compiler")
 
-    check_the_page()
-    with opened(page, sandbank, id, model.env):
-        check_the_page()
+    check_the_page(is_reopened=False)
+    with opened(page, sandbank, id):
+        check_the_page(is_reopened=True)
 
     tail = sandbank.here("tail", id, "--type", "tool-result").stdout.splitlines()
     assert tail[1].endswith('2000\\n[secret]\\nno rule for all"') and "failed, exit 3" in tail[1]

@@ -127,7 +127,7 @@ class ModelRunner(Runner):
         if options and options.summarizer_model:
             summarizer = MeteredModel(await self._model(options.summarizer_model), host)
             options = options.model_copy(update={"summarizer_model": summarizer})
-        transcript = Transcript(config.folder / "conversation.jsonl")
+        transcript = Transcript(config.folder / "conversation.jsonl", config.log.redactor)
         self.transcript = transcript.path
         inbox = Inbox(client, sandbox)
         tools = AgentTools(config, host, sandbox, client, inbox, model, self._memory)

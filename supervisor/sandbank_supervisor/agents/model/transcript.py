@@ -1,7 +1,8 @@
 """A model agent's conversation on disk, from which it can go on after a crash.
 
 The file is JSON lines: `{"format": 1}`, then one line a step, which says how many earlier messages
-stay (compaction drops some), which follow them, and which mail they hold.
+stay (compaction drops some), which follow them, and which mail they hold. If those messages hold a
+secret, the step also has a redacted copy of them under `shown`, which is what the console reads.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from sandbank_relay.home import flush
 
 from ...disk import too_new
 from ...errors import SupervisorError
+from ...redaction import Redactor
 from ...waiting import uninterrupted
 
 FORMAT = 1
@@ -25,8 +27,9 @@ ModelMessagesTypeAdapter.rebuild()  # It is slow, and imports run off the event 
 
 
 class Transcript:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, redactor: Redactor | None = None) -> None:
         self.path = path
+        self._redactor = redactor or Redactor()
         self.messages: list[ModelMessage] = []
         self.mail: set[str] = set()
         """The ids of the messages that have entered the conversation."""
@@ -59,8 +62,10 @@ class Transcript:
         keep = next((n for n, (old, new) in pairs if old != new), min(len(self.messages), len(now)))
         added = ModelMessagesTypeAdapter.dump_python(now[keep:], mode="json")
         ids = list(mail)
-        line = json.dumps({"keep": keep, "messages": added, "mail": ids})
-        await uninterrupted(asyncio.to_thread(self._append, line))
+        step = {"keep": keep, "messages": added, "mail": ids}
+        if (shown := self._redactor.redact_texts(added)) != added:
+            step["shown"] = shown
+        await uninterrupted(asyncio.to_thread(self._append, json.dumps(step)))
         self.messages = now
         self.mail.update(ids)
 

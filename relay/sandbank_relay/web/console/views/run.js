@@ -7,7 +7,7 @@ export const PART_TITLES = { log: "Log", conversation: "Conversation", diff: "Di
 const REFRESH_MS = 3000;
 const NOTHING = {
   log: "This agent has written nothing.",
-  conversation: "This agent has no conversation: it is no model, or has not begun.",
+  conversation: "This agent has no conversation. It is not a model or a coding agent, or it has not started yet.",
   diff: "This agent has changed no file.",
 };
 const SPEAKERS = { system: "System", user: "Told", model: "Model", thinking: "Thinking", call: "Calls", output: "Output of" };
@@ -24,11 +24,17 @@ export function runPartDetails({ watch }, agent, part) {
   const content = fetched(async () => (await watch.read("run.read", { agent: agent.name, part })).content);
   /** The end of a log or a conversation is what explains a failure. */
   const scrollToEnd = (node, isNew) => isNew && part !== "diff" && node.scrollIntoView({ block: "end" });
+  let mayShowSecrets = false;
+  const askFirst = () => [
+    h("p", null, "This run has ended, so the console no longer knows which secrets to hide. The diff shows any secret that is in the agent's files."),
+    h("div.buttons", null, h("button", { onclick: () => (mayShowSecrets = true) }, "Show the diff")),
+  ];
 
   function view() {
     const isChanging = watch.history.crew.isRunning(agent);
     const { value, problem } = content(isChanging ? Math.floor(Date.now() / REFRESH_MS) : watch.status);
     if (!value) return problem ?? h("p.faint", null, value === null ? NOTHING[part] : "Loading…");
+    if (value.mayHoldSecrets && !mayShowSecrets) return askFirst();
     return h("div.record", { after: scrollToEnd }, value.note && h("p.faint", null, prose(value.note)), RENDERERS[part](value), problem);
   }
   return { title: `${PART_TITLES[part]} of ${agent.name}`, view, isWide: true };

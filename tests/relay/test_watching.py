@@ -5,6 +5,7 @@ import pytest
 
 from sandbank_relay import limits
 from sandbank_relay.rpc.table import METHODS
+from support.relay import until
 from support.wire import LONG, payloads, request
 
 PARENT = "00-" + "a1" * 16 + "-" + "b2" * 8 + "-01"
@@ -87,3 +88,20 @@ def test_what_is_valid_of_a_tracestate_is_kept(crew, given, kept):
     crew.ann.send("bob", traceparent=later_version, tracestate=given)
     [message] = crew.bob.recv()
     assert (message["traceparent"], message.get("tracestate")) == (later_version, kept)
+
+
+def test_a_session_is_interrupted_while_its_supervisor_is_silent(crew):
+    def states():
+        [row] = [
+            row for row in crew.admin("ops.sessions")["sessions"] if row["sessionId"] == crew.id
+        ]
+        return row["state"], crew.viewer("session.overview")["state"]
+
+    assert states() == ("open", "open")
+    crew.boss("session.supervise", lostAfter=1)
+    until(lambda: states() == ("interrupted", "interrupted"))
+    crew.boss("session.supervise", lostAfter=LONG)
+    assert states() == ("open", "open")
+    crew.boss("session.supervise", lostAfter=1)
+    crew.boss("session.close")
+    assert states() == ("closed", "closed")

@@ -36,7 +36,16 @@ from ..store.steps import (
 from . import tokens
 from .board import id_of
 from .context import CONTEXT
-from .records import FAILED_JOB, GET_SESSION, JOB_RESULT, JOB_SPEC, Departure, session_of
+from .records import (
+    FAILED_JOB,
+    GET_SESSION,
+    GET_SUPERVISOR,
+    JOB_RESULT,
+    JOB_SPEC,
+    Departure,
+    session_of,
+    session_state,
+)
 
 _LAST_LOOK_SECONDS = 10
 
@@ -50,14 +59,16 @@ class Overview(Params):
 async def overview(call: Call, params: Overview) -> object:
     """Gives the session's state, what needs attention in it, and what the caller may do."""
     node, session_id = call.node, call.caller.session
-    outcome = await call.attempt([GET_SESSION, Count(LETTER), Count(FAILED_JOB)])
-    stored, letters, failed_jobs = outcome.results
+    outcome = await call.attempt([GET_SESSION, GET_SUPERVISOR, Count(LETTER), Count(FAILED_JOB)])
+    stored, supervisor, letters, failed_jobs = outcome.results
     session = session_of(stored)
     if params.watcher:
         node.watchers.note(session_id, params.watcher, is_done=params.done)
-    is_over = node.run_folder is not None and node.run_folder.is_over
+    state = session_state(session, supervisor, outcome.now)
+    if state == "open" and node.run_folder and node.run_folder.is_over:
+        state = "interrupted"
     return {
-        "state": "closed" if session.closed else "interrupted" if is_over else "open",
+        "state": state,
         "clock": outcome.stamp - 1,
         "deadLetters": letters.count,
         "failedJobs": failed_jobs.count,

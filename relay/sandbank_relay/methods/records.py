@@ -16,6 +16,7 @@ COMPLETION = "completion"  # by name; unregistering moves it to the departed
 LIVENESS_DEADLINE = "vigil"  # by name: due when an agent may have been silent for `lostAfter`
 PROPOSAL = "proposal"  # by name: the success that a reviewed agent claims, until it is completed
 REPORT = "report"  # one, under the empty key: the latest `session.report`
+SUPERVISOR = "supervisor"  # one, under the empty key: `lostAfter` of the last `session.supervise`
 KEPT = "kept"  # by name: the ids of its latest `message.keep`
 
 LOCK = "lock"  # by path; due when it runs out
@@ -32,6 +33,7 @@ FAILED_JOB = "failed_job"
 JOB_DEPENDENT = "job_dependent"  # then a space, and the number of a job that waits for it
 
 GET_SESSION = Get(SESSION, "")
+GET_SUPERVISOR = Get(SUPERVISOR, "")
 
 
 class SessionRecord(Struct):
@@ -152,3 +154,12 @@ def add_holding(name: str, kind: str, key: str = "") -> Put:
 
 def remove_holding(name: str, kind: str, key: str) -> Delete:
     return Delete(HOLDING, add_holding(name, kind, key).key)
+
+
+def session_state(session: SessionRecord, supervisor: Record | None, now: int) -> str:
+    """Returns `closed`, `interrupted` if the session's supervisor has gone silent, or `open`."""
+    if session.closed:
+        return "closed"
+    if supervisor and now > supervisor.written + decode(supervisor.value, type=float):
+        return "interrupted"
+    return "open"

@@ -11,7 +11,7 @@ from ..node.scope import Caller, Change, Scope, checked, revocation_topic
 from ..rpc import errors
 from ..rpc.errors import RpcError
 from ..rpc.frames import OK
-from ..rpc.params import Name, Params, Prefix, Token
+from ..rpc.params import Duration, Name, Params, Prefix, Token
 from ..rpc.table import Access, Transport, method
 from ..store.protocol import Unavailable
 from ..store.steps import (
@@ -23,18 +23,28 @@ from ..store.steps import (
     Count,
     Emit,
     Open,
+    Outcome,
     Pending,
     Put,
     Read,
     Record,
     Refusal,
     Step,
-    Tally,
     Used,
     Version,
 )
 from . import agents, tokens
-from .records import AGENT, FAILED_JOB, GET_SESSION, SESSION, SessionRecord, session_of
+from .records import (
+    AGENT,
+    FAILED_JOB,
+    GET_SESSION,
+    GET_SUPERVISOR,
+    SESSION,
+    SUPERVISOR,
+    SessionRecord,
+    session_of,
+    session_state,
+)
 from .tokens import Login
 
 
@@ -150,6 +160,16 @@ def ping(call: Call, params: Params) -> Plan:
     return call.plan()
 
 
+class Supervise(Params):
+    lost_after: Duration
+
+
+@method("session.supervise", Access.MANAGE)
+def supervise(call: Call, params: Supervise) -> Plan:
+    """Shows that the session's supervisor is alive, and says how soon it will call again."""
+    return call.plan(Put(SUPERVISOR, "", encode(params.lost_after)))
+
+
 @method("session.close", Access.MANAGE)
 async def close(call: Call, params: Params) -> object:
     """Unregisters everyone and revokes the session token."""
@@ -186,16 +206,17 @@ async def list_sessions(call: Call, params: ListSessions) -> object:
     except Unavailable:
         raise errors.unavailable() from None
     counted = (AGENT, DEPARTED, FAILED_AGENT, FAILED_JOB, LETTER)
-    reads: list[Read[Any]] = [GET_SESSION, Used(), Pending(), *map(Count, counted)]
+    reads: list[Read[Any]] = [GET_SESSION, GET_SUPERVISOR, Used(), Pending(), *map(Count, counted)]
     outcomes = {id: node.committer.commit(Step(id, reads)) for id in ids}
     rows = []
     for id, future in outcomes.items():
         if (outcome := await future).refusal is not Refusal.REVOKED:
-            rows.append(_row(id, *checked(outcome).results))
+            rows.append(_row(id, checked(outcome)))
     return {"sessions": rows}
 
 
-def _row(id: str, stored: Record, used: int, pending: dict[str, int], *tallies: Tally) -> object:
+def _row(id: str, outcome: Outcome) -> object:
+    stored, supervisor, used, pending, *tallies = outcome.results
     session = session_of(stored)
     roster, departed, failed_agents, failed_jobs, dead = tallies
     return {
@@ -203,6 +224,7 @@ def _row(id: str, stored: Record, used: int, pending: dict[str, int], *tallies: 
         "createdAt": shapes.timestamp(session.created or stored.written),
         "lastSeen": shapes.timestamp(used),
         "closed": session.closed,
+        "state": session_state(session, supervisor, outcome.now),
         "agents": roster.count,
         "departed": departed.count,
         "failedAgents": failed_agents.count if session.counts_failures else None,

@@ -13,11 +13,11 @@ from sandbank_agent import Completion, JobInfo
 from sandbank_agent.wire import dumps  # It can write every number that the client can read.
 
 from .. import Agent, Session, UnreadMessage, Usage
-from ..runs import Run, list_runs
+from ..runs import list_runs
 from . import report_work
 from .display import cost_of
 from .progress import as_tree, state_of
-from .terminal import counted, escaped, escaped_lines
+from .terminal import counted, escaped, escaped_lines, how_to_resume
 
 _RESULT_CHARACTERS = 200
 _SUBAGENT_CHARACTERS = 500
@@ -111,16 +111,8 @@ def summary(session: Session, jobs: list[JobInfo], check: Check | None) -> Itera
     yield Text(f"\nThe agents' files and logs stay in {escaped(str(session.folder))}")
     yield from report_work.summary(session)
     for run in list_runs():
-        if run.id == session.id and (way := way_to_go_on(run)):
+        if run.id == session.id and (way := how_to_resume(run.id, run.state)):
             yield Text(f"\n{way}", "yellow")
-
-
-def way_to_go_on(run: Run) -> str | None:
-    if run.state == "resumable":
-        return f"The run has unfinished work. To go on: sandbank run --resume {run.id}"
-    if run.state == "failed":
-        return f"To let the failed agents go on: sandbank run --resume {run.id} --retry-failed"
-    return None
 
 
 def spent(usage: Usage) -> str:

@@ -140,13 +140,14 @@ async def embedded_relay(
 
 
 class Pinger:
-    """Pings as each agent in `names`. It has a thread, because the user may block the event loop.
+    """Tells the relay that the orchestrator and each agent in `names` are alive.
 
-    The supervisor knows whether a process lives, so the relay loses an agent only with it.
+    It has a thread, because the user may block the event loop. The supervisor knows whether a
+    process lives, so the relay loses an agent only together with the supervisor.
     """
 
     def __init__(self, client_for: Callable[[str], Client]) -> None:
-        self.names: set[str] = set()
+        self.names = {"orchestrator"}
         self._client_for = client_for
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="sandbank-presence", daemon=True)
@@ -171,7 +172,10 @@ class Pinger:
         if not self._stopped.is_set():
             # A client for each ping, because kept ones would cost every agent a thread.
             with contextlib.suppress(SandbankError), self._client_for(name) as client:
-                client.call("session.ping")
+                if name == "orchestrator":
+                    client.call("session.supervise", lostAfter=round(LOST_AFTER * 1000))
+                else:
+                    client.call("session.ping")
 
 
 @dataclass(frozen=True)
@@ -220,7 +224,7 @@ class Link:
             self._client = await stack.enter_async_context(self.orchestrator(retry_for=PATIENCE))
             try:
                 await self._call("session.create", token=self._session_token, reopen=True)
-                await self._call("message.questions")
+                await self._call("session.supervise", lostAfter=round(LOST_AFTER * 1000))
             except Unauthorized as error:
                 problem = "this token may not create a session: that takes the relay's admin token"
                 raise SupervisorError(problem) from error

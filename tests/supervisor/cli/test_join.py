@@ -62,6 +62,9 @@ def test_a_silent_agent_fails_on_a_remote_relay_and_can_join_again(sandbank, tmp
             assert boss.wait_for("ci", timeout=20).summary.startswith("Lost")
             with joined("--again") as old:
                 boss.send("ci", "note", "kept")
+                # As `sandbank-agent recv` does, in a script that then crashes.
+                [read] = old.call("message.recv", lease=1000)["messages"]
+                old.call("message.keep", ids=[read["id"]])
                 with joined("--again") as new, pytest.raises(Unauthorized):
                     assert [message.payload for message in new.recv()] == ["kept"]
                     old.agents()

@@ -170,7 +170,7 @@ asyncio.run(main())
 """
 
 
-def test_the_agents_of_a_killed_supervisor_fail_on_the_relay(relay):
+def test_the_relay_shows_a_killed_supervisor_and_fails_its_agents(sandbank, relay, tmp_path):
     waits = python("agent.context.set('ready', 1); agent.recv(wait=300)")
     command = [sys.executable, "-c", KILLED, relay.url, ADMIN, waits]
     with contextlib.ExitStack() as stack:
@@ -180,8 +180,20 @@ def test_the_agents_of_a_killed_supervisor_fail_on_the_relay(relay):
         admin = stack.enter_context(Client(url=relay.url, session_id=session_id, token=ADMIN))
         until(lambda: admin.context.get("ready"))
         assert [agent.state for agent in admin.agents()] == ["running", "running"]
+        elsewhere = {"SANDBANK_HOME": str(tmp_path / "elsewhere"), "SANDBANK_VIEWER_TOKEN": VIEWER}
+        tail = stack.enter_context(
+            sandbank.start("tail", "-f", "--relay", relay.url, env=elsewhere)
+        )
+        stack.callback(tail.kill)
+        assert "agent.registered" in tail.stdout.readline()
+        assert " live " in sandbank.here("sessions", "--relay", relay.url, env=elsewhere).stdout
+
         process.kill()
         until(lambda: [agent.status for agent in admin.agents()] == ["failure", "failure"])
+        until(lambda: admin.call("session.overview")["state"] == "interrupted")
+        listing = sandbank.here("sessions", "--relay", relay.url, env=elsewhere).stdout
+        assert " interrupted " in listing
+        assert tail.wait(20) == 0
 
 
 async def refusal(url, token=ADMIN):

@@ -127,7 +127,8 @@ def test_escape_sequences_stay_text(finished):
 @pytest.mark.parametrize(
     ("arguments", "problem"),
     [
-        (["send", "20", "Talker", "hi"], "has ended, and can only be read"),
+        (["send", "20", "Talker", "hi"], "has ended, so it can only be read"),
+        (["jobs", "retry", "20", "1"], "Start a new run"),
         (["cancel", ""], "id is empty"),
         (["tail", "nope"], "no session begins with 'nope'"),
         (["logs", "20", "../x"], "the run has: Talker"),
@@ -189,6 +190,8 @@ def test_a_cancelled_agent_ends_without_grace_and_a_killed_run_can_be_read(sandb
         assert statuses == {"stubborn": "cancelled", "other": None}
     states = {row["name"]: row["state"] for row in rows(sandbank.here("agents", "--json"))}
     assert states == {"stubborn": "completed", "other": "interrupted"}
+    refusal = sandbank.here("jobs", "retry", "20", "1").stderr
+    assert f"sandbank run --resume {id_of(sandbank)}" in refusal
 
 
 def test_a_terminal_gets_an_address_that_opens_only_this_run(sandbank, team):

@@ -18,7 +18,9 @@ def agents(session: OptionalSession = None, as_json: AsJson = False, relay: Rela
     from .team import Team, as_tree
 
     with found(session, relay) as place, place.opened() as opened:
-        team = Team(opened)
+        team = Team(opened.client)
+        if opened.access.is_copy or not place.live:
+            team.mark_interrupted()
         tree = as_tree(team.members.values())
         if as_json:
             for _, member in tree:

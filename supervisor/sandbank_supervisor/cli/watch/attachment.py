@@ -14,9 +14,8 @@ from ...policy.terminal import answer_at_terminal
 from ...runs import Run, known_record
 from ...waiting import cancel_and_wait
 from ..display import Display, Row, styled
-from ..report import way_to_go_on
 from ..stored_report import StoredReport
-from ..terminal import complain, escaped
+from ..terminal import complain, escaped, how_to_resume
 from .access import Access
 from .places import while_live
 from .team import Member, as_tree, follow
@@ -35,7 +34,7 @@ def follow_to_the_end(run: Run, as_json: bool) -> int:
         raise
     if not (report := _report_of(run)):
         complain(f"Run {run.id} has left no summary. `sandbank agents {run.id}` has its results.")
-        complain(way_to_go_on(run) or "")
+        complain(how_to_resume(run.id, run.state) or "")
         return int(run.state != "finished")
     for line in report.summary:
         for part in line.split("\n"):

@@ -11,7 +11,7 @@ import typer
 
 from ...errors import SupervisorError
 from ..streams import discard_output
-from ..terminal import fail
+from ..terminal import fail, how_to_resume
 
 if TYPE_CHECKING:
     from sandbank_agent import Client
@@ -70,7 +70,8 @@ def changing(place: "Place") -> Iterator["Client"]:
     from sandbank_agent import Forbidden
 
     if not place.live:
-        raise SupervisorError(f"session {place.id} has ended, and can only be read")
+        way_out = how_to_resume(place.id, place.state) or "Start a new run with `sandbank run`."
+        raise SupervisorError(f"Session {place.id} has ended, so it can only be read.\n{way_out}")
     with place.opened() as (client, _):
         try:
             yield client

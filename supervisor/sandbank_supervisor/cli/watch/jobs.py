@@ -58,7 +58,11 @@ def retry(
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:
-    """Retry a failed job, and reopen the jobs that were cancelled because it failed."""
+    """Retry a failed job, and reopen the jobs that were cancelled because it failed.
+
+    The session must be live, and must still have an agent that claims jobs. For a run that has
+    ended, this command tells you whether and how you can resume the run.
+    """
     with found(session, relay) as place, changing(place) as client:
         reopened = client.call("job.retry", id=id, idempotencyKey=secrets.token_hex())["reopened"]
         others = f", and the jobs that it had cancelled: {', '.join(reopened[1:])}"

@@ -18,6 +18,7 @@ from .relays import local_relays
 
 _SECONDS_TO_START_OR_END = 10
 _MOST_NAMED = 10
+_RELAY_STATES = {"open": "live", "interrupted": "interrupted", "closed": "ended"}
 
 
 class Opened(NamedTuple):
@@ -31,9 +32,14 @@ class Place:
 
     id: str
     started: datetime
-    live: bool
+    state: str
+    """A run's `Run.state`. On a relay it is `live`, `interrupted` or `ended`."""
     agents: int
     source: Run | Access
+
+    @property
+    def live(self) -> bool:
+        return self.state == "live"
 
     @property
     def run(self) -> Run | None:
@@ -108,7 +114,7 @@ def where_of(place: Place) -> str:
 
 
 def _of_run(run: Run) -> Place:
-    return Place(run.id, run.started, run.live, len(list(run.folder.glob("agents/*"))), run)
+    return Place(run.id, run.started, run.state, len(list(run.folder.glob("agents/*"))), run)
 
 
 def _on_relay(access: Access) -> Iterator[Place]:
@@ -118,9 +124,8 @@ def _on_relay(access: Access) -> Iterator[Place]:
             while rows := client.call("ops.sessions", after=after)["sessions"]:
                 for row in rows:
                     after, started = row["sessionId"], datetime.fromisoformat(row["createdAt"])
-                    yield Place(
-                        after, started, not row["closed"], row["agents"] + row["departed"], access
-                    )
+                    state, agents = _RELAY_STATES[row["state"]], row["agents"] + row["departed"]
+                    yield Place(after, started, state, agents, access)
         except Unauthorized:
             raise SupervisorError(
                 f"the relay at {access.url} refused the token: set SANDBANK_ADMIN_TOKEN or "

@@ -7,30 +7,26 @@ from .output import local_time, print_json, print_table
 def sessions(as_json: AsJson = False, relay: Relay = None) -> None:
     """List the runs and the sessions of local relays, oldest first.
 
-    A run is live, resumable, failed or finished. To continue a failed run, use
-    `sandbank run --resume SESSION --retry-failed`.
+    A run is live, resumable, failed, finished or unstarted. A session on a relay is live, ended,
+    or interrupted if its supervisor has died.
     """
     from .places import all_places, where_of
 
     with plain_endings():
         places = all_places(relay)
-        rows = [
-            {
-                "sessionId": place.id,
-                "state": "live" if place.live else "ended",
-                "runState": place.run.state if place.run else None,
-                "started": place.started.isoformat() if as_json else local_time(place.started),
-                "agents": place.agents,
-                "where": where_of(place),
-            }
-            for place in places
-        ]
         if as_json:
-            for row in rows:
-                print_json(row)
+            for place in places:
+                print_json(
+                    {
+                        "sessionId": place.id,
+                        "state": "live" if place.live else "ended",
+                        "runState": place.state if place.run else None,
+                        "started": place.started.isoformat(),
+                        "agents": place.agents,
+                        "where": where_of(place),
+                    }
+                )
         else:
             titles = ("SESSION", "STATE", "STARTED", "AGENTS", "WHERE")
-            none = "No sessions. `sandbank run` starts one."
-            shown = ("sessionId", "state", "started", "agents", "where")
-            rows = [row | {"state": row["runState"] or row["state"]} for row in rows]
-            print_table(titles, ([row[key] for key in shown] for row in rows), none)
+            rows = ((p.id, p.state, local_time(p.started), p.agents, where_of(p)) for p in places)
+            print_table(titles, rows, "No sessions. `sandbank run` starts one.")

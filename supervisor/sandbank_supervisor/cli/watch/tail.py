@@ -115,10 +115,13 @@ def _events(place: "Place", follow: bool, new: bool) -> Iterator[Event]:
 def _until_closed(history: History, client: "Client") -> Iterator[Event]:
     while True:
         rest(_REST)
-        for event in history.page(client, _WAIT):
+        for event in (page := history.page(client, _WAIT)):
             yield event
             if isinstance(event, SessionClosed):
                 return
+        if not page and client.call("session.overview")["state"] == "interrupted":
+            complain("The session's supervisor has died, so there is nothing more to follow.")
+            return
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from ...waiting import uninterrupted
 from .access import Access
 from .history import History
 from .output import brief, json_text
-from .places import Opened
 
 _WANTED = {"mail": "mail", "job": "a job"}
 _PAGES_AT_ONCE = 3
@@ -75,17 +74,20 @@ class Member:
 
 
 class Team:
-    def __init__(self, opened: Opened) -> None:
+    def __init__(self, client: Client) -> None:
         self.members: dict[str, Member] = {}
         self.partial = False
         """Whether some events were trimmed, and so may be missing from the sums."""
-        self._client, self._history = opened.client, History()
-        for event in self._history.so_far(opened.client):
+        self._client, self._history = client, History()
+        for event in self._history.so_far(client):
             self._take_in(event)
-        self._add_departed(opened.client)
-        self._add_registered(opened.client)
+        self._add_departed(client)
+        self._add_registered(client)
+
+    def mark_interrupted(self) -> None:
+        """Call this if the session's supervisor has ended, because then no agent is running."""
         for member in self.members.values():
-            if opened.access.is_copy and member.state == "running":
+            if member.state == "running":
                 member.state, member.waiting_for, member.condition = "interrupted", [], None
 
     def refresh(self) -> None:
@@ -161,7 +163,7 @@ async def follow(access: Access, session_id: str, members: dict[str, Member]) ->
         while True:
             with suppress(SandbankError):
                 if team is None:
-                    team = await uninterrupted(asyncio.to_thread(Team, Opened(client, access)))
+                    team = await uninterrupted(asyncio.to_thread(Team, client))
                 else:
                     await uninterrupted(asyncio.to_thread(team.refresh))
                 members.clear()

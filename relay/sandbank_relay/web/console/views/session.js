@@ -150,7 +150,7 @@ export class SessionScreen {
       status === "reconnecting" && h("p.notice.warn", null,
         prose("The relay cannot be reached, so this may be out of date. Trying again. If the run has ended, `sandbank console` opens it again.")),
       status === "interrupted" && h("p.notice.warn", null,
-        prose(`This run was stopped before it finished. \`sandbank run --resume ${watch.session}\` goes on with it.`)),
+        prose(`The supervisor of this run stopped before the run finished. To continue the run, use \`sandbank run --resume ${watch.session}\` on the machine that started it.`)),
       deadlocks.length > 0 && notice("bad", showWaits, deadlock(deadlocks[0])),
       more(deadlocks, "bad", showWaits),
       questions.length > 0 && notice("warn", () => this.open(questionDetails(this, questions[0])),

@@ -8,8 +8,9 @@ const MOST_SESSIONS = 10_000;
 const REST_MS = 5000;
 const FILTERS = {
   "with failures": ({ failedAgents, failedJobs }) => failedAgents + failedJobs > 0,
-  open: ({ closed }) => !closed,
-  closed: ({ closed }) => closed,
+  open: ({ state }) => state === "open",
+  interrupted: ({ state }) => state === "interrupted",
+  closed: ({ state }) => state === "closed",
 };
 
 export class SessionsScreen {
@@ -61,9 +62,9 @@ function failures(agents, jobs) {
   return h("span.problem", null, [agents && plural(agents, "agent"), jobs && plural(jobs, "job")].filter(Boolean).join(", "));
 }
 
-const row = ({ id, closed, agents, departed, failedAgents, failedJobs, pending, dead, createdAt, lastSeen }) => [
+const row = ({ id, state, closed, agents, departed, failedAgents, failedJobs, pending, dead, createdAt, lastSeen }) => [
   name(id),
-  h("span", null, badge(closed ? "closed" : "open")),
+  h("span", null, badge(state)),
   failures(failedAgents, failedJobs),
   h("span", null, count(agents + departed)),
   h("span", null, count(pending)),

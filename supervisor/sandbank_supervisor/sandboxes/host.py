@@ -236,6 +236,7 @@ class GatewayProvider(Provider):
         sandbox = await self._create(replace(checked, network=False, env=env))
         try:
             assert isinstance(sandbox, HostSandbox)
+            sandbox.allow_list = allowed
             await sandbox._open_proxy(allowed)
             await sandbox.write_file(proxy.CA_BUNDLE, certificates)
         except BaseException:

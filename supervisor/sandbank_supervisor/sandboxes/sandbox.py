@@ -19,7 +19,7 @@ from sandbank_relay.home import default_home
 
 from ..workspace.sync.mirror import Mirror
 from .errors import CapabilityNotSupported, ExecTimeout, ProviderError, UnsupportedOption
-from .gateway import Connect, Key, Refusal, Stream
+from .gateway import AllowList, Connect, Key, Refusal, Stream
 from .options import Options
 from .process import CHUNK, ExecResult, ExitStatus, Process, Sink, Tail, Terminal, communicate
 
@@ -57,6 +57,8 @@ class Sandbox(ABC):
         """Variables for the commands that are started through this object from now on."""
         self.has_network = True
         """False if it is known to reach nothing but the gateway."""
+        self.allow_list: AllowList | None = None
+        """The only hosts that the sandbox may reach, if its `network` is a list."""
         self._refusal_listener: tuple[asyncio.AbstractEventLoop, OnRefusal] | None = None
 
     @abstractmethod
@@ -110,6 +112,18 @@ class Sandbox(ABC):
     def on_refusal(self, callback: OnRefusal) -> None:
         """Await `callback` on this event loop for each request that the gateway refuses."""
         self._refusal_listener = asyncio.get_running_loop(), callback
+
+    async def refusal_for(self, host: str, port: int) -> str | None:
+        """Apply `network` to a request that the supervisor is about to make for the sandbox.
+
+        Returns None if the request is allowed. Otherwise it reports the refusal as the gateway
+        does, and returns the reason. `host` is as `normalize_host` writes it.
+        """
+        if self.has_network and not self.allow_list:
+            return None
+        if reason := (self.allow_list or AllowList(())).objection(host, port):
+            await self._report_refusal(Refusal(host, port, reason))
+        return reason
 
     async def _report_refusal(self, refusal: Refusal) -> None:
         if self._refusal_listener:

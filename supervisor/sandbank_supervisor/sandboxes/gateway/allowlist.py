@@ -89,6 +89,13 @@ class AllowList:
         """`host` is as `normalize_host` writes it."""
         return any(entry.allows(host, port) for entry in self.entries)
 
+    def objection(self, host: str, port: int) -> str | None:
+        """Why this destination is refused, and how to allow it. None if it is allowed."""
+        if self.allows(host, port):
+            return None
+        entry = entry_for(host, port)
+        return f'{entry} is not allowed. To allow it, add "{entry}" to `network`'
+
     def includes(self, entry: Entry) -> bool:
         """Whether this list allows everything that `entry` does."""
         return all(self.allows(entry.host, port) for port in entry.ports)
@@ -105,6 +112,11 @@ class AllowList:
             for entry in self.entries
             if entry.is_loopback and entry.port and entry.port >= FIRST_UNPRIVILEGED_PORT
         ]
+
+
+def entry_for(host: str, port: int) -> Entry:
+    """The shortest entry that would allow this destination."""
+    return Entry(host, None if port in WEB_PORTS and not Entry(host).is_loopback else port)
 
 
 def normalize_host(host: str) -> str | None:

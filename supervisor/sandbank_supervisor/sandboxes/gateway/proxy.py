@@ -20,7 +20,7 @@ import h11
 from sandbank_agent import SandbankError
 from sandbank_agent.transport.route import Proxy, proxy_for
 
-from .allowlist import WEB_PORTS, AllowList, Entry, as_address, normalize_host
+from .allowlist import AllowList, Entry, as_address, entry_for, normalize_host
 from .http import (
     CONNECT_TIMEOUT,
     Client,
@@ -87,9 +87,8 @@ def proxy_handler(allowed: AllowList, report: ReportRefusal) -> Handler:
 async def _pass_on(
     client: Client, request: h11.Request, allowed: AllowList, host: str, port: int
 ) -> None:
-    if not allowed.allows(host, port):
-        entry = _entry_for(host, port)
-        raise Refused(f'{entry} is not allowed. To allow it, add "{entry}" to `network`')
+    if reason := allowed.objection(host, port):
+        raise Refused(reason)
     is_tunnel = request.method == b"CONNECT"
     try:
         proxy = proxy_for(host, port, secure=is_tunnel and port != 80)
@@ -135,11 +134,6 @@ def _destination(request: h11.Request) -> tuple[str, int]:
     raise HttpError(HTTPStatus.BAD_REQUEST, message)
 
 
-def _entry_for(host: str, port: int) -> Entry:
-    """The shortest entry that would allow this destination."""
-    return Entry(host, None if port in WEB_PORTS and not Entry(host).is_loopback else port)
-
-
 async def _resolve(allowed: AllowList, host: str, port: int, *, has_proxy: bool) -> list[str]:
     """The addresses of `host` that may be used. The name is not looked up a second time."""
     if as_address(host):
@@ -160,7 +154,7 @@ async def _resolve(allowed: AllowList, host: str, port: int, *, has_proxy: bool)
         address = next(address for address in addresses if address not in usable)
         raise Refused(
             f"{host} resolves to {address}, which is not a public address. "
-            f'To allow it, add "{_entry_for(address, port)}" to `network` too'
+            f'To allow it, add "{entry_for(address, port)}" to `network` too'
         )
     return usable
 

@@ -247,7 +247,9 @@ class RemoteProvider(Provider):
         try:
             async with asyncio.timeout(limit):
                 sandbox_id = await _retry_if_rate_limited(make, deadline)
-                sandbox = RemoteSandbox(self, sandbox_id, options.allow_list)
+                sandbox = RemoteSandbox(self, sandbox_id)
+                sandbox.allow_list = options.allow_list
+                sandbox.has_network = options.network is not False
                 await _retry_if_rate_limited(partial(sandbox.set_up, options), deadline)
         except BaseException as error:
             if attempts:
@@ -413,14 +415,8 @@ class RemoteSandbox(Sandbox):
 
     provider: RemoteProvider
 
-    def __init__(
-        self,
-        provider: RemoteProvider,
-        sandbox_id: str,
-        allow_list: gateway.AllowList | None = None,
-    ) -> None:
+    def __init__(self, provider: RemoteProvider, sandbox_id: str) -> None:
         super().__init__(provider, sandbox_id, ".")
-        self._allow_list = allow_list
         self.private_folder = ""
         """Where Sandbank keeps its files in the sandbox, outside `workdir`."""
         self._has_mounted_workdir = False
@@ -513,7 +509,7 @@ class RemoteSandbox(Sandbox):
         """Only what the sandbox cannot reach itself, or needs a key, goes through this machine."""
         upstream = gateway.Upstream.of(url)
         if not (key or (self.provider.reaches_loopback and is_loopback(upstream.address[0]))):
-            if not self._allow_list or self._allow_list.allows(*upstream.address):
+            if not self.allow_list or self.allow_list.allows(*upstream.address):
                 return url
             if "exec.stream" not in self.provider.capabilities:
                 raise UnsupportedOption(

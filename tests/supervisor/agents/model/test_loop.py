@@ -10,6 +10,7 @@ from sandbank_supervisor import Session, SupervisorError
 from sandbank_supervisor.agents import ContextOptions, Person, Policy
 from support.model_formats import INPUT_TOKENS, OUTPUT_TOKENS, CutOff
 from support.models import KEY, MODELS, Call, Failure, turns
+from support.waiting import eventually
 
 CLAUDE = MODELS["anthropic"]
 CALL_COST = (3 * INPUT_TOKENS + 15 * OUTPUT_TOKENS) / 1e6
@@ -126,13 +127,36 @@ async def test_web_tools_pass_the_policy_and_are_paid_for(session, server, paral
     fetches = [Call("WebFetch", url=f"https://{host}.example/", prompt="Who?") for host in "ab"]
     server.script = turns({"Work": [[search, *fetches], "Done."], "By Ada.": ["Ada."]})
     policy = Policy(grants=[{"kind": "http.egress", "id": "a.example"}])
-    options = {"tools": ["WebSearch", "WebFetch"], "policy": policy}
+    options = {"tools": ["WebSearch", "WebFetch"], "policy": policy, "network": True}
     agent = await session.spawn("lead", model=CLAUDE, prompt="Work.", **options)
     await agent.wait(30)
     found, fetched, refused = server.last("Work").results
     assert (found["results"][0]["snippet"], fetched["response"]) == ("By Ada.", "Ada.")
     assert "policy refused" in refused["error"] and len(parallel.requests) == 2
     assert agent.usage.input_tokens == 3 * INPUT_TOKENS
+
+
+@pytest.mark.parametrize("has_list", [False, True])
+async def test_web_tools_reach_only_what_the_network_allows(
+    session, server, parallel, monkeypatch, has_list
+):
+    address = f"127.0.0.1:{parallel.server_port}"
+    monkeypatch.setenv("PARALLEL_API_KEY", "made-up")
+    monkeypatch.setenv("PARALLEL_BASE_URL", f"http://{address}")
+    parallel.answer = 200, {"results": [{"url": "https://a.example/", "excerpts": ["By Ada."]}]}
+    urls = ["https://A.example./", "https://b.example/", "https://a.example:8443/"]
+    calls = [Call("WebSearch", query="q"), *(Call("WebFetch", url=u, prompt="Who?") for u in urls)]
+    server.script = turns({"Work": [calls, "Done."], "By Ada.": ["Ada."]})
+    options = {"network": ["a.example", address]} if has_list else {}
+    tools, seen = ["WebSearch", "WebFetch"], activities(session)
+    agent = await session.spawn("lead", model=CLAUDE, prompt="Work.", tools=tools, **options)
+    await agent.wait(30)
+    allowed = 2 if has_list else 0
+    refused = [address, "a.example", "b.example", "a.example:8443"][allowed:]
+    assert len(parallel.requests) == allowed
+    for result, entry in zip(server.last("Work").results[allowed:], refused, strict=True):
+        assert f'add "{entry}" to `network`' in result["error"]
+    await eventually(lambda: [each.type for each in seen].count("network-refusal") == len(refused))
 
 
 async def test_policy_covers_relay_tools_and_task_and_asks_the_person(server):

@@ -6,10 +6,11 @@ deliver. Closing that client gives back whatever was not acknowledged.
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 
 from .errors import SandbankError
-from .quoting import attributes_of, cut, marked, quoted, whole
+from .quoting import STASH, attributes_of, cut, marked, quoted, whole
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,14 +49,24 @@ async def take(reader: AsyncClient, wait: float) -> tuple[str, list[Message]]:
 
 
 def shown(tag: str, attributes: dict[str, str], value: object) -> str:
-    """A value that is too long is cut, and its mark names a file that has all of it."""
+    """A long value is saved in a file that its tag names, and only then is it cut."""
     body = quoted(value)
     if len(body) > MAX_SHOWN:
-        from tempfile import NamedTemporaryFile
-
-        body = cut(body, MAX_SHOWN)
         with suppress(OSError):
-            with NamedTemporaryFile(prefix=f"sandbank-{tag}-", suffix=".txt", delete=False) as file:
-                file.write(whole(value))
-            attributes = {**attributes, "whole": file.name}
+            attributes = {**attributes, "whole": _save(tag, value)}
+            body = cut(body, MAX_SHOWN)
     return marked(tag, attributes, body)
+
+
+def _save(tag: str, value: object) -> str:
+    """The file is in the agent's folder, so that it lasts as long as the agent's other files."""
+    from tempfile import NamedTemporaryFile
+
+    # Claude Code runs a hook in whichever folder its shell has moved to.
+    folder = os.path.abspath(os.path.join(os.environ.get("CLAUDE_PROJECT_DIR", ""), STASH))
+    os.makedirs(folder, exist_ok=True)
+    with suppress(FileExistsError), open(os.path.join(folder, ".gitignore"), "x") as ignore:
+        ignore.write("*\n")
+    with NamedTemporaryFile(dir=folder, prefix=f"{tag}-", suffix=".txt", delete=False) as file:
+        file.write(whole(value))
+    return file.name

@@ -8,6 +8,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .inbox import MessageFields
 
+#: The folder, within a working folder, that keeps the whole of each value that was cut.
+STASH = ".sandbank/output"
+
 _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "'": "&#x27;"})
 
 

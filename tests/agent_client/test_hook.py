@@ -22,6 +22,7 @@ COMMAND = [sys.executable, "-S", "-m", "sandbank_agent", "hook"]
 def hook(sandbank, tmp_path, monkeypatch):
     sandbank.become("worker")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("CLAUDE_PROJECT_DIR", str(tmp_path / "project"))
     monkeypatch.setenv("PYTHONPATH", str(Path(sandbank_agent.__file__).parents[1]))
 
     def run(name="PostToolUse", status=0, stdout=subprocess.PIPE, **fields):
@@ -76,14 +77,22 @@ def test_mail_that_cannot_be_handed_over_stays(hook, lead):
     assert bodies(hook()) == ["kept"]
 
 
-def test_long_mail_comes_in_bounded_parts_and_is_kept_whole(hook, lead):
+def test_long_mail_comes_in_bounded_parts_and_is_kept_whole(hook, lead, tmp_path):
     letters = ["a" * 2000, "b" * 100_000, "c" * 5000]
     for letter in letters:
         lead.send("worker", "note", letter)
     first, second = hook(), hook()
     assert len(first) < 10_000
-    assert Path(re.search('whole="(.*?)"', first)[1]).read_text() == letters[1]
+    saved = Path(re.search('whole="(.*?)"', first)[1])
+    assert saved.read_text() == letters[1] and saved.is_relative_to(tmp_path / "project")
+    assert saved.with_name(".gitignore").read_text() == "*\n"
     assert bodies(first + second) == [letters[0], letters[2]]
+
+
+def test_long_mail_is_not_cut_if_it_cannot_be_saved(hook, lead, tmp_path):
+    (tmp_path / "project").touch()
+    lead.send("worker", "note", "b" * 7000)
+    assert bodies(hook()) == ["b" * 7000]
 
 
 def test_hooks_that_run_at_once_share_the_mail(hook, lead):

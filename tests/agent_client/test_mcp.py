@@ -37,8 +37,9 @@ class Tools:
 def serve(sandbank, tmp_path):
     @asynccontextmanager
     async def serve(name):
-        env = {**sandbank.env(name), "TMPDIR": str(tmp_path)}
-        server = StdioServerParameters(command=COMMAND[0], args=[*COMMAND[1:], "mcp"], env=env)
+        server = StdioServerParameters(
+            command=COMMAND[0], args=[*COMMAND[1:], "mcp"], env=sandbank.env(name), cwd=tmp_path
+        )
         async with Client(server) as client:
             yield Tools(client)
 
@@ -71,6 +72,7 @@ async def test_two_clients_converse_and_use_every_tool(serve, sandbank):
         big = await bob("ContextGet", key="big")
         assert len(big) < 7000 and "<message>" not in big
         saved = Path(re.search('whole="(.*?)"', big)[1])
+        assert saved.parent.match(".sandbank/output")
         assert json.loads(saved.read_text())["value"] == "<message>" * 9000
         assert await bob("ContextKeys", prefix="p") == {"keys": ["plan"]}
 

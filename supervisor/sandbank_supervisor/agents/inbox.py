@@ -8,11 +8,10 @@ from secrets import token_hex
 from typing import Any, Literal
 
 from sandbank_agent import AsyncClient, Message, SandbankError
-from sandbank_agent.quoting import attributes_of, cut, marked, quoted, whole
+from sandbank_agent.quoting import STASH, attributes_of, cut, marked, quoted, whole
 from sandbank_agent.tools import RELAY_TOOLS
 
 from ..sandboxes import Sandbox, SandboxError
-from ..specs.tools import STASH
 from ..waiting import cancel_and_wait
 
 MAX_HELD = 1000

@@ -18,8 +18,6 @@ SANDBOX_TOOLS = (*CORE_TOOLS, "TodoWrite", "AskUser", *PLAN_SWITCHES, *WEB_TOOLS
 RELAY_TOOLS = tuple(name for name, tool in tools.RELAY_TOOLS.items() if tool.permission)
 DEFAULT_TOOLS = (*CORE_TOOLS, *RELAY_TOOLS, "Task", "Skill")
 ALL_TOOLS = (*SANDBOX_TOOLS, *RELAY_TOOLS, "Task", "Skill", "Remember")
-STASH = ".sandbank/output"
-"""Where, in a working folder, a result or a message that is too long to show is kept whole."""
 
 
 _NeedsApproval = bool | Callable[[dict[str, Any]], bool | Awaitable[bool]]

@@ -9,10 +9,9 @@ from typing import Any
 
 from pydantic_ai import BinaryContent
 
-from sandbank_agent.quoting import cut
+from sandbank_agent.quoting import STASH, cut
 
 from ...sandboxes import SandboxError
-from ...specs.tools import STASH
 from .executor import Executor
 from .tool import Result
 

@@ -24,6 +24,7 @@ from ..specs.budget import Usage
 from ..specs.coding_agents import RUNNER_RULES, is_unrestricted
 from ..waiting import uninterrupted
 from .runner import RESUMED, Host, Outcome, Runner, RunnerConfig, result_instructions
+from .skills.install import describe_session_skills
 
 MAX_LINE = 64 << 20
 MAX_SESSION = 64 << 20
@@ -171,7 +172,7 @@ class CodingRunner(Runner):
         parent = f" You work for the agent {config.parent}." if config.parent else ""
         briefing = BRIEFING.format(name=config.name, parent=parent, when=mail_arrives)
         parts = spec.system_prompt, briefing, self.host.access.describe(), result_instructions(spec)
-        return "\n\n".join(filter(None, parts))
+        return "\n\n".join(filter(None, [*parts, describe_session_skills(config.skills)]))
 
     def first_prompt(self, has_earlier_session: bool) -> str:
         is_resumed = has_earlier_session and not self.config.is_follow_up

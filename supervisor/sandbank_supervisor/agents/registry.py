@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from importlib import import_module
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from ..errors import SupervisorError
 from ..escaping import escaped
@@ -21,9 +21,7 @@ from .acp.program import check_preset
 from .claude.access import check_access
 from .model.check import check_model, check_settings, check_tools
 from .runner import Host, Runner, RunnerConfig
-
-if TYPE_CHECKING:
-    from .skills.install import Bundle
+from .skills.install import Bundle
 
 RUNNERS: dict[str, tuple[str, str, str | None]] = {
     "command": (".command", "CommandRunner", None),
@@ -45,14 +43,6 @@ class Runners:
         self._usable_models: set[str] = set()
         self._warned_about: set[str] = set()
         self.skills: dict[str, Bundle] = {}
-
-    async def load_skills(self, sources: Sequence[str]) -> None:
-        """Read or fetch the session's `skills` once, so that every agent gets the same."""
-        if sources:
-            await self._load("model", "`skills`")
-            from .skills.install import load_skills
-
-            self.skills = await load_skills(sources)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned_about:

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 from sandbank_agent import AsyncClient
 
@@ -28,9 +28,7 @@ from ..specs.task import TaskRequest, TaskResult
 from ..waiting import cancel_and_wait
 from ..workspace import Workspace
 from .access import Access
-
-if TYPE_CHECKING:  # It needs the extra `agents`.
-    from .skills.install import Bundle
+from .skills.install import Bundle
 
 RESUMED = (
     "You were stopped, and have been started again with a new shell. Go on with your work. "
@@ -58,8 +56,8 @@ class RunnerConfig:
     memory: Workspace | None = None
     """Where the agent keeps what it remembers from run to run, if it does."""
     memories_recalled: int = 0
-    skills: "Mapping[str, Bundle]" = field(default_factory=dict)
-    """The session's skills, for the runner to install."""
+    skills: Mapping[str, Bundle] = field(default_factory=dict)
+    """The session's skills, which are installed in the sandbox before the runner starts."""
     warn: Callable[[str], None] = lambda message: None
     """Tells the user, once in a session, of something that does not stop the work."""
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..agents.access import Access
 from ..agents.runner import Runner, run_shell
+from ..agents.skills.install import install_ignored
 from ..artifacts import Artifacts
 from ..errors import SupervisorError
 from ..log import Log
@@ -134,6 +135,7 @@ class AgentSandbox:
                 *(each.ready_for(sandbox, folder.work, self._installation) for each in services)
             )
             await self._run_setup(sandbox, env)
+            await install_ignored(sandbox, runner.config.skills)
             if spec.artifacts:
                 on_exit(lambda: self._keep_artifacts(sandbox))
             yield ReadySandbox(sandbox, env)

@@ -27,6 +27,7 @@ from sandbank_agent.wire import REQUESTS
 from sandbank_relay.limits import AGENTS
 
 from ..agents.registry import Runners
+from ..agents.skills.install import load_skills
 from ..artifacts import Artifacts
 from ..errors import SessionEnded, SupervisorError
 from ..events import (
@@ -366,7 +367,7 @@ class Session:
         self.provider, self.isolation = choice.provider.name, choice.provider.isolation
         self.passed_over = choice.passed_over
         self._runners = Runners(scheduler)
-        await self._runners.load_skills(options.skills)
+        self._runners.skills = await load_skills(options.skills)
         for kind in self._types.values():
             await self._runners.check(kind)
 

@@ -126,7 +126,7 @@ class SharedOptions(Spec):
     profiles: HostPath | None = None
     """More types of sub-agent: a JSON file, or a folder such as ".claude/agents"."""
     skills: Sequence[Annotated[AnyPath, AfterValidator(_skill_source)]] = ()
-    """Skills to install for every model agent: folders, or "github:OWNER/REPO/NAME"."""
+    """Skills to install for every agent: folders, or "github:OWNER/REPO/NAME"."""
     services: Mapping[ServiceName, ServiceSpec] = {}
     """Servers, such as a database, that each run in a sandbox for the agents that list them."""
     history: bool | None = None

@@ -1,8 +1,9 @@
 """Builds the system prompt from instruction files, facts about the sandbox, and its skills."""
 
+import asyncio
 import base64
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
@@ -15,11 +16,13 @@ from ...front_matter import MAX_BYTES as MAX_SKILL_BYTES
 from ...front_matter import encoding_of
 from ...sandboxes import Sandbox
 from ...specs.agent import ContextOptions
-from ..skills.install import SESSION_SKILLS
-from ..skills.skill import Skill, list_for_prompt, parse_skills
+from ..skills.install import SESSION_SKILLS, SKILL_FILE, install_ignored, read_skill
+from ..skills.skill import Skill, SkillError, list_for_prompt, parse_skills
 from .imports import File, Imports
 
 SKILL_FOLDERS = (".skills", ".agents/skills", ".claude/skills")
+HOST_SKILLS = ".sandbank/host-skills"
+"""The folder in the sandbox that gets a copy of the skills from `skill_paths` on the host."""
 
 # Prints records of three fields, each ended by a zero byte: a kind, a name and a value.
 _SCRIPT = r"""
@@ -56,8 +59,9 @@ if [ -e "$top/.git" ]; then
 else top=$here; fi
 instructions "$here"
 for folder; do
-    for skill in "$here/$folder"/*/[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]; do
-        [ ! -f "$skill" ] || file "skill:$folder" "$skill" "$max_skill_bytes"
+    case $folder in /*) ;; *) folder=$here/$folder ;; esac
+    for skill in "$folder"/*/[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]; do
+        [ ! -f "$skill" ] || file skill "$skill" "$max_skill_bytes"
     done
 done
 """
@@ -90,30 +94,25 @@ async def gather(
     Call this once for each agent, because providers cannot cache a prompt that changes.
     """
     options = options or ContextOptions()
-    folders = options.skill_paths
-    if folders is None:
-        folders = (*SKILL_FOLDERS, str(Path(default_home()).absolute() / "skills"))
-    folders = list(dict.fromkeys([SESSION_SKILLS, *folders]))
-    inside = [folder for folder in folders if not folder.startswith(("/", "~"))]
+    problems: list[str] = []
+    folders = await _skill_folders(sandbox, options.skill_paths, problems)
     # This is enough to tell that a file is too long, even in UTF-16.
     max_bytes = 2 * options.max_bytes + 8
-    found = await _inspect(sandbox, working_directory, max_bytes, inside)
-    problems = [f"{path}: it cannot be read" for path in found.unreadable]
+    found = await _inspect(sandbox, working_directory, max_bytes, folders)
+    problems += [f"{path}: the file cannot be read" for path in found.unreadable]
 
-    global_file = [Path(options.global_path).expanduser()] if options.global_path else []
+    files: list[File] = []
+    if options.global_path:
+        global_file = Path(options.global_path).expanduser()
+        try:
+            files.append((str(global_file), read_regular_file(global_file, max_bytes)))
+        except OSError as error:
+            problems.append(f"{global_file}: {error.strerror}")
     imports = Imports(sandbox, max_bytes, may_import)
-    files = _read(global_file, max_bytes, problems) + await imports.expand(found.instructions)
+    files += await imports.expand(found.instructions)
     problems += imports.problems
     texts = _fit(files, options.max_bytes, problems)
-
-    candidates: list[File] = []
-    for folder in folders:
-        if folder in inside:
-            candidates += found.skills[folder]
-        else:
-            paths = sorted(Path(folder).expanduser().glob("*/[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"))
-            candidates += _read(paths, MAX_SKILL_BYTES + 1, problems)
-    skills, invalid = parse_skills(candidates)
+    skills, invalid = parse_skills(found.skills)
 
     sections = [
         *(f'<instructions from="{escape(path)}">\n{text}\n</instructions>' for path, text in texts),
@@ -124,14 +123,27 @@ async def gather(
     return Instructions(prompt, skills, [path for path, _ in texts], problems + invalid)
 
 
-def _read(paths: Iterable[Path], max_bytes: int, problems: list[str]) -> list[File]:
-    files = []
-    for path in paths:
-        try:
-            files.append((str(path), read_regular_file(path, max_bytes)))
-        except OSError as error:
-            problems.append(f"{path}: {error.strerror}")
-    return files
+async def _skill_folders(
+    sandbox: Sandbox, skill_paths: Sequence[str] | None, problems: list[str]
+) -> list[str]:
+    """The folders to search in the sandbox. Skills on the host are copied in with their scripts."""
+    if skill_paths is None:
+        skill_paths = (*SKILL_FOLDERS, str(Path(default_home()).absolute() / "skills"))
+    folders = []
+    for n, folder in enumerate(dict.fromkeys([SESSION_SKILLS, *skill_paths])):
+        if not folder.startswith(("/", "~")):
+            folders.append(folder)
+            continue
+        bundles = {}
+        for path in sorted(Path(folder).expanduser().glob(f"*/{SKILL_FILE}")):
+            try:
+                bundles[path.parent.name] = await asyncio.to_thread(read_skill, path)
+            except SkillError as error:
+                problems.append(f"skipped the skill {error}")
+        if bundles:
+            await install_ignored(sandbox, bundles, f"{HOST_SKILLS}/{n}")
+            folders.append(f"{sandbox.workdir}/{HOST_SKILLS}/{n}")
+    return folders
 
 
 def _fit(files: list[File], room: int, problems: list[str]) -> list[tuple[str, str]]:
@@ -160,8 +172,7 @@ class _Findings:
 
     facts: dict[str, str] = field(default_factory=dict)
     instructions: list[File] = field(default_factory=list)
-    skills: dict[str, list[File]] = field(default_factory=dict)
-    """The SKILL.md files in each of the folders that were searched."""
+    skills: list[File] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
 
 
@@ -175,7 +186,7 @@ async def _inspect(
         raise SupervisorError(f"could not inspect sandbox {sandbox.id}: {result.stderr.strip()}")
     if not result.stdout.startswith("fact\0"):
         raise SupervisorError(f"sandbox {sandbox.id} has over 12 MiB of instructions and skills")
-    found = _Findings(skills={folder: [] for folder in folders})
+    found = _Findings()
     fields = iter(result.stdout.split("\0")[:-1])
     for kind, name, value in zip(fields, fields, fields, strict=True):
         if kind == "fact":
@@ -185,5 +196,5 @@ async def _inspect(
         elif kind == "instructions":
             found.instructions.append((name, base64.b64decode(value)))
         else:
-            found.skills[kind.removeprefix("skill:")].append((name, base64.b64decode(value)))
+            found.skills.append((name, base64.b64decode(value)))
     return found

@@ -29,7 +29,6 @@ from ...specs.budget import Budget
 from ..context import CompactionError, Instructions, context_capabilities, gather
 from ..inbox import Inbox
 from ..runner import RESUMED, Host, Outcome, Runner, RunnerConfig
-from ..skills.install import install_session_skills
 from ..tools.output import encodable
 from .agent_tools import AgentTools
 from .check import load_model
@@ -180,7 +179,6 @@ class ModelRunner(Runner):
 
     async def _gather_context(self, sandbox: Sandbox) -> Instructions:
         config, policy = self.config, self.config.spec.policy or Policy()
-        await install_session_skills(sandbox, config.skills)
         may_import = partial(policy.reads_freely, root=sandbox.workdir)
         context = await gather(sandbox, options=config.spec.context_options, may_import=may_import)
         for problem in context.problems:

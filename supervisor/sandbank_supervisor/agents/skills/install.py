@@ -1,4 +1,4 @@
-"""Installs skills in a sandbox, from folders on the host or from GitHub."""
+"""Reads skills from folders on the host or from GitHub, and installs them in a sandbox."""
 
 import asyncio
 import hashlib
@@ -13,22 +13,33 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-import httpx2
 from pydantic import BaseModel, ValidationError
 
 from ...disk import read_regular_file
+from ...extras import install_command
 from ...sandboxes import Sandbox
 from ...specs.session import GITHUB
 from ...workspace.sync.ignore import withheld
-from .skill import Skill, SkillError, parse_skill
+from .skill import Skill, SkillError, list_for_prompt, parse_skill, parse_skills
+
+if TYPE_CHECKING:
+    import httpx2
 
 MAX_FILES = 500
-MAX_DOWNLOAD = 32 << 20
+MAX_SIZE = 32 << 20
+TOO_LARGE = f"a skill can have at most {MAX_FILES} files and {MAX_SIZE >> 20} MiB"
 TIMEOUT = 120
+SKILL_FILE = "[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"
 SESSION_SKILLS = ".sandbank/skills"
-"""Where a session's `skills` are in each sandbox. Git ignores it, so they are no agent's work."""
+"""The folder in each sandbox that holds the session's `skills`."""
+HOW_TO_READ = (
+    "The user has given you the skills below, besides any of your own. Before you do work that a "
+    "skill's description fits, read the file at its location, which is relative to your working "
+    "folder. Git ignores these files, so use the shell if a file tool refuses them."
+)
 
 
 @dataclass(frozen=True)
@@ -52,10 +63,22 @@ async def install_skills(
     return await _install(sandbox, skills, ".skills", folders)
 
 
-async def install_session_skills(sandbox: Sandbox, skills: Mapping[str, Bundle]) -> None:
+async def install_ignored(
+    sandbox: Sandbox, skills: Mapping[str, Bundle], into: str = SESSION_SKILLS
+) -> None:
+    """Install skills where git ignores them, so that they do not count as the agent's work."""
     if skills:
-        await sandbox.write_file(f"{SESSION_SKILLS}/.gitignore", "*\n")
-        await _install(sandbox, skills, SESSION_SKILLS, ())
+        await _install(sandbox, skills, into, ())
+        await sandbox.write_file(f"{into}/.gitignore", "*\n")
+
+
+def describe_session_skills(skills: Mapping[str, Bundle]) -> str:
+    """Lists the session's skills for a coding agent, whose own Skill tool does not know them."""
+    usable, _ = parse_skills(
+        (f"{SESSION_SKILLS}/{name}/SKILL.md", bundle.files["SKILL.md"])
+        for name, bundle in skills.items()
+    )
+    return f"{HOW_TO_READ}\n{list_for_prompt(usable)}" if usable else ""
 
 
 async def _install(
@@ -140,29 +163,30 @@ async def load_skills(sources: Sequence[str]) -> dict[str, Bundle]:
 
 def _read_skills(folder: Path) -> list[tuple[str, Bundle]]:
     """The skill that `folder` is, or else the skills in it."""
-    pattern = "[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"
-    if not (found := sorted(folder.glob(pattern)) or sorted(folder.glob(f"*/{pattern}"))):
+    if not (found := sorted(folder.glob(SKILL_FILE)) or sorted(folder.glob(f"*/{SKILL_FILE}"))):
         raise SkillError(f"{folder} has no SKILL.md, and neither has any folder in it")
-    try:
-        return [(path.parent.resolve().name, _read_skill(path)) for path in found]
-    except OSError as error:
-        raise SkillError(f"{error.filename}: {error.strerror}") from None
+    return [(path.parent.resolve().name, read_skill(path)) for path in found]
 
 
-def _read_skill(skill_file: Path) -> Bundle:
-    folder, files, executable, room = skill_file.parent.resolve(), {}, set(), MAX_DOWNLOAD
+def read_skill(skill_file: Path) -> Bundle:
+    """Read the folder of a SKILL.md on the host, without key files. Raises SkillError."""
+    folder, executable = skill_file.parent.resolve(), set()
+    files, room = dict[str, bytes](), MAX_SIZE
     for path in folder.rglob("*"):
         relative = path.relative_to(folder)
+        name = "SKILL.md" if str(relative) == skill_file.name else str(relative)
         if any(part == ".git" or withheld(part) for part in relative.parts):
             continue
         if not path.resolve().is_relative_to(folder):
             raise SkillError(f"{path} is a link that leads out of the skill: copy the file instead")
-        if path.is_file():
-            name = "SKILL.md" if str(relative) == skill_file.name else str(relative)
-            files[name] = read_regular_file(path, room + 1)
+        if path.is_file() or name == "SKILL.md":
+            try:
+                files[name] = read_regular_file(path, room + 1)
+            except OSError as error:
+                raise SkillError(f"{path}: {error.strerror}") from None
             room -= len(files[name])
             if room < 0 or len(files) > MAX_FILES:
-                raise SkillError(f"{folder} has over {MAX_FILES} files or {MAX_DOWNLOAD >> 20} MiB")
+                raise SkillError(f"{folder}: {TOO_LARGE}")
             if os.access(path, os.X_OK):
                 executable.add(name)
     parse_skill(files.get("SKILL.md", b""), str(skill_file))
@@ -192,6 +216,11 @@ async def fetch_skill(
 
     Raises SkillError unless every file arrives and matches its git hash.
     """
+    try:
+        import httpx2
+    except ImportError:
+        problem = "a skill from GitHub needs the extra `agents`"
+        raise SkillError(f"{problem}: {install_command('agents')}") from None
     repo, _, name = reference.rpartition("/")
     if not re.fullmatch(r"[\w-]+(/\.*[\w-][\w.-]*){2}", reference, re.ASCII):
         raise SkillError(f"{reference!r} is not of the form OWNER/REPO/NAME")
@@ -227,8 +256,8 @@ def _entries(tree: _Tree, folder: str) -> dict[str, _Entry]:
     }
     if "SKILL.md" not in entries:
         raise SkillError(f"the branch main has no {folder}SKILL.md")
-    if len(entries) > MAX_FILES or sum(entry.size for entry in entries.values()) > MAX_DOWNLOAD:
-        raise SkillError(f"it has over {MAX_FILES} files or {MAX_DOWNLOAD >> 20} MiB")
+    if len(entries) > MAX_FILES or sum(entry.size for entry in entries.values()) > MAX_SIZE:
+        raise SkillError(TOO_LARGE)
     for entry in entries.values():
         if not entry.mode.startswith("100"):
             raise SkillError(f"{entry.path} is a link or a submodule, and a skill holds only files")
@@ -239,14 +268,15 @@ def _git_hash(content: bytes) -> str:
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
-async def _get(client: httpx2.AsyncClient, url: str) -> bytes:
+async def _get(client: "httpx2.AsyncClient", url: str) -> bytes:
     content = bytearray()
     async with client.stream("GET", url) as response:
         if (status := response.status_code) != 200:
-            advice = ": check the name, or pass a token" if status in (401, 403, 404, 429) else ""
-            raise SkillError(f"HTTP {status} from {url}{advice}")
+            advice = ". Check the name, or set GITHUB_TOKEN (in `fetch_skill`, pass `token`)"
+            may_need_token = status in (401, 403, 404, 429)
+            raise SkillError(f"HTTP {status} from {url}{advice if may_need_token else ''}")
         async for chunk in response.aiter_bytes():
             content += chunk
-            if len(content) > MAX_DOWNLOAD:
-                raise SkillError(f"{url} is over {MAX_DOWNLOAD >> 20} MiB")
+            if len(content) > MAX_SIZE:
+                raise SkillError(f"{url} is over {MAX_SIZE >> 20} MiB")
     return bytes(content)

@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Sequence
 from html import escape, unescape
 from pathlib import PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict
-from pydantic_ai.toolsets import FunctionToolset
 
 from ...errors import SupervisorError
 from ...front_matter import names_in, split_front_matter
+
+if TYPE_CHECKING:
+    from pydantic_ai.toolsets import FunctionToolset
 
 MAX_NAME = 128
 MAX_DESCRIPTION = 2048
@@ -104,7 +106,10 @@ def list_for_prompt(skills: Sequence[Skill]) -> str:
     return "\n".join(["<available_skills>", *entries, "</available_skills>"])
 
 
-def skill_toolset(skills: Sequence[Skill]) -> FunctionToolset[Any]:
+def skill_toolset(skills: Sequence[Skill]) -> "FunctionToolset[Any]":
+    """The tool Skill, with which a pydantic-ai agent loads the instructions of these skills."""
+    from pydantic_ai.toolsets import FunctionToolset  # Coding agents use skills without it.
+
     by_name = {skill.name: skill for skill in _for_models(skills)}
 
     async def load(name: str) -> dict[str, object]:

@@ -82,6 +82,21 @@ async def test_it_gets_its_tools_and_mail_and_must_pass_its_check(server, projec
     assert [turn["role"] for turn in shown[:4]] == ["user", "model", "call", "output"]
 
 
+async def test_it_and_a_command_get_the_listed_skills(server, small, tmp_path):
+    (tmp_path / "pdf").mkdir()
+    (tmp_path / "pdf/SKILL.md").write_text("---\ndescription: Fills in forms.\n---\nStep one.")
+    read = "cat .sandbank/skills/pdf/SKILL.md"
+    server.script = in_turn(shell(read), "Done.")
+    async with Session(["bubblewrap"], skills=[tmp_path / "pdf"]) as session:
+        coder = await session.spawn("coder", **small, prompt="Fill it in.")
+        script = await session.spawn("script", read)
+        assert "Step one." in (await script.wait()).summary
+        assert (await coder.wait()).status == "success"
+    assert "Fills in forms." in server.requests[0].prompt
+    assert "<location>.sandbank/skills/pdf/SKILL.md<" in server.requests[0].prompt
+    assert "Step one." in server.requests[-1].said
+
+
 async def test_steers_interrupt_it_and_what_it_forgets_comes_again(server, project, small):
     released = threading.Event()
 

@@ -51,7 +51,8 @@ async def test_a_pipe_on_the_host_is_reported_instead_of_read(sandbox, tmp_path)
     os.mkfifo(pipe := tmp_path / "pdf/SKILL.md")
     options = ContextOptions(global_path=str(pipe), skill_paths=[str(tmp_path)])
     problems = (await gather(sandbox, None, options)).problems
-    assert problems == [f"{pipe}: expected a regular file, not a folder, a pipe or a device"] * 2
+    problem = f"{pipe}: expected a regular file, not a folder, a pipe or a device"
+    assert problems == [f"skipped the skill {problem}", problem]
 
 
 async def test_the_environment_is_the_sandboxs_and_takes_one_command(sandbox, monkeypatch):
@@ -80,6 +81,14 @@ async def test_the_first_skill_of_a_name_wins_and_invalid_ones_are_reported(
     assert "The body" not in context.prompt
     [problem] = context.problems
     assert ".skills/bad/SKILL.md: it must start with YAML front matter" in problem
+
+
+async def test_a_skill_from_the_host_comes_with_its_scripts(sandbox, tmp_path):
+    write(tmp_path / "home/skills/a", {"SKILL.md": skill("a", "d"), "run": "echo ran", ".env": ""})
+    [found] = (await gather(sandbox)).skills
+    folder = os.path.dirname(found.location)
+    assert folder.startswith(sandbox.workdir)
+    assert await sandbox.read_dir(folder) == ["SKILL.md", "run"]
 
 
 async def test_skills_are_found_where_other_tools_keep_them(sandbox, workdir):

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..errors import BudgetExhausted
 from ..sandboxes.gateway import Refused
-from ..sandboxes.gateway.key import matches
+from ..sandboxes.gateway.requests import matches
 from ..specs.budget import Budget, Usage
 
 AT_ONCE = 8

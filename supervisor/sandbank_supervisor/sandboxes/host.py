@@ -69,7 +69,7 @@ class HostSandbox(Sandbox):
         self.control_path = control_path
         self.has_network = network
         self._exposed: dict[int, int] = {}
-        self._gateways: dict[tuple[gateway.Upstream, Key | None], int] = {}
+        self._gateways: dict[tuple[object, ...], int] = {}
 
     @property
     def is_asleep(self) -> bool:
@@ -122,15 +122,17 @@ class HostSandbox(Sandbox):
         self.provider.validate(Options(env=env or {}))
         return str(Path(self.workdir, cwd or "")), {**self.variables, **(env or {})}
 
-    async def reach(self, url: str, key: Key | None = None) -> str:
+    async def reach(
+        self, url: str, key: Key | None = None, *, requests: Sequence[str] | None = None
+    ) -> str:
         upstream = gateway.Upstream.of(url)
         if self.has_network and upstream.is_direct and not key:
             return url
-        if (upstream, key) not in self._gateways:
+        if (which := (upstream, key, requests and tuple(requests))) not in self._gateways:
+            handle = upstream.handler(key, requests, self._report_refusal)
             # A key's meter charges the budget, which is not thread-safe.
-            handle = upstream.handler(key, self._report_refusal)
-            self._gateways[upstream, key] = await self._serve(handle, on_this_loop=key is not None)
-        return gateway.url_inside(url, self._gateways[upstream, key])
+            self._gateways[which] = await self._serve(handle, on_this_loop=key is not None)
+        return gateway.url_inside(url, self._gateways[which])
 
     async def expose_port(self, port: int) -> str:
         """The URL is on this machine's loopback, and works with the network off too."""

@@ -80,10 +80,13 @@ class Sandbox(ABC):
         """
 
     @abstractmethod
-    async def reach(self, url: str, key: Key | None = None) -> str:
+    async def reach(
+        self, url: str, key: Key | None = None, *, requests: Sequence[str] | None = None
+    ) -> str:
         """Let the sandbox reach the server at `url`, and return the URL to use inside.
 
-        With a `key`, only the requests that it is for pass, and it is added to them on the way.
+        With a `key`, the gateway passes only the requests that the key is for, and adds the key to
+        them. Otherwise it passes those that match `requests`, such as "POST /rpc", or all.
         """
 
     @contextlib.asynccontextmanager

@@ -33,15 +33,19 @@ def carry(number):
     with connections[number] as connection, contextlib.suppress(OSError):
         while data := connection.recv({MAX_FRAME}):
             send(number, data)
-    del connections[number]
     send(number, b"")
+    del connections[number]
 
 def accept(server):
     for number in itertools.count():
-        connections[number] = server.accept()[0]
+        connection = server.accept()[0]
+        if len(connections) >= {MAX_CONNECTIONS}:
+            connection.close()
+            continue
+        connections[number] = connection
         threading.Thread(target=carry, args=[number]).start()
 
-server = socket.create_server(("127.0.0.1", 0))
+server = socket.create_server(("127.0.0.1", 0), backlog={MAX_CONNECTIONS})
 print(server.getsockname()[1], flush=True)
 threading.Thread(target=accept, args=[server]).start()
 while start := source.read(head.size):

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from pydantic import SecretStr, ValidationError
 
@@ -281,9 +282,12 @@ class Link:
 
     async def variables(self, sandbox: Sandbox, name: str, token: str) -> dict[str, str]:
         """Open the way from `sandbox` to the relay, and say how to take it as that agent."""
+        # The sandbox gets JSON-RPC over HTTP and WebSocket, and nothing else at that address.
+        base = urlsplit(self._address.url).path
+        calls = [f"POST {base}/rpc", f"GET {base}/rpc", f"GET {base or '/'}"]
         return {
-            "SANDBANK_RELAY_URL": await sandbox.reach(self._address.url),
-            "SANDBANK_WS_URL": await sandbox.reach(self._address.ws_url),
+            "SANDBANK_RELAY_URL": await sandbox.reach(self._address.url, requests=calls),
+            "SANDBANK_WS_URL": await sandbox.reach(self._address.ws_url, requests=calls),
             "SANDBANK_SESSION_ID": self._session_id,
             "SANDBANK_SANDBOX_NAME": name,
             "SANDBANK_AUTH_TOKEN": token,

@@ -227,8 +227,8 @@ async def test_a_chat_stream_is_asked_for_usage_that_only_the_gateway_sees(rig):
 async def test_only_what_can_be_metered_passes(rig):
     await rig.use(OPENAI)
     cases = [
-        ({"path": "/files"}, "not POST /base/files"),
-        ({"path": "/responses", "method": "GET"}, "not GET /base/responses"),
+        ({"path": "/files"}, "POST /base/files is not allowed"),
+        ({"path": "/responses", "method": "GET"}, "GET /base/responses is not allowed"),
         ({"path": "/responses", "headers": {"authorization": "another"}}, "lacks this sandbox's"),
         ({"path": "/responses", "json": {"background": True}}, "leave out `background`"),
         ({"path": "/responses", "content": b"\x1f\x8b"}, "uncompressed JSON"),

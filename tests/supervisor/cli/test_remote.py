@@ -103,6 +103,25 @@ def test_agents_reach_a_relay_behind_tls_a_name_and_a_path_with_no_settings_of_t
     assert not [p for p in kept if p.name == "relay.db" or ADMIN.encode() in p.read_bytes()]
 
 
+async def test_a_sandbox_without_network_reaches_only_the_relays_calls():
+    require("bwrap")
+    require("curl")
+    others = ["healthz", "metrics", "console", "rpc/../healthz"]
+    urls = " ".join(f"-o /dev/null $SANDBANK_RELAY_URL/{path}" for path in others)
+    connects = "import sys, websockets.sync.client as c\nwith c.connect(sys.argv[1]): pass"
+    command = (
+        f"python3 -c '{connects}' $SANDBANK_WS_URL && sandbank-agent agents >/dev/null && "
+        f"curl -s --path-as-is -w '%{{http_code}} ' {urls}"
+    )
+    activities = []
+    async with Session(["bubblewrap"]) as session:
+        session.on_activity(activities.append)
+        agent = await session.spawn("a", command)
+        assert (await agent.wait()).summary.split() == ["403"] * len(others)
+    refusals = [each.data["reason"] for each in activities if each.type == "network-refusal"]
+    assert refusals[0].startswith("GET /healthz is not allowed")
+
+
 def test_a_sandbox_without_network_goes_through_the_supervisors_proxy(
     sandbank, team, front_door, authority, tmp_path
 ):

@@ -1,12 +1,15 @@
 """Reaching one server from a sandbox, on the providers of this machine."""
 
 import asyncio
+import base64
+import re
 import socket
 
 import pytest
 from websockets.asyncio.server import serve
 
 from sandbank_supervisor.sandboxes import ProviderError
+from sandbank_supervisor.sandboxes.gateway import Key
 from support.programs import require
 
 only_bubblewrap = pytest.mark.parametrize("provider", ["bubblewrap"], indirect=True)
@@ -108,6 +111,24 @@ async def test_each_request_gets_the_servers_name_and_bodies_stay_as_they_are(sa
             writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
         writer.close()
         client.close()
+
+
+@only_bubblewrap
+async def test_a_login_that_the_server_repeats_is_hidden_in_every_part_of_the_response(sandbox):
+    require("curl")
+    logins = []
+
+    async def repeat(reader, writer):
+        logins.append(login := re.search(rb"Basic (\S+)", await reader.readuntil(b"\r\n\r\n"))[1])
+        writer.write(b"HTTP/1.0 401 %s\r\nX-Got: %s\r\n\r\n%s" % (login, login, login.rstrip(b"=")))
+        writer.close()
+
+    key = Key("made-up-key")
+    async with await asyncio.start_server(repeat, "127.0.0.1") as server:
+        url = await sandbox.reach(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", key)
+        response = (await sandbox.exec(f"curl -si -u me:{key.substitute} {url}")).stdout
+    assert logins == [base64.b64encode(b"me:made-up-key")]
+    assert response.count("[secret]") == 3
 
 
 @only_bubblewrap

@@ -89,23 +89,25 @@ async def test_a_cancelled_agent_may_say_goodbye_and_keeps_its_files(cloud):
     assert (agent.files / "last").read_text() == "bye\n"
 
 
-async def test_a_lost_sandbox_fails_its_agent_and_leaves_the_files_last_fetched(cloud, monkeypatch):
-    monkeypatch.setattr(sync, "REFRESH_EVERY", 0.1)
+async def test_a_lost_sandbox_fails_its_agent_and_leaves_its_recent_edits(cloud, monkeypatch):
+    monkeypatch.setattr(sync, "CHECK_EVERY", 0.1)
     async with Session(["e2b"]) as session:
-        agent = await session.spawn("a", command="touch early; sleep 300")
-        await eventually((agent.files / "early").exists)
+        agent = await session.spawn("a", command="mkdir deep; echo 1 > deep/early; sleep 300")
+        await eventually((early := agent.files / "deep/early").exists)
+        await session.get_sandbox("a").exec("echo 2 >> deep/early")
+        await eventually(lambda: early.read_text() == "1\n2\n")
         cloud.remove(*cloud.machines)
         result = await agent.wait()
     assert result.status == "failure"
     assert "no longer running" in result.summary
-    assert (agent.files / "early").exists()
+    assert early.read_text() == "1\n2\n"
 
 
 async def test_a_relay_out_of_reach_fails_with_the_remedy(monkeypatch):
     with socket.socket() as deaf, Daytona() as cloud, loopback_only(cloud.env):
         deaf.bind(("127.0.0.1", 0))
 
-        async def elsewhere(self, url):
+        async def elsewhere(self, url, **_):
             return f"{url.partition(':')[0]}://127.0.0.1:{deaf.getsockname()[1]}"
 
         monkeypatch.setattr(RemoteSandbox, "reach", elsewhere)

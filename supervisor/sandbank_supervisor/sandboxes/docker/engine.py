@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import json
 import os
-import subprocess
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -65,32 +63,7 @@ class Engine:
                 self._identity = Identity(os.getuid(), os.getgid(), "name=userns" in features)
         return self._identity
 
-    def remove_at_death(self, name: str, files: list[Path]) -> None:
-        """Have the container and `files` removed when this process ends, however it does."""
-        if self.socket not in _reapers or _reapers[self.socket].poll() is not None:
-            script = Path(__file__).with_name("reaper.py")
-            _reapers[self.socket] = subprocess.Popen(
-                [sys.executable, "-I", "-S", script, self.socket],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                bufsize=0,
-                env={},
-                cwd="/",
-                start_new_session=True,
-            )
-        self._tell_reaper(name, [str(file) for file in files])
 
-    def forget(self, name: str) -> None:
-        self._tell_reaper(name, None)
-
-    def _tell_reaper(self, name: str, files: list[str] | None) -> None:
-        if (reaper := _reapers.get(self.socket)) and reaper.stdin:
-            with contextlib.suppress(BrokenPipeError):
-                reaper.stdin.write(f"{json.dumps([name, files])}\n".encode())
-
-
-_reapers: dict[str, subprocess.Popen[bytes]] = {}
 _engine_at = functools.cache(Engine)
 
 

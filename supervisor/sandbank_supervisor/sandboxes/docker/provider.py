@@ -15,7 +15,7 @@ from aiodocker import Docker, DockerError
 from aiodocker.volumes import DockerVolume
 
 from ...disk import too_new
-from .. import background, control
+from .. import background, control, reaper
 from ..errors import ProviderError, SandboxNotFound, UnsupportedOption
 from ..host import (
     CAPABILITIES,
@@ -115,7 +115,8 @@ class DockerProvider(GatewayProvider):
             async with asyncio.timeout(timeout), found.client("start", sandbox_id) as docker:
                 config, env = await self._prepare(found, docker, sandbox_id, options)
                 lifetime = options.auto_destroy_minutes and options.auto_destroy_minutes * 60
-                found.remove_at_death(name_of(sandbox_id), self._files(sandbox_id))
+                address = {"DOCKER_HOST": engine.UNIX + found.socket}
+                reaper.destroy_at_exit(self.name, self._home, sandbox_id, env=address)
                 with control.listen(self._path(sandbox_id, "lifeline")) as lifeline:
                     starting = background.submit(launch.start(found, sandbox_id, config))
                     await background.result(starting)
@@ -226,14 +227,15 @@ class DockerProvider(GatewayProvider):
 
     async def _remove(self, found: engine.Engine, sandbox_id: str) -> None:
         name = name_of(sandbox_id)
-        for file in self._files(sandbox_id):  # Should the rest fail, that makes it a leftover.
+        # The files go first, so that `sandbank clean` finds the container if the rest fails.
+        for kind in ("lifeline", "sock", "asleep"):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                file.unlink()
+                self._path(sandbox_id, kind).unlink()
         async with found.client("destroy it", sandbox_id) as docker:
             try:
                 async with asyncio.timeout(DESTROY_TIMEOUT):
                     if await launch.remove(docker, name):  # Or else it may yet appear.
-                        found.forget(name)
+                        reaper.forget(sandbox_id)
             except TimeoutError:
                 message = f"cannot destroy it: it is still there after {DESTROY_TIMEOUT} s"
                 raise ProviderError(message, self.name, sandbox_id) from None
@@ -265,9 +267,6 @@ class DockerProvider(GatewayProvider):
         if not VOLUME_NAME.fullmatch(name):
             message = f"a volume's name has two or more letters, digits, '_', '.' or '-': {name!r}"
             raise UnsupportedOption(message, self.name)
-
-    def _files(self, sandbox_id: str) -> builtins.list[Path]:
-        return [self._path(sandbox_id, kind) for kind in ("lifeline", "sock", "asleep")]
 
     def _path(self, sandbox_id: str, kind: str) -> Path:
         return self._folder / f"{sandbox_id}.{kind}"

@@ -53,9 +53,11 @@ class DockerSandbox(HostSandbox):
         self._check_awake()
         return super()._for_process(argv, cwd, env)
 
-    async def reach(self, url: str, key: Key | None = None) -> str:
+    async def reach(
+        self, url: str, key: Key | None = None, *, requests: Sequence[str] | None = None
+    ) -> str:
         self._check_awake()
-        return await super().reach(url, key)
+        return await super().reach(url, key, requests=requests)
 
     async def sleep(self) -> None:
         """Freeze every process. They keep their memory, and go on after `wake`."""

@@ -6,6 +6,7 @@ which serves it with a handler from this package:
     ports       accepts connections, and copies bytes between two of them
     http        reads requests with h11, and forwards them
     upstream    leads a port to one fixed HTTP server, such as the relay or a model's API
+    requests    limits such a port to some methods and paths
     key         puts a real API key in place of the substitute that the sandbox holds
     allowlist   says which hosts and ports the list form of `network` allows
     proxy       is the HTTP proxy that leads to those hosts

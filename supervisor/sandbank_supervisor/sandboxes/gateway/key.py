@@ -4,28 +4,24 @@ import base64
 import contextlib
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import h11
 
 from ...redaction import SHORTEST_SECRET, Redactor
-from .http import Headers, Refused, outgoing_headers
+from .http import Headers, Refused
+from .requests import checked_headers
 
-_DROPPED_HEADERS = (
-    # The gateway must be able to read the response.
-    *(b"accept-encoding", b"upgrade"),
-    # Some servers let these replace the method or the path that the gateway has checked.
-    *(b"x-http-method-override", b"x-http-method", b"x-method-override"),
-    *(b"x-original-url", b"x-rewrite-url"),
-)
+_DROPPED_HEADERS = (b"accept-encoding", b"upgrade")
+"""Without these, the gateway can read every response."""
 _LIST_HEADERS = (b"anthropic-beta",)
 """A custom header replaces the sandbox's header of the same name, but adds to one of these."""
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie|password", re.IGNORECASE)
-_WAY_OUT_OF_A_PATH = re.compile(r"/\.\.(?:[/;]|$)|[\\#]|%2e", re.IGNORECASE)
+_SCHEME = re.compile("^(Basic|Bearer) ", re.IGNORECASE)
 
 
 class MeteredCall(Protocol):
@@ -49,7 +45,7 @@ class Key:
 
     secret: str = field(repr=False)
     requests: Sequence[str] = ("* /**",)
-    """The requests that pass, such as `POST /v1/messages`. See `matches` for the wildcards."""
+    """The requests that pass, such as `POST /v1/messages`. `requests.py` has the wildcards."""
     headers: Sequence[str] = ("authorization", "x-api-key")
     """The headers in which the substitute is replaced."""
     query_parameter: str | None = None
@@ -62,13 +58,9 @@ class Key:
 
     def authorize(self, request: h11.Request, host: bytes) -> tuple[str, Headers]:
         """The target and the headers to send to `host`, with the real key. Raises Refused."""
-        method, target = request.method.decode(), request.target.decode()
+        target = request.target.decode()
         path, mark, query = target.partition("?")
-        if not any(matches(pattern, method, path) for pattern in self.requests):
-            shown = f"{method} {path}"[:200]
-            raise Refused(f"this key in `secrets` is for {', '.join(self.requests)}, not {shown}")
-
-        sent = outgoing_headers(request, host, _DROPPED_HEADERS)
+        sent = checked_headers(request, self.requests, host, _DROPPED_HEADERS)
         names = [name.lower().encode() for name in self.headers]
         headers = [(n, self._with_secret(v) if n.lower() in names else v) for n, v in sent]
         keyed_target = path + mark + "&".join(map(self._in_parameter, query.split("&")))
@@ -83,10 +75,14 @@ class Key:
         headers = [(name, value) for name, value in headers if name.lower() not in replaced]
         return keyed_target, [*headers, *custom, (b"Accept-Encoding", b"identity")]
 
-    def add_to(self, redactor: Redactor) -> None:
-        """Have `redactor` hide the key, and the credentials among the custom headers."""
-        values = [value for name, value in self.custom_headers if _SECRET_HEADER.search(name)]
-        for value in (self.secret, *(value.removeprefix("Bearer ") for value in values)):
+    def add_to(self, redactor: Redactor, sent: Iterable[tuple[bytes, bytes]] = ()) -> None:
+        """Have `redactor` hide the key, and the credentials among the custom headers.
+
+        `sent` is a request's headers. A Basic login in them holds the key in Base64.
+        """
+        custom = [value for name, value in self.custom_headers if _SECRET_HEADER.search(name)]
+        logins = [v.decode("latin-1").rstrip("=") for _, v in sent if v.startswith(b"Basic ")]
+        for value in (self.secret, *(_SCHEME.sub("", value) for value in (*custom, *logins))):
             if len(value) >= SHORTEST_SECRET:  # Local model servers take a key such as "none".
                 redactor.add_secret(value)
 
@@ -103,19 +99,3 @@ class Key:
         if self.query_parameter and pair == f"{self.query_parameter}={self.substitute}":
             return f"{self.query_parameter}={quote(self.secret, safe='')}"
         return pair
-
-
-def matches(pattern: str, method: str, path: str) -> bool:
-    """Whether a request is of the kind `METHOD /path`.
-
-    The method may be `*`. In the path, `*` stands for a part of one segment, and `**` for anything.
-    """
-    wanted_method, _, wanted_path = pattern.partition(" ")
-    expression = re.escape(unquote(wanted_path)).replace(r"/\*\*", "(/.*)?").replace(r"\*\*", ".*")
-    path = unquote(path)
-    return (
-        wanted_method in ("*", method)
-        and path.startswith("/")
-        and not _WAY_OUT_OF_A_PATH.search(path)
-        and re.fullmatch(expression.replace(r"\*", "[^/;?]*"), path) is not None
-    )

@@ -5,7 +5,7 @@ neither certificates nor proxy settings.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
@@ -30,6 +30,7 @@ from .http import (
 )
 from .key import Key
 from .ports import Handler, Stream
+from .requests import checked_headers
 
 PLAIN_SCHEMES = {"http": "http", "https": "http", "ws": "ws", "wss": "ws"}
 MODEL_TIMEOUT = 900
@@ -63,15 +64,18 @@ class Upstream:
         route = self._route()
         return route.host, route.port
 
-    def handler(self, key: Key | None, report: ReportRefusal) -> Handler:
-        """Serves the port. With a `key`, only the requests that the key is for pass."""
+    def handler(
+        self, key: Key | None, requests: Sequence[str] | None, report: ReportRefusal
+    ) -> Handler:
+        """Serves the port. `Sandbox.reach` describes `key` and `requests`."""
         route = self._route()
-        if not key:
-            return http_handler(partial(_forward, route))
+        forward = (
+            partial(_forward_with_key, route, key) if key else partial(_forward, route, requests)
+        )
 
         async def answer(client: Client, request: h11.Request) -> None:
             try:
-                await _forward_with_key(route, key, client, request)
+                await forward(client, request)
             except Refused as refused:
                 await report(Refusal(route.host, route.port, refused.reason))
                 raise
@@ -98,9 +102,14 @@ async def _connect(route: Route) -> Stream:
     )
 
 
-async def _forward(route: Route, client: Client, request: h11.Request) -> None:
-    # `Host` becomes the server's own name, because reverse proxies route by it.
-    headers = outgoing_headers(request, route.headers["Host"])
+async def _forward(
+    route: Route, patterns: Sequence[str] | None, client: Client, request: h11.Request
+) -> None:
+    host = route.headers["Host"]  # The server's own name, because reverse proxies route by it.
+    if patterns is None:
+        headers = outgoing_headers(request, host)
+    else:
+        headers = checked_headers(request, patterns, host)
     server = await client.connect(route, partial(_connect, route))
     await client.forward(
         h11.Request(method=request.method, target=request.target, headers=headers), server
@@ -109,7 +118,7 @@ async def _forward(route: Route, client: Client, request: h11.Request) -> None:
 
 async def _forward_with_key(route: Route, key: Key, client: Client, request: h11.Request) -> None:
     target, headers = key.authorize(request, route.headers["Host"])
-    respond = partial(_respond_without_secret, client, key, request.method)
+    respond = partial(_respond_without_secret, client, key, request.method, headers)
     if not key.meter:
         server = await client.connect(route, partial(_connect, route))
         keyed = h11.Request(method=request.method, target=target, headers=headers)
@@ -142,24 +151,34 @@ async def _forward_with_key(route: Route, key: Key, client: Client, request: h11
 
 
 async def _respond_without_secret(
-    client: Client, key: Key, method: bytes, response: h11.Response, body: AsyncIterator[bytes]
+    client: Client,
+    key: Key,
+    method: bytes,
+    sent: Headers,
+    response: h11.Response,
+    body: AsyncIterator[bytes],
 ) -> None:
     """Some services repeat the key, as in an error message. The sandbox must not learn it so."""
     redactor = Redactor()
-    key.add_to(redactor)
+    key.add_to(redactor, sent)
+
+    def hide(data: bytes) -> bytes:
+        return redactor.redact_chunk(data, last=True)[0]
 
     async def redacted() -> AsyncIterator[bytes]:
         held = b""
         async for data in body:
             safe, held = redactor.redact_chunk(held + data)
             yield safe
-        yield redactor.redact_chunk(held, last=True)[0]
+        yield hide(held)
 
     headers = response.headers.raw_items()
     if method != b"HEAD":
         headers = _without_length(headers)  # The body's length may change.
-    headers = [(name, redactor.redact_chunk(value, last=True)[0]) for name, value in headers]
-    head = h11.Response(status_code=response.status_code, reason=response.reason, headers=headers)
+    headers = [(name, hide(value)) for name, value in headers]
+    head = h11.Response(
+        status_code=response.status_code, reason=hide(response.reason), headers=headers
+    )
     await client.respond(head, redacted())
 
 

@@ -28,7 +28,7 @@ from sandbank_relay.web.headers import is_loopback
 from ...errors import SupervisorError
 from ...waiting import cancel_and_wait, keep_running
 from ...workspace.sync.mirror import Mirror
-from .. import gateway, tunnel
+from .. import gateway, reaper, tunnel
 from ..errors import (
     ExecTimeout,
     ProviderError,
@@ -58,6 +58,8 @@ CLEANUP_PAUSE = 5.0
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 15.0
 """Seconds after a refusal for the rate. They double, and the service may ask for more."""
 KILL_TIMEOUT = 15
+ORPHAN_LIFETIME = 300
+"""Seconds until the reaper destroys a sandbox. Until then, a resumed run can fetch its files."""
 RELAY_TIMEOUT = 3.0
 RELAY_PROBE = """
 import sys, sandbank_agent as s
@@ -69,13 +71,18 @@ except s.AgentCompleted:
 except s.SandbankError as error:
     sys.exit(str(error))
 """
+GO_HOME = """
+for home in "${HOME:-/tmp}" "$PWD" /tmp; do [ -w "$home" ] && break; done
+cd "$home" || exit
+"""
 MAKE_FOLDERS = """
 for program in setsid base64 tail head tar gzip; do
   command -v $program >/dev/null || { echo "its image lacks the program $program"; exit 1; }
 done
-for home in "${HOME:-/tmp}" "$PWD" /tmp; do [ -w "$home" ] && break; done
-cd "$home" && mkdir -p workspace && umask 077 && mkdir -p .sandbank/jobs &&
-  echo "@$(pwd -P)@$(base64 2>/dev/null <.sandbank/workdir)@"
+mkdir -p workspace && umask 077 && mkdir -p .sandbank/jobs || exit
+"""
+FIND_FOLDERS = """
+[ -d .sandbank/jobs ] && echo "@$(pwd -P)@$(base64 2>/dev/null <.sandbank/workdir)@"; true
 """
 
 T = TypeVar("T")
@@ -129,7 +136,11 @@ class RemoteProvider(Provider):
     lifetime: float | None = 300
     """Seconds that a sandbox outlives its supervisor. None if the service has no expiry."""
     sleeps_when_idle: ClassVar[bool] = False
-    """If so, `_renew` keeps a sandbox awake for `lifetime`, and is first called at once."""
+    """Whether the service only pauses an idle sandbox, and never removes it.
+
+    If so, `_renew` keeps the sandbox awake for `lifetime`, and the reaper stands in for an expiry.
+    The sandbox's id must be its name.
+    """
     reaches_loopback: ClassVar[bool] = False
     """Whether to carry connections to servers on this machine's loopback. Needs `exec.stream`."""
     network_advice: ClassVar[str] = ""
@@ -239,6 +250,8 @@ class RemoteProvider(Provider):
             if attempts:  # The refusal may have come after the service had made the sandbox.
                 for sandbox_id in await self._ids_of(name):
                     await self.destroy(sandbox_id)
+            if self.sleeps_when_idle:
+                reaper.destroy_at_exit(self.name, self._home, name, delay=ORPHAN_LIFETIME)
             attempts.append(making := asyncio.create_task(self._make(name, options)))
             await asyncio.wait([making])  # A cancellation must not lose the service's answer.
             with self.errors():
@@ -280,6 +293,7 @@ class RemoteProvider(Provider):
                 await cancel_and_wait(making)
                 for sandbox_id in found:
                     await self.destroy(sandbox_id)
+                reaper.forget(name)
         except (SandboxError, TimeoutError) as error:
             reason = str(error) or f"the service gave no answer in {CLEANUP_TIMEOUT} s"
             logger.warning("Sandbox %s may be left; run `sandbank clean`: %s", name, reason)
@@ -357,6 +371,7 @@ class RemoteProvider(Provider):
 
         try:
             await _retry_if_rate_limited(remove, time.monotonic() + CLEANUP_TIMEOUT)
+            reaper.forget(sandbox_id)
         finally:
             if channel := self._channels.pop(sandbox_id, None):
                 with self.errors(sandbox_id):
@@ -426,7 +441,7 @@ class RemoteSandbox(Sandbox):
 
     async def set_up(self, options: Options) -> None:
         """Give a new sandbox its variables, and note its working folder if one is mounted."""
-        await self.attach()
+        await self._find_folders(GO_HOME + MAKE_FOLDERS + FIND_FOLDERS)
         if options.env:
             await self._upload(f"{self.private_folder}/env", os.fsencode(exports(options.env)))
         if options.workdir:
@@ -434,11 +449,17 @@ class RemoteSandbox(Sandbox):
             await self._upload(f"{self.private_folder}/workdir", os.fsencode(self.workdir))
 
     async def attach(self) -> None:
-        """Find the working folder."""
+        """Find the working folder of a sandbox that has been set up."""
         if not self.private_folder:
-            home, mounted, _ = (await self._run(MAKE_FOLDERS)).split("@", 1)[-1].rsplit("@", 2)
-            self.workdir = os.fsdecode(base64.b64decode(mounted)) or f"{home}/workspace"
-            self.private_folder = f"{home}/.sandbank"
+            await self._find_folders(GO_HOME + FIND_FOLDERS)
+
+    async def _find_folders(self, script: str) -> None:
+        # Cloudflare answers for a container that has ended by starting an empty one.
+        if "@" not in (output := await self._run(script)):
+            raise WrongState("the sandbox has ended, and its files are gone", *self._error_context)
+        home, mounted, _ = output.split("@", 1)[1].rsplit("@", 2)
+        self.workdir = os.fsdecode(base64.b64decode(mounted)) or f"{home}/workspace"
+        self.private_folder = f"{home}/.sandbank"
 
     async def state(self) -> State:
         try:
@@ -485,11 +506,18 @@ class RemoteSandbox(Sandbox):
         if self._has_mounted_workdir:
             return False
         self._sync = RemoteSync(files, self.check_call, self.private_folder)
-        await self._sync.start(warn)
+        await self._sync.start(self._has_new_edits, warn)
         return True
 
     async def fetch_files(self, files: Mirror) -> None:
         await (self._sync or RemoteSync(files, self.check_call, self.private_folder)).finish()
+
+    async def _has_new_edits(self) -> bool:
+        """Whether a file in the working folder was modified since this last returned True."""
+        folder, mark = shlex.quote(self.workdir), shlex.quote(f"{self.private_folder}/checked")
+        newer = f"find {folder} -newer {mark} 2>/dev/null | head -n 1"
+        script = f'if [ ! -e {mark} ] || [ -n "$({newer})" ]; then touch {mark}; echo edited; fi'
+        return "edited" in await self._run(script)
 
     async def _check_relay(self, env: Mapping[str, str]) -> None:
         output = bytearray()
@@ -505,7 +533,9 @@ class RemoteSandbox(Sandbox):
                 + output[-500:].decode(errors="replace").strip()
             )
 
-    async def reach(self, url: str, key: Key | None = None) -> str:
+    async def reach(
+        self, url: str, key: Key | None = None, *, requests: Sequence[str] | None = None
+    ) -> str:
         """Only what the sandbox cannot reach itself, or needs a key, goes through this machine."""
         upstream = gateway.Upstream.of(url)
         if not (key or (self.provider.reaches_loopback and is_loopback(upstream.address[0]))):
@@ -517,7 +547,7 @@ class RemoteSandbox(Sandbox):
                     "and add that name to `network`",
                     *self._error_context,
                 )
-        handle = upstream.handler(key, self._report_refusal)
+        handle = upstream.handler(key, requests, self._report_refusal)
         process = await self.start(tunnel.COMMAND, stdin=True)
         if not (port := (await process.stdout.readline()).strip()).isdigit():
             await process.kill()

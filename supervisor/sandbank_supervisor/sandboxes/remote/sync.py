@@ -1,10 +1,12 @@
 """Sending the client and an agent's files to a remote sandbox, and fetching the files back."""
 
 import asyncio
+import contextlib
 import functools
 import io
 import tarfile
 import tempfile
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import IO
@@ -17,8 +19,12 @@ from ...workspace.sync import remote_script
 from ...workspace.sync.mirror import Mirror
 from ..errors import SandboxError
 
+CHECK_EVERY = 3.0
+"""Seconds between checks for new edits, each of which is one call to the service."""
+REST_FACTOR = 4
+"""After a slow check or fetch, the next one waits this many times as long as that took."""
 REFRESH_EVERY = 60.0
-"""Seconds of an agent's edits that can be lost with its sandbox, or with the supervisor."""
+"""Seconds between fetches when no check finds an edit. A check misses a `chmod`, for example."""
 LAST_FETCH_TIMEOUT = 900.0
 INSTALL = """
 python3 -c 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null || {
@@ -45,16 +51,26 @@ class RemoteSync:
         self._scratch = tempfile.TemporaryDirectory(prefix=".mirror-", dir=files.path.parent)
         self._refreshing: asyncio.Task[None] | None = None
 
-    async def start(self, warn: Callable[[str], None]) -> None:
-        """Send the files, and from then on fetch the sandbox's edits every so often."""
+    async def start(
+        self, has_new_edits: Callable[[], Awaitable[bool]], warn: Callable[[str], None]
+    ) -> None:
+        """Send the files, and from then on fetch the sandbox's edits soon after they are made."""
 
         async def refresh() -> None:
+            fetched, took = time.monotonic(), 0.0
             while True:
-                await asyncio.sleep(REFRESH_EVERY)
+                await asyncio.sleep(min(max(CHECK_EVERY, REST_FACTOR * took), REFRESH_EVERY))
+                began, is_edited = time.monotonic(), False
+                with contextlib.suppress(SandboxError):  # A fetch reports a lasting fault.
+                    is_edited = await has_new_edits()
                 try:
-                    await self._files.refresh()
+                    if is_edited or began - fetched >= REFRESH_EVERY:
+                        fetched = began
+                        await self._files.refresh()
+                    took = time.monotonic() - began
                 except (WorkspaceError, OSError) as error:
                     warn(f"its files were not fetched: {error}")
+                    took = REFRESH_EVERY
 
         try:
             await self._files.connect(self._run_script, Path(self._scratch.name))

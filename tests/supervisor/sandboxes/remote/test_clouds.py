@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -12,7 +14,9 @@ from sandbank_supervisor.sandboxes import (
     RateLimited,
     SandboxError,
     UnsupportedOption,
+    WrongState,
     provider_named,
+    reaper,
 )
 from sandbank_supervisor.sandboxes.remote import base, ownership
 from support.clouds.boxlite import BoxLite
@@ -37,6 +41,10 @@ HOSTS = ["example.com", "*.example.org"]
 def cloud(request):
     with request.cls.stand_in() as cloud, loopback_only(cloud.env):
         yield cloud
+    # Creations that the stand-in refused are still on a reaper's list, and it would wait for them.
+    for waiting in list(reaper._reapers.values()):
+        for sandbox_id in list(waiting.ids):
+            reaper.forget(sandbox_id)
 
 
 async def with_machine(provider, cloud, **options):
@@ -137,7 +145,32 @@ class OnService(OnStandIn):
         assert machine.id not in cloud.machines
 
 
+KILLED = """
+import asyncio, os, signal, sys
+from sandbank_supervisor.sandboxes import provider_named
+from sandbank_supervisor.sandboxes.remote import base
+
+async def main():
+    base.ORPHAN_LIFETIME = 0
+    print((await provider_named(sys.argv[1]).create()).id, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+asyncio.run(main())
+"""
+
+
 class SleepsWhenIdle:
+    async def test_a_killed_supervisors_sandbox_is_destroyed_and_no_other(
+        self, provider, sandbox, cloud
+    ):
+        before = set(cloud.machines)
+        env = {**os.environ, "SANDBANK_HOME": str(provider._home)}
+        command = [sys.executable, "-c", KILLED, self.name]
+        killed = await asyncio.to_thread(subprocess.run, command, env=env, capture_output=True)
+        assert killed.stdout.startswith(b"sandbank-"), killed.stderr
+        await eventually(lambda: set(cloud.machines) == before)
+        assert await sandbox.state() == "running"
+
     async def test_a_background_server_lives_while_the_supervisor_does(self, cloud, tmp_path):
         provider = provider_named(self.name, home=tmp_path)
         sandbox = await provider.create()
@@ -290,6 +323,15 @@ class TestCloudflare(Expiring):
         with pytest.raises(SandboxError):
             await running
         assert set(cloud.machines) == before
+
+    async def test_a_container_that_has_ended_is_not_taken_for_an_empty_sandbox(
+        self, provider, cloud
+    ):
+        sandbox, machine = await with_machine(provider, cloud)
+        cloud.remove(machine.id)
+        with pytest.raises(WrongState, match="files are gone"):
+            await provider.get(sandbox.id)
+        await sandbox.destroy()
 
     async def test_a_note_that_cannot_be_read_is_named(self, tmp_path):
         provider = provider_named(self.name, home=tmp_path)

@@ -187,6 +187,33 @@ async def test_a_key_is_added_outside_the_sandbox(sandbox, cloud):
     assert "made-up-key" not in repr([machine.commands, files])
 
 
+async def test_too_many_connections_do_not_end_the_gateway(sandbox):
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.0 204 No Content\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+        key = Key("made-up-key")
+        url = await sandbox.reach(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", key)
+        await sandbox.write_file("crowd.py", CROWD)
+        asked = await sandbox.exec(f"python3 crowd.py {url.rpartition(':')[2]} {key.substitute}")
+    assert (asked.stdout, asked.stderr) == ("204\n", "")
+
+
+CROWD = """
+import socket, sys
+
+crowd = [socket.create_connection(("127.0.0.1", int(sys.argv[1]))) for _ in range(257)]
+for connection in crowd:
+    connection.send(b"GET / HTTP/1.1\\r\\n")
+try:
+    crowd[-1].recv(1)
+except ConnectionResetError:
+    pass
+crowd[0].send(b"Host: a\\r\\nx-api-key: %s\\r\\n\\r\\n" % sys.argv[2].encode())
+print(crowd[0].recv(100).split()[1].decode())
+"""
 ASK = """
 import concurrent.futures, http.client, os, sys
 

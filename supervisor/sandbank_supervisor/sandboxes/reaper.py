@@ -1,0 +1,105 @@
+"""Destroys sandboxes that would otherwise outlive this process, even if it is killed.
+
+Those are containers, which the engine keeps, and the sandboxes of services that have no expiry.
+
+While a provider has such sandboxes, a shell waits beside this process. It gets a line with their
+ids whenever they change. When its input ends, this process is gone, and the shell runs this module
+with the ids from the last line.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from .errors import SandboxError
+from .keeper import send_signal
+from .registry import provider_named
+
+WAIT_THEN_RUN = 'ids=$(tail -n 1); sleep "$0"; exec "$@" $ids'
+PAUSES = (0, 1, 4)
+"""Seconds before each try. The service may still be creating a sandbox when its owner dies."""
+
+
+class _Reaper:
+    def __init__(self, argv: tuple[str, ...], env: Mapping[str, str]) -> None:
+        self.ids: set[str] = set()
+        self._shell = subprocess.Popen(
+            argv,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            env={**os.environ, **env},
+            cwd="/",
+            start_new_session=True,
+        )
+
+    def send_ids(self) -> None:
+        assert self._shell.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._shell.stdin.write(f"{' '.join(self.ids)}\n".encode())
+
+    def stop(self) -> None:
+        with self._shell:
+            send_signal(-self._shell.pid, signal.SIGKILL)
+
+
+_reapers: dict[tuple[object, ...], _Reaper] = {}
+_lock = threading.Lock()
+
+
+def destroy_at_exit(
+    provider: str, home: Path, sandbox_id: str, *, delay: int = 0, env: Mapping[str, str] = {}
+) -> None:
+    """Destroy the sandbox `delay` seconds after this process ends. Call this before creating it.
+
+    The provider gets this process's variables, with `env` on top of them.
+    """
+    command = sys.executable, "-m", __name__, provider, str(home)
+    argv = "/bin/sh", "-c", WAIT_THEN_RUN, str(delay), *command
+    with _lock:
+        if (key := (argv, *env.items())) not in _reapers:
+            _reapers[key] = _Reaper(argv, env)
+        _reapers[key].ids.add(sandbox_id)
+        _reapers[key].send_ids()
+
+
+def forget(sandbox_id: str) -> None:
+    """Undo `destroy_at_exit`, because the sandbox is gone."""
+    with _lock:
+        for key, reaper in list(_reapers.items()):
+            if reaper.ids == {sandbox_id}:
+                _reapers.pop(key).stop()
+            elif sandbox_id in reaper.ids:
+                reaper.ids.remove(sandbox_id)
+                reaper.send_ids()
+
+
+async def _destroy(provider_name: str, home: str, *sandbox_ids: str) -> None:
+    provider, left = provider_named(provider_name, home=Path(home)), set(sandbox_ids)
+
+    async def destroy(sandbox_id: str, exists: bool) -> None:
+        with contextlib.suppress(SandboxError):
+            await provider.destroy(sandbox_id)
+            if exists:
+                left.remove(sandbox_id)
+
+    for pause in PAUSES:
+        if not left:
+            break
+        await asyncio.sleep(pause)
+        existing = set()
+        with contextlib.suppress(SandboxError):
+            existing = {sandbox.id for sandbox in await provider.list()}
+        await asyncio.gather(*(destroy(each, each in existing) for each in left))
+    await provider.close()
+
+
+if __name__ == "__main__":
+    asyncio.run(_destroy(*sys.argv[1:]))

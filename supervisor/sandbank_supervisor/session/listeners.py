@@ -1,27 +1,28 @@
-"""The user's callbacks. One that raises is logged, and disturbs neither others nor the session."""
+"""The user's listeners. A listener's exception is logged, and does not stop anything else."""
 
 import asyncio
 import contextlib
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from sandbank_agent import AsyncClient, Change, Message, SandbankError
 from sandbank_agent.wire import PERSON_REQUESTS, REQUESTS
+from sandbank_relay.limits import DELIVERY_ATTEMPTS
 
 from ..waiting import cancel_and_wait, keep_running
 
 T = TypeVar("T")
 Listener = Callable[[T], object]
 Cancel = Callable[[], None]
-Afterwards = Callable[[], Awaitable[None]]
+Afterwards = Callable[[list[Listener[T]]], Awaitable[None]]
+"""Gets the listeners that have returned without an exception."""
 
 MAX_RUNNING = 1000
-"""Values with async listeners in progress, at which the session stops taking mail and changes."""
+"""While this many values are being handled, the session takes no more mail or changes."""
 CLOSING_GRACE = 5.0
-"""Seconds that listeners in progress get when the session closes."""
+"""Seconds that running listeners get to finish when the session closes."""
 BATCH = 100
 MAX_BATCHES = 120
 """More than an inbox holds, so that a delivery ends even while an agent keeps sending."""
@@ -40,42 +41,47 @@ class Callbacks:
         return len(self.running) >= MAX_RUNNING
 
     def call(
-        self, listeners: Iterable[Listener[T]], value: T, afterwards: Afterwards | None = None
-    ) -> bool:
-        """Returns whether some are still running. If so, `afterwards` follows the last of them."""
-        running = []
-        for listener in listeners:
-            try:
-                if inspect.isawaitable(outcome := listener(value)):
-                    running.append(asyncio.create_task(_finish(listener, outcome)))
-            except Exception:
-                logger.exception("The listener %r failed", listener)
+        self, listeners: Iterable[Listener[T]], value: T, afterwards: Afterwards[T] | None = None
+    ) -> None:
+        """Call each listener with `value`, and run `afterwards` once all of them have ended."""
+        succeeded, running = list[Listener[T]](), list[asyncio.Task[None]]()
+
+        async def finish(listener: Listener[T], outcome: Awaitable[object]) -> None:
+            with _logging_failure_of(listener):
+                await outcome
+                succeeded.append(listener)
 
         async def finish_all() -> None:
-            await asyncio.gather(*running)
+            await asyncio.gather(*running, return_exceptions=True)
             if afterwards:
-                await afterwards()
+                await afterwards(succeeded)
 
-        if running:
+        for listener in listeners:
+            with _logging_failure_of(listener):
+                if inspect.isawaitable(outcome := listener(value)):
+                    running.append(asyncio.create_task(finish(listener, outcome)))
+                else:
+                    succeeded.append(listener)
+        if running or afterwards:
             self.running.add(task := asyncio.create_task(finish_all()))
             task.add_done_callback(self.running.discard)
-        return bool(running)
 
     async def wait_for_room(self) -> None:
         while self.is_full:
             await asyncio.wait(self.running, return_when=asyncio.FIRST_COMPLETED)
 
     async def close(self) -> None:
-        """Does not wait for those it cancels, because one of them may be closing the session."""
+        """This does not wait for cancelled listeners, since one may be closing the session."""
         if self.running:
             await asyncio.wait(self.running, timeout=CLOSING_GRACE)
         for task in self.running:
             task.cancel()
 
 
-async def _finish(listener: object, outcome: Awaitable[Any]) -> None:
+@contextlib.contextmanager
+def _logging_failure_of(listener: object) -> Iterator[None]:
     try:
-        await outcome
+        yield
     except Exception:
         logger.exception("The listener %r failed", listener)
 
@@ -87,8 +93,9 @@ class Listeners(Generic[T]):
         self._callbacks = callbacks
         self._listeners: dict[object, Listener[T]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._listeners)
+    @property
+    def current(self) -> list[Listener[T]]:
+        return list(self._listeners.values())
 
     def add(self, listener: Listener[T]) -> Cancel:
         key = object()
@@ -99,15 +106,16 @@ class Listeners(Generic[T]):
 
         return cancel
 
-    def tell(self, value: T, afterwards: Afterwards | None = None) -> bool:
-        """As `Callbacks.call`."""
-        return self._callbacks.call(list(self._listeners.values()), value, afterwards)
+    def tell(self, value: T) -> None:
+        self._callbacks.call(self.current, value)
 
 
 class Mail:
     """Hands the orchestrator's mail to its listeners, and acknowledges it when they have ended.
 
-    While nobody listens, mail stays in the inbox. Requests to the supervisor reach no listener.
+    If a listener raises, the message goes back to the relay, which delivers it again and finally
+    makes it a dead letter. While there is no listener, mail stays in the inbox. Requests to the
+    supervisor reach no listener.
     """
 
     def __init__(self, client: Callable[[], AsyncClient], callbacks: Callbacks) -> None:
@@ -115,6 +123,12 @@ class Mail:
         self._listeners = Listeners[Message](callbacks)
         self._has_news = asyncio.Event()
         self._delivering = asyncio.Lock()
+        self._handled_by: dict[str, list[Listener[Message]]] = {}
+        """For each message that will come again, the listeners that must not get it again."""
+
+    @property
+    def has_listeners(self) -> bool:
+        return bool(self._listeners.current)
 
     def listen(self, listener: Listener[Message]) -> Cancel:
         self.wake()
@@ -137,32 +151,42 @@ class Mail:
             for _ in range(MAX_BATCHES):
                 if self._callbacks.is_full:
                     break
-                if not self._listeners or not await self._deliver_batch():
+                if not self.has_listeners or not await self._deliver_batch():
                     return
             self.wake()
 
     async def _deliver_batch(self) -> bool:
         try:
             messages = await self._client().recv(limit=BATCH, auto_ack=False)
-            handled = []
             for message in messages:
                 is_ours = message.sender == "orchestrator" and message.type in PERSON_REQUESTS
                 if is_ours or message.type in REQUESTS:
-                    handled.append(message)
-                elif not self._listeners:  # The last listener left in the middle of the batch.
+                    self._hand_over(message, [])
+                elif self.has_listeners:
+                    self._hand_over(message, self._listeners.current)
+                else:  # The last listener was removed in the middle of the batch.
                     await message.retry()
-                elif not self._listeners.tell(message, partial(_acknowledge, message)):
-                    handled.append(message)
-            await asyncio.gather(*map(_acknowledge, handled))
         except SandbankError as error:
             logger.warning("The orchestrator's mail could not be read: %s", error)
             return False
         return bool(messages)
 
+    def _hand_over(self, message: Message, listeners: list[Listener[Message]]) -> None:
+        earlier = self._handled_by.pop(message.id, [])
+        remaining = [listener for listener in listeners if listener not in earlier]
 
-async def _acknowledge(message: Message) -> None:
-    with contextlib.suppress(SandbankError):  # The client repeats it with its next read.
-        await message.ack()
+        async def settle(succeeded: list[Listener[Message]]) -> None:
+            # If the call fails, the client repeats an acknowledgement, and a lease runs out.
+            with contextlib.suppress(SandbankError):
+                if len(succeeded) == len(remaining):
+                    await message.ack()
+                    return
+                if message.attempt < DELIVERY_ATTEMPTS:
+                    self._handled_by[message.id] = earlier + succeeded
+                await message.retry()
+                self.wake()
+
+        self._callbacks.call(remaining, message, settle)
 
 
 class Context:

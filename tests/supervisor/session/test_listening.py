@@ -36,9 +36,8 @@ async def test_a_full_inbox_fails_a_broadcast_but_still_gets_a_failure_notice(mo
         assert [message["type"] for message in mail] == ["agent.failed", "one"]
 
 
-async def test_an_agents_messages_are_heard_in_order_before_its_end(session, caplog):
+async def test_an_agents_messages_are_heard_in_order_before_its_end(session):
     heard = []
-    session.on_message(lambda message: 1 / 0 if message.payload == 0 else None)
     session.on_message(lambda message: heard.append(message.payload))
     session.on_sandbox_state(lambda agent: agent.completion and heard.append("end"))
     source = "agent.recv(wait=60)\nfor n in range(150): agent.send('orchestrator', 'n', n)"
@@ -46,10 +45,34 @@ async def test_an_agents_messages_are_heard_in_order_before_its_end(session, cap
     await session.send("w", "go")
     await agent.wait()
     assert heard == [*range(150), "end"]
-    assert "ZeroDivisionError" in caplog.text
     await session.close()
     assert (agent.sent, agent.received) == (150, 1)
     assert [letter for letter in session.unread if letter.inbox == "orchestrator"] == []
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_listener_that_raises_gets_the_message_again(session, caplog, is_async):
+    tried, heard = [], []
+
+    def fragile(message):
+        tried.append(message.type)
+        if message.type == "poison" or message.attempt < 3:
+            raise OSError("the database is down")
+
+    async def async_fragile(message):
+        fragile(message)
+
+    session.on_message(async_fragile if is_async else fragile)
+    session.on_message(lambda message: heard.append(message.type))
+    command = "sandbank-agent send orchestrator order; sandbank-agent ask orchestrator poison"
+    asker = await session.spawn("asker", command)
+    assert (await asker.wait(30)).status == "failure"  # The asker does not wait for ever.
+    await session.close()
+
+    assert (tried.count("order"), tried.count("poison")) == (3, 10)
+    assert heard == ["order", "poison"]
+    assert [(letter.type, letter.reason) for letter in session.unread] == [("poison", "attempts")]
+    assert "the database is down" in caplog.text
 
 
 async def test_mail_waits_for_the_next_listener(session):

@@ -1,9 +1,10 @@
-"""An agent's output without its secrets: on disk within a limit, and its end in memory."""
+"""An agent's redacted output. It goes to a file of limited size, and its end stays in memory."""
 
 import asyncio
 import contextlib
 import json
 from collections.abc import Mapping
+from functools import partial
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from .events import Prompt, Report, ToolResult
 from .redaction import Redactor
 
 MAX_FILE = 16 << 20
-"""Bytes after which the log becomes `NAME.1`, in place of the one before, and starts anew."""
+"""At this many bytes, the log is renamed to `NAME.1`, which replaces any earlier such file."""
 MAX_TAIL = 2000
 """Bytes from the end of the output that a summary has."""
 MAX_KEPT = 8000
@@ -22,9 +23,9 @@ MAX_KEPT = 8000
 MAX_TEXT = 2000
 """Characters of one text in an activity."""
 MAX_PROMPT = 200_000
-"""Characters of a prompt, which is told once and is worth having whole."""
+"""Characters of a prompt. It is logged only once, so it may be much longer than other texts."""
 MAX_FIELD = 16_000
-"""Characters of JSON in one field of an activity, past which the field becomes a text."""
+"""Characters of JSON in one field of an activity. A longer field becomes a shortened text."""
 
 
 class Log:
@@ -33,19 +34,22 @@ class Log:
     def __init__(self, path: Path, redactor: Redactor) -> None:
         self._path = path
         self.redactor = redactor
-        self._held: dict[object, bytes] = {}
-        """For each stream, the last bytes that came if they may be the beginning of a secret."""
+        self._held: dict[object, tuple[bytes, bytes]] = {}
+        """Each stream's last bytes that may be the beginning of a secret, for the tail and file."""
         self._file: FileIO | None = None
         self._tail = b""
         self._at_line_start = True
 
     def output(self, data: bytes, stream: object = None, *, last: bool = False) -> None:
-        """Add a chunk of `stream`, without the secrets in it."""
-        data = self._held.get(stream, b"") + data
-        data, self._held[stream] = self.redactor.redact_chunk(data, last=last)
-        if data:
-            self._tail = (self._tail + data)[-MAX_KEPT - 1 :]
-            self._write(data)
+        """Add a chunk of `stream`. The tail can become a result, so it is redacted as data."""
+        redact = partial(self.redactor.redact_chunk, last=last)
+        tail_rest, file_rest = self._held.get(stream, (b"", b""))
+        for_tail, tail_rest = redact(tail_rest + data)
+        for_file, file_rest = redact(file_rest + data, is_data=False)
+        self._held[stream] = tail_rest, file_rest
+        self._tail = (self._tail + for_tail)[-MAX_KEPT - 1 :]
+        if for_file:
+            self._write(for_file)
 
     def activity(self, report: Report) -> dict[str, Any]:
         """Add a line for the activity, and return its data as an event may hold it."""

@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -41,7 +42,7 @@ class Redactor:
 
     @classmethod
     def of_this_process(cls) -> "Redactor":
-        """For looking at a run from outside. The secrets here are likely those of the run."""
+        """For a process that watches a run, and probably has the same secrets as its supervisor."""
         redactor = cls()
         redactor.add_environment({})
         return redactor
@@ -63,26 +64,14 @@ class Redactor:
 
     def redact_data(self, value: Any) -> Any:
         """Hide the secrets that agents were given, in a text or in each string of JSON data."""
-        if not self._given:
-            return value
-        if isinstance(value, str):
-            return _hide(_encode(value), self._given).decode(errors="surrogatepass")
-        # `map` adds no Python frames, so data may be nested as deeply as the JSON parser allows.
-        if isinstance(value, list):
-            return list(map(self.redact_data, value))
-        if isinstance(value, dict):
-            keys, values = map(self.redact_data, value), map(self.redact_data, value.values())
-            return dict(zip(keys, values, strict=True))
-        return value
+        return _map_strings(self._redact_given, value) if self._given else value
 
     def redact_texts(self, value: Any) -> Any:
         """As `redact`, for each string of JSON data that a person will read."""
-        if isinstance(value, list):
-            return list(map(self.redact_texts, value))
-        if isinstance(value, dict):
-            keys, values = map(self.redact_texts, value), map(self.redact_texts, value.values())
-            return dict(zip(keys, values, strict=True))
-        return self.redact(value) if isinstance(value, str) else value
+        return _map_strings(self.redact, value)
+
+    def _redact_given(self, text: str) -> str:
+        return _hide(_encode(text), self._given).decode(errors="surrogatepass")
 
     def redact_summary(self, status: str, summary: str) -> str:
         """The summary of a success is a result, and any other summary is a message."""
@@ -92,23 +81,36 @@ class Redactor:
         summary = completion.summary and self.redact_summary(completion.status, completion.summary)
         return replace(completion, summary=summary, result=self.redact_data(completion.result))
 
-    def redact_chunk(self, chunk: bytes, *, last: bool = False) -> tuple[bytes, bytes]:
-        """As `redact_data`, for a part of a stream. Returns the safe bytes and the rest.
+    def redact_chunk(
+        self, chunk: bytes, *, last: bool = False, is_data: bool = True
+    ) -> tuple[bytes, bytes]:
+        """Redact a part of a stream, as `redact_data` does or else as `redact` does.
 
-        The rest may be the beginning of a secret. Put it in front of the stream's next chunk.
+        Returns the safe bytes, and the rest, which may be the beginning of a secret. Put the rest
+        in front of the stream's next chunk.
         """
-        end = len(chunk)
+        secrets, end = self._given if is_data else self._all, len(chunk)
         if not last:
-            end = min((_unfinished(secret, chunk) for secret in self._given), default=end)
-            for secret in self._given:  # Never cut through a secret that is there in full.
+            end = min((_unfinished(secret, chunk) for secret in secrets), default=end)
+            for secret in secrets:  # Never cut through a secret that is there in full.
                 start = chunk.find(secret, max(0, end - len(secret) + 1))
                 if 0 <= start < end:
                     end = start + len(secret)
-        return _hide(chunk[:end], self._given), chunk[end:]
+        return _hide(chunk[:end], secrets), chunk[end:]
+
+
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
+    # `map` and `partial` add no Python frames, so data may be nested as deeply as JSON allows.
+    inner = partial(_map_strings, change)
+    if isinstance(value, list):
+        return list(map(inner, value))
+    if isinstance(value, dict):
+        return dict(zip(map(inner, value), map(inner, value.values()), strict=True))
+    return change(value) if isinstance(value, str) else value
 
 
 def _secrets_in(variables: Mapping[str, str]) -> list[str]:
-    """`SORT_KEY=created_at` is no secret: its name leaves room for doubt, and its value none."""
+    """If a name only may be a secret's, its value decides: `SORT_KEY=created_at` is no secret."""
     found = []
     for name, value in variables.items():
         if _SURELY_SECRET.search(name) or (_MAYBE_SECRET.search(name) and not _is_words(value)):
@@ -124,7 +126,7 @@ def _is_words(value: str) -> bool:
 
 
 def _with_spellings(known: list[bytes], values: Iterable[str]) -> list[bytes]:
-    """Adds each value as it is, and as JSON, a URL and the shell's `set -x` would write it."""
+    """Add each value as it is, and as JSON, a URL and the shell's `set -x` would write it."""
     spellings = set(known)
     for value in filter(None, map(str.strip, values)):
         in_json, in_url = json.dumps(value)[1:-1], quote(_encode(value), safe="")

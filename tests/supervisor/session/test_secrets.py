@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from sandbank_supervisor import AgentSpec, JobSpec, Session, SubagentType, WorkspaceSpec
 from sandbank_supervisor.redaction import Redactor
+from support.agents import python
 
 KEY = "made-up-4f9c1e7b2a"
 
@@ -47,6 +48,20 @@ async def test_a_result_loses_only_the_secrets_that_an_agent_was_given(monkeypat
         failing = await session.spawn("failing", "echo created_at never-given; exit 1")
         assert (await failing.wait()).summary.endswith("created_at [secret]")
     assert json.loads(result.result) == ["created_at", "never-given", "[secret]"]
+    assert not [agent for agent in session.agents if "never-given" in agent.log.read_text()]
+
+
+async def test_by_default_an_agent_has_no_secret_to_send(each_session, monkeypatch):
+    monkeypatch.setenv("DEPLOY_API_KEY", KEY)
+    heard = []
+    each_session.on_message(heard.append)
+    await (
+        await each_session.spawn(
+            "a", python("import os; agent.send('orchestrator', 'env', dict(os.environ))")
+        )
+    ).wait()
+    assert "SANDBANK_SANDBOX_NAME" in heard[0].payload
+    assert KEY not in json.dumps(heard[0].payload)
 
 
 async def test_what_an_agent_reports_itself_is_redacted_when_the_supervisor_passes_it_on(session):

@@ -324,9 +324,8 @@ class Link:
         """Put back into an inbox the mail that it had when its owner was unregistered."""
         ids = [
             letter["id"]
-            async for letter in self._pages("message.dead", "letters", limit=PAGE)
-            if (letter["inbox"], letter["reason"]) == (name, "recipient_gone")
-            and letter["message"]["type"] not in REQUESTS
+            async for letter in self._pages("message.dead", "letters", inbox=name, limit=PAGE)
+            if letter["reason"] == "recipient_gone" and letter["message"]["type"] not in REQUESTS
         ]
         for first in range(0, len(ids), PAGE):
             await self._insist("message.requeue", ids=ids[first : first + PAGE])

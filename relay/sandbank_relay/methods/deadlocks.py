@@ -42,6 +42,7 @@ class AgentReport(Params):
 
 class Report(Params):
     idle: bool = False
+    answers: bool = True
     agents: Annotated[dict[Name, AgentReport], Meta(max_length=limits.AGENTS)] = {}  # noqa: RUF012
 
 
@@ -105,7 +106,7 @@ async def diagnose(
         last_change = max(stored.written, *(agent.changed for agent in roster))
         is_quiet = scope.now - last_change >= presence.STANDSTILL_SECONDS * 1000
         all_waits = [wait for name in observed for wait in waits[name]]
-        if is_quiet and not await _is_anything_in_flight(scope, all_waits, observed):
+        if is_quiet and not await _is_anything_in_flight(scope, report, all_waits, observed):
             deadlocks = [Deadlock("stall", all_waits)]
 
     for deadlock in deadlocks:
@@ -128,21 +129,23 @@ def _waits_of(name: str, standstill: Standstill, reported: AgentReport) -> list[
 
 
 async def _is_anything_in_flight(
-    scope: Scope, waits: list[Wait], running: Mapping[str, Observation]
+    scope: Scope, report: Report, waits: list[Wait], running: Mapping[str, Observation]
 ) -> bool:
     """Whether one of these waits may end although no agent does anything."""
     for wait in waits:
         if wait.kind == "mail" and running[wait.waiter].pending:
             return True  # It is being delivered, or comes again after a delay or a lease.
-        if wait.agent is not None and wait.agent not in running:
-            return True  # The orchestrator may answer, or the agent has just ended.
+        if wait.agent not in (None, ORCHESTRATOR) and wait.agent not in running:
+            return True  # The agent has just ended.
+        if wait.agent == ORCHESTRATOR and (report.answers or wait.kind != "answer"):
+            return True  # The orchestrator may answer, or free its lock.
     if any(wait.kind == "job" for wait in waits):
         [ready] = await scope.read(Scan(JOB_READY, limit=1))
         if ready:
             return True
     if await _may_lapse(scope, {LOCK, JOB} & {wait.kind for wait in waits}, running):
         return True
-    return await _is_orchestrator_asked(scope, running)
+    return report.answers and await _is_orchestrator_asked(scope, running)
 
 
 async def _is_orchestrator_asked(scope: Scope, running: Mapping[str, Observation]) -> bool:

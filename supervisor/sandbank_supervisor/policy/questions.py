@@ -119,6 +119,11 @@ class Attendant:
         self._replying: set[str] = set()
         self._has_news = asyncio.Event()
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether the person has a question in front of them."""
+        return not all(task.done() for task in self._asking.values())
+
     def wake(self) -> None:
         self._has_news.set()
 
@@ -128,7 +133,7 @@ class Attendant:
                 self._has_news.clear()
                 try:
                     await self._look()
-                    is_busy = not all(task.done() for task in self._asking.values())
+                    is_busy = self.is_busy
                 except SandbankError as error:
                     logger.debug("The open questions could not be read: %s", error)
                     is_busy = True

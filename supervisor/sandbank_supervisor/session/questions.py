@@ -68,6 +68,11 @@ class Questions:
         self._own_person = options.person or Person()
         self._attendant = Attendant(client, self._own_person, redactor, on_nobody=self._note_nobody)
 
+    @property
+    def is_attended(self) -> bool:
+        """Whether a person is looking at a question, or the user has asked to wait for a person."""
+        return self._attendant.is_busy or self._timeout is not None
+
     async def serve(self) -> None:
         """Put the open questions to the session's own `Person`, until cancelled."""
         await self._attendant.serve()
@@ -167,7 +172,7 @@ class Questions:
 
     async def _note_nobody(self, question: OpenQuestion) -> None:
         """The session's own `Person` will not answer this question."""
-        if question.kind == "message":  # Its sender decides how long to wait.
+        if question.kind == "message":  # Any reply would pass for an answer, so it stays open.
             return
         what = "an answer" if question.kind == "ask" else f"approval of {question.payload['tool']}"
         if self._timeout:

@@ -46,6 +46,10 @@ class RequestServer:
         self._reading = asyncio.Lock()
         self._has_news = asyncio.Event()
 
+    @property
+    def is_moving_artifacts(self) -> bool:
+        return any(task.get_name() != TASK_REQUEST for task in self._serving.values())
+
     def wake(self) -> None:
         self._has_news.set()
 
@@ -66,7 +70,9 @@ class RequestServer:
                         cancelled.cancel()
                     await self._link.reply(id, None)
                 elif type in REQUESTS:
-                    answering = asyncio.create_task(self._answer(sender, id, type, payload))
+                    answering = asyncio.create_task(
+                        self._answer(sender, id, type, payload), name=type
+                    )
                     self._serving[sender, id] = answering
                     await self._link.acknowledge(id)
 

@@ -64,7 +64,7 @@ from .resume import Past
 from .services import Services
 from .tasks import TaskKeys
 from .team import Team
-from .waits import poll_waits
+from .waits import Orchestrator, poll_waits
 
 Priority = Literal["normal", "steer"]
 
@@ -530,7 +530,13 @@ class Session:
 
     async def _watch_waits(self) -> None:
         team = self._opened_team()
-        async for waits in poll_waits(self._link, team, lambda: bool(self._callbacks.running)):
+
+        def orchestrator() -> Orchestrator:
+            answers = self._mail.has_listeners or self._questions.is_attended
+            is_busy = bool(self._callbacks.running)
+            return Orchestrator(is_busy, answers or team.requests.is_moving_artifacts)
+
+        async for waits in poll_waits(self._link, team, orchestrator):
             team.tasks.slots.note_waits_at_the_relay(waits.waiters)
             for description in waits.new_deadlocks:
                 if self._options.on_deadlock == "fail":

@@ -46,13 +46,23 @@ class Waits(NamedTuple):
     """A sentence about each."""
 
 
-async def poll_waits(link: Link, team: Team, is_busy: Callable[[], bool]) -> AsyncIterator[Waits]:
-    """`is_busy` says whether the orchestrator may yet act, as while a listener is running."""
+class Orchestrator(NamedTuple):
+    """What the orchestrator may still do."""
+
+    is_busy: bool
+    """Whether it may act although no agent asks it to, as while a listener is running."""
+    answers: bool
+    """Whether any code or person is there to answer a question to the orchestrator."""
+
+
+async def poll_waits(
+    link: Link, team: Team, orchestrator: Callable[[], Orchestrator]
+) -> AsyncIterator[Waits]:
     reported, last_seen = None, dict[str, float]()
     while True:
         await asyncio.sleep(POLL)
         try:
-            if (report := _report(team, is_busy())) != reported:
+            if (report := _report(team, orchestrator())) != reported:
                 reported = None  # If the call fails, the relay may have either report.
                 await link.report_waits(report)
                 reported = report
@@ -60,7 +70,7 @@ async def poll_waits(link: Link, team: Team, is_busy: Callable[[], bool]) -> Asy
         except SandbankError as error:
             logger.debug("Who waits for whom could not be read: %s", error)
             continue
-        is_outdated = _report(team, is_busy()) != report
+        is_outdated = _report(team, orchestrator()) != report
         deadlocks = [] if is_outdated else [_describe(each) for each in listing["deadlocks"]]
         now = time.monotonic()
         known = {text: at for text, at in last_seen.items() if now - at < REMEMBERED_FOR}
@@ -68,7 +78,7 @@ async def poll_waits(link: Link, team: Team, is_busy: Callable[[], bool]) -> Asy
         yield Waits(_waiters(listing), [text for text in deadlocks if text not in known])
 
 
-def _report(team: Team, is_busy: bool) -> dict[str, Any]:
+def _report(team: Team, orchestrator: Orchestrator) -> dict[str, Any]:
     """The parameters of `session.report`."""
     live = [lifecycle for lifecycle in team.live.values() if not lifecycle.has_ended]
     agents: dict[str, dict[str, Any]] = {}
@@ -85,9 +95,9 @@ def _report(team: Team, is_busy: bool) -> dict[str, Any]:
     is_idle = (
         any(lifecycle.unlimited_waiters for lifecycle in live)
         and not any(map(_moves_by_itself, live))
-        and not is_busy
+        and not orchestrator.is_busy
     )
-    return {"idle": is_idle, "agents": agents}
+    return {"idle": is_idle, "answers": orchestrator.answers, "agents": agents}
 
 
 def _moves_by_itself(lifecycle: Lifecycle) -> bool:

@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 from sandbank_supervisor import AgentSpec, JobSpec, Session, SessionEnded, SubagentType
+from sandbank_supervisor.policy import Person
 from support.command import Sandbank
 
 pytestmark = pytest.mark.usefixtures("impatient")
@@ -169,8 +170,10 @@ async def test_a_stall_counts_only_while_the_orchestrator_does_nothing_but_wait(
             with pytest.raises(TimeoutError):
                 await session.wait_all(WORK)
 
-    async def question():
-        async with Session(["local"]) as session:
+    async def question(has_listener=False, **options):
+        async with Session(["local"], **options) as session:
+            if has_listener:
+                session.on_message(lambda message: None)
             agent = await session.spawn("asker", "sandbank-agent ask orchestrator may-i")
             await asyncio.wait([waiting := asyncio.create_task(agent.wait())], timeout=WORK)
             waiting.cancel()
@@ -185,8 +188,24 @@ async def test_a_stall_counts_only_while_the_orchestrator_does_nothing_but_wait(
             await session.spawn("lead", python("agent.send('orchestrator', 'help'); listen()"))
             await session.wait_all()
 
-    await asyncio.gather(service(), question(), listener())
+    class SlowPerson(Person):
+        all_questions = True
+
+        async def answer(self, agent, type, payload):
+            await asyncio.sleep(60)
+
+    questions = question(True), question(approvals="wait"), question(person=SlowPerson())
+    await asyncio.gather(service(), listener(), *questions)
     assert caplog.messages == []
+
+
+async def test_a_question_that_nobody_is_there_to_answer_is_a_stall():
+    async with Session(["local"], on_deadlock="fail", timeout=30) as session:
+        asker = await session.spawn("asker", "sandbank-agent ask orchestrator may-i")
+        with pytest.raises(
+            SessionEnded, match="'asker' waits for 'orchestrator' to answer 'may-i'"
+        ):
+            await asker.wait()
 
 
 async def test_a_stall_under_a_task_is_named_once_and_the_run_goes_on(caplog, tmp_path):

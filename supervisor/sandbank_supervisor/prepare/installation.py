@@ -24,7 +24,7 @@ from ..workspace.store.trees import is_under
 from ..workspace.sync.ignore import is_key_file
 from ..workspace.sync.repositories import repository_of
 from ..workspace.sync.snapshot import LeftOut
-from ..workspace.threads import in_thread
+from ..workspace.threads import in_stoppable_thread
 from . import copying, relocate
 from .cache import ARCHIVE, FILES, Prepared
 
@@ -90,7 +90,9 @@ class Installation:
         if self._parent:
             source = self._parent.installation._changes
             uppers = [f"{overlay.changes.name}/upper" for overlay in overlays]
-            await in_thread(lambda stop: copying.copy(source, self._changes, uppers, stop))
+            await in_stoppable_thread(
+                lambda stop: copying.copy(source, self._changes, uppers, stop)
+            )
         self._mounted = {overlay.target for overlay in overlays}
         return overlays
 
@@ -139,7 +141,7 @@ class Installation:
         self, sandbox: Sandbox, source: Path, made_in: str, paths: Iterable[str]
     ) -> None:
         wanted = [path for path in paths if path not in self._mounted]
-        await in_thread(lambda stop: copying.copy(source, self._folder, wanted, stop))
+        await in_stoppable_thread(lambda stop: copying.copy(source, self._folder, wanted, stop))
         await _relocate(sandbox, made_in, wanted)
 
     async def _unpack_prepared(self, sandbox: Sandbox, prepared: Prepared) -> None:

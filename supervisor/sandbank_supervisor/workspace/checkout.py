@@ -96,7 +96,7 @@ class Checkout:
         history = self._history
         base = await copy_out(history, history.head, self._options.path, self._files)
         step = NewRevision("materialize", self._record(base))
-        await in_thread(lambda _: history.commit(lambda _: step))
+        await in_thread(lambda: history.commit(lambda _: step))
 
     def _base(self) -> Entry:
         if not (found := find_checkout(self._history, self.id)):
@@ -113,9 +113,9 @@ class Checkout:
 
     async def _sync(self) -> Merged:
         async with self._files.lock:
-            base = await in_thread(lambda _: self._base())
+            base = await in_thread(self._base)
             snapshot = await self._files.snapshot(self._history.store, [base])
-            changed, conflicts = await in_thread(lambda _: self._merge("sync", base, snapshot.tree))
+            changed, conflicts = await in_thread(self._merge, "sync", base, snapshot.tree)
         return Merged.of(changed, conflicts, snapshot.left_out)
 
     def _merge(
@@ -155,7 +155,7 @@ async def copy_out(
 ) -> Entry:
     """Fill `files` with a folder of that commit, and return it."""
 
-    def work(_: object) -> Entry:
+    def work() -> Entry:
         tree = commit().state.folder(path)
         history.backend.prefetch(tree)
         return tree
@@ -188,10 +188,10 @@ class UserCheckout(Checkout):
     async def take(self) -> Merged:
         store = self._history.store
         async with self._files.lock:
-            base, contested = await in_thread(lambda _: self._recall())
+            base, contested = await in_thread(self._recall)
             snapshot = await self._files.snapshot(store, [base] if base else [])
 
-            def work(_: object) -> tuple[set[str], list[Conflict]]:
+            def work() -> tuple[set[str], list[Conflict]]:
                 start = base or self._guess_base(snapshot.tree)
                 edited = [item.path for item in diff(store, start, snapshot.tree) if item.old]
                 paths = sorted(contested.intersection(edited) if base else edited)
@@ -206,19 +206,19 @@ class UserCheckout(Checkout):
 
     async def apply(self) -> Merged:
         history, store = self._history, self._history.store
-        known, contested = await in_thread(lambda _: self._recall())
-        base = known or await in_thread(lambda _: store.add_folder({}))
-        theirs = await in_thread(lambda _: history.head().state.folder(_PATH))
-        await in_thread(lambda _: history.backend.prefetch(theirs))
+        known, contested = await in_thread(self._recall)
+        base = known or await in_thread(lambda: store.add_folder({}))
+        theirs = await in_thread(lambda: history.head().state.folder(_PATH))
+        await in_thread(history.backend.prefetch, theirs)
         async with self._files.lock:
             ours = await self._files.snapshot(store, [base, theirs])
             plan = await plan_application(store, base, ours, theirs)
             # A key file that another clone has stopped sharing does not count as deleted.
             keys = [item.path for item in plan.changes if not item.new and is_key_file(item.path)]
-            kept = await in_thread(lambda _: untracked(self._folder.path, keys))
+            kept = await in_thread(untracked, self._folder.path, keys)
             changes = [item for item in plan.changes if item.path not in kept]
             plan = replace(plan, changes=changes)
-            undone = await in_thread(lambda _: rolled_back(history, self.id))
+            undone = await in_thread(rolled_back, history, self.id)
             if lost := [
                 Conflict(path, "content" if new else "modify-delete", "fail")
                 for path, old, new in changes
@@ -229,7 +229,7 @@ class UserCheckout(Checkout):
                 )
             await plan.write(store, self._folder)
         if theirs != base:
-            await in_thread(lambda _: self._record_apply(theirs, contested, plan.merged))
+            await in_thread(self._record_apply, theirs, contested, plan.merged)
         return plan.merged
 
     def note_applied(self, source: Store, old: Entry, new: Entry, applied: Merged) -> None:

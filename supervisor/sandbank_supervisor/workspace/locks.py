@@ -25,7 +25,7 @@ class Lock:
     async def acquire(self, wait: float) -> None:
         deadline = time.monotonic() + wait
         try:
-            while not await in_thread(lambda _: self._take()):
+            while not await in_thread(self._take):
                 if time.monotonic() >= deadline:
                     raise Locked(f"{self._resource!r} is locked: wait for its holder to finish")
                 await asyncio.sleep(POLL)
@@ -38,7 +38,7 @@ class Lock:
         async def work() -> None:
             if self._renewing:
                 await cancel_and_wait(self._renewing)
-            await in_thread(lambda _: self._free())
+            await in_thread(self._free)
 
         await uninterrupted(work())
 
@@ -47,7 +47,7 @@ class Lock:
         while held:
             await asyncio.sleep(self._ttl / 3)
             with contextlib.suppress(WorkspaceError):  # The backend may be back by the next turn.
-                held = await in_thread(lambda _: self._take())
+                held = await in_thread(self._take)
 
     def _take(self) -> bool:
         found, now = self._backend.get(self._cell), self._backend.now()

@@ -111,7 +111,7 @@ class Files(ABC):
                 raise InvalidPath(f"{shown(path)} is not empty: pass recursive=True")
             return Edit(with_entries(state.store, state.tree, {path: None}))
 
-        await in_thread(lambda _: self._change(Operation("remove", (path,), edit)))
+        await in_thread(lambda: self._change(Operation("remove", (path,), edit)))
 
     async def move(self, source: str, target: str, *, overwrite: bool = False) -> Stat:
         source, target = parse_inner(source), parse_inner(target)
@@ -133,10 +133,10 @@ class Files(ABC):
 
     async def _look(self, path: str, work: Callable[[State, str], T]) -> T:
         path = parse(path)
-        return await in_thread(lambda _: work(self._view(path), path))
+        return await in_thread(lambda: work(self._view(path), path))
 
     async def _make(self, operation: Operation) -> Stat:
-        return await in_thread(lambda _: self._change(operation).stat(operation.paths[-1]))
+        return await in_thread(lambda: self._change(operation).stat(operation.paths[-1]))
 
 
 def check_limit(limit: int | None) -> None:

@@ -82,7 +82,7 @@ class Workspace(Files):
 
     async def close(self) -> None:
         self.store.release()
-        await in_thread(lambda _: self._backend.close())
+        await in_thread(self._backend.close)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Transaction]:
@@ -93,7 +93,7 @@ class Workspace(Files):
         except BaseException:
             transaction._end(commit=False)
             raise
-        await in_thread(lambda _: transaction._end(commit=True))
+        await in_thread(lambda: transaction._end(commit=True))
 
     async def checkpoint(self, label: str | None = None) -> Revision:
         check_label(label := "checkpoint" if label is None else label)
@@ -103,7 +103,7 @@ class Workspace(Files):
         """By default, `old` is the last revision at which a folder was taken in or applied."""
         resolve, path = self._history.resolve, parse(path)
 
-        def work(_: object) -> Diff:
+        def work() -> Diff:
             met = (each for each in self._history.commits() if each.revision.op in USER_FOLDER_OPS)
             start = (next(met, None) or resolve(1)) if old is None else resolve(old)
             return compare(start.state, resolve(new).state, path)
@@ -112,7 +112,7 @@ class Workspace(Files):
 
     async def rollback(self, ref: Ref) -> Revision:
         """Bring back all files of `ref`, as a new revision. The one before it undoes that."""
-        target = await in_thread(lambda _: self._history.resolve(ref))
+        target = await in_thread(self._history.resolve, ref)
         return await self._add(
             NewRevision("rollback", {"to": target.revision.id}, Edit(target.state.tree))
         )
@@ -139,7 +139,7 @@ class Workspace(Files):
         if limit > limits.MAX_ROWS:
             raise WorkspaceError(f"limit is {limit:,}: the most is {limits.MAX_ROWS:,}")
 
-        def work(_: object) -> builtins.list[dict[str, Any]]:
+        def work() -> builtins.list[dict[str, Any]]:
             revisions = (commit.revision for commit in self._history.commits())
             rows: Iterator[tuple[str | None, Stat | Revision]]
             match source:
@@ -165,7 +165,7 @@ class Workspace(Files):
         """Call a stored function that takes one `jsonb`."""
         check_name("function", function)
         _json(argument)
-        return await in_thread(lambda _: self._backend.invoke(function, argument))
+        return await in_thread(self._backend.invoke, function, argument)
 
     @asynccontextmanager
     async def watch(self, path: str = "/") -> AsyncIterator[AsyncIterator[FileEvent]]:
@@ -205,7 +205,7 @@ class Workspace(Files):
 
     async def reattach(self, folder: FileTree, id: str, *, wait: float = 0) -> Checkout:
         """Take over a checkout whose process has died. `folder` still has its files."""
-        if not (found := await in_thread(lambda _: find_checkout(self._history, id))):
+        if not (found := await in_thread(find_checkout, self._history, id)):
             raise NotFound(f"the workspace {self.name!r} has no checkout {id!r}")
         checkout = Checkout(self._history, folder, found[0], id)
         await checkout._open(wait, fill=False)
@@ -213,8 +213,8 @@ class Workspace(Files):
 
     async def export(self, folder: FileTree, *, path: str = "/files", ref: Ref = CURRENT) -> None:
         """Copy the workspace's `path` into the empty `folder`, never to be synced back."""
-        commit = await in_thread(lambda _: self._history.resolve(ref))
-        await in_thread(lambda _: commit.state.need(parse(path)))
+        commit = await in_thread(self._history.resolve, ref)
+        await in_thread(lambda: commit.state.need(parse(path)))
         await copy_out(self._history, lambda: commit, parse(path), folder)
 
     async def take(self, folder: Folder, *, on_conflict: OnConflict = "sandbox") -> Merged:
@@ -230,7 +230,7 @@ class Workspace(Files):
     async def _files(self) -> Entry:
         """The tree of `/files`, with all of its objects on this machine."""
 
-        def work(_: object) -> Entry:
+        def work() -> Entry:
             self._backend.prefetch(tree := self._history.head().state.folder("files"))
             return tree
 
@@ -240,7 +240,7 @@ class Workspace(Files):
         self, folder: Folder, source: Store, old: Entry, new: Entry, applied: Merged
     ) -> None:
         checkout = UserCheckout(self._history, folder)
-        await in_thread(lambda _: checkout.note_applied(source, old, new, applied))
+        await in_thread(checkout.note_applied, source, old, new, applied)
 
     def _view(self, path: str) -> State:
         return self._history.head().state
@@ -256,10 +256,10 @@ class Workspace(Files):
         return self._history.commit(plan).state
 
     async def _head(self) -> Commit:
-        return await in_thread(lambda _: self._history.head())
+        return await in_thread(self._history.head)
 
     async def _add(self, step: NewRevision) -> Revision:
-        return (await in_thread(lambda _: self._history.commit(lambda _: step))).revision
+        return (await in_thread(lambda: self._history.commit(lambda _: step))).revision
 
 
 def _json(value: Any) -> str:
@@ -291,7 +291,7 @@ def compare(old: State, new: State, path: str = "") -> Diff:
 async def follow(history: History, seen: Commit, path: str) -> AsyncGenerator[FileEvent]:
     """Every change after `seen`, in order. They are read from the history, so none is missed."""
 
-    def news(_: object) -> list[FileEvent]:
+    def news() -> list[FileEvent]:
         nonlocal seen
         commits = [*takewhile(lambda item: item.revision.id > seen.revision.id, history.commits())]
         events = []
@@ -317,7 +317,7 @@ async def open_workspace(
     They default to `SANDBANK_WORKSPACE_URL` and `SANDBANK_HOME`.
     """
 
-    def work(_: object) -> Workspace:
+    def work() -> Workspace:
         with contextlib.ExitStack() as undo:
             history = _history(name, url, home, create)
             undo.callback(history.backend.close)
@@ -344,7 +344,7 @@ async def prune_workspace(
     Raises `Locked` while the workspace is open on this machine.
     """
 
-    def work(_: object) -> Pruned:
+    def work() -> Pruned:
         history = _history(name, url, home, create=False)
         with contextlib.closing(history.backend):
             return prune(history, before, sparing)
@@ -374,7 +374,7 @@ def _history(name: str, url: str | None, home: Path | None, create: bool) -> His
 async def list_workspaces(*, url: str | None = None, home: Path | None = None) -> list[str]:
     """The names of the workspaces where `open_workspace` would look, in alphabetical order."""
 
-    def work(_: object) -> list[str]:
+    def work() -> list[str]:
         address, folder = _location(url, home)
         if not address:
             return sorted(path.stem for path in folder.glob("*.git"))

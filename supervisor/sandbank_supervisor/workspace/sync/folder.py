@@ -27,7 +27,7 @@ from ..store.objects import (
     write_all,
 )
 from ..store.trees import Change, is_folder, parents
-from ..threads import in_thread
+from ..threads import in_stoppable_thread, in_thread
 from .ignore import Rules, Selector, is_ignored_gitignore, why_withheld
 from .nofollow import CHANGED, Stamp, open_file, open_folder, read_start, stamp
 from .remote_script import is_portable
@@ -102,7 +102,7 @@ class Folder:
                 for prefix, files in cache.items()
             }
 
-        self._store, self._cache, self._last = store, await in_thread(work), (tree,)
+        self._store, self._cache, self._last = store, await in_stoppable_thread(work), (tree,)
 
     @property
     def last_tree(self) -> Entry:
@@ -124,7 +124,7 @@ class Folder:
             left_out = sorted(scan.left_out, key=lambda item: item.path)
             return Snapshot(tree, tuple(left_out)), scan.new_cache
 
-        snapshot, self._cache = await in_thread(work)
+        snapshot, self._cache = await in_stoppable_thread(work)
         self._store, self._last = store, (snapshot.tree,)
         return snapshot
 
@@ -133,7 +133,7 @@ class Folder:
 
         A folder that still has something in it is not removed, and that counts as done.
         """
-        refused = await in_thread(lambda _: apply_changes(store, self.path, changes, self.rules))
+        refused = await in_thread(apply_changes, store, self.path, changes, self.rules)
         self.note_written({*changes} - {*refused})
         return refused
 
@@ -156,7 +156,7 @@ class Folder:
     async def borrow_history_from(self, objects: str) -> None:
         """Tell git where the next sandbox has the history. An agent may have deleted `.git`."""
 
-        def work(_: object) -> None:
+        def work() -> None:
             *folders, name = ALTERNATES.split("/")
             with contextlib.suppress(OSError), open_folder(self.path, *folders) as folder:
                 os.unlink(name, dir_fd=folder)

@@ -68,8 +68,8 @@ class Merged:
 
 async def fork(store: Store, parent: Folder, child: Folder) -> "Fork":
     """Fill the empty `child` with the files of `parent` as they are now."""
-    await in_thread(lambda _: git.find())
-    await in_thread(lambda _: store.prepare())
+    await in_thread(git.find)
+    await in_thread(store.prepare)
     async with parent.lock:
         base = await parent.snapshot(store)
     async with child.lock:
@@ -109,7 +109,7 @@ class Fork:
         async with self.parent.lock:
             if theirs == self.base:
                 return Merged((), (), snapshot.left_out)
-            changes = await in_thread(lambda _: list(diff(self.store, self.base, theirs)))
+            changes = await in_thread(lambda: list(diff(self.store, self.base, theirs)))
             conflicts: list[Conflict] = []
             # Plain edits need no look at the parent's whole folder: `_apply` merges each file
             # that turns out to have changed there too.
@@ -128,7 +128,7 @@ class Fork:
     ) -> tuple[list[Change], list[Conflict]]:
         ours = await self.parent.snapshot(self.store, [self.base, theirs])
 
-        def work(_: object) -> tuple[list[Change], list[Conflict]]:
+        def work() -> tuple[list[Change], list[Conflict]]:
             merged, conflicts = merge(
                 self.store,
                 self.base,
@@ -190,7 +190,7 @@ class Fork:
     async def _add(self, entries: dict[str, Entry]) -> bool:
         store = self.store
         changes = await in_thread(
-            lambda _: list(diff(store, None, with_entries(store, None, entries)))
+            lambda: list(diff(store, None, with_entries(store, None, entries)))
         )
         return not await self.parent.apply(store, changes)
 

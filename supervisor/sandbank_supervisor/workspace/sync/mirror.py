@@ -106,15 +106,15 @@ class _Connection:
 
     async def list_host_files(self) -> list[Change]:
         """The changes that would turn an empty folder into the host folder."""
-        await in_thread(lambda _: self._store.prepare())
-        everything = await in_thread(lambda _: set(_paths(self._path)))
+        await in_thread(self._store.prepare)
+        everything = await in_thread(lambda: set(_paths(self._path)))
         folder = Folder(self._path, rules=replace(self._rules, tracked=everything))
         tree = (await folder.snapshot(self._store)).tree
-        return await in_thread(lambda _: list(diff(self._store, None, tree)))
+        return await in_thread(lambda: list(diff(self._store, None, tree)))
 
     async def fill(self) -> None:
         changes = await self.list_host_files()
-        settings = await in_thread(lambda _: self._git_settings(changes))
+        settings = await in_thread(self._git_settings, changes)
         if refused := await self.push(self._store, [*changes, *settings]):
             raise WorkspaceError(f"the sandbox did not take the file {min(refused)!r}")
         await self.record(changes, [])
@@ -138,14 +138,14 @@ class _Connection:
         if not changes:
             return set()
         with self._file() as request, self._file() as response:
-            await in_thread(lambda _: write_changes(request, store, changes))
+            await in_thread(write_changes, request, store, changes)
             await self._ask(["apply"], request, response)
-            return await in_thread(lambda _: read_refusals(response))
+            return await in_thread(read_refusals, response)
 
     async def record(self, made: Sequence[Change], missed: Sequence[Change]) -> None:
         """The sandbox has all of `made`, and the host folder all but `missed`."""
         self._tracked.update(change.path for change in made)
-        empty = await in_thread(lambda _: self._store.add_folder({}))
+        empty = await in_thread(lambda: self._store.add_folder({}))
         skipped = set(missed)
         for path, _, new in (change for change in made if change not in skipped):
             if new:
@@ -168,17 +168,15 @@ class _Connection:
         with self._file() as listing, self._file() as request, self._file() as response:
             await self._ask(["list", str(limits.MAX_IGNORE_BYTES + 1)], None, listing)
             entries, files, left_out = await in_thread(
-                lambda _: read_listing(listing, store, self._folder, known, self._tracked)
+                read_listing, listing, store, self._folder, known, self._tracked
             )
             if files:
-                await in_thread(lambda _: write_requests(request, files, known))
+                await in_thread(write_requests, request, files, known)
                 await self._ask(["fetch"], request, response)
-                fetched, unfit = await in_thread(
-                    lambda _: read_files(response, store, files, self._rules)
-                )
+                fetched, unfit = await in_thread(read_files, response, store, files, self._rules)
                 entries, left_out = entries | fetched, left_out + unfit
 
-        def settle(_: object) -> None:
+        def settle() -> None:
             changes = list(
                 diff(store, with_entries(store, None, known), with_entries(store, None, entries))
             )

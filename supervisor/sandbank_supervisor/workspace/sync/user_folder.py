@@ -222,7 +222,7 @@ class Application:
 async def plan_application(store: Store, base: Entry, ours: Snapshot, theirs: Entry) -> Application:
     """`ours` is the user's folder. Raises WriteConflict if `theirs` collides with its edits."""
 
-    def work(_: object) -> Application:
+    def work() -> Application:
         merged, conflicts = merge(
             store, base, ours.tree, theirs, "fail", label="the agents", keeps_branches=True
         )

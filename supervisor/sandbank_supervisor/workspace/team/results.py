@@ -51,11 +51,11 @@ class Result:
         return files != self.work.start and files.id not in self._delivered().values()
 
     async def patch(self) -> bytes:
-        return await in_thread(lambda _: _patch(self.work, self.work.start, self.tree))
+        return await in_thread(_patch, self.work, self.work.start, self.tree)
 
     async def branch(self, name: str) -> Branch:
         work, run = self.work, self.run_folder.name
-        made = await in_thread(lambda _: make_branch(work.store, work.record, self.tree, name, run))
+        made = await in_thread(make_branch, work.store, work.record, self.tree, name, run)
         if not made.left_out:
             await self._note_delivered("branched")
         return made
@@ -72,7 +72,7 @@ class Result:
         )  # The user's other files are not even read.
         plan = await self._plan(folder)
         changed = plan.merged.changed
-        if not force and (undone := await in_thread(lambda _: self._undone_among(changed))):
+        if not force and (undone := await in_thread(self._undone_among, changed)):
             raise WorkspaceError(
                 "the agents undid or deleted edits that you had not committed, perhaps with "
                 f"`git stash`: {', '.join(map(repr, undone[:_PATHS_NAMED]))}. Nothing was changed. "
@@ -105,7 +105,7 @@ class Result:
         applied = Entry(FOLDER, self._delivered().get("applied", start.id))
         ours = await folder.snapshot(store, [start, files, applied])
 
-        def base(_: object) -> Entry:
+        def base() -> Entry:
             def is_undone(change: Change) -> bool:
                 return (
                     not is_folder(change.new) and find(store, ours.tree, change.path) == change.old
@@ -131,7 +131,7 @@ class Result:
                     await workspace._note_applied(folder, self.work.store, *trees, plan.merged)
 
     async def _files(self) -> Entry:
-        return await in_thread(lambda _: self.work.files(self.tree))
+        return await in_thread(self.work.files, self.tree)
 
     def _delivered(self) -> dict[str, Any]:
         """The files that were last `applied`, and last `branched`."""
@@ -142,13 +142,13 @@ class Result:
 
     async def _note_delivered(self, how: str) -> None:
         text = json.dumps(self._delivered() | {how: (await self._files()).id})
-        await in_thread(lambda _: write_durably(self.work.directory / _DELIVERED, text))
+        await in_thread(lambda: write_durably(self.work.directory / _DELIVERED, text))
 
 
 async def folder_patch(work: TeamWork, path: Path, given: Entry) -> bytes:
     """What one agent has changed so far in its folder at `path`, which was filled with `given`."""
     tree = (await Folder(path, rules=work.record.rules).snapshot(work.store, [given])).tree
-    return await in_thread(lambda _: _patch(work, given, tree))
+    return await in_thread(_patch, work, given, tree)
 
 
 def _with_lf(content: bytes) -> bytes:

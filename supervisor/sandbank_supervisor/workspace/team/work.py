@@ -143,7 +143,7 @@ class TeamWork:
             if self._read_at > asked_at:
                 return
             started_at = time.monotonic()
-            await in_thread(lambda _: self.store.prepare())
+            await in_thread(self.store.prepare)
             async with user.lock:
                 snapshot = await user.snapshot(self.store, [self.start] if self._record else [])
             await self._take_in(user, snapshot, None, None, history)
@@ -155,7 +155,7 @@ class TeamWork:
         """Take the user's edits into a workspace, whose files the team then works on."""
         async with self._lock:
             taken = await workspace.take(user) if user else None
-            await in_thread(lambda _: self.store.prepare())
+            await in_thread(self.store.prepare)
             files = start = await self._copied(workspace.store, await workspace._files())
             if user:
                 start = await self._copied(workspace.store, user.last_tree)
@@ -205,7 +205,7 @@ class TeamWork:
             async with self._lock:
                 ours = self.merged
                 merged, changed, conflicts = await in_thread(
-                    lambda _: self._merge(base, ours, snapshot.tree, agent)
+                    self._merge, base, ours, snapshot.tree, agent
                 )
                 known = AgentRecord(str(folder.path), snapshot.tree.id, has_ended)
                 await self._save(replace(self.record, merged=merged.id), {agent: known})
@@ -229,7 +229,7 @@ class TeamWork:
             files = await self._copied(workspace.store, await workspace._files())
             known = self.record.agents.get(agent)
             base = Entry(FOLDER, known.base) if known else self.merged
-            merged = await in_thread(lambda _: work(files, base))
+            merged = await in_thread(work, files, base)
             agents = (
                 {agent: AgentRecord(known.folder, (synced or base).id, has_ended)} if known else {}
             )
@@ -261,7 +261,7 @@ class TeamWork:
         return with_entries(self.store, None, {".git": self.store.children(tree).get(".git")})
 
     async def _copied(self, source: Store, tree: Entry) -> Entry:
-        await in_thread(lambda _: copy_tree(source, self.store, tree))
+        await in_thread(copy_tree, source, self.store, tree)
         return tree
 
     async def _take_in(
@@ -274,14 +274,10 @@ class TeamWork:
     ) -> None:
         """`files` are those of the workspace, if there is one."""
         if not self._record:
-            first = await in_thread(
-                lambda _: self._begin(user, snapshot, workspace, files, history)
-            )
+            first = await in_thread(self._begin, user, snapshot, workspace, files, history)
             await self._save(first)
         elif files or snapshot.tree != self.start:
-            await self._save(
-                await in_thread(lambda _: self._with_new_start(user, snapshot.tree, files))
-            )
+            await self._save(await in_thread(self._with_new_start, user, snapshot.tree, files))
 
     def _begin(
         self,
@@ -368,7 +364,7 @@ class TeamWork:
         """A record counts only once it is on disk."""
         record = replace(record, agents=record.agents | (agents or {}))
 
-        def write(_: object) -> None:
+        def write() -> None:
             text = json.dumps({"format": FORMAT, **asdict(record)}, default=sorted)
             write_durably(self.directory / _RECORD, text)
             self._record = record
@@ -388,7 +384,7 @@ class WorkspaceView:
     async def fill(self, store: Store, tree: Entry) -> None:
         work = self._work
 
-        def with_git(_: object) -> Entry:
+        def with_git() -> Entry:
             copy_tree(store, work.store, tree)
             return with_entries(work.store, tree, work.store.children(work._only_git(work.merged)))
 
@@ -403,8 +399,8 @@ class WorkspaceView:
         async with self._folder.lock:
             snapshot = await self._folder.snapshot(work.store, bases)
         self.latest = snapshot.tree
-        files = await in_thread(lambda _: work.files(snapshot.tree))
-        await in_thread(lambda _: copy_tree(work.store, store, files))
+        files = await in_thread(work.files, snapshot.tree)
+        await in_thread(copy_tree, work.store, store, files)
         return replace(snapshot, tree=files)
 
 

@@ -1,5 +1,13 @@
 """What the supervisor raises. Sandboxes and the client have trees of their own."""
 
+from collections.abc import Sequence
+
+
+def listed(names: Sequence[str], limit: int = 10) -> str:
+    """The first `limit` names for a message, followed by the number of the others."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
 
 class SupervisorError(Exception):
     """A request that the supervisor refuses, such as a name in use or one agent too many."""

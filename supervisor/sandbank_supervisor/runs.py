@@ -30,7 +30,7 @@ from typing import Literal
 from sandbank_relay.home import default_home
 
 from .disk import is_locked, remove_tree, too_new, write_durably
-from .errors import SupervisorError
+from .errors import SupervisorError, listed
 
 __all__ = ["Run", "list_runs", "remove_dead_sandboxes"]
 
@@ -72,33 +72,52 @@ class Run:
         return not (self.folder / _TOKEN).exists()
 
     @property
-    def state(self) -> Literal["live", "resumable", "failed", "finished"]:
-        """A run that has `failed` has nothing unfinished, but its failed agents can be retried."""
-        if self.live or not self.closed:
-            return "live" if self.live else "resumable"
-        return "failed" if _read_record(self.folder).get("failed") else "finished"
+    def state(self) -> Literal["live", "resumable", "failed", "finished", "unstarted"]:
+        """A `failed` run has nothing unfinished, but its failed agents can be retried.
 
-    def why_kept(self) -> str | None:
-        """A sentence if the folder may hold the only copy of edits that were to be merged."""
-        from .state import state_files
-
-        try:
-            files = state_files(self.folder)
-        except (SupervisorError, OSError):
-            return "it does not say whether its agents' edits were merged"
-        names = [name for name, file in files.items() if file.state.folder.has_unmerged_edits]
-        return f"edits of {', '.join(names[:10])} were never merged" if names else None
-
-    def remove(self, *, force: bool = False) -> None:
-        """Delete the folder, or raise SupervisorError if the run is live or of a newer format.
-
-        A run with edits that were never merged is refused too, unless `force` is set.
+        An `unstarted` run has ended without ever starting an agent.
         """
         if self.live:
-            raise SupervisorError(f"run {self.id} is still live: end it first")
+            return "live"
+        if not self.closed:
+            return "resumable"
+        if _read_record(self.folder).get("failed"):
+            return "failed"
+        return "finished" if (self.folder / "agents").exists() else "unstarted"
+
+    def why_kept(self) -> str | None:
+        """Why the run's folder may hold the only copy of some work, or None if it does not."""
+        from .workspace.team.results import Result
+        from .workspace.team.work import TeamWork
+
+        try:
+            if names := unmerged_agents(self):
+                return f"the edits of {listed(names)} were never merged"
+            works = TeamWork.of_run(self.folder)
+            if any(Result(work, is_final=self.closed).is_only_here() for work in works):
+                return (
+                    "its work was never applied, and no branch has all of it "
+                    f"(see `sandbank diff {self.id}`)"
+                )
+        except (SupervisorError, OSError) as error:
+            return f"its work could not be read ({error})"
+        return None
+
+    def remove(self, *, force: bool = False) -> None:
+        """Delete the run's folder.
+
+        Raises SupervisorError if the run is live or a newer Sandbank wrote it. Unless `force` is
+        set, it also raises if `why_kept` gives a reason.
+        """
+        if self.live:
+            raise SupervisorError(
+                f"run {self.id} is still live. End it first with `sandbank cancel {self.id}`"
+            )
         known_record(self)
         if not force and (why := self.why_kept()):
-            raise SupervisorError(f"run {self.id} is kept: {why}. `force=True` removes it")
+            raise SupervisorError(
+                f"run {self.id} was not removed, because {why}. Pass `force=True` to remove it"
+            )
         # The record goes last, so that a removal which stops halfway can be repeated.
         remove_tree(self.folder / "agents")
         remove_tree(self.folder)
@@ -118,6 +137,14 @@ def known_record(run: Run) -> dict[str, object]:
     if isinstance(version, int) and (why := too_new(f"run {run.id}", version, FORMAT)):
         raise SupervisorError(f"{why}, or delete {run.folder} yourself")
     return record
+
+
+def unmerged_agents(run: Run) -> list[str]:
+    """The agents whose latest edits were to be merged, but are only in their working folders."""
+    from .state import state_files
+
+    files = state_files(run.folder)
+    return [name for name, file in files.items() if file.state.folder.has_unmerged_edits]
 
 
 def live_token(run: Run) -> str | None:
@@ -157,6 +184,10 @@ def resumable(home: Path, id: str, *, retry_failed: bool = False) -> Run:
     known_record(run)
     if run.live:
         raise SupervisorError(_STILL_LIVE.format(id))
+    if run.state == "unstarted":
+        raise SupervisorError(
+            f"No agent started in run {id}, so there is nothing to resume. Start a new run"
+        )
     if run.state == "finished":
         raise SupervisorError(f"run {id} was closed, and has nothing to resume: start a new run")
     if run.state == "failed" and not retry_failed:

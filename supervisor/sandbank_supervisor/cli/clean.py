@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from .terminal import complain, counted, escaped
-from .work import why_work_is_kept
 
 
 def _seconds(age: str) -> float:
@@ -57,12 +56,12 @@ def clean(
             tally["live"] += 1
         elif not everything and (now - run.last_active).total_seconds() < age:
             tally["newer"] += 1
-        elif not force and (why := run.why_kept() or why_work_is_kept(run)):
+        elif not force and (why := run.why_kept()):
             typer.echo(escaped(f"Kept {run.folder}: {why}. --force removes it."))
         else:
             try:
                 if not dry_run:
-                    run.remove(force=force)
+                    run.remove(force=True)
             except (SupervisorError, OSError) as error:
                 complain(error)
                 tally["failed"] += 1

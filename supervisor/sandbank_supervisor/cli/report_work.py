@@ -10,8 +10,8 @@ from rich.text import Text
 
 from .. import Agent, Session
 from ..workspace import Merged, WorkspaceError
-from ..workspace.sync.repositories import collapse_repositories
-from ..workspace.team.branch import changed_files
+from ..workspace.store.trees import changed_files
+from ..workspace.sync.repositories import can_be_tracked, collapse_repositories
 from ..workspace.team.work import TeamWork
 from .terminal import counted, escaped, escaped_lines
 
@@ -87,7 +87,7 @@ def _work_of(session: Session) -> TeamWork | None:
 
 
 def _changed(work: TeamWork) -> list[str]:
-    return sorted(changed_files(work.store, work.start, work.merged))
+    return sorted(filter(can_be_tracked, changed_files(work.store, work.start, work.merged)))
 
 
 def _is_worth_telling(merged: Merged) -> bool:

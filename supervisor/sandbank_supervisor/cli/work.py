@@ -1,13 +1,13 @@
 """`sandbank diff`, `sandbank branch` and `sandbank apply`: getting the work of a run."""
 
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from ..errors import SupervisorError
+from ..errors import SupervisorError, listed
 from .terminal import complain, counted, escaped, escaped_lines, fail
 from .watch.common import plain_endings
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..workspace.team.results import Result
 
 T = TypeVar("T")
+_GET_WITH_APPLY = "the changes to these paths, which you can get with `sandbank apply`:"
 Session = Annotated[
     str | None,
     typer.Argument(
@@ -30,11 +31,14 @@ Session = Annotated[
 def diff(session: Session = None) -> None:
     """Print the team's work as a patch. The run does not have to be finished."""
     with plain_endings():
-        patch = run_async(_find(session, anywhere=True).patch())
+        result = _find(session, anywhere=True)
+        patch = result.patch()
         if patch and sys.stdout.isatty():
             typer.echo("\n".join(escaped_lines(patch.decode(errors="replace"))))
         else:
             sys.stdout.buffer.write(patch)
+        sys.stdout.flush()
+        _list_paths(f"The patch leaves out {_GET_WITH_APPLY}", result.missing_from_patch())
 
 
 def branch(
@@ -43,18 +47,21 @@ def branch(
 ) -> None:
     """Create a git branch with the team's work, based on the commit where the run began.
 
-    Your files, your index and your current branch are not changed.
+    Your files, your index and your current branch are not changed. Exits with 1 if the branch
+    cannot hold all of the agents' edits, and lists the paths that it lacks.
     """
     with plain_endings():
-        made = run_async(_find(session).branch(name))
+        made = _find(session).branch(name)
     typer.echo(escaped(f"Made the branch {name}, with {counted(made.commits, 'new commit')}."))
     if made.is_squashed:
         complain("The agents' own commits could not be used, so one commit has all of their work.")
-    if made.left_out:
-        complain(
-            "The branch lacks the edits to these files, which belong to another repository. "
-            "`sandbank apply` brings them into your folder:\n  " + "\n  ".join(made.left_out[:20])
-        )
+    _list_paths(
+        "The agents and their checks also had these paths, which are not on the branch:",
+        [f"{path} ({why})" for path, why in made.also_given.items()],
+    )
+    if made.missing_edits:
+        _list_paths(f"The branch is incomplete. It lacks {_GET_WITH_APPLY}", made.missing_edits)
+        raise typer.Exit(1)
 
 
 def apply(
@@ -63,7 +70,8 @@ def apply(
         bool, typer.Option("--dry-run", help="Only list the paths that would change.")
     ] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Apply work that undoes your uncommitted edits.")
+        bool,
+        typer.Option("--force", help="Apply the work even if it drops your uncommitted edits."),
     ] = False,
 ) -> None:
     """Merge the team's work into the folder that the run began in.
@@ -86,27 +94,6 @@ def print_applied(applied: "Merged", *, dry_run: bool = False) -> None:
     typer.echo(f"{verb} {counted(len(changed), 'path')}." if changed else "Already up to date.")
 
 
-def why_work_is_kept(run: "Run") -> str | None:
-    """A sentence if the run holds work that was never applied, or made into a branch."""
-    import asyncio
-
-    from ..workspace.team.results import Result
-    from ..workspace.team.work import TeamWork
-
-    async def has_work() -> bool:
-        results = [
-            await Result.of(work, is_final=run.closed) for work in TeamWork.of_run(run.folder)
-        ]
-        return any([await result.is_only_here() for result in results])
-
-    try:
-        if not asyncio.run(has_work()):
-            return None
-    except (SupervisorError, OSError) as error:
-        return f"its work could not be read ({error})"
-    return f"its work was never applied or made into a branch (`sandbank diff {run.id}` shows it)"
-
-
 def run_async(work: Coroutine[Any, Any, T]) -> T:
     import asyncio
 
@@ -116,40 +103,74 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
         fail(error)
 
 
+def _list_paths(heading: str, lines: Sequence[str]) -> None:
+    if lines:
+        complain("\n  ".join([heading, *map(escaped, lines)]))
+
+
 def _find(wanted: str | None, *, anywhere: bool = False) -> "Result":
-    """Without an id, a run in another folder counts only if the command may look `anywhere`."""
-    from ..runs import list_runs
+    """The work of the `wanted` run, or of the newest run in this folder.
+
+    If no run began in this folder, `anywhere` allows the newest run of any folder.
+    """
+    from ..runs import unmerged_agents
     from ..workspace.team.results import Result
     from ..workspace.team.work import TeamWork
 
-    def is_here(work: TeamWork) -> bool:
-        source, here = work.record.source, Path.cwd()
-        return bool(source and (here.is_relative_to(source) or Path(source).is_relative_to(here)))
-
-    runs = [run for run in reversed(list_runs()) if run.id.startswith(wanted or "")]
-    if wanted is not None:
-        runs = [run for run in runs if run.id == wanted] or runs
-        if len(runs) != 1 or not wanted:
-            how_many = "more than one run begins" if runs else "no run on this machine begins"
-            fail(f"{how_many} with {wanted!r}. `sandbank sessions` lists them")
-    found = None
-    for run in runs:
-        works = TeamWork.of_run(run.folder)
-        if here := next(filter(is_here, works), None):
-            found = run, here
-            break
-        if works and not found and (wanted or anywhere):
-            found = run, works[0]
-    if not found and wanted:
+    run = _newest_run(anywhere) if wanted is None else _run_with_id(wanted)
+    if run.state == "unstarted":
         fail(
-            f"run {runs[0].id} has no record of work on a folder. Its agents were given none, or "
-            f"an older Sandbank ran them. Their files are in {runs[0].folder / 'agents'}"
+            f"No agent started in run {run.id}, so it has no work. "
+            "`sandbank sessions` lists the other runs."
         )
-    if not found:
-        fail("no run began in this folder. Name one: `sandbank sessions` lists them")
-    run, work = found
-    if wanted is None and len(runs) > 1:
+    if not (works := TeamWork.of_run(run.folder)):
+        fail(
+            f"Run {run.id} has no record of work. Either its agents were given no folder, or an "
+            f"older Sandbank ran them. Their files are in {run.folder / 'agents'}"
+        )
+    if not run.closed:
+        complain(f"Run {run.id} has not finished, so this is its work so far.")
+    if run.was_closed and (names := unmerged_agents(run)):
+        complain(
+            f"The work lacks the edits of {listed(names)}, which were never merged. "
+            f"They are in {run.folder / 'agents'}"
+        )
+    work = next((work for work in works if _is_here(work.record.source)), works[0])
+    return Result(work, is_final=run.closed)
+
+
+def _run_with_id(prefix: str) -> "Run":
+    from ..runs import list_runs
+
+    runs = [run for run in list_runs() if prefix and run.id.startswith(prefix)]
+    if len(runs) != 1:
+        how_many = "More than one run" if runs else "No run on this machine"
+        fail(f"{how_many} has an id that begins with {prefix!r}. `sandbank sessions` lists them.")
+    return runs[0]
+
+
+def _newest_run(anywhere: bool) -> "Run":
+    from ..runs import known_record, list_runs
+    from ..workspace.team.work import TeamWork
+
+    def folders_of(run: "Run") -> list[str | None]:
+        folders = [work.record.source for work in TeamWork.of_run(run.folder)]
+        if not folders and run.state == "unstarted" and (file := known_record(run).get("teamFile")):
+            return [str(Path(str(file)).parent.resolve())]
+        return folders
+
+    runs = list_runs()[::-1]
+    run = next((run for run in runs if any(map(_is_here, folders_of(run)))), None)
+    if not run and anywhere:
+        run = next(filter(folders_of, runs), None)
+    if not run:
+        fail("No run began in this folder. Give a run's id, which `sandbank sessions` lists.")
+    if len(runs) > 1:
         complain(f"Session {run.id}")
-    if run.was_closed and (why := run.why_kept()):
-        complain(f"Some of the work is missing here: {why}. See {run.folder / 'agents'}")
-    return run_async(Result.of(work, is_final=run.closed))
+    return run
+
+
+def _is_here(folder: str | None) -> bool:
+    """Whether `folder` is the current folder, or lies above or below it."""
+    here = Path.cwd()
+    return bool(folder and (here.is_relative_to(folder) or Path(folder).is_relative_to(here)))

@@ -4,6 +4,7 @@
     prepared/KEY/building        the one session that runs the command holds this lock
     prepared/KEY/files/          what it made in a sandbox on this machine, or
     prepared/KEY/files.tar.gz    what it made in a remote sandbox
+    prepared/KEY/keys.tar.gz     the key files in that archive once more, for sub-agents
     prepared/KEY/record.json     written last, so an entry without it is incomplete
 
 Once it has its record, an entry never changes: running sandboxes have it mounted.
@@ -27,7 +28,7 @@ from ..state import state_files
 from .copying import Size, measure
 
 FORMAT = 1
-FILES, ARCHIVE = "files", "files.tar.gz"
+FILES, ARCHIVE, KEY_ARCHIVE = "files", "files.tar.gz", "keys.tar.gz"
 _RECORD, _IN_USE, _BUILDING = "record.json", "in-use", "building"
 _LOCK_POLL = 0.1
 
@@ -44,6 +45,8 @@ class Record:
     """The files and folders that the command added, without those inside such a folder."""
     large_folders: tuple[str, ...]
     """Those of `paths` that are worth an overlay mount."""
+    key_files: tuple[str, ...]
+    """The key files at or in `paths`. A sub-agent gets these from here, and not from its parent."""
     virtualenv: str | None
     size: Size
     """Of `files` or the archive. It shows if a power cut or a person has damaged the entry."""
@@ -106,12 +109,12 @@ class Cache:
 
 
 def stored_size(directory: Path) -> Size:
-    return measure(directory, [FILES, ARCHIVE])
+    return measure(directory, [FILES, ARCHIVE, KEY_ARCHIVE])
 
 
 def clear(directory: Path) -> None:
     """Remove what a build that failed has left in an entry. This blocks."""
-    for name in (_RECORD, ARCHIVE):
+    for name in (_RECORD, ARCHIVE, KEY_ARCHIVE):
         (directory / name).unlink(missing_ok=True)
     remove_tree(directory / FILES)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..workspace.limits import MAX_DEPTH
+from ..workspace.sync.ignore import is_key_file
 from ..workspace.sync.nofollow import CHANGED, open_file, open_folder
 
 OPAQUE = "user.overlay.opaque"
@@ -46,15 +47,20 @@ def measure(root: Path, paths: Iterable[str]) -> Size:
     return Size(len(sizes), sum(sizes))
 
 
-def copy(source: Path, target: Path, paths: Iterable[str], stop: threading.Event) -> None:
-    """Copy these paths with their modes and times. One whose folder `target` lacks is skipped."""
+def copy(
+    source: Path, target: Path, paths: Iterable[str], stop: threading.Event, *, key_files: bool
+) -> None:
+    """Copy these paths with their modes and times. Key files are copied only with `key_files`.
+
+    A path is skipped if `target` lacks its parent folder.
+    """
     for *parents, name in (path.split("/") for path in paths):
         with (
             _unless_changed(),
             open_folder(source, *parents) as origin,
             open_folder(target, *parents) as destination,
         ):
-            _copy(origin, destination, name, 0, stop)
+            _copy(origin, destination, name, 0, stop, key_files)
 
 
 def make_mount_point(root: Path, path: str) -> bool:
@@ -68,8 +74,12 @@ def make_mount_point(root: Path, path: str) -> bool:
     return False
 
 
-def _copy(source: int, target: int, name: str, depth: int, stop: threading.Event) -> None:
+def _copy(
+    source: int, target: int, name: str, depth: int, stop: threading.Event, key_files: bool
+) -> None:
     status = os.lstat(name, dir_fd=source)
+    if not key_files and is_key_file(name, stat.S_ISDIR(status.st_mode)):
+        return
     if stat.S_ISDIR(status.st_mode):
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, status.st_mode & 0o777 | stat.S_IRWXU, dir_fd=target)
@@ -79,7 +89,7 @@ def _copy(source: int, target: int, name: str, depth: int, stop: threading.Event
                     os.setxattr(destination, OPAQUE, os.getxattr(origin, OPAQUE))
             for child in os.listdir(origin) if depth < MAX_DEPTH and not stop.is_set() else ():
                 with _unless_changed():
-                    _copy(origin, destination, child, depth + 1, stop)
+                    _copy(origin, destination, child, depth + 1, stop, key_files)
         return
     with contextlib.suppress(FileNotFoundError):  # A supervisor that died may have begun the copy.
         os.unlink(name, dir_fd=target)

@@ -240,7 +240,8 @@ class ForkedFolder(WorkingFolder):
             self._fork = self._forked_at(Entry(FOLDER, earlier[1]))
         elif source := self._source:
             await source.read()
-            self._fork = self._forked_at(await source.work.fill(self.files, tree=source.work.given))
+            tree = await source.work.given_as_commit()
+            self._fork = self._forked_at(await source.work.fill(self.files, tree=tree))
         else:
             self._fork = await fork(self._store, self._target, self.files)
         await self._update(fork=self._where(self._fork), is_held_back=False, merge_error=None)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hashlib
-import io
 import itertools
 import json
 import logging
@@ -24,7 +23,16 @@ from ..events import PrepareEnded, PrepareStarted, Report
 from ..log import Log
 from ..prepare import cache, copying
 from ..prepare.cache import Cache, Prepared, Record
-from ..prepare.installation import NEVER_INSTALLED, Installation, Parent, TooLarge, pack
+from ..prepare.installation import (
+    MAX_LISTING,
+    NEVER_INSTALLED,
+    Installation,
+    Parent,
+    TooLarge,
+    key_files_in,
+    list_files,
+    pack,
+)
 from ..redaction import Redactor
 from ..runs import LOG
 from ..sandboxes import Choice, Options, Sandbox, SandboxError
@@ -47,8 +55,6 @@ OVERLAY_FROM = 100
 """The entries that a folder needs to be mounted. A smaller one is quicker to copy."""
 MAX_OVERLAYS = 64
 PATHS_SHOWN = 10
-MAX_LISTING = 256 << 20
-LIST_FILES = ["find", ".", "-path", "./.git", "-prune", "-o", "-print0"]
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -192,6 +198,12 @@ class Dependencies:
             try:
                 await asyncio.to_thread(cache.clear, entry)
                 record = await _run(spec, folder, choice, entry, log)
+            except TooLarge:
+                raise PrepareFailed(
+                    "prepare made more files than Sandbank can copy. The limits are "
+                    f"{limits.MAX_BYTES >> 30} GiB after compression, and {MAX_LISTING >> 20} MiB "
+                    "of file names. Put the largest dependencies into the sandbox's image"
+                ) from None
             except (SandboxError, WorkspaceError, OSError) as error:
                 raise PrepareFailed(f"prepare could not be run: {error}") from error
             finally:
@@ -232,7 +244,7 @@ def _inputs(patterns: Sequence[str], work: TeamWork, given: Entry) -> dict[str, 
     found: dict[str, Entry] = {}
     for pattern in patterns:
         matches = list(GitIgnoreSpec.from_lines([f"/{pattern}"]).match_files(files))
-        if not matches:
+        if files and not matches:
             logger.warning(
                 "The input %r of prepare matches no file that the agents get, so no change to it "
                 "makes the command run again",
@@ -273,15 +285,18 @@ async def _run(
     given = work.given if work else None
     is_remote = not choice.provider.shares_files
     async with _sandbox_around(folder, given, choice, log) as sandbox:
-        before = await _list_files(sandbox)
+        before = await list_files(sandbox)
         await _run_command(spec, sandbox, log, root.with_name(LOG))
-        after = await _list_files(sandbox)
+        after = await list_files(sandbox)
         paths = sorted(path for path in after - before if _is_result(path, before))
         # The rules are the team's, and must not change before the result is known to be usable.
         rules = folder.files.rules
         folder.files.rules = replace(rules, hidden={*rules.hidden, *paths})
-        if is_remote and paths:
-            await _download(sandbox, paths, entry / cache.ARCHIVE)
+        key_files = await asyncio.to_thread(key_files_in, after, paths)
+        for name, packed in ((cache.ARCHIVE, paths), (cache.KEY_ARCHIVE, key_files)):
+            if is_remote and packed:
+                with open(entry / name, "wb") as archive:
+                    await pack(sandbox, packed, archive)
     if work and given:
         await _warn_of_edits(work, given, folder)
     large = [] if is_remote else await asyncio.to_thread(_keep, root, paths, entry / cache.FILES)
@@ -293,6 +308,7 @@ async def _run(
         workdir=sandbox.workdir,
         paths=tuple(paths),
         large_folders=tuple(large),
+        key_files=tuple(key_files),
         virtualenv=min(virtualenvs, key=lambda name: (name != ".venv", name), default=None),
         size=await asyncio.to_thread(cache.stored_size, entry),
     )
@@ -321,33 +337,11 @@ async def _run_command(spec: PrepareSpec, sandbox: Sandbox, log: Log, log_path: 
     raise PrepareFailed("\n".join(filter(None, [*lines, f"All of its output is in {log_path}"])))
 
 
-async def _list_files(sandbox: Sandbox) -> set[str]:
-    listing = io.BytesIO()
-
-    def add(chunk: bytes) -> None:
-        if listing.write(chunk) and listing.tell() > MAX_LISTING:
-            raise PrepareFailed(f"prepare made files whose names are over {MAX_LISTING >> 20} MiB")
-
-    await sandbox.check_call(LIST_FILES, None, add)
-    return {path.removeprefix("./") for path in os.fsdecode(listing.getvalue()).split("\0")}
-
-
 def _is_result(path: str, before: set[str]) -> bool:
     """Whether a new path is the outermost of what the command made there."""
     folder, _, name = path.rpartition("/")
     is_outermost = folder in before if folder else not path.startswith("/")
     return is_outermost and name not in ("", ".", "..", *NEVER_INSTALLED)
-
-
-async def _download(sandbox: Sandbox, paths: Sequence[str], archive: Path) -> None:
-    try:
-        with open(archive, "wb") as file:
-            await pack(sandbox, paths, file)
-    except TooLarge:
-        raise PrepareFailed(
-            f"what prepare made is over {limits.MAX_BYTES >> 30} GiB when compressed. "
-            "Put the largest dependencies into the sandbox's image"
-        ) from None
 
 
 def _keep(root: Path, paths: Sequence[str], kept: Path) -> list[str]:

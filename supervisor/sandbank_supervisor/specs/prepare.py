@@ -22,8 +22,8 @@ class PrepareSpec(Spec):
 
     command: Annotated[ShellLine, AfterValidator(not_blank)]
     """A shell line that installs dependencies into the working folder, such as "npm ci"."""
-    inputs: Sequence[Annotated[str, AfterValidator(_input)]] = ()
-    """Files, folders or patterns. The result is kept until one of these or the command changes."""
+    inputs: Sequence[Annotated[str, AfterValidator(_input)]] = ("**",)
+    """The files, folders or patterns whose change makes the command run again. By default, all."""
     network: Network | None = None
     """The hosts that the command may reach, or true or false. Agents do not get this network."""
     env: Mapping[VariableName, str] = Field(default={}, repr=False)

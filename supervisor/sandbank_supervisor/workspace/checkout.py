@@ -212,7 +212,7 @@ class UserCheckout(Checkout):
         await in_thread(history.backend.prefetch, theirs)
         async with self._files.lock:
             ours = await self._files.snapshot(store, [base, theirs])
-            plan = await plan_application(store, base, ours, theirs)
+            plan = await in_thread(plan_application, store, base, ours, theirs)
             # A key file that another clone has stopped sharing does not count as deleted.
             keys = [item.path for item in plan.changes if not item.new and is_key_file(item.path)]
             kept = await in_thread(untracked, self._folder.path, keys)

@@ -1,4 +1,4 @@
-"""What the workspace raises."""
+"""The errors of copying, merging and storing files."""
 
 from ..errors import SupervisorError
 

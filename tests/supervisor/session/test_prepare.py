@@ -110,6 +110,12 @@ async def test_it_runs_again_only_for_another_command_input_folder_or_provider(p
     assert len({*stamps}) == len(stamps)
 
 
+async def test_without_inputs_any_change_makes_it_run_again(project):
+    for version in "12":
+        (project / "lock.txt").write_text(version)
+        assert await output(project, PrepareSpec("cp lock.txt used"), "cat used") == version
+
+
 async def test_agents_and_sessions_that_start_together_share_one_run(project, tmp_path):
     prepare = PrepareSpec(f"{STAMP} && echo ran >> {tmp_path}/runs")
 
@@ -289,6 +295,25 @@ async def test_a_child_has_what_its_parent_installed_without_prepare(provider, p
         assert (await lead.wait()).summary.endswith("\nparent")
     seen = {*session.agents[1].completion.summary.split()}
     assert seen == {"parent", "built", ".git", ".gitignore", "fast.so", "lock.txt", "vendor"}
+
+
+@pytest.mark.parametrize("provider", ["local", "bubblewrap", "e2b"])
+async def test_a_child_gets_key_files_only_as_prepare_made_them(provider, project, cloud):
+    (project / ".gitignore").write_text("vendor/\n")
+    install = "mkdir deps; (cd deps; seq 150 | xargs touch); echo prepared | tee .env deps/.npmrc"
+    look = "grep -r . .env deps vendor | LC_ALL=C sort"
+    command = """
+        mkdir -p vendor/a/.aws vendor/b
+        echo parent | tee .env deps/.npmrc deps/.env deps/own vendor/.env vendor/own \\
+            vendor/a/.aws/config vendor/a/id_rsa vendor/a/own vendor/b/own
+        sandbank-agent task look go"""
+    options = {"prepare": PrepareSpec(install), "subagents": {"look": SubagentType(command=look)}}
+    async with Session([provider], **options) as session:
+        await (await session.spawn("lead", command, files=project)).wait()
+    assert session.agents[1].completion.summary.split() == [
+        *(".env:prepared", "deps/.npmrc:prepared", "deps/own:parent"),
+        *("vendor/a/own:parent", "vendor/b/own:parent", "vendor/own:parent"),
+    ]
 
 
 async def test_a_child_gets_links_as_links_and_not_too_much(project, tmp_path, monkeypatch):

@@ -64,7 +64,7 @@ async def test_a_child_whose_check_fails_is_not_merged_and_keeps_its_edits(tmp_p
     assert "failed with exit status 1" in bad.error and str(kept) in bad.error
     assert (kept / "f").read_text() == "bad\n"
     assert (good.error, (project / "f").read_text()) == (None, "good\n")
-    assert list_runs()[0].why_kept() == "edits of sh-1 were never merged"
+    assert list_runs()[0].why_kept() == "the edits of sh-1 were never merged"
 
 
 async def test_the_json_of_a_command_arrives_as_a_value():

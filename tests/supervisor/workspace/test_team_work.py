@@ -4,12 +4,21 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 
 import pytest
 
-from sandbank_supervisor import AgentSpec, Session, SubagentType, WorkspaceSpec
+from sandbank_supervisor import (
+    AgentSpec,
+    PrepareSpec,
+    Session,
+    SubagentType,
+    SupervisorError,
+    WorkspaceSpec,
+)
+from sandbank_supervisor.runs import list_runs
 from sandbank_supervisor.session.folder import agent_patch
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
@@ -175,8 +184,9 @@ def test_the_copy_of_an_included_file_after_a_conflict_is_in_no_patch_or_branch(
             return session.agents
 
     assert any(agent.changes.conflicts for agent in asyncio.run(run()))
-    assert project.ok("diff") == ""
-    project.ok("branch", "--name", "work")
+    shown = project.here("diff")
+    assert shown.stdout == "" and ".npmrc" in shown.stderr
+    assert project.here("branch", "--name", "work").returncode == 1
     assert project.sh("git diff --name-only trunk work") == []
 
 
@@ -317,7 +327,7 @@ def test_apply_refuses_a_collision_and_can_be_repeated_after_an_undo(project):
         assert problem in project.here("branch", "--name", name).stderr
     project.folder = project.folder.with_name("elsewhere")
     project.folder.mkdir()
-    assert "no run began in this folder" in project.here("apply").stderr
+    assert "No run began in this folder" in project.here("apply").stderr
 
 
 def test_apply_refuses_a_collision_with_an_edit_from_between_two_agents(project):
@@ -346,11 +356,106 @@ def test_apply_does_not_drop_uncommitted_edits_that_an_agent_has_stashed(project
     assert project.sh("git status -s") == ["?? new"]
 
 
+@pytest.mark.parametrize(
+    ("script", "is_refused"),
+    [
+        ("git stash -q; sed -i '10s/.*/agent/' text", True),
+        ("git checkout -q text; echo agent >> text", True),
+        ("git stash -qu; git stash apply -q; echo agent > untracked", True),
+        ("git checkout -q sub/old", True),
+        ("sed -i 's/^second$/agent/' text untracked", False),
+    ],
+)
+def test_apply_tells_dropped_edits_from_edits_that_were_built_on(project, script, is_refused):
+    project.sh("printf 'first\\nsecond\\nthird\\n' | tee untracked >> text; rm sub/old")
+    asyncio.run(project.run(script))
+    assert project.here("apply").returncode == is_refused
+    kept = ["first", "second" if is_refused else "agent", "third"]
+    assert project.sh("tail -qn3 text untracked; ls sub") == kept * 2
+
+
+async def test_a_task_with_merge_cannot_stash_the_users_edits_away(project):
+    project.sh("sed -i '1s/.*/user/' text; echo mine > untracked; rm sub/old")
+    async with project.session() as session:
+        for name in "ab":
+            script = f"git stash -qu; git reset -q --hard; echo {name} | tee {name} >> text"
+            result = await session.task(script, "sh", files=project.folder, merge=True)
+            assert not (result.error or result.conflicts)
+    assert project.sh("head -qn1 text untracked a b; tail -n2 text; test ! -e sub/old") == [
+        *("user", "mine", "a", "b", "a", "b")
+    ]
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_branch_names_all_that_the_agents_had_and_it_lacks(project, is_edited):
+    project.sh("""
+        git clone -q . ../lib; git clone -q . nested
+        for name in same changed; do git -c protocol.file.allow=always submodule add -q \\
+            $PWD/../lib $name; done
+        echo shared | tee skipped assumed > marked; ln -s nowhere link
+        git add skipped assumed marked link; git commit -qm more
+        git update-index --skip-worktree skipped marked link
+        git update-index --assume-unchanged assumed
+        echo private | tee -a skipped assumed changed/text > .npmrc
+    """)
+    script = "echo agent >> marked; mkdir empty; git commit -qam a"
+    if is_edited:
+        script += "; echo agent | tee -a skipped .npmrc same/text git~1"
+        script += "; git -C nested commit -qm a --allow-empty"
+    options = {"include": [".npmrc"], "prepare": PrepareSpec("touch generated")}
+    asyncio.run(project.run(script, **options))
+
+    done = project.here("branch", "--name", "work")
+
+    had, _, edits = done.stderr.partition("incomplete")
+    assert re.findall(r"(?m)^  (\S+)", had) == [
+        *(".npmrc", "assumed", "changed", "empty", "generated", "nested", "skipped")
+    ]
+    missing = [".npmrc", "git~1", "nested/.git", "same/text", "skipped"] if is_edited else []
+    assert re.findall(r"(?m)^  (\S+)", edits) == missing
+    assert done.returncode == is_edited
+    assert project.sh("git diff --name-only trunk work") == ["marked"]
+    assert ("Kept" in project.ok("clean", "--all", "--dry-run")) == is_edited
+    project.ok("apply")
+    assert "Removed 1 run" in project.ok("clean", "--all")
+
+
+async def test_remove_keeps_the_same_work_as_clean(project):
+    async with project.session() as session:
+        agent = await session.spawn("a", "touch new; sleep 300", files=project.folder)
+        await eventually((agent.files / "new").exists)
+    [run] = list_runs(project.home)
+    with pytest.raises(SupervisorError, match="never applied"):
+        run.remove()
+    project.ok("branch", "--name", "work")
+    run.remove()
+    assert not run.folder.exists()
+
+
+@pytest.mark.parametrize(
+    "obstacle",
+    [
+        "prepare.command = 'false'\nagents.a.command = 'true'",
+        "agents.a = {model='openai:x', prompt='Go'}",
+    ],
+)
+def test_a_run_in_which_no_agent_started_says_so(project, obstacle, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    asyncio.run(project.run("touch from-an-earlier-run"))
+    (project.folder / "team.toml").write_text(f"providers = ['local']\n{obstacle}")
+    assert project.here("run").returncode == 1
+    run = list_runs(project.home)[-1]
+    assert run.state == "unstarted"
+    for command in (["diff"], ["apply", run.id], ["run", "--resume", run.id]):
+        done = project.here(*command)
+        assert done.returncode == 1 and f"No agent started in run {run.id}" in done.stderr
+
+
 def test_clean_keeps_work_that_exists_nowhere_else(project):
     asyncio.run(project.run("touch only.log"))
     asyncio.run(project.run("touch new"))
     said = project.ok("clean", "--all")
-    assert "Removed 1 run" in said and "never applied or made into a branch" in said
+    assert "Removed 1 run" in said and "never applied" in said
     project.ok("branch", "--name", "work")
     project.ok("clean", "--all")
     assert not os.listdir(project.home / "runs")

@@ -92,6 +92,16 @@ class Git:
         """The output of a command that was given `-z`."""
         return os.fsdecode(self(*arguments, input=input)).split("\0")[:-1]
 
+    def settings(self, pattern: str) -> dict[str, str]:
+        """The values of the settings whose names match a regular expression."""
+        listing = self.text("config", "-z", "--get-regexp", pattern)
+        return dict(item.partition("\n")[::2] for item in listing.split("\0")[:-1])
+
+    def hash_files(self, paths: Iterable[str | Path], *options: str) -> list[str]:
+        """The id that git gives each file's content."""
+        request = os.fsencode("".join(f"{quoted(path)}\n" for path in paths))
+        return self("hash-object", *options, "--stdin-paths", input=request).decode().split()
+
     def run(
         self,
         *arguments: str | Path,

@@ -50,6 +50,15 @@ def diff(store: Store, old: Entry | None, new: Entry | None, path: str = "") -> 
             yield Change(path, old, None)
 
 
+def changed_files(store: Store, old: Entry, new: Entry) -> dict[str, Entry | None]:
+    """The files and links that differ, as `new` has them."""
+    return {
+        path: after
+        for path, before, after in diff(store, old, new)
+        if not (is_folder(before) or is_folder(after))
+    }
+
+
 def new_objects(store: Store, old: Entry | None, new: Entry) -> Iterator[str]:
     """The ids in `new`, except those that `old` has at the same path."""
     if old != new:

@@ -96,6 +96,16 @@ class Commits:
         entries = {path: Entry(file.mode, self._imported[file.id]) for path, file in wanted.items()}
         return with_entries(self._store, None, entries)
 
+    def from_store(self, files: Mapping[str, Entry]) -> dict[str, GitEntry]:
+        """Add stored files to this repository."""
+        with tempfile.TemporaryDirectory(dir=self._path) as scratch:
+            for id_ in {entry.id for entry in files.values()}:
+                self._store.write_out(Entry(FILE, id_), Path(scratch, id_))
+            copies = [Path(scratch, entry.id) for entry in files.values()]
+            ids = self.git.hash_files(copies, "-w", "--no-filters")
+        pairs = zip(files.items(), ids, strict=True)
+        return {path: GitEntry(entry.mode, id_) for (path, entry), id_ in pairs}
+
     def combine(self, ours: str, theirs: str, message: str, merge_trees: MergeTrees) -> str:
         """A commit that has both as ancestors. It is a new one only if neither of them will do."""
         base = self.git.text("merge-base", ours, theirs) or EMPTY_TREE
@@ -109,13 +119,15 @@ class Commits:
         merged = merge_trees(
             *(self.to_store({path: side[path] for path in both}) for side in sides)
         )
-        for path, entry in files_of(self._store, merged):
-            id_ = self.git.text("hash-object", "-w", "--stdin", input=self._store.content(entry.id))
-            result[path] = GitEntry(entry.mode, id_)
-        self.git("read-tree", ours)
-        update_index(self.git, result)
-        tree = self.git.text("write-tree")
+        result |= self.from_store(dict(files_of(self._store, merged)))
+        tree = self.tree_with(ours, result)
         return self.git.text("commit-tree", "-p", ours, "-p", theirs, "-m", message, tree)
+
+    def tree_with(self, commit: str, files: GitFiles) -> str:
+        """The tree of `commit`, with these files changed."""
+        self.git("read-tree", commit)
+        update_index(self.git, files)
+        return self.git.text("write-tree")
 
     def moved_index(self, index: Entry | None, old: str | None, new: str) -> Entry:
         """The index after its branch has moved from `old` to `new`. What was staged stays so."""
@@ -165,6 +177,27 @@ def open_commits(store: Store, repository: Entry | None, history: str | None) ->
         sources = filter(None, [f"{scratch}/borrowed", history])
         Path(scratch, "objects/info/alternates").write_text("\n".join(map(quoted, sources)) + "\n")
         yield commits
+
+
+def with_commit(
+    store: Store, repository: Entry, history: str, edits: Mapping[str, Entry | None], message: str
+) -> Entry:
+    """A stored `.git` after committing `edits` on its current branch. None deletes a file."""
+    refs = read_refs(store, repository)
+    assert refs.commit
+    with open_commits(store, repository, history) as commits:
+        added = commits.from_store({path: entry for path, entry in edits.items() if entry})
+        tree = commits.tree_with(refs.commit, {**dict.fromkeys(edits), **added})
+        if tree == commits.git.text("rev-parse", f"{refs.commit}^{{tree}}"):
+            return repository
+        commit = commits.git.text("commit-tree", "-p", refs.commit, "-m", message, tree)
+        parts = {
+            refs.current: Entry(FILE, store.add(f"{commit}\n".encode())),
+            "index": commits.moved_index(
+                store.children(repository).get("index"), refs.commit, commit
+            ),
+        }
+        return with_entries(store, repository, parts | commits.loose_objects())
 
 
 def update_index(git: Git, files: GitFiles, hash_length: int = 40) -> None:

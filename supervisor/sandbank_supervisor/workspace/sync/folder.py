@@ -114,19 +114,19 @@ class Folder:
         self._store, self._cache, self._last = store, {}, (tree,)
 
     async def snapshot(self, store: Store, tracked: Sequence[Entry] = ()) -> Snapshot:
+        return await in_stoppable_thread(lambda stop: self.scan(store, tracked, stop))
+
+    def scan(
+        self, store: Store, tracked: Sequence[Entry], stop: threading.Event | None = None
+    ) -> Snapshot:
+        """The blocking form of `snapshot`."""
         cache, last = (self._cache, self._last) if store is self._store else ({}, ())
         trees = list(dict.fromkeys([*tracked, *last] if tracked else [None, *last]))
-
-        def work(stop: threading.Event) -> tuple[Snapshot, StatCache]:
-            with Selector(self.rules) as selector, open_folder(self.path) as folder:
-                scan = _Scan(self, store, selector, cache, stop)
-                tree = scan.read_folder(folder, "", trees)
-            left_out = sorted(scan.left_out, key=lambda item: item.path)
-            return Snapshot(tree, tuple(left_out)), scan.new_cache
-
-        snapshot, self._cache = await in_stoppable_thread(work)
-        self._store, self._last = store, (snapshot.tree,)
-        return snapshot
+        with Selector(self.rules) as selector, open_folder(self.path) as folder:
+            scan = _Scan(self, store, selector, cache, stop or threading.Event())
+            tree = scan.read_folder(folder, "", trees)
+        self._store, self._cache, self._last = store, scan.new_cache, (tree,)
+        return Snapshot(tree, tuple(sorted(scan.left_out, key=lambda item: item.path)))
 
     async def apply(self, store: Store, changes: Sequence[Change]) -> list[Change]:
         """Make each change whose path still holds its `old`, and return the others.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ...errors import listed
 from ...waiting import uninterrupted
 from ..errors import WorkspaceError
 from ..store import git
@@ -58,12 +59,8 @@ class Merged:
             "Conflicts": conflicts,
             "Left out": list(dict.fromkeys(map(_described, outermost(self.left_out)))),
         }
-        return "\n".join(
-            f"{title}: {', '.join(items[:_SHOWN])}"
-            + (f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else "")
-            for title, items in lists.items()
-            if items
-        )
+        lines = (f"{title}: {listed(items, _SHOWN)}" for title, items in lists.items() if items)
+        return "\n".join(lines)
 
 
 async def fork(store: Store, parent: Folder, child: Folder) -> "Fork":

@@ -17,7 +17,6 @@ from ..store import git
 from ..store.git import Git
 from ..store.objects import FOLDER, Entry, Store
 from ..store.trees import Change, diff, is_under, parents
-from ..threads import in_thread
 from .folder import Folder
 from .forks import Merged
 from .ignore import Rules, exact_pattern, is_ignored_gitignore
@@ -139,8 +138,7 @@ class UserFolder(Folder):
 
     def _add_repository(self, prefix: str, repository: Repository) -> None:
         run = Git.of_user(self.path / prefix)
-        listing = run.text("config", "-z", "--get-regexp", r"^core\.(excludesfile|ignorecase)$")
-        settings = dict(item.partition("\n")[::2] for item in listing.split("\0"))
+        settings = run.settings(r"^core\.(excludesfile|ignorecase)$")
         config = Path(os.environ.get("XDG_CONFIG_HOME") or self._personal / ".config")
         personal = os.path.expanduser(settings.get("core.excludesfile", config / "git/ignore"))
         # A later pattern overrides an earlier one, so the weakest file comes first.
@@ -219,30 +217,26 @@ class Application:
             raise refusal([Conflict(change.path, "blocked", "fail") for change in refused])
 
 
-async def plan_application(store: Store, base: Entry, ours: Snapshot, theirs: Entry) -> Application:
-    """`ours` is the user's folder. Raises WriteConflict if `theirs` collides with its edits."""
-
-    def work() -> Application:
-        merged, conflicts = merge(
-            store, base, ours.tree, theirs, "fail", label="the agents", keeps_branches=True
-        )
-        unseen = {item.path for item in ours.left_out}
-        changes, spared = protect_repositories([*diff(store, ours.tree, merged)], unseen)
-        around_unseen = {parent for path in unseen for parent in parents(path)}
-        settings = bare_repository_settings(unseen)
-        conflicts += [
-            Conflict(path, "blocked", "fail")
-            for path, _, new in changes
-            if path in unseen
-            or is_under(path, unseen)
-            or (new and not settings.isdisjoint([path.lower(), *parents(path.lower())]))
-            or (path in around_unseen and new and new.mode != FOLDER)
-        ]
-        if conflicts:
-            raise refusal([replace(conflict, resolution="fail") for conflict in conflicts])
-        return Application(changes, spared)
-
-    return await in_thread(work)
+def plan_application(store: Store, base: Entry, ours: Snapshot, theirs: Entry) -> Application:
+    """Plan to merge `theirs` into the user's folder `ours`. Blocks, and may raise WriteConflict."""
+    merged, conflicts = merge(
+        store, base, ours.tree, theirs, "fail", label="the agents", keeps_branches=True
+    )
+    unseen = {item.path for item in ours.left_out}
+    changes, spared = protect_repositories([*diff(store, ours.tree, merged)], unseen)
+    around_unseen = {parent for path in unseen for parent in parents(path)}
+    settings = bare_repository_settings(unseen)
+    conflicts += [
+        Conflict(path, "blocked", "fail")
+        for path, _, new in changes
+        if path in unseen
+        or is_under(path, unseen)
+        or (new and not settings.isdisjoint([path.lower(), *parents(path.lower())]))
+        or (path in around_unseen and new and new.mode != FOLDER)
+    ]
+    if conflicts:
+        raise refusal([replace(conflict, resolution="fail") for conflict in conflicts])
+    return Application(changes, spared)
 
 
 def refusal(

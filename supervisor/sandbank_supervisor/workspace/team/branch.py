@@ -18,11 +18,20 @@ from .. import limits
 from ..errors import AlreadyExists, WorkspaceError
 from ..store.git import EMAIL, NAME, Git, GitError, null_terminated
 from ..store.objects import FOLDER, Entry, Store
-from ..store.trees import diff, files_at, files_of, is_folder, is_under, with_entries
+from ..store.trees import (
+    changed_files,
+    diff,
+    files_at,
+    files_of,
+    is_folder,
+    is_under,
+    parents,
+    with_entries,
+)
 from ..sync.commits import Commits, GitEntry, open_commits, read_refs, update_index
 from ..sync.ignore import withheld
 from ..sync.merge import merge
-from ..sync.repositories import can_be_tracked
+from ..sync.repositories import collapse_repositories
 from .origin import Origin
 from .work import Record
 
@@ -42,10 +51,11 @@ _PLAIN_INDEX = ("core.sparseCheckout", "index.sparse", "core.splitIndex", "core.
 
 @dataclass(frozen=True)
 class Branch:
-    name: str
     commits: int
-    left_out: tuple[str, ...]
-    """The edited files that belong to a submodule or a nested repository."""
+    missing_edits: list[str]
+    """The paths that the agents changed, but that no commit of the user's repository may have."""
+    also_given: dict[str, str]
+    """The paths that agents and checks had besides the branch's files, each with the reason."""
     is_squashed: bool
     """Whether the agents' commits could not be read, so that one commit has all of their work."""
 
@@ -74,33 +84,43 @@ def make_branch(store: Store, record: Record, work: Entry, name: str, run: str) 
         commits, is_squashed = _agents_commits(store, record, work), False
     except GitError:
         commits, is_squashed = [], True
-    final = changed_files(store, start, work)
+    final = changed_files(store, start, with_entries(store, work, {".git": None}))
     with tempfile.TemporaryDirectory(prefix="tmp_branch_", dir=store.path) as scratch:
         builder = _Builder(git, store, record, origin, Path(scratch))
         first = builder.commit_users_edits(f"Uncommitted changes from before run {run}\n")
         made: dict[str, str | None] = {}
         tip = first
         for commit in commits:  # A parent that no agent made is the run's first commit.
-            parents = [made.get(parent, first) for parent in commit.parents] or [first]
+            earlier = [made.get(parent, first) for parent in commit.parents] or [first]
             tree = builder.tree(commit.edits)
-            tip = made[commit.id] = builder.commit(tree, parents, commit.message, commit.identity)
+            tip = made[commit.id] = builder.commit(tree, earlier, commit.message, commit.identity)
         if (tree := builder.tree(final)) != builder.tree_of(tip) or not tip:
             what = "Uncommitted work" if commits else "Work"
             tip = builder.commit(tree, [tip], f"{what} of the agents in run {run}\n", {})
     git("update-ref", "-m", f"sandbank branch {run}", f"refs/heads/{name}", tip, "")
     count = git.text("rev-list", "--count", tip, *([f"^{origin.commit}"] if origin.commit else []))
-    left_out = tuple(path for path in sorted(final) if is_under(path, origin.foreign))
-    return Branch(name, int(count), left_out, is_squashed)
+    missing = collapse_repositories(sorted(final.keys() - record.committable(final)))
+    return Branch(int(count), missing, _also_given(store, record, origin, work), is_squashed)
 
 
-def changed_files(store: Store, old: Entry, new: Entry) -> dict[str, Entry | None]:
-    """The files that differ, as `new` has them, without anything in a `.git`."""
-    changes = (change for change in diff(store, old, new) if can_be_tracked(change.path))
-    return {
-        path: after
-        for path, before, after in changes
-        if not (is_folder(before) or is_folder(after))
+def _also_given(store: Store, record: Record, origin: Origin, work: Entry) -> dict[str, str]:
+    found = {path: entry for path, _, entry in diff(store, None, work)}
+    committed = record.committable([path for path in found if not is_folder(found[path])])
+    empty = [path for path in found if is_folder(found[path]) and not store.children(found[path])]
+    in_use = set().union(*map(parents, committed))
+    # A folder of which nothing is committed stands for all of the included files in it.
+    included = {
+        next((folder for folder in parents(path) if folder not in in_use), path)
+        for path in {*record.private} - {*origin.overlooked}
     }
+    groups = {
+        "an empty folder": record.committable(empty),
+        "made by [prepare] before the agents began": record.rules.hidden,
+        "listed under `include`": included,
+        "has edits that git is told to overlook": origin.overlooked,
+        "a nested repository, or a submodule with changes": {*origin.foreign} & {*origin.edited},
+    }
+    return dict(sorted((path, why) for why, paths in groups.items() for path in paths))
 
 
 def _check_name(git: Git, name: str) -> None:
@@ -133,9 +153,9 @@ def _agents_commits(store: Store, record: Record, work: Entry) -> list[_Commit]:
         start = Entry(FOLDER, record.start)
         return [
             _Commit(
-                id_, parents, _edits(store, commits, start, first, id_), *_details(commits, id_)
+                id_, parent_ids, _edits(store, commits, start, first, id_), *_details(commits, id_)
             )
-            for id_, *parents in map(str.split, rows)
+            for id_, *parent_ids in map(str.split, rows)
         ]
 
 
@@ -184,7 +204,7 @@ class _Builder:
     def commit_users_edits(self, message: str) -> str | None:
         """The commit that has the user's folder as the run found it. It is new if they differ."""
         commit, before = self._origin.commit, self._git.text("write-tree")
-        self._stage({path: self._at_start(path) for path in self._origin.edited})
+        self._stage({path: self._at_start(path) for path in self._record.uncommitted})
         if (tree := self._git.text("write-tree")) == before:
             return commit
         known = re.match(
@@ -215,9 +235,11 @@ class _Builder:
         return commit and self._git.text("rev-parse", f"{commit}^{{tree}}")
 
     def commit(
-        self, tree: str, parents: list[str | None], message: str, identity: Mapping[str, str]
+        self, tree: str, parent_ids: list[str | None], message: str, identity: Mapping[str, str]
     ) -> str:
-        options = [word for parent in dict.fromkeys(parents) if parent for word in ("-p", parent)]
+        options = [
+            word for parent in dict.fromkeys(parent_ids) if parent for word in ("-p", parent)
+        ]
         git = self._git.with_env(**{**_SANDBANK, **identity})
         made = git("commit-tree", "--no-gpg-sign", *options, tree, input=os.fsencode(message))
         return made.decode().strip()
@@ -240,13 +262,7 @@ class _Builder:
 
     def _in_repository(self, edits: Edits) -> dict[str, Entry | None]:
         """The edits that belong in a commit, by their path from the top of the repository."""
-        foreign, private = {*self._origin.foreign}, self._record.private_among(edits)
-        return {
-            self._origin.prefix + path: entry
-            for path, entry in edits.items()
-            if can_be_tracked(path)
-            and not (path in private or path in foreign or is_under(path, foreign))
-        }
+        return {self._origin.prefix + path: edits[path] for path in self._record.committable(edits)}
 
     def _at_start(self, path: str) -> Entry | None:
         return dict(files_at(self._store, self._start, [path])).get(path)
@@ -261,8 +277,7 @@ def _filters_in_empty_folder(git: Git) -> tuple[str, ...]:
     A filter such as `python -m nbstripout` would run a module that it finds there. Git LFS runs
     nothing from the work tree, and needs to look at the files.
     """
-    listing = git.text("config", "-z", "--get-regexp", r"^filter\..+\.(clean|process)$")
-    commands = dict(item.partition("\n")[::2] for item in listing.split("\0"))
+    commands = git.settings(r"^filter\..+\.(clean|process)$")
     return tuple(
         word
         for name, command in commands.items()

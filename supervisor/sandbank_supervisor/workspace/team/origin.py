@@ -5,13 +5,13 @@ import shutil
 import tempfile
 import time
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..store.git import EMAIL, LONG_TIMEOUT, NAME, Git, GitError, null_terminated, quoted
-from ..store.objects import FILE, Entry, Store
+from ..store.objects import FILE, LINK, Entry, Store
 from ..store.trees import files_of, is_under, parents, with_entries
-from ..sync.commits import SUBMODULE
+from ..sync.commits import SUBMODULE, GitEntry
 from ..sync.ignore import is_key_file
 from ..sync.repositories import SharedHistory, can_be_tracked, plain_index
 from ..sync.snapshot import Snapshot
@@ -27,10 +27,13 @@ class Origin:
     commit: str | None
     """None in a repository that has no commit yet."""
     branch: str
-    edited: list[str] = field(default_factory=list)
-    """The files that may differ from that commit. All others are the same."""
-    foreign: list[str] = field(default_factory=list)
+    edited: list[str]
+    """The files and `foreign` folders that may differ from that commit. All others are the same."""
+    foreign: list[str]
     """The submodules and nested repositories, whose files belong in no commit of this one."""
+    overlooked: list[str]
+    """The edited files that are marked `skip-worktree` or `assume-unchanged`. Users keep local
+    settings out of their commits in this way."""
 
 
 @dataclass(frozen=True)
@@ -49,19 +52,47 @@ def read_origin(store: Store, user: UserFolder, snapshot: Snapshot) -> Origin | 
     git = Git.of_user(user.path)
     commit = git.text("rev-parse", "--quiet", "--verify", "HEAD^{commit}") or None
     branch = git.text("symbolic-ref", "--quiet", "HEAD") or "refs/heads/main"
-    committed = _modes(git, commit) if commit else {}
-    folders = set().union(*map(parents, committed))
-    foreign = {path for path, mode in committed.items() if mode == SUBMODULE}
-    foreign |= user.nested - folders
-    edited = {path for path, _ in files_of(store, snapshot.tree)} - committed.keys()
+    committed = _committed_files(git, commit) if commit else {}
+    submodules = {path for path, file in committed.items() if file.mode == SUBMODULE}
+    nested = user.nested - submodules - set().union(*map(parents, committed))
+    foreign = submodules | nested
+    files = dict(files_of(store, snapshot.tree))
+    overlooked = _overlooked(git, store, files, committed)
+    edited = files.keys() - committed.keys() | nested | overlooked
     if commit:  # Unlike `git diff` and `git status`, this never writes the index.
         listing = ["-z", "--name-only", "--relative", "--ignore-submodules", commit]
         edited.update(git.fields("diff-index", *listing))
+        edited.update(_changed_submodules(git, commit, submodules))
     # A file that was withheld is not deleted, but one that was untracked and then ignored is.
-    unseen = foreign | {item.path for item in snapshot.left_out if item.reason != "ignored"}
-    edited = {path for path in edited if path not in unseen and not is_under(path, unseen)}
-    top = str(repository.top)
-    return Origin(top, repository.prefix, commit, branch, sorted(edited), sorted(foreign))
+    unseen = {item.path for item in snapshot.left_out if item.reason != "ignored"}
+    closed = unseen | foreign
+    edited = {path for path in edited - unseen if not is_under(path, closed)}
+    paths = map(sorted, (edited, foreign, overlooked))
+    return Origin(str(repository.top), repository.prefix, commit, branch, *paths)
+
+
+def _changed_submodules(git: Git, commit: str, submodules: Collection[str]) -> Collection[str]:
+    """Those that have edits, or are not at the commit that `commit` records for them."""
+    listing = ["-z", "--name-only", "--relative", "--ignore-submodules=none", commit, "--"]
+    git = git.with_env(GIT_OPTIONAL_LOCKS="0", GIT_LITERAL_PATHSPECS="1")
+    try:
+        return git.fields("diff-index", *listing, *submodules) if submodules else ()
+    except GitError:  # A damaged submodule must not stop the run.
+        return submodules
+
+
+def _overlooked(
+    git: Git, store: Store, files: Mapping[str, Entry], committed: Mapping[str, GitEntry]
+) -> set[str]:
+    """The files that differ from their commit, although git has been told not to look at them."""
+    rows = git.fields("ls-files", "-z", "-v")  # "S" is skip-worktree, lower case assume-unchanged.
+    marked = {row[2:] for row in rows if row[0] == "S" or row[0].islower()}
+    marked &= files.keys() & committed.keys()
+    plain = [path for path in marked if files[path].mode != LINK]
+    ids = dict(zip(plain, git.hash_files(git.folder / path for path in plain), strict=True))
+    for link in marked - ids.keys():  # Given its path, git would follow a link.
+        ids[link] = git.text("hash-object", "--stdin", input=store.content(files[link].id))
+    return {path for path in marked if ids[path] != committed[path].id}
 
 
 def why_history_is_private(folder: Path, commit: str = "HEAD") -> str | None:
@@ -92,9 +123,10 @@ def check_out_history(
     _borrowing(git, user.repository)("pack-objects", *pack, input=f"{origin.commit}\n".encode())
     git("read-tree", origin.commit)
     # Inside, git must not take a withheld file for a deleted one, nor an LFS file for an edit.
-    committed = _modes(git, origin.commit)
+    committed = _committed_files(git, origin.commit)
     given = {path for path, _ in files_of(store, snapshot.tree)}
     hidden = committed.keys() - given - {*origin.edited, *origin.foreign}
+    hidden.update(origin.overlooked)
     filters = users_git.fields(
         "check-attr", "-z", "--stdin", "filter", input=null_terminated(committed)
     )
@@ -152,9 +184,9 @@ def _borrowing(git: Git, repository: Repository) -> Git:
     return git.with_env(GIT_ALTERNATE_OBJECT_DIRECTORIES=quoted(repository.data / "objects"))
 
 
-def _modes(git: Git, commit: str) -> dict[str, str]:
+def _committed_files(git: Git, commit: str) -> dict[str, GitEntry]:
     rows = (row.partition("\t") for row in git.fields("ls-tree", "-r", "-z", commit))
-    return {path: details.partition(" ")[0] for details, _, path in rows}
+    return {path: GitEntry(*details.split()[::2]) for details, _, path in rows}
 
 
 def _stored(path: Path, store: Store, branch: str, commit: str) -> Entry:

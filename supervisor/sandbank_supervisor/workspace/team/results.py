@@ -3,146 +3,150 @@
 import contextlib
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ...disk import write_durably
+from ...errors import listed
 from ...waiting import uninterrupted
 from ..errors import NotFound, WorkspaceError
 from ..store.git import LONG_TIMEOUT, Git
 from ..store.objects import FOLDER, Entry
-from ..store.trees import Change, diff, files_at, find, is_folder, is_under, with_entries
+from ..store.trees import changed_files, diff, files_at, find, is_folder, is_under, with_entries
 from ..sync.folder import Folder
 from ..sync.forks import Merged
+from ..sync.repositories import can_be_tracked, collapse_repositories
 from ..sync.user_folder import Application, plan_application
 from ..threads import in_thread
 from ..workspace import open_workspace
-from .branch import Branch, changed_files, make_branch
+from .branch import Branch, make_branch
 from .origin import import_commits
 from .work import TeamWork
 
 _DELIVERED = "delivered.json"
-_PATHS_NAMED = 20
 
 
-@dataclass(frozen=True)
 class Result:
-    """A team's work at one moment. Any process may use it, also while the run is live."""
+    """A team's work at one moment. Any process may read it, also while the run is live.
 
-    work: TeamWork
-    tree: Entry
+    All methods block, except for `apply`.
+    """
 
-    @classmethod
-    async def of(cls, work: TeamWork, *, is_final: bool) -> "Result":
+    def __init__(self, work: TeamWork, *, is_final: bool) -> None:
         """Unless the run `is_final`, this includes the edits of the agents that have not ended."""
-        return cls(work, work.merged if is_final else await work.with_running_agents())
+        self._work, self._run_folder = work, work.directory.parent.parent
+        self._tree = work.merged if is_final else work.with_running_agents()
+        self._files = work.files(self._tree)
 
-    @property
-    def run_folder(self) -> Path:
-        return self.work.directory.parent.parent
-
-    async def is_only_here(self) -> bool:
+    def is_only_here(self) -> bool:
         """Whether removing the run would lose work that no branch, folder or workspace has."""
-        if self.work.record.workspace:
-            return False
-        files = await self._files()
-        return files != self.work.start and files.id not in self._delivered().values()
+        elsewhere = {self._work.record.start, *self._delivered().values()}
+        return not self._work.record.workspace and self._files.id not in elsewhere
 
-    async def patch(self) -> bytes:
-        return await in_thread(_patch, self.work, self.work.start, self.tree)
+    def patch(self) -> bytes:
+        return _patch(self._work, self._work.start, self._files)
 
-    async def branch(self, name: str) -> Branch:
-        work, run = self.work, self.run_folder.name
-        made = await in_thread(make_branch, work.store, work.record, self.tree, name, run)
-        if not made.left_out:
-            await self._note_delivered("branched")
+    def missing_from_patch(self) -> list[str]:
+        changed = changed_files(self._work.store, self._work.start, self._files)
+        return collapse_repositories(sorted(changed.keys() - _shown(self._work, changed)))
+
+    def branch(self, name: str) -> Branch:
+        work = self._work
+        made = make_branch(work.store, work.record, self._tree, name, self._run_folder.name)
+        if not made.missing_edits:
+            self._note_delivered("branched")
         return made
 
     async def apply(self, *, dry_run: bool = False, force: bool = False) -> Merged:
         """Merge the work into the user's folder, or raise WorkspaceError and change nothing."""
-        source = self.work.record.source
-        if not (source and Path(source).is_dir()):
+        if not (source := self._work.record.source):
             raise NotFound(
-                f"the run's folder {source} is gone" if source else "the run began with no folder"
+                "the run was given no folder of yours, so there is nowhere to apply its work. "
+                "Use `sandbank workspace apply` or `sandbank diff`"
             )
-        folder = Folder(
-            Path(source), only_tracked=True
-        )  # The user's other files are not even read.
-        plan = await self._plan(folder)
-        changed = plan.merged.changed
-        if not force and (undone := await in_thread(self._undone_among, changed)):
+        if not Path(source).is_dir():
+            raise NotFound(
+                f"the run began in {source}, which no longer exists. "
+                "`sandbank diff` prints the work as a patch"
+            )
+        folder = Folder(Path(source), only_tracked=True)
+        plan = await in_thread(self._plan, folder)
+        if not force and (dropped := await in_thread(self._dropped_edits, plan.merged.changed)):
             raise WorkspaceError(
-                "the agents undid or deleted edits that you had not committed, perhaps with "
-                f"`git stash`: {', '.join(map(repr, undone[:_PATHS_NAMED]))}. Nothing was changed. "
-                "`sandbank branch` keeps your edits in its first commit, and `--force` drops them"
+                "Nothing was changed, because the work removes or replaces edits that you had not "
+                "committed. An agent may have run `git stash` or `git reset`.\n"
+                f"Files: {listed([*map(repr, dropped)], 20)}\n"
+                "Use `sandbank branch`, whose first commit keeps your edits, or pass --force to "
+                "take the agents' versions."
             )
         if not dry_run:
             await uninterrupted(self._write(plan, folder))
         return plan.merged
 
-    def _undone_among(self, paths: Collection[str]) -> list[str]:
-        """The files with uncommitted edits that the work deletes, or resets to their commit."""
-        store, origin = self.work.store, self.work.record.origin
-        if not (origin and origin.commit and origin.commit == self.work.record.first_commit):
-            return []  # The agents had these edits as a commit, so git did not undo them.
-        edited, git = {*origin.edited}.intersection(paths), Git.of_user(Path(origin.top))
-        after, undone = dict(files_at(store, self.tree, edited)), []
-        for path, before in files_at(store, self.work.start, edited):
-            blob = git.run("cat-file", "blob", f"{origin.commit}:{origin.prefix}{path}")
-            committed = None if blob.returncode else _with_lf(blob.stdout)
-            is_edited = _with_lf(store.content(before.id)) != committed
-            if is_edited and (
-                path not in after or _with_lf(store.content(after[path].id)) == committed
-            ):
-                undone.append(path)
-        return sorted(undone)
+    def _dropped_edits(self, paths: Collection[str]) -> list[str]:
+        """Those of `paths` whose uncommitted edits did not survive the agents' work."""
+        store, record = self._work.store, self._work.record
+        # Git in a sandbox can only undo what it shows as uncommitted there.
+        origin = (
+            record.origin if record.origin and record.origin.commit == record.first_commit else None
+        )
+        at_risk = {*record.private, *(record.uncommitted if origin else ())}
 
-    async def _plan(self, folder: Folder) -> Application:
+        def stored(tree: Entry, path: str) -> bytes | None:
+            entry = dict(files_at(store, tree, [path])).get(path)
+            return store.content(entry.id) if entry else None
+
+        def committed(path: str) -> bytes | None:
+            if not origin:
+                return None
+            blob = Git.of_user(Path(origin.top)).run("cat-file", "blob", f"{origin.commit}:{path}")
+            return None if blob.returncode else blob.stdout
+
+        return [
+            path
+            for path in sorted(at_risk.intersection(paths))
+            if _is_dropped(
+                committed(path), stored(self._work.start, path), stored(self._files, path)
+            )
+        ]
+
+    def _plan(self, folder: Folder) -> Application:
         """Where the user's folder has an earlier state of the work, only the rest is merged."""
-        store, start, files = self.work.store, self.work.start, await self._files()
+        store, start = self._work.store, self._work.start
         applied = Entry(FOLDER, self._delivered().get("applied", start.id))
-        ours = await folder.snapshot(store, [start, files, applied])
-
-        def base() -> Entry:
-            def is_undone(change: Change) -> bool:
-                return (
-                    not is_folder(change.new) and find(store, ours.tree, change.path) == change.old
-                )
-
-            undone = {
-                item.path: item.old for item in diff(store, start, applied) if is_undone(item)
-            }
-            outermost = {path: undone[path] for path in undone if not is_under(path, undone)}
-            return with_entries(store, applied, outermost)
-
-        return await plan_application(store, await in_thread(base), ours, files)
+        ours = folder.scan(store, [start, self._files, applied])
+        reverted = {
+            path: old
+            for path, old, new in diff(store, start, applied)
+            if not is_folder(new) and find(store, ours.tree, path) == old
+        }
+        outermost = {path: old for path, old in reverted.items() if not is_under(path, reverted)}
+        return plan_application(store, with_entries(store, applied, outermost), ours, self._files)
 
     async def _write(self, plan: Application, folder: Folder) -> None:
-        await plan.write(self.work.store, folder)
-        await self._note_delivered("applied")
-        if name := self.work.record.workspace:
-            # Otherwise the next run would take these edits in as the user's own.
+        work = self._work
+        await plan.write(work.store, folder)
+        await in_thread(self._note_delivered, "applied")
+        if name := work.record.workspace:
+            # Otherwise the next run would import these edits as the user's own.
             with contextlib.suppress(WorkspaceError):
-                home = self.run_folder.parent.parent
+                home = self._run_folder.parent.parent
                 async with await open_workspace(name, home=home, create=False) as workspace:
-                    trees = self.work.start, await self._files()
-                    await workspace._note_applied(folder, self.work.store, *trees, plan.merged)
+                    await workspace._note_applied(
+                        folder, work.store, work.start, self._files, plan.merged
+                    )
 
-    async def _files(self) -> Entry:
-        return await in_thread(self.work.files, self.tree)
-
-    def _delivered(self) -> dict[str, Any]:
-        """The files that were last `applied`, and last `branched`."""
+    def _delivered(self) -> dict[str, str]:
+        """The ids of the files that were last `applied`, and of those last `branched`."""
         try:
-            return dict(json.loads((self.work.directory / _DELIVERED).read_bytes()))
+            return dict(json.loads((self._work.directory / _DELIVERED).read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
 
-    async def _note_delivered(self, how: str) -> None:
-        text = json.dumps(self._delivered() | {how: (await self._files()).id})
-        await in_thread(lambda: write_durably(self.work.directory / _DELIVERED, text))
+    def _note_delivered(self, how: str) -> None:
+        text = json.dumps(self._delivered() | {how: self._files.id})
+        write_durably(self._work.directory / _DELIVERED, text)
 
 
 async def folder_patch(work: TeamWork, path: Path, given: Entry) -> bytes:
@@ -151,16 +155,35 @@ async def folder_patch(work: TeamWork, path: Path, given: Entry) -> bytes:
     return await in_thread(_patch, work, given, tree)
 
 
-def _with_lf(content: bytes) -> bytes:
-    """Git may have converted the line ends on the way into or out of a commit."""
-    return content.replace(b"\r\n", b"\n")
+def _is_dropped(committed: bytes | None, users: bytes | None, agents: bytes | None) -> bool:
+    """Whether the agents' version of a file keeps at most half of the user's uncommitted edit.
+
+    A file does not tell whether an agent rewrote the user's lines on purpose, or stashed them and
+    wrote its own. An agent that builds on an edit keeps most of it. None is an absent file.
+    """
+    # Git may have converted the line ends on the way into or out of the commit.
+    old, edited, new = (
+        None if text is None else text.splitlines() for text in (committed, users, agents)
+    )
+    if edited in (old, new):
+        return False
+    if new is None:
+        return True
+    before, during, after = (Counter(lines) for lines in (old, edited, new))
+    added, removed = during - before, before - during
+    kept = (added & (after - before)).total() + (removed & (before - after)).total()
+    return 2 * kept <= added.total() + removed.total()
+
+
+def _shown(work: TeamWork, paths: Collection[str]) -> set[str]:
+    """Those of `paths` that a patch may have."""
+    return {*filter(can_be_tracked, paths)} - work.record.private_among(paths)
 
 
 def _patch(work: TeamWork, old: Entry, new: Entry) -> bytes:
     """In the format of `git diff --binary`, with paths from the top of the user's repository."""
     record, store = work.record, work.store
-    changed = changed_files(store, old, new)
-    if not (paths := changed.keys() - record.private_among(changed)):
+    if not (paths := _shown(work, changed_files(store, old, new))):
         return b""
     prefix = record.origin.prefix if record.origin else ""
     sides = [

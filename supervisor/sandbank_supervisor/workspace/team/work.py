@@ -17,16 +17,18 @@ from pathlib import Path
 from typing import Any
 
 from ...disk import too_new, write_durably
+from ...errors import listed
 from ...waiting import uninterrupted
 from ..errors import WorkspaceError
 from ..store import git
 from ..store.objects import FOLDER, Entry, Store
-from ..store.trees import Change, copy_tree, diff, find, with_entries
+from ..store.trees import changed_files, copy_tree, diff, files_at, find, is_under, with_entries
+from ..sync.commits import with_commit
 from ..sync.folder import Folder
 from ..sync.forks import Merged
 from ..sync.ignore import Rules, exact_pattern, withheld
 from ..sync.merge import CONFLICT_ROOT, Conflict, add_copies, merge
-from ..sync.repositories import SharedHistory, repository_of
+from ..sync.repositories import SharedHistory, can_be_tracked, repository_of
 from ..sync.snapshot import LeftOut, Snapshot
 from ..sync.user_folder import UserFolder
 from ..threads import in_thread
@@ -43,7 +45,6 @@ from .origin import (
 FORMAT = 1
 OBJECTS = "objects.git"
 _RECORD = "work.json"
-_NAMES_SHOWN = 10
 
 
 @dataclass
@@ -70,9 +71,26 @@ class Record:
     first_commit: str | None
     """The commit on which the agents' commits build."""
     private: list[str]
-    """The files that travel only because of `include`. No commit or patch may have them."""
+    """The files that travel only because of `include`, and those with edits that git overlooks.
+    No commit or patch may have them."""
     notices: list[str]
+    edited_later: list[str] = field(default_factory=list)
+    """The files that the user has edited between the start of one agent and that of the next."""
     agents: dict[str, AgentRecord] = field(default_factory=dict)
+
+    @property
+    def uncommitted(self) -> set[str]:
+        """The paths at which `start` may differ from the user's commit."""
+        return {*self.edited_later, *(self.origin.edited if self.origin else ())}
+
+    def committable(self, paths: Collection[str]) -> set[str]:
+        """Those of `paths` that a commit in the user's repository may have."""
+        foreign = {*self.origin.foreign} if self.origin else set()
+        return {
+            path
+            for path in {*paths} - foreign - self.private_among(paths)
+            if can_be_tracked(path) and not is_under(path, foreign)
+        }
 
     def private_among(self, paths: Iterable[str]) -> set[str]:
         """Those of `paths` that are `private`, or the copy of such a file after a conflict."""
@@ -235,16 +253,39 @@ class TeamWork:
             )
             await self._save(replace(self.record, merged=merged.id), agents)
 
-    async def with_running_agents(self) -> Entry:
-        """The merged work, as it would be if every agent ended now. Nothing is recorded."""
+    def with_running_agents(self) -> Entry:
+        """The merged work as it would be if every agent ended now. This blocks."""
         tree = self.merged
         for agent, known in self.record.agents.items():
             if not known.has_ended:
                 base, folder = Entry(FOLDER, known.base), Folder(Path(known.folder))
                 self.reattach(folder, agent)
-                theirs = (await folder.snapshot(self.store, [base])).tree
-                tree = (await asyncio.to_thread(self._merge, base, tree, theirs, agent))[0]
+                tree = self._merge(base, tree, folder.scan(self.store, [base]).tree, agent)[0]
         return tree
+
+    async def given_as_commit(self) -> Entry:
+        """`given`, with the user's uncommitted edits as one more commit.
+
+        This is for a Task that is merged straight into the user's folder, where nobody could
+        stop a `git stash` or a `git reset --hard` in the sandbox from erasing those edits.
+        """
+        record, given = self.record, self.given
+        paths = record.committable(record.uncommitted)
+
+        def commit() -> Entry:
+            if not (paths and record.rules.history):
+                return given
+            edits = {**dict.fromkeys(paths), **dict(files_at(self.store, given, paths))}
+            repository = with_commit(
+                self.store,
+                self.store.children(given)[".git"],
+                record.rules.history.objects,
+                edits,
+                "The user's uncommitted changes",
+            )
+            return with_entries(self.store, given, {".git": repository})
+
+        return await in_thread(commit)
 
     def _merge(
         self, base: Entry, ours: Entry, theirs: Entry, agent: str
@@ -292,7 +333,7 @@ class TeamWork:
         rules = user.rules_for_agents(snapshot.left_out) if user else Rules()
         origin = read_origin(self.store, user, snapshot) if user else None
         notices = _notices(user, snapshot.left_out) if user else []
-        private = sorted(user.included) if user else []
+        private = sorted([*(user.included if user else ()), *(origin.overlooked if origin else ())])
         point = None
         if user and origin and origin.commit and not origin.prefix and history is not False:
             point = self._with_history(user, origin, snapshot, history, notices)
@@ -348,16 +389,16 @@ class TeamWork:
         if not files and (collisions := merge(store, self.start, self.merged, start, "fail")[1]):
             earlier = {item.path: find(store, self.start, item.path) for item in collisions}
             start = with_entries(store, start, earlier)
-        origin = record.origin
-        if origin:
-            edited = {change.path for change in diff(store, self.start, start) if _is_file(change)}
-            origin = replace(origin, edited=sorted(edited.union(origin.edited)))
         merged = merge(store, self.start, self.merged, start, "workspace")[0]
         if files:
             merged = with_entries(store, files, store.children(self._only_git(merged)))
-        private = sorted({*record.private, *(user.included if user else ())})
         return replace(
-            record, start=start.id, given=given.id, merged=merged.id, origin=origin, private=private
+            record,
+            start=start.id,
+            given=given.id,
+            merged=merged.id,
+            private=sorted({*record.private, *(user.included if user else ())}),
+            edited_later=sorted({*record.edited_later, *changed_files(store, self.start, start)}),
         )
 
     async def _save(self, record: Record, agents: dict[str, AgentRecord] | None = None) -> None:
@@ -404,10 +445,6 @@ class WorkspaceView:
         return replace(snapshot, tree=files)
 
 
-def _is_file(change: Change) -> bool:
-    return any(entry and entry.mode != FOLDER for entry in (change.old, change.new))
-
-
 def _notices(user: UserFolder, left_out: Iterable[LeftOut]) -> list[str]:
     """What the user should know about the files that their agents did not get."""
     groups: dict[str, list[str]] = {}
@@ -425,7 +462,7 @@ def _notices(user: UserFolder, left_out: Iterable[LeftOut]) -> list[str]:
             continue
         groups.setdefault(advice, []).append(path)
     notices = [
-        f"Withheld from the agents: {_listed(paths)}. {why}." for why, paths in groups.items()
+        f"Withheld from the agents: {listed(paths)}. {why}." for why, paths in groups.items()
     ]
     if user.repository and user.repository.refusal:
         notices.append(
@@ -433,11 +470,6 @@ def _notices(user: UserFolder, left_out: Iterable[LeftOut]) -> list[str]:
             f"will not open your repository: {user.repository.refusal}"
         )
     return notices
-
-
-def _listed(paths: Sequence[str]) -> str:
-    more = f" and {len(paths) - _NAMES_SHOWN} more" if len(paths) > _NAMES_SHOWN else ""
-    return ", ".join(paths[:_NAMES_SHOWN]) + more
 
 
 def _load(path: Path) -> Record | None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -113,6 +113,21 @@ class Access:
         if len(self._refused) > MAX_REFUSALS_SHOWN:
             del self._refused[next(iter(self._refused))]
         await self._emit(NetworkRefusal(*refusal))
+
+
+def first_key_set(names: Iterable[str], secrets: Sequence[Secret]) -> str | None:
+    """The first of these model keys that the supervisor has.
+
+    A key in the agent's `secrets` goes first, because the service's base URL already leads to it.
+    """
+    names = sorted(names, key=lambda name: name not in secrets)
+    return next((name for name in names if os.environ.get(name, "").strip()), None)
+
+
+def without_keys(env: Mapping[str, str], keys: Iterable[str]) -> dict[str, str]:
+    """`env` without any key for the services that the sandbox will reach through these `keys`."""
+    services = [MODEL_KEYS[name] for name in keys]
+    return {name: value for name, value in env.items() if MODEL_KEYS.get(name) not in services}
 
 
 def read_secret(secret: Secret) -> tuple[str, Key]:

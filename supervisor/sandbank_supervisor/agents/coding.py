@@ -29,8 +29,6 @@ from .skills.install import describe_session_skills
 MAX_LINE = 64 << 20
 MAX_SESSION = 64 << 20
 """Bytes of an agent's own record of its session that are kept, for a resumed run to go on from."""
-KEY_REFUSALS = 3
-"""Enough to renew a login. Some agents would try a wrong key for minutes."""
 SMALLEST_COST = 1e-6
 NOT_AMONG_TOOLS = "it is not among its tools"
 BRIEFING = """\
@@ -104,8 +102,9 @@ class Recorder:
 
     def store(self, entry: object) -> None:
         """Add to the transcript. Nothing is resumed from it, so a full disk does no harm."""
+        line = json.dumps(self._config.log.redactor.redact_texts(entry))
         with contextlib.suppress(OSError), self._transcript.open("a") as file:
-            print(json.dumps(entry), file=file)
+            print(line, file=file)
 
     async def close(self, reason: str) -> None:
         """Emit the metrics, with the `reason` why the agent ended."""
@@ -166,6 +165,14 @@ class CodingRunner(Runner):
     def output(self) -> str:
         return self.config.log.redactor.redact("\n\n".join(self.recorder.texts))
 
+    def is_unrestricted(self, tool: str) -> bool:
+        return is_unrestricted(tool, self.config.tools, self.config.spec.policy)
+
+    @property
+    def trusts_project(self) -> bool:
+        """Whether the agent may obey the project's settings, which can run commands."""
+        return self.is_unrestricted("Bash")
+
     def instructions(self, mail_arrives: str) -> str:
         """What the agent is told beside its prompt."""
         config, spec = self.config, self.config.spec
@@ -201,11 +208,6 @@ async def charge_up_to(host: Host, input_tokens: int, output_tokens: int, cost: 
     )
     if rest != Usage():
         await host.charge(rest)
-
-
-def may_run_commands(config: RunnerConfig) -> bool:
-    """A project's settings can run commands, so only an agent that may do so unasked gets them."""
-    return is_unrestricted("Bash", config.tools, config.spec.policy)
 
 
 def refusal(name: str, objection: str) -> str:

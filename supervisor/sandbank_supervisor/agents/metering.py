@@ -2,6 +2,8 @@
 
 Each API reports usage in its own format. Where a response reports none, or breaks off, the usage
 is estimated from the length of the request and of the text that came back.
+
+The meter also notes whether a call failed, because some coding agents hide that from their client.
 """
 
 import asyncio
@@ -16,17 +18,18 @@ from typing import Any
 from ..errors import BudgetExhausted
 from ..sandboxes.gateway import Refused
 from ..sandboxes.gateway.requests import matches
+from ..sandboxes.gateway.upstream import MAX_METERED_BODY
 from ..specs.budget import Budget, Usage
 
 AT_ONCE = 8
-"""Requests of one sandbox. More wait their turn, so only this many can overdraw the budget."""
-MAX_EVENT = 64 << 20
-"""Bytes in one line of a stream."""
+"""Requests that one sandbox may have in progress, which is how many can overdraw the budget."""
 CHARACTERS_IN_TOKEN = 4
 ATTACHMENT_TOKENS = 1500
 """What an image or a file in a request is estimated at, however long its base64 text is."""
-NO_ANSWER = 502
-"""The status that stands for a service that could not be reached, or whose answer broke off."""
+KEY_REFUSALS = 3
+"""Refusals in a row after which an agent is stopped. Some would retry a wrong key for minutes."""
+KEY_REFUSED = "the model's service refuses the key (401)"
+NO_ANSWER = "the model's service gave no answer, or its answer broke off"
 
 Json = dict[str, Any]
 
@@ -35,6 +38,8 @@ _TEXT_FIELDS = frozenset(
     {"text", "thinking", "partial_json", "content", "reasoning", "reasoning_content", "refusal"}
     | {"arguments", "args", "input", "delta"}
 )
+_CUT_OFF = {"max_tokens", "model_context_window_exceeded", "refusal", "length", "content_filter"}
+"""The stop reasons with which Anthropic and OpenAI's chat completions end an answer early."""
 
 
 class Tally:
@@ -52,12 +57,17 @@ class Tally:
     def __init__(self) -> None:
         self.model = ""
         self.has_ended = False
+        """Whether the stream has had its last event, so that the usage is final."""
+        self.has_stopped = False
+        """Whether the model has stopped writing. The usage may still follow."""
+        self.cut_off_by: str | None = None
+        """The service's reason, if it ended the answer before the model had finished."""
         self.estimated_input = 0
         self._reported: Json = {}
         self._uncounted = 0  # The characters of output since the last report that counted output.
 
     def check_request(self, path: str, request: Json) -> Json | None:
-        """Return a request to send in place of this one, if there is need. May raise Refused."""
+        """Return a request to send in place of this one, or None. May raise Refused."""
         self.model = str(request.get("model") or "")
         return None
 
@@ -86,6 +96,9 @@ class Tally:
         counts.output_tokens = counts.reported_value("output_tokens") + uncounted
         return price(self.provider, self.model, counts)
 
+    def _note_stop(self, reason: str, *, is_cut_off: bool) -> None:
+        self.has_stopped, self.cut_off_by = True, reason if is_cut_off else None
+
     def _add_output(self, value: object) -> None:
         self._uncounted += _text_length(value)
 
@@ -110,6 +123,9 @@ class AnthropicMessages(Tally):
             case _:
                 self._add_output([event.get("delta"), event.get("content")])
                 self._add_report(event)
+        match event:
+            case {"delta": {"stop_reason": str(reason)}} | {"stop_reason": str(reason)}:
+                self._note_stop(reason, is_cut_off=reason in _CUT_OFF)
 
 
 class OpenAIChat(Tally):
@@ -128,6 +144,9 @@ class OpenAIChat(Tally):
     def add(self, event: Json) -> None:
         self._add_output(event.get("choices"))
         self._add_report(event)
+        match event:
+            case {"choices": [{"finish_reason": str(reason)}, *_]} if reason:
+                self._note_stop(reason, is_cut_off=reason in _CUT_OFF)
 
     def is_for_client(self, event: Json) -> bool:
         """A client that did not ask for usage expects every chunk to have a choice."""
@@ -154,6 +173,9 @@ class OpenAIResponses(Tally):
                 self._add_report(event)
             case _:
                 self._add_report(event)
+        match event.get("response", event):
+            case {"incomplete_details": {"reason": str(reason)}}:
+                self._note_stop(reason, is_cut_off=True)
 
 
 class OpenAIEmbeddings(Tally):
@@ -173,6 +195,11 @@ class GeminiContent(Tally):
     def add(self, event: Json) -> None:
         self._add_output(event.get("candidates"))
         self._add_report(event, "modelVersion")
+        match event:
+            case {"candidates": [{"finishReason": str(reason)}, *_]} | {
+                "promptFeedback": {"blockReason": str(reason)}
+            }:
+                self._note_stop(reason, is_cut_off=reason != "STOP")
 
 
 PATHS: dict[str, dict[str, type[Tally] | None]] = {
@@ -220,6 +247,16 @@ def _parse(text: bytes | bytearray) -> Any:
         return None
 
 
+def _error_in(event: object) -> str | None:
+    """The message of an error, whether it is a whole response or an event of a stream."""
+    match event:
+        case {"error": {"message": message}} | {"response": {"error": {"message": message}}}:
+            return str(message)
+        case {"error": str(message)} | {"type": "error", "message": str(message)}:
+            return message
+    return None
+
+
 @dataclass(eq=False)
 class Call:
     """One request through the gateway. It implements the gateway's `MeteredCall`."""
@@ -228,80 +265,99 @@ class Call:
     paths: dict[str, type[Tally] | None]
     tally: Tally | None = None
     is_payable: bool = False
-    has_tools: bool = False
-    awaits_service: bool = False
-    """While this is set, an error is the service's and not the client's."""
+    is_answered: bool = False
+    """Whether the service's answer has arrived up to its end."""
+    failure: str | None = None
+    is_main: bool = False
+    """False for a side request: one to another path, or one without tools, as for a title."""
 
-    def check_request(self, path: str, body: bytes) -> bytes:
+    def check_request(self, path: str, body: bytes | None) -> bytes:
         self.meter.check_budget()
+        if body is None:
+            self.is_main = True
+            raise Refused(f"a request to a model has at most {MAX_METERED_BODY >> 20} MiB")
         kind = next(kind for each, kind in self.paths.items() if matches(f"* {each}", "", path))
         if not kind:
             return body
-        if not isinstance(request := _parse(body), dict):
+        request = _parse(body)
+        self.is_main = not isinstance(request, dict) or b'"tools"' in body
+        self.meter.note_call(self)
+        if not isinstance(request, dict):
             raise Refused("only a request whose body is an uncompressed JSON object can be metered")
-        self.tally, self.has_tools = kind(), b'"tools"' in body
+        self.tally = kind()
         text, attachments = _ATTACHMENT.subn(b"", body)
         self.tally.estimated_input = (
             math.ceil(len(text) / CHARACTERS_IN_TOKEN) + attachments * ATTACHMENT_TOKENS
         )
         changed = self.tally.check_request(path, request)
-        self.awaits_service = True
         return body if changed is None else json.dumps(changed).encode()
 
     def mark_sent(self) -> None:
         self.is_payable = True
 
     async def read_response(self, status: int, body: bytes) -> None:
-        self.awaits_service = False
-        self.meter.after_response(status, self.has_tools)
+        self.meter.note_status(status)
+        answer = _parse(body)
         if status >= 300:
             self.is_payable = False  # Providers do not charge for errors.
-        elif (answer := _parse(body)) is None:  # A stream without its content type, perhaps.
+            message = _error_in(answer) or body.decode(errors="replace").strip()
+            error = f"the model's service answered with an error ({status})"
+            self.failure = f"{KEY_REFUSED if status == 401 else error}: {message}"
+        elif answer is None:  # This may be a stream that lacks its content type.
             for line in body.splitlines():
                 self._read_line(line)
-        elif self.tally:
+        else:
             for event in answer if isinstance(answer, list) else [answer]:
-                if isinstance(event, dict):
-                    self.tally.add(event)
-        await self.charge()
+                self._read_event(event)
+            self.is_answered = True
+        await self.end()
 
     async def read_stream(self, body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        """The charge is made before the client sees the end, so its next request meets it."""
-        self.meter.after_response(200, self.has_tools)
+        """The call is charged before the client sees its end, and so before the next request."""
+        self.meter.note_status(200)
         unread = bytearray()
         async for data in body:
             end = len(unread) + data.rfind(b"\n") + 1 if b"\n" in data else 0
             unread += data
             lines = bytes(unread[:end]).splitlines(keepends=True)
             del unread[:end]
-            if len(unread) > MAX_EVENT:
-                raise ConnectionError(f"an event of the model has over {MAX_EVENT >> 20} MiB")
+            if len(unread) > MAX_METERED_BODY:
+                raise ConnectionError(f"a streamed event has over {MAX_METERED_BODY >> 20} MiB")
             passed = b"".join(line for line in lines if self._read_line(line))
             if self.tally and self.tally.has_ended:
-                self.meter.after_response(200, self.has_tools)
-                await self.charge()
-            self.awaits_service = False
+                await self.end()
             yield passed
-            self.awaits_service = bool(self.tally and not self.tally.has_ended)
-        self.awaits_service = False
         self._read_line(bytes(unread))
-        self.meter.after_response(200, self.has_tools)
-        await self.charge()
+        await self.end()
         yield bytes(unread)
 
     def _read_line(self, line: bytes) -> bool:
-        """Returns whether the client is to get this line of a stream."""
+        """Read one line of a stream, and return whether to pass it on to the client."""
         if not (self.tally and line.startswith(b"data:")):
             return True
         data = line.removeprefix(b"data:").strip()
         self.tally.has_ended |= data == b"[DONE]"
-        if not isinstance(event := _parse(data), dict):
-            return True
+        self._read_event(event := _parse(data))
+        self.is_answered = self.tally.has_stopped or self.tally.has_ended
+        return not isinstance(event, dict) or self.tally.is_for_client(event)
+
+    def _read_event(self, event: object) -> None:
+        if not (self.tally and isinstance(event, dict)):
+            return
         self.tally.add(event)
-        return self.tally.is_for_client(event)
+        if message := _error_in(event):
+            self.failure = f"the model's service answered with an error: {message}"
+        elif reason := self.tally.cut_off_by:
+            self.failure = f"the model's answer was cut off, with the stop reason {reason!r}"
+
+    async def end(self) -> None:
+        """Take note that no more of the answer will come, and charge the call."""
+        if not (self.is_answered or self.failure):
+            self.failure = NO_ANSWER
+        await self.charge()
 
     async def charge(self) -> None:
-        """Charge what the call has used so far. Only the first call of this does anything."""
+        """Charge what the call has used so far. A call is charged only once."""
         if self.tally and self.is_payable:
             self.is_payable = False
             await self.meter.charge(self.tally.usage())
@@ -313,18 +369,28 @@ class Meter:
     def __init__(self, budget: Budget, charge: Callable[[Usage], Awaitable[None]]) -> None:
         self.exhausted: BudgetExhausted | None = None
         """Set once a request has been refused because the budget was spent."""
+        self.is_hopeless = asyncio.Event()
+        """Set once retrying is pointless: the budget is spent, or the key keeps being refused."""
         self.before_request: Callable[[], None] = budget.check
         """Raises BudgetExhausted to have the request refused."""
-        self.after_response: Callable[[int, bool], None] = lambda status, has_tools: None
-        """Gets each response's status, and whether its request offered the model tools.
-
-        For a stream it is called at the start, and again at the end. A request that gets no
-        whole answer has the status `NO_ANSWER`.
-        """
         self._charge = charge
         self._turns = asyncio.Semaphore(AT_ONCE)
         self._calls: set[Call] = set()
         self._charging: set[asyncio.Future[None]] = set()
+        self._latest: Call | None = None
+        self._key_refusals = 0
+
+    @property
+    def failure(self) -> str | None:
+        """Why the latest request failed, if it did. See `note_call` for which requests count."""
+        if self._key_refusals >= KEY_REFUSALS:
+            return KEY_REFUSED
+        return self._latest.failure if self._latest else None
+
+    @property
+    def awaits_answer(self) -> bool:
+        """Whether the latest request is still without a whole answer."""
+        return bool(self._latest and not self._latest.is_answered)
 
     @contextlib.asynccontextmanager
     async def request(self, provider: str, base_path: str) -> AsyncIterator[Call]:
@@ -333,20 +399,31 @@ class Meter:
             self._calls.add(call)
             try:
                 yield call
-            except Exception:
-                if call.awaits_service:
-                    self.after_response(NO_ANSWER, call.has_tools)
+            except Refused as refused:
+                call.failure = f"the gateway refused a request to the model: {refused.reason}"
+                self.note_call(call)
                 raise
             finally:
                 self._calls.remove(call)
-                await call.charge()
+                await call.end()
 
     def check_budget(self) -> None:
         try:
             self.before_request()
         except BudgetExhausted as error:
             self.exhausted = error
+            self.is_hopeless.set()
             raise Refused(str(error)) from None
+
+    def note_call(self, call: Call) -> None:
+        """An agent can do without its side requests, so they count only until its main one."""
+        if call.is_main or not (self._latest and self._latest.is_main):
+            self._latest = call
+
+    def note_status(self, status: int) -> None:
+        self._key_refusals = self._key_refusals + 1 if status == 401 else 0
+        if self._key_refusals >= KEY_REFUSALS:
+            self.is_hopeless.set()
 
     async def charge(self, usage: Usage) -> None:
         """The charge is completed even if the end of the sandbox cancels the request."""

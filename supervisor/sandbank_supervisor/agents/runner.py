@@ -9,7 +9,7 @@ import contextlib
 import json
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -145,8 +145,10 @@ class Outcome(NamedTuple):
 
 
 class Runner(ABC):
-    has_token_in_sandbox: ClassVar[bool] = True
+    has_token_in_sandbox = True
     """Whether programs in the sandbox can call the relay as the agent."""
+    secrets: Sequence[str] = ()
+    """The model keys that the runner's program needs, which are added to the agent's `secrets`."""
     saves_conversation: ClassVar[bool] = False
     """Whether the runner calls `Host.conversation_saved`."""
     reports_every_wait: ClassVar[bool] = False

@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import NamedTuple
 
-from ..agents.access import Access
+from ..agents.access import Access, without_keys
 from ..agents.runner import Runner, run_shell
 from ..agents.skills.install import install_ignored
 from ..artifacts import Artifacts
@@ -113,7 +113,7 @@ class AgentSandbox:
             for service in services:
                 await service.appear_in(sandbox)
             env = dict(variables)
-            for secret in spec.secrets:
+            for secret in (*spec.secrets, *runner.secrets):
                 env |= await self.access.add_secret(secret)
             if runner.has_token_in_sandbox or spec.setup:
                 env |= await relay_variables(sandbox)
@@ -136,6 +136,8 @@ class AgentSandbox:
             )
             await self._run_setup(sandbox, env)
             await install_ignored(sandbox, runner.config.skills)
+            if not runner.has_token_in_sandbox:
+                env.pop("SANDBANK_AUTH_TOKEN", None)
             if spec.artifacts:
                 on_exit(lambda: self._keep_artifacts(sandbox))
             yield ReadySandbox(sandbox, env)
@@ -149,6 +151,7 @@ class AgentSandbox:
 
     async def _create(self, choice: Choice, runner: Runner, filling: asyncio.Task[None]) -> Sandbox:
         options = self._folder.sandbox_options(choice.provider, dict(choice.options))
+        options["env"] = without_keys(options["env"], runner.secrets)
         if mounts := await runner.mounts(choice.provider):
             options["mounts"] = [*options["mounts"], *mounts]
         self._agent.files.mkdir(parents=True, exist_ok=True)

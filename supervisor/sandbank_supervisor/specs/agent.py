@@ -243,6 +243,8 @@ class CommonOptions(Spec):
     """pydantic-ai's settings for the model, such as temperature, thinking and max_tokens."""
     runner: _RunnerName | None = None
     """A ready-made agent program that does the work, such as "claude-code" or "codex"."""
+    asks_permission: bool = False
+    """For the runner "acp": set this if the agent asks for permission before it uses a tool."""
     system_prompt: Text | None = None
     """The model's standing instructions."""
     tools: ToolEntries | None = None
@@ -364,6 +366,8 @@ class CommonOptions(Spec):
         elif self.command and (self.runner or self.model):
             other = "runner" if self.runner else "model"
             raise ValueError(f"give it a `command` or a `{other}`, not both")
+        if self.asks_permission and self.runner != "acp":
+            raise ValueError('`asks_permission` is only for the runner "acp", so leave it out')
         if self.result_schema is not None and self.output_type is not None:
             raise ValueError("give it a `result_schema` or an `output_type`, not both")
         if self.is_plain_command and self.system_prompt:
@@ -376,7 +380,9 @@ class CommonOptions(Spec):
             if not isinstance(self.model, str | None):
                 raise ValueError("a `runner` takes the name of a model, and no model object")
             names = None if self.tools is None else list(map(name_of_tool, self.tools))
-            RUNNER_RULES[self.runner].check_options(self.model, names, self.policy)
+            RUNNER_RULES[self.runner].check_options(
+                self.model, names, self.policy, self.asks_permission
+            )
         return self
 
 

@@ -25,7 +25,11 @@ class RunnerRules:
     """Whether it can do without one of its own tools, or ask before it uses one."""
 
     def check_options(
-        self, model: str | None, tools: Sequence[str] | None, policy: Policy | None
+        self,
+        model: str | None,
+        tools: Sequence[str] | None,
+        policy: Policy | None,
+        asks_permission: bool,
     ) -> None:
         """Raise ValueError if the agent could not obey these options."""
         if model and not (self.model_pattern and re.fullmatch(self.model_pattern, model)):
@@ -40,6 +44,12 @@ class RunnerRules:
                 "cannot be enforced. Use `allowed_tools`, approvals by `tool`, or a model agent"
             )
         limited = [name for name in CORE_TOOLS if not is_unrestricted(name, tools, policy)]
+        if limited and self.takes_command and not asks_permission:
+            raise ValueError(
+                f"`tools` or `policy` restricts {limited[0]}, but Sandbank can enforce that only "
+                "if the ACP agent asks for permission before it uses a tool. If this agent does, "
+                f"set `asks_permission = true`. Otherwise allow {', '.join(CORE_TOOLS)}"
+            )
         if limited and not self.can_withhold_tools:
             raise ValueError(
                 f"{self.title} uses its own tools without asking, so it cannot do without "

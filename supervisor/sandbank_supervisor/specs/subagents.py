@@ -144,7 +144,7 @@ def _from_parent(kind: SubagentType, parent: AgentSpec) -> dict[str, Any]:
     if not (kind.command or kind.model) and kind.runner in (None, parent.runner):
         fields |= {"runner": parent.runner, "model": parent.model}
         if parent.runner:
-            fields["command"] = parent.command
+            fields |= {"command": parent.command, "asks_permission": parent.asks_permission}
     # Settings belong to one model, and their headers may hold a key for its provider.
     if not kind.command and kind.model in (None, parent.model):
         fields["model_settings"] = {**parent.model_settings, **kind.model_settings}

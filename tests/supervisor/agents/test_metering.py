@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 
 import httpx2
 import pytest
@@ -267,25 +267,76 @@ async def test_a_caller_that_hangs_up_is_charged(rig):
     await eventually(lambda: rig.budget.spent.tokens == 101)
     assert rig.budget.spent.cost > 0  # though no list has this model
 
-    def is_charged():
-        writer.write(events({"type": "ping"}))
-        return rig.budget.spent.tokens > 101
-
     with closing(await hang_up()) as writer:
-        delta = {"type": "content_block_delta", "delta": {"text": TEXT}}
-        writer.write(stream({"type": "message_start", "message": MESSAGE}, delta))
-        await eventually(is_charged)
-    assert rig.budget.spent.tokens == 101 + 101 + 100
+        writer.write(stream({"type": "message_start", "message": MESSAGE}))
+        for _ in range(20):  # The gateway learns of the hang-up when it cannot pass these on.
+            writer.write(events({"type": "ping"}))
+            await asyncio.sleep(0.01)
+        thinking = {"type": "message_delta", "delta": {}, "usage": {"output_tokens": 5000}}
+        writer.write(events(thinking, {"type": "message_stop"}))
+        await eventually(lambda: rig.budget.spent.tokens > 101)
+    assert rig.budget.spent.tokens == 101 + 100 + 5000
 
 
-async def test_a_stream_that_breaks_off_is_reported_as_no_answer(rig):
-    statuses = []
-    rig.access.meter.after_response = lambda status, _: statuses.append(status)
+WITH_TOOLS = {"json": {"model": "gpt-4.1", "tools": []}}
+ERROR = {"error": {"message": "no otters"}}
+
+
+def finished(reason):
+    return {"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]}
+
+
+async def test_the_meter_knows_whether_the_latest_request_got_a_whole_answer(rig):
+    cut = {"type": "message_delta", "delta": {"stop_reason": "max_tokens"}}
+    failed = {"type": "response.failed", "response": ERROR}
+    filtered = {"incomplete_details": {"reason": "content_filter"}}
+    cases = [
+        (OPENAI, "/responses", stream(DELTA), "broke off"),
+        (OPENAI, "/responses", stream(DELTA, {"type": "response.completed", "response": {}}), None),
+        (OPENAI, "/responses", stream(DELTA, failed), "no otters"),
+        (OPENAI, "/responses", stream({"type": "error", "message": "no otters"}), "no otters"),
+        (
+            OPENAI,
+            "/responses",
+            stream({"type": "response.incomplete", "response": filtered}),
+            "cut",
+        ),
+        (OPENAI, "/responses", whole(ERROR), "no otters"),
+        (OPENAI, "/responses", whole(ERROR, 500), "(500)"),
+        (OPENAI, "/responses", b"", "gave no answer"),
+        (*REPORTED["responses"], None),
+        (OPENAI, "/chat/completions", stream(CHAT_CHUNK), "broke off"),
+        (OPENAI, "/chat/completions", stream(CHAT_CHUNK, finished("stop")), None),
+        (OPENAI, "/chat/completions", stream(finished("length"), "[DONE]"), "cut off"),
+        (OPENAI, "/chat/completions", stream(CHAT_CHUNK, ERROR, "[DONE]"), "no otters"),
+        (*REPORTED["chat-stream"], None),
+        (ANTHROPIC, "/v1/messages", stream({"type": "message_start", "message": {}}), "broke off"),
+        (ANTHROPIC, "/v1/messages", stream(cut, {"type": "message_stop"}), "cut off"),
+        (*REPORTED["messages-stream"], None),
+        (GEMINI, GENERATE_STREAM, stream(gemini()), "broke off"),
+        (GEMINI, GENERATE_STREAM, stream({"candidates": [{"finishReason": "SAFETY"}]}), "SAFETY"),
+        (GEMINI, GENERATE_STREAM, stream({"candidates": [{"finishReason": "STOP"}]}), None),
+    ]
+    for secret, path, answer, cause in cases:
+        await rig.use(secret)
+        with suppress(httpx2.TransportError):
+            await rig.exchange(path, answer, **WITH_TOOLS)
+        failure = rig.access.meter.failure
+        assert cause in failure if cause else failure is None, (answer, failure)
+
+
+async def test_a_request_on_the_side_neither_causes_nor_hides_a_failure(rig):
     await rig.use(OPENAI)
-    head = STREAM_HEAD.replace(b"OK\r\n", b"OK\r\nContent-Length: 1000\r\n")
-    with pytest.raises(httpx2.TransportError):
-        await rig.exchange("/responses", head + events({"type": "response.created"}))
-    assert statuses == [200, 502]
+    meter = rig.access.meter
+    await rig.request("/models", "GET")
+    assert "the gateway refused" in meter.failure
+    await rig.exchange("/responses", whole({}), **WITH_TOOLS)
+    await rig.request("/models", "GET")
+    await rig.exchange("/responses", whole(ERROR, 400))
+    assert meter.failure is None
+    await rig.request("/responses", content=b"\x1f\x8b")
+    await rig.exchange("/responses", whole({}))
+    assert "uncompressed JSON" in meter.failure
 
 
 async def test_a_request_that_outlives_its_sandbox_is_charged_once(rig):

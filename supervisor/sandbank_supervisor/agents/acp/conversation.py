@@ -11,11 +11,10 @@ from pydantic import ValidationError
 
 from sandbank_agent import SandbankError
 
-from ...errors import BudgetExhausted
 from ...events import Prompt
 from ...sandboxes import Process, SandboxError
 from ...waiting import cancel_and_wait, first_of, uninterrupted
-from ..coding import KEY_REFUSALS, CodingRunner, charge_up_to
+from ..coding import CodingRunner, charge_up_to
 from ..metering import NO_ANSWER
 from ..runner import TERMINATION_GRACE, Outcome
 from .client import Client, ProcessTransport
@@ -44,7 +43,6 @@ CAPABILITIES = schema.ClientCapabilities(
     # Without notices, Codex puts its warnings into the model's answer.
     session=schema.ClientSessionCapabilities(notices=schema.NoticeCapabilities())
 )
-MODEL_ERRORS = {401: "refuses the key", NO_ANSWER: "gave no answer"}
 STOP_REASONS = {
     "max_tokens": "ran out of tokens before its answer was complete",
     "max_turn_requests": "stopped at its own limit on steps",
@@ -74,9 +72,8 @@ class Conversation:
         self._earlier_session = earlier_session
         self._session = ""
         self._can_load = self._has_begun = self._has_output = self._was_steered = False
-        self._requests = self._failed_requests = 0
-        self._model_error: int | None = None
-        self._has_news, self._must_stop = asyncio.Event(), asyncio.Event()
+        self._uses_gateway = False
+        self._has_news = asyncio.Event()
         self._saving = asyncio.Lock()
         self._client = Client(
             runner.config,
@@ -87,15 +84,15 @@ class Conversation:
             on_call_ended=self._has_news.set,
         )
         tools.before_call = self._client.note_tool_call
-        meter = self._host.access.meter
-        meter.before_request, meter.after_response = self._note_request, self._note_response
+        self._meter = self._host.access.meter
+        self._meter.before_request = self._note_request
 
     async def hold(self, process: Process, folder: str, servers: list[Any]) -> Outcome:
         """Raises AgentFailed or BudgetExhausted. The process has ended when this does."""
         transport = ProcessTransport(process, self._client, self._log.output)
         self._agent = acp.connect_to_agent(cast(acp.Client, self._client), transport)
         talking = asyncio.create_task(self._talk(folder, servers))
-        stopping = asyncio.create_task(self._must_stop.wait())
+        stopping = asyncio.create_task(self._meter.is_hopeless.wait())
         ending = asyncio.create_task(self._log.follow(process.stderr))
         ending.add_done_callback(lambda _: self._tools.stop_waiting())
         saving = asyncio.create_task(self._keep_saving())
@@ -114,7 +111,7 @@ class Conversation:
             await process.kill()
             raise AgentFailed(f"ended with {await process.wait()}: {self._log.tail()}") from None
         except acp.RequestError as error:
-            self._check_model(_explain(error))
+            self._check_model()
             raise AgentFailed(f"failed: {_explain(error)}") from None
         except ValidationError as error:
             raise AgentFailed(f"gave an answer that the protocol does not allow: {error}") from None
@@ -213,11 +210,12 @@ class Conversation:
                 raise AgentFailed(f"could not run any command: {problem}")
             if not self._has_begun:  # Gemini CLI ends so if its model's answer was blocked.
                 raise AgentFailed(f"ended its turn without a word: {self._log.tail()}".strip(": "))
-            if not (objection := await self._host.review(answer)):
+            if objection := await self._host.review(answer):
+                await self._host.emit(Prompt(objection))
+                prompt = [objection]
+            elif not inbox.unread:  # Mail may have come during the check.
                 runner.terminal_reason = "completed"
                 return runner.succeeded(answer)
-            await self._host.emit(Prompt(objection))
-            prompt = [objection]
         runner.terminal_reason = "max_turns"
         return runner.out_of_steps()
 
@@ -241,7 +239,9 @@ class Conversation:
         # Some agents answer a cancellation with an error, or as if the turn had been completed.
         if not self._was_steered:
             reason = turn.result().stop_reason
-            self._check_model(self._client.answer)
+            self._check_model()
+            if self._preset and self._meter.awaits_answer:  # The agent has given up waiting.
+                raise AgentFailed(f"failed, because {NO_ANSWER}")
             self._check_stop_reason(reason)
         elif isinstance(turn.exception(), ConnectionError):
             turn.result()
@@ -281,42 +281,27 @@ class Conversation:
     # The model
 
     def _note_request(self) -> None:
-        try:
-            self._host.begin_step()
-        except BudgetExhausted:
-            self._must_stop.set()  # The agent would try again for minutes.
-            raise
-        self._requests += 1
+        self._host.begin_step()
+        self._uses_gateway = True
         self._mail.note_model_request()
 
-    def _note_response(self, status: int, has_tools: bool) -> None:
-        """A request without tools is one on the side, such as for a title, and may fail alone."""
-        if status < 300:
-            self._model_error, self._failed_requests = None, 0
-        elif has_tools or status == 401 or not self._has_output:
-            self._model_error, self._failed_requests = status, self._failed_requests + 1
-            if status == 401 and self._failed_requests >= KEY_REFUSALS:
-                self._must_stop.set()
-
     def _note_output(self) -> None:
-        if not self._model_error:  # Some agents show an error as if their model had written it.
+        if not self._meter.failure:  # Some agents show an error as if their model had written it.
             self._has_begun = self._has_output = True
             self._mail.note_model_output()
             if self._mail.read:
                 self._has_news.set()
 
-    def _check_model(self, details: str = "") -> None:
+    def _check_model(self) -> None:
         """Raise if the agent's last request failed. Some agents then end their turn as usual."""
-        if exhausted := self._host.access.meter.exhausted:
-            raise exhausted
-        if status := self._model_error:
-            cause = MODEL_ERRORS.get(status, "answered with an error")
-            problem = f"failed: the model's service {cause} ({status}). {details}"
-            raise AgentFailed(problem.strip())
+        if self._meter.exhausted:
+            raise self._meter.exhausted
+        if failure := self._meter.failure:
+            raise AgentFailed(f"failed, because {failure}")
 
     async def _charge_reported(self) -> None:
         """An agent that reaches its model without the gateway is charged what it reports."""
-        if self._requests or not (report := self._client.reported_usage):
+        if self._uses_gateway or not (report := self._client.reported_usage):
             return
         tokens = report.cumulative_usage or schema.CumulativeUsage(total_tokens=0)
         outputs = tokens.output_tokens or 0

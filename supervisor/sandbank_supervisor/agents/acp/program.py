@@ -14,7 +14,7 @@ from ...sandboxes.host import HostProvider
 from ...specs.agent import CommonOptions
 from ...specs.coding_agents import RUNNER_RULES
 from ...specs.secrets import MODEL_KEYS
-from ..access import read_secret
+from ..access import first_key_set, read_secret
 from .presets import Preset
 
 NODE_TIMEOUT = 10
@@ -68,17 +68,14 @@ def choose_model(preset: Preset, work: CommonOptions) -> ModelChoice:
     providers, model = preset.providers, work.model
     if named := re.fullmatch(rf"({'|'.join(providers)})[:/](.+)", model or ""):
         providers, model = [named[1]], named[2]
-    keys = [
-        ModelChoice(provider, model, name)
-        for provider in providers
-        for name, service in MODEL_KEYS.items()
-        if service.provider == provider.removesuffix("-chat")
-    ]
-    # A key that is listed in `secrets` goes first, because the base URL already belongs to it.
-    for choice in sorted(keys, key=lambda choice: choice.key_variable not in work.secrets):
-        if os.environ.get(choice.key_variable, "").strip():
-            return choice
-    names = " or ".join(dict.fromkeys(choice.key_variable for choice in keys))
+    provider_of_key: dict[str, str] = {}
+    for provider in providers:
+        for name, service in MODEL_KEYS.items():
+            if service.provider == provider.removesuffix("-chat"):
+                provider_of_key.setdefault(name, provider)
+    if key := first_key_set(provider_of_key, work.secrets):
+        return ModelChoice(provider_of_key[key], model, key)
+    names = " or ".join(provider_of_key)
     title = RUNNER_RULES[str(work.runner)].title
     raise SupervisorError(f"{title} needs a key: set {names}, which stays outside the sandbox")
 

@@ -11,7 +11,8 @@ from ...sandboxes.bubblewrap import BubblewrapProvider
 from ...sandboxes.host import HostSandbox
 from ...specs.coding_agents import OWN_TOOLS
 from ...specs.secrets import MODEL_KEYS
-from ..coding import CodingRunner, may_run_commands
+from ...specs.tools import RELAY_TOOLS
+from ..coding import CodingRunner
 from ..inbox import Inbox
 from ..runner import Host, Outcome, RunnerConfig
 from .client import TOOLS_OF_KIND
@@ -35,7 +36,12 @@ class AcpRunner(CodingRunner):
         self._command = self.preset.program if self.preset else str(config.spec.command).strip()
         self._program = self._command.split()[0]
         self._installed: Installed | None = None
-        if not self.preset:
+        # With the token, a shell could do what a withheld relay tool does.
+        self.has_token_in_sandbox = all(map(self.is_unrestricted, RELAY_TOOLS))
+        if self.preset:
+            self._choice = choose_model(self.preset, config.spec)
+            self.secrets = [self._choice.key_variable]
+        else:
             self.title = "The ACP agent"
 
     async def mounts(self, provider: Provider) -> list[Mount]:
@@ -48,7 +54,7 @@ class AcpRunner(CodingRunner):
         line = await self._shell_line(sandbox, env)
         if preset:
             home = await self._new_home(sandbox)
-            arguments, variables = await self._set_up(preset, sandbox, home)
+            arguments, variables = await self._set_up(preset, sandbox, home, env)
             line, env = f"{line} {shlex.join(arguments)}", {**env, **variables}
         else:
             home = (await sandbox.exec('printf %s "$HOME"', env=env)).stdout or "/nonexistent"
@@ -96,10 +102,10 @@ class AcpRunner(CodingRunner):
         return made.stdout
 
     async def _set_up(
-        self, preset: Preset, sandbox: Sandbox, home: str
+        self, preset: Preset, sandbox: Sandbox, home: str, env: Mapping[str, str]
     ) -> tuple[Sequence[str], Mapping[str, str]]:
         """Write the program's settings. Returns its arguments and its variables."""
-        config, trusts_project = self.config, may_run_commands(self.config)
+        config, choice, trusts_project = self.config, self._choice, self.trusts_project
         theirs = preset.project_settings
         if theirs and not trusts_project and await sandbox.file_exists(theirs):
             raise SupervisorError(
@@ -111,15 +117,13 @@ class AcpRunner(CodingRunner):
             return [name for tool in tools for name in preset.tools.get(tool, ())]
 
         held = [tool for tool in OWN_TOOLS if tool in config.tools]
-        choice = choose_model(preset, config.spec)
-        variables = await self.host.access.add_secret(choice.key_variable)
         setting = Setting(
             home=home,
             provider=choice.provider,
             model=choice.model,
             key_variable=choice.key_variable,
-            key=variables[choice.key_variable],
-            base_url=variables[MODEL_KEYS[choice.key_variable].url_variable],
+            key=env[choice.key_variable],
+            base_url=env[MODEL_KEYS[choice.key_variable].url_variable],
             withheld=[name for name in their_names(OWN_TOOLS) if name not in their_names(held)],
             asked_about=their_names([tool for tool in held if self._asks_about(tool)]),
             trusts_project=trusts_project,
@@ -131,7 +135,7 @@ class AcpRunner(CodingRunner):
             else:  # The sandbox's own calls stay in the working folder.
                 (file := Path(home, path)).parent.mkdir(parents=True, exist_ok=True)
                 file.write_text(text)
-        return launch.arguments, {**variables, **launch.variables}
+        return launch.arguments, launch.variables
 
     def _asks_about(self, tool: str) -> bool:
         """Tools of one kind cannot be told apart, so an approval of one applies to all of them."""

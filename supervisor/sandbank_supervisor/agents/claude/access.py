@@ -13,7 +13,7 @@ from ...sandboxes import Provider, Sandbox
 from ...sandboxes.host import HostProvider
 from ...sandboxes.local import INHERITED, LocalProvider
 from ...specs.tools import RELAY_TOOLS
-from ..access import Access, read_secret
+from ..access import first_key_set, read_secret
 
 KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 FOR_A_LOGIN = (
@@ -54,7 +54,7 @@ async def program_in(sandbox: Sandbox, env: Mapping[str, str], tools: Iterable[s
 async def check_access(provider: Provider, env: Mapping[str, str]) -> None:
     """Raise a SupervisorError that says what to install or set. `env` is the agent's own."""
     claude = program()
-    if name := key_variable():
+    if name := first_key_set(KEYS, ()):
         read_secret(name)
     elif "claude-code" in provider.logins:
         return
@@ -69,17 +69,9 @@ async def check_access(provider: Provider, env: Mapping[str, str]) -> None:
         )
 
 
-def key_variable() -> str | None:
-    """The supervisor's variable that holds a key. With a key, calls go through the gateway."""
-    return next((name for name in KEYS if os.environ.get(name, "").strip()), None)
-
-
-async def model_variables(sandbox: Sandbox, access: Access) -> dict[str, str]:
-    """The variables with which Claude Code reaches its model."""
-    # If the agent lists one of the keys in `secrets`, the base URL already belongs to that key.
-    if name := next((name for name in KEYS if name in sandbox.variables), key_variable()):
-        return QUIET | await access.add_secret(name)
-    return QUIET | (_set(*FOR_A_LOGIN) if isinstance(sandbox.provider, LocalProvider) else {})
+def login_variables(provider: Provider) -> dict[str, str]:
+    """The variables that Claude Code needs to reach its model without a key."""
+    return _set(*FOR_A_LOGIN) if isinstance(provider, LocalProvider) else {}
 
 
 def _set(*names: str) -> dict[str, str]:

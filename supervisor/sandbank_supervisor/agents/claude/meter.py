@@ -3,16 +3,15 @@
 from ..coding import charge_up_to
 from ..metering import AnthropicMessages
 from ..runner import Host
-from .access import key_variable
 from .transport import Message
 
 INPUTS_IN_TOTALS = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
 
 
 class Meter:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, *, uses_gateway: bool) -> None:
         self._host = host
-        self._uses_gateway = key_variable() is not None
+        self._uses_gateway = uses_gateway
         self._answer: AnthropicMessages | None = None
 
     async def take_in(self, event: Message) -> None:

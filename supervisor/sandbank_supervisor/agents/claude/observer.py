@@ -17,7 +17,8 @@ from claude_agent_sdk import (
 from ...errors import BudgetExhausted, SupervisorError
 from ...events import Retry, Todos
 from ...sandboxes import Sandbox, SandboxError
-from ..coding import KEY_REFUSALS, MAX_SESSION, NOT_AMONG_TOOLS, Recorder, refusal
+from ..coding import MAX_SESSION, NOT_AMONG_TOOLS, Recorder, refusal
+from ..metering import KEY_REFUSALS
 from ..runner import Host
 from .meter import Meter
 from .names import CLI_NAMES, RELAY_SERVER, our_name

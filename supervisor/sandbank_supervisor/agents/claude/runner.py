@@ -25,14 +25,15 @@ from ...specs.coding_agents import OWN_TOOLS
 from ...specs.task import TaskRequest
 from ...specs.tools import RELAY_TOOLS
 from ...waiting import cancel_and_wait, uninterrupted
-from ..coding import SMALLEST_COST, CodingRunner, may_run_commands
+from ..access import first_key_set
+from ..coding import SMALLEST_COST, CodingRunner
 from ..runner import (
     TERMINATION_GRACE,
     Host,
     Outcome,
     RunnerConfig,
 )
-from .access import model_variables, program_in
+from .access import KEYS, QUIET, login_variables, program_in
 from .meter import Meter
 from .names import CLI_NAMES, RELAY_SERVER, TASK_SERVER
 from .observer import PATIENCE, Guard, Observer, Recall
@@ -48,8 +49,10 @@ VARIABLES = {
 }
 
 
-def command_line(program: str, config: RunnerConfig, budget: Budget, briefing: str) -> list[str]:
-    """It is the same in every sandbox, and holds no secret."""
+def command_line(
+    program: str, config: RunnerConfig, budget: Budget, trusts_project: bool
+) -> list[str]:
+    """Other users of the machine can read a command line, so it holds no prompt and no secret."""
     spec, tools = config.spec, config.tools
     withheld = [CLI_NAMES[name] for name in RELAY_TOOLS if name not in tools]
     options = {
@@ -59,7 +62,7 @@ def command_line(program: str, config: RunnerConfig, budget: Budget, briefing: s
         "permission-prompt-tool": "stdio",
         "tools": ",".join(name for name in tools if name in OWN_TOOLS),
         "disallowedTools": ",".join([*withheld, f"mcp__{RELAY_SERVER}__Complete"]),
-        "setting-sources": "project" if may_run_commands(config) else "",
+        "setting-sources": "project" if trusts_project else "",
         "settings": json.dumps(
             {"hooks": hook_settings("sandbank-agent hook"), "disableAllHooks": False}
         ),
@@ -67,7 +70,6 @@ def command_line(program: str, config: RunnerConfig, budget: Budget, briefing: s
         "max-turns": spec.max_steps,
         # For a model whose price only Claude Code knows.
         "max-budget-usd": min(max(budget.cost_left, SMALLEST_COST), 1e9),
-        "append-system-prompt": briefing,
         **({"model": spec.model.removeprefix("anthropic:")} if spec.model else {}),
     }
     flags = ["--print", "--verbose", "--include-partial-messages", "--strict-mcp-config"]
@@ -110,7 +112,9 @@ class ClaudeRunner(CodingRunner):
     def __init__(self, config: RunnerConfig, host: Host) -> None:
         super().__init__(config, host, "claude-code.jsonl")
         self._turns = 0
-        self._meter = Meter(host)
+        key = first_key_set(KEYS, config.spec.secrets)
+        self.secrets = [key] if key else []
+        self._meter = Meter(host, uses_gateway=bool(key))
         self._recall = Recall(config.folder)
         self._observer = Observer(host, self._meter, self._recall, self.recorder)
         self._guard = Guard(host, self.recorder)
@@ -121,9 +125,9 @@ class ClaudeRunner(CodingRunner):
     async def work(self, sandbox: Sandbox, env: Mapping[str, str]) -> Outcome:
         async with self._recall.restored(sandbox) as resuming:
             program = await program_in(sandbox, env, self.config.tools)
-            instructions = self.instructions("after tool calls")
-            argv = command_line(program, self.config, self.host.budget, instructions)
-            env = {**VARIABLES, **env, **await model_variables(sandbox, self.host.access)}
+            argv = command_line(program, self.config, self.host.budget, self.trusts_project)
+            login = {} if self.secrets else login_variables(sandbox.provider)
+            env = {**VARIABLES, **env, **QUIET, **login}
             await self.host.emit(Prompt(prompt := self.first_prompt(bool(resuming))))
             process = await sandbox.start(argv + resuming, env=env, stdin=True)
             complaints = await self._see_through(process, prompt)
@@ -136,7 +140,8 @@ class ClaudeRunner(CodingRunner):
 
     async def _see_through(self, process: Process, prompt: str) -> str:
         """Returns the end of its standard error."""
-        transport = ProcessTransport(process, self._observer.take_in)
+        instructions = self.instructions("after tool calls")
+        transport = ProcessTransport(process, self._observer.take_in, instructions)
         talking = asyncio.create_task(self._converse(transport, prompt))
         ending = asyncio.create_task(self.config.log.follow(process.stderr))
         try:

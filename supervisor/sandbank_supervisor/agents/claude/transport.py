@@ -15,7 +15,11 @@ Message = dict[str, Any]
 class ProcessTransport(Transport):
     """`observe` sees each message before the SDK does, and so before any hook that follows it."""
 
-    def __init__(self, process: Process, observe: Callable[[Message], Awaitable[None]]) -> None:
+    def __init__(
+        self, process: Process, observe: Callable[[Message], Awaitable[None]], instructions: str
+    ) -> None:
+        """`instructions` are added to Claude Code's own system prompt."""
+        self._instructions = instructions
         self._process = process
         self._observe = observe
         self.error: Exception | None = None
@@ -28,7 +32,11 @@ class ProcessTransport(Transport):
         return True
 
     async def write(self, data: str) -> None:
-        await self._process.write(data.encode())
+        match message := json.loads(data):
+            case {"type": "control_request", "request": {"subtype": "initialize"}}:
+                # The protocol has this field, but the Python SDK uses the command line instead.
+                message["request"]["appendSystemPrompt"] = self._instructions
+        await self._process.write(json.dumps(message).encode() + b"\n")
 
     async def read_messages(self) -> AsyncIterator[Message]:
         try:

@@ -27,8 +27,8 @@ _SCHEME = re.compile("^(Basic|Bearer) ", re.IGNORECASE)
 class MeteredCall(Protocol):
     """Finds out what one request to a model costs."""
 
-    def check_request(self, path: str, body: bytes) -> bytes:
-        """Return the body to send to the service, or raise Refused."""
+    def check_request(self, path: str, body: bytes | None) -> bytes:
+        """Return the body to send, or raise Refused. `body` is None if it is too large to read."""
 
     def mark_sent(self) -> None:
         """The service may charge for the request from now on."""

@@ -117,18 +117,19 @@ async def _forward(
 
 
 async def _forward_with_key(route: Route, key: Key, client: Client, request: h11.Request) -> None:
-    target, headers = key.authorize(request, route.headers["Host"])
-    respond = partial(_respond_without_secret, client, key, request.method, headers)
     if not key.meter:
+        target, headers = key.authorize(request, route.headers["Host"])
         server = await client.connect(route, partial(_connect, route))
         keyed = h11.Request(method=request.method, target=target, headers=headers)
+        respond = partial(_respond_without_secret, client, key, request.method, headers)
         await client.forward(keyed, server, respond)
         return
 
     async with key.meter() as call:
-        if (body := await client.whole_body(MAX_METERED_BODY)) is None:
-            raise Refused(f"a request to a model has at most {MAX_METERED_BODY >> 20} MiB")
-        body = call.check_request(unquote(target.partition("?")[0]), body)
+        target, headers = key.authorize(request, route.headers["Host"])
+        respond = partial(_respond_without_secret, client, key, request.method, headers)
+        path = unquote(target.partition("?")[0])
+        body = call.check_request(path, await client.whole_body(MAX_METERED_BODY))
         headers = [*_without_length(headers), (b"Content-Length", b"%d" % len(body))]
         keyed = h11.Request(method=request.method, target=target, headers=headers)
         server = await client.connect(route, partial(_connect, route))
@@ -139,10 +140,15 @@ async def _forward_with_key(route: Route, key: Key, client: Client, request: h11
         assert isinstance(response, h11.Response)  # No upgrade was asked for.
         content_type = dict(response.headers).get(b"content-type", b"").lower()
         if response.status_code == HTTPStatus.OK and b"event-stream" in content_type:
-            # A client that hangs up stops the stream, and pays for what has come so far.
-            await respond(response, call.read_stream(server.body()))
+            stream = call.read_stream(server.body())
+            try:
+                await respond(response, stream)
+            except OSError:
+                # The client may have hung up, but only the stream's end reports hidden reasoning.
+                async for _ in stream:
+                    pass
+                raise
             return
-        # Any other answer is paid for by now, so it is read even if the client has gone.
         if (answer := await server.whole_body(MAX_METERED_BODY)) is None:
             message = f"The model's answer has over {MAX_METERED_BODY >> 20} MiB"
             raise HttpError(HTTPStatus.BAD_GATEWAY, message)

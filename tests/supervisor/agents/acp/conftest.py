@@ -42,5 +42,6 @@ def small():
         "runner": "acp",
         "command": shlex.join([sys.executable, script]),
         "mounts": [script],
+        "asks_permission": True,
         "secrets": ["OPENAI_API_KEY"],
     }

@@ -229,7 +229,7 @@ FAILING_SANDBOX = shell("echo 'bwrap: No permissions to create new namespace'; e
         ({"command": "echo no otters >&2; exit 0"}, [], "ended with exit status 0: no otters"),
         ({"command": "no-such-agent --acp"}, [], "not found"),
         pytest.param({}, [Failure(400, "no otters")], "no otters", marks=slow),
-        pytest.param({}, [CutOff("Half")], "ran out of tokens", marks=slow),
+        pytest.param({}, [CutOff("Half")], "was cut off", marks=slow),
     ],
 )
 async def test_a_failure_names_its_cause(server, small, options, replies, cause):
@@ -238,6 +238,27 @@ async def test_a_failure_names_its_cause(server, small, options, replies, cause)
         coder = await session.spawn("coder", **small | options, prompt="Work.")
         done = await coder.wait()
     assert done.status == "failure" and cause in done.summary
+
+
+async def test_a_refusal_by_the_gateway_is_a_failure(small):
+    command = f"OPENAI_BASE_URL=$OPENAI_BASE_URL/other {small['command']}"
+    options = small | {"command": command, "env": {"QUIRKS": "hides-errors"}}
+    async with Session(["bubblewrap"]) as session:
+        done = await (await session.spawn("coder", **options, prompt="Work.")).wait()
+    assert done.status == "failure" and "not POST /v1/other/chat" in done.summary
+
+
+async def test_its_transcript_has_no_secret_and_its_shell_cannot_get_around_its_tools(
+    server, small
+):
+    server.script = in_turn(shell("env"), "The token is made-up-4f9c1e7b.")
+    options = {"env": {"DEPLOY_TOKEN": "made-up-4f9c1e7b"}, "tools": ["Bash"], "setup": "true"}
+    async with Session(["bubblewrap"]) as session:
+        coder = await session.spawn("coder", **small, **options, prompt="Work.")
+        assert (await coder.wait()).summary == "The token is [secret]."
+    transcript = coder.log.with_name("acp.jsonl").read_text()
+    assert "DEPLOY_TOKEN=[secret]" in transcript and "4f9c1e7b" not in transcript
+    assert "SANDBANK_AUTH_TOKEN" not in transcript
 
 
 async def test_a_model_that_cannot_be_reached_is_a_failure(small, monkeypatch):
@@ -256,7 +277,7 @@ async def test_without_the_gateway_one_call_runs_it_and_cancelling_leaves_no_pro
     mark, events = f"MARK={project}", []
     variables = f"OPENAI_BASE_URL={server.url}/v1 OPENAI_API_KEY={KEY}"
     server.script = in_turn(shell(f"{mark} setsid -w sleep 100"))
-    options = {"runner": "acp", "command": f"{variables} {small['command']}"}
+    options = {"runner": "acp", "command": f"{variables} {small['command']}", "sandbox": "local"}
     running = asyncio.create_task(run_agent("Wait.", project, **options, on_event=events.append))
     await eventually(lambda: marked(mark))
     running.cancel()

@@ -16,7 +16,7 @@ from sandbank_supervisor.agents import Person, Policy
 from sandbank_supervisor.runs import list_runs
 from sandbank_supervisor.sandboxes import Mount
 from support.command import ROOT, Sandbank
-from support.models import KEY, Call, Failure, in_turn
+from support.models import KEY, Broken, Call, Failure, in_turn
 from support.npm import require_agent
 from support.podman import IMAGE, PROGRAMS, Podman
 from support.programs import require
@@ -107,7 +107,7 @@ async def test_it_edits_is_steered_messages_a_peer_and_meets_the_budget(server, 
         return program.shell("true")
 
     (project / "peer.py").write_text(PEER)
-    edit = "sed -i s/tpyo/typo/ note.txt; (env; cat /proc/*/environ) >seen; echo $((6 * 7))-otters"
+    edit = "sed -i s/tpyo/typo/ note.txt; (env; cat /proc/*/environ) >>seen; echo $((6 * 7))-otters"
     server.script = in_turn(
         ["Looking.", program.shell(edit)], think_until_steered, after_the_steer, spend_the_rest
     )
@@ -116,6 +116,8 @@ async def test_it_edits_is_steered_messages_a_peer_and_meets_the_budget(server, 
         peer = await session.spawn("peer", "python peer.py", files=project)
         # With a list of hosts, a call to anywhere else shows as a refusal of the gateway.
         options = {"files": project, "network": ["a.invalid"]}
+        options["pass_env"] = ["GEMINI_API_KEY" if program is GEMINI else "OPENAI_API_KEY"]
+        options["setup"] = "env >seen"
         coder = await session.spawn("coder", **program.options, prompt="Mend it.", **options)
         done = await coder.wait()
         assert (done.status, done.reason) == ("failure", "budget"), coder.log.read_text()
@@ -205,6 +207,13 @@ async def test_an_error_of_the_model_is_a_failure(server, project, program):
     server.script = lambda _: Failure(400, "no otters")
     result = await run_agent("Work.", project, **program.options, sandbox="bubblewrap")
     assert "(400)" in result.error and "no otters" in result.error
+
+
+@programs(CODEX)
+async def test_a_stream_that_ends_early_is_a_failure(server, project, program):
+    server.script = lambda _: Broken("Half of")
+    result = await run_agent("Work.", project, **program.options)
+    assert "broke off" in result.error
 
 
 @programs(GEMINI, OPENCODE)

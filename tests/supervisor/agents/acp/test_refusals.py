@@ -24,6 +24,9 @@ ACP = {"runner": "acp", "command": "my-agent --acp"}
         (ACP | {"model": "gpt-4.1"}, "takes its model from its `command`"),
         (ACP | {"restarts": 1}, "`restarts` is for a `command`"),
         (ACP | {"policy": Policy(writable_paths=[])}, "`writable_paths` in its policy"),
+        (ACP | {"tools": ["Read"]}, "set `asks_permission = true`"),
+        (ACP | {"policy": Policy(require_approval=[{"tool": "Bash"}])}, "`asks_permission"),
+        ({"runner": "codex", "asks_permission": True}, 'only for the runner "acp"'),
         ({"runner": "gemini", "model": "openai:gpt-4.1"}, "the name of a Gemini model"),
         ({"runner": "opencode", "model": "groq:llama"}, "a model of `openai:`"),
         ({"runner": "opencode", "tools": ["AskUser"]}, "cannot have the tool AskUser"),
@@ -41,12 +44,12 @@ def test_what_it_cannot_obey_is_refused(fields, cause):
 
 def test_a_child_inherits_the_command_only_with_the_runner():
     def child(**fields):
-        parent = AgentSpec("lead", **ACP, prompt="Lead.")
+        parent = AgentSpec("lead", **ACP, asks_permission=True, tools=["Read"], prompt="Lead.")
         spec = child_spec(TaskRequest("Work."), SubagentType(**fields), parent)
         return spec.runner, spec.command
 
     assert child() == ("acp", "my-agent --acp")
-    assert child(runner="codex") == ("codex", None)
+    assert child(runner="gemini") == ("gemini", None)
     assert child(model="openai:gpt-4.1") == (None, None)
     assert child(command="true") == (None, "true")
 

@@ -67,7 +67,7 @@ async def test_jailed_it_edits_is_steered_messages_a_peer_and_never_has_the_key(
     server.script = in_turn(
         ["Looking.", Call("Read", file_path=note)],
         steer("use tabs", Call("Edit", file_path=note, old_string="tpyo", new_string="typo")),
-        steer("after a failure", Call("Bash", command="cat /proc/*/environ >seen; env; exit 3")),
+        steer("after a failure", Call("Bash", command="cat /proc/*/environ >>seen; env; exit 3")),
         Call("mcp__sandbank__SendMessage", to="peer", message="it is mended"),
         steer("one more thing", "Nearly."),
         "Mended.",
@@ -75,9 +75,9 @@ async def test_jailed_it_edits_is_steered_messages_a_peer_and_never_has_the_key(
     async with Session(["bubblewrap"]) as session:
         session.on_activity(events.append)
         peer = await session.spawn("peer", "python peer.py", files=project)
-        coder = await session.spawn(
-            "coder", **CLAUDE, prompt="Mend it.", files=project, network=["a.invalid"]
-        )
+        options = {"files": project, "network": ["a.invalid"], "pass_env": ["ANTHROPIC_API_KEY"]}
+        options["setup"] = "env >seen"
+        coder = await session.spawn("coder", **CLAUDE, prompt="Mend it.", **options)
         done = await coder.wait()
         assert (done.status, done.summary) == ("success", "Mended.")
         assert "it is mended" in (await peer.wait()).summary
@@ -105,6 +105,24 @@ async def test_jailed_it_edits_is_steered_messages_a_peer_and_never_has_the_key(
     assert outputs[2]["text"].startswith("Exit code 3")
     assert metrics["cost_usd"] == session.usage.cost == pytest.approx(6 * (300 + 150) / 1e6)
     assert metrics["terminal_reason"] == "completed"
+
+
+async def test_it_must_pass_its_check_and_its_instructions_are_on_no_command_line(server, project):
+    server.script = in_turn(
+        "Mended, I think.",
+        Call("Bash", command="sed -i s/tpyo/typo/ note.txt; cat /proc/*/cmdline >seen"),
+        "Mended.",
+    )
+    instructions = "Mind the otters. " * 10_000  # Too long for one argument on Linux.
+    options = {"system_prompt": instructions, "check": "cat note.txt; grep -q typo note.txt"}
+    async with Session() as session:
+        coder = await session.spawn("coder", **CLAUDE, prompt="Mend it.", files=project, **options)
+        done = await coder.wait()
+    assert (done.status, done.summary) == ("success", "Mended.")
+    assert "not accepted" in server.requests[1].said and "a tpyo" in server.requests[1].said
+    assert all(instructions in request.system for request in server.requests)
+    seen = (coder.files / "seen").read_text()
+    assert "--input-format" in seen and "otters" not in seen
 
 
 async def test_the_approval_of_its_edit_shows_a_diff(server, project):
@@ -182,7 +200,7 @@ async def test_run_agent_works_in_the_folder_itself_with_the_users_login(
     monkeypatch.setenv("CLAUDE_CODE_OAUTH_TOKEN", KEY)
     server.script = in_turn(Failure(529), Call("Bash", command="pwd >where"), "Done.")
     events = []
-    result = await run_agent("Say where.", project, on_event=events.append)
+    result = await run_agent("Say where.", project, sandbox="local", on_event=events.append)
     assert (result.text, result.error) == ("Done.", None)
     assert (project / "where").read_text() == f"{project}\n"
     assert (result.metrics.total_tokens, result.metrics.tool_calls) == (220, 1)
@@ -213,16 +231,16 @@ async def test_a_failure_names_its_cause(server, project, reply, cause):
     assert cause in result.error
 
 
-async def test_cancelling_leaves_no_process(server, project):
+async def test_run_agent_isolates_by_default_and_cancelling_leaves_no_process(server, project):
     mark, events = f"MARK={project}", []
-    server.script = in_turn(Call("Bash", command=f"touch begun; {mark} setsid -w sleep 100"))
+    server.script = in_turn(Call("Bash", command=f"pwd >where; {mark} setsid -w sleep 100"))
     running = asyncio.create_task(run_agent("Wait.", project, on_event=events.append))
     await asyncio.to_thread(until, lambda: marked(mark))
     running.cancel()
     with pytest.raises(asyncio.CancelledError):
         await running
     assert not marked(mark)
-    assert (project / "begun").exists()
+    assert (project / "where").read_text() == "/sandbox\n"
     assert of_type(events, "tool-result")[0]["outcome"] == "cancelled"
     assert of_type(events, "metrics")[0]["terminal_reason"] == "cancelled"
 

@@ -5,7 +5,7 @@ import re
 import socket
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from types import SimpleNamespace
 from urllib.request import Request
 
@@ -180,36 +180,134 @@ def test_a_silent_replica_fails_calls_in_time_and_a_missing_one_is_reported(tmp_
         assert metric(relay, "store_replicas") == 1
 
 
-async def test_a_replica_counts_once_its_snapshot_is_taken_and_a_backup_never(tmp_path, program):
-    """A replica that is promoted just after its first sync has the snapshot and nothing later."""
+@asynccontextmanager
+async def writing_to(url):
+    """Gives a function that commits a change to the session `s`, and says if it was confirmed."""
 
-    def is_saving():
-        return primary.client.info("persistence")["rdb_bgsave_in_progress"]
+    async def is_confirmed(once=None):
+        if once:
+            step = Step("s", [Emit("note", None, b"{}")], actor="a", nonce="n", once=once)
+        else:
+            step = Step("s", [Open("a", "n"), Emit("note", None, b"{}")], create=True)
+        [outcome] = await store.commit([step])
+        return outcome.refusal is None
 
-    async def refusal():
-        [outcome] = await store.commit([Step("s", [Open("a", "n")], create=True)])
-        return outcome.refusal
+    store = await open_store(Settings(store=url), Wakeups())
+    try:
+        yield is_confirmed
+    finally:
+        await store.close()
 
+
+async def eventually(is_confirmed):
+    async with asyncio.timeout(FAILOVER_SECONDS):
+        while not await is_confirmed():
+            await asyncio.sleep(0.02)
+
+
+@pytest.fixture
+def no_time_to_reconnect(monkeypatch):
+    """Leaves it to the other safeguards to notice that a missing replica still matters."""
+    monkeypatch.setattr("sandbank_relay.store.redis.primary._RECONNECT_SECONDS", 0)
+
+
+async def test_a_replica_counts_before_its_first_sync_and_a_backup_never(tmp_path, program):
+    """Sentinel would promote such a replica, although it has old data or none."""
     with RedisProcess(tmp_path, "--repl-diskless-sync", "yes", program=program) as primary:
-        store = await open_store(Settings(store=primary.url), Wakeups())
-        try:
-            primary("CONFIG", "SET", "rdb-key-save-delay", 5_000_000)  # in microseconds
+        primary("CONFIG", "SET", "repl-diskless-sync-delay", 600)
+        async with writing_to(primary.url) as is_confirmed:
             with socket.create_connection(("127.0.0.1", primary.port)) as backup:
-                backup.sendall(b"SYNC\r\n")  # as `redis-cli --rdb` does
-                until(is_saving)
-                assert await refusal() is None
-            until(lambda: not is_saving())
-            primary("CONFIG", "SET", "repl-diskless-sync-delay", 600)
-            options = ("--replicaof", "127.0.0.1", str(primary.port))
-            with RedisProcess(tmp_path / "replica", *options, program=program):
-                until(lambda: primary.replication()["connected_slaves"])
-                assert await refusal() is None
-                primary("CONFIG", "SET", "repl-diskless-sync-delay", 0)
-                until(is_saving)
-                assert await refusal() is Refusal.UNAVAILABLE
-        finally:
-            await store.close()
-            primary.client.shutdown(nosave=True)  # unlike a kill, this ends its saving child too
+                backup.sendall(b"REPLCONF capa eof\r\n")  # as `redis-cli --rdb` does
+                assert backup.recv(100) == b"+OK\r\n"
+                backup.sendall(b"SYNC\r\n")
+                until(lambda: primary.replication()["connected_slaves"] == 1)
+                assert await is_confirmed()
+                options = ("--replicaof", "127.0.0.1", str(primary.port))
+                with RedisProcess(tmp_path / "replica", *options, program=program):
+                    until(lambda: primary.replication()["connected_slaves"] == 2)
+                    assert not await is_confirmed()
+
+
+async def test_a_change_waits_for_each_replica_because_any_may_be_promoted(tmp_path):
+    with ReplicatedRedis(tmp_path) as group, RedisProcess(tmp_path / "second") as second:
+        second("REPLICAOF", "127.0.0.1", group.servers[0].port)
+        until(lambda: second.has_caught_up_with(group.servers[0]))
+        async with writing_to(group.url) as is_confirmed:
+            assert await is_confirmed()
+            with second.lagging():
+                assert not await is_confirmed()
+
+
+async def test_a_change_and_its_retry_wait_for_a_replica_that_is_gone_for_a_moment(tmp_path):
+    """In Valkey, as in Redis since 7.2, WAIT ignores what other connections have written."""
+    with ReplicatedRedis(tmp_path, program=other_server("valkey")) as group:
+        primary, replica = group.servers
+        async with writing_to(group.url) as first, writing_to(group.url) as second:
+            assert await first()
+            until(lambda: replica.has_caught_up_with(primary))
+            with replica.lagging():
+                with replica.disconnected():
+                    until(lambda: not primary.replication()["connected_slaves"])
+                    calls = [asyncio.create_task(node(once="key")) for node in (first, second)]
+                    await asyncio.wait(calls, timeout=0.2)
+                assert await asyncio.gather(*calls) == [False, False]
+
+
+async def test_a_new_primary_waits_a_moment_for_the_old_one_to_return(tmp_path, monkeypatch):
+    """Otherwise a second failover could promote the old primary without the newest changes."""
+    monkeypatch.setattr("sandbank_relay.store.redis.primary._RECONNECT_SECONDS", FAILOVER_SECONDS)
+    with SentinelRedis(tmp_path, down_after_ms=60_000) as group:
+        old, new = group.servers
+        async with writing_to(group.url) as is_confirmed:
+            old.kill()
+            group.switch_over()
+            change = asyncio.create_task(eventually(is_confirmed))
+            await asyncio.to_thread(until, lambda: new.client.exists(keys.of_session("s")[0]))
+            await asyncio.wait([change], timeout=0.3)
+            assert not change.done()
+            group.restart_as_replica(old, of=new)
+            await change
+
+
+@pytest.mark.parametrize("deployment", [SentinelRedis, ClusterRedis])
+async def test_a_primary_confirms_alone_only_when_its_replica_cannot_be_promoted(
+    tmp_path, deployment, no_time_to_reconnect
+):
+    key = keys.of_session("s")[0]
+    with deployment(tmp_path, down_after_ms=3000) as group:
+        async with writing_to(group.url) as is_confirmed:
+            await eventually(is_confirmed)
+            primary, replica = group.pair(key)
+            if deployment is ClusterRedis:  # It lists a replica once gossip shows it has data.
+                until(lambda: all(lists(server, replica) for server in group.servers))
+            with replica.disconnected():
+                until(lambda: not primary.replication()["connected_slaves"])
+                assert not await is_confirmed()
+                async with writing_to(group.url) as is_confirmed_by_a_new_node:
+                    assert not await is_confirmed_by_a_new_node()
+            replica.kill()
+            await eventually(is_confirmed)
+
+
+def lists(server, replica):
+    return any(node[1] == replica.port for row in server("CLUSTER", "SLOTS") for node in row[2:])
+
+
+async def test_a_minority_of_sentinels_cannot_let_a_primary_confirm_alone(
+    tmp_path, no_time_to_reconnect
+):
+    """This is what a node sees when it is cut off together with the primary and one Sentinel."""
+    with SentinelRedis(tmp_path, down_after_ms=60_000) as group:
+        primary, replica = group.servers
+        *majority, last = group.sentinels
+        async with writing_to(group.url) as is_confirmed:
+            for server in (*majority, replica):
+                server.kill()
+            until(lambda: last.client.sentinel_slaves(group.NAME)[0]["is_disconnected"])
+            until(lambda: not primary.replication()["connected_slaves"])
+            assert not await is_confirmed()
+            majority[0].start()
+            await eventually(is_confirmed)
 
 
 def test_a_demanded_number_of_replicas_is_never_waived(tmp_path, caplog):
@@ -281,18 +379,20 @@ def test_nothing_confirmed_is_lost_in_an_automatic_or_a_forced_failover(
             until(lambda: is_primary(replica), FAILOVER_SECONDS)
 
 
-async def test_a_primary_whose_replica_was_just_promoted_confirms_nothing_alone(tmp_path):
+async def test_after_a_forced_failover_neither_primary_confirms_alone(
+    tmp_path, no_time_to_reconnect
+):
     with SentinelRedis(tmp_path, down_after_ms=60_000) as group:
         old, new = group.servers
-        store = await open_store(Settings(store=group.url), Wakeups())
-        try:
+        async with writing_to(group.url) as is_confirmed:
             # These block the event loop, so the store's monitoring does not see them happen.
             group.switch_over()
             until(lambda: old.replication()["connected_slaves"] == 0)
-            [outcome] = await store.commit([Step("s", [Open("a", "n")], create=True)])
-        finally:
-            await store.close()
-        assert outcome.refusal is Refusal.UNAVAILABLE or new.client.exists(keys.of_session("s")[0])
+            await eventually(is_confirmed)
+            # The old primary is running, so a second failover could promote it at any moment.
+            assert not is_primary(old)
+            events = keys.of_session("s")[-1]
+            assert old.client.xrange(events) == new.client.xrange(events) != []
 
 
 def test_sentinels_may_have_their_own_password_and_some_may_be_down(tmp_path):
@@ -308,6 +408,7 @@ def test_sentinels_may_have_their_own_password_and_some_may_be_down(tmp_path):
         assert "Name the primary" in complaint(group.servers[1].url)
         for sentinel in group.sentinels:
             sentinel("ACL", "SETUSER", "relay", "on", ">hunter+2@", "+sentinel|master")
+            sentinel("ACL", "SETUSER", "relay", "+sentinel|slaves")
             sentinel("ACL", "SETUSER", "default", "off")
         group.servers[0]("ACL", "SETUSER", "app", "on", ">hunter3", "~*", "&*", "+@all")
         group.servers[0]("ACL", "SETUSER", "default", "off")

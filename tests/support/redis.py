@@ -85,7 +85,8 @@ class RedisProcess:
     def has_caught_up_with(self, primary):
         """Whether this server replicates `primary`, and has what that had a moment ago."""
         theirs = primary.replication()
-        if theirs.get("slave0", {}).get("state") != "online":
+        listed = [theirs[f"slave{n}"] for n in range(theirs.get("connected_slaves", 0))]
+        if not any(each["port"] == self.port and each["state"] == "online" for each in listed):
             return False
         time.sleep(0.05)
         own = self.replication()
@@ -104,6 +105,17 @@ class RedisProcess:
         finally:
             self("CLIENT", "KILL", "TYPE", "master")
             self("CLIENT", "UNPAUSE")
+
+    @contextmanager
+    def disconnected(self):
+        """This replica keeps running, but cannot log in to its primary."""
+        self("CONFIG", "SET", "masteruser", "nobody")
+        self("CONFIG", "SET", "masterauth", "wrong")
+        self("CLIENT", "KILL", "TYPE", "master")
+        try:
+            yield
+        finally:
+            self("CONFIG", "SET", "masterauth", "")
 
     def _serving(self):
         assert self.process.poll() is None, (self.folder / "redis.log").read_text()
@@ -181,7 +193,7 @@ class SentinelRedis(ReplicatedRedis):
 
     NAME = "sandbank"
 
-    def __init__(self, *arguments, down_after_ms=2000, **options):
+    def __init__(self, *arguments, down_after_ms=1000, **options):
         super().__init__(*arguments, **options)
         self._down_after_ms = down_after_ms
 

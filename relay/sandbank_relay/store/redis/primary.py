@@ -1,8 +1,14 @@
-"""The connection to one primary, and the wait for its replicas."""
+"""The connection to one primary, and the wait for its replicas.
+
+By default, a change is confirmed only once every replica that could be promoted has it. The relay
+does not choose which replica is promoted, or when: a busy primary can be replaced while it is still
+running. So a primary goes on without a replica only after that replica is known to be down.
+"""
 
 import asyncio
 import logging
 import re
+import time
 from typing import Any
 
 from redis.exceptions import NoScriptError, RedisError, ResponseError
@@ -18,14 +24,13 @@ _TIMEOUT_SECONDS = 2
 _SLOWEST_BYTES_A_SECOND = 4_000_000
 # A call may wait for the commit before its own too, and must still fail within 5 seconds.
 _REPLICA_TIMEOUT_MS = 1_500
-# How long the news of a promotion may take to reach the old primary, or a Sentinel.
-_PROMOTION_NEWS_SECONDS = 0.5
+# A replica tries to reconnect every second. News of its promotion takes less time to spread.
+_RECONNECT_SECONDS = 2.0
+_RECOUNT_SECONDS = 0.05
 
 _INFO_REPLICATION = encode_command("INFO", "replication")
-_INFO_ALL = encode_command("INFO")
 # A backup with `redis-cli --rdb` is listed as a replica too, but with port 0.
-_REPLICA_STATE = re.compile(rb",port=[1-9]\d*,state=(\w+)")
-_AWAITS_SNAPSHOT = b"wait_bgsave"
+_REPLICA = re.compile(rb",port=[1-9]")
 
 
 class Primary:
@@ -37,17 +42,22 @@ class Primary:
     def __init__(
         self, address: Address, url: RedisUrl, topology: Topology, required_replicas: int | None
     ) -> None:
-        """With `required_replicas` None, a commit needs one replica while any is connected."""
+        """With `required_replicas` None, a commit needs every replica that could be promoted."""
         self.address = address
         self.connected_replicas = 0
+        self.expected_replicas = 0
+        """If fewer replicas are connected, commits wait until the others are accounted for."""
         self.failure: Unavailable | None = None
         """Why the last pipeline failed, if it did."""
+        self.last_outage = time.monotonic()
+        """When a pipeline last failed, or else when this node learned of the primary."""
         self._topology, self._required_replicas = topology, required_replicas
         self._connection = url.connection(address)
         self._lock = asyncio.Lock()
         # Set while the server or its replicas keep commits waiting. No further change is sent
         # until a probe succeeds, because the change would take effect without being confirmed.
         self._is_stalled = False
+        self._replica_missing_since: float | None = None
         self._has_warned_of_no_replica = False
 
     async def run(self, commands: list[bytes], *, replicated: bool = False) -> list[Any]:
@@ -61,6 +71,9 @@ class Primary:
 
     async def check(self) -> None:
         """Counts the replicas, and finds out whether the server has failed or recovered."""
+        if self._required_replicas is None:
+            promotable = self._topology.promotable.get(self.address, 0)
+            self.expected_replicas = max(self.expected_replicas, promotable)
         await self._run_in_turn([], replicated=True)
 
     async def close(self) -> None:
@@ -74,7 +87,7 @@ class Primary:
                 try:
                     replies = await self._run(commands, replicated)
                 except Unavailable as error:
-                    self.failure = error
+                    self.failure, self.last_outage = error, time.monotonic()
                 else:
                     self.failure = None
                     return replies
@@ -97,11 +110,12 @@ class Primary:
     async def _replicas_needed(self, info: bytes | ResponseError) -> int:
         """How many replicas must have a commit, given the reply to `INFO replication`."""
         connected = await self._count_replicas(info)
-        if connected < self.connected_replicas and self._required_replicas != 0:
-            connected = await self._rule_out_promotion()
-        self._note_replicas(connected)
+        if connected < self.expected_replicas and self._required_replicas != 0:
+            connected = await self._account_for_missing_replicas(connected)
+        self.expected_replicas, self._replica_missing_since = connected, None
+        self._warn_if_alone()
         if self._required_replicas is None:
-            return min(connected, 1)
+            return connected
         if connected < self._required_replicas:
             raise self._stall(
                 f"{self.address} has {connected} replicas connected, and SANDBANK_REDIS_REPLICAS "
@@ -110,40 +124,41 @@ class Primary:
         return self._required_replicas
 
     async def _count_replicas(self, info: bytes | ResponseError) -> int:
+        """A replica counts while it is still syncing, because it can already be promoted."""
         if isinstance(info, ResponseError):
             raise Unavailable(str(info))
         if b"role:master" not in info:
             # After a failover, the same host name may lead to the new primary.
             await self._connection.disconnect(nowait=True)
             raise Unavailable(f"{self.address} is a read only replica")
-        states = _REPLICA_STATE.findall(info)
-        if _AWAITS_SNAPSHOT in states:
-            # A replica counts from the moment that its snapshot is taken, because it could be
-            # promoted with that snapshot and nothing later. Redis may delay that by some seconds.
-            [full_info] = await self._exchange([_INFO_ALL])
-            states = _REPLICA_STATE.findall(full_info)
-            if b"rdb_bgsave_in_progress:1" not in full_info:
-                return len(states) - states.count(_AWAITS_SNAPSHOT)
-        return len(states)
+        self.connected_replicas = len(_REPLICA.findall(info))
+        return self.connected_replicas
 
-    async def _rule_out_promotion(self) -> int:
-        """Checks that a replica which has left was not promoted. Returns how many are connected.
+    async def _account_for_missing_replicas(self, connected: int) -> int:
+        """Returns the number of replicas, once each missing one is back or known to be down.
 
-        A replica disconnects when it is promoted, before its old primary learns why. Whatever
-        that primary confirmed from then on would be lost.
+        A replica also disconnects when it is promoted, before its old primary learns why. If the
+        old primary went on without that replica, everything that it confirmed would be lost.
         """
-        await asyncio.sleep(_PROMOTION_NEWS_SECONDS)
+        since = self._replica_missing_since = self._replica_missing_since or time.monotonic()
+        while time.monotonic() - since < _RECONNECT_SECONDS:
+            await asyncio.sleep(_RECOUNT_SECONDS)
+            connected = await self._count_replicas(await self._read_info())
+            if connected >= self.expected_replicas:
+                return connected
         try:
-            await self._topology.refresh()
+            promotable = await self._topology.look_up_promotable(self.address)
         except Unavailable as error:
-            raise self._stall(str(error)) from None
-        if self.address not in self._topology.primaries():
-            raise self._stall(f"{self.address} is no longer a primary")
-        return await self._count_replicas(await self._read_info())
+            raise self._stall(f"{self.address} has lost a replica, and {error}") from None
+        if connected < promotable and self._required_replicas is None:
+            raise self._stall(
+                f"a replica of {self.address} is not connected to it, but could still be promoted. "
+                "Reconnect or stop that replica, and check that most Sentinels, if any, are running"
+            )
+        return connected
 
-    def _note_replicas(self, connected: int) -> None:
-        self.connected_replicas = connected
-        if self._required_replicas is None and not connected:
+    def _warn_if_alone(self) -> None:
+        if self._required_replicas is None and not self.connected_replicas:
             if not self._has_warned_of_no_replica:
                 logger.warning(
                     "Redis at %s has no replica connected, so changes are confirmed without one. "

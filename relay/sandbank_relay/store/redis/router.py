@@ -28,6 +28,9 @@ class Router:
     def primaries(self) -> list[Primary]:
         return [self._primary_at(address) for address in self.topology.primaries()]
 
+    def primary_of(self, slot: int) -> Primary:
+        return self._primary_at(self.topology.primary_of(slot))
+
     async def run(self, commands: list[Command], *, replicated: bool = False) -> list[Any]:
         """Returns the replies, in order. The shards work at the same time, one pipeline each.
 
@@ -79,7 +82,7 @@ class Router:
         """Looks for new primaries if there is a reason to, and disconnects from former ones."""
         if self.topology.needs_refresh or any(primary.failure for primary in self.primaries()):
             await self.topology.refresh()
-        for address in self._primaries.keys() - set(self.topology.primaries()):
+        for address in self._primaries.keys() - {primary.address for primary in self.primaries()}:
             await self._primaries.pop(address).close()
 
     async def close(self) -> None:
@@ -90,6 +93,9 @@ class Router:
     def _primary_at(self, address: Address) -> Primary:
         if address not in self._primaries:
             primary = Primary(address, self._url, self.topology, self._required_replicas)
+            # After a failover, the former primary gets a moment to come back as a replica.
+            others = [other.expected_replicas for other in self._primaries.values()]
+            primary.expected_replicas = max(others, default=0)
             self._primaries[address] = primary
         return self._primaries[address]
 

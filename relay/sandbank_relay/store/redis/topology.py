@@ -2,9 +2,10 @@
 
 import asyncio
 import random
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
+from redis.asyncio import Redis
 from redis.asyncio.cluster import ClusterNode, RedisCluster
 from redis.asyncio.sentinel import Sentinel
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS
@@ -24,6 +25,9 @@ class Topology:
     needs_refresh = False
     """Whether to call `refresh` even though every known primary answers."""
 
+    promotable: Mapping[Address, int] = {}
+    """For each primary, how many replicas could have replaced it at the last `refresh`."""
+
     def __init__(self, address: Address) -> None:
         self._address = address
 
@@ -37,8 +41,25 @@ class Topology:
     async def refresh(self) -> None:
         """Looks the primaries up again, or raises `Unavailable` and keeps the known ones."""
 
+    async def look_up_promotable(self, primary: Address) -> int:
+        """How many replicas could replace this primary now. Raises `Unavailable` if in doubt."""
+        await self.refresh()
+        if primary not in self.primaries():
+            raise Unavailable("another server has replaced it")
+        return self.promotable.get(primary, 0)
+
     async def close(self) -> None:
         pass
+
+
+class _SentinelView(NamedTuple):
+    """What one Sentinel believes."""
+
+    epoch: int
+    primary: Address
+    is_failing_over: bool
+    replicas: int
+    promotable: int
 
 
 class SentinelTopology(Topology):
@@ -53,26 +74,46 @@ class SentinelTopology(Topology):
     async def refresh(self) -> None:
         """Asks every Sentinel, since at first only the one that leads a failover knows of it."""
         answers = await asyncio.gather(
-            *(sentinel.sentinel_master(self._service) for sentinel in self._client.sentinels),
-            return_exceptions=True,
+            *map(self._ask, self._client.sentinels), return_exceptions=True
         )
-        views = [answer for answer in answers if isinstance(answer, dict)]
+        views = [answer for answer in answers if isinstance(answer, _SentinelView)]
         if not views:
             raise Unavailable(f"no Sentinel names a primary for {self._service!r}: {answers[0]}")
-        newest = max(view["config-epoch"] for view in views)
-        current = {_address_in(view) for view in views if view["config-epoch"] == newest}
-        current -= {_address_in(view) for view in views if "failover_in_progress" in view["flags"]}
+        newest = max(view.epoch for view in views)
+        current = {view.primary for view in views if view.epoch == newest}
+        current -= {view.primary for view in views if view.is_failing_over}
         if not current:
             raise Unavailable("Sentinel is replacing the primary")
         self._address = current.pop()
+        # A minority may be cut off together with the primary, while the others promote a replica.
+        has_majority = len(views) > len(answers) / 2
+        counts = [view.promotable if has_majority else view.replicas for view in views]
+        self.promotable = {self._address: max(counts)}
 
     async def close(self) -> None:
         for sentinel in self._client.sentinels:
             await sentinel.aclose()
 
+    async def _ask(self, sentinel: Redis) -> _SentinelView:
+        # In this order, a replica that is promoted in between shows up in one of the answers.
+        replicas = await sentinel.sentinel_slaves(self._service)
+        primary = await sentinel.sentinel_master(self._service)
+        return _SentinelView(
+            primary["config-epoch"],
+            Address(primary["ip"], primary["port"]),
+            "failover_in_progress" in primary["flags"],
+            len(replicas),
+            sum(map(_is_promotable, replicas)),
+        )
 
-def _address_in(view: dict[str, Any]) -> Address:
-    return Address(view["ip"], view["port"])
+
+def _is_promotable(replica: dict[str, Any]) -> bool:
+    """Applies Sentinel's own rules for choosing a replica."""
+    return (
+        not (replica["is_sdown"] or replica["is_disconnected"])
+        and replica["slave-priority"] != 0
+        and replica["master-link-down-time"] <= 10 * replica["down-after-milliseconds"]
+    )
 
 
 class ClusterTopology(Topology):
@@ -112,6 +153,10 @@ class ClusterTopology(Topology):
                 addresses[cluster.get_node_from_slot(slot).name]
                 for slot in range(REDIS_CLUSTER_HASH_SLOTS)
             ]
+            # The map lists a slot's primary first, and leaves out replicas that have failed.
+            self.promotable = {
+                addresses[nodes[0].name]: len(nodes) - 1 for nodes in cluster.slots_cache.values()
+            }
         except (RedisClusterException, RedisError, OSError) as error:
             raise Unavailable(str(error)) from None
         finally:

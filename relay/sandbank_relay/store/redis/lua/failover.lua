@@ -37,9 +37,10 @@ end
 
 -- A commit that changes nothing may still confirm an earlier change, as a retry does. Since Redis
 -- 7.2, WAIT covers only what precedes the connection's own last write. So such a commit rewrites
--- one field, for the replicas alone and not for the append-only file.
+-- one field, for the replicas alone and not for the append-only file. A server keeps a backlog
+-- while it has replicas, and also while one is away and may come back.
 local function write_for_replicas()
-  if replication:find('slave0:', 1, true) then
+  if replication:find('repl_backlog_active:1', 1, true) then
     redis.set_repl(redis.REPL_REPLICA)
     redis.pcall('HSET', head.key, '', stored_counters)
   end

@@ -53,18 +53,19 @@ class Lease:
     def why_lost(self) -> str | None:
         """Why the lease is lost, or None if it still holds.
 
-        The clock decides too, because a shared relay may be running but out of reach.
+        An overdue lease counts as lost, because a shared relay may be running but out of reach.
+        If the relay was down instead, the next renewal shows that the lease has held.
         """
         with self.leases.mutex:
             if self.leases.driver.config.own_relay:
                 return self._why_lost
             lease = self.leases.duration
             if self._renewed_at is not None and time.monotonic() >= self._renewed_at + lease:
-                self.mark_lost(f"it could not be renewed within the lease of {lease:g} s")
+                return f"it could not be renewed within the lease of {lease:g} s"
             return self._why_lost
 
     def tick(self, now: float) -> None:
-        if self.why_lost() or self._renewed_at is None or self._renewal:
+        if self._renewed_at is None or self._renewal:
             return
         if now >= self._renewed_at + self.leases.duration / 4:
             self._renewal = call = self.leases.driver.start(*self.renewal_call())

@@ -42,8 +42,14 @@ async def _sweep(node: Node) -> None:
 async def _sweep_session(node: Node, session: str) -> None:
     """What is due stays due after a failure, so the next sweep tries again."""
     try:
-        outcome = await Scope(node.committer, Caller(session)).attempt([Expire(_DUE_AT_ONCE)])
-        await asyncio.gather(*(_act_on(node, session, record) for record in outcome.results[0]))
+        scope = Scope(node.committer, Caller(session))
+        [records] = (await scope.attempt([Expire(_DUE_AT_ONCE)])).results
+        overdue = [
+            record
+            for record in records
+            if record.kind not in (LOCK, JOB) or node.expiry_of(record, scope) <= scope.now
+        ]
+        await asyncio.gather(*(_act_on(node, session, record) for record in overdue))
     except RpcError:
         pass
     except Exception:  # one session's fault must not take the node out of service

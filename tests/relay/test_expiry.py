@@ -5,7 +5,9 @@ import sqlite3
 import time
 from contextlib import closing
 
+from sandbank_agent import Client
 from support.embedded import embedded
+from support.redis import RedisProcess
 from support.relay import RelayProcess, until
 from support.wire import ADMIN, OK, TOKENS, Caller, Team, reason, refusal
 
@@ -62,6 +64,37 @@ def test_a_flood_of_sessions_removes_none_and_leaves_room_for_the_admin(empty_st
         assert "admin token" in refused.message
         assert create("admin", (tmp_path / "admin-token").read_text().strip())("session.ping") == OK
         assert mine("context.get", key="plan")["value"] == "kept"
+
+
+def test_a_lock_and_a_claim_outlast_an_outage_of_the_relay(store_url, tmp_path):
+    with RelayProcess(tmp_path, store_url, **TOKENS) as relay:
+        team = Team(relay, "ann", "bob")
+        team.boss("job.add", title="job")
+        with Client(relay.url, session_id=team.id, token=team.ann.token, lease=2) as ann:
+            for job in ann.jobs():
+                with ann.lock("src") as lock:
+                    relay.kill()
+                    until(lambda: lock.lost and job.lost)  # noqa: B023
+                    relay.start()
+                    assert not team.bob("lock.acquire", name="src")["acquired"]
+                    until(lambda: not (lock.lost or job.lost))  # noqa: B023
+        [done] = team.boss("job.list")["jobs"]
+        assert (done["state"], done["attempt"]) == ("success", 1)
+
+
+def test_after_an_outage_a_holder_that_does_not_renew_loses_its_lock_and_claim(tmp_path):
+    with RedisProcess(tmp_path) as redis, embedded(tmp_path, redis.url) as relay:
+        team = Team(relay, "ann", "bob")
+        team.boss("job.add", title="job")
+        team.ann("lock.acquire", name="src", ttl=1_500)
+        team.ann("job.claim", lease=1_500)
+        redis.kill()
+        time.sleep(1.5)
+        redis.start()
+        assert team.bob("job.claim", wait=400)["job"] is None
+        assert [lock["holder"] for lock in team.bob("lock.list")["locks"]] == ["ann"]
+        assert team.bob("lock.acquire", name="src", wait=10_000)["acquired"]
+        assert team.bob("job.claim", wait=10_000)["job"]["attempt"] == 2
 
 
 def test_time_in_which_the_relay_is_suspended_costs_nothing(tmp_path):

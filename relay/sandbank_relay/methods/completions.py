@@ -199,7 +199,7 @@ async def check_liveness(node: Node, scope: Scope, deadline: Record) -> None:
     )
     if (left := limit - (scope.now - max(seen.at, agent.changed))) > 0:
         change.ops.append(Put(LIVENESS_DEADLINE, name, b"", left))
-    elif (left := limit - node.committer.ms_since_outage) > 0:  # an older node may know sooner
+    elif (left := limit - node.ms_since_outage(session)) > 0:  # An older node may know sooner.
         change.ops.append(Put(LIVENESS_DEADLINE, name, b"", min(left, 1_000)))
     else:
         summary = f"Lost: no call and no open socket for {allowed / 1000:g} s"

@@ -118,7 +118,7 @@ async def _clear_lapsed(call: Call, found: list[Record]) -> None:
     for lock in found:
         if _holder(lock) == call.caller.name and _process(lock) != call.caller.nonce:
             add_release(change, lock, "holder_gone")
-        elif lock.due and lock.due <= call.now:
+        elif call.node.expiry_of(lock, call) <= call.now:
             add_release(change, lock, "expired")
     if change.ops:
         await change.commit(call)
@@ -162,9 +162,9 @@ async def list_locks(call: Call, params: Params) -> object:
             "name": _name(lock.key),
             "holder": _holder(lock),
             "fence": _fence(lock),
-            "expiresAt": shapes.timestamp(lock.due),
+            "expiresAt": shapes.timestamp(expiry),
         }
         for lock in await call.scan(LOCK)
-        if lock.due and lock.due > call.now
+        if (expiry := call.node.expiry_of(lock, call)) > call.now
     ]
     return {"locks": rows}

@@ -7,15 +7,16 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
-from .. import logs
+from .. import limits, logs
 from ..rpc.table import METHODS
 from ..run_folder import RunFolder
 from ..settings import Settings
 from ..store.protocol import Store, Unavailable
-from ..store.steps import UNAVAILABLE, Step
+from ..store.steps import UNAVAILABLE, Record, Step
 from .committer import Committer
 from .metrics import Metrics
 from .presence import Presence
+from .scope import Scope
 from .wakeups import Wakeups
 from .watchers import Watchers
 
@@ -55,6 +56,21 @@ class Node:
     def session_lock(self, session: str) -> asyncio.Lock:
         """A lock for calls that would keep conflicting if they ran at once. It only saves work."""
         return self._session_locks.setdefault(session, asyncio.Lock())
+
+    def ms_since_outage(self, session: str) -> int:
+        """How long this node has been able to serve the session without a break."""
+        since_store_failed = int((time.monotonic() - self.store.last_outage(session)) * 1000)
+        return min(self.committer.ms_since_outage, since_store_failed)
+
+    def expiry_of(self, held: Record, scope: Scope) -> int:
+        """When a lock or a job's claim runs out, by the store's clock.
+
+        Nobody can renew during an outage, so the holder gets its time again once the outage ends.
+        """
+        assert held.due is not None
+        outage_ended = scope.now - self.ms_since_outage(scope.caller.session)
+        granted = min(held.due - held.written, limits.RENEWAL_AFTER_OUTAGE_MS)
+        return max(held.due, outage_ended + granted)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -35,6 +35,9 @@ class Store(Protocol):
     def replicas(self) -> int | None:
         """The fewest replicas connected to any primary, or None if the store is not Redis."""
 
+    def last_outage(self, session: str) -> float:
+        """The `time.monotonic()` at which this node last found the session's server failing."""
+
     async def commit(self, steps: list[Step]) -> list[Outcome]:
         """Runs the steps in order, and returns once they are stored.
 

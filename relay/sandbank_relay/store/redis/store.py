@@ -74,6 +74,9 @@ class RedisStore:
     def replicas(self) -> int:
         return min(primary.connected_replicas for primary in self._router.primaries())
 
+    def last_outage(self, session: str) -> float:
+        return self._router.primary_of(keys.slot_of(keys.of_session(session)[0])).last_outage
+
     async def commit(self, steps: list[Step]) -> list[Outcome]:
         """Runs one script for each session, and then waits once for each primary's replicas."""
         outcomes = [UNAVAILABLE] * len(steps)
@@ -180,7 +183,7 @@ class RedisStore:
 
     async def _listen_for_wakeups(self) -> None:
         """Any primary will do, because Redis Cluster passes what is published to all of them."""
-        address = self._router.topology.primary_of(keys.slot_of(keys.INDEX[0]))
+        address = self._router.primary_of(keys.slot_of(keys.INDEX[0])).address
         await self._subscriber.listen(self._url.connection(address))
 
     async def _poll_sessions(self) -> None:

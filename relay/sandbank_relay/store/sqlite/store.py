@@ -26,9 +26,9 @@ def _wall_clock() -> int:
 
 
 class SqliteStore:
-    replicas = None
-
     """Runs on the event loop: a commit takes less time than a hop to a thread and back."""
+
+    replicas = None
 
     def __init__(self, path: Path, settings: Settings, listeners: Listeners) -> None:
         path = path.resolve()
@@ -41,6 +41,9 @@ class SqliteStore:
         self._outages = OutageLog(self.location)
         self._now = _wall_clock()  # the time of the current transaction, or of the last
         self._refuses_writes = False
+
+    def last_outage(self, session: str) -> float:
+        return 0  # There is no server, and a failure of the file shows in every commit.
 
     async def commit(self, steps: list[Step]) -> list[Outcome]:
         try:  # as `_transaction`, without the cost of a generator in every commit

@@ -5,6 +5,7 @@ x-relay: &relay
   environment:
     SANDBANK_ADMIN_TOKEN: ${SANDBANK_ADMIN_TOKEN:?set it to a secret of 16 characters or more}
     SANDBANK_VIEWER_TOKEN: ${SANDBANK_VIEWER_TOKEN:-}
+    SANDBANK_SESSION_TTL: ${SANDBANK_SESSION_TTL:-}
     SANDBANK_STORE: redis://redis:6379/0
   networks: [front, store]
   depends_on:

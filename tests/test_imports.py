@@ -50,7 +50,7 @@ LAYERS = {
 }
 
 # For all else, the supervisor is a client of the relay like any other.
-SHARED = ("home", "limits", "settings.CENTURY_SECONDS", "web.headers.is_loopback")
+SHARED = ("home", "limits", "settings.CENTURY_SECONDS", "settings.is_loopback")
 TO_RUN_IT = ("EmbeddedRelay", "Settings", "StartupError")
 USES_OF_THE_RELAY = {
     "session.link": TO_RUN_IT,

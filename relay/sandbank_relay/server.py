@@ -28,9 +28,8 @@ from .methods.overview import let_watchers_finish
 from .node.node import Node
 from .node.wakeups import Wakeups
 from .run_folder import RunFolder
-from .settings import Settings, StartupError
+from .settings import Settings, StartupError, is_loopback
 from .store import open_store
-from .web.headers import is_loopback
 from .web.http import create_app
 from .web.socket import socket_factory
 

@@ -1,5 +1,6 @@
 """What an operator can set, as arguments or as `SANDBANK_*` variables."""
 
+import ipaddress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,6 +13,13 @@ from .limits import MIB
 
 class StartupError(Exception):
     """The relay cannot start. The message names the cause and the way out."""
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def _lower(value: object) -> object:
@@ -46,7 +54,7 @@ class Settings(BaseSettings):
     port: int = Field(default=4000, ge=0, le=65535)
     home: UserPath = Field(default_factory=default_home)
     store: str | None = Field(default=None, repr=False)
-    sync: Annotated[Literal["normal", "full"], BeforeValidator(_lower)] = "normal"
+    sync: Annotated[Literal["normal", "full"], BeforeValidator(_lower)] | None = None
     redis_replicas: int | None = Field(default=None, ge=0)
 
     log_format: Annotated[Literal["text", "json"], BeforeValidator(_lower)] = "text"
@@ -66,4 +74,14 @@ class Settings(BaseSettings):
     max_sessions: PositiveInt = 10_000
     max_history_events: PositiveInt = 100_000
     max_history_bytes: PositiveInt = 256 * MIB
-    session_ttl: float = Field(default=7 * 24 * 3600, gt=0, le=CENTURY_SECONDS)
+    session_ttl: float = Field(default=CENTURY_SECONDS, gt=0, le=CENTURY_SECONDS)
+
+    @property
+    def sync_or_default(self) -> str:
+        """Callers on other machines outlive a power cut here, and rely on what was confirmed."""
+        return self.sync or ("normal" if is_loopback(self.host) else "full")
+
+    @property
+    def trims_dead_letters(self) -> bool:
+        """Dead letters are messages that the relay has accepted, so no default removes them."""
+        return not self.model_fields_set.isdisjoint(("max_history_events", "max_history_bytes"))

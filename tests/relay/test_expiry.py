@@ -6,6 +6,9 @@ import time
 from contextlib import closing
 
 from sandbank_agent import Client
+from sandbank_relay import Settings
+from sandbank_relay.node.wakeups import Wakeups
+from sandbank_relay.store import open_store
 from support.embedded import embedded
 from support.redis import RedisProcess
 from support.relay import RelayProcess, until
@@ -26,13 +29,26 @@ def test_a_session_goes_when_it_is_unused_and_has_no_socket(store_url, tmp_path)
         assert reason(unused.bob, "session.ping") == "unauthorized"
 
 
+async def test_by_default_an_unused_session_is_kept(tmp_path):
+    with embedded(tmp_path, None) as relay:
+        team = Team(relay)
+    with closing(sqlite3.connect(tmp_path / "relay.db")) as file, file:
+        file.execute("UPDATE sessions SET used = used - 3650 * 86400000")  # ten years pass
+    store = await open_store(Settings(home=tmp_path), Wakeups())
+    try:
+        await store.purge()
+        assert await store.sessions("", 10) == [team.id]
+    finally:
+        await store.close()
+
+
 def test_an_old_store_is_not_emptied_when_it_is_served_again(tmp_path):
     with embedded(tmp_path, None) as relay:
         team = Team(relay)
         team.boss("context.set", key="plan", value="kept")
     with closing(sqlite3.connect(tmp_path / "relay.db")) as store, store:
         store.execute("UPDATE sessions SET used = used - 8 * 86400000")  # eight days pass
-    with embedded(tmp_path, None) as team.boss.relay:
+    with embedded(tmp_path, None, session_ttl=7 * 86400) as team.boss.relay:
         assert team.boss("context.get", key="plan")["value"] == "kept"
 
 

@@ -487,6 +487,20 @@ def test_a_stuck_migration_or_a_frozen_shard_fails_only_its_own_sessions(cluster
     assert victim.ann("context.get", key="k")["value"] == 1
 
 
+async def test_a_node_notes_the_outage_of_a_shard_that_no_call_has_met(cluster):
+    """Locks and claims in that shard's sessions are extended from then on."""
+    victim, bystander = (team_on(cluster, server).id for server in cluster.servers[:2])
+    store = await open_store(Settings(store=cluster.url), Wakeups())
+    try:
+        began = time.monotonic()
+        cluster.servers[0].kill()
+        await asyncio.to_thread(until, lambda: store.last_outage(victim) > began)
+        assert store.last_outage(bystander) < began
+    finally:
+        await store.close()
+        cluster.servers[0].start()
+
+
 async def test_a_lookup_of_the_shards_can_be_cancelled_at_any_moment(cluster):
     """Otherwise a node that is stopped during a lookup never ends."""
     topology = ClusterTopology(RedisUrl(cluster.url))

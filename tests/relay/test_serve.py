@@ -9,6 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from sandbank_relay import Settings
+from sandbank_relay.node.wakeups import Wakeups
+from sandbank_relay.store import open_store
 from support.command import Sandbank, finish
 from support.relay import RelayProcess
 from support.wire import ADMIN, LONG, OK, PATIENCE, TOKENS, Caller, Team, payloads, refusal
@@ -85,6 +88,17 @@ def test_a_newer_format_is_refused_and_left_alone(sandbank):
 
 def test_an_open_relay_keeps_to_loopback(sandbank):
     assert "SANDBANK_ADMIN_TOKEN" in complaint(sandbank, "--host", "0.0.0.0")
+
+
+@pytest.mark.parametrize(
+    ("settings", "waits_for_disk"),
+    [({}, False), ({"host": "0.0.0.0"}, True), ({"host": "0.0.0.0", "sync": "Normal"}, False)],
+)
+async def test_a_relay_for_other_machines_waits_for_the_disk(tmp_path, settings, waits_for_disk):
+    store = await open_store(Settings(home=tmp_path, **settings), Wakeups())
+    [(level,)] = store._db.execute("PRAGMA synchronous")
+    await store.close()
+    assert level == (2 if waits_for_disk else 1)
 
 
 def test_wrong_settings_are_named_and_tokens_are_not_shown(sandbank):

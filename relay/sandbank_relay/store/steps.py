@@ -21,8 +21,9 @@ T = TypeVar("T")
 
 ORCHESTRATOR = "orchestrator"
 
+LETTER = "letter"  # counts as history only if `Settings.trims_dead_letters`
+
 # Kinds of record that are history: past the limits on history, the oldest are forgotten.
-LETTER = "letter"
 TOMBSTONE = "tombstone"
 DEPARTED = "departed"
 SUBSCRIBER = "subscriber"
@@ -32,7 +33,6 @@ JOB_ATTEMPT = "job_attempt"
 ABANDONED = "abandoned"
 FAILED_AGENT = "failed_agent"
 HISTORY = (
-    LETTER,
     TOMBSTONE,
     DEPARTED,
     SUBSCRIBER,

@@ -1,6 +1,5 @@
 """What the relay reads from the headers of a request or an upgrade."""
 
-import ipaddress
 from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import urlsplit
@@ -10,16 +9,9 @@ import msgspec
 from ..node.connection import Credentials
 from ..rpc import errors
 from ..rpc.params import Name
-from ..settings import Settings
+from ..settings import Settings, is_loopback
 
 Headers = Mapping[bytes, bytes]  # names in lower case
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def credentials_in(headers: Headers) -> Credentials:

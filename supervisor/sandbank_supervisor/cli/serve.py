@@ -35,7 +35,7 @@ def serve(
         typer.Option(
             metavar="normal|full",
             help="With full, SQLite waits for the disk, so a power cut loses no confirmed change.",
-            show_default="normal",
+            show_default="normal on loopback, otherwise full",
         ),
     ] = None,
     tls_cert: Annotated[

@@ -37,8 +37,7 @@ from sandbank_agent.records import from_wire
 from sandbank_agent.transport.route import HTTP, Route
 from sandbank_agent.wire import REQUESTS
 from sandbank_relay import EmbeddedRelay, Settings, StartupError
-from sandbank_relay.settings import CENTURY_SECONDS
-from sandbank_relay.web.headers import is_loopback
+from sandbank_relay.settings import CENTURY_SECONDS, is_loopback
 
 from ..disk import read_regular_file
 from ..errors import SupervisorError

@@ -272,6 +272,21 @@ async def test_history_forgets_its_oldest(h):
     assert await h.result(s.Count(s.TOMBSTONE)) == s.Tally(2, 80, stamps[2])
 
 
+async def test_dead_letters_are_trimmed_only_if_the_operator_has_limited_history(h):
+    async def bury(*numbers):
+        await h.send(*numbers)
+        await h.run(s.Bury("a"))
+        return [number for _, number in await h.letters()]
+
+    await h.store.close()
+    defaults = Settings(store=h.url)
+    vars(defaults)["max_history_events"] = 2  # as if the default were this low
+    h.store = await open_store(defaults, h)
+    assert await bury(1, 2, 3) == [1, 2, 3]
+    await h.open(max_history_events=2)
+    assert await bury(4) == [3, 4]
+
+
 async def test_a_commit_wakes_its_topics(h):
     h.woken.clear()
     await h.run(s.Enqueue("b", body(1)), wakes=["mine"])

@@ -53,7 +53,8 @@ class RedisStore:
             msgpack.encode(value)
             for value in (
                 *(settings.max_inbox_messages, settings.max_inbox_steer, settings.max_inbox_bytes),
-                *(settings.max_history_events, settings.max_history_bytes, own_id, self._channel),
+                *(settings.max_history_events, settings.max_history_bytes),
+                *(settings.trims_dead_letters, own_id, self._channel),
             )
         )
         self._commit_call = lru_cache(maxsize=1024)(self._bind_commit)

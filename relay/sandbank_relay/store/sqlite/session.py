@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ... import limits
 from ...settings import Settings
-from ..steps import EVENTS, HISTORY, Event, Refusal, Tally, inbox_topic
+from ..steps import EVENTS, HISTORY, LETTER, Event, Refusal, Tally, inbox_topic
 from .database import SQL
 from .events import EventLog
 from .journal import Journal
@@ -129,6 +129,7 @@ class Session:
         for kind, *numbers in db.execute(SQL["load_tallies"], (self.id,)):
             self.tallies[kind] = Tally(*numbers)
         self._history = (settings.max_history_events, settings.max_history_bytes)
+        self._history_kinds = (*HISTORY, LETTER) if settings.trims_dead_letters else HISTORY
         self._emitted = self.tallies[EVENTS]
         self.events, self.journal = EventLog(db, self.id, self._emitted), Journal(db, self.id)
 
@@ -224,7 +225,7 @@ class Session:
             tally = self.tallies[kind]
             if kind == EVENTS and self._is_past_history(tally, percent=1):
                 self.events.trim(*self._history)
-            elif kind in HISTORY and self._is_past_history(tally, percent=1):
+            elif kind in self._history_kinds and self._is_past_history(tally, percent=1):
                 self._trim(kind, tally)
             row = (self.id, kind, tally.count, tally.size, tally.forgotten)
             self.db.execute(SQL["save_tally"], row)

@@ -35,7 +35,7 @@ class SqliteStore:
         self.location, self.buried = str(path), 0
         self._settings, self._wake = settings, listeners.wake
         with ExitStack() as resources:
-            self._db = open_database(path, settings.sync, resources)
+            self._db = open_database(path, settings.sync_or_default, resources)
             self._resources = resources.pop_all()
         self._cache: dict[str, Session] = {}
         self._outages = OutageLog(self.location)

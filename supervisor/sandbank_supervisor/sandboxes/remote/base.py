@@ -23,7 +23,7 @@ from pathlib import Path
 from secrets import token_hex
 from typing import IO, Any, BinaryIO, ClassVar, TypeVar
 
-from sandbank_relay.web.headers import is_loopback
+from sandbank_relay.settings import is_loopback
 
 from ...errors import SupervisorError
 from ...waiting import cancel_and_wait, keep_running

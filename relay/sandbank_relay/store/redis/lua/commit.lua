@@ -54,7 +54,8 @@ end
 
 local function save_tallies()
   for kind, tally in pairs(changed_tallies) do
-    if (kind == EVENTS or HISTORY[kind]) and not is_within_history(tally, 0.01) then
+    local is_history = kind == EVENTS or HISTORY[kind] or kind == LETTER and trims_letters
+    if is_history and not is_within_history(tally, 0.01) then
       if kind == EVENTS then trim_events(tally) else trim_records(kind, tally) end
     end
     head:set(kind, cmsgpack.pack(unpack(tally)))

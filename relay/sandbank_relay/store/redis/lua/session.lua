@@ -21,8 +21,8 @@ local function hex(number)
   return string.format('%014x', number < NEVER and number or NEVER)
 end
 
-local max_normal, max_steer, max_inbox_bytes, max_history, max_history_bytes, node_id, channel =
-  cmsgpack.unpack(ARGV[1])
+local max_normal, max_steer, max_inbox_bytes, max_history, max_history_bytes,
+  trims_letters, node_id, channel = cmsgpack.unpack(ARGV[1])
 
 local time = redis.call('TIME')
 local microseconds = time[1] * 1000000 + time[2]

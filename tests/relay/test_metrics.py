@@ -18,7 +18,7 @@ from support.redis import RedisProcess
 from support.relay import until
 from support.wire import ADMIN, LONG, VIEWER, Caller, Team, refusal, request
 
-MANUAL = Path(__file__).parents[2] / "docs/reference/operations.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/relay.md"
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""`GET /metrics`. docs/reference/operations.md describes each metric."""
+"""`GET /metrics`. docs/reference/relay.md describes each metric."""
 
 import asyncio
 import time

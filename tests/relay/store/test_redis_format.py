@@ -52,5 +52,5 @@ def test_a_store_of_format_1_is_read_and_used(relay):
     assert ann("message.await", id=numbers["question"])["reply"]["payload"] == "answer"
     assert bob("job.claim")["job"]["payload"] == "input"
     last_seq = SAMPLE["answers"]["events.read"]["cursor"]
-    assert bob("lock.acquire", name="src")["fence"] > last_seq > numbers["fence"]
+    assert bob("lock.acquire", name="docs")["fence"] > last_seq > numbers["fence"]
     assert ann("context.set", key="plan", ifVersion=numbers["version"])["version"] > last_seq

@@ -97,7 +97,7 @@ class SentinelTopology(Topology):
     async def _ask(self, sentinel: Redis) -> _SentinelView:
         # In this order, a replica that is promoted in between shows up in one of the answers.
         replicas = await sentinel.sentinel_slaves(self._service)
-        primary = await sentinel.sentinel_master(self._service)
+        primary: Any = await sentinel.sentinel_master(self._service)
         return _SentinelView(
             primary["config-epoch"],
             Address(primary["ip"], primary["port"]),

@@ -1,8 +1,9 @@
-"""Flushing on macOS, whose extra `fcntl` request is imitated here."""
+"""What survives a power cut. The extra `fcntl` request of macOS is imitated here."""
 
 import errno
 import fcntl
 import os
+import shutil
 from contextlib import ExitStack
 
 import pytest
@@ -10,6 +11,9 @@ import pytest
 from sandbank_relay.home import flush
 from sandbank_relay.store.sqlite.database import open_database
 from sandbank_supervisor.disk import write_durably
+from support.embedded import embedded
+from support.relay import until
+from support.wire import Team
 
 F_FULLFSYNC = 51
 
@@ -50,3 +54,22 @@ def test_sqlite_flushes_fully_whenever_it_flushes(tmp_path, sync):
     with ExitStack() as resources:
         database = open_database(tmp_path / "relay.db", sync, resources)
         assert database.execute("PRAGMA fullfsync").fetchone() == (1,)
+
+
+def test_a_confirmed_message_reaches_the_disk_without_a_checkpoint(monkeypatch, tmp_path):
+    live, after_cut = tmp_path / "live", tmp_path / "after-cut"
+    flushed_logs = [b""]
+    monkeypatch.setattr(
+        os, "fsync", lambda _: flushed_logs.append((live / "relay.db-wal").read_bytes())
+    )
+    with embedded(live, f"sqlite:///{live}/relay.db") as relay:
+        team = Team(relay, "ann", "bob")
+        team.ann("message.send", to="bob", type="note", payload="the last words")
+        until(lambda: b"the last words" in flushed_logs[-1])
+        after_cut.mkdir()
+        shutil.copy(live / "relay.db", after_cut)
+        (after_cut / "relay.db-wal").write_bytes(flushed_logs[-1])
+    monkeypatch.undo()
+    with embedded(after_cut, f"sqlite:///{after_cut}/relay.db") as relay:
+        team.bob.relay = relay
+        assert [message["payload"] for message in team.bob.recv()] == ["the last words"]

@@ -4,7 +4,7 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ...settings import Settings
 from ..protocol import Listeners, OutageLog, Unavailable
 from ..steps import UNAVAILABLE, Outcome, Refusal, Step
 from .database import FORMAT, SQL, open_database, run_each
+from .flusher import Flusher
 from .session import Session
 from .step import replay_journal, run_steps
 
@@ -36,6 +37,7 @@ class SqliteStore:
         self._settings, self._wake = settings, listeners.wake
         with ExitStack() as resources:
             self._db = open_database(path, settings.sync_or_default, resources)
+            self._flusher = resources.enter_context(closing(Flusher(path)))
             self._resources = resources.pop_all()
         self._cache: dict[str, Session] = {}
         self._outages = OutageLog(self.location)
@@ -48,12 +50,15 @@ class SqliteStore:
     async def commit(self, steps: list[Step]) -> list[Outcome]:
         try:  # as `_transaction`, without the cost of a generator in every commit
             self._begin()
+            changes = self._db.total_changes
             outcomes, touched = self._run(steps)
             self._db.execute("COMMIT")
         except BaseException as error:
             self._roll_back(error)
             self._refuses_writes = True
             return self._run_reads(steps)
+        if self._db.total_changes != changes:
+            self._flusher.note_write()
         for name in touched:
             if session := self._cache.get(name):
                 self.buried, session.buried = self.buried + session.buried, 0

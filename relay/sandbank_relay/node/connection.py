@@ -181,7 +181,11 @@ class WebSocket(Protocol):
     @property
     def unsent(self) -> int: ...
 
-    def send(self, *items: bytes) -> None: ...
+    def send(self, *items: bytes) -> None:
+        """Sends in the next turn of the event loop, with whatever else is ready by then."""
+
+    def send_now(self, *items: bytes) -> None:
+        """Sends in this turn of the event loop, and so ahead of other sockets' output."""
 
     def when_drained(self, callback: Callable[[], object]) -> None:
         """Calls back once, when less than `limits.PUSH_BYTES` is unsent."""

@@ -18,6 +18,11 @@ def arrival_topic(name: str) -> str:
     return "arriving " + name
 
 
+def ack_topic(name: str) -> str:
+    """An acknowledgement wakes this topic before it is committed, for the same reason."""
+    return "acking " + name
+
+
 class Subscription:
     """Pushes leased messages to a socket whenever its inbox changes, up to `prefetch` at a time.
 
@@ -41,18 +46,33 @@ class Subscription:
         self._newest = 0  # the highest id pushed
         self._resuming = self._keyed  # the owner may hold messages that this socket has not seen
         self._busy = self._again = self._stopped = False
-        self._topics = (inbox_topic(self._caller.name), arrival_topic(self._caller.name))
-        for topic in self._topics:
-            self._node.wakeups.listen(self._caller.session, topic, self._wake)
+        self._expects_arrival = self._has_backlog = False
+        name = self._caller.name
+        self._listeners = {
+            inbox_topic(name): self._wake,
+            arrival_topic(name): self._on_arrival,
+            ack_topic(name): self._on_ack,
+        }
+        for topic, listener in self._listeners.items():
+            self._node.wakeups.listen(self._caller.session, topic, listener)
         connection.streams[STREAM] = self._stop
         self._wake()
 
     def _stop(self) -> None:
         self._stopped = True
-        for topic in self._topics:
-            self._node.wakeups.forget(self._caller.session, topic, self._wake)
+        for topic, listener in self._listeners.items():
+            self._node.wakeups.forget(self._caller.session, topic, listener)
         if not self._keyed:
             self._node.committer.submit(self._caller.step([Release(self._owner)]))
+
+    def _on_arrival(self) -> None:
+        self._expects_arrival = True
+        self._wake()
+
+    def _on_ack(self) -> None:
+        """Looks early only if mail probably waits. If it does wait, the store wakes us anyway."""
+        if self._has_backlog:
+            self._wake()
 
     def _wake(self) -> None:
         self._again = True
@@ -86,11 +106,14 @@ class Subscription:
         taken: Taken = outcome.results[0]
         self._node.metrics.note_taken(taken)
         self._resuming = taken.again
+        self._has_backlog = bool(taken.messages) and not self._expects_arrival
+        self._expects_arrival = False
         if taken.messages:
             pushes = shapes.pushes(taken.messages)
             room -= sum(map(len, pushes))
             self._newest = max(self._newest, *[message.id for message in taken.messages])
-            self._socket.send(*pushes)
+            # The receiver has work to do with these, so they leave before the senders' answers.
+            self._socket.send_now(*pushes)
         if self._again or taken.again or room < 0 or len(taken.messages) == limits.PAGE_ITEMS:
             self._look_again()
         else:

@@ -118,6 +118,10 @@ class Socket(asyncio.Protocol):
         self._outbox += items
         self._outbox_bytes += sum(map(len, items))
 
+    def send_now(self, *items: bytes) -> None:
+        self._outbox += items
+        self._flush()
+
     def when_drained(self, callback: Callable[[], object]) -> None:
         self._on_drained.append(callback)
 

@@ -62,3 +62,24 @@ def test_an_inbox_that_fills_up_within_a_batch_refuses_only_the_rest(team):
     responses = json.loads(body)
     assert ["error" in response for response in responses] == [False] * 998 + [True] * 2
     assert responses[-1]["error"]["data"]["reason"] == "inbox_full"
+
+
+@pytest.mark.parametrize("field", ["to", "type", "idempotencyKey"])
+def test_a_name_in_a_send_may_hold_any_character_but_a_control(team, field):
+    names = ["no\xa0break", "tab\t", "end\n", "del\x7f", "c1\x9f"]
+    sends = [{"to": "bob", "type": "t", field: name} for name in names]
+    _, body = team.ann.post([request("message.send", n, **p) for n, p in enumerate(sends)])
+    accepted, *refused = sorted(json.loads(body), key=lambda response: response["id"])
+    assert accepted["result"]["ok"]
+    assert len(refused) == 4
+    for response in refused:
+        assert f"`{field}`" in response["error"]["message"]
+        assert "without control" in response["error"]["message"]
+
+
+def test_keys_that_were_stored_together_each_give_back_their_own_message(team):
+    keys = ['1 "quoted"', "2 back\\slash", "3 ünïcödé 😀😀"]
+    sends = [request("message.send", n, **params) for n, params in enumerate(mail(*keys))]
+    first = team.ann.post(sends)[1]
+    assert [json.loads(team.ann.post(send)[1]) for send in sends] == json.loads(first)
+    assert len(team.bob.recv()) == 3

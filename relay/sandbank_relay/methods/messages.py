@@ -19,7 +19,9 @@ from ..rpc.params import (
     Limit,
     Name,
     Params,
+    UncheckedName,
     Wait,
+    check_names,
     page_size,
     serial_numbers,
 )
@@ -66,11 +68,19 @@ class Mail(Params, kw_only=True):
 
 
 class Send(Mail, kw_only=True):
-    to: Name
+    """Its names are checked together: a pattern for each would take 7% of a send's time."""
+
+    to: UncheckedName
+    type: UncheckedName
+    idempotency_key: UncheckedName | None = None
     strict: bool = False
     ask: bool = False
     ttl: Duration | None = None
     on_behalf_of: Name | None = None
+
+    def __post_init__(self) -> None:
+        if not f"{self.to}{self.type}{self.idempotency_key}".isprintable():
+            check_names(to=self.to, type=self.type, idempotencyKey=self.idempotency_key)
 
     def enqueue(self, sender: str) -> Enqueue:
         body = self.body(sender, self.to, self.ask)
@@ -271,8 +281,7 @@ class Settle(Params):
 @method("message.ack", Access.ACT)
 def ack(call: Call, params: Settle) -> Plan:
     """Removes messages from the caller's inbox."""
-    if subscription.STREAM in call.connection.streams:  # The next push can then share the commit.
-        call.node.wakeups.wake(call.caller.session, (subscription.arrival_topic(call.caller.name),))
+    call.node.wakeups.wake(call.caller.session, (subscription.ack_topic(call.caller.name),))
     return call.plan(Ack(serial_numbers(params.ids)))
 
 

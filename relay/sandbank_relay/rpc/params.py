@@ -1,5 +1,6 @@
 """The types of parameters, and how they are read."""
 
+import re
 from typing import Annotated, Generic, TypeVar
 
 import msgspec
@@ -13,6 +14,11 @@ from .frames import NULL, Request
 _NO_CONTROLS = r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)"
 
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_LENGTH, pattern=_NO_CONTROLS)]
+# A `Name` for a struct that calls `check_names` itself, and only if a name is not printable.
+UncheckedName = Annotated[
+    str,
+    Meta(min_length=1, max_length=limits.NAME_LENGTH, extra_json_schema={"pattern": _NO_CONTROLS}),
+]
 Prefix = Annotated[str, Meta(max_length=limits.NAME_LENGTH)]
 Token = Annotated[str, Meta(min_length=16, max_length=limits.NAME_LENGTH, pattern=_NO_CONTROLS)]
 Duration = Annotated[float, Meta(ge=1, le=limits.DURATION_MS, description="milliseconds")]
@@ -69,6 +75,13 @@ class Reader(Generic[P]):
         except UnicodeDecodeError:
             names = (name for name, value in present.items() if b"\xff" in bytes(value))
             raise invalid_params(f"a lone surrogate in `{'`, `'.join(names)}`") from None
+
+
+def check_names(**names: str | None) -> None:
+    """Refuses control characters as the pattern of `Name` does. Call it in `__post_init__`."""
+    for field, name in names.items():
+        if name and not re.match(_NO_CONTROLS, name):
+            raise ValueError(f"Expected `str` matching regex {_NO_CONTROLS!r} - at `$.{field}`")
 
 
 def page_size(limit: int) -> int:

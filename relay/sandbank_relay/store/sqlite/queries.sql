@@ -211,5 +211,9 @@ SELECT stamp, result FROM idempotency_keys WHERE inbox = ? AND key = ? AND numbe
 -- name: add_key
 INSERT OR REPLACE INTO idempotency_keys VALUES (?, ?, ?, ?, ?, ?);
 
+-- name: add_keys
+INSERT OR REPLACE INTO idempotency_keys
+SELECT ?, value, ? + key, ?, ? + key, NULL FROM json_each(?);
+
 -- name: forget_keys
 DELETE FROM idempotency_keys WHERE inbox = ? AND number <= ?;

@@ -139,6 +139,7 @@ class Session:
         self.with_recent: set[Inbox] = set()
         self.gone_messages: list[tuple[int, bool, int]] = []
         self.new_keys: dict[tuple[int, str], tuple[Any, ...]] = {}
+        self.new_key_runs: list[tuple[Any, ...]] = []  # each has the keys of one group of sends
         self.topics: set[str] = set()
         self.buried = 0
 
@@ -196,6 +197,9 @@ class Session:
             self.gone_messages.clear()
 
     def write_keys(self) -> None:
+        if self.new_key_runs:
+            self.db.executemany(SQL["add_keys"], self.new_key_runs)
+            self.new_key_runs.clear()
         if self.new_keys:
             self.db.executemany(SQL["add_key"], self.new_keys.values())
             self.new_keys.clear()

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from itertools import count
 from typing import Any, cast
 
 import msgspec
@@ -157,9 +156,8 @@ def _are_new(actor: Inbox, keys: list[str | None]) -> bool:
 
 
 def _remember_all(session: Session, keys: list[str], stamps: range) -> None:
-    actor, now = session.actor, session.now
-    for number, key, stamp in zip(count(actor.keys + 1), keys, stamps):
-        session.new_keys[actor.id, key] = (actor.id, key, number, now, stamp, None)
+    actor, listed = session.actor, msgspec.json.encode(keys).decode()
+    session.new_key_runs.append((actor.id, actor.keys + 1, session.now, stamps.start, listed))
     actor.top_key = keys[-1]
     _count_keys(session, len(keys))
 
@@ -169,7 +167,7 @@ def _recall(session: Session, key: str) -> Outcome | None:
     if (len(key), key) > (len(actor.top_key), actor.top_key):  # so counters need no look-up
         actor.top_key = key
         return None
-    if (actor.id, key) in session.new_keys:
+    if session.new_key_runs or (actor.id, key) in session.new_keys:
         session.write_keys()
     oldest = (actor.keys - limits.IDEMPOTENCY_KEYS - 1, session.now - limits.IDEMPOTENCY_MS)
     row = session.db.execute(SQL["find_key"], (actor.id, key, *oldest)).fetchone()

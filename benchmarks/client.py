@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import nats
 
 from compare import GENERATOR_CORE, TOKEN, Server, serving
-from rig import cpu_seconds, new_session
+from rig import MIB, cpu_seconds, new_session
 from sandbank_agent import connect
 
 TEXT = "x" * 200
@@ -123,6 +123,10 @@ def act(
     is_first: bool,
 ) -> tuple[float, float]:
     """Runs one agent. Returns the seconds that the scenario took, and its processor seconds."""
+
+    # asyncio allocates 256 KiB for each read. Until a larger block has been freed, glibc maps fresh
+    # memory every time, which slows nats-py by a fifth in some runs and not in others.
+    bytearray(4 * MIB)
 
     async def main() -> tuple[float, float]:
         me, other = "ab" if is_first else "ba"

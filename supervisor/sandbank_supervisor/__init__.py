@@ -1,4 +1,4 @@
-"""Starts agents in sandboxes, and sees each of them to exactly one result.
+"""Starts agents in sandboxes, and makes sure that each agent ends with exactly one result.
 
 Names load on first use, so that the command line does not pay for a relay it may not start.
 """

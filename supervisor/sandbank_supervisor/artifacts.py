@@ -23,7 +23,7 @@ from .sandboxes.sandbox import MUST_EXIST, REFUSE_SPECIAL
 from .waiting import uninterrupted
 
 MAX_BYTES = 2 << 30
-"""Of one artifact, and of all that one agent's `artifacts` option selects."""
+"""The limit for one artifact, and for all files that one agent's `artifacts` option selects."""
 MAX_TOTAL_BYTES = 20 << 30
 MAX_FILES = 100_000
 MAX_NAME = 512
@@ -43,7 +43,7 @@ class Artifacts:
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "artifacts"
         self._owners = run_folder / "artifact-owners.json"
-        """For each collected artifact that only one agent has left, which agent that is."""
+        """For each collected artifact that only one agent produced, the name of that agent."""
         self._changed = asyncio.Event()
         self._storing = asyncio.Lock()
         self._sizes: dict[Path, int] | None = None
@@ -53,7 +53,7 @@ class Artifacts:
         return sorted(path.relative_to(self.folder).as_posix() for path in files)
 
     async def put(self, sandbox: Sandbox, path: str, name: str) -> int:
-        """Store the sandbox's file under `name`, in place of an earlier one. Returns its size."""
+        """Store the sandbox's file under `name`, replacing any earlier file. Returns its size."""
         target = self._path_of(name)
         with self._draft() as draft:
             is_executable: bool | None = None
@@ -71,7 +71,7 @@ class Artifacts:
         return size
 
     async def get(self, sandbox: Sandbox, name: str, path: str, wait: float) -> int | None:
-        """Write the artifact to `path` in the sandbox. Returns its size, or None if none came."""
+        """Write the artifact to `path` in the sandbox. Returns its size, or None after `wait`."""
         source = self._path_of(name)
         try:
             async with asyncio.timeout(wait):
@@ -104,7 +104,7 @@ class Artifacts:
                 ".",
                 source=io.BytesIO(b"\0".join(wanted)),
                 sink=lambda data: _write_within(
-                    packed, data, MAX_BYTES, "what `artifacts` selects"
+                    packed, data, MAX_BYTES, "the files in `artifacts`"
                 ),
             )
             packed.seek(0)
@@ -143,7 +143,9 @@ class Artifacts:
         total = sum(self._sizes.values()) - self._sizes.get(target, 0) + draft.tell()
         _check_size(total, MAX_TOTAL_BYTES, "the run's artifacts together")
         if len(self._sizes) >= MAX_FILES and target not in self._sizes:
-            raise SupervisorError(f"a run has at most {MAX_FILES:,} artifacts: pack them into one")
+            raise SupervisorError(
+                f"a run can have at most {MAX_FILES:,} artifacts: pack the files into an archive"
+            )
         draft.flush()
         os.chmod(draft.name, 0o700 if is_executable else 0o600)
         flush(Path(draft.name))
@@ -152,7 +154,9 @@ class Artifacts:
             os.replace(draft.name, target)
         except (FileExistsError, IsADirectoryError, NotADirectoryError):
             name = target.relative_to(self.folder)
-            raise SupervisorError(f"'{name}' would be a file and a folder of artifacts") from None
+            raise SupervisorError(
+                f"the artifact '{name}' clashes with another: a name cannot be both file and folder"
+            ) from None
         flush(target.parent)
         self._sizes[target] = draft.tell()
 
@@ -167,7 +171,7 @@ class Artifacts:
 
     @contextlib.contextmanager
     def _draft(self) -> Iterator[IO[bytes]]:
-        """A file beside the artifacts, which is removed unless it has become one."""
+        """A temporary file on the artifacts' disk, which is removed unless it has been stored."""
         with tempfile.NamedTemporaryFile(dir=self.folder.parent, delete=False) as draft:
             try:
                 yield draft
@@ -175,7 +179,7 @@ class Artifacts:
                 Path(draft.name).unlink(missing_ok=True)
 
     def _path_of(self, name: str) -> Path:
-        """No name leads out of the folder, or into a repository's own files once it is fetched."""
+        """Refuse a name that leads out of the folder, or into `.git` when the user fetches it."""
         parts = name.split("/")
         if (
             len(name) > MAX_NAME
@@ -183,8 +187,8 @@ class Artifacts:
             or {"", ".", "..", ".git"} & {*map(str.lower, parts)}
         ):
             raise SupervisorError(
-                f"an artifact's name is a relative path of at most {MAX_NAME} characters, without "
-                f"'.', '..' or '.git' in it, and not {name[:100]!r}"
+                f"{name[:100]!r} cannot be an artifact's name: use a relative path of at most "
+                f"{MAX_NAME} characters, without '.', '..' or '.git' in it"
             )
         return self.folder.joinpath(*parts)
 
@@ -196,4 +200,4 @@ def _write_within(file: IO[bytes], data: bytes, limit: int, what: str) -> None:
 
 def _check_size(size: int, limit: int, what: str) -> None:
     if size > limit:
-        raise SupervisorError(f"{what} may have at most {limit / (1 << 30):g} GiB")
+        raise SupervisorError(f"{what} cannot be larger than {limit / (1 << 30):g} GiB")

@@ -1,4 +1,4 @@
-"""What the supervisor raises. Sandboxes and the client have trees of their own."""
+"""The supervisor's exceptions. Sandboxes and the client have their own base classes."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ class BudgetExhausted(SupervisorError):
 
 
 class TaskRefused(SupervisorError):
-    """A Task that did not start: a limit is reached, or it asks for what it cannot have."""
+    """A Task did not start, because a limit was reached or the request is not allowed."""
 
 
 class PrepareFailed(SupervisorError):

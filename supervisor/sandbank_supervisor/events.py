@@ -1,6 +1,7 @@
 """A session's events as types: what the relay records, and what the supervisor adds to them."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, structs
@@ -110,6 +111,11 @@ def events_of(page: dict[str, Any], after: int) -> list[Event]:
             kind = _KINDS.get(raw["kind"], Event)
             events.append(kind(raw, *map(raw["data"].get, kind.__struct_fields__[1:])))
     return events
+
+
+def timestamp(moment: datetime) -> str:
+    """A moment in the form that the relay uses."""
+    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 @dataclass(frozen=True)

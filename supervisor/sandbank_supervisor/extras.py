@@ -1,4 +1,4 @@
-"""The optional parts of Sandbank."""
+"""How error messages tell the user to install an optional part of Sandbank."""
 
 
 def install_command(extra: str) -> str:

@@ -30,9 +30,9 @@ class FolderState:
     """Where an agent's files came from, and whether its edits have gone back there."""
 
     has_files: bool = False
-    """Until this is set, the working folder holds half a copy at most."""
+    """Until this is set, the working folder may be incomplete."""
     origin: tuple[str, str] | None = None
-    """The number of the team's work that its files descend from, and the tree it was given."""
+    """The number of the team's work that the files came from, and the tree that the agent got."""
     checkout: str | None = None
     """The workspace's id for the working folder."""
     is_synced: bool = False
@@ -40,9 +40,9 @@ class FolderState:
     changes: Merged | None = None
     """What the agent has brought to the workspace, or to the team's work."""
     fork: tuple[str, str] | None = None
-    """The folder that a Task's files came from and the tree they were, until they are merged."""
+    """The folder that a Task's files were copied from, and the copied tree. None once merged."""
     closed_fork: tuple[str, str] | None = None
-    """The same after the Task's end, so that it can go on. The tree is the one last merged."""
+    """As `fork`, after the Task's end and with the last merged tree, so that it can continue."""
     merge_error: str | None = None
     """Why the agent's latest edits are only in its working folder."""
     is_held_back: bool = False
@@ -63,11 +63,11 @@ class FolderState:
 
 @dataclass(frozen=True)
 class TaskState:
-    """What a sub-agent was asked, so that it can go on, and whether its caller has the answer."""
+    """What a sub-agent was asked, and whether its caller has received the result."""
 
     description: str
     prompt: str | None = None
-    """None if the Task will not go on by itself."""
+    """None if a resumed run will not continue the Task by itself."""
     subagent_type: str | None = None
     system_prompt: str | None = None
     tools: Sequence[str] | None = None
@@ -95,7 +95,7 @@ class AgentState:
     """The key of the cached dependencies that its working folder has."""
     has_check: bool = False
     is_final_check: bool = False
-    """Whether this is no member of the team, but runs a check on the team's merged work."""
+    """Whether this agent only runs a check on the team's merged work."""
     is_daemon: bool = False
     started: float = 0
     """When it was last started, in seconds since 1970."""
@@ -134,7 +134,7 @@ class StateFile:
         await uninterrupted(asyncio.to_thread(self._write))
 
     async def save_progress(self, **changes: Any) -> None:
-        """Like `save`, for changes where a full disk is no reason to stop the agent."""
+        """Like `save`, but only logs a failure, so that a full disk does not stop the agent."""
         try:
             await self.save(**changes)
         except OSError as error:
@@ -171,8 +171,8 @@ def state_file(directory: Path) -> StateFile | None:
         return None
     except (ValueError, TypeError) as error:
         raise SupervisorError(
-            f"{directory / _FILE} is damaged, so the run cannot go on. "
-            "The agent's files are beside it"
+            f"{directory / _FILE} is damaged, so the run cannot be resumed. "
+            f"The agent's files are still in {directory}"
         ) from error
 
 

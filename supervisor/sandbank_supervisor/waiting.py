@@ -28,7 +28,7 @@ async def keep_running(what: str, job: Callable[[], Awaitable[object]]) -> None:
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
-    """Wait for `work` to its end. A cancellation is held back until then, and raised after."""
+    """Wait until `work` has ended. A cancellation is raised only after that."""
     task = asyncio.ensure_future(work)
     cancellation = None
     while not task.done():
@@ -42,18 +42,18 @@ async def uninterrupted(work: Awaitable[T]) -> T:
 
 
 async def first_of(*futures: asyncio.Future[Any], timeout: float | None = None) -> bool:
-    """Wait until one of them is done, and say whether that was in time. None is cancelled."""
+    """Wait until one future is done, or return False after `timeout`. Cancels no future."""
     done, _ = await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
     return bool(done)
 
 
 async def cancel_and_wait(*tasks: asyncio.Task[Any]) -> None:
-    """Return once the tasks have cleaned up after themselves."""
+    """Cancel the tasks, and return once they have finished cleaning up."""
     for task in tasks:
         task.cancel()
     await uninterrupted(asyncio.gather(*tasks, return_exceptions=True))
 
 
 async def settled(value: T | Awaitable[T]) -> T:
-    """What a callback gave, whether it is a plain function or a coroutine function."""
+    """A callback's return value, awaited if the callback is async."""
     return await value if inspect.isawaitable(value) else value

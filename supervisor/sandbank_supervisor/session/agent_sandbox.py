@@ -183,7 +183,7 @@ class AgentSandbox:
         try:
             await artifacts.collect(sandbox, self._spec.artifacts, self._file.directory.name)
         except (SupervisorError, SandboxError, OSError) as error:
-            self._log.note(problem := f"its artifacts were not kept: {error}")
+            self._log.note(problem := f"the agent's artifacts were not kept: {error}")
             await self._file.save_progress(lost_edits=problem)
 
     async def _fetch_files(self, sandbox: Sandbox) -> None:
@@ -191,7 +191,7 @@ class AgentSandbox:
         try:
             await sandbox.fetch_files(self._folder.files)
         except (WorkspaceError, OSError) as error:
-            problem = f"its latest edits did not come back: {error}"
+            problem = f"the agent's latest edits did not come back from its sandbox: {error}"
             self._file.change(lost_edits=problem)  # It is shown even if the agent reported success.
             self._log.note(problem)
             logger.warning("Sandbox %s: %s", sandbox.id, problem)

@@ -57,7 +57,7 @@ class InPlace:
 
 @dataclass(frozen=True)
 class Source:
-    """A folder of the user's that agents are given, and the team's work on it."""
+    """A user's folder that agents get a copy of, and the team's work on that folder."""
 
     folder: UserFolder
     work: TeamWork
@@ -71,13 +71,13 @@ class WorkingFolder:
     """A folder that starts empty, and whose edits stay in it. The subclasses do more."""
 
     fills_at_once = False
-    """Whether it is filled as soon as the agent is registered, while its sandbox starts."""
+    """Whether the folder is filled as soon as the agent is registered, while its sandbox starts."""
     may_queue = False
-    """Whether filling it may have to wait until another agent has ended."""
+    """Whether filling the folder may have to wait until another agent has ended."""
     starts_from_merged_work = False
-    """Set this before `fill` to give the agent the work of those that have ended."""
+    """Set this before `fill` to give the agent the work of the agents that have ended."""
     merged: Merged | None = None
-    """What closing it has merged into a parent's files."""
+    """What `close` has merged into the parent's files."""
 
     def __init__(
         self, file: StateFile, log: Log, work: TeamWork | None = None, path: Path | None = None
@@ -151,14 +151,14 @@ class WorkingFolder:
         """Copy the files into the folder, which exists."""
 
     async def _set_aside_half_a_copy(self) -> None:
-        """It is kept under another name, because it may hold work after all."""
+        """Rename a folder that was not completely filled. It may hold work, so it is kept."""
         own = self._file.directory / "files"
         if self.state.checkout:
             await self._update(checkout=None)
         if own.exists() and any(own.iterdir()):
             kept = own.rename(own.with_name(f"files-{os.urandom(4).hex()}"))
             self._log.note(
-                note := f"its folder is being filled again; the old files are now in {kept}"
+                note := f"the folder is being filled again, and the old files are now in {kept}"
             )
             logger.warning("Agent %r: %s", self._file.state.name, note)
 
@@ -166,13 +166,13 @@ class WorkingFolder:
         await self._file.save_progress(folder=replace(self.state, **changes))
 
     async def _note_failure(self, verb: str, error: Exception) -> None:
-        problem = f"its files were not {verb}, and stay in {self.files.path}: {error}"
+        problem = f"the agent's files were not {verb}, and stay in {self.files.path}: {error}"
         self._log.note(problem)
         await self._update(merge_error=problem)
 
 
 class CopiedFolder(WorkingFolder):
-    """A private copy of a folder of the user's. An agent's edits join the team's work."""
+    """A private copy of a user's folder. The agent's edits are merged into the team's work."""
 
     def __init__(self, file: StateFile, log: Log, source: Source) -> None:
         super().__init__(file, log, source.work)
@@ -333,7 +333,7 @@ class WorkspaceFolder(WorkingFolder):
             if about:
                 await self._record(about)
         except (WorkspaceError, OSError) as error:
-            self._log.note(f"its record in the workspace is not complete: {error}")
+            self._log.note(f"the agent's record in the workspace is not complete: {error}")
         await self._update(is_synced=not self.state.merge_error)
 
     async def _reattach(self, wait: float) -> Checkout:
@@ -349,7 +349,7 @@ class WorkspaceFolder(WorkingFolder):
 
 
 def _combined(earlier: Merged | None, latest: Merged) -> Merged:
-    """A conflict under `fail` settled nothing, so the later sync has met it again or got past."""
+    """An earlier conflict under `fail` is dropped, because `latest` has it if it still exists."""
     if not earlier:
         return latest
     settled = [conflict for conflict in earlier.conflicts if conflict.resolution != "fail"]
@@ -441,7 +441,7 @@ class Folders:
         return self._sources[path]
 
     async def open_workspace(self, run: LiveRun, workspace: Workspace, had_agents: bool) -> None:
-        """Take in the user's edits, and mark where the run begins."""
+        """Import the user's edits, and make a checkpoint for the beginning of the run."""
         spec, label = self._options.workspace, f"before-{run.id}"
         assert spec
         marked = await workspace.query("checkpoints", label, limit=1) if run.is_resumed else []
@@ -463,10 +463,8 @@ class Folders:
 
     def _work_on(self, source: str | None, workspace: str | None) -> TeamWork:
         for work in self.works:
-            if work.has_begun and (work.record.source, work.record.workspace) == (
-                source,
-                workspace,
-            ):
+            record = work.record if work.has_begun else None
+            if record and (record.source, record.workspace) == (source, workspace):
                 return work
         number = max((int(work.directory.name) for work in self.works), default=0) + 1
         self.works.append(work := TeamWork(self._run_folder / "work" / str(number)))

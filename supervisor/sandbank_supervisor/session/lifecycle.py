@@ -22,7 +22,7 @@ from sandbank_agent import AgentCompleted, AsyncClient, Completion, SandbankErro
 from ..agents.access import Access
 from ..agents.runner import Outcome, Runner
 from ..errors import BudgetExhausted, SessionEnded, SupervisorError
-from ..events import EarlierUsage, Report, UsageCharged
+from ..events import EarlierUsage, Report, UsageCharged, timestamp
 from ..log import Log
 from ..policy import Person
 from ..sandboxes import Sandbox, SandboxError
@@ -40,20 +40,20 @@ from .review import Review
 from .slots import Slot
 
 MAX_SUMMARY = 100_000
-"""Characters that the relay gets. A longer summary is kept whole in the agent's directory."""
+"""Characters of a summary that the relay gets. All of a longer one is kept in a file."""
 GRACE = 10.0
-"""Seconds that an agent has to exit after it has completed itself, unless as `cancelled`."""
+"""Seconds that an agent has to exit after it calls `complete`. A `cancelled` agent gets none."""
 RECORDING_PATIENCE = 60.0
-"""Seconds after which a wait returns a result that the relay has yet to record."""
+"""Seconds after which `Agent.wait` returns a result even though the relay has not recorded it."""
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
-"""Seconds before a restart. They double, so that a crash at the start does not spin."""
+"""Seconds before a restart. The pause doubles, so that repeated crashes are no busy loop."""
 
 TRY_AGAIN = "Fix that, and then give your whole answer again."
 
 KnownAs = Literal["running", "ended"]
-"""How the relay knows an agent that has been registered before."""
+"""The state that the relay has for an agent that was registered before."""
 LOW_DISK = 1 << 20
-"""Free bytes below which a failure is put down to a full disk."""
+"""With fewer free bytes than this, a failure gets the reason `disk_full`."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -100,7 +100,7 @@ class Team(Protocol):
 
 
 class Lifecycle:
-    """Takes one agent through its life. To the agent's runner, it is the `Host`."""
+    """Takes one agent through its life. This is also the `Host` of the agent's runner."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class Lifecycle:
         person: Person,
         team: Team,
     ) -> None:
-        """`variables` go to its processes, and `labels` into each of its activities."""
+        """The agent's processes get the `variables`, and its activities get the `labels`."""
         self.name, self.directory, self.spec = file.state.name, file.directory, spec
         self.labels, self.log, self.folder = labels, log, folder
         self.waits, self.budget, self.person = slot, budget, person
@@ -141,10 +141,10 @@ class Lifecycle:
         )
         self.tasks: set[RunningTask] = set()
         self.prerequisites: list[Agent] = []
-        """The agents that must succeed before this one starts, and have yet to end."""
+        """The agents in `after` that have not ended yet."""
         self.usage_of_descendants = Usage()
         self.unconfirmed: list[StateFile] = []
-        """The children whose results the runner has got, and has yet to store."""
+        """The sub-agents whose results the runner has received, but has not stored yet."""
         self.has_proposed = False
         self.unlimited_waiters = 0
         """How many calls of the orchestrator wait for the agent's end without a time limit."""
@@ -167,7 +167,7 @@ class Lifecycle:
 
     async def register(self, known_as: KnownAs | None = None) -> None:
         name, link = self.name, self._link
-        if known_as == "running":  # The relay has its inbox, and what is left of its limit.
+        if known_as == "running":  # The relay still has the agent's inbox and message limit.
             try:
                 await link.restart(name, self._token)
                 self._is_registered = True
@@ -192,7 +192,7 @@ class Lifecycle:
             await link.limit(name, max(0, most - self.agent.sent))
 
     async def live(self, registered: asyncio.Task[None]) -> None:
-        """The agent's whole life. Returns once nothing is left of it and its result is recorded."""
+        """Run the agent. Returns once its sandbox is gone and its result is recorded."""
         self._team.state_changed(self.agent)
         await asyncio.wait([registered])
         if self.folder.fills_at_once and not registered.exception():
@@ -204,10 +204,10 @@ class Lifecycle:
             await first_of(working, self._stopped, self._completed, timeout=self.spec.timeout)
             has_completed_itself = self._completed.done()
             verdict = self._decide(working)
-            # Recorded before the process is asked to end, which might answer with a result.
+            # Record the verdict first, because a process that gets SIGTERM might complete itself.
             recording = asyncio.create_task(self._record(verdict))
             if not (await first_of(recording, timeout=RECORDING_PATIENCE) or self.agent.completion):
-                self._show(self._unrecorded(verdict, "it does not answer"))
+                self._show(self._unrecorded(verdict, "the relay does not answer"))
             if has_completed_itself:
                 await self._let_it_exit(working)
         finally:
@@ -227,14 +227,14 @@ class Lifecycle:
             self._completed.set_result(None)
 
     async def note_completion_reported(self) -> None:
-        """The report may be about an earlier life under this name, so then the relay is asked."""
+        """If this name has lived before, the event may be an old one, so the relay is asked."""
         if not self._has_lived_before or (
             self._is_registered and not self.is_over and await self._link.completion(self.name)
         ):
             self.note_completed()
 
     def note_proposed(self) -> None:
-        """Take note that the relay may have a proposal of the agent's."""
+        """Take note that the agent may have proposed a result."""
         self._may_have_proposed.set()
 
     def stop(self, verdict: Verdict) -> None:
@@ -243,7 +243,7 @@ class Lifecycle:
 
     @property
     def is_over(self) -> bool:
-        """Whether it is settled that the agent ends, though it may still be cleaning up."""
+        """Whether the agent is certain to end. It may still be cleaning up."""
         return self._is_decided or self._stopped.done() or self._completed.done()
 
     @property
@@ -261,7 +261,7 @@ class Lifecycle:
         return self.agent.completion
 
     async def wait(self, *, is_unlimited: bool) -> None:
-        """Like `ended`, for the orchestrator, which learns if the session closed over the agent."""
+        """Like `ended`, but raises SessionEnded if the agent ended because the session closed."""
         self.unlimited_waiters += is_unlimited
         try:
             completion = await self.ended()
@@ -274,7 +274,7 @@ class Lifecycle:
         self._has_urgent_mail.set()
 
     def adopt(self, task: RunningTask) -> None:
-        """The agent's end cancels the Task, and waits until the Task's edits are merged."""
+        """When the agent ends, it will cancel this Task and wait for the Task's edits."""
 
         def forget(finished: asyncio.Task[TaskResult]) -> None:
             self.tasks.remove(task)
@@ -310,7 +310,9 @@ class Lifecycle:
     def begin_step(self) -> None:
         self.budget.check()
         if (steps := self._file.state.steps) >= self.spec.max_steps:
-            raise BudgetExhausted(f"it was not done after {steps} steps, which is its max_steps")
+            raise BudgetExhausted(
+                f"the agent was not done after {steps} steps, which is its max_steps"
+            )
         self._file.change(steps=steps + 1)
 
     async def review(self, answer: str) -> str | None:
@@ -325,7 +327,7 @@ class Lifecycle:
 
     async def start_task(self, request: TaskRequest) -> str:
         child = self._team.tasks.start(self, request, is_background=True).child
-        await child._has_files.wait()  # It can be sent mail, and has the files as they are now.
+        await child._has_files.wait()  # The child now has an inbox and a copy of the files.
         return child.name
 
     @property
@@ -337,19 +339,19 @@ class Lifecycle:
             await note_delivered(self.unconfirmed.pop())
 
     async def _send(self, type: str, data: dict[str, Any]) -> None:
-        """An activity that the relay refuses is no reason to stop working."""
+        """The agent keeps working even if the relay refuses an activity."""
         self._reporter = self._reporter or self._link.on_behalf_of(self.name)
         try:
             await self._reporter.call("events.emit", type=type, data={**data, **self.labels})
         except AgentCompleted:
-            pass  # The agent's history has ended.
+            pass  # The relay takes no activities from a completed agent.
         except SandbankError as error:
             logger.warning("An activity of agent %r was not recorded: %s", self.name, error)
 
     # Working
 
     async def _await_prerequisites(self) -> None:
-        """The first of them that does not succeed stops this agent."""
+        """Wait for the agents in `after`. If one of them does not succeed, stop this agent."""
         if not self.prerequisites:
             return
         self.has_started.set()  # Spawning does not wait for them.
@@ -362,7 +364,7 @@ class Lifecycle:
                     endings.remove(ending)
                     self.prerequisites.remove(other := ending.result())
                     if not other._has_delivered():
-                        summary = f"it comes after {other.name!r}, which did not succeed"
+                        summary = f"the agent comes after {other.name!r}, which did not succeed"
                         self.stop(Verdict("cancelled", summary, "prerequisite_failed"))
         finally:
             await cancel_and_wait(*endings)
@@ -380,7 +382,7 @@ class Lifecycle:
         except SetupFailed as error:
             return Verdict("failure", str(error), "error")
         except BudgetExhausted as error:
-            return self._failure(str(error), "steps")  # `_decide` tells a spent budget from this.
+            return self._failure(str(error), "steps")  # `_decide` may change this to "budget".
         except Exception as error:
             if not isinstance(error, OSError | SandboxError | SandbankError | SupervisorError):
                 logger.exception("Running agent %r failed unexpectedly", self.name)
@@ -401,7 +403,7 @@ class Lifecycle:
     async def _attempts(self, runner: Runner) -> Verdict:
         pause = FIRST_PAUSE
         while True:
-            # A sandbox for each attempt, so that nothing a crashed one left running meets the next.
+            # Each attempt has its own sandbox, so that no process survives from a crashed attempt.
             async with self._new_sandbox(runner) as (sandbox, env):
                 self._set_state("running")
                 await self._rejoin_tasks()
@@ -421,9 +423,9 @@ class Lifecycle:
             pause = min(2 * pause, LONGEST_PAUSE)
 
     async def _rejoin_tasks(self) -> None:
-        """The Tasks that were under way when the agent was stopped go on, and answer by mail.
+        """In a resumed run, continue the agent's unfinished Tasks. Their results come as mail.
 
-        A model was waiting for them, so it waits again unless it is asked or steered meanwhile.
+        A model was waiting for these Tasks, so it waits again until it is asked or steered.
         """
         awaited = await self._team.tasks.continue_for(self)
         if awaited and self.spec.command is None:
@@ -438,10 +440,10 @@ class Lifecycle:
     async def _reviewed_attempt(
         self, runner: Runner, sandbox: Sandbox, env: Mapping[str, str]
     ) -> Verdict:
-        """A success, whether the runner's or one that the agent proposes, must pass the review."""
+        """Make one attempt, and review a success that the runner reports or the agent proposes."""
         review, self._env = self._review, env
         outcome = Outcome("success", "")
-        if not await self._link.proposal(self.name):  # It may be from an earlier supervisor's time.
+        if not await self._link.proposal(self.name):  # A resumed agent may have proposed already.
             running = asyncio.create_task(runner.run(sandbox, env))
             lingering = asyncio.create_task(self._grace_after_proposal())
             try:
@@ -469,7 +471,7 @@ class Lifecycle:
             if await self._link.proposal(self.name):
                 self.has_proposed = True
                 await asyncio.sleep(GRACE)
-                self.log.note(f"still running {GRACE:g} s after it completed; ending it")
+                self._note_overstay()
                 return
 
     async def _restart(self, cause: str) -> bool:
@@ -505,7 +507,7 @@ class Lifecycle:
         elif self._stopped.done():
             verdict = self._stopped.result()
         elif self._completed.done():
-            verdict = Verdict("failure", "it completed, but its result could not be read", "error")
+            verdict = Verdict("failure", "the agent's result could not be read", "error")
         else:
             cause = f"timed out after {self.spec.timeout:g} s and was killed"
             verdict = self._failure(cause, "timeout")
@@ -518,7 +520,7 @@ class Lifecycle:
         return verdict._replace(summary=summary, result=redactor.redact_data(verdict.result))
 
     def _shortage(self) -> Reason | None:
-        """What has run out, if anything has. A failure is then not held against the agent."""
+        """Whether the budget or the disk has run out. A failed agent can then be resumed."""
         if self.budget.root.why_spent():
             return "budget"
         with contextlib.suppress(OSError):
@@ -554,7 +556,7 @@ class Lifecycle:
         return f"{summary[:MAX_SUMMARY]}… ({note})"
 
     async def _record(self, verdict: Verdict) -> None:
-        """Offer the verdict to the relay for as long as the session lasts, and show what stands."""
+        """Offer the verdict to the relay until it answers, and show the result that it keeps."""
         try:
             completion = await self._link.complete(self.name, *verdict)
         except Exception as error:
@@ -572,7 +574,7 @@ class Lifecycle:
 
     def _unrecorded(self, verdict: Verdict, why: object) -> Completion:
         logger.warning("The relay has not recorded the result of agent %r: %s", self.name, why)
-        now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        now = timestamp(datetime.now(UTC))
         return Completion(
             self.name, verdict.status, verdict.summary, verdict.result, now, verdict.reason
         )
@@ -591,10 +593,13 @@ class Lifecycle:
         if self.agent.completion and self.agent.completion.status == "cancelled":
             return
         if not await first_of(working, self._stopped, timeout=GRACE):
-            self.log.note(f"still running {GRACE:g} s after it completed; ending it")
+            self._note_overstay()
+
+    def _note_overstay(self) -> None:
+        self.log.note(f"stopping the agent, which is still running {GRACE:g} s after it completed")
 
     async def _clean_up(self) -> None:
-        """The children's edits are merged into the agent's folder first, and then its own go on."""
+        """Merge the sub-agents' edits into the agent's folder, and then merge the agent's edits."""
         try:
             await self._end_tasks()
             self._team.agent_ended(self.name)

@@ -1,4 +1,4 @@
-"""The supervisor's side of the relay: finding or starting it, and every call on its own account."""
+"""How the supervisor finds or starts its relay, and the calls that the supervisor makes to it."""
 
 import asyncio
 import contextlib
@@ -48,20 +48,20 @@ from ..sandboxes import Sandbox
 from .run_view import RunView
 
 PATIENCE = 20.0
-"""Seconds for one attempt at a call. Once the session closes, the next attempt is the last."""
+"""Seconds for one attempt at a call. While the session is closing, a call gets one attempt."""
 FIRST_PATIENCE = 6.0
 """Seconds for a remote relay's first answer. A mistyped address is likelier than a restart."""
 LOST_AFTER = 60.0
 """Seconds without a sign of an agent after which the relay fails it."""
 PINGS = 4
-"""How many go out in each `LOST_AFTER`, so that a few may go astray."""
+"""How many pings are sent within each `LOST_AFTER`, so that a few of them may be lost."""
 PING_PATIENCE = 6.0
 PINGS_AT_ONCE = 32
 """One by one, the pings of a large team to a distant relay would take too long."""
 PAGE = 1000
 FAILURE_NOTICE = "agent.failed"
 INTERRUPTIONS = ("session_closed", "parent_ended", "orphaned", "budget", "disk_full")
-"""The supervisor's reasons for ending an agent that are not held against the agent."""
+"""The reasons for ending an agent that are not the agent's fault, so that it can be resumed."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -170,7 +170,7 @@ class Pinger:
 
     def _ping(self, name: str) -> None:
         if not self._stopped.is_set():
-            # A client for each ping, because kept ones would cost every agent a thread.
+            # Each ping has a new client, because an open client would cost a thread per agent.
             with contextlib.suppress(SandbankError), self._client_for(name) as client:
                 if name == "orchestrator":
                     client.call("session.supervise", lostAfter=round(LOST_AFTER * 1000))
@@ -226,7 +226,7 @@ class Link:
                 await self._call("session.create", token=self._session_token, reopen=True)
                 await self._call("session.supervise", lostAfter=round(LOST_AFTER * 1000))
             except Unauthorized as error:
-                problem = "this token may not create a session: that takes the relay's admin token"
+                problem = "this token may not create a session: use the relay's admin token"
                 raise SupervisorError(problem) from error
             except MethodNotFound as error:
                 problem = f"the relay at {self._address.url} is older than this supervisor"
@@ -244,7 +244,7 @@ class Link:
         await self._stack.aclose()
 
     def begin_closing(self) -> None:
-        """From now on, a relay that does not answer is given up on, so that closing has an end."""
+        """From now on, give up on a relay that does not answer, so that closing can finish."""
         self._is_closing = True
 
     async def _call(self, method: str, /, **params: Any) -> Any:
@@ -276,11 +276,11 @@ class Link:
         return connect(**{**self._access, "token": token}, name=name)
 
     def on_behalf_of(self, name: str) -> AsyncClient:
-        """Acts under the agent's name with our token, which no restart revokes."""
+        """A client with the agent's name and the supervisor's token, which outlasts a restart."""
         return self.orchestrator(name=name, retry_for=PATIENCE)
 
     async def variables(self, sandbox: Sandbox, name: str, token: str) -> dict[str, str]:
-        """Open the way from `sandbox` to the relay, and say how to take it as that agent."""
+        """Let `sandbox` reach the relay, and return the variables that connect as this agent."""
         # The sandbox gets JSON-RPC over HTTP and WebSocket, and nothing else at that address.
         base = urlsplit(self._address.url).path
         calls = [f"POST {base}/rpc", f"GET {base}/rpc", f"GET {base or '/'}"]
@@ -316,7 +316,7 @@ class Link:
         await self._insist("session.unregister", name=name)
 
     async def restore(self, name: str) -> None:
-        """List a completed agent again that closing the session had unregistered."""
+        """Make the relay list a completed agent again, after closing the session removed it."""
         await self._insist("session.restore", name=name)
 
     async def return_mail(self, name: str) -> None:
@@ -339,14 +339,14 @@ class Link:
     async def complete(
         self, name: str, status: str, summary: str, reason: str | None, result: Any = None
     ) -> Completion:
-        """Give the agent this result unless it has one, and return the one that stands."""
+        """Give the agent this result unless it has a result already, and return its result."""
         given = {"status": status, "summary": summary, "reason": reason, "result": result}
         given["interrupted"] = reason in INTERRUPTIONS
         try:
             while not (completion := await self.completion(name)):
                 await self._insist("sandbox.complete", name=name, **given)
             return completion
-        finally:  # If the relay has not taken the result, the agent's silence ends the waits on it.
+        finally:  # If the relay did not get the result, it will fail the agent for being silent.
             self._pinger.names.discard(name)
 
     async def completion(self, name: str) -> Completion | None:
@@ -377,7 +377,7 @@ class Link:
         await asyncio.gather(*(self.notify(name, FAILURE_NOTICE, notice, brief) for name in names))
 
     async def notify(self, name: str, type: str, payload: Any, brief: Any = None) -> None:
-        """If the message does not fit, it or its `brief` form goes as a steer, which has room."""
+        """If the message is refused for its size or a full inbox, send `brief` as a steer."""
 
         async def send(payload: Any, priority: str) -> None:
             message = {"to": name, "type": type, "payload": payload, "priority": priority}
@@ -398,7 +398,7 @@ class Link:
             await self._insist("message.reply", id=id, payload=payload)
 
     async def ask_on_behalf_of(self, name: str, type: str, payload: Any) -> str:
-        """Open a question for a person, and return its id. As a steer, it has room in the inbox."""
+        """Open a question for a person, and return its id. A steer fits even in a full inbox."""
         message = {"to": "orchestrator", "type": type, "payload": payload, "priority": "steer"}
         sent = await self._insist(
             "message.send", **message, ask=True, onBehalfOf=name, idempotencyKey=new_token()
@@ -467,7 +467,7 @@ class Link:
 
 
 def _was_meant_to_be_read(inbox: str, message: dict[str, Any]) -> bool:
-    """Nobody counts on a failure notice, or on the orchestrator's copy of a broadcast."""
+    """Failure notices and the orchestrator's copies of broadcasts are often left unread."""
     if inbox == "orchestrator":
         return message["to"] is not None and message["type"] not in REQUESTS
     return (message["from"], message["type"]) != ("orchestrator", FAILURE_NOTICE)

@@ -20,6 +20,7 @@ from sandbank_agent.wire import APPROVAL_REQUEST, ASK_REQUEST, PERSON_REQUESTS
 from sandbank_relay.settings import CENTURY_SECONDS
 
 from ..escaping import escaped
+from ..events import timestamp
 from ..policy.person import Answers, Approval, Decision, NobodyThere, Person, Question
 from ..policy.questions import Attendant, OpenQuestion, as_decision
 from ..redaction import Redactor
@@ -41,7 +42,7 @@ class _Waiting:
     tool: str | None
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
     own_reply: dict[str, Any] | None = None
-    """What the supervisor will answer itself, unless a person is first."""
+    """What the supervisor will answer itself, unless a person answers first."""
 
     def settle(self, reply: dict[str, Any]) -> None:
         self.own_reply = self.own_reply or reply
@@ -64,7 +65,7 @@ class Questions:
         self._open: dict[str, _Waiting] = {}
         self._has_said_how_to_wait = False
         self.person = Person(self._approve, self._ask)
-        """The person that agents have. It stands for whoever answers first."""
+        """The `Person` that agents ask. It stands for whoever answers first."""
         self._own_person = options.person or Person()
         self._attendant = Attendant(client, self._own_person, redactor, on_nobody=self._note_nobody)
 
@@ -192,8 +193,7 @@ class Questions:
     def _expiry(self) -> str | None:
         if not self._timeout:
             return None
-        moment = datetime.now(UTC) + timedelta(seconds=min(self._timeout, CENTURY_SECONDS))
-        return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        return timestamp(datetime.now(UTC) + timedelta(seconds=min(self._timeout, CENTURY_SECONDS)))
 
 
 def _unanswered(reason: str) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class RequestServer:
         async for question in self._link.questions(after=self._last_id):
             self._last_id = question["id"]
             if question["type"] in REQUESTS:
-                await self._link.reply(question["id"], {"refused": "its supervisor died"})
+                await self._link.reply(question["id"], {"refused": "the supervisor died"})
 
     async def cancel_requests_of(self, name: str) -> None:
         """The agent's process is gone, so nobody waits for what it asked for."""

@@ -1,4 +1,4 @@
-"""What an earlier supervisor has left of a run, and putting that in order for this one."""
+"""Reads what an earlier supervisor has left of a run, and prepares the run to continue."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ from .link import Link
 from .tasks import ORPHANED, TaskKeys, is_final, result_on_record
 
 KEPT_AGENTS = AGENTS - 50
-"""Agents that a session and its relay list. Past that, the oldest that have ended are dropped."""
+"""How many agents a session lists. Beyond this, the oldest agents that have ended are dropped."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -45,7 +45,7 @@ class Past:
 
     @property
     def spent(self) -> list[Usage]:
-        """For each agent, because the budget counts the agents whose models have no price apart."""
+        """Each agent's usage. It is not summed, as the budget counts unpriced models separately."""
         return [file.state.usage for file in self.files.values()]
 
     @property
@@ -55,7 +55,7 @@ class Past:
         return sorted(found, key=lambda file: (file.state.started, file.state.depth))
 
     def not_spawned(self, *, failed: bool) -> bool:
-        """Whether an agent that was interrupted, or one that had `failed`, has not gone on."""
+        """Whether an interrupted agent, or with `failed` a failed agent, was not spawned again."""
         names = self.going_on.keys() - self._retries
         if failed:
             ended = (name for name, result in self.results.items() if has_failed(result))
@@ -63,12 +63,12 @@ class Past:
         return any(not (s := self.files[name].state).is_daemon and not s.depth for name in names)
 
     async def end_sandboxes(self, home: Path) -> None:
-        """Remote sandboxes may hold edits, and are billed beside those that replace them."""
+        """Fetch the edits from the remote sandboxes that were left, and stop paying for them."""
         left = [(file, *file.state.sandbox) for file in self.files.values() if file.state.sandbox]
         await asyncio.gather(*(_end_sandbox(*each, home) for each in left))
 
     async def read(self, link: Link, *, retry_failed: bool) -> None:
-        """Ask the relay. From here on it counts the agents that it has as running as present."""
+        """Ask the relay how each agent stands, and keep the running agents from being lost."""
         listed = {agent.name: agent.state for agent in await link.agents()}
         recent = {file.state.name for file in self.subagents[-KEPT_AGENTS:]}
         for name, file in self.files.items():
@@ -118,9 +118,9 @@ class Past:
             self.results[name] = completion
 
     async def end_tasks(self, link: Link, folders: Folders, keys: TaskKeys) -> None:
-        """Leave the Tasks that were in flight as a clean stop does: cancelled, and merged.
+        """Cancel and merge the Tasks that were running, as a clean stop would have done.
 
-        Each goes on from there when its parent does, or when the orchestrator gives its key.
+        Each Task continues when its parent does, or when the orchestrator repeats its key.
         """
         for file in sorted(self.subagents, key=lambda file: -file.state.depth):
             name = file.state.name
@@ -151,7 +151,7 @@ def has_failed(completion: Completion) -> bool:
 
 
 async def _mail_in_hand(link: Link) -> list[str]:
-    """Reads the whole history, for the orchestrator's mail that no listener had finished."""
+    """The ids of the orchestrator's messages that were delivered but never acknowledged."""
     ids: set[str] = set()
     while events := await link.next_events():
         for event in events:
@@ -174,7 +174,7 @@ async def _end_sandbox(file: StateFile, provider_name: str, id: str, home: Path)
                 await _fetch_files(file, provider, id)
             await provider.destroy(id)
     except SandboxError as error:
-        logger.warning("Sandbox %s may be left; run `sandbank clean`: %s", id, error)
+        logger.warning("Sandbox %s may still exist, so run `sandbank clean`: %s", id, error)
     else:
         file.change(sandbox=None)
     if file.state.is_mirrored:

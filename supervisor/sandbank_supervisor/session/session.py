@@ -63,25 +63,25 @@ from .questions import Questions
 from .resume import Past
 from .services import Services
 from .tasks import TaskKeys
-from .team import Team
+from .team import CLOSED, Team
 from .waits import Orchestrator, poll_waits
 
 Priority = Literal["normal", "steer"]
 
 EVENT_POLL = 30.0
 OPEN_FILES = 16 * AGENTS
-"""An agent costs about ten, and systems start programs with 256 or 1,024."""
+"""An agent needs about ten open files, and the default limit is often 256 or 1,024."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
 
 class Session:
-    """Use it once, with `async with`. docs/reference/supervisor.md describes an agent's life.
+    """Runs agents in sandboxes. Use it once, with `async with`.
 
-    Each agent gets the first of `providers` that has what it needs, and never an unlisted one.
-    The keywords are the fields of `SessionOptions`. The session starts a relay of its own, unless
-    `relay` is the URL of one. With `resume`, the id of a run whose supervisor died, spawning a name
-    again carries that agent on.
+    Each agent gets the first of `providers` that meets its needs. The keywords are the fields of
+    `SessionOptions`. The session starts its own relay, unless you give a relay's URL as `relay`.
+    To continue a run that has stopped, give its id as `resume`, and spawn the same agents again.
+    See docs/reference/supervisor.md.
     """
 
     id: str
@@ -89,12 +89,12 @@ class Session:
     """Holds the agents' files and logs, which outlast the session."""
     provider: str
     isolation: str
-    """One sentence on what the provider keeps its sandboxes from."""
+    """One sentence that says what the provider isolates."""
     passed_over: dict[str, str]
     """For each provider listed before the chosen one, why it does not work here."""
     workspace: Workspace | None = None
     taken: Merged | None = None
-    """What the workspace took in from its `files` as the session opened."""
+    """The changes that the workspace imported from its `files` when the session opened."""
     resumed: tuple[str, ...] = ()
     """The names that the run's earlier supervisors had spawned."""
 
@@ -151,12 +151,12 @@ class Session:
     async def spawn_all(self, specs: Iterable[AgentSpec]) -> list[Agent]:
         """Register all of these agents, then start them. Returns once each has its sandbox.
 
-        A used name, too many agents, a model without its key or an option that the provider
-        cannot honour raises, and then none starts. What goes wrong later is that agent's
-        `failure`. Cancelling the call leaves the agents starting, in `agents`.
+        If a name is in use, there are too many agents, a model has no key, or no provider supports
+        an option, this raises and starts no agent. Anything that goes wrong later ends that agent
+        as `failure`. If the call is cancelled, the agents still start, and are listed in `agents`.
         """
         if self._closing:
-            raise SessionEnded("the session has closed, and starts no more agents")
+            raise SessionEnded(CLOSED)
         team, specs = self._opened_team(), list(specs)
         for spec in specs:
             await self._runners.check(spec)
@@ -186,12 +186,14 @@ class Session:
         max_tokens: int | None = None,
         max_cost: float | None = None,
     ) -> TaskResult:
-        """Run a sub-agent in a private copy of `files`, and return however it ends.
+        """Run a sub-agent in a private copy of `files`, and return its result, even if it fails.
 
-        With `merge`, its changes are merged into `files` first. A call with the `key` of an earlier
-        one gets that Task, also in a resumed run. With `resume`, the finished sub-agent of that
-        name gets the prompt as a follow-up. `max_tokens` and `max_cost` are a budget for this Task.
-        Raises TaskRefused if it does not start. Cancelling the call cancels the sub-agent.
+        With `merge`, the sub-agent's edits are merged into `files`. A call that repeats a `key`
+        gets the earlier call's Task, even in a resumed run. With `resume`, the finished sub-agent
+        of that name gets the prompt as a follow-up. `max_tokens` and `max_cost` are a budget for
+        this Task alone.
+
+        Raises TaskRefused if the Task cannot start. Cancelling the call cancels the sub-agent.
         """
         self._client()
         request = TaskRequest(
@@ -231,7 +233,7 @@ class Session:
     async def check(self, command: str) -> Agent:
         """Run a shell line on the work that has been merged so far, in a fresh sandbox.
 
-        Returns once it has ended. Its `completion` says how, and its `log` has the output.
+        Returns the check as an `Agent` that has ended, with its `completion` and its `log`.
         """
         self._client()
         agent = self._opened_team().start_check(command)
@@ -243,20 +245,18 @@ class Session:
         return agent
 
     async def wait_for(self, name: str, timeout: float | None = None) -> Completion:
-        """As `Agent.wait`."""
+        """Wait for the agent of this name, as `Agent.wait` does."""
         return await self._opened_team()[name].wait(timeout)
 
     async def wait_all(self, timeout: float | None = None) -> list[Completion]:
-        """As `Agent.wait`, for all spawned so far, in order, daemons and sub-agents aside."""
+        """Wait for all agents so far, except daemons and sub-agents. Results are in spawn order."""
         agents = [agent for agent in self.agents if not (agent.daemon or agent.depth)]
         try:
             async with asyncio.timeout(timeout):
                 return await asyncio.gather(*(agent.wait(timeout) for agent in agents))
         except TimeoutError:
-            late = ", ".join(agent.name for agent in agents if agent.completion is None)
-            raise TimeoutError(
-                f"after {timeout:g} s these had not ended: {late or 'some that have completed'}"
-            ) from None
+            late = ", ".join(agent.name for agent in agents if agent._lifecycle)
+            raise TimeoutError(f"after {timeout:g} s, these agents had not ended: {late}") from None
 
     def get_sandbox(self, name: str) -> Sandbox | None:
         """The agent's sandbox. There is none between two attempts, or after the agent's end."""
@@ -298,17 +298,17 @@ class Session:
     async def broadcast(
         self, type: str, payload: Any = None, *, priority: Priority = "normal"
     ) -> None:
-        """Send to every agent. If some inboxes are full, the others get it, and this raises."""
+        """Send to every agent. If an inbox is full, this raises after sending to the others."""
         if full := await self._client().broadcast(type, payload, priority=priority):
             raise SupervisorError(
-                f"the broadcast reached all but {', '.join(full)}, whose inbox is full"
+                f"the broadcast reached all agents but {', '.join(full)}, whose inbox is full"
             )
 
     async def add_jobs(self, specs: Iterable[JobSpec]) -> list[str]:
-        """Put jobs on the board, in any order, and return their ids. Do it before workers start.
+        """Put jobs on the board, and return their ids. Call this before you start the workers.
 
-        A used title, an unknown one in `after` or a circle raises ValueError, and none is added.
-        In a resumed run, a title that the board already has gives the job that is there.
+        If a title is repeated, or `after` has an unknown title or forms a circle, this raises
+        ValueError and adds no job. In a resumed run, a job that is on the board is not added again.
         """
         specs, ids = list(specs), self._job_ids
         async with self._adding_jobs:
@@ -388,7 +388,7 @@ class Session:
         dependencies = Dependencies(options.prepare, options.home, run.folder, self._redactor, link)
         self._resources.callback(dependencies.close)
 
-        # The user's calls have a client of their own, so that they never queue before ours.
+        # The user's calls have their own client, so that they never delay the supervisor's calls.
         self._orchestrator = await enter(link.orchestrator())
         self._questions = Questions(
             link,
@@ -437,7 +437,7 @@ class Session:
             self._resources.callback(timer.cancel)
 
     async def _open_run(self) -> tuple[LiveRun, Past]:
-        """Make the run's folder and its session on a relay, or take both over from the dead."""
+        """Create the run's folder and its session on a relay, or reopen both to resume a run."""
         options, enter = self._options, self._resources.enter_async_context
         if self._remote:
             await check_remote(self._remote)
@@ -454,7 +454,7 @@ class Session:
             embedded_relay(run.folder, options.home, self._redactor)
         )
         await asyncio.to_thread(run.record, address.url)
-        if run.is_resumed:  # First, because nobody else could open the session again afterwards.
+        if run.is_resumed:  # Once the session is reopened, only this token can open it again.
             await asyncio.to_thread(run.keep_token)
         self._link = await enter(Link(address, run.id, run.token))
         if run.is_resumed:
@@ -480,7 +480,9 @@ class Session:
 
     async def _follow_events(self) -> None:
         """One waiting call serves any number of agents."""
-        if self._has_followed_events:  # An exception may have cost some.
+        if (
+            self._has_followed_events
+        ):  # The exception that ended the last loop may have lost events.
             await self._look_again()
         self._has_followed_events = True
         while True:
@@ -497,18 +499,19 @@ class Session:
         """The one place where the session acts on an event."""
         team = self._opened_team()
         match event:
-            case AgentCompleted():
-                await team.note_completed(event.agent)
-            case AgentProposed():
-                team.note_proposed(event.agent)
+            case AgentCompleted() if agent := team.live.get(event.agent):
+                await agent.note_completion_reported()
+            case AgentProposed() if agent := team.live.get(event.agent):
+                agent.note_proposed()
             case MessageSent(to="orchestrator") if event.type in REQUESTS:
                 team.requests.wake()
-            case MessageSent(to="orchestrator") if event.raw["data"].get("ask"):
+            case MessageSent(to="orchestrator") if event.ask:
                 self._questions.note_question(event.agent)
             case MessageReplied():
                 self._questions.note_reply(event.id)
             case MessageSent(to=str(name)) if event.ask or event.priority == "steer":
-                team.note_urgent_mail(name)
+                if agent := team.live.get(name):
+                    agent.note_urgent_mail()
             case ActivityEmitted():
                 data, timestamp = self._redactor.redact_data(event.data), event.raw["timestamp"]
                 self._activity_listeners.tell(Activity(event.agent, event.type, data, timestamp))
@@ -522,11 +525,11 @@ class Session:
         team = self._opened_team()
         team.requests.wake()
         self._questions.look_again()
-        for agent in await self._link.agents():
-            if agent.state == "completed":
-                await team.note_completed(agent.name)
-            else:
-                team.note_proposed(agent.name)
+        for listed in await self._link.agents():
+            if agent := team.live.get(listed.name):
+                agent.note_proposed()
+                if listed.state == "completed":
+                    await agent.note_completion_reported()
 
     async def _watch_waits(self) -> None:
         team = self._opened_team()
@@ -552,7 +555,7 @@ class Session:
     async def close(self) -> None:
         """Cancel the agents that still run, destroy every sandbox and stop the session's own relay.
 
-        It may be called again, and from anywhere. A cancellation takes effect when all is done.
+        You can call this more than once. If the call is cancelled, it still finishes closing.
         """
         await uninterrupted(self._begin_closing("cancelled", "the session closed"))
 

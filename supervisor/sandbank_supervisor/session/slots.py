@@ -1,4 +1,4 @@
-"""Which sub-agents may work now. One that only waits does not count towards `max_concurrent`."""
+"""Which sub-agents may work now. A waiting sub-agent does not count towards `max_concurrent`."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ Wanted = Literal["mail", "job"]
 
 
 class Slot:
-    """One agent's right to work, and what it is waiting for. Only `Slots` makes an agent queue."""
+    """Whether one agent may work, and what it waits for. Only a slot from `Slots` ever queues."""
 
     def __init__(self, depth: int = 0, reschedule: Callable[[], None] | None = None) -> None:
         self.depth = depth
@@ -22,7 +22,7 @@ class Slot:
         """Done while the agent need not queue."""
         self.has_begun = False
         self.sees_every_wait = False
-        """Whether each wait passes through `waiting`. If not, the relay says when there is one."""
+        """Whether each wait passes through `waiting`. If not, the relay reports the waits."""
         self.waits_at_the_relay = False
         self._reschedule = reschedule
         self._waits: list[Wanted | None] = []
@@ -56,13 +56,13 @@ class Slot:
         return "waiting" if self._finite_calls else "idle"
 
     def step_aside(self) -> None:
-        """If the agent is waiting, let another work in its place."""
+        """If the agent is waiting, let another agent work in its place."""
         if self._reschedule and self.is_waiting:
             self._has_stepped_aside = True
             self._reschedule()
 
     def stop_queueing(self) -> None:
-        """The agent has ended, so whatever it still has to clean up goes on at once."""
+        """The agent has ended, so it need not queue for what it still has to clean up."""
         self._reschedule = None
         if not self.turn.done():
             self.turn.set_result(None)
@@ -77,7 +77,7 @@ class Slot:
 
     @contextlib.asynccontextmanager
     async def waiting(self, wanted: Wanted | None = None) -> AsyncIterator[None]:
-        """If the agent has stepped aside meanwhile, its last wait to end queues for a new turn."""
+        """Mark a wait. An agent that has stepped aside queues again when its last wait ends."""
         loop = asyncio.get_running_loop()
         self._waits.append(wanted)
         self._waits_changed = time.monotonic()

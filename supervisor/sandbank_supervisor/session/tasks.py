@@ -33,7 +33,7 @@ from .slots import Slot, Slots
 
 MAX_CONFLICTS = 20
 RESULTS = ".sandbank/results"
-ORPHANED = "its supervisor died"
+ORPHANED = "the supervisor died"
 STORED = ("model", "files", "merge_into")
 """The orchestrator's options for a Task that a follow-up need not give again."""
 
@@ -47,7 +47,7 @@ class KeyedTask(NamedTuple):
 
 
 class TaskKeys:
-    """For each key, which sub-agent has that Task, and once the Task is final, its result."""
+    """A file for each key, with the name of the Task's sub-agent and later its final result."""
 
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder / "keys"
@@ -95,7 +95,7 @@ class Task:
         self.is_background = is_background
         """Whether the result goes to the parent as mail."""
         self.is_unclaimed = False
-        """Whether the Task goes on although the process that asked for it is gone."""
+        """Whether the Task keeps running although the process that asked for it is gone."""
         self._file, self._link, self._keys, self._keeps_folder = file, link, keys, keeps_folder
         self._began = time.monotonic()
         self._callers = 0
@@ -105,11 +105,11 @@ class Task:
         self.finished = asyncio.create_task(self._finish(), name=child.name)
 
     def detach(self) -> None:
-        """The caller's process is gone. A Task with a key goes on, for the next to claim."""
+        """The caller is being restarted. A Task with a key keeps running for the new process."""
         self.is_unclaimed = self.request.key is not None
 
     async def result(self) -> TaskResult:
-        """When its last caller is cancelled, so is the child. That waits until nothing is left."""
+        """Wait for the result. Cancelling the last caller cancels the child, and waits for it."""
         self.is_unclaimed = self.is_background = False
         self._callers += 1
         try:
@@ -117,7 +117,7 @@ class Task:
         except asyncio.CancelledError:
             if self._callers == 1 and not self.is_unclaimed:
                 self._callers = 0
-                self.child.stop(Verdict("cancelled", "its Task was cancelled", "cancelled"))
+                self.child.stop(Verdict("cancelled", "the Task was cancelled", "cancelled"))
                 await uninterrupted(self.finished)
                 await self._note_returned()
             raise
@@ -146,7 +146,7 @@ class Task:
         if is_final(completion, self.request.key):
             await self._store(result)
         elif self.parent and not was_interrupted(completion):
-            await note_delivered(self._file)  # It goes on only if its key is given again.
+            await note_delivered(self._file)  # Only a new call with its key will continue it.
         error = result.error and result.error[:PREVIEW]
         transcript = self.child.runner.transcript if self.child.runner else None
         await self._emit(TaskDone(completion.status, error))
@@ -157,7 +157,7 @@ class Task:
         return result
 
     async def _store(self, result: TaskResult) -> None:
-        """Keep a final result where a caller that is started again will find it."""
+        """Store a final result, so that the caller can still get it after a restart."""
         state, folder = self._file.state, self.child.folder
         try:
             if self.request.key is not None:
@@ -195,7 +195,7 @@ class Task:
         errors = [] if completion.status == "success" else [error or completion.status]
         errors += filter(None, [child.agent.sync_error])
         if child.folder.state.is_held_back:
-            errors.append(f"its edits were not merged, and stay in {child.agent.files}")
+            errors.append(f"the sub-agent's edits were not merged, and stay in {child.agent.files}")
         merged = child.folder.merged
         return TaskResult(
             subagent=child.name,
@@ -221,13 +221,13 @@ class Task:
         if not self.parent:
             return result
         path = await self._write_for(self.parent, whole)
-        rest = f"all of it is in the file {path}" if path else "the rest could not be handed over"
+        rest = f"all of it is in the file {path}" if path else "the rest could not be saved"
         gap = f"\n[{len(text) - PREVIEW:,} characters left out: {rest}]\n"
         tail = PREVIEW // 4
         return replace(result, result=text[: PREVIEW - tail] + gap + text[-tail:], result_file=path)
 
     async def _write_for(self, parent: Lifecycle, whole: bytes) -> str | None:
-        """The file is written from inside the parent's sandbox, so its links lead nowhere else."""
+        """Write from inside the parent's sandbox, so that no link can lead to the host's files."""
         if sandbox := parent.sandbox.current:
             with contextlib.suppress(SandboxError, OSError):
                 await sandbox.write_file(f"{RESULTS}/.gitignore", "*\n")
@@ -236,7 +236,7 @@ class Task:
         return None
 
     async def _emit(self, report: Report) -> None:
-        """As the orchestrator, because a child that has ended can no longer emit."""
+        """Emit as the orchestrator, because a child that has ended can no longer emit."""
         try:
             await self._link.emit(report.type, {**report.as_data(), **self.child.labels})
         except SandbankError as error:
@@ -301,12 +301,12 @@ class Tasks:
             if file.state.task and not file.state.task.is_delivered:
                 self._undelivered[file.state.parent].append(file)
         self._unclaimed = defaultdict[str, list[StateFile]](list)
-        """By parent, those of them without a key that the parent may ask for again."""
+        """By parent, the undelivered Tasks without a key, which the parent may ask for again."""
 
     async def run(
         self, parent: Lifecycle | None, request: TaskRequest, **options: Any
     ) -> TaskResult:
-        """The result of the Task that this request started earlier, or else of a new one."""
+        """Wait for the Task that this request started earlier, or else for a new Task."""
         interrupted = self._claim(parent, request) if parent and request.key is None else None
         while (task := self._running_task(parent, request, interrupted)) and task.child.was_stopped:
             await asyncio.wait([task.finished])
@@ -328,7 +328,7 @@ class Tasks:
         return await task.result()
 
     def _claim(self, parent: Lifecycle, request: TaskRequest) -> StateFile | None:
-        """Without a key, a caller that was started again is known by making the same request."""
+        """Find a Task without a key, for a resumed caller that makes the same request again."""
         for file in (files := self._unclaimed.get(parent.name, [])):
             if (before := file.state.task) and before.prompt == request.prompt:
                 is_same_type = before.subagent_type == request.subagent_type
@@ -355,7 +355,7 @@ class Tasks:
         budget: Budget | None = None,
         **options: Any,
     ) -> Task:
-        """Start a sub-agent, or let an `interrupted` one go on. Raises TaskRefused.
+        """Start a sub-agent, or continue an `interrupted` sub-agent. Raises TaskRefused.
 
         Only the orchestrator has further `options`: fields of the child's spec, and `merge_into`.
         """
@@ -431,7 +431,10 @@ class Tasks:
         return task
 
     async def continue_for(self, parent: Lifecycle) -> list[RunningTask]:
-        """Let the agent's Tasks go on. A model gets their results as mail; a command asks again."""
+        """Continue a resumed agent's Tasks, and return those that the agent was waiting for.
+
+        A model gets their results as mail. A command has to ask for them again.
+        """
         awaited: list[RunningTask] = []
         is_model = parent.spec.command is None
         for file in self._undelivered.pop(parent.name, ()):
@@ -445,7 +448,7 @@ class Tasks:
                 try:
                     task = self.start(parent, request, is_background=by_mail, interrupted=file)
                 except TaskRefused as error:
-                    parent.log.note(f"its Task {file.state.name!r} cannot go on: {error}")
+                    parent.log.note(f"the Task {file.state.name!r} cannot continue: {error}")
                 else:
                     task.is_unclaimed = True
                     awaited += [] if before.is_background else [task]
@@ -465,7 +468,9 @@ class Tasks:
             return None
         file = self._team.known_file(name)
         if not (file and file.state.task and file.state.parent == _name_of(parent)):
-            raise TaskRefused(f"there is no sub-agent {name[:100]!r} of yours to resume")
+            raise TaskRefused(
+                f"cannot resume {name[:100]!r}: you started no sub-agent of that name"
+            )
         if name in self._running:
             raise TaskRefused(f"{name!r} is still working: send it a message, or wait for it")
         return file
@@ -478,7 +483,7 @@ class Tasks:
             raise TaskRefused(f"agent {parent.name!r} does not have the tool Task")
         if limits.max_depth is not None and depth > limits.max_depth:
             raise TaskRefused(
-                f"that would be depth {depth}, and max_depth allows {limits.max_depth}"
+                f"the sub-agent would be at depth {depth}, and max_depth allows {limits.max_depth}"
             )
         if is_new and (most := limits.max_subagents) and self.started >= most:
             raise TaskRefused(
@@ -488,7 +493,7 @@ class Tasks:
 
 
 def is_final(completion: Completion, key: str | None) -> bool:
-    """Whether a Task is over for good. One with a key can go on even after a cancellation."""
+    """Whether a Task can never be continued. A cancelled Task can be, if it has a key."""
     return not (
         was_interrupted(completion) or (key is not None and completion.status == "cancelled")
     )
@@ -504,7 +509,7 @@ async def mail_result(link: Link, file: StateFile, result: Mapping[str, Any]) ->
 
 
 def result_on_record(child: AgentState, completion: Completion | None) -> TaskResult:
-    """The result of a Task, as far as it can be told without the supervisor that ran it."""
+    """Rebuild the result of an earlier supervisor's Task from what was stored."""
     text = (completion.summary if completion else ORPHANED)[:PREVIEW]
     has_succeeded = completion is not None and completion.status == "success"
     value = completion.result if completion and completion.result is not None else text
@@ -519,7 +524,7 @@ def result_on_record(child: AgentState, completion: Completion | None) -> TaskRe
 
 
 def _check_same_prompt(request: TaskRequest, first_digest: str) -> None:
-    """The caller would otherwise take the answer to another prompt for its own."""
+    """Without this check, the caller could get the answer to a different prompt."""
     if digest(request.prompt) != first_digest:
         raise TaskRefused(
             f"the key {request.key!r} belongs to a Task with another prompt: "
@@ -528,7 +533,7 @@ def _check_same_prompt(request: TaskRequest, first_digest: str) -> None:
 
 
 def _as_first_asked(request: TaskRequest, before: TaskState) -> TaskRequest:
-    """A sub-agent keeps its type and tools. Python tools are not stored, so they come anew."""
+    """A sub-agent keeps its type and tools. Python tools are not stored, so the call has them."""
     own = [tool for tool in request.tools or () if not isinstance(tool, str)]
     return replace(
         request,

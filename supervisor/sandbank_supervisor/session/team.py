@@ -1,4 +1,4 @@
-"""The agents of a session: who may join, what each is given, and what they learn of each other."""
+"""The agents of a session: their names, the limits on their number, and their failure notices."""
 
 import asyncio
 import logging
@@ -33,6 +33,7 @@ from .resume import KEPT_AGENTS, Past, has_failed
 from .slots import Slot
 from .tasks import TaskKeys, Tasks
 
+CLOSED = "the session has closed, so it cannot start any more agents"
 FOR_A_CHECK = ("providers", "image", "resources", "mounts", "env", "setup", "user", "services")
 """The options that a check takes from the first agent. It gets no network and no secret."""
 
@@ -40,7 +41,7 @@ logger = logging.getLogger("sandbank.supervisor")
 
 
 class Team:
-    """Admitting an agent never yields to the event loop, so concurrent calls cannot overbook."""
+    """Adding an agent never yields to the event loop, so concurrent calls cannot exceed a limit."""
 
     def __init__(
         self,
@@ -65,7 +66,7 @@ class Team:
             for file in past.subagents
             if (name := file.state.name) in past.results and not file.state.is_final_check
         }
-        """Every agent that was spawned, and the recent sub-agents, earlier supervisors' too."""
+        """Every spawned agent and the recent sub-agents, including those from before a resume."""
         self.live: dict[str, Lifecycle] = {}
         """The agents that are running or cleaning up, or whose result is still being recorded."""
         self.requests = RequestServer(link, self.live.get, facilities.artifacts)
@@ -110,7 +111,7 @@ class Team:
                 await dependencies.prepare(await self._folders.work_for(spec.files), choice)
 
     def spawn(self, specs: Sequence[AgentSpec]) -> list[Lifecycle]:
-        """Admit all of these agents or none. All are registered before any starts."""
+        """Add all of these agents, or raise and add none. All are registered before any starts."""
         self.check_room(sum(spec.replicas or 1 for spec in specs))
         for name, mistake in mistakes_in_order(specs, self.agents):
             raise ValueError(f"agent {name!r}: after: {mistake}")
@@ -118,7 +119,9 @@ class Team:
             earlier = self._past.files.get(name)
             is_resumed = earlier and not earlier.state.depth and name not in self.agents
             if uses > 1 or (self._is_taken(name) and not is_resumed):
-                raise SupervisorError(f"the name {name!r} is taken; each agent needs its own")
+                raise SupervisorError(
+                    f"the name {name!r} is taken by another agent: choose a new name"
+                )
         self._first_spec = self._first_spec or next(iter(specs), None)
         team = [
             self.add(self.file_for(AgentState(name)), spec, Slot(), variables=variables)
@@ -139,7 +142,7 @@ class Team:
     def start_check(self, command: str) -> Agent:
         """Run `command` on the merged work, in a sandbox like the first agent's.
 
-        It has a life like a sub-agent's, but is no member of the team and counts for no limit.
+        The check runs as a sub-agent does, but it does not count towards any limit.
         """
         self.check_room(0, is_new=False)
         like = self._first_spec.given() if self._first_spec else {}
@@ -161,22 +164,19 @@ class Team:
 
     def check_room(self, count: int, *, is_new: bool = True) -> None:
         if self._is_closing:
-            raise SessionEnded("the session has closed, and starts no more agents")
-        most, total = (
-            self._budget.limits.max_agents,
-            self._spawned + self.tasks.started + count,
-        )
+            raise SessionEnded(CLOSED)
+        most, total = self._budget.limits.max_agents, self._spawned + self.tasks.started + count
         if is_new and most and total > most:
             raise SupervisorError(
-                f"that would make {total} agents in this session, and max_agents allows {most}"
+                f"the session would have {total} agents, and max_agents allows {most}"
             )
         if (at_once := len(self.live) + count) > AGENTS:
             raise SupervisorError(
-                f"that would make {at_once} agents at one time, and a relay takes {AGENTS}"
+                f"the session would have {at_once} agents at one time, and the limit is {AGENTS}"
             )
 
     async def make_room(self) -> None:
-        """The oldest agents that have ended leave the relay. Sub-agents are forgotten here too."""
+        """Unregister the oldest agents that have ended, and forget those that are sub-agents."""
         while self._ended and len(self._ended) + len(self.live) > KEPT_AGENTS:
             del self._ended[name := next(iter(self._ended))]
             agent = self.agents.get(name)
@@ -201,7 +201,7 @@ class Team:
         return self._past.files.get(name) or state_file(agent_folder(self._run_folder, name))
 
     def file_for(self, state: AgentState) -> StateFile:
-        """An agent that an earlier supervisor knew goes on from its stored state, not `state`."""
+        """A new file with `state`, unless an earlier supervisor has stored this agent's state."""
         earlier = self._past.files.get(state.name)
         return earlier or StateFile(agent_folder(self._run_folder, state.name), state)
 
@@ -253,7 +253,7 @@ class Team:
         self.watch(living)
 
     def watch(self, job: asyncio.Task[Any]) -> None:
-        """Closing waits for the job, and an exception in it is never silent."""
+        """Make `close` wait for the job, and log any exception that the job raises."""
 
         def done(_: object) -> None:
             self._jobs.remove(job)
@@ -301,7 +301,7 @@ class Team:
         await self._mail.deliver()
 
     async def announce_failure(self, failed: Lifecycle, completion: Completion) -> None:
-        """Fellow replicas and sub-agents are spared: they wait for work, or do their own."""
+        """Tell the running agents, except sub-agents and fellow replicas, which only do work."""
         if self._is_closing:
             return
         others = [
@@ -316,32 +316,20 @@ class Team:
 
     # Ending
 
-    async def note_completed(self, name: str) -> None:
-        if lifecycle := self.live.get(name):
-            await lifecycle.note_completion_reported()
-
-    def note_urgent_mail(self, name: str) -> None:
-        if lifecycle := self.live.get(name):
-            lifecycle.note_urgent_mail()
-
-    def note_proposed(self, name: str) -> None:
-        if lifecycle := self.live.get(name):
-            lifecycle.note_proposed()
-
     def stop_all(self, status: str, cause: str) -> None:
         self._is_closing = True
         for lifecycle in self.live.values():
             lifecycle.stop(Verdict(status, cause, "session_closed"))
 
     async def close(self) -> None:
-        """After `stop_all`. Returns once every agent has its result, and nothing of it is left."""
+        """Call this after `stop_all`. Returns once every agent has its result and no sandbox."""
         await self._facilities.dependencies.stop()
         await asyncio.gather(*self._jobs, return_exceptions=True)
         await self._facilities.services.close()
         await self.requests.close()
 
     def has_work_left(self, *, failed: bool) -> bool:
-        """Whether a resumed run would have agents to go on with, or `failed` ones to retry."""
+        """Whether a resumed run would have agents to continue, or with `failed`, to retry."""
         for agent in self.agents.values():
             if agent.completion and not (agent.daemon or agent.depth):
                 is_interrupted = was_interrupted(agent.completion) or agent.sync_error

@@ -43,7 +43,7 @@ class Waits(NamedTuple):
     waiters: set[str]
     """The agents that wait at the relay for anything but a Task."""
     new_deadlocks: list[str]
-    """A sentence about each."""
+    """A sentence about each deadlock that has not been reported yet."""
 
 
 class Orchestrator(NamedTuple):
@@ -103,7 +103,7 @@ def _report(team: Team, orchestrator: Orchestrator) -> dict[str, Any]:
 def _moves_by_itself(lifecycle: Lifecycle) -> bool:
     """Whether the supervisor is starting or ending the agent, or will end it at a time limit.
 
-    Every sub-agent has a `timeout`, of an hour by default. Nobody counts on one that long.
+    A `timeout` of an hour or more does not count, because every sub-agent has that by default.
     """
     if lifecycle.prerequisites and not lifecycle.is_over:
         return False

@@ -1,9 +1,8 @@
 """The options of an agent."""
 
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -26,6 +25,7 @@ from ..sandboxes.registry import check_provider_name
 from ..sandboxes.sandbox import Capability
 from .base import (
     NAME_RULE,
+    Command,
     Folder,
     HostPath,
     Minutes,
@@ -38,8 +38,6 @@ from .base import (
     expand_variables,
     expect,
     is_name,
-    not_blank,
-    plain_errors,
     team_folder,
 )
 from .coding_agents import RUNNER_RULES
@@ -47,10 +45,8 @@ from .models import ModelOption, ModelSettings
 from .own_tools import (
     McpServer,
     McpServers,
-    PythonTool,
     ToolEntries,
     ToolEntry,
-    import_tool,
     name_of_tool,
     server_of,
     with_servers,
@@ -112,7 +108,7 @@ def _excess_network(own: bool | Sequence[str], parents: bool | Sequence[str] | N
 
 
 def _excess_secrets(own: Sequence[Secret], parents: Sequence[Secret]) -> list[str]:
-    """A table must be the parent's own, or the child could send the key to another server."""
+    """A secret's table must equal the parent's, or the child could send the key elsewhere."""
     return [name_of(secret) for secret in own if secret not in parents]
 
 
@@ -141,7 +137,7 @@ def _agent_name(name: str) -> str:
     if not is_name(name):
         raise ValueError(f"a name has {NAME_RULE}")
     if name == "orchestrator":
-        raise ValueError("that name is reserved; choose another")
+        raise ValueError("that name is reserved: choose another name")
     return name
 
 
@@ -154,7 +150,7 @@ def _runner_name(name: str) -> str:
 def _variable_name(name: str) -> str:
     if name.removesuffix("?") in RESERVED_VARIABLES:
         raise ValueError(
-            f"{name} is set only by the supervisor; leave it out of `env` and `pass_env`"
+            f"{name} is set only by the supervisor: leave it out of `env` and `pass_env`"
         )
     return name
 
@@ -235,7 +231,7 @@ class ContextOptions(BaseModel):
 class CommonOptions(Spec):
     """The options that both an agent and a type of sub-agent have."""
 
-    command: Annotated[ShellLine, AfterValidator(not_blank)] | None = None
+    command: Command | None = None
     """A shell line to run in the agent's working folder, in place of a model."""
     model: ModelOption | None = None
     """The model that does the work: any pydantic-ai model name, or in Python a model object."""
@@ -256,7 +252,7 @@ class CommonOptions(Spec):
     max_steps: int = Field(default=DEFAULT_MAX_STEPS, ge=1)
     """The most requests that the model may make."""
     policy: Annotated[Policy | None, Inherited(combine=_narrow_policy)] = None
-    """What the model's tools may do, and which calls wait for approval. It binds children too."""
+    """What the model's tools may do, and which calls need approval. Sub-agents inherit it."""
     context_options: Annotated[ContextOptions | None, Inherited(), ModelOnly()] = None
     """What goes into the model's prompt, and how its context window is managed."""
     tool_options: Annotated[
@@ -270,7 +266,7 @@ class CommonOptions(Spec):
 
     setup: ShellLine | None = None
     """A shell line that runs in the sandbox before the agent starts."""
-    check: Annotated[ShellLine, AfterValidator(not_blank)] | None = None
+    check: Command | None = None
     """A shell line that must pass in the agent's sandbox, or the agent does not succeed."""
     artifacts: Sequence[Text] = ()
     """Globs of files in the working folder to keep at the end, even if git ignores them."""
@@ -279,17 +275,17 @@ class CommonOptions(Spec):
     output_type: OutputType = None
     """In Python, a type that the result must fit, such as a pydantic model."""
     timeout: Seconds | None = None
-    """Seconds over all attempts. Then the agent is killed, and ends as `failure`."""
+    """The time limit for all attempts together. The agent is then killed, and ends as `failure`."""
     max_messages: Annotated[MessageCount | None, Inherited()] = None
-    """How many messages, questions and broadcasts the agent may send. Further ones are refused."""
+    """How many messages, questions and broadcasts the agent may send. Further sends are refused."""
     env: Annotated[Mapping[VariableName, str], Inherited()] = Field(default={}, repr=False)
     """Environment variables to set. The values are used exactly as they are written."""
     pass_env: Annotated[Sequence[VariableName], Inherited(excess=_excess_names)] = ()
-    """Names of variables to pass on from your environment. "NAME?" need not be set."""
+    """The names of variables to pass on from your environment. "NAME?" marks one as optional."""
     mounts: Annotated[Mounts, Inherited(excess=_excess_mounts)] = ()
     """Files and folders of the host, visible read-only at the same absolute path."""
     network: Annotated[Network | None, Inherited(excess=_excess_network)] = None
-    """The hosts that the sandbox may reach, or true or false. By default, its provider decides."""
+    """The hosts that the sandbox may reach, or true or false. The provider sets the default."""
     secrets: Annotated[Sequence[SecretOption], Inherited(excess=_excess_secrets)] = ()
     """API keys that the sandbox can use but cannot read, such as "OPENAI_API_KEY"."""
     services: Annotated[Sequence[str], Inherited(excess=_excess_names)] = ()
@@ -365,20 +361,20 @@ class CommonOptions(Spec):
                 raise ValueError(f"the runner {self.runner!r} needs the `command` that starts it")
         elif self.command and (self.runner or self.model):
             other = "runner" if self.runner else "model"
-            raise ValueError(f"give it a `command` or a `{other}`, not both")
+            raise ValueError(f"give a `command` or a `{other}`, not both")
         if self.asks_permission and self.runner != "acp":
             raise ValueError('`asks_permission` is only for the runner "acp", so leave it out')
         if self.result_schema is not None and self.output_type is not None:
-            raise ValueError("give it a `result_schema` or an `output_type`, not both")
+            raise ValueError("give a `result_schema` or an `output_type`, not both")
         if self.is_plain_command and self.system_prompt:
-            raise ValueError("`system_prompt` is for a `model`; a `command` has no use for it")
+            raise ValueError("`system_prompt` is for a `model`, so remove it from this `command`")
         if self.is_plain_command and self.model_settings:
-            raise ValueError("`model_settings` is for a `model`; a `command` has no use for it")
+            raise ValueError("`model_settings` is for a `model`, so remove it from this `command`")
         if self.runner:
             if given := [key for key in self.marked(ModelOnly) if getattr(self, key)]:
                 raise ValueError(f"`{given[0]}` is for a model agent, and not for a `runner`")
             if not isinstance(self.model, str | None):
-                raise ValueError("a `runner` takes the name of a model, and no model object")
+                raise ValueError("a `runner` takes the name of a model, not a model object")
             names = None if self.tools is None else list(map(name_of_tool, self.tools))
             RUNNER_RULES[self.runner].check_options(
                 self.model, names, self.policy, self.asks_permission
@@ -396,7 +392,7 @@ class AgentOptions(CommonOptions):
     restarts: int = Field(default=0, ge=0)
     """How often to start a `command` again after a crash, with its inbox intact."""
     after: Sequence[str] = ()
-    """Agents that must succeed before this one starts. It begins with their merged work."""
+    """Agents that must succeed before this agent starts. This agent gets their merged work."""
     daemon: bool = False
     """If true, the run does not wait for the agent, and its result does not count."""
     region: Annotated[str | None, Inherited()] = None
@@ -420,19 +416,19 @@ class AgentOptions(CommonOptions):
         if self.is_plain_command:
             return self
         if not (self.runner or self.model):
-            raise ValueError("it needs a `command`, or a `model` and a `prompt`")
+            raise ValueError("an agent needs a `command`, or a `model` and a `prompt`")
         if self.prompt is None:
             kind = "runner" if self.runner else "model"
             raise ValueError(f"a `{kind}` needs a `prompt` that says what to do")
         if self.restarts:
             raise ValueError(
-                "`restarts` is for a `command`; a model's failed requests are retried anyway"
+                "`restarts` is for a `command`. A model's failed requests are retried without it"
             )
         return self
 
 
 class AgentSpec(AgentOptions):
-    """An agent to start. A value that cannot work raises ValueError here, before it starts."""
+    """An agent to start. The constructor raises ValueError for an invalid option."""
 
     name: AgentName
     """1 to 500 characters, unique in the session."""
@@ -446,43 +442,9 @@ class AgentSpec(AgentOptions):
         """A copy with these fields changed, and checked again."""
         return AgentSpec(**self.given() | changes)
 
-    def to_json(self) -> dict[str, Any]:
-        """Plain data for `from_json`. It includes `env`, so store it in a private file.
-
-        Raises TypeError for a model or a tool that was given as a Python object.
-        """
-
-        def encode(value: Any) -> Any:
-            if isinstance(value, BaseModel):
-                return value.model_dump(exclude_unset=True)
-            if isinstance(value, PythonTool) and value.reference:
-                return {"name": value.name, "reference": value.reference}
-            return asdict(value) if isinstance(value, Mount) else os.path.abspath(value)
-
-        given = self.given()
-        if given.pop("output_type", None) is not None:
-            given["result_schema"] = self.schema_of_result
-        return dict(json.loads(json.dumps(given, default=encode)))
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        """The spec that `to_json` wrote. Options that were added since have their defaults."""
-        data = dict(data)
-        if mounts := data.get("mounts"):
-            data["mounts"] = [Mount(**each) if isinstance(each, dict) else each for each in mounts]
-        if tools := data.get("tools"):
-            data["tools"] = [
-                replace(import_tool(each["reference"]), name=each["name"])
-                if isinstance(each, dict)
-                else each
-                for each in tools
-            ]
-        with plain_errors(cls, f"the stored agent {data.get('name')!r}"):
-            return cls.model_validate(data)
-
 
 def tools_of(spec: AgentSpec) -> tuple[str, ...]:
-    """Those of Sandbank's tools that a model may call, and that any agent may pass on."""
+    """The built-in tools that the agent's model may call, or that it may pass on to a Task."""
     entries = DEFAULT_TOOLS if spec.tools is None else spec.tools
     names = dict.fromkeys(each for each in entries if each in ALL_TOOLS)
     return tuple(filter((spec.policy or Policy()).allows_tool, names))
@@ -495,7 +457,7 @@ def own_tools_of(spec: CommonOptions) -> list[ToolEntry]:
 
 
 def members(spec: AgentSpec) -> dict[str, dict[str, str]]:
-    """The name of each agent that `spec` stands for, and the variables that tell it which it is."""
+    """The name of each agent that `spec` starts, with the variables that a replica gets."""
     if spec.replicas is None:
         return {spec.name: {}}
     return {
@@ -537,5 +499,5 @@ def passed_variables(names: Sequence[str]) -> dict[str, str]:
 
 
 def as_mount(mount: str | os.PathLike[str] | Mount) -> Mount:
-    """A bare path asks to be readable, which a provider that isolates nothing can grant too."""
+    """A plain path only has to be readable, so it works with the provider `local` too."""
     return mount if isinstance(mount, Mount) else Mount(Path(mount).absolute(), must_protect=False)

@@ -1,6 +1,7 @@
 """Reads Claude Code's sub-agent files, such as `.claude/agents/reviewer.md`, as types for Task.
 
-A file never gets more than it asks for: what cannot be honoured here is left out, and said.
+A type never gets more than its file asks for. What Sandbank cannot enforce is left out, with a
+warning.
 """
 
 import os
@@ -24,7 +25,7 @@ def load_agent_files(folder: Path) -> tuple[dict[str, SubagentType], list[str]]:
     """The types in `folder` and below it, and a warning about each thing that was left out."""
     paths = sorted(folder.rglob("*.[Mm][Dd]"))
     if len(paths) > MAX_FILES:
-        raise ValueError(f"{folder}: a folder of sub-agent files has at most {MAX_FILES:,}")
+        raise ValueError(f"{folder}: a folder can have at most {MAX_FILES:,} sub-agent files")
     types: dict[str, SubagentType] = {}
     warnings: list[str] = []
     left_out: set[str] = set()
@@ -43,14 +44,14 @@ def load_agent_files(folder: Path) -> tuple[dict[str, SubagentType], list[str]]:
         named = sorted(left_out)
         if len(named) > MAX_TOOLS_NAMED:
             named[MAX_TOOLS_NAMED:] = [f"and {len(named) - MAX_TOOLS_NAMED} more"]
-        warnings.append(f"the sub-agents in {folder} go without these tools: {', '.join(named)}")
+        warnings.append(f"the sub-agents in {folder} do not get these tools: {', '.join(named)}")
     return types, warnings
 
 
 def _as_type(fields: dict[str, Any], body: str, left_out: set[str]) -> SubagentType:
     if fields.get("hooks"):
         raise ValueError(
-            "it has `hooks`, which Sandbank would not run and which may be what keeps it safe"
+            "the file has `hooks`, which may keep the sub-agent safe, and Sandbank cannot run them"
         )
     options: dict[str, Any] = {
         "description": fields.get("description", ""),

@@ -170,6 +170,7 @@ def _host_path(path: str | os.PathLike[str], info: ValidationInfo) -> str:
 
 Text = Annotated[str, AfterValidator(not_blank)]
 ShellLine = Annotated[str, AfterValidator(_shell_line)]
+Command = Annotated[ShellLine, AfterValidator(not_blank)]
 Providers = Annotated[Sequence[Annotated[str, AfterValidator(_provider_name)]], Field(min_length=1)]
 Seconds = Annotated[float, Field(gt=0), _duration_in("s")]
 Minutes = Annotated[float, Field(gt=0), _duration_in("m")]

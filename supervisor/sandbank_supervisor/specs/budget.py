@@ -11,9 +11,9 @@ from .agent import MessageCount
 from .base import Seconds, Spec
 
 DEFAULT_SUBAGENTS = 50
-"""Sub-agents that a session may start if it has no `max_agents`."""
+"""How many sub-agents a session may start if `max_agents` is not given."""
 DEFAULT_UNPRICED_TOKENS = 10_000_000
-"""Tokens that a session without `max_tokens` may spend on models that `max_cost` cannot bound."""
+"""Without `max_tokens`, the limit for models that have no price, and so escape `max_cost`."""
 
 
 @dataclass(frozen=True)
@@ -62,22 +62,22 @@ _Dollars = Annotated[float, Field(gt=0)]
 
 
 class Limits(Spec):
-    """One budget over all agents and sub-agents. None, or "none" in a team file, lifts a limit."""
+    """The budget that all agents share. None, or "none" in a team file, removes a limit."""
 
     max_agents: Annotated[_Positive | None, _or_none(_Positive)] = None
-    """How many agents may ever be started. If it is not given, the team's own and 50 sub-agents."""
+    """How many agents the run may start in total. The default is the team and 50 sub-agents."""
     max_depth: Annotated[_Depth | None, _or_none(_Depth)] = 3
     """How deeply sub-agents may nest. The team's own agents are at depth 0."""
     max_concurrent: Annotated[_Positive | None, _or_none(_Positive)] = 8
-    """How many sub-agents may work at once. Further ones wait for their turn."""
+    """How many sub-agents may work at the same time. Other sub-agents wait for their turn."""
     max_tokens: Annotated[_Positive | None, _or_none(_Positive)] = None
-    """Uncached tokens, over all calls. If it is not given, 10 million on models with no price."""
+    """The total of uncached tokens. By default, only unpriced models are limited, to 10 million."""
     max_cost: Annotated[_Dollars | None, _or_none(_Dollars)] = 20.0
-    """US dollars, over all model calls. A model with no known price counts as free."""
+    """The total cost in US dollars. A model with no known price counts as free."""
     max_messages: Annotated[MessageCount | None, _or_none(MessageCount)] = 200
     """How many messages each model agent may send, unless it has a limit of its own."""
     timeout: Seconds | None = None
-    """Seconds for the whole run. Agents that are still running then end as `failure`."""
+    """The time limit for the whole run. Agents that are still running then end as `failure`."""
 
     @property
     def max_subagents(self) -> int | None:
@@ -89,7 +89,7 @@ class Limits(Spec):
 
 
 class Budget:
-    """Calls that are under way when it runs out still finish, so it can be overdrawn by those."""
+    """What has been spent. Calls that have started always finish, so they can exceed the limits."""
 
     def __init__(self, limits: Limits, within: "Budget | None" = None) -> None:
         self.limits = limits
@@ -110,7 +110,7 @@ class Budget:
             self._within.charge(usage)
 
     def note_earlier(self, usage: Usage) -> None:
-        """Count what was spent before, and what any budget around this one knows of already."""
+        """Count usage in this budget only, because the enclosing budget has counted it already."""
         self.spent += usage
         if not usage.cost:
             self._unpriced_tokens += usage.uncached_tokens

@@ -17,7 +17,7 @@ from .base import NAME_RULE, Mistake, Spec, is_name, team_folder
 
 _TITLES_SHOWN = 10
 _TITLES_FOR_ADVICE = 200
-"""Past this many, no mistyped title is guessed: each guess looks at all of them."""
+"""With more titles than this, no correction is suggested, because each one reads all titles."""
 
 
 def _title(title: str) -> str:
@@ -62,14 +62,14 @@ class JobSpec(Spec):
 
 
 def mistakes_in(specs: Sequence[JobSpec], earlier: Collection[str] = ()) -> Iterator[Mistake]:
-    """What keeps these jobs off a board that has the `earlier` titles.
+    """Why these jobs cannot be added to a board that has the `earlier` titles.
 
     Each mistake's key starts with the job's position in `specs`.
     """
     titles = set(earlier)
     for index, spec in enumerate(specs):
         if spec.title in titles:
-            yield Mistake((index, "title"), f"the title {spec.title!r} is taken; choose another")
+            yield Mistake((index, "title"), f"the title {spec.title!r} is taken by another job")
         titles.add(spec.title)
     for index, spec in enumerate(specs):
         for position, title in enumerate(spec.after):
@@ -89,7 +89,7 @@ def check_jobs(specs: Sequence[JobSpec], earlier: Collection[str] = ()) -> None:
 
 
 def in_order(specs: Sequence[JobSpec]) -> Iterator[JobSpec]:
-    """Each job after those that it needs, and otherwise as given: workers take the oldest first."""
+    """The jobs in the given order, except that each job follows the jobs that it depends on."""
     graph = _graph(specs)
     graph.prepare()
     ready: list[int] = []
@@ -112,7 +112,7 @@ def _circle(specs: Sequence[JobSpec], circle: list[int]) -> Mistake:
     shown = [repr(title) for title in titles]
     if len(shown) > _TITLES_SHOWN:
         shown[_TITLES_SHOWN - 1 : -1] = ["..."]
-    why = f"these jobs form a circle, so none could start: {' after '.join(shown)}"
+    why = f"these jobs form a circle, so none of them could start: {' after '.join(shown)}"
     return Mistake((first, "after", specs[first].after.index(titles[1])), why)
 
 

@@ -7,7 +7,7 @@ from .agent import AgentSpec, members
 
 
 def prerequisites(specs: Sequence[AgentSpec]) -> dict[str, list[str]]:
-    """For each agent, those that it comes after. The name of replicas stands for all of them."""
+    """For each agent, the agents that it comes after. A name with replicas means all of them."""
     groups = {spec.name: list(members(spec)) for spec in specs}
     return {
         name: [member for other in spec.after for member in groups.get(other, [other])]
@@ -32,4 +32,7 @@ def mistakes_in_order(
         TopologicalSorter(graph).prepare()
     except CycleError as error:
         circle = error.args[1][::-1]
-        yield spec_of[circle[0]].name, f"none of these could start: {' after '.join(circle)}"
+        yield (
+            spec_of[circle[0]].name,
+            f"these agents form a circle, so none of them could start: {' after '.join(circle)}",
+        )

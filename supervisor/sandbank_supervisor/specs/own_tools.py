@@ -40,8 +40,6 @@ class PythonTool:
     name: str
     """For a toolset, `EVERY_TOOL`, or the one tool of it that a sub-agent was given."""
     source: Any
-    reference: str | None = None
-    """The "module:function" that it was imported from, if it was."""
 
 
 ToolEntry = str | PythonTool
@@ -57,11 +55,11 @@ def is_toolset(value: object) -> bool:
     return is_pydantic_ai(value, "toolsets", "AbstractToolset")
 
 
-def python_tool(source: Any, reference: str | None = None) -> PythonTool:
+def python_tool(source: Any) -> PythonTool:
     if isinstance(source, PythonTool):
         return source
     if is_toolset(source):
-        return PythonTool(EVERY_TOOL, source, reference)
+        return PythonTool(EVERY_TOOL, source)
     if is_pydantic_ai(source, "tools", "Tool"):
         name = source.name
     elif callable(source):
@@ -74,7 +72,7 @@ def python_tool(source: Any, reference: str | None = None) -> PythonTool:
             f"a tool cannot be named {name!r}. Rename the function, "
             "or give it a name with pydantic_ai.Tool(function, name=...)"
         )
-    return PythonTool(name, source, reference)
+    return PythonTool(name, source)
 
 
 def import_tool(reference: str, folder: Path | None = None) -> PythonTool:
@@ -87,7 +85,7 @@ def import_tool(reference: str, folder: Path | None = None) -> PythonTool:
         raise ValueError(
             f"{reference} cannot be imported: {type(error).__name__}: {error}"
         ) from None
-    return python_tool(source, reference)
+    return python_tool(source)
 
 
 def _tool_entry(value: object, info: ValidationInfo) -> ToolEntry:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from .agent import Mounts, Network, VariableName
-from .base import Seconds, ShellLine, Spec, not_blank
+from .base import Command, Seconds, Spec
 
 
 def _input(pattern: str) -> str:
@@ -20,7 +20,7 @@ def _input(pattern: str) -> str:
 class PrepareSpec(Spec):
     """A command that runs once, in a sandbox of its own. Every agent gets what it made."""
 
-    command: Annotated[ShellLine, AfterValidator(not_blank)]
+    command: Command
     """A shell line that installs dependencies into the working folder, such as "npm ci"."""
     inputs: Sequence[Annotated[str, AfterValidator(_input)]] = ("**",)
     """The files, folders or patterns whose change makes the command run again. By default, all."""
@@ -29,7 +29,7 @@ class PrepareSpec(Spec):
     env: Mapping[VariableName, str] = Field(default={}, repr=False)
     """Environment variables to set for the command."""
     pass_env: Sequence[VariableName] = ()
-    """Names of variables to pass on from your environment. "NAME?" need not be set."""
+    """The names of variables to pass on from your environment. "NAME?" marks one as optional."""
     mounts: Mounts = ()
     """Files and folders of the host, visible read-only at the same absolute path."""
     timeout: Seconds = 1800

@@ -45,7 +45,7 @@ def _check_schema(schema: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _check_type(output_type: Any, info: ValidationInfo) -> Any:
     if team_folder(info):
-        raise ValueError("this is for Python; in a team file, give a `result_schema`")
+        raise ValueError("this option is only for Python. In a team file, use `result_schema`")
     try:
         if output_type is not None:
             TypeAdapter(output_type).json_schema()

@@ -8,9 +8,7 @@ from pydantic import AfterValidator, Field
 
 from ..sandboxes import Needs
 from .agent import Image, Mounts, Network, Resources, VariableName, as_mount, passed_variables
-from .base import Providers, Seconds, ShellLine, Spec, not_blank
-
-_Command = Annotated[ShellLine, AfterValidator(not_blank)]
+from .base import Command, Providers, Seconds, Spec
 
 
 def _service_name(name: str) -> str:
@@ -25,13 +23,13 @@ ServiceName = Annotated[str, AfterValidator(_service_name)]
 class ServiceSpec(Spec):
     """A server that runs in a sandbox of its own, from its first agent's start to the run's end."""
 
-    command: _Command
+    command: Command
     """A shell line that starts the server."""
     port: int = Field(ge=1024, le=65535)
     """The port at which the server listens on its loopback. Agents find it at the same port."""
-    setup: _Command | None = None
+    setup: Command | None = None
     """A shell line that runs once before `command`, such as "initdb data"."""
-    ready: _Command | None = None
+    ready: Command | None = None
     """A shell line that succeeds once the server is ready. By default, an open port is enough."""
     start_timeout: Seconds = 120
     """Seconds in which `setup` must end and the server must become ready."""

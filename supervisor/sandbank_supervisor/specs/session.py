@@ -81,7 +81,7 @@ class WorkspaceOptions(Spec):
     """A workspace that outlasts the run, and into which the agents' edits are merged."""
 
     name: _WorkspaceName | None = None
-    """Runs with the same name build on each other. By default it comes from the folder's path."""
+    """Runs with the same name build on each other. The default comes from the folder's path."""
     consistency: Consistency = "branch-merge"
     """How agents share the files. Under "exclusive-lock" they run one at a time."""
     on_conflict: OnConflict = "keep-both"
@@ -95,12 +95,12 @@ class WorkspaceOptions(Spec):
 
 
 class WorkspaceSpec(WorkspaceOptions):
-    """The workspace of a session. A value that cannot work raises ValueError here."""
+    """The workspace of a session. The constructor raises ValueError for an invalid option."""
 
     name: _WorkspaceName
     """Sessions that use the same name build on each other."""
     files: Folder | None = None
-    """A folder that the workspace takes in as the session opens."""
+    """A folder whose files the workspace imports when the session opens."""
 
     def __init__(self, name: str, **options: Any) -> None:
         Spec.__init__(self, "workspace", name=name, **options)
@@ -130,9 +130,9 @@ class SharedOptions(Spec):
     services: Mapping[ServiceName, ServiceSpec] = {}
     """Servers, such as a database, that each run in a sandbox for the agents that list them."""
     history: bool | None = None
-    """Whether agents get the history of your repository. By default, unless it holds a key file."""
+    """Whether agents get your git history. By default they do, unless it contains a key file."""
     include: Sequence[Annotated[str, AfterValidator(_inner_path)]] = ()
-    """Files and folders that agents get although git ignores them, or they may hold a key."""
+    """Files and folders that agents get even though git ignores them or they may hold a key."""
 
     @field_validator("profiles")
     @classmethod
@@ -142,7 +142,7 @@ class SharedOptions(Spec):
         return path
 
     def subagent_types(self) -> dict[str, SubagentType]:
-        """The types from `profiles`, and over them those from `subagents`."""
+        """The types from `profiles` and `subagents`. If both have a name, `subagents` wins."""
         shared: dict[str, SubagentType] = {}
         if self.profiles is not None and os.path.isdir(self.profiles):
             shared, warnings = load_agent_files(Path(self.profiles))
@@ -157,15 +157,15 @@ class SessionOptions(SharedOptions, Limits):
     """The arguments of `Session`."""
 
     relay: str | None = None
-    """The URL of a remote relay, in place of one for this session alone."""
+    """The URL of a remote relay. By default, the session starts its own relay."""
     admin_token: str | None = Field(default=None, repr=False)
     """The remote relay's admin token. By default, SANDBANK_ADMIN_TOKEN."""
     workspace: WorkspaceSpec | None = None
     """The workspace that agents start from and merge into."""
     resume: str | None = None
-    """The id of a run to carry on."""
+    """The id of a run to continue."""
     retry_failed: bool = False
-    """With `resume`, whether the agents that had failed go on too."""
+    """With `resume`, whether to continue the agents that had failed too."""
     person: InstanceOf[Person] | None = None
     """Who gets approvals and questions. Without a person, `approvals` decides."""
     home: AnyPath = Field(default=None, validate_default=True)

@@ -34,7 +34,7 @@ from .task import TaskRequest
 from .tools import ALL_TOOLS, DEFAULT_TOOLS
 
 UNNAMED = "task"
-"""What a child is called that has no type."""
+"""The name of a child that has no type, before its number."""
 DEFAULT_TASK_TIMEOUT = 3600
 MAX_PROFILES_BYTES = 1024 * 1024
 
@@ -64,9 +64,9 @@ class SubagentType(CommonOptions):
     description: str = ""
     """Tells a model when to use this type."""
     additional_tools: ToolEntries = ()
-    """Tools on top of `tools`, or of those that the Task call names."""
+    """Tools to add to `tools`, or to the tools that the Task call names."""
     timeout: Seconds | None = DEFAULT_TASK_TIMEOUT
-    """Seconds that the sub-agent may take, from when it gets its turn."""
+    """The sub-agent's time limit. Time spent queuing before it starts does not count."""
 
     @model_validator(mode="before")
     @classmethod
@@ -78,7 +78,7 @@ class SubagentType(CommonOptions):
 
 
 def type_for(request: TaskRequest, types: Mapping[str, SubagentType]) -> SubagentType:
-    """The type that a Task names. A call with a prompt or tools of its own may name a new one."""
+    """The type that a Task names. With its own system prompt or tools, any name will do."""
     name = request.subagent_type
     if name is None:
         return SubagentType()
@@ -87,7 +87,7 @@ def type_for(request: TaskRequest, types: Mapping[str, SubagentType]) -> Subagen
     if request.system_prompt is None and request.tools is None:
         raise TaskRefused(
             f"there is no subagent_type {name[:100]!r}; the types are: "
-            f"{', '.join(types) or 'none'}. For a new one, give `system_prompt` or `tools`"
+            f"{', '.join(types) or 'none'}. For a new type, give `system_prompt` or `tools`"
         )
     try:
         _type_name(name)
@@ -116,7 +116,7 @@ def child_spec(
     if request.system_prompt:
         fields["system_prompt"] = request.system_prompt
     fields["tools"] = _child_tools(request, kind, parent, fields["runner"])
-    if servers := fields.get("mcp_servers"):  # Without any of its tools, a server would give all.
+    if servers := fields.get("mcp_servers"):  # A server with no listed tool would give all.
         used = set(map(server_of, fields["tools"]))
         fields["mcp_servers"] = {name: each for name, each in servers.items() if name in used}
     try:
@@ -166,7 +166,7 @@ def _child_tools(
             names = (name for name in map(name_of_tool, held) if name != EVERY_TOOL)
             raise TaskRefused(
                 f"the tool {name_of_tool(lacking[0])[:100]!r} cannot be passed on; "
-                f"these can: {', '.join(names)}"
+                f"choose from: {', '.join(names)}"
             )
         wanted = request.tools
     elif kind.tools is None and parent:
@@ -206,7 +206,7 @@ def load_profiles(path: Path) -> dict[str, SubagentType]:
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}") from None
     except RecursionError:
-        raise ValueError(f"{path}: it is nested too deeply; profiles have 4 levels") from None
+        raise ValueError(f"{path}: the JSON is nested too deeply for a profiles file") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

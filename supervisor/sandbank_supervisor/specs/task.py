@@ -33,7 +33,7 @@ def _is_tool(value: object) -> bool:
 
 @dataclass(frozen=True)
 class TaskRequest:
-    """Its values may come from a model or a sandbox: one that cannot work raises TaskRefused."""
+    """The values may come from a model or a sandbox. An invalid value raises TaskRefused."""
 
     prompt: str
     subagent_type: str | None = None
@@ -45,14 +45,14 @@ class TaskRequest:
     key: str | None = None
     """A later request with the same key, from the same caller, gets the same Task."""
     resume: str | None = None
-    """The name of a finished sub-agent, which goes on in its conversation with this prompt."""
+    """The name of a finished sub-agent, which continues its conversation with this prompt."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str) or not self.prompt.strip():
-            raise TaskRefused("`prompt` must be a text that says what to do")
+            raise TaskRefused("`prompt` must be a string that says what to do")
         for name in ("subagent_type", "description", "system_prompt", "key", "resume"):
             if not isinstance(getattr(self, name), str | None):
-                raise TaskRefused(f"`{name}` must be a text")
+                raise TaskRefused(f"`{name}` must be a string")
         tools = () if self.tools is None else self.tools
         if not (isinstance(tools, list | tuple) and all(map(_is_tool, tools))):
             raise TaskRefused('`tools` must be a list of names, such as ["Read"]')
@@ -85,7 +85,7 @@ class TaskResult:
         return TypeAdapter(cls).validate_python({"error": None, **data})
 
     def as_dict(self) -> dict[str, Any]:
-        """As JSON for the parent, without the fields that have nothing to say."""
+        """The result as JSON for the parent, without the optional fields that are empty."""
         always = ("subagent", "description", "result", "duration_ms")
         fields = asdict(replace(self, result=None)) | {"result": to_jsonable_python(self.result)}
         found = {key: value for key, value in fields.items() if value or key in always}

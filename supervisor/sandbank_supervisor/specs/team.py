@@ -19,7 +19,7 @@ from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
 from ..disk import read_regular_file
 from .agent import AgentName, AgentOptions, AgentSpec, members
-from .base import VARIABLE, KeyPath, Mistake, ShellLine, explain, key_of, nearest_key, not_blank
+from .base import VARIABLE, Command, KeyPath, Mistake, explain, key_of, nearest_key, not_blank
 from .budget import Limits
 from .jobs import JobSpec, Payload, mistakes_in
 from .order import mistakes_in_order
@@ -67,8 +67,8 @@ class Team(SharedOptions):
     jobs: Sequence[JobSpec] = ()
     """Jobs that are on the job board before any agent starts."""
     limits: Limits = Field(default_factory=Limits)
-    """One budget over all agents: their number, depth, tokens, cost, messages and time."""
-    check: Annotated[ShellLine, AfterValidator(not_blank)] | None = None
+    """The budget that all agents share: their number, depth, tokens, cost, messages and time."""
+    check: Command | None = None
     """A shell line that runs on everyone's merged work. If it fails, the run fails."""
     workspace: WorkspaceOptions | None = None
     """Merges the agents' edits into a workspace that outlasts the run. It may be empty."""
@@ -84,7 +84,7 @@ class Team(SharedOptions):
         leads = ["lead"] if "lead" in self.agents else prompted or list(self.agents)
         if len(leads) > 1:
             raise ValueError(
-                f"it could be for any of {', '.join(leads)}. Name the agent that it is for `lead`"
+                f"the prompt could be for any of {', '.join(leads)}. Rename one of them to `lead`"
             )
         lead = self.agents[leads[0]].model_copy(update={"prompt": not_blank(prompt)})
         return self.model_copy(update={"agents": {**self.agents, leads[0]: lead}})
@@ -129,7 +129,7 @@ class Team(SharedOptions):
         """What is allowed, but probably does not do what its author meant."""
         users = [*self.agents.values(), *(self.subagents or {}).values()]
         for name in self.services.keys() - {name for user in users for name in user.services}:
-            message = f'warning: it will not start, because no agent has services = ["{name}"]'
+            message = f'warning: the service is unused, as no agent has services = ["{name}"]'
             yield Mistake(("services", name), message)
         for table, by_name in ("agents", self.agents), ("subagents", self.subagents or {}):
             for name, options in by_name.items():
@@ -137,7 +137,7 @@ class Team(SharedOptions):
                     if variable := VARIABLE.search(value):
                         message = (
                             f"warning: ${{{variable['name']}}} is not expanded, so the agent gets "
-                            "this very text. To pass on a variable from your environment, write "
+                            "the literal text. To pass on a variable from your environment, write "
                             f'pass_env = ["{variable["name"]}"], or list an API key in `secrets`'
                         )
                         yield Mistake((table, name, "env", key), message)
@@ -270,7 +270,7 @@ def _without_consequences(errors: list[ErrorDetails]) -> list[ErrorDetails]:
 def _explain_in_toml(error: ErrorDetails) -> str:
     match error["type"], error["loc"]:
         case "extra_forbidden", (_, *_, key) if key in Team.model_fields:
-            return "unknown key. It belongs at the top of the file, before the first [table]."
+            return "unknown key. This key belongs at the top of the file, before the first [table]."
         case "missing" | "too_short", ("agents",):
             return "a team needs an agent: add a table such as [agents.worker], with a command"
         case "model_type", ("agents", _):

@@ -62,7 +62,7 @@ async def test_an_agent_does_not_start_after_one_that_failed(tmp_path):
     async with Session(["local"], home=tmp_path) as session:
         *_, test, deploy = await session.spawn_all(team)
         assert (await deploy.wait()).reason == "prerequisite_failed"
-    assert test.completion.summary == "it comes after 'build', which did not succeed"
+    assert test.completion.summary == "the agent comes after 'build', which did not succeed"
     assert not (test.files / "ran").exists()
 
 
@@ -76,7 +76,7 @@ async def test_waiting_for_mail_from_an_agent_that_comes_later_is_a_stall(tmp_pa
 
 @pytest.mark.parametrize(
     ("after", "complaint"),
-    [("typo", "no agent 'typo'"), ("d", "is a daemon"), ("b", "none of these could start")],
+    [("typo", "no agent 'typo'"), ("d", "is a daemon"), ("b", "none of them could start")],
 )
 def test_an_order_that_cannot_be_met_is_refused(sandbank, team, after, complaint):
     team(f"""

@@ -229,7 +229,7 @@ async def test_a_wrong_token_is_named_and_leaves_nothing(sandbank, relay, tmp_pa
         assert "refused the admin token" in await refusal(unguarded.url)
         assert not sessions(unguarded, (tmp_path / "open/admin-token").read_text().strip())
     assert not (sandbank.home / "runs").exists()
-    assert "takes the relay's admin token" in await refusal(relay.url, VIEWER)
+    assert "use the relay's admin token" in await refusal(relay.url, VIEWER)
 
 
 async def test_a_wrong_address_is_named(relay, front_door, monkeypatch):

@@ -155,9 +155,8 @@ def test_a_mistake_is_explained(options, message):
     assert "hidden" not in str(raised.value)
 
 
-def test_the_options_survive_being_stored():
-    spec = AgentSpec("a", "true", network=[" Example.COM. "], secrets=["OPENAI_API_KEY", FORGE])
-    assert AgentSpec.from_json(spec.to_json()) == spec
+def test_a_list_of_hosts_is_normalised():
+    spec = AgentSpec("a", "true", network=[" Example.COM. "])
     assert spec.network == ["example.com"]
     assert AgentSpec("a", "true", network=[]).network is False
 

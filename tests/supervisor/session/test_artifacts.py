@@ -57,7 +57,13 @@ async def test_what_cannot_be_moved_is_refused_with_the_cause(session, monkeypat
             print(error)
     """
     lines = (await (await session.spawn("a", python(source))).wait()).summary.splitlines()
-    causes = ["has no", "not a regular file", "at most", "relative path", "a file and a folder"]
+    causes = [
+        "has no",
+        "not a regular file",
+        "cannot be larger",
+        "relative path",
+        "both file and folder",
+    ]
     for line, cause in zip(lines, [*causes, "relative path", "no artifact 'b'"], strict=True):
         assert cause in line
     assert os.listdir(session.folder / "artifacts") == ["a"]

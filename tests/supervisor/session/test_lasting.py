@@ -73,7 +73,7 @@ async def test_a_follow_up_continues_the_conversation_on_the_parents_newest_file
     async with Session(["bubblewrap"]) as session:
         agent = await session.spawn("lead", model=MODEL, prompt="Lead.")
         assert (await agent.wait(60)).summary == "Done."
-        with pytest.raises(TaskRefused, match="no sub-agent 'task-1' of yours"):
+        with pytest.raises(TaskRefused, match="cannot resume 'task-1': you started no"):
             await session.task("Mine now.", model=MODEL, resume="task-1")
     assert (agent.files / "f").read_text().split() == ["one", "lead", "two"]
     first, _, second = server.last().results

@@ -28,7 +28,7 @@ async def test_a_full_inbox_fails_a_broadcast_but_still_gets_a_failure_notice(mo
     async with Session(["local"]) as session:
         agent = await session.spawn("w", f"until [ -e go ]; do sleep 0.05; done; {AWAIT_MAIL}")
         await session.broadcast("one")
-        with pytest.raises(SupervisorError, match="all but w"):
+        with pytest.raises(SupervisorError, match="all agents but w"):
             await session.broadcast("two")
         await (await session.spawn("other", "exit 1")).wait()
         (agent.files / "go").touch()

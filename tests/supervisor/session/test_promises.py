@@ -36,7 +36,7 @@ def test_edits_that_could_not_be_merged_fail_the_run_and_outlast_clean(tmp_path,
     run = sandbank.here("run")
 
     assert run.returncode == 1
-    assert "its files were not merged" in run.stdout.partition("editor-1: ")[2]
+    assert "the agent's files were not merged" in run.stdout.partition("editor-1: ")[2]
     assert "edits of editor-1 were never merged" in sandbank.here("clean", "--all").stdout
     [kept] = list_runs(sandbank.home)
     with pytest.raises(SupervisorError, match="never merged"):

@@ -55,7 +55,7 @@ def without(*names):
 )
 def test_a_type_never_gets_more_tools_than_its_file_allows(load, caplog, lines, tools, left_out):
     assert load({"a.md": f"---\ndescription: Note: this\n{lines}\n---\nWork."})["a"].tools == tools
-    assert caplog.text.partition("without these tools: ")[2].strip() == left_out
+    assert caplog.text.partition("not get these tools: ")[2].strip() == left_out
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_jobs_may_name_later_ones(tmp_path):
         ),
         (
             job("a", 'after = ["c"]') + job("b", 'after = ["a"]') + job("c", 'after = ["b"]'),
-            "3: jobs[0].after[0]: these jobs form a circle, so none could start: "
+            "3: jobs[0].after[0]: these jobs form a circle, so none of them could start: "
             "'a' after 'c' after 'b' after 'a'",
         ),
         (job("a") + job("a"), "4: jobs[1].title: the title 'a' is taken"),

@@ -12,9 +12,7 @@ AGENT = '[agents.a]\ncommand = "true"\n'
 
 async def test_more_agents_at_once_than_a_relay_takes_are_refused(tmp_path):
     async with Session(["local"], max_agents=None, home=tmp_path) as session:
-        with pytest.raises(
-            SupervisorError, match="1200 agents at one time, and a relay takes 1000"
-        ):
+        with pytest.raises(SupervisorError, match="1200 agents at one time, and the limit is 1000"):
             await session.spawn_all([AgentSpec(name, "true", replicas=600) for name in "ab"])
 
 

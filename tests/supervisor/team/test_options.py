@@ -1,9 +1,6 @@
 """Options given in Python are checked as strictly as those in a team file."""
 
-import json
-import os
 from functools import partial
-from pathlib import Path
 from types import MappingProxyType
 
 import pytest
@@ -16,8 +13,7 @@ from sandbank_supervisor import (
     TaskRefused,
     WorkspaceSpec,
 )
-from sandbank_supervisor.agents import ContextOptions, Policy, ToolOptions
-from sandbank_supervisor.sandboxes import Mount
+from sandbank_supervisor.agents import ContextOptions, ToolOptions
 from sandbank_supervisor.specs.subagents import child_spec
 from sandbank_supervisor.specs.task import TaskRequest
 
@@ -106,22 +102,6 @@ def test_a_child_inherits_what_its_type_does_not_set():
 def test_a_child_cannot_have_more_than_its_parent(more):
     with pytest.raises(TaskRefused, match=f"`{next(iter(more))}`, which its parent lacks"):
         child(agent(), command="true", **more)
-
-
-def test_a_spec_comes_back_from_json_as_it_was(tmp_path):
-    spec = AgentSpec(
-        "a",
-        model="m",
-        prompt="caf\udce9",
-        files=str(tmp_path),
-        env={"A": "b"},
-        mounts=["/usr", Mount("/etc", "/conf")],
-        policy=Policy(writable_paths=["src"]).narrow(Policy(require_approval=[{"tool": "Bash"}])),
-        context_options=ContextOptions(skill_paths=["skills"]),
-        tool_options={"Bash": ToolOptions(timeout=5)},
-    )
-    assert AgentSpec.from_json(json.loads(json.dumps(spec.to_json()))) == spec
-    assert agent(files=Path()).to_json()["files"] == os.getcwd()
 
 
 def test_a_changed_copy_is_checked_again():

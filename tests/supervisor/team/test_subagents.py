@@ -51,7 +51,7 @@ def test_a_models_options_are_read(load, tmp_path):
 @pytest.mark.parametrize(
     ("more", "complaint"),
     [
-        ('command = "true"', "1: agents.lead: give it a `command` or a `model`, not both"),
+        ('command = "true"', "1: agents.lead: give a `command` or a `model`, not both"),
         ('tools = ["read"]', "4: agents.lead.tools[0]: there is no tool 'read'"),
         ("context_options.max_token = 1", "4: agents.lead.context_options.max_token: unknown"),
         ("context_options.summarizer_model = 1", "must be a model's name"),

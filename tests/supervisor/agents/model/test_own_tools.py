@@ -259,7 +259,6 @@ async def test_a_team_file_imports_functions_from_its_folder(run, server, projec
     team = f'[agents.a]\nmodel = "{CLAUDE}"\nprompt = "Work."\n'
     (project / "team.toml").write_text(team + 'tools = ["Read", "otter_tools:count"]')
     [spec] = load_team(project / "team.toml").specs()
-    assert AgentSpec.from_json(spec.to_json()) == spec
     await run([Call("count"), "Done."], tools=spec.tools)
     assert server.last().results == [3]
 

@@ -196,7 +196,7 @@ def test_a_slow_ping_does_not_hold_up_the_others(monkeypatch):
     pinging = link.Pinger(slow_client)
     try:
         pinging.names |= set("abcdefgh")
-        assert until(lambda: len(in_flight) == 8)
+        assert until(lambda: in_flight >= set("abcdefgh"))
     finally:
         release.set()
         pinging.stop()

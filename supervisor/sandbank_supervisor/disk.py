@@ -1,4 +1,4 @@
-"""What everything that the supervisor keeps on disk has in common."""
+"""Reading, writing, locking and removing the files that the supervisor keeps."""
 
 import errno
 import fcntl
@@ -14,9 +14,9 @@ from .errors import SupervisorError
 
 
 def too_new(what: object, found: int, known: int) -> str | None:
-    """Why `what`, whose format version is `found`, must be left alone, if it must."""
+    """An error message if the format version `found` is newer than `known`, or else None."""
     if found > known:
-        return f"{what} has format {found}, and this Sandbank reads only {known}: upgrade it"
+        return f"{what} has format {found}, and this Sandbank reads only {known}. Upgrade Sandbank"
     return None
 
 
@@ -42,19 +42,26 @@ def write_durably(path: Path, text: str) -> None:
     flush(path.parent)
 
 
+def try_lock(file: int, kind: int) -> bool:
+    """Take a shared or an exclusive `flock` without waiting. Returns whether that worked."""
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 def is_locked(path: Path) -> bool:
+    """Whether a process holds an exclusive `flock` on the file."""
     try:
         with open(path, "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
+            return not try_lock(lock.fileno(), fcntl.LOCK_SH)
     except FileNotFoundError:
-        pass
-    return False
+        return False
 
 
 def remove_tree(folder: Path) -> None:
-    """Never follows a link."""
+    """Delete a folder, if it exists, with everything in it. No link is followed."""
     try:
         shutil.rmtree(folder)
     except (OSError, RecursionError):

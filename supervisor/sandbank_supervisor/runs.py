@@ -9,9 +9,9 @@
     runs/ID/relay.db                  the embedded relay's store
     runs/ID/agents/NAME/files/        the agent's working folder
     runs/ID/agents/NAME/output.log
-    runs/ID/agents/NAME/state.json    what resuming it takes
+    runs/ID/agents/NAME/state.json    what is needed to resume the agent
 
-The kernel frees the lock however its holder dies, which a process id on file could not show.
+The lock tells whether a run is live, because the kernel releases it however its holder dies.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ from typing import Literal
 
 from sandbank_relay.home import default_home
 
-from .disk import is_locked, remove_tree, too_new, write_durably
+from .disk import is_locked, remove_tree, too_new, try_lock, write_durably
 from .errors import SupervisorError, listed
 
 __all__ = ["Run", "list_runs", "remove_dead_sandboxes"]
@@ -37,12 +37,12 @@ __all__ = ["Run", "list_runs", "remove_dead_sandboxes"]
 FORMAT = 1
 STORE, LOG = "relay.db", "output.log"
 _RECORD, _LOCK, _TOKEN = "run.json", "lock", "token"
-_STILL_LIVE = "run {0} is still live, so it cannot be resumed: `sandbank tail {0}` follows it"
+_STILL_LIVE = "run {0} is still live, so it cannot be resumed. To follow it: sandbank tail {0}"
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run's folder, live or ended. `id` is its session's."""
+    """A live or ended run. Its `id` is the id of its session."""
 
     id: str
     folder: Path
@@ -68,7 +68,7 @@ class Run:
 
     @property
     def was_closed(self) -> bool:
-        """Whether its latest supervisor has closed the session, and so was not killed."""
+        """Whether the run's latest supervisor closed the session, instead of being killed."""
         return not (self.folder / _TOKEN).exists()
 
     @property
@@ -131,7 +131,7 @@ def list_runs(home: Path | None = None) -> list[Run]:
 
 
 def known_record(run: Run) -> dict[str, object]:
-    """Raises SupervisorError if it is of a newer format."""
+    """The run's `run.json`. Raises SupervisorError if a newer Sandbank wrote it."""
     record = _read_record(run.folder)
     version = record.get("format")
     if isinstance(version, int) and (why := too_new(f"run {run.id}", version, FORMAT)):
@@ -148,7 +148,7 @@ def unmerged_agents(run: Run) -> list[str]:
 
 
 def live_token(run: Run) -> str | None:
-    """What opens the run's session and no other, until that closes."""
+    """The token of the run's session, or None unless the run is live."""
     try:
         return (run.folder / _TOKEN).read_text() or None if run.live else None
     except FileNotFoundError:
@@ -156,7 +156,7 @@ def live_token(run: Run) -> str | None:
 
 
 def agent_folder(run_folder: Path, name: str) -> Path:
-    """A folder of that name's own, also where the file system ignores letter case."""
+    """The agent's folder. No two names share a folder, even if the file system ignores case."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,63}", name):
         readable = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
         name = f"{readable}+{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}"
@@ -164,7 +164,7 @@ def agent_folder(run_folder: Path, name: str) -> Path:
 
 
 async def remove_dead_sandboxes(home: Path | None = None) -> None:
-    """Remove what killed supervisors left on any provider. The first failure is raised at last."""
+    """Remove the sandboxes of killed supervisors. Tries all, and then raises the first failure."""
     from .sandboxes.survey import sweep
 
     _, errors = await sweep(home)
@@ -173,13 +173,13 @@ async def remove_dead_sandboxes(home: Path | None = None) -> None:
 
 
 def resumable(home: Path, id: str, *, retry_failed: bool = False) -> Run:
-    """The run with that id. Raises SupervisorError unless it has something to go on with."""
+    """The run with that id. Raises SupervisorError unless the run can be resumed."""
     runs = list_runs(home)
     if not (run := next((run for run in runs if run.id == id), None)):
         died = [run.id for run in runs if not (run.closed or run.live)]
         raise SupervisorError(
             f"there is no run {id[:100]!r} in {home}. "
-            f"These can be resumed: {', '.join(died[-10:]) or 'none'}"
+            f"These runs can be resumed: {', '.join(died[-10:]) or 'none'}"
         )
     known_record(run)
     if run.live:
@@ -189,11 +189,13 @@ def resumable(home: Path, id: str, *, retry_failed: bool = False) -> Run:
             f"No agent started in run {id}, so there is nothing to resume. Start a new run"
         )
     if run.state == "finished":
-        raise SupervisorError(f"run {id} was closed, and has nothing to resume: start a new run")
+        raise SupervisorError(
+            f"run {id} has finished, so there is nothing to resume. Start a new run"
+        )
     if run.state == "failed" and not retry_failed:
         raise SupervisorError(
-            f"run {id} was closed, and only its failed agents can be continued: "
-            "add --retry-failed, or in Python `retry_failed=True`"
+            f"run {id} has ended, and only its failed agents can be continued. "
+            "Add --retry-failed, or in Python pass `retry_failed=True`"
         )
     return run
 
@@ -208,9 +210,9 @@ class LiveRun:
     def __init__(self, home: Path, resume: str | None = None, retry_failed: bool = False) -> None:
         self.is_resumed = resume is not None
         self.token = secrets.token_urlsafe(32)
-        """Opens the run's session. While its file exists, the run counts as resumable."""
+        """The token of the run's session. While its file exists, the run counts as resumable."""
         self.details: dict[str, object] = {}
-        """What goes into its record."""
+        """The fields of `run.json`."""
         if resume is not None:
             self._take_over(resumable(home, resume, retry_failed=retry_failed))
             return
@@ -221,7 +223,7 @@ class LiveRun:
         try:
             home.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.folder.mkdir(mode=0o700, parents=True)
-            # Locked before it has a record, so it is never listed as ended.
+            # The lock comes before the record, so that the run is never listed as ended.
             self._lock = os.open(self.folder / _LOCK, os.O_CREAT | os.O_RDWR, 0o600)
             fcntl.flock(self._lock, fcntl.LOCK_EX)
             self.record(relay_url=None)
@@ -235,9 +237,9 @@ class LiveRun:
         with contextlib.suppress(FileNotFoundError):
             self.token = (self.folder / _TOKEN).read_text()
         self._lock = os.open(self.folder / _LOCK, os.O_CREAT | os.O_RDWR, 0o600)
-        for _ in range(10):  # Whoever looks whether it is live holds the lock for a moment.
-            with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for _ in range(10):  # `Run.live` in another process holds the lock for a moment.
+            if try_lock(self._lock, fcntl.LOCK_EX):
+                return
             time.sleep(0.01)
         os.close(self._lock)
         raise SupervisorError(_STILL_LIVE.format(run.id))
@@ -247,8 +249,10 @@ class LiveRun:
         given = {"remote": remote, "workspace": workspace}
         for key, what in (("remote", "relay"), ("workspace", "workspace")):
             if self.is_resumed and (before := self.details.get(key)) != given[key]:
-                had = f"the {what} {before}" if before else f"no {what} named"
-                raise SupervisorError(f"run {self.id} began with {had}: resume it with the same")
+                had = f"the {what} {before}" if before else f"no {what} setting"
+                raise SupervisorError(
+                    f"run {self.id} began with {had}, and must be resumed in the same way"
+                )
         self.details |= given
 
     def record(self, relay_url: str | None) -> None:
@@ -258,7 +262,7 @@ class LiveRun:
         write_durably(self.folder / _TOKEN, self.token)
 
     def note_closed(self, *, unfinished: bool, failed: bool) -> None:
-        """The session is closed on the relay, or was never opened, so its token opens nothing."""
+        """Record how the run ended, and delete the token, which no longer opens the session."""
         with contextlib.suppress(OSError):  # With the token, the run stays resumable.
             if unfinished or failed or self.is_resumed:
                 add_to_record(self.folder, unfinished=unfinished, failed=failed)

@@ -57,7 +57,7 @@ def clean(
         elif not everything and (now - run.last_active).total_seconds() < age:
             tally["newer"] += 1
         elif not force and (why := run.why_kept()):
-            typer.echo(escaped(f"Kept {run.folder}: {why}. --force removes it."))
+            typer.echo(escaped(f"Kept {run.folder}: {why}. Pass --force to remove it."))
         else:
             try:
                 if not dry_run:

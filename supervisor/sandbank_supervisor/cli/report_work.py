@@ -1,4 +1,4 @@
-"""What `sandbank run` says of the team's work: what came in, what did not, and how to get it."""
+"""The part of a run's report that says what was merged, what was not, and how to get it."""
 
 import shlex
 from collections.abc import Iterator
@@ -61,8 +61,8 @@ def summary(session: Session) -> Iterator[Text]:
         yield from _merge("From your folder", session.taken)
         if any(conflict.resolution == "yours" for conflict in session.taken.conflicts):
             yield Text(
-                "        Your version won where it collided with the agents' earlier work. "
-                f"`sandbank workspace log {work.record.workspace}` has the revisions with theirs.",
+                "        Your edits replaced conflicting lines of the agents' earlier work. Their "
+                f"version is in the history: sandbank workspace log {work.record.workspace}",
                 "yellow",
             )
     has_news = any(_is_worth_telling(agent.changes) for agent in session.agents if agent.changes)
@@ -83,7 +83,7 @@ def _work_of(session: Session) -> TeamWork | None:
     try:
         return next(iter(TeamWork.of_run(session.folder)), None)
     except (WorkspaceError, OSError):
-        return None  # The agents whose edits were not merged have said so.
+        return None  # The agents' own errors already report this.
 
 
 def _changed(work: TeamWork) -> list[str]:
@@ -97,7 +97,10 @@ def _is_worth_telling(merged: Merged) -> bool:
 
 def _why_not_merged(agent: Agent) -> str | None:
     if not agent.sync_error and agent.changes and agent.changes.is_refused:
-        return f"on_conflict is fail, so its edits were not merged. They stay in {agent.files}"
+        return (
+            f'its edits were not merged, because of a conflict under on_conflict = "fail". '
+            f"They stay in {agent.files}"
+        )
     return agent.sync_error
 
 

@@ -1,13 +1,13 @@
 """`sandbank diff`, `sandbank branch` and `sandbank apply`: getting the work of a run."""
 
 import sys
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..errors import SupervisorError, listed
+from ..errors import listed
 from .terminal import complain, counted, escaped, escaped_lines, fail
 from .watch.common import plain_endings
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from ..workspace import Merged
     from ..workspace.team.results import Result
 
-T = TypeVar("T")
 _GET_WITH_APPLY = "the changes to these paths, which you can get with `sandbank apply`:"
 Session = Annotated[
     str | None,
@@ -78,8 +77,10 @@ def apply(
 
     If the work conflicts with your own changes, nothing is changed.
     """
+    import asyncio
+
     with plain_endings():
-        applied = run_async(_find(session).apply(dry_run=dry_run, force=force))
+        applied = asyncio.run(_find(session).apply(dry_run=dry_run, force=force))
         print_applied(applied, dry_run=dry_run)
 
 
@@ -89,18 +90,11 @@ def print_applied(applied: "Merged", *, dry_run: bool = False) -> None:
     for path in (changed := collapse_repositories(applied.changed)):
         typer.echo(escaped(path))
     for item in applied.left_out:
-        typer.echo(escaped(f"Left your {item.path} as it is."))
+        typer.echo(
+            escaped(f"Did not change {item.path}, because that could damage your repository.")
+        )
     verb = "Would change" if dry_run else "Changed"
     typer.echo(f"{verb} {counted(len(changed), 'path')}." if changed else "Already up to date.")
-
-
-def run_async(work: Coroutine[Any, Any, T]) -> T:
-    import asyncio
-
-    try:
-        return asyncio.run(work)
-    except SupervisorError as error:
-        fail(error)
 
 
 def _list_paths(heading: str, lines: Sequence[str]) -> None:

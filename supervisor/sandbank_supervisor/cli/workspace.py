@@ -1,7 +1,7 @@
 """`sandbank workspace`."""
 
 import json
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from .terminal import counted, escaped
-from .work import print_applied, run_async
+from .watch.common import AsJson, plain_endings
+from .work import print_applied
 
 if TYPE_CHECKING:
     from ..workspace import Folder, Workspace
 
 T = TypeVar("T")
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The workspace's name.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _REF = "A revision's number, a checkpoint's label, or current."
 Ref = Annotated[str, typer.Argument(metavar="REF", help=_REF)]
 
@@ -34,14 +34,14 @@ def list_(as_json: AsJson = False) -> None:
     """List the workspaces, each with its last change and the folder that it last imported."""
     from ..workspace.workspace import list_workspaces
 
-    rows = [_use(name, _overview) for name in run_async(list_workspaces())]
+    rows = [_use(name, _overview) for name in _run(list_workspaces())]
     width = max((len(row["name"]) for row in rows), default=0)
     for row in rows:
         revision = f"revision {row['revision']}"
         line = f"{row['name']:<{width}}  {_time(row)}  {revision:<13}  {row['folder'] or ''}"
         typer.echo(json.dumps(row) if as_json else escaped(line.rstrip()))
     if not (rows or as_json):
-        typer.echo("There is no workspace yet. `[workspace]` in a team file makes one.")
+        typer.echo("There is no workspace yet. To make one, add `[workspace]` to a team file.")
 
 
 @workspace.command()
@@ -77,6 +77,7 @@ def diff(
 
     Each path is marked as added (A), modified (M) or deleted (D).
     """
+    from ..workspace.sync.repositories import collapse_repositories
 
     found = asdict(_use(name, lambda it: it.diff(old, new)))
     if as_json:
@@ -84,8 +85,9 @@ def diff(
         return
     letters = {"added": "A", "modified": "M", "removed": "D"}
     listed = {path: letters[kind] for kind in found for path in found[kind]}
-    for path in sorted(_in_brief(listed)):
-        letter = listed.get(path) or listed.get(f"{path}/HEAD", "M")  # Or that of a repository.
+    for path in sorted(collapse_repositories(listed)):
+        # A nested repository was added or deleted if its HEAD was.
+        letter = listed.get(path) or listed.get(f"{path}/HEAD", "M")
         typer.echo(escaped(f"{letter} {path}"))
 
 
@@ -116,9 +118,7 @@ def export(
 @workspace.command()
 def apply(
     name: Name,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Your project's folder.")] = Path(
-        "."
-    ),
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Your project's folder.")] = Path(),
 ) -> None:
     """Merge the agents' work into your folder.
 
@@ -137,8 +137,8 @@ def prune(name: Name, ref: Ref) -> None:
     from ..workspace import prune_workspace
 
     unfinished = {f"before-{run.id}" for run in list_runs() if not run.closed}
-    done = run_async(prune_workspace(name, ref, sparing=unfinished))
-    typer.echo(f"Forgot {counted(done.revisions, 'revision')} before revision {done.first}.")
+    done = _run(prune_workspace(name, ref, sparing=unfinished))
+    typer.echo(f"Deleted {counted(done.revisions, 'revision')} before revision {done.first}.")
 
 
 async def _overview(opened: "Workspace") -> dict[str, Any]:
@@ -151,6 +151,13 @@ def _time(row: dict[str, Any]) -> str:
     return datetime.fromtimestamp(row["time"]).strftime("%Y-%m-%d %H:%M:%S")
 
 
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    import asyncio
+
+    with plain_endings():
+        return asyncio.run(work)
+
+
 def _use(name: str, work: Callable[["Workspace"], Awaitable[T]]) -> T:
     from ..workspace import open_workspace
 
@@ -158,19 +165,13 @@ def _use(name: str, work: Callable[["Workspace"], Awaitable[T]]) -> T:
         async with await open_workspace(name, create=False) as opened:
             return await work(opened)
 
-    return run_async(main())
+    return _run(main())
 
 
 def _folder(path: Path) -> "Folder":
     from ..workspace import Folder
 
     return Folder(path.resolve(), only_tracked=True)  # Your other files are not even read.
-
-
-def _in_brief(paths: Iterable[str]) -> list[str]:
-    from ..workspace.sync.repositories import collapse_repositories
-
-    return collapse_repositories(paths)
 
 
 def _details(row: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from ..disk import remove_tree, write_durably
+from ..disk import remove_tree, try_lock, write_durably
 from ..errors import SupervisorError
 from ..runs import list_runs
 from ..state import state_files
@@ -40,7 +40,7 @@ class Record:
     """The user's folder, for `sandbank clean` to show."""
     provider: str
     workdir: str
-    """The working folder as the command saw it, and so as the installed files name it."""
+    """The working folder's path in the command's sandbox, which installed files may contain."""
     paths: tuple[str, ...]
     """The files and folders that the command added, without those inside such a folder."""
     large_folders: tuple[str, ...]
@@ -49,7 +49,7 @@ class Record:
     """The key files at or in `paths`. A sub-agent gets these from here, and not from its parent."""
     virtualenv: str | None
     size: Size
-    """Of `files` or the archive. It shows if a power cut or a person has damaged the entry."""
+    """The size of the stored files. Any other size means that the entry has been damaged."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Cache:
         """Wait until no other process builds this entry. It may be complete by then."""
         directory = await self._hold(key)
         with open(directory / _BUILDING, "wb") as lock:
-            while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
+            while not try_lock(lock.fileno(), fcntl.LOCK_EX):
                 await asyncio.sleep(_LOCK_POLL)
             yield directory
 
@@ -99,7 +99,7 @@ class Cache:
                 lock = os.open(directory / _IN_USE, os.O_CREAT | os.O_RDWR, 0o600)
                 undo.callback(os.close, lock)
                 # `prune` may be holding the lock, or may have moved the entry away just now.
-                is_locked = _try_lock(lock, fcntl.LOCK_SH)
+                is_locked = try_lock(lock, fcntl.LOCK_SH)
                 if is_locked and os.path.samestat(os.fstat(lock), (directory / _IN_USE).stat()):
                     self._held[key] = lock
                     undo.pop_all()
@@ -130,21 +130,21 @@ def prune(home: Path, *, dry_run: bool = False) -> Iterator[str]:
     wanted: set[str | None] = set()
     for run in list_runs(home):
         if not run.closed:
-            with contextlib.suppress(SupervisorError, OSError):  # Then it cannot be resumed.
+            with contextlib.suppress(SupervisorError, OSError):  # A damaged run cannot resume.
                 wanted.update(file.state.prepared for file in state_files(run.folder).values())
     for directory in sorted((home / "prepared").glob("*/")):
         if directory.name in wanted:
             continue
         with contextlib.suppress(FileNotFoundError), open(directory / _IN_USE, "ab") as lock:
-            if not _try_lock(lock.fileno(), fcntl.LOCK_EX):
+            if not try_lock(lock.fileno(), fcntl.LOCK_EX):
                 continue
             record = _read_record(directory)
             if not dry_run:
                 remove_tree(directory.rename(directory.with_name(f"old-{os.urandom(8).hex()}")))
             if record:
-                megabytes = record.size.bytes / 1e6
+                size = f"{record.size.bytes / 1e6:,.0f} MB"
                 folder = record.source or "an empty folder"
-                yield f"what was prepared for {folder} on {record.provider} ({megabytes:,.0f} MB)"
+                yield f"the prepared dependencies of {folder} on {record.provider} ({size})"
 
 
 def _read_record(directory: Path) -> Record | None:
@@ -153,11 +153,3 @@ def _read_record(directory: Path) -> Record | None:
         return TypeAdapter(Record).validate_python(json.loads((directory / _RECORD).read_bytes()))
     except (FileNotFoundError, ValueError):
         return None
-
-
-def _try_lock(file: int, kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -37,6 +37,7 @@ while IFS= read -r path; do { [ -e "$path" ] || [ -L "$path" ]; } && printf '%s\
 UNPACK = ["tar", "--no-same-owner", "-xzf", "-"]
 LIST_FILES = ["find", ".", "-path", "./.git", "-prune", "-o", "-print0"]
 MAX_LISTING = 256 << 20
+_NOT_INHERITED = "the sub-agent did not get the files that git ignores in its parent's folder"
 
 
 class TooLarge(Exception):
@@ -45,7 +46,7 @@ class TooLarge(Exception):
 
 @dataclass(frozen=True)
 class Parent:
-    """The agent from which a Task has its files."""
+    """The agent whose files a Task starts with."""
 
     installation: "Installation"
     sandbox: Sandbox
@@ -54,7 +55,7 @@ class Parent:
 
 
 class Installation:
-    """Serves one sandbox: call `overlays` to create it, and `install` once it has the files."""
+    """For one sandbox. Call `overlays` before creating it, and `install` once it has its files."""
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class Installation:
         self._mounted: set[str] = set()
 
     async def overlays(self, filling: asyncio.Future[None]) -> list[Overlay]:
-        """Make the mount points. One in a subfolder must wait for `filling` to make that."""
+        """Make the mount points. Those in a subfolder wait until `filling` has made that folder."""
         prepared = self.prepared
         if not (prepared and prepared.record.large_folders):
             return []
@@ -80,7 +81,7 @@ class Installation:
             return []
         if any("/" in path for path in prepared.record.large_folders):
             await asyncio.shield(filling)
-        if self._file.state.prepared != self._key:  # Changes fit only what they were made to.
+        if self._file.state.prepared != self._key:  # The changes were made to other files.
             await asyncio.to_thread(remove_tree, self._changes)
         overlays = []
         for number, path in enumerate(prepared.record.large_folders):
@@ -98,7 +99,7 @@ class Installation:
         return overlays
 
     async def install(self, sandbox: Sandbox) -> None:
-        """Add whatever is not mounted. A folder on this machine keeps it for later attempts."""
+        """Add the files that are not mounted. A folder on this machine keeps them on a restart."""
         is_remote = not self.choice.provider.shares_files
         has_inherited = await self._inherit(sandbox, is_remote)
         if (prepared := self.prepared) and (is_remote or self._file.state.prepared != self._key):
@@ -137,12 +138,12 @@ class Installation:
                 await self._copy(sandbox, source, parent.sandbox.workdir, paths, key_files=False)
         except TooLarge:
             self._note(
-                "it did not get the files that git ignores in its parent's folder, because they "
-                f"are over {limits.MAX_ENTRIES:,} files or {limits.MAX_BYTES >> 30} GiB"
+                f"{_NOT_INHERITED}, because they are over "
+                f"{limits.MAX_ENTRIES:,} files or {limits.MAX_BYTES >> 30} GiB"
             )
             return False
         except SandboxError as error:
-            self._note(f"it did not get the files that git ignores in its parent's folder: {error}")
+            self._note(f"{_NOT_INHERITED}: {error}")
             return False
         return True
 

@@ -52,7 +52,7 @@ from .link import Link
 FROM_THE_AGENT = ("image", "resources", "region", "user")
 """The options of an agent's sandbox that the command's sandbox has too."""
 OVERLAY_FROM = 100
-"""The entries that a folder needs to be mounted. A smaller one is quicker to copy."""
+"""A folder with this many entries is mounted. A smaller folder is quicker to copy."""
 MAX_OVERLAYS = 64
 PATHS_SHOWN = 10
 
@@ -60,9 +60,10 @@ logger = logging.getLogger("sandbank.supervisor")
 
 
 class Dependencies:
-    """The command sees only the files that the team was given, and never an agent's edits.
+    """Runs a session's `[prepare]` command, and plans each working folder's installation.
 
-    That matters because the command may have a network that the agents lack.
+    The command sees only the files that the team was given. It never sees an agent's edits,
+    because it may have a network that the agents lack.
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class Dependencies:
         return self._spec is not None
 
     async def prepare(self, work: TeamWork | None, choice: Choice) -> Prepared | None:
-        """What the command makes of these files on this provider. It runs only if it must.
+        """The command's result for these files and this provider, from the cache if possible.
 
         Raises PrepareFailed. Cancelling leaves the command running for other callers.
         """
@@ -116,7 +117,7 @@ class Dependencies:
     async def for_folder(
         self, file: StateFile, folder: WorkingFolder, choice: Choice, log: Log
     ) -> Installation:
-        """For an agent of its own. One that has had a sandbox keeps what it was given then."""
+        """The installation for a top-level agent. After a restart, it keeps the same result."""
         kept = file.state.prepared and await self._cache.find(file.state.prepared)
         if kept and kept.record.provider == choice.provider.name:
             prepared: Prepared | None = kept
@@ -133,11 +134,11 @@ class Dependencies:
         parents: Installation | None,
         parents_sandbox: Sandbox | None,
     ) -> Installation:
-        """What the parent installed is of use only on the same provider and image."""
+        """The installation for a Task. It inherits only with its parent's provider and image."""
         if not parents:
             return _installation(file, folder, choice, None, None, log)
         ours, theirs = ((it.provider, it.options.get("image")) for it in (choice, parents.choice))
-        if ours != theirs or file.state.prepared:  # A Task that goes on keeps what it has.
+        if ours != theirs or file.state.prepared:  # A resumed Task keeps what it has.
             return await self.for_folder(file, folder, choice, log)
         parent = None
         if parents_sandbox:
@@ -246,8 +247,8 @@ def _inputs(patterns: Sequence[str], work: TeamWork, given: Entry) -> dict[str, 
         matches = list(GitIgnoreSpec.from_lines([f"/{pattern}"]).match_files(files))
         if files and not matches:
             logger.warning(
-                "The input %r of prepare matches no file that the agents get, so no change to it "
-                "makes the command run again",
+                "The input %r of prepare matches no file that the agents get, so the command will "
+                "not run again when that file changes. Check the pattern, and your .gitignore",
                 pattern,
             )
         found |= {path: files[path] for path in matches}
@@ -333,7 +334,9 @@ async def _run_command(spec: PrepareSpec, sandbox: Sandbox, log: Log, log_path: 
         cause = f"prepare failed with {status}"
     lines = [cause, log.tail(), *refusals]
     if spec.network is None and not sandbox.has_network:
-        lines.append("It had no network. If it downloads packages, set `network` in [prepare].")
+        lines.append(
+            "The command had no network. If it downloads packages, set `network` in [prepare]."
+        )
     raise PrepareFailed("\n".join(filter(None, [*lines, f"All of its output is in {log_path}"])))
 
 

@@ -34,7 +34,7 @@ class Review:
         self, spec: AgentSpec, log: Log, emit: Callable[[Report], Awaitable[None]]
     ) -> None:
         self.is_needed = bool(spec.check or spec.schema_of_result is not None)
-        """If so, the agent's own `complete` with the status `success` is only a proposal."""
+        """Whether there is anything to pass. The agent's own `success` is then only a proposal."""
         self.has_passed = False
         self.last_objection: str | None = None
         self.result: Any = None
@@ -68,7 +68,9 @@ class Review:
 
     def _valid(self, result: Any) -> Any:
         if len(encoded := dumps(result)) > MAX_RESULT:
-            raise Rejected(f"the result has {len(encoded):,} bytes, and may have {MAX_RESULT:,}")
+            raise Rejected(
+                f"the result has {len(encoded):,} bytes, but the limit is {MAX_RESULT:,}"
+            )
         if self._spec.output_type is None:
             errors = schema_validator(self._spec.result_schema or {}).iter_errors(result)
             mistakes = [f"{error.json_path}: {error.message}" for error in errors]
@@ -80,7 +82,7 @@ class Review:
         return result
 
     async def _run_check(self, line: str, sandbox: Sandbox, env: Mapping[str, str]) -> None:
-        # The check runs the agent's own code, which a model's policy keeps from the relay.
+        # The check runs the agent's code, which could use the token to bypass the policy.
         env = {name: value for name, value in env.items() if name != "SANDBANK_AUTH_TOKEN"}
         self._log.note(f"running the check: {line}")
         status = await run_shell(sandbox, line, env, self._log)
@@ -91,7 +93,7 @@ class Review:
 
 
 def _parsed(answer: str) -> Any:
-    """Models often put JSON between Markdown fences, and some programs write a byte order mark."""
+    """Parse an answer as JSON, without any Markdown fence or byte order mark around it."""
     text = answer.removeprefix("\ufeff").strip()
     try:
         return loads(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)

@@ -6,14 +6,15 @@ therefore take the checkout over after a crash, and no edit is merged twice.
 
 import os
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from itertools import islice, pairwise
 from typing import Literal, get_args
 
+from ..errors import listed
 from ..waiting import uninterrupted
 from .errors import NotFound, WorkspaceError
-from .history import Commit, History, NewRevision, check_name
+from .history import CURRENT, Commit, History, NewRevision, Ref, check_name
 from .locks import Lock
 from .state import Edit
 from .store.objects import FOLDER, Entry, Store
@@ -48,12 +49,13 @@ class CheckoutOptions:
         check_policy(self.on_conflict, self.conflict_root)
         if self.consistency not in get_args(Consistency):
             raise WorkspaceError(
-                f"consistency is {self.consistency!r}: use one of {get_args(Consistency)}"
+                f"consistency cannot be {self.consistency!r}. "
+                f"Use one of {listed(get_args(Consistency))}"
             )
 
 
 def find_checkout(history: History, id_: str) -> tuple[CheckoutOptions, Entry] | None:
-    """The options and the base that a checkout last recorded. It blocks."""
+    """The options and the base that a checkout last recorded. This blocks."""
     for commit in history.commits():
         data = commit.revision.data
         if commit.revision.op in CHECKOUT_OPS and data["checkout"] == id_:
@@ -62,7 +64,10 @@ def find_checkout(history: History, id_: str) -> tuple[CheckoutOptions, Entry] |
 
 
 class Checkout:
-    """Made by `Workspace.materialize`. Its `id` is all that `Workspace.reattach` needs."""
+    """A copy of a workspace's files in a folder, made by `Workspace.materialize`.
+
+    Another process can continue it by passing its `id` to `Workspace.reattach`.
+    """
 
     def __init__(
         self, history: History, files: FileTree, options: CheckoutOptions, id_: str | None = None
@@ -74,11 +79,11 @@ class Checkout:
             self._lock = Lock(history.backend, f"/{options.path}", options.lock_ttl, self.id)
 
     async def sync(self) -> Merged:
-        """Merge what changed since the last sync, as one checkpoint, even if cancelled."""
+        """Merge the folder's new edits as one checkpoint, even if this call is cancelled."""
         return await uninterrupted(self._sync())
 
     async def close(self) -> None:
-        """Free the lock of `exclusive-lock`. It does not sync."""
+        """Release the lock of an `exclusive-lock` checkout. This does not sync."""
         if self._lock:
             await self._lock.release()
 
@@ -93,18 +98,11 @@ class Checkout:
             raise
 
     async def _fill(self) -> None:
-        history = self._history
-        base = await copy_out(history, history.head, self._options.path, self._files)
-        step = NewRevision("materialize", self._record(base))
-        await in_thread(lambda: history.commit(lambda _: step))
+        base = await copy_out(self._history, self._options.path, self._files)
+        await in_thread(self._history.add, NewRevision("materialize", self._record(base)))
 
-    def _base(self) -> Entry:
-        if not (found := find_checkout(self._history, self.id)):
-            raise NotFound("the revision that these files came from has been pruned")
-        return found[1]
-
-    def _durable(self) -> Entry | None:
-        """A tree like the folder's, all of which the backend already has."""
+    def _base(self) -> Entry | None:
+        """The base that this checkout last recorded, all of which the backend has."""
         found = find_checkout(self._history, self.id)
         return found and found[1]
 
@@ -113,7 +111,8 @@ class Checkout:
 
     async def _sync(self) -> Merged:
         async with self._files.lock:
-            base = await in_thread(self._base)
+            if not (base := await in_thread(self._base)):
+                raise NotFound("the revision that these files came from has been pruned")
             snapshot = await self._files.snapshot(self._history.store, [base])
             changed, conflicts = await in_thread(self._merge, "sync", base, snapshot.tree)
         return Merged.of(changed, conflicts, snapshot.left_out)
@@ -143,24 +142,16 @@ class Checkout:
             data = self._record(theirs) | counts | details
             edit = Edit(head.state.put(options.path, merged))
             return NewRevision(
-                op, data, edit, f"after {options.label}", holds=(self._durable(), theirs)
+                op, data, edit, f"after {options.label}", holds=(self._base(), theirs)
             )
 
         self._history.commit(plan)
         return changed, conflicts
 
 
-async def copy_out(
-    history: History, commit: Callable[[], Commit], path: str, files: FileTree
-) -> Entry:
-    """Fill `files` with a folder of that commit, and return it."""
-
-    def work() -> Entry:
-        tree = commit().state.folder(path)
-        history.backend.prefetch(tree)
-        return tree
-
-    tree = await in_thread(work)
+async def copy_out(history: History, path: str, files: FileTree, ref: Ref = CURRENT) -> Entry:
+    """Fill `files` with the workspace's folder at `path`, and return that folder."""
+    tree = await in_thread(history.fetch_folder, path, ref)
     async with files.lock:
         await files.fill(history.store, tree)
     return tree
@@ -169,18 +160,16 @@ async def copy_out(
 class UserCheckout(Checkout):
     """The user's own folder, which the workspace recognises by its host name and path.
 
-    Two clones may share a workspace. When the second is first taken in, nothing says which of two
-    versions of a file is the newer. Such a path is recorded as `contested`: a run uses the version
-    of the clone that it starts from, and neither version ever replaces the other in a clone.
+    Two clones may share a workspace. If a file differs between them when the second clone is first
+    imported, nothing says which version is newer. Such a path is recorded as `contested`: a run
+    uses the version of the clone that it starts from, and no clone gets the other's version.
     """
 
-    def __init__(self, history: History, folder: Folder, on_conflict: OnConflict = "fail") -> None:
+    def __init__(self, history: History, folder: Folder) -> None:
         self._folder = folder
         if not folder.path.is_dir():
             raise NotFound(f"{folder.path} is not a folder")
-        options = CheckoutOptions(
-            "your edits", _PATH, "branch-merge", on_conflict, CONFLICT_ROOT, 0
-        )
+        options = CheckoutOptions("your edits", _PATH, "branch-merge", "sandbox", CONFLICT_ROOT, 0)
         super().__init__(
             history, folder, options, f"{socket.gethostname()}:{folder.path.resolve()}"
         )
@@ -208,8 +197,7 @@ class UserCheckout(Checkout):
         history, store = self._history, self._history.store
         known, contested = await in_thread(self._recall)
         base = known or await in_thread(lambda: store.add_folder({}))
-        theirs = await in_thread(lambda: history.head().state.folder(_PATH))
-        await in_thread(history.backend.prefetch, theirs)
+        theirs = await in_thread(history.fetch_folder, _PATH)
         async with self._files.lock:
             ours = await self._files.snapshot(store, [base, theirs])
             plan = await in_thread(plan_application, store, base, ours, theirs)
@@ -244,14 +232,13 @@ class UserCheckout(Checkout):
     def _record_apply(self, base: Entry, contested: Collection[str], applied: Merged) -> None:
         count = len(collapse_repositories(applied.changed))
         data = self._record(base) | {"changed": count, "contested": sorted(contested)}
-        step = NewRevision("apply", data, holds=(self._durable(), base))
-        self._history.commit(lambda _: step)
+        self._history.add(NewRevision("apply", data, holds=(self._base(), base)))
 
     def _recall(self) -> tuple[Entry | None, set[str]]:
         """The base of the folder's next merge, and the paths that are contested in it.
 
-        What other clones have changed in contested files since is put into the base. It then
-        counts as undone by an edit of this folder's own, so this folder's version stays.
+        If another clone has since imported its version of a contested file, that version goes
+        into the base. This folder's version then looks like a newer edit, and so it stays.
         """
         store = self._history.store
         takes: list[tuple[Commit, Commit]] = []
@@ -276,9 +263,10 @@ class UserCheckout(Checkout):
         return base, contested
 
     def _guess_base(self, files: Entry) -> Entry:
-        """The base for a new folder, such that the agents' work in other clones is not undone.
+        """A base for a folder's first import that does not undo the agents' earlier work.
 
-        A file that another clone has had is unchanged. Any other is an edit of the latest version.
+        A version that another clone once had counts as unchanged. Any other version counts as an
+        edit of the file that was last imported or applied.
         """
         store = self._history.store
         revisions = (commit.revision for commit in self._history.commits())
@@ -293,7 +281,7 @@ class UserCheckout(Checkout):
 
 
 def rolled_back(history: History, id_: str) -> set[str]:
-    """The paths of the user's own edits that rollbacks since the last `apply` went past."""
+    """The paths of a folder's imported edits that a rollback has undone since its last `apply`."""
     paths: set[str] = set()
     back_to, was_applied = None, False
     for commit, before in pairwise(history.commits()):

@@ -10,25 +10,25 @@ class WorkspaceError(SupervisorError):
 
 
 class NotFound(WorkspaceError):
-    """No such path, revision, function or workspace."""
+    """The path, revision, function or workspace does not exist."""
 
     code = "NOT_FOUND"
 
 
 class AlreadyExists(WorkspaceError):
-    """Something is in the way."""
+    """The path or the branch exists already."""
 
     code = "ALREADY_EXISTS"
 
 
 class Unsupported(WorkspaceError):
-    """The backend lacks the capability."""
+    """The workspace's backend cannot do this."""
 
     code = "UNSUPPORTED"
 
 
 class InvalidPath(WorkspaceError):
-    """The path is malformed, outside the namespace, or of the wrong kind for the operation."""
+    """The path is malformed, outside the workspace, or of the wrong kind for the operation."""
 
     code = "INVALID_PATH"
 

@@ -1,7 +1,8 @@
-"""A workspace's history: a line of git commits, each a revision.
+"""A workspace's history: a line of git commits, one for each revision.
 
-A revision's objects are made durable first, and then one cell is swapped to name it. So a process
-that dies at any point leaves the old state or the new one, and no writer waits for a dead one.
+A revision's objects are made durable first, and then the cell `HEAD` is swapped to name it. So a
+process that dies at any point leaves either the old state or the new state, and holds no lock that
+other writers would wait for.
 """
 
 import json
@@ -26,7 +27,7 @@ _RETRY_SECONDS = 60
 
 @dataclass(frozen=True)
 class Revision:
-    """One line of the log. One with a label is a checkpoint."""
+    """An entry in the workspace's log. A revision with a label is a checkpoint."""
 
     id: int
     op: str
@@ -47,7 +48,8 @@ class Commit:
 class NewRevision:
     """A revision that is about to be committed.
 
-    `holds` is a pair of trees: one that is already durable, and a further one to make durable.
+    `holds` names a tree outside the workspace's files that must be durable too, such as the base
+    of a checkout. It is a pair: a similar tree that is already durable, and that new tree.
     """
 
     op: str
@@ -77,7 +79,7 @@ class History:
         return self._load(id_)
 
     def commits(self) -> Iterator[Commit]:
-        """Newest first."""
+        """Every commit, newest first."""
         commit = self.head()
         yield commit
         while commit.parent:
@@ -85,13 +87,25 @@ class History:
             yield commit
 
     def resolve(self, ref: Ref) -> Commit:
-        """`current`, a revision's id, or the newest checkpoint with that label."""
+        """The commit for `current`, a revision's id, or a label's newest checkpoint."""
         for commit in self.commits():
             if str(ref) in (CURRENT, str(commit.revision.id), commit.revision.label):
                 return commit
             if str(ref).isdecimal() and commit.revision.id < int(ref):
                 break
-        raise NotFound(f"there is no revision or checkpoint {ref!r}: the log lists them")
+        raise NotFound(
+            f"there is no revision or checkpoint {ref!r}. `sandbank workspace log` lists them"
+        )
+
+    def fetch_folder(self, path: str, ref: Ref = CURRENT) -> Entry:
+        """The folder at `path`, with all of its contents brought to this machine."""
+        tree = self.resolve(ref).state.folder(path)
+        self.backend.prefetch(tree)
+        return tree
+
+    def add(self, step: NewRevision) -> Revision:
+        """Commit a revision that does not depend on the one before it."""
+        return self.commit(lambda _: step).revision
 
     def commit(self, plan: Callable[[Commit], NewRevision | None]) -> Commit:
         """Commit what `plan` returns. It is called again if another writer commits first."""
@@ -105,7 +119,8 @@ class History:
                     return commit
                 if time.monotonic() > deadline:
                     raise WriteConflict(
-                        f"others kept changing the workspace for {_RETRY_SECONDS} s: try again"
+                        f"the change was not saved, because other writers kept changing the "
+                        f"workspace for {_RETRY_SECONDS} s. Try again"
                     )
                 time.sleep(random.uniform(0, 0.02))
 
@@ -148,7 +163,9 @@ def check_name(what: str, name: str) -> None:
 def check_label(label: str) -> None:
     check_name("label", label)
     if label == CURRENT or label.isdecimal():
-        raise WorkspaceError(f"the label {label!r} would be taken for a revision: add a word")
+        raise WorkspaceError(
+            f"{label!r} cannot be a label, because it refers to a revision. Add a word to it"
+        )
 
 
 def _encode(revision: Revision, parent: str | None, state: State) -> bytes:

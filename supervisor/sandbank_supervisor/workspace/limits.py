@@ -1,4 +1,4 @@
-"""The limits on what is copied, merged and stored. See docs/reference/workspace.md."""
+"""The limits on what is copied, merged and stored. docs/reference/repository.md lists them."""
 
 from .errors import WorkspaceError
 
@@ -31,11 +31,11 @@ MAX_ROWS = 10_000
 def check_total(where: object, entries: int, size: int) -> None:
     if entries > MAX_ENTRIES or size > MAX_BYTES:
         raise WorkspaceError(
-            f"{where} holds more than {MAX_ENTRIES:,} files or {MAX_BYTES >> 30} GiB: "
-            "list the large ones in .gitignore, and use `mounts` for those an agent needs"
+            f"{where} holds more than {MAX_ENTRIES:,} files or {MAX_BYTES >> 30} GiB. "
+            "List the large files in .gitignore, and use `mounts` for those that an agent needs"
         )
 
 
 def check_ignore_file(path: object, size: int) -> None:
     if size > MAX_IGNORE_BYTES:
-        raise WorkspaceError(f"{path} is over {MAX_IGNORE_BYTES:,} bytes: shorten it")
+        raise WorkspaceError(f"{path} is over {MAX_IGNORE_BYTES:,} bytes. Shorten that file")

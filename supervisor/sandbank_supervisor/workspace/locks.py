@@ -17,7 +17,9 @@ POLL = 0.1
 class Lock:
     def __init__(self, backend: Backend, resource: str, ttl: float, holder: str) -> None:
         if not 0 < ttl < math.inf:
-            raise WorkspaceError(f"a lock's ttl is {ttl}: give a positive number of seconds")
+            raise WorkspaceError(
+                f"a lock's ttl must be a positive number of seconds, and not {ttl}"
+            )
         self._backend, self._resource, self._ttl, self._holder = backend, resource, ttl, holder
         self._cell = "lock-" + hashlib.sha256(ascii(resource).encode()).hexdigest()
         self._renewing: asyncio.Task[None] | None = None
@@ -27,7 +29,7 @@ class Lock:
         try:
             while not await in_thread(self._take):
                 if time.monotonic() >= deadline:
-                    raise Locked(f"{self._resource!r} is locked: wait for its holder to finish")
+                    raise Locked(f"{self._resource!r} is locked. Wait until its holder is done")
                 await asyncio.sleep(POLL)
         except asyncio.CancelledError:
             await self.release()

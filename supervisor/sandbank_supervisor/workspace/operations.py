@@ -23,21 +23,26 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Operation:
+    """A change to some paths, which can be repeated on a newer state."""
+
     name: str
     paths: tuple[str, ...]
     edit: Callable[[State], Edit]
     expected: Mapping[str, int] = field(default_factory=dict)
+    """The version that each of these paths must have."""
 
     def run(self, state: State) -> Edit:
         for path, version in self.expected.items():
             if (found := state.version(path)) != version:
                 raise WriteConflict(
-                    f"{shown(path)} is at version {found}, not {version}: read it again"
+                    f"{shown(path)} is at version {found}, and not {version}. Read it again"
                 )
         return self.edit(state)
 
 
 class Files(ABC):
+    """The file operations that a `Workspace` and a `Transaction` share."""
+
     @abstractmethod
     def _view(self, path: str) -> State:
         """Return the state in which to read `path`. This blocks."""
@@ -51,7 +56,7 @@ class Files(ABC):
 
         def work(state: State, path: str) -> bytes:
             if (entry := state.need(path)).mode == FOLDER:
-                raise InvalidPath(f"{shown(path)} is a folder: list it")
+                raise InvalidPath(f"{shown(path)} is a folder. Use `list` to see what is in it")
             return state.store.content(entry.id)
 
         return await self._look(path, work)
@@ -73,12 +78,14 @@ class Files(ABC):
         if_match: int | None = None,
         executable: bool | None = None,
     ) -> Stat:
-        """Make or replace a file. `if_match` is the version it must have, or 0 for a new one."""
+        """Create or replace a file. `if_match` is the version it must have, or 0 for no file."""
         path, data = parse_inner(path), _bytes(content)
 
         def edit(state: State) -> Edit:
             if (old := state.find(path)) and old.mode == FOLDER:
-                raise InvalidPath(f"{shown(path)} is a folder: remove it first")
+                raise InvalidPath(
+                    f"{shown(path)} is a folder. Remove it before you write a file there"
+                )
             _check_size(path, len(data))
             runs = bool(old and old.mode == EXECUTABLE) if executable is None else executable
             entry = Entry(EXECUTABLE if runs else FILE, state.store.add(data))
@@ -108,7 +115,7 @@ class Files(ABC):
             if missing_ok and not state.find(path):
                 return Edit(state.tree)
             if state.store.children(state.need(path)) and not recursive:
-                raise InvalidPath(f"{shown(path)} is not empty: pass recursive=True")
+                raise InvalidPath(f"{shown(path)} is not empty. Pass recursive=True to remove it")
             return Edit(with_entries(state.store, state.tree, {path: None}))
 
         await in_thread(lambda: self._change(Operation("remove", (path,), edit)))
@@ -119,9 +126,13 @@ class Files(ABC):
         def edit(state: State) -> Edit:
             entry = state.need(source)
             if source == target or is_under(target, [source]) or is_under(source, [target]):
-                raise InvalidPath(f"{shown(source)} and {shown(target)} overlap")
+                raise InvalidPath(
+                    f"cannot move {shown(source)} to {shown(target)}, as one contains the other"
+                )
             if state.find(target) and not overwrite:
-                raise AlreadyExists(f"{shown(target)} exists: pass overwrite=True")
+                raise AlreadyExists(
+                    f"{shown(target)} already exists. Pass overwrite=True to replace it"
+                )
             if is_folder(entry):
                 for inner in state.walk(source, recursive=True):
                     parse(target + inner.path.removeprefix(f"/{source}"))
@@ -141,7 +152,7 @@ class Files(ABC):
 
 def check_limit(limit: int | None) -> None:
     if limit is not None and limit < 0:
-        raise WorkspaceError(f"limit is {limit}: it cannot be negative")
+        raise WorkspaceError(f"limit must be 0 or more, and not {limit}")
 
 
 def _bytes(content: bytes | str) -> bytes:
@@ -154,7 +165,7 @@ def _check_size(path: str, size: int) -> None:
 
 
 class Transaction(Files):
-    """Sees the files as they were when it began, with its own changes."""
+    """A transaction sees the files as they were when it began, plus its own changes."""
 
     def __init__(self, history: History, start: Commit) -> None:
         self._history, self._start, self._state = history, start, start.state
@@ -189,7 +200,10 @@ class Transaction(Files):
         state = head.state
         for path in sorted(self._relied_on):
             if state.version(path) != self._start.state.version(path):
-                raise WriteConflict(f"{shown(path)} changed during the transaction: run it again")
+                raise WriteConflict(
+                    f"{shown(path)} changed during the transaction, so nothing was committed. "
+                    "Run the transaction again"
+                )
         written: set[str] = set()
         for operation in self._operations:
             edit = operation.edit(state)
@@ -202,4 +216,4 @@ class Transaction(Files):
 
     def _check_open(self) -> None:
         if self._ended:
-            raise WorkspaceError("the transaction has ended: begin another")
+            raise WorkspaceError("this transaction has ended. Begin a new one")

@@ -1,4 +1,4 @@
-"""Forgetting old revisions, and deleting the contents that only they had."""
+"""Deleting old revisions, and the file contents that only those revisions had."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,15 +12,15 @@ from .store.objects import FOLDER, Entry, Store
 @dataclass(frozen=True)
 class Pruned:
     revisions: int
-    """How many were forgotten."""
+    """How many revisions were deleted."""
     first: int
-    """From this one on, all are kept."""
+    """The id from which on all revisions are kept."""
 
 
 def prune(history: History, before: Ref, sparing: Collection[str]) -> Pruned:
-    """Keeps every revision since the oldest checkpoint in `sparing`. This blocks.
+    """Delete the revisions before `before` and before every checkpoint in `sparing`. This blocks.
 
-    The last `take` or `apply` of each folder stays too, since its next merge starts from there.
+    The last `take` or `apply` of each folder is kept, because its next merge starts from there.
     """
     store, backend = history.store, history.backend
     with store.exclusive():
@@ -34,7 +34,7 @@ def prune(history: History, before: Ref, sparing: Collection[str]) -> Pruned:
             for each in reversed(commits)
             if each.revision.op in USER_FOLDER_OPS
         }
-        # So does a later take that contested a file, with the revision that it changed.
+        # A later take that contested a file is kept too, with the revision before it.
         older = {1, *folders.values()} | {
             each.revision.id - back
             for each in commits
@@ -52,7 +52,7 @@ def prune(history: History, before: Ref, sparing: Collection[str]) -> Pruned:
         needed = {each.id for each in chain} | _objects(store, chain)
         backend.keep([each.id for each in chain])
         if not backend.cut(commits[0].id, chain[-1].id, needed):
-            raise WriteConflict("the workspace changed meanwhile, so nothing was pruned: try again")
+            raise WriteConflict("the workspace changed meanwhile, so nothing was pruned. Try again")
         store.keep_only(needed)
     return Pruned(len(commits) - len(kept), first)
 

@@ -56,7 +56,7 @@ class State:
         return entry
 
     def folder(self, path: str) -> Entry:
-        """The folder at `path`, which is empty if there is nothing."""
+        """The folder at `path`, or an empty folder if the path does not exist."""
         entry = self.find(path)
         if entry and entry.mode != FOLDER:
             raise InvalidPath(f"{shown(path)} is not a folder")
@@ -70,7 +70,7 @@ class State:
         return with_entries(self.store, self.tree, {path: entry})
 
     def version(self, path: str) -> int:
-        """0 where there is nothing."""
+        """The version of the file or folder, or 0 if the path does not exist."""
         return self.stat(path).version if self.find(path) else 0
 
     def stat(self, path: str) -> Stat:
@@ -90,6 +90,7 @@ class State:
                 yield from self.walk(join(path, name), True)
 
     def after(self, edit: Edit, version: int) -> "State":
+        """The state after `edit`, in which every path that changed has the given `version`."""
         store, now = self.store, time.time()
         written = {*edit.written, *(parent for path in edit.written for parent in parents(path))}
 
@@ -140,14 +141,16 @@ def parse(path: str) -> str:
 def parse_inner(path: str) -> str:
     """As `parse`, for a path that is to be written, moved or removed."""
     if "/" not in (plain := _writable(path)):
-        raise InvalidPath(f"{path!r} is a fixed folder: name something in it")
+        raise InvalidPath(
+            f"{path!r} is one of the workspace's fixed folders. Name a path inside it"
+        )
     return plain
 
 
 def parse_subtree(path: str) -> str:
     """As `parse`, for a folder that is copied out and merged back."""
     if not (plain := _writable(path)):
-        raise InvalidPath("the whole workspace cannot be merged: name a folder such as /files")
+        raise InvalidPath("the whole workspace cannot be merged. Name a folder such as /files")
     return plain
 
 
@@ -157,7 +160,9 @@ def shown(path: str) -> str:
 
 def _writable(path: str) -> str:
     for name in filter(withheld, path.split("/")):
-        raise InvalidPath(f"{path[:300]!r} has {name!r} in it, which cannot be written by name")
+        raise InvalidPath(
+            f"{path[:300]!r} cannot be written, because {name!r} is never copied to agents"
+        )
     return parse(path)
 
 

@@ -16,6 +16,7 @@ from typing import Any, Literal, Self
 
 from sandbank_relay.home import default_home
 
+from ..errors import listed
 from ..extras import install_command
 from ..waiting import uninterrupted
 from . import limits
@@ -52,7 +53,7 @@ URL_VARIABLE = "SANDBANK_WORKSPACE_URL"
 
 @dataclass(frozen=True)
 class Diff:
-    """The paths of files, links and empty folders. A folder's ends in a slash."""
+    """The paths of files, links and empty folders. The path of a folder ends in a slash."""
 
     added: tuple[str, ...]
     modified: tuple[str, ...]
@@ -67,7 +68,7 @@ class FileEvent:
 
 
 class Workspace(Files):
-    """Made by `open_workspace`. A change is durable by the time its method returns."""
+    """Files with a history, opened by `open_workspace`. A change is durable once it returns."""
 
     def __init__(self, name: str, history: History) -> None:
         self.name, self.store = name, history.store
@@ -86,7 +87,7 @@ class Workspace(Files):
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Transaction]:
-        """Commits all or nothing. Raises `WriteConflict` if a path it used has changed."""
+        """Commit several changes, or none. Raises `WriteConflict` if others changed their paths."""
         transaction = Transaction(self._history, await self._head())
         try:
             yield transaction
@@ -96,35 +97,40 @@ class Workspace(Files):
         await in_thread(lambda: transaction._end(commit=True))
 
     async def checkpoint(self, label: str | None = None) -> Revision:
+        """Add a labelled revision, so that you can return to the current files by that name."""
         check_label(label := "checkpoint" if label is None else label)
-        return await self._add(NewRevision("checkpoint", label=label))
+        return await in_thread(self._history.add, NewRevision("checkpoint", label=label))
 
-    async def diff(self, old: Ref | None = None, new: Ref = CURRENT, *, path: str = "/") -> Diff:
-        """By default, `old` is the last revision at which a folder was taken in or applied."""
-        resolve, path = self._history.resolve, parse(path)
+    async def diff(self, old: Ref | None = None, new: Ref = CURRENT) -> Diff:
+        """Compare two revisions. By default, `old` is the last `take` or `apply`."""
+        resolve = self._history.resolve
 
         def work() -> Diff:
-            met = (each for each in self._history.commits() if each.revision.op in USER_FOLDER_OPS)
-            start = (next(met, None) or resolve(1)) if old is None else resolve(old)
-            return compare(start.state, resolve(new).state, path)
+            syncs = (
+                each for each in self._history.commits() if each.revision.op in USER_FOLDER_OPS
+            )
+            start = (next(syncs, None) or resolve(1)) if old is None else resolve(old)
+            return compare(start.state, resolve(new).state)
 
         return await in_thread(work)
 
     async def rollback(self, ref: Ref) -> Revision:
-        """Bring back all files of `ref`, as a new revision. The one before it undoes that."""
+        """Restore all files of `ref`. The rollback is a new revision, so it can be undone."""
         target = await in_thread(self._history.resolve, ref)
-        return await self._add(
-            NewRevision("rollback", {"to": target.revision.id}, Edit(target.state.tree))
-        )
+        step = NewRevision("rollback", {"to": target.revision.id}, Edit(target.state.tree))
+        return await in_thread(self._history.add, step)
 
     async def log(self, op: str, data: Any = None) -> int:
-        """Add a line of your own to the log, and return its id."""
+        """Add your own entry to the log, and return its id."""
         check_name("op", op)
         if op in (*CHECKOUT_OPS, "rollback", "prune"):
-            raise WorkspaceError(f"the op {op!r} is reserved: choose another word")
+            raise WorkspaceError(f"Sandbank uses the op {op!r} for its own entries. Choose another")
         if len(_json(data)) > limits.MAX_LOG_BYTES:
-            raise WorkspaceError(f"log data is over {limits.MAX_LOG_BYTES:,} bytes: write a file")
-        return (await self._add(NewRevision(op, data))).id
+            raise WorkspaceError(
+                f"the data of a log entry may have at most {limits.MAX_LOG_BYTES:,} bytes. "
+                "Write larger data to a file"
+            )
+        return (await in_thread(self._history.add, NewRevision(op, data))).id
 
     async def query(
         self,
@@ -134,10 +140,10 @@ class Workspace(Files):
         *,
         limit: int = 100,
     ) -> builtins.list[dict[str, Any]]:
-        """Rows. `text` is a pattern for the path, the op or the label, or a read-only query."""
+        """The rows whose path, op or label matches the pattern `text`, or those of an SQL query."""
         check_limit(limit)
         if limit > limits.MAX_ROWS:
-            raise WorkspaceError(f"limit is {limit:,}: the most is {limits.MAX_ROWS:,}")
+            raise WorkspaceError(f"limit may be at most {limits.MAX_ROWS:,}, and not {limit:,}")
 
         def work() -> builtins.list[dict[str, Any]]:
             revisions = (commit.revision for commit in self._history.commits())
@@ -162,20 +168,20 @@ class Workspace(Files):
         return await in_thread(work)
 
     async def invoke(self, function: str, argument: Any = None) -> Any:
-        """Call a stored function that takes one `jsonb`."""
+        """Call a stored PostgreSQL function that takes one `jsonb` argument."""
         check_name("function", function)
         _json(argument)
         return await in_thread(self._backend.invoke, function, argument)
 
     @asynccontextmanager
     async def watch(self, path: str = "/") -> AsyncIterator[AsyncIterator[FileEvent]]:
-        """The changes at or under `path` from the moment of entering, whoever makes them."""
+        """Yield the changes that any process makes at or under `path` from now on."""
         async with aclosing(follow(self._history, await self._head(), parse(path))) as events:
             yield events
 
     @asynccontextmanager
     async def lock(self, resource: str, ttl: float = 60, *, wait: float = 0) -> AsyncIterator[None]:
-        """Raises `Locked` if someone else still holds it after `wait` seconds."""
+        """Hold an advisory lock. Raises `Locked` if it is still taken after `wait` seconds."""
         lock = Lock(self._backend, resource, ttl, os.urandom(16).hex())
         await lock.acquire(wait)
         try:
@@ -215,13 +221,13 @@ class Workspace(Files):
         """Copy the workspace's `path` into the empty `folder`, never to be synced back."""
         commit = await in_thread(self._history.resolve, ref)
         await in_thread(lambda: commit.state.need(parse(path)))
-        await copy_out(self._history, lambda: commit, parse(path), folder)
+        await copy_out(self._history, parse(path), folder, commit.revision.id)
 
-    async def take(self, folder: Folder, *, on_conflict: OnConflict = "sandbox") -> Merged:
+    async def take(self, folder: Folder) -> Merged:
         """Merge into `/files` what changed in a user's folder since its last `take` or `apply`."""
         if not isinstance(folder, UserFolder):
             folder = UserFolder(folder.path)
-        return await uninterrupted(UserCheckout(self._history, folder, on_conflict).take())
+        return await uninterrupted(UserCheckout(self._history, folder).take())
 
     async def apply(self, folder: Folder) -> Merged:
         """Merge `/files` into a user's folder, or raise `WriteConflict` and change nothing."""
@@ -229,12 +235,7 @@ class Workspace(Files):
 
     async def _files(self) -> Entry:
         """The tree of `/files`, with all of its objects on this machine."""
-
-        def work() -> Entry:
-            self._backend.prefetch(tree := self._history.head().state.folder("files"))
-            return tree
-
-        return await in_thread(work)
+        return await in_thread(self._history.fetch_folder, "files")
 
     async def _note_applied(
         self, folder: Folder, source: Store, old: Entry, new: Entry, applied: Merged
@@ -257,9 +258,6 @@ class Workspace(Files):
 
     async def _head(self) -> Commit:
         return await in_thread(self._history.head)
-
-    async def _add(self, step: NewRevision) -> Revision:
-        return (await in_thread(lambda: self._history.commit(lambda _: step))).revision
 
 
 def _json(value: Any) -> str:
@@ -312,9 +310,9 @@ async def follow(history: History, seen: Commit, path: str) -> AsyncGenerator[Fi
 async def open_workspace(
     name: str, *, url: str | None = None, home: Path | None = None, create: bool = True
 ) -> Workspace:
-    """The workspace in the PostgreSQL database at `url`, or else the one under `home`.
+    """Open a workspace in the PostgreSQL database at `url`, or else in the folder `home`.
 
-    They default to `SANDBANK_WORKSPACE_URL` and `SANDBANK_HOME`.
+    `url` defaults to `SANDBANK_WORKSPACE_URL`, and `home` to `SANDBANK_HOME`.
     """
 
     def work() -> Workspace:
@@ -339,7 +337,7 @@ async def prune_workspace(
     url: str | None = None,
     home: Path | None = None,
 ) -> Pruned:
-    """Forget for good the revisions older than `before` and than each checkpoint in `sparing`.
+    """Delete the revisions that are older than `before` and than every checkpoint in `sparing`.
 
     Raises `Locked` while the workspace is open on this machine.
     """
@@ -362,8 +360,8 @@ def _history(name: str, url: str | None, home: Path | None, create: bool) -> His
     elif create or (folder / f"{name}.git").exists():
         backend = Embedded(folder / f"{name}.git")
     else:
-        others = ", ".join(sorted(path.stem for path in folder.glob("*.git"))) or "none"
-        raise NotFound(f"there is no workspace {name!r} in {folder}, which has: {others}")
+        others = listed(sorted(path.stem for path in folder.glob("*.git"))) or "none"
+        raise NotFound(f"there is no workspace {name!r} in {folder}. Its workspaces are: {others}")
     backend.store.sweep()
     if not (create or backend.get(HEAD)):
         backend.close()
@@ -392,10 +390,10 @@ def _location(url: str | None, home: Path | None) -> tuple[str, Path]:
 
 def check_workspace_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
-        # It is not repeated: it may be a URL with a password.
+        # The message does not repeat the name, which may be a URL with a password.
         raise WorkspaceError(
-            "a workspace's name is 1 to 64 letters, digits, dots, dashes and underscores, and "
-            f"begins with a letter or a digit. A database's URL goes in {URL_VARIABLE}"
+            "a workspace's name must be 1 to 64 letters, digits, dots, dashes and underscores, "
+            f"and begin with a letter or a digit. A database's URL goes in {URL_VARIABLE}"
         )
 
 

@@ -96,7 +96,7 @@ def test_a_run_goes_on_under_another_provider_with_results_files_and_mail(sandba
         "unsynced": "mine\n",
         "child": "child\n",
     }
-    assert "was closed" in sandbank.here("run", "--resume", run.id).stderr
+    assert "nothing to resume" in sandbank.here("run", "--resume", run.id).stderr
     assert "there is no run" in sandbank.here("run", "--resume", "../x").stderr
 
 
@@ -194,7 +194,7 @@ def test_a_run_in_postgresql_is_resumed_only_there_and_keeps_every_file(sandbank
             agents.stale.command = "test ! -e work"
         """)
         assert "URL as it was" in sandbank.here("run", "--resume", run.id).stderr
-        assert "Forgot 0" in sandbank.here("workspace", "prune", "w", "current", env=env).stdout
+        assert "Deleted 0" in sandbank.here("workspace", "prune", "w", "current", env=env).stdout
         resumed = sandbank.here("run", "--resume", run.id, env=env)
         assert resumed.returncode == 0, resumed.stderr
         assert sandbank.here("workspace", "apply", "w", env=env).returncode == 0
@@ -258,4 +258,6 @@ def test_a_resumed_agent_keeps_its_dependencies_although_an_input_changed(sandba
     [run] = list_runs(sandbank.home)
     done = sandbank.here("run", "--resume", run.id, "--json")
     assert json.loads(done.stdout)["agents"][0]["summary"] == "first installed"
-    assert f"Removed what was prepared for {sandbank.folder}" in sandbank.here("clean").stdout
+    assert (
+        f"Removed the prepared dependencies of {sandbank.folder}" in sandbank.here("clean").stdout
+    )

@@ -147,7 +147,7 @@ async def test_a_folder_past_the_limit_fails_with_the_way_out(session, tmp_path,
     monkeypatch.setattr(limits, "MAX_ENTRIES", 2)
     write(tmp_path / "job", dict.fromkeys("abc", ""))
     agent = await session.spawn("w", "true", files=tmp_path / "job")
-    assert "list the large ones in .gitignore" in (await agent.wait()).summary
+    assert "List the large files in .gitignore" in (await agent.wait()).summary
 
 
 def test_importing_the_package_loads_no_relay():

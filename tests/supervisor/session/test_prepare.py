@@ -276,7 +276,7 @@ async def test_pruning_spares_what_a_session_uses(project, home):
     async with Session(["local"], prepare=PrepareSpec(STAMP)) as session:
         await session.spawn("a", "true", files=project)
         assert len([*prune(home, dry_run=True)]) == 1
-        assert [*prune(home)] == [f"what was prepared for {project} on local (0 MB)"]
+        assert [*prune(home)] == [f"the prepared dependencies of {project} on local (0 MB)"]
         agent = await session.spawn("b", "cat deps/stamp", files=project)
         assert (await agent.wait()).status == "success"
     assert len([*prune(home)]) == 1

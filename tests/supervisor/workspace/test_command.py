@@ -48,5 +48,5 @@ def test_a_teams_work_is_inspected_applied_and_rolled_back(tmp_path, folder, nam
     assert "not empty" in run("export", ".", status=1)
     run("export", tmp_path / "out", "--ref", "after coder")
     assert folder("out").read() == box.read()
-    assert "Forgot 3 revisions before revision 6" in run("prune", "current")
+    assert "Deleted 3 revisions before revision 6" in run("prune", "current")
     assert run("log").splitlines()[0].endswith("prune        before 6")

@@ -1,10 +1,11 @@
 import asyncio
 import random
+import shutil
 from pathlib import Path
 
 import pytest
 
-from sandbank_supervisor.workspace import Conflict, WorkspaceError, limits
+from sandbank_supervisor.workspace import Conflict, WorkspaceError, limits, open_workspace
 from sandbank_supervisor.workspace.sync.forks import fork
 
 
@@ -41,13 +42,27 @@ async def test_children_and_their_parent_edit_one_file_at_once(parent, branch):
     ],
 )
 @pytest.mark.parametrize("resolution", ["keep-both", "fail", "workspace", "sandbox"])
-async def test_a_conflict(parent, branch, kind, base, ours, theirs, resolution):
+async def test_a_conflict(parent, branch, folder, tmp_path, kind, base, ours, theirs, resolution):
+    """A Task always keeps both versions. Only a workspace has the other policies."""
     parent.write(base)
     forked = await branch()
     ours = parent.write(ours).read()
     theirs = forked.child.write(theirs).read()
     forked.child.write({"other": "fine"})
-    merged = await forked.merge(label="../odd name", on_conflict=resolution)
+    if resolution == "keep-both":
+        merged = await forked.merge(label="../odd name")
+    else:
+        async with await open_workspace("w", url="", home=tmp_path) as ws:
+            for path, content in base.items():
+                await ws.write(f"/files/{path}", content)
+            first = await ws.materialize(folder("first"), label="first")
+            second = await ws.materialize(folder("second"), label="b", on_conflict=resolution)
+            for name, source in (("first", parent), ("second", forked.child)):
+                shutil.rmtree(tmp_path / name)
+                source.path.rename(tmp_path / name)
+            await first.sync()
+            merged = await second.sync()
+            await ws.export(parent)
     [conflict] = merged.conflicts
     assert (conflict.path, conflict.kind, conflict.resolution) == ("a", kind, resolution)
     expected = dict(theirs if resolution == "sandbox" else ours)
@@ -131,9 +146,10 @@ async def test_a_grandchild_reaches_the_top(store, parent, branch, folder):
     assert parent.read() == {"a": text(l0="g", l9="c")}
 
 
-async def test_an_unknown_resolution_is_refused(branch):
-    with pytest.raises(WorkspaceError, match="keep-both"):
-        await (await branch()).merge(label="c", on_conflict="ours")
+async def test_an_unknown_resolution_is_refused(folder, tmp_path):
+    async with await open_workspace("w", url="", home=tmp_path) as ws:
+        with pytest.raises(WorkspaceError, match="keep-both"):
+            await ws.materialize(folder("box"), label="c", on_conflict="ours")
 
 
 def scramble(place, chance, mark):

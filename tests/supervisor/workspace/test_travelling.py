@@ -196,12 +196,12 @@ async def test_a_tree_over_the_limit_changes_nothing(parent, branch, monkeypatch
     monkeypatch.setattr(limits, limit, 2)
     forked = await branch()
     forked.child.write(dict.fromkeys("abc", "x"))
-    with pytest.raises(WorkspaceError, match="list the large ones in"):
+    with pytest.raises(WorkspaceError, match="List the large files in"):
         await forked.merge(label="c")
     assert parent.read() == {}
 
 
-@pytest.mark.parametrize("found", ["none is on PATH", "is 2.20"])
+@pytest.mark.parametrize("found", ["git is not on PATH", "is 2.20"])
 async def test_a_missing_or_old_git_is_named(branch, folder, monkeypatch, found):
     programs = folder("bin").write({"git": "#!/bin/sh\necho git version 2.20.1\n"})
     (programs.path / "git").chmod(0o755 if "2.20" in found else 0o644)
@@ -214,7 +214,7 @@ async def test_a_newer_store_is_refused(store, branch):
     await branch()
     config = store.path / "config"
     config.write_text(config.read_text().replace("\tformat = 1", "\tformat = 2"))
-    with pytest.raises(WorkspaceError, match="upgrade it"):
+    with pytest.raises(WorkspaceError, match="Upgrade Sandbank"):
         await branch("next")
 
 

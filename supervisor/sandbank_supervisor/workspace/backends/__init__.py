@@ -1,4 +1,4 @@
-"""Where a workspace is kept. A backend stores objects, and named values called cells."""
+"""Where a workspace is kept. A backend stores objects, and named values called *cells*."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, Protocol
@@ -15,7 +15,7 @@ class Backend(Protocol):
 
     @property
     def store(self) -> Store:
-        """Reads every durable object. An object that is added to it is durable after `keep`."""
+        """The store with the workspace's objects. A new object is durable only after `keep`."""
 
     @property
     def capabilities(self) -> frozenset[Capability]: ...

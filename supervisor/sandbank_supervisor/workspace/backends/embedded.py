@@ -51,7 +51,7 @@ class Embedded:
             return self._packed_head() if cell == HEAD else None
 
     def swap(self, cell: str, old: str | None, new: str | None) -> bool:
-        # The system frees this lock when its holder dies, which git's own lock files lack.
+        # Unlike git's own lock files, this lock is released when its holder dies.
         with open(self._path / "swap.lock", "w") as guard:
             fcntl.flock(guard, fcntl.LOCK_EX)
             if self.get(cell) != old:
@@ -73,10 +73,12 @@ class Embedded:
         return time.time()
 
     def sql(self, statement: str, parameters: Sequence[Any], limit: int) -> list[dict[str, Any]]:
-        raise Unsupported("SQL needs a workspace in PostgreSQL: open it with a `url`")
+        raise Unsupported("SQL needs a workspace in PostgreSQL. Open the workspace with a `url`")
 
     def invoke(self, function: str, argument: Any) -> Any:
-        raise Unsupported("`invoke` needs a workspace in PostgreSQL: open it with a `url`")
+        raise Unsupported(
+            "`invoke` needs a workspace in PostgreSQL. Open the workspace with a `url`"
+        )
 
     def close(self) -> None:
         """Nothing stays open."""
@@ -85,7 +87,7 @@ class Embedded:
         return self._head if cell == HEAD else self._cells / cell
 
     def _packed_head(self) -> str | None:
-        """Where the branch is once somebody has run `git gc` here."""
+        """Read the branch from `packed-refs`, where it is if somebody has run `git gc` here."""
         try:
             lines = (self._path / "packed-refs").read_text().splitlines()
         except FileNotFoundError:

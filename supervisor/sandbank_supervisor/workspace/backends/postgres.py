@@ -56,8 +56,8 @@ _DEFAULTS = {
 }
 _MAX_IDLE = 4
 _MALFORMED = (
-    "the workspace's URL is malformed: write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
-    "with any of @ / ? % in the password percent-encoded"
+    "the workspace's URL is malformed. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+    "and percent-encode any @, /, ? or % in the password"
 )
 
 
@@ -84,7 +84,7 @@ class Postgres:
 
     def keep(self, ids: Collection[str]) -> None:
         with self._connections.borrow() as connection, connection.transaction():
-            # Whoever inserts an id uploads it. All insert in one order, so none can deadlock.
+            # Whoever inserts an id uploads that object. Sorted ids keep writers from deadlocking.
             missing = connection.execute(
                 "INSERT INTO sandbank.objects SELECT %s, unnest(%s::text[]) "
                 "ON CONFLICT DO NOTHING RETURNING id",
@@ -155,9 +155,11 @@ class Postgres:
             try:
                 return _value(connection, call, Jsonb(argument))
             except (errors.UndefinedFunction, errors.InvalidSchemaName) as error:
-                if error.diag.context:  # It exists, and called one that does not.
+                if error.diag.context:  # The function exists, but calls a missing function.
                     raise
-                raise NotFound(f"the database has no function {function!r} of one jsonb") from None
+                raise NotFound(
+                    f"the database has no function {function!r} that takes one jsonb argument"
+                ) from None
 
     def close(self) -> None:
         self._connections.close()
@@ -177,7 +179,7 @@ class Postgres:
 
 
 def _format(connection: Connection) -> int:
-    """The format of the tables, which the first user of a database makes."""
+    """The format version of the tables. The first caller creates them."""
     with connection.transaction():
         connection.execute("SELECT pg_advisory_xact_lock(%s)", (_SCHEMA_LOCK,))
         exists = "SELECT count(*) FROM pg_tables WHERE (schemaname, tablename) = (%s, %s)"
@@ -192,7 +194,7 @@ def _value(connection: Connection, query: Any, *parameters: Any) -> Any:
 
 
 def _drain(connection: Connection) -> None:
-    """Wait until what was written has left. libpq would otherwise buffer a whole file."""
+    """Wait until the written data has been sent. libpq would otherwise buffer a whole file."""
     while connection.pgconn.flush():
         with selectors.DefaultSelector() as selector:
             selector.register(connection, selectors.EVENT_WRITE)

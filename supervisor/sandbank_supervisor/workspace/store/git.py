@@ -41,7 +41,7 @@ class GitError(WorkspaceError):
 
 @dataclass(frozen=True)
 class Git:
-    """Call it with git's arguments. It blocks, and returns the standard output."""
+    """A way to run git. Calling it with git's arguments blocks, and returns git's output."""
 
     folder: Path
     env: Mapping[str, str]
@@ -85,7 +85,7 @@ class Git:
         return done.stdout or b""
 
     def text(self, *arguments: str | Path, input: bytes = b"") -> str:
-        """The output without its last newline. The status 1, with which git says no, is allowed."""
+        """The output without its last newline. Status 1, git's "not found", is not an error."""
         return os.fsdecode(self(*arguments, input=input, succeeds_with=(0, 1))).removesuffix("\n")
 
     def fields(self, *arguments: str | Path, input: bytes = b"") -> list[str]:
@@ -147,11 +147,11 @@ def find() -> str:
     version = _version(program) if program else ()
     if not program or version < NEEDED:
         found = (
-            f"{program} is {_dotted(version) or 'not working'}" if program else "none is on PATH"
+            f"{program} is {_dotted(version) or 'not working'}" if program else "git is not on PATH"
         )
         raise WorkspaceError(
-            f"merging agents' files needs git {_dotted(NEEDED)} or newer, and {found}: "
-            "install it, as with `apt install git` or `brew install git`"
+            f"merging agents' files needs git {_dotted(NEEDED)} or newer, and {found}. "
+            "Install it, for example with `apt install git` or `brew install git`"
         )
     return os.path.abspath(program)
 

@@ -1,4 +1,4 @@
-"""Contents by their hash, in a bare git repository of our own.
+"""Files and folders, stored by their hash in a bare git repository of our own.
 
 Objects are read and written here, in git's loose format and in pieces: that starts no process, and
 holds no large file in memory. They are never packed, so `git gc` must not run on a store. An object
@@ -19,7 +19,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from ...disk import too_new
+from ...disk import too_new, try_lock
 from .. import limits
 from ..errors import Locked, WorkspaceError
 
@@ -85,7 +85,7 @@ class Store:
         self._hold: int | None = None
 
     def prepare(self) -> None:
-        """Create the store if need be. Raises if a newer Sandbank wrote it."""
+        """Create the store if it does not exist. Raises if a newer Sandbank wrote it."""
         config = self.path / "config"
         if not config.exists():
             self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -95,7 +95,7 @@ class Store:
             self._put(str(config), _CONFIG.encode())
         found = re.search(r"\[sandbank\]\s+format = (\d+)", config.read_text())
         if not found:
-            raise WorkspaceError(f"{self.path} is not a store of Sandbank's: choose another folder")
+            raise WorkspaceError(f"{self.path} was not made by Sandbank. Choose another folder")
         if why := too_new(self.path, int(found[1]), FORMAT):
             raise WorkspaceError(why)
 
@@ -123,16 +123,12 @@ class Store:
         folder = os.open(self.path, os.O_RDONLY)
         with contextlib.ExitStack() as stack:
             stack.callback(os.close, folder)
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Locked(
-                    "the workspace is in use: try again when its runs have ended"
-                ) from None
+            if not try_lock(folder, fcntl.LOCK_EX):
+                raise Locked("the workspace is in use. Try again when its runs have ended")
             yield
 
     def keep_only(self, ids: Collection[str]) -> None:
-        """Delete all other objects. This needs `exclusive` use, as writers skip what exists."""
+        """Delete all other objects. Needs `exclusive` use, since writers skip existing objects."""
         for file in Path(self._objects).glob("??/*"):
             if file.parent.name + file.name not in ids:
                 file.unlink()
@@ -151,7 +147,7 @@ class Store:
             _publish(name, self.file(id_))
 
     def add_copy(self, source: "Store", id_: str) -> None:
-        """Objects never change, so two stores on one disk can share the file."""
+        """Copy an object from another store, as a hard link if both are on one disk."""
         with open(source._open(id_), "rb") as file:
             try:
                 os.link(source.file(id_), self.file(id_))
@@ -160,12 +156,13 @@ class Store:
 
     def add_from(self, file: IO[bytes] | io.RawIOBase | io.BufferedIOBase, size: int) -> str:
         """Store the next `size` bytes of an open file."""
-        content = read_exactly(file, size)
-        return self.add(b"".join(content)) if size <= PIECE else self.add_stream(size, content)
+        return self.add_stream(size, read_exactly(file, size))
 
     def add_stream(self, size: int, pieces: Iterable[bytes]) -> str:
-        """Store `pieces`, which add up to `size`. Large files seldom compress, so these are not."""
-        digest, packer = hashlib.sha256(), zlib.compressobj(0)
+        """Store `pieces`, which add up to `size`. A large file is never held in memory."""
+        if size <= PIECE:
+            return self.add(b"".join(pieces))
+        digest, packer = hashlib.sha256(), zlib.compressobj(0)  # Large files seldom compress.
         with self._temporary() as (file, name):
             with open(file, "wb", closefd=False) as output:
                 for piece in chain([b"blob %d\0" % size], pieces):
@@ -187,7 +184,7 @@ class Store:
         return Entry(FOLDER, self._add(b"tree %d\0" % len(content) + content))
 
     def children(self, entry: Entry | None) -> Mapping[str, Entry]:
-        """What a folder holds; nothing for anything else."""
+        """The entries of a folder by name. A file, a link and None have no entries."""
         if not entry or entry.mode != FOLDER:
             return {}
         if (children := self._folders.get(entry.id)) is None:
@@ -247,7 +244,7 @@ class Store:
                 raise WorkspaceError(f"{self.file(id_)} is damaged: {error}") from None
 
     def has(self, id_: str) -> bool:
-        """An empty file does not count, because a power cut can leave one behind."""
+        """Whether the object exists. An empty file, as a power cut can leave, does not count."""
         try:
             return os.stat(self.file(id_)).st_size > 0
         except FileNotFoundError:

@@ -7,7 +7,7 @@ from .objects import FOLDER, Entry, Store
 
 
 class Change(NamedTuple):
-    """`None` means that the path is absent. A folder's contents have their own changes."""
+    """A path before and after, where `None` is absent. A folder's contents change separately."""
 
     path: str
     old: Entry | None
@@ -43,7 +43,7 @@ def diff(store: Store, old: Entry | None, new: Entry | None, path: str = "") -> 
         if path and not old:
             yield Change(path, None, new)
         before, after = store.children(old), store.children(new)
-        # Removals first: where case does not count, `README` must go before `readme` comes.
+        # If the file system ignores case, `README` must be removed before `readme` is added.
         for name in (*sorted(before.keys() - after.keys()), *after):
             yield from diff(store, before.get(name), after.get(name), join(path, name))
         if path and not new:
@@ -85,7 +85,7 @@ def files_at(store: Store, tree: Entry, paths: Iterable[str]) -> Iterator[tuple[
 
 
 def copy_tree(source: Store, target: Store, tree: Entry) -> None:
-    """A folder is copied after its contents, so a folder that `target` has is complete."""
+    """Copy between stores. Contents come first, so any folder that `target` has is complete."""
     if not target.has(tree.id):
         for entry in source.children(tree).values():
             copy_tree(source, target, entry)

@@ -49,7 +49,7 @@ class Refs:
 
 
 def read_refs(store: Store, repository: Entry | None) -> Refs:
-    """Malformed refs are skipped, as git skips them."""
+    """The refs of a stored `.git`. Malformed refs are skipped, as git skips them."""
     parts = store.children(repository)
 
     def text(entry: Entry | None) -> str:
@@ -107,7 +107,7 @@ class Commits:
         return {path: GitEntry(entry.mode, id_) for (path, entry), id_ in pairs}
 
     def combine(self, ours: str, theirs: str, message: str, merge_trees: MergeTrees) -> str:
-        """A commit that has both as ancestors. It is a new one only if neither of them will do."""
+        """Merge two commits. A merge commit is made only if neither contains the other."""
         base = self.git.text("merge-base", ours, theirs) or EMPTY_TREE
         if base in (ours, theirs):
             return theirs if base == ours else ours
@@ -224,7 +224,7 @@ class RepositoryMerge:
     """Whether our side must stay on the branch that it has checked out."""
 
     def nested(self, base: Entry | None, ours: Entry, theirs: Entry) -> Entry:
-        """Each of their branches goes to the branch of the same name."""
+        """Merge a nested repository: each of their branches joins ours of the same name."""
         old, our, their = (read_refs(self.store, side) for side in (base, ours, theirs))
         if self.keeps_branch and not base:
             return ours  # The user's repository was never given to the agent.
@@ -235,7 +235,7 @@ class RepositoryMerge:
         return self._merge(base, ours, theirs, old.targets, their.targets, current)
 
     def top(self, base: Entry | None, ours: Entry, theirs: Entry) -> Entry:
-        """The commit that they have checked out joins our branch, as their files join ours."""
+        """Merge the top repository: the commit that they have checked out joins our branch."""
         old, our, their = (read_refs(self.store, side) for side in (base, ours, theirs))
         targets = {name: id_ for name, id_ in their.targets.items() if name != "HEAD"}
         targets.pop(our.current, None)

@@ -56,9 +56,10 @@ _REFUSED = CHANGED | {errno.EACCES, errno.EPERM, errno.ENAMETOOLONG}
 
 
 class Folder:
-    """A `FileTree`. Keep one object for each folder: it remembers which files are unchanged.
+    """A folder that files are copied into and read back from.
 
-    What was once copied into or out of the folder counts as tracked, so no ignore rule hides it.
+    Keep one object for each folder, because it remembers which files are unchanged. A file that
+    was once copied into or out of the folder counts as tracked, so no ignore rule hides it.
     With `only_tracked`, every other file counts as ignored, and is not even read.
     `author` is the name under which git commits in the folder, if it is given a `.git`.
     """
@@ -87,7 +88,7 @@ class Folder:
             self.path.mkdir(parents=True, exist_ok=True)
             with open_folder(self.path) as folder:
                 if {*os.listdir(folder)} - self.rules.hidden:  # Those may be mount points.
-                    raise WorkspaceError(f"{self.path} is not empty: copy into a new folder")
+                    raise WorkspaceError(f"{self.path} is not empty. Choose a new or empty folder")
                 cache = _write_tree(store, tree, folder, "", stop)
             if self.rules.history and ".git" in store.children(tree):
                 folders = (prefix.removesuffix("/") for prefix in cache)
@@ -95,7 +96,8 @@ class Folder:
                     (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                     (self.path / name).write_bytes(os.fsencode(text))
             if sum(map(len, cache.values())) >= _MANY_FILES:
-                time.sleep(_TICK / 1e9)  # That is quicker than reading the last ones again later.
+                # Waiting for the stamps to settle is quicker than reading the last files again.
+                time.sleep(_TICK / 1e9)
             now = time.time_ns()
             return {
                 prefix: {name: seen for name, seen in files.items() if is_settled(seen[0], now)}
@@ -145,10 +147,9 @@ class Folder:
 
         Each nested `.git` among `folders` gets the same identity, so that commits work there too.
         """
-        history = self.rules.history
-        excludes = self.rules.excludes.get("", "") + self.rules.gitignores.get("", "")
-        if not history:
+        if not (history := self.rules.history):
             return {}
+        excludes = self.rules.excludes.get("", "") + self.rules.gitignores.get("", "")
         files = history.settings(self.author, excludes, objects)
         nested = (path for path in folders if path.endswith("/.git"))
         return files | {f"{path}/config": files[".git/config"] for path in nested}
@@ -184,14 +185,14 @@ def mode_of(status: os.stat_result) -> str:
 def add_file(
     store: Store, path: str, size: int, content: Iterable[bytes], rules: Rules
 ) -> str | None:
-    """Store a file as it travels. Returns None if git might obey it, so that it must not."""
+    """Store a file and return its id. Returns None if git might obey the file on the host."""
     if is_index(path):
         index = plain_index(b"".join(content))
         return store.add(index) if index else None
     if is_head(path) and path not in rules.tracked:
         text = b"".join(content)
         return None if looks_like_a_ref(text) else store.add(text)
-    return store.add(b"".join(content)) if size <= PIECE else store.add_stream(size, content)
+    return store.add_stream(size, content)
 
 
 @dataclass
@@ -267,7 +268,7 @@ class _Scan:
                     return None
         if isinstance(found, Entry):
             return found
-        if not prefix.startswith(".git/"):  # Those settings are ours, and nobody misses them.
+        if not prefix.startswith(".git/"):  # Sandbank wrote those settings, so they are no loss.
             self.left_out.append(LeftOut(prefix + name, found))
         is_dropped = self.root.follows_rules_only and found in ("ignored", "secret")
         return None if is_dropped else earlier[0]
@@ -392,7 +393,7 @@ def _change(store: Store, change: Change, folder: int, name: str) -> None:
 
 
 def _replace(store: Store, path: str, old: Entry | None, new: Entry, folder: int) -> None:
-    """A reader sees the old file or the new one, and never a part."""
+    """Write a file so that a reader sees the old content or the new, and never a part."""
     name, temporary = os.path.basename(path), f".sandbank-{os.urandom(8).hex()}.tmp"
     try:
         permissions = None
@@ -415,8 +416,8 @@ def _replace(store: Store, path: str, old: Entry | None, new: Entry, folder: int
 def _expect(entry: Entry, folder: int, path: str) -> None:
     """Raise unless `path`, which ends in the open `folder`, holds `entry`.
 
-    No system call replaces a file only if it is unchanged. So this check comes last, and a
-    write can be missed only in the instant after it, or if the old file is still open.
+    No system call replaces a file only if it is unchanged. So callers make this check last, and
+    miss a write only in the instant after it, or if the writer still has the old file open.
     """
     status = os.lstat(name := os.path.basename(path), dir_fd=folder)
     if stat.S_ISLNK(status.st_mode):

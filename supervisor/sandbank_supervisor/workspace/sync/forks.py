@@ -14,8 +14,6 @@ from .folder import Folder
 from .merge import (
     CONFLICT_ROOT,
     Conflict,
-    OnConflict,
-    check_policy,
     copy_folders,
     merge,
     to_keep,
@@ -30,6 +28,8 @@ _SHOWN = 20
 
 @dataclass(frozen=True)
 class Merged:
+    """What a merge changed, where it met conflicts, and which files were not copied."""
+
     changed: tuple[str, ...]
     conflicts: tuple[Conflict, ...]
     left_out: tuple[LeftOut, ...]
@@ -44,11 +44,11 @@ class Merged:
 
     @property
     def is_refused(self) -> bool:
-        """Whether a conflict under `fail` kept all of the edits out."""
+        """Whether nothing was merged, because there was a conflict under `on_conflict="fail"`."""
         return any(item.resolution == "fail" for item in self.conflicts)
 
     def summary(self) -> str:
-        """A few lines for a person or a model. Paths are quoted: a sandbox chose them."""
+        """A few lines for a person or a model. Paths are quoted, because an agent chose them."""
         conflicts = [
             f"{_quoted(item.path)} ({item.kind}, {item.resolution}"
             + (f", other version at {_quoted(item.copy)})" if item.copy else ")")
@@ -76,53 +76,41 @@ async def fork(store: Store, parent: Folder, child: Folder) -> "Fork":
 
 @dataclass
 class Fork:
+    """A child's copy of its parent's folder. A conflict between the two keeps both versions."""
+
     store: Store
     parent: Folder
     child: Folder
     base: Entry
+    """The child's files when they were copied, or when they were last merged."""
     left_out: tuple[LeftOut, ...] = ()
     keeps_branches: bool = False
     """Set when the parent is the user's folder, where no branch may be switched."""
 
-    async def merge(
-        self,
-        *,
-        label: str,
-        on_conflict: OnConflict = "keep-both",
-        conflict_root: str = CONFLICT_ROOT,
-    ) -> Merged:
-        """Bring the parent what the child did since the fork or the last merge, even if cancelled.
+    async def merge(self, *, label: str) -> Merged:
+        """Merge the child's edits since `base` into the parent, even if this call is cancelled."""
+        return await uninterrupted(self._merge(label))
 
-        With `fail`, a conflict is reported and nothing is changed. A conflict that arises only
-        while the changes are being written keeps both versions.
-        """
-        check_policy(on_conflict, conflict_root)
-        return await uninterrupted(self._merge(label, on_conflict, conflict_root))
-
-    async def _merge(self, label: str, on_conflict: OnConflict, conflict_root: str) -> Merged:
+    async def _merge(self, label: str) -> Merged:
         async with self.child.lock:
             snapshot = await self.child.snapshot(self.store, [self.base])
         theirs = snapshot.tree
+        if theirs == self.base:
+            return Merged((), (), snapshot.left_out)
         async with self.parent.lock:
-            if theirs == self.base:
-                return Merged((), (), snapshot.left_out)
             changes = await in_thread(lambda: list(diff(self.store, self.base, theirs)))
             conflicts: list[Conflict] = []
             # Plain edits need no look at the parent's whole folder: `_apply` merges each file
             # that turns out to have changed there too.
-            if on_conflict == "fail" or not all(map(_is_plain_edit, changes)):
-                changes, conflicts = await self._plan(theirs, on_conflict, label)
-            if conflicts and on_conflict == "fail":
-                return Merged((), tuple(conflicts), snapshot.left_out)
-            late: OnConflict = "keep-both" if on_conflict == "fail" else on_conflict
-            changed, more = await self._apply(changes, theirs, late, label)
-            conflicts = await self._keep_copies(conflicts + more, theirs, conflict_root, label)
+            if not all(map(_is_plain_edit, changes)):
+                changes, conflicts = await self._plan(theirs, label)
+            changed, late_conflicts = await self._apply(changes, theirs, label)
+            conflicts = await self._keep_copies(conflicts + late_conflicts, theirs, label)
             self.base = theirs
         return Merged.of(changed, conflicts, snapshot.left_out)
 
-    async def _plan(
-        self, theirs: Entry, on_conflict: OnConflict, label: str
-    ) -> tuple[list[Change], list[Conflict]]:
+    async def _plan(self, theirs: Entry, label: str) -> tuple[list[Change], list[Conflict]]:
+        """The changes that would merge `theirs` into the parent's folder as it is now."""
         ours = await self.parent.snapshot(self.store, [self.base, theirs])
 
         def work() -> tuple[list[Change], list[Conflict]]:
@@ -131,22 +119,21 @@ class Fork:
                 self.base,
                 ours.tree,
                 theirs,
-                on_conflict,
+                "keep-both",
                 label=label,
                 history=self.parent.rules.history,
                 keeps_branches=self.keeps_branches,
             )
-            changes = list(diff(self.store, ours.tree, merged))
-            return protect_repositories(changes, {item.path for item in ours.left_out})[
-                0
-            ], conflicts
+            unseen = {item.path for item in ours.left_out}
+            changes, _ = protect_repositories([*diff(self.store, ours.tree, merged)], unseen)
+            return changes, conflicts
 
         return await in_thread(work)
 
     async def _apply(
-        self, changes: Sequence[Change], theirs: Entry, on_conflict: OnConflict, label: str
+        self, changes: Sequence[Change], theirs: Entry, label: str
     ) -> tuple[set[str], list[Conflict]]:
-        """Write `changes`, merging afresh each path that the parent has edited meanwhile."""
+        """Write `changes`, and merge again each path that the parent has edited meanwhile."""
         changed: set[str] = set()
         conflicts: list[Conflict] = []
         for attempts_left in reversed(range(_ATTEMPTS)):
@@ -157,7 +144,7 @@ class Fork:
             # A commit that the parent has just made needs a new merge commit, and a new index.
             refused = {repository_of(path) or path for path in refused}
             again = refused.union(*map(parents, refused))
-            changes, found = await self._plan(theirs, on_conflict, label)
+            changes, found = await self._plan(theirs, label)
             changes = [
                 item for item in changes if item.path in again or is_under(item.path, refused)
             ]
@@ -174,15 +161,18 @@ class Fork:
         return changed, conflicts
 
     async def _keep_copies(
-        self, conflicts: Sequence[Conflict], theirs: Entry, root: str, label: str
+        self, conflicts: Sequence[Conflict], theirs: Entry, label: str
     ) -> list[Conflict]:
+        """Write the child's version of each conflicting file into the parent's folder."""
         conflicts = sorted({item.path: item for item in conflicts}.values(), key=lambda c: c.path)
         if not (kept := to_keep(self.store, conflicts, theirs)):
             return conflicts
-        for folder in copy_folders(root, label):
+        for folder in copy_folders(CONFLICT_ROOT, label):
             if await self._add({f"{folder}/{path}": entry for path, entry in kept.items()}):
                 return with_copies(conflicts, kept, folder)
-        raise WorkspaceError(f"could not write the copies of {len(kept)} conflicts under {root}")
+        raise WorkspaceError(
+            f"the conflicting files could not be saved under {CONFLICT_ROOT}: {listed([*kept])}"
+        )
 
     async def _add(self, entries: dict[str, Entry]) -> bool:
         store = self.store

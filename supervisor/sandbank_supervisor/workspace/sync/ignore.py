@@ -51,11 +51,11 @@ class Rules:
     """Whether the user's repository ignores the whole folder, though it tracks files in it."""
     ignore_case: bool = False
     history: SharedHistory | None = None
-    """Set if the `.git` at the top is one that Sandbank made. No other one travels."""
+    """Set if Sandbank made the `.git` at the top. Otherwise that `.git` does not travel."""
 
 
 def withheld(name: str) -> Literal["secret", "repository"] | None:
-    """Why nothing of this name travels, even if git tracks it.
+    """The reason why a file of this name never travels, even if git tracks it.
 
     `.git` may hold credentials on the way in, and hooks that the host would run on the way out.
     """
@@ -121,7 +121,7 @@ class Selector:
             self._matchers[root].add(prefix.removeprefix(root), patterns)
 
     def why_left_out(self, path: str, mode: str | None, was_copied: bool = False) -> Reason | None:
-        """A path that `was_copied` earlier counts as tracked."""
+        """None if the path travels. A path that `was_copied` earlier counts as tracked."""
         if reason := why_withheld(path, mode, self._rules):
             return reason
         if path in self._rules.hidden:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, get_args
 
+from ...errors import listed
 from .. import limits
 from ..errors import WorkspaceError
 from ..store.git import Git, GitError
@@ -41,7 +42,7 @@ Kind = Literal[
 class Conflict:
     path: str
     kind: Kind
-    resolution: OnConflict | Literal["yours"]  # `yours`: the user's folder was taken in, and won.
+    resolution: OnConflict | Literal["yours"]  # `yours`: an import kept the user's version.
     copy: str | None = None  # Where `keep-both` put the sandbox's version, if it has one.
 
 
@@ -162,12 +163,17 @@ def _merge_texts(
 
 def check_policy(on_conflict: str, conflict_root: str) -> None:
     if on_conflict not in get_args(OnConflict):
-        raise WorkspaceError(f"on_conflict is {on_conflict!r}: use one of {get_args(OnConflict)}")
+        raise WorkspaceError(
+            f"on_conflict cannot be {on_conflict!r}. Use one of {listed(get_args(OnConflict))}"
+        )
     if any(name in ("", ".", "..") or withheld(name) for name in conflict_root.split("/")):
-        raise WorkspaceError(f"conflict_root is {conflict_root!r}: use a plain relative path")
+        raise WorkspaceError(
+            f"conflict_root must be a plain relative path, and not {conflict_root!r}"
+        )
 
 
 def to_keep(store: Store, conflicts: Sequence[Conflict], theirs: Entry) -> dict[str, Entry]:
+    """Their version of each file whose conflict keeps both versions."""
     return {
         item.path: entry
         for item in conflicts
@@ -184,7 +190,7 @@ def copy_folders(root: str, label: str) -> tuple[str, str]:
 def add_copies(
     store: Store, tree: Entry, theirs: Entry, conflicts: Sequence[Conflict], root: str, label: str
 ) -> tuple[Entry, list[Conflict]]:
-    """`tree` with their versions of the `keep-both` conflicts, and the conflicts saying where."""
+    """`tree` with their version of each `keep-both` conflict, and the conflicts with `copy` set."""
     if not (kept := to_keep(store, conflicts, theirs)):
         return tree, list(conflicts)
     folder = next(

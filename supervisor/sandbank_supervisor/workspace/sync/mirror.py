@@ -43,9 +43,9 @@ RunScript = Callable[[Sequence[str], IO[bytes] | None, Callable[[bytes], object]
 
 
 class Mirror(Folder):
-    """Without a sandbox, a plain `Folder`. With one, the sandbox's files are the truth.
+    """A `Folder` that, while it is connected, follows the files of a remote sandbox.
 
-    They come back through a store and `apply_changes`, so no path or link leads outside the folder.
+    Files come back through a store and `apply_changes`, so no path or link leads out of the folder.
     """
 
     _connection: "_Connection | None" = None
@@ -116,7 +116,7 @@ class _Connection:
         changes = await self.list_host_files()
         settings = await in_thread(self._git_settings, changes)
         if refused := await self.push(self._store, [*changes, *settings]):
-            raise WorkspaceError(f"the sandbox did not take the file {min(refused)!r}")
+            raise WorkspaceError(f"the file {min(refused)!r} could not be written in the sandbox")
         await self.record(changes, [])
 
     def _git_settings(self, changes: Sequence[Change]) -> list[Change]:
@@ -143,7 +143,7 @@ class _Connection:
             return await in_thread(read_refusals, response)
 
     async def record(self, made: Sequence[Change], missed: Sequence[Change]) -> None:
-        """The sandbox has all of `made`, and the host folder all but `missed`."""
+        """Note that the sandbox has all of `made`, and the host folder all but `missed`."""
         self._tracked.update(change.path for change in made)
         empty = await in_thread(lambda: self._store.add_folder({}))
         skipped = set(missed)
@@ -237,7 +237,11 @@ def read_listing(
     known: Mapping[str, Entry],
     tracked: Collection[str],
 ) -> tuple[Entries, set[str], list[LeftOut]]:
-    """What travels, with each file as it was last known; the files to ask for; and the rest."""
+    """Check a sandbox's list of its files.
+
+    Returns the entries that travel, with each file as it was last known, then the files to fetch,
+    and then what is left out.
+    """
     folders: set[str] = set()
     entries: Entries = {}
     files, unreadable, total, empty = set(), set(), 0, store.add_folder({})
@@ -300,15 +304,15 @@ def read_files(
         for path, mode, size in _lines(source):
             largest = MAX_LINK if mode == LINK else size_limit(path)
             if path not in wanted or mode not in (FILE, EXECUTABLE, LINK) or size < 0:
-                raise ValueError("a file that was not asked for")
+                raise ValueError("it has a file that was not asked for")
             if size > largest:
                 raise ValueError(f"{path!r} has grown over {largest:,} bytes")
             limits.check_total(WHERE, len(entries), total := total + size)
             pieces = read_exactly(source, size)
             if mode == LINK and (not size or b"\0" in source.peek(size)[:size]):
-                raise ValueError("a link that cannot be")
+                raise ValueError("it has a link whose target is empty or contains a NUL")
             if why_withheld(path, mode, rules):
-                raise ValueError("a link that was listed as a file")
+                raise ValueError("it has a link that was listed as a file")
             if blob := add_file(store, path, size, pieces, rules):
                 entries[path] = Entry(mode, blob)
             elif path != ".git/index":
@@ -328,7 +332,9 @@ def _reading(file: IO[bytes]) -> Iterator[gzip.GzipFile]:
         with gzip.GzipFile(fileobj=file, mode="rb") as source:
             yield source
     except (ValueError, TypeError, AttributeError, EOFError, RecursionError, zlib.error) as error:
-        raise WorkspaceError(f"{WHERE} was described wrongly: {error}") from error
+        raise WorkspaceError(
+            f"the remote sandbox sent an invalid copy of its folder: {error}"
+        ) from error
 
 
 def _lines(source: gzip.GzipFile) -> Iterator[Any]:
@@ -336,4 +342,6 @@ def _lines(source: gzip.GzipFile) -> Iterator[Any]:
         if not (line := source.readline(MAX_LINE)):
             return
         yield json.loads(line)
-    raise WorkspaceError(f"{WHERE} has over {MAX_LISTED:,} entries: keep the bulk outside it")
+    raise WorkspaceError(
+        f"{WHERE} has over {MAX_LISTED:,} entries. Keep large data outside that folder"
+    )

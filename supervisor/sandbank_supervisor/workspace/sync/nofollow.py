@@ -22,7 +22,7 @@ Stamp = tuple[int, int, int, int]
 
 
 def stamp(status: os.stat_result) -> Stamp:
-    """Differs once a file has changed. A program can put back `mtime`, but not `ctime`."""
+    """A value that changes with the file. A program can put back `mtime`, but not `ctime`."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -41,7 +41,7 @@ def open_folder(start: int | Path, *names: str) -> Iterator[int]:
 
 
 def open_file(folder: int, name: str) -> io.FileIO:
-    """A regular file, to read. A pipe in its place fails instead of blocking."""
+    """Open a regular file for reading. A pipe in its place fails instead of blocking."""
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
     file = os.open(name, flags, dir_fd=folder)
     if not stat.S_ISREG(os.fstat(file).st_mode):

@@ -72,14 +72,14 @@ def collapse_repositories(paths: Iterable[str]) -> list[str]:
 
 
 def is_history(inner: str, mode: str | None) -> bool:
-    """`inner` is what follows `.git` in a path. A link never counts as history."""
+    """Whether this part of a `.git` travels. `inner` is what follows `.git` in its path."""
     if mode == FOLDER:
         return bool(_FOLDERS.fullmatch(inner))
     return mode in (FILE, EXECUTABLE) and bool(_FILES.fullmatch(inner))
 
 
 def is_head(path: str) -> bool:
-    """With such a file git may take any folder for a repository, and obey the `config` in it."""
+    """Whether this file could make git treat its folder as a repository, and obey its `config`."""
     return path[-5:].upper() in ("HEAD", "/HEAD") and not repository_of(path)
 
 
@@ -88,7 +88,7 @@ def is_index(path: str) -> bool:
 
 
 def can_be_tracked(path: str) -> bool:
-    """Git refuses a path that could be taken for `.git` on some file system."""
+    """False for a path that some file system could take for `.git`, which git refuses."""
     return not any(map(_GIT.fullmatch, _INVISIBLE.sub("", path).split("/")))
 
 
@@ -122,10 +122,10 @@ def bare_repository_settings(unseen: Collection[str]) -> set[str]:
 def protect_repositories(
     changes: Sequence[Change], unseen: Collection[str]
 ) -> tuple[list[Change], tuple[LeftOut, ...]]:
-    """Hold back the changes that would harm a repository of which the parts `unseen` stayed behind.
+    """Split `changes` into those that are safe, and those that would harm a nested repository.
 
-    Such a repository is never removed and loses no object, because its stash and its reflogs need
-    objects that look unused.
+    A repository with parts that were not copied (`unseen`) is never removed and loses no object,
+    because its stash and its reflogs need objects that look unused.
     """
     in_use = set(map(repository_of, unseen)) - {None}
     removed = {path for path, _, new in changes if not new}

@@ -28,7 +28,7 @@ class Snapshot:
 
 
 def outermost(left_out: Sequence[LeftOut]) -> tuple[LeftOut, ...]:
-    """Without the paths that lie in a folder which is left out as a whole."""
+    """Drop each path that lies in a folder which is itself left out."""
     paths = {item.path for item in left_out}
     return tuple(item for item in left_out if not is_under(item.path, paths))
 

@@ -35,12 +35,12 @@ class Repository:
     data: Path
     """The `.git` that all of its worktrees share."""
     refusal: str | None = None
-    """Why git will not open it, as when it belongs to another user."""
+    """Why git will not open the repository, for example because another user owns it."""
     ignores_folder: bool = False
 
 
 def find_repository(folder: Path) -> Repository | None:
-    """None outside a repository, and in an ignored folder in which nothing is tracked."""
+    """The repository around `folder`. An ignored folder with no tracked files counts as outside."""
     top = next((path for path in (folder, *folder.parents) if os.path.lexists(path / ".git")), None)
     if not top or not git.is_installed():
         return None
@@ -70,10 +70,10 @@ def untracked(folder: Path, paths: Collection[str]) -> set[str]:
 
 
 class UserFolder(Folder):
-    """A folder of which git's own answers decide what travels, anew at each snapshot.
+    """The user's folder. At each snapshot, their repository decides which files travel.
 
-    The paths in `include` travel although they are ignored, or key files. Sandbank's `home` never
-    does, and the history of a nested repository does only if `shares_history` says so.
+    The paths in `include` travel even if they are ignored or key files. Sandbank's `home` never
+    travels, and the history of a nested repository travels only if `shares_history` says so.
     """
 
     follows_rules_only = True
@@ -97,7 +97,7 @@ class UserFolder(Folder):
         self._personal = Path(os.path.realpath(os.path.expanduser("~")))
 
     def rules_for_agents(self, left_out: Iterable[LeftOut]) -> Rules:
-        """An agent's folder knows what it was given, so it needs few of the tracked paths."""
+        """The rules for an agent's copy, which needs few `tracked` paths: it knows what it got."""
         excludes = dict(self.rules.excludes)
         excludes[""] = excludes.get("", "") + "".join(map(exact_pattern, sorted(self.included)))
         heads = set(filter(is_head, self.rules.tracked))
@@ -241,11 +241,11 @@ def plan_application(store: Store, base: Entry, ours: Snapshot, theirs: Entry) -
 
 def refusal(
     conflicts: Sequence[Conflict],
-    cause: str = "the agents' files would overwrite yours, or cannot be written",
+    cause: str = "the work conflicts with your edits, or some files cannot be written",
 ) -> WriteConflict:
     return WriteConflict(
-        f"Nothing was changed: {cause}.\n"
+        f"Nothing was changed, because {cause}.\n"
         f"{Merged.of((), conflicts, ()).summary()}\n"
-        "Undo your edits to these, or get the work with `sandbank branch` or `sandbank workspace "
-        "export` and merge it yourself."
+        "Undo your edits to these files, or get the work with `sandbank branch` or "
+        "`sandbank workspace export` and merge it yourself."
     )

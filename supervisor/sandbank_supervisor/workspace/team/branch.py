@@ -73,13 +73,16 @@ def make_branch(store: Store, record: Record, work: Entry, name: str, run: str) 
     """Make the branch `name`, whose tip has the files of `work`. This blocks."""
     if not (origin := record.origin):
         raise WorkspaceError(
-            f"run {run} did not begin in a git repository, so there is nothing to branch from: "
-            "use `sandbank apply` or `sandbank diff`"
+            f"run {run} did not begin in a git repository, so there is nothing to branch from. "
+            "Use `sandbank apply` or `sandbank diff`"
         )
     git, start = Git.of_user(Path(origin.top)), Entry(FOLDER, record.start)
     _check_name(git, name)
     if origin.commit and git.run("cat-file", "-e", origin.commit).returncode:
-        raise WorkspaceError(f"{origin.top} no longer has {origin.commit}, where run {run} began")
+        raise WorkspaceError(
+            f"{origin.top} no longer has the commit {origin.commit}, where run {run} began. "
+            "Use `sandbank apply` or `sandbank diff`"
+        )
     try:
         commits, is_squashed = _agents_commits(store, record, work), False
     except GitError:
@@ -126,16 +129,16 @@ def _also_given(store: Store, record: Record, origin: Origin, work: Entry) -> di
 def _check_name(git: Git, name: str) -> None:
     ref = f"refs/heads/{name}"
     if name.startswith("-") or name == "HEAD" or git.run("check-ref-format", ref).returncode:
-        raise WorkspaceError(f"{name!r} cannot be the name of a branch: try one like fix-login")
+        raise WorkspaceError(f"{name!r} cannot be the name of a branch. Try a name like fix-login")
     if (
         git.text("rev-parse", "-q", "--verify", ref)
         or git.text("symbolic-ref", "-q", "HEAD") == ref
     ):
-        raise AlreadyExists(f"the branch {name!r} already exists: choose another name")
+        raise AlreadyExists(f"the branch {name!r} already exists. Choose another name")
 
 
 def _agents_commits(store: Store, record: Record, work: Entry) -> list[_Commit]:
-    """Parents come before their children, and the last commit descends from all others."""
+    """The agents' commits, parents first. The last commit descends from all others."""
     repository, history = store.children(work).get(".git"), record.rules.history
     head, first = read_refs(store, repository).commit, record.first_commit
     if not (history and first and head) or head == first:
@@ -202,7 +205,7 @@ class _Builder:
         self._git("read-tree", origin.commit or "--empty")
 
     def commit_users_edits(self, message: str) -> str | None:
-        """The commit that has the user's folder as the run found it. It is new if they differ."""
+        """Commit the user's uncommitted edits, if any. Returns the commit that agents build on."""
         commit, before = self._origin.commit, self._git.text("write-tree")
         self._stage({path: self._at_start(path) for path in self._record.uncommitted})
         if (tree := self._git.text("write-tree")) == before:
@@ -222,7 +225,7 @@ class _Builder:
         tree = self._git.text("write-tree")
         if not attributes:
             return tree
-        # An agent's attributes go into a copy of the index, with which no file is ever added.
+        # Git must not obey an agent's attributes, so they go into a throwaway copy of the index.
         git = self._git.with_env(GIT_INDEX_FILE=shutil.copy(self._index, self._scratch / "copy"))
         files = {
             path: entry and GitEntry(entry.mode, self._write_as_it_is(entry))

@@ -46,7 +46,7 @@ class StartingPoint:
 
 
 def read_origin(store: Store, user: UserFolder, snapshot: Snapshot) -> Origin | None:
-    """Call this right after the snapshot. Returns None if git has no repository to offer."""
+    """Call this right after the snapshot. Returns None if git finds no usable repository."""
     if not (repository := user.repository) or repository.refusal:
         return None
     git = Git.of_user(user.path)
@@ -122,7 +122,7 @@ def check_out_history(
     pack = ["--revs", "--quiet", "--delta-base-offset", f"{path}/objects/pack/pack"]
     _borrowing(git, user.repository)("pack-objects", *pack, input=f"{origin.commit}\n".encode())
     git("read-tree", origin.commit)
-    # Inside, git must not take a withheld file for a deleted one, nor an LFS file for an edit.
+    # In the sandbox, git must not show a withheld file as deleted, or an LFS file as edited.
     committed = _committed_files(git, origin.commit)
     given = {path for path, _ in files_of(store, snapshot.tree)}
     hidden = committed.keys() - given - {*origin.edited, *origin.foreign}

@@ -14,7 +14,8 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+
+from pydantic import TypeAdapter
 
 from ...disk import too_new, write_durably
 from ...errors import listed
@@ -28,7 +29,7 @@ from ..sync.folder import Folder
 from ..sync.forks import Merged
 from ..sync.ignore import Rules, exact_pattern, withheld
 from ..sync.merge import CONFLICT_ROOT, Conflict, add_copies, merge
-from ..sync.repositories import SharedHistory, can_be_tracked, repository_of
+from ..sync.repositories import can_be_tracked, repository_of
 from ..sync.snapshot import LeftOut, Snapshot
 from ..sync.user_folder import UserFolder
 from ..threads import in_thread
@@ -58,7 +59,7 @@ class AgentRecord:
 @dataclass
 class Record:
     source: str | None
-    """The user's folder. A workspace that takes in no folder has none."""
+    """The user's folder, or None for a workspace that imports no folder."""
     workspace: str | None
     start: str
     """The snapshot of the user's folder."""
@@ -104,7 +105,10 @@ class Record:
 
 
 class TeamWork:
-    """Call `read_folder` or `follow` before anything else, unless the run has done so earlier."""
+    """What a team has made of one folder or workspace.
+
+    Unless the work `has_begun`, call `read_folder` or `follow` before anything else.
+    """
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -145,7 +149,7 @@ class TeamWork:
         return agent in self.record.agents and not self.record.agents[agent].has_ended
 
     async def expect_more(self, agent: str) -> None:
-        """An agent that had ended goes on, so there will be more of its edits to merge."""
+        """Note that an agent that had ended is running again, so it will have more edits."""
         async with self._lock:
             if self._record and (known := self.record.agents.get(agent)) and known.has_ended:
                 await self._save(self.record, {agent: replace(known, has_ended=False)})
@@ -154,8 +158,12 @@ class TeamWork:
         """`tree` without the `.git` that Sandbank gave it. This blocks."""
         return with_entries(self.store, tree, {".git": None})
 
+    def with_git_of(self, files: Entry, other: Entry) -> Entry:
+        """`files` with the `.git` that the tree `other` has at its top. This blocks."""
+        return with_entries(self.store, files, {".git": self.store.children(other).get(".git")})
+
     async def read_folder(self, user: UserFolder, history: bool | None) -> None:
-        """Take the user's files as they are now. Calls that come together share one reading."""
+        """Read the user's files as they are now. Concurrent calls share one reading."""
         asked_at = time.monotonic()
         async with self._lock:
             if self._read_at > asked_at:
@@ -170,13 +178,13 @@ class TeamWork:
     async def follow(
         self, workspace: Workspace, user: UserFolder | None, history: bool | None
     ) -> Merged | None:
-        """Take the user's edits into a workspace, whose files the team then works on."""
+        """Import the user's edits into a workspace, whose files the team then works on."""
         async with self._lock:
             taken = await workspace.take(user) if user else None
             await in_thread(self.store.prepare)
-            files = start = await self._copied(workspace.store, await workspace._files())
+            files = start = await self.copy_in(workspace.store, await workspace._files())
             if user:
-                start = await self._copied(workspace.store, user.last_tree)
+                start = await self.copy_in(workspace.store, user.last_tree)
             elif self._record:
                 start = self.start
             snapshot = Snapshot(start, taken.left_out if taken else ())
@@ -208,7 +216,7 @@ class TeamWork:
         return tree
 
     def reattach(self, folder: Folder, agent: str) -> None:
-        """Go on with a folder that an earlier supervisor filled."""
+        """Continue with a folder that an earlier supervisor filled."""
         folder.rules = self.record.rules
         if known := self.record.agents.get(agent):
             folder.remember(self.store, Entry(FOLDER, known.base))
@@ -238,13 +246,12 @@ class TeamWork:
 
         def work(files: Entry, base: Entry) -> Entry:
             old, ours, theirs = (
-                self._only_git(tree) for tree in (base, self.merged, synced or base)
+                self.with_git_of(files, tree) for tree in (base, self.merged, synced or base)
             )
-            commits = self._merge(old, ours, theirs, agent)[0]
-            return with_entries(self.store, files, self.store.children(commits))
+            return self._merge(old, ours, theirs, agent)[0]
 
         async with self._lock:
-            files = await self._copied(workspace.store, await workspace._files())
+            files = await self.copy_in(workspace.store, await workspace._files())
             known = self.record.agents.get(agent)
             base = Entry(FOLDER, known.base) if known else self.merged
             merged = await in_thread(work, files, base)
@@ -298,10 +305,8 @@ class TeamWork:
         merged, conflicts = add_copies(store, merged, theirs, conflicts, CONFLICT_ROOT, agent)
         return merged, changed, conflicts
 
-    def _only_git(self, tree: Entry) -> Entry:
-        return with_entries(self.store, None, {".git": self.store.children(tree).get(".git")})
-
-    async def _copied(self, source: Store, tree: Entry) -> Entry:
+    async def copy_in(self, source: Store, tree: Entry) -> Entry:
+        """Copy `tree` from another store into the run's store, and return it."""
         await in_thread(copy_tree, source, self.store, tree)
         return tree
 
@@ -313,7 +318,7 @@ class TeamWork:
         files: Entry | None,
         history: bool | None,
     ) -> None:
-        """`files` are those of the workspace, if there is one."""
+        """Record a snapshot of the user's folder. `files` are the workspace's, if there is one."""
         if not self._record:
             first = await in_thread(self._begin, user, snapshot, workspace, files, history)
             await self._save(first)
@@ -380,18 +385,19 @@ class TeamWork:
             return None
 
     def _with_new_start(self, user: UserFolder | None, start: Entry, files: Entry | None) -> Record:
-        """What the user has edited since the run began joins their uncommitted edits.
+        """The record after the user has edited their folder during the run.
 
-        A file in which they collide with the merged work does not, or `apply` would overwrite it.
+        The new edits become part of `start`, except in a file where they conflict with the merged
+        work. That file keeps its old start, or `apply` would overwrite the user's edit.
         """
         record, store = self.record, self.store
-        given = with_entries(store, start, store.children(self._only_git(self.given)))
+        given = self.with_git_of(start, self.given)
         if not files and (collisions := merge(store, self.start, self.merged, start, "fail")[1]):
             earlier = {item.path: find(store, self.start, item.path) for item in collisions}
             start = with_entries(store, start, earlier)
         merged = merge(store, self.start, self.merged, start, "workspace")[0]
         if files:
-            merged = with_entries(store, files, store.children(self._only_git(merged)))
+            merged = self.with_git_of(files, merged)
         return replace(
             record,
             start=start.id,
@@ -402,7 +408,7 @@ class TeamWork:
         )
 
     async def _save(self, record: Record, agents: dict[str, AgentRecord] | None = None) -> None:
-        """A record counts only once it is on disk."""
+        """Write the record with these `agents` updated. It takes effect once it is on disk."""
         record = replace(record, agents=record.agents | (agents or {}))
 
         def write() -> None:
@@ -424,19 +430,17 @@ class WorkspaceView:
 
     async def fill(self, store: Store, tree: Entry) -> None:
         work = self._work
-
-        def with_git() -> Entry:
-            copy_tree(store, work.store, tree)
-            return with_entries(work.store, tree, work.store.children(work._only_git(work.merged)))
-
-        await work.fill(self._folder, self._agent, await in_thread(with_git))
+        await work.copy_in(store, tree)
+        await work.fill(
+            self._folder, self._agent, await in_thread(work.with_git_of, tree, work.merged)
+        )
 
     async def snapshot(self, store: Store, tracked: Sequence[Entry] = ()) -> Snapshot:
         work = self._work
         if known := work.record.agents.get(self._agent):
             bases = [Entry(FOLDER, known.base)]
         else:
-            bases = [await work._copied(store, tree) for tree in tracked]
+            bases = [await work.copy_in(store, tree) for tree in tracked]
         async with self._folder.lock:
             snapshot = await self._folder.snapshot(work.store, bases)
         self.latest = snapshot.tree
@@ -466,27 +470,21 @@ def _notices(user: UserFolder, left_out: Iterable[LeftOut]) -> list[str]:
     ]
     if user.repository and user.repository.refusal:
         notices.append(
-            "The agents got no history, and your ignore files alone chose their files, because git "
-            f"will not open your repository: {user.repository.refusal}"
+            "The agents got no history, and none of the tracked files that match an ignore rule, "
+            f"because git will not open your repository: {user.repository.refusal}"
         )
     return notices
 
 
 def _load(path: Path) -> Record | None:
     try:
-        fields: dict[str, Any] = json.loads(path.read_bytes())
-        if why := too_new(path, fields.pop("format"), FORMAT):
+        fields = json.loads(path.read_bytes())
+        if why := too_new(path, fields["format"], FORMAT):
             raise WorkspaceError(why)
-        rules, origin = fields["rules"], fields["origin"]
-        history = rules["history"] and SharedHistory(**rules["history"])
-        sets = {name: set(rules[name]) for name in ("tracked", "hidden")}
-        fields["rules"] = Rules(**rules | sets | {"history": history})
-        fields["origin"] = origin and Origin(**origin)
-        fields["agents"] = {name: AgentRecord(**it) for name, it in fields["agents"].items()}
-        return Record(**fields)
+        return TypeAdapter(Record).validate_python(fields)
     except FileNotFoundError:
         return None
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, TypeError, KeyError) as error:
         raise WorkspaceError(
             f"{path} is damaged. The agents' files are still in their folders"
         ) from error

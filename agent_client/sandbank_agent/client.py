@@ -129,8 +129,7 @@ class AsyncClient:
         after `timeout` seconds.
         """
         deadline = Deadline(timeout)
-        question = {"to": to, "type": type, "payload": payload, "priority": priority}
-        id = (await self.call("message.send", ask=True, **question))["id"]
+        id = await self._send_question(to, type, payload, priority)
         try:
             if reply := await self._poll("message.await", "reply", deadline, id=id):
                 return reply["payload"]
@@ -153,12 +152,14 @@ class AsyncClient:
         resume: str | None = None,
         timeout: float | None = None,
     ) -> dict[str, Any]:
-        """Has the supervisor run a sub-agent, merges its edits into this agent's files, and
-        returns its `result`, with an `error` if it failed.
+        """Asks the supervisor to run a sub-agent, and to merge its edits into this agent's files.
 
-        Raises `TaskRefused` if none starts. Cancelling, or a `TimeoutError`, cancels it.
-        A call with the `key` of an earlier one gets that Task. With `resume`, the finished
-        sub-agent of that name gets the prompt as a follow-up.
+        Returns a dict with the sub-agent's `result`, and with an `error` if the sub-agent failed.
+        Raises `TaskRefused` if the sub-agent does not start. If this call is cancelled or reaches
+        its `timeout`, the sub-agent is cancelled too.
+
+        A call that repeats an earlier call's `key` gets that call's Task. With `resume`, the
+        finished sub-agent of that name gets the prompt as a follow-up.
         """
         request: dict[str, Any] = {
             "prompt": prompt,
@@ -184,7 +185,7 @@ class AsyncClient:
     ) -> int:
         """Writes an artifact to `path`, and returns its size.
 
-        Raises `TimeoutError` if the run has none of that name after `wait` seconds.
+        Raises `TimeoutError` if the run has no artifact of that name after `wait` seconds.
         """
         return await self._move_artifact("get", name, os.path.abspath(path), wait)
 
@@ -198,17 +199,19 @@ class AsyncClient:
             raise TimeoutError(f"the run has no artifact {name!r} after {wait:g} s of waiting")
         return int(answer["size"])
 
+    async def _send_question(self, to: str, type: str, payload: object, priority: Priority) -> str:
+        question = {"to": to, "type": type, "payload": payload, "priority": priority}
+        return str((await self.call("message.send", ask=True, **question))["id"])
+
     async def _request(
         self, type: str, payload: object, timeout: float | None
     ) -> dict[str, Any] | None:
-        """The supervisor's answer, or None at the timeout. Giving up cancels the request."""
+        """Returns the supervisor's answer, or None at the timeout. Giving up cancels the request.
 
-        async def ask(type: str, payload: object) -> Any:
-            # As a steer, it has room in the inbox however much mail the orchestrator leaves unread.
-            question = {"to": "orchestrator", "type": type, "payload": payload, "priority": "steer"}
-            return (await self.call("message.send", ask=True, **question))["id"]
-
-        deadline, id = Deadline(timeout), await ask(type, payload)
+        A request is a steer message, so it fits even if the orchestrator's inbox is full.
+        """
+        deadline = Deadline(timeout)
+        id = await self._send_question("orchestrator", type, payload, "steer")
         try:
             if not (reply := await self._poll("message.await", "reply", deadline, id=id)):
                 raise TimeoutError
@@ -216,7 +219,7 @@ class AsyncClient:
             raise
         except BaseException as error:
             with suppress(SandbankError):
-                await ask(wire.REQUEST_CANCEL, id)
+                await self._send_question("orchestrator", wire.REQUEST_CANCEL, id, "steer")
             if isinstance(error, TimeoutError):
                 return None
             raise
@@ -243,8 +246,8 @@ class AsyncClient:
     def messages(self, *, auto_ack: bool = True, prefetch: int = 1) -> AsyncIterator[Message]:
         """Yields messages until the client is closed, holding at most `prefetch` at a time.
 
-        With `auto_ack`, asking for the next acknowledges the last. Without it, the loop pauses
-        while `prefetch` messages await `ack` or `retry`. Cancelling loses no message.
+        With `auto_ack`, asking for the next message acknowledges the previous one. Otherwise the
+        loop pauses while `prefetch` messages await `ack` or `retry`. Cancelling loses no message.
         """
         _at_least(1, prefetch=prefetch)
         return Messages(self._inbox, auto_ack, prefetch)
@@ -258,10 +261,10 @@ class AsyncClient:
         await handle(self._inbox, handler)
 
     def lock(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> Lock:
-        """Holds a path, with all below it, for the length of a `with` block.
+        """Locks a path, and everything below it, for the duration of a `with` block.
 
         Entering raises `TimeoutError` after `timeout` seconds. Leaving raises `LockLost` if the
-        lock did not last.
+        lock was lost meanwhile.
         """
         from .locks import Lock
 
@@ -270,7 +273,7 @@ class AsyncClient:
     async def add_job(
         self, title: str, payload: Any = None, *, after: Iterable[str] = (), max_attempts: int = 3
     ) -> str:
-        """Returns the id of a new job, which is ready once those in `after` have succeeded."""
+        """Adds a job and returns its id. It is ready once the jobs in `after` have succeeded."""
         ids = [after] if isinstance(after, str) else list(after)
         params = {"title": title, "payload": payload, "after": ids, "maxAttempts": max_attempts}
         return str((await self.call("job.add", **params))["id"])
@@ -282,19 +285,20 @@ class AsyncClient:
         return [from_wire(JobInfo, job) for job in await self._job_rows()]
 
     def jobs(self) -> AsyncIterator[Job]:
-        """Claims and yields one job at a time, until none is open.
+        """Claims and yields one job at a time, until every job has ended.
 
-        Asking for the next job finishes the last in success. Leaving the loop in any other way,
-        `break` included, offers an unfinished job again.
+        Asking for the next job marks the previous one as succeeded. If you leave the loop in any
+        other way, including `break`, an unfinished job is offered again.
         """
         from .jobs import Jobs
 
         return Jobs(self._leases)
 
     async def work(self, handler: Callable[[Job], Any]) -> None:
-        """Calls `handler` for each job until none is open. What it returns is the job's result.
+        """Calls `handler` for each job, until every job has ended.
 
-        If it raises, the error is logged, the job is offered again, and the work goes on.
+        The handler's return value is the job's result. If the handler raises, the error is logged,
+        the job is offered again, and the loop continues.
         """
         from .jobs import work
 
@@ -327,7 +331,8 @@ class AsyncClient:
     async def close(self) -> None:
         """Settles messages, locks and jobs, and disconnects. Calls under way get `ClientClosed`.
 
-        Called while an exception is being handled, as in `finally`, it acknowledges nothing.
+        If you call this while an exception is being handled, as in a `finally` block, the
+        messages in hand are not acknowledged.
         """
         await self._close(sys.exc_info()[1])
 
@@ -343,7 +348,7 @@ class AsyncClient:
         )
 
     def __exit__(self, *exc_info: object) -> None:
-        """Never runs, but Python looks for it before it calls `__enter__`."""
+        """This never runs, but Python looks for it before it calls `__enter__`."""
 
     async def _close(self, error: object) -> None:
         if self._driver.has_lost_thread:  # After `fork`, what the client holds is the parent's.

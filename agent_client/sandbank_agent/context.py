@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from .errors import Conflict
-from .waiting import POLL, milliseconds
+from .waiting import POLL, call_back, milliseconds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,15 +41,13 @@ class Context:
         return list((await self._call("context.keys", {"prefix": prefix or None}))["keys"])
 
     async def update(self, key: str, fn: Callable[[Any], Any]) -> Any:
-        """Replaces the value by `fn(value)` and returns that, losing nobody else's update.
+        """Stores and returns `fn(value)`, without overwriting another agent's update.
 
         `fn` gets None for a missing key, and runs again whenever another writer got in between.
         """
         entry = await self._call("context.get", {"key": key})
         while True:
-            value = fn(entry.get("value"))
-            if hasattr(value, "__await__"):
-                value = await value
+            value = await call_back(fn, entry.get("value"))
             params = {"key": key, "value": value, "ifVersion": entry["version"]}
             try:
                 await self._call("context.set", params)
@@ -59,10 +57,10 @@ class Context:
                 return value
 
     def watch(self, prefix: str | None = None) -> AsyncIterator[Change]:
-        """Yields every present key, then each one that changes, across any reconnect.
+        """Yields a `Change` for every existing key, and then for each key that changes.
 
-        No key is missed, but of several quick changes to one key only the last may be seen.
-        Cancelling a step loses nothing.
+        If one key changes several times in quick succession, you may see only the last change.
+        Neither a reconnect nor a cancelled step makes the iterator miss a key.
         """
         return Changes(self, prefix)
 

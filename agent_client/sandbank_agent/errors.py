@@ -1,4 +1,4 @@
-"""Every error that the client raises."""
+"""The client's exceptions, and its warnings."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 class SandbankError(Exception):
-    """The base of them all."""
+    """The base class of every error that the client raises."""
 
 
 class ConfigError(SandbankError, ValueError):
@@ -24,7 +24,7 @@ class ClientClosed(SandbankError):
 
 
 class ProtocolError(SandbankError):
-    """Whatever answered at that address is not a relay."""
+    """The server that answered is not a relay."""
 
 
 class CertificateError(SandbankError):
@@ -48,11 +48,11 @@ class ArtifactRefused(SandbankError):
 
 
 class TaskRefused(SandbankError):
-    """A Task did not start: a limit is reached, or it asks for what it cannot have."""
+    """A Task did not start, because of a limit or because its caller may not request it."""
 
 
 class RelayError(SandbankError):
-    """A call was refused. A reason that this client does not know arrives as this very class."""
+    """The relay refused a call. Each reason that this client knows has a subclass."""
 
     reason: str | None = None
 
@@ -100,7 +100,7 @@ class Reserved(RelayError):
 
 
 class SessionClosed(RelayError):
-    """The session can only be read."""
+    """The session is closed, and can only be read."""
 
     reason = "closed"
 
@@ -147,19 +147,19 @@ class DeadLetter(RelayError):
 
 
 class BudgetSpent(RelayError):
-    """This agent has sent as many messages as it may."""
+    """This agent has sent as many messages as its budget allows."""
 
     reason = "budget"
 
 
 class InboxFull(RelayError):
-    """The recipient must read some mail before it can get more."""
+    """The recipient's inbox is full. Send again after it has read some messages."""
 
     reason = "inbox_full"
 
 
 class LimitReached(RelayError):
-    """The call would pass the limit that the message names."""
+    """The call would exceed the limit that the message names."""
 
     reason = "limit"
 

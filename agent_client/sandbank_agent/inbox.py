@@ -20,7 +20,7 @@ from functools import partial
 
 from .errors import ClientClosed, NotFound, SandbankError, Unauthorized, warn
 from .idleness import Polls
-from .waiting import CLOSE_TIMEOUT, DISCONNECT_DELAY, Pending, milliseconds, suspend
+from .waiting import CLOSE_TIMEOUT, DISCONNECT_DELAY, Pending, call_back, milliseconds, suspend
 from .wire import TRACE_FIELDS
 
 TYPE_CHECKING = False
@@ -66,7 +66,7 @@ class MessageFields:
 class Message(MessageFields):
     """A message that the client holds for you. Only the first `ack` or `retry` counts."""
 
-    #: The set of its reader that contains it, while it is in hand.
+    #: While the message is in hand, this is its reader's set of such messages.
     _in_hand: set[Message] | None = None
     _auto_ack = False
     _was_replied_to_or_retried = False
@@ -281,7 +281,7 @@ class Inbox:
     # Subscribing
 
     def _subscribe_if_flowing(self, prefetch: int) -> bool:
-        """The relay counts only pushed messages against the window, so none may be held yet."""
+        """Subscribes only while no message is held: the relay's window counts pushes alone."""
         if self._recent_reads < FLOW_MESSAGES or self.driver.transport != "websocket":
             return False
         if self._held or self._stale_ids:
@@ -321,7 +321,7 @@ class Inbox:
             self.driver.tick_now()
 
     def _unsubscribe(self) -> None:
-        """The answer has any messages whose push was lost, or was not sent in time."""
+        """Ends the subscription. The relay answers with any messages whose push did not arrive."""
         with self._lock, suppress(SandbankError):
             self._recent_reads = 0
             if self._is_subscribed:
@@ -349,7 +349,7 @@ class Inbox:
             self._confirm(ids)
 
     async def complete(self, success: bool) -> None:
-        """The agent has completed. Success acknowledges the messages in hand."""
+        """Notes that the agent has completed. Success acknowledges the messages in hand."""
         with self._lock:
             self.has_completed = True
             self._unsubscribe()
@@ -400,13 +400,13 @@ class Inbox:
                 await self.driver.result(ack)
 
     def _send_acks_if_due(self) -> None:
-        """A subscriber saves them up, until they take half of its window or the next tick comes."""
+        """While subscribed, acknowledgements wait for the next tick, or to fill half the window."""
         used = len(self._unconfirmed_acks) + len(self._held) - len(self._unread)
         if not self._is_subscribed or 2 * used >= self._window:
             self._send_acks()
 
     def _send_acks(self) -> None:
-        """One such call is under way at a time, so a quick reader's acknowledgements share it."""
+        """Only one `message.ack` is under way at a time, so a quick reader's ids share a call."""
         if self._unconfirmed_acks and not self._ack_call:
             ids = list(self._unconfirmed_acks)
             on_answer = partial(self._on_acks_answered, ids)
@@ -471,9 +471,7 @@ class Messages:
 async def handle(inbox: Inbox, handler: Callable[[Message], Any]) -> None:
     async for message in Messages(inbox, auto_ack=True, prefetch=1):
         try:
-            result = handler(message)
-            if hasattr(result, "__await__"):
-                result = await result
+            result = await call_back(handler, message)
             if message.ask and not (message._was_replied_to_or_retried or inbox.is_closed):
                 await message.reply(result)
         except Exception:

@@ -8,6 +8,7 @@ import time
 from .errors import AgentCompleted, ClaimLost, ClientClosed, Conflict, RelayError, Unavailable, warn
 from .idleness import Polls
 from .leases import Lease
+from .waiting import call_back
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ class _Claim(Lease):
         self.given_back = self.leases.driver.send("job.release", params)
 
     def lost_error(self, cause: str) -> ClaimLost:
-        return ClaimLost(f"job {self.wire['id']} ({self.wire['title']!r}) is not yours: {cause}")
+        job = f"job {self.wire['id']} ({self.wire['title']!r})"
+        return ClaimLost(f"this agent no longer holds {job}: {cause}")
 
     async def finish(self, status: str, result: Any) -> None:
         leases = self.leases
@@ -72,7 +74,7 @@ class _Claim(Lease):
                 return
             if self.loop_ended_at < math.inf or self not in leases.active:
                 raise self.lost_error(
-                    "it was given back as its loop ended. Finish it inside the loop"
+                    "the job was given back when its loop ended. Finish a job inside the loop"
                 )
             params = {**self.ids, "status": status, "result": result}
             leases.driver.finish_before_closing(call := leases.driver.start("job.finish", params))
@@ -115,15 +117,15 @@ class Job(JobFields):
     """A job that the client holds for you. Only the first `finish`, `fail` or `retry` counts."""
 
     async def finish(self, result: Any = None) -> None:
-        """Ends the job in success. Raises `ClaimLost` if the job is no longer yours."""
+        """Marks the job as succeeded. Raises `ClaimLost` if the job is no longer yours."""
         await self._claim.finish("success", result)
 
     async def fail(self, result: Any = None) -> None:
-        """Ends the job in failure, whatever attempts remain, and cancels the jobs that need it."""
+        """Marks the job as failed, without a retry, and cancels the jobs that depend on it."""
         await self._claim.finish("failure", result)
 
     async def retry(self, error: object = "it was given back") -> None:
-        """Offers the job again. Its last attempt fails, with the result `{"error": error}`."""
+        """Offers the job again. If no attempt is left, it fails with `{"error": error}`."""
         claim = self._claim
         with claim.leases.mutex:
             claim.settled = True
@@ -194,8 +196,7 @@ class Jobs:
 async def work(leases: Leases, handler: Callable[[Job], Any]) -> None:
     async for job in Jobs(leases):
         try:
-            result = handler(job)
-            await job.finish(await result if hasattr(result, "__await__") else result)
+            await job.finish(await call_back(handler, job))
         except Exception as error:
             warn("The handler failed on %r", job, exc_info=True)
             await job.retry(error)

@@ -1,4 +1,8 @@
-"""Locks on paths. The relay keeps agents apart, and this module one client's tasks and threads."""
+"""Locks on paths.
+
+The relay makes agents exclude each other. This module does the same for the tasks and threads that
+share one client.
+"""
 
 from __future__ import annotations
 
@@ -40,10 +44,11 @@ class _PathLease(Lease):
 
     async def acquire(self, timeout: float | None) -> None:
         leases, deadline = self.leases, Deadline(timeout)
-        late = f"{self.path!r} was not free in time"
+        late = f"cannot lock {self.path!r} within the timeout"
         while blocker := self._reserve():
             if deadline.passed():
-                raise TimeoutError(f"{late}: another task or thread here locks {blocker.path!r}")
+                holder = "another task or thread of this client"
+                raise TimeoutError(f"{late}: {holder} holds {blocker.path!r}")
             await leases.driver.wait(blocker.released, deadline.poll())
         wait, idle = 0.0, None
         with Polls(leases.driver, deadline.left()) as polls:

@@ -1,4 +1,4 @@
-"""Plain results. Imported where they are built: `dataclasses` is slow to load."""
+"""The records that calls return. Import this module late, as `dataclasses` is slow to load."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ Record = TypeVar("Record", Completion, AgentInfo, Change, JobInfo)
 
 
 def from_wire(kind: type[Record], wire: dict[str, Any]) -> Record:
-    """Reads `lastSeen` into `last_seen`, and passes over what a newer relay has added."""
+    """Reads `lastSeen` into `last_seen`, and ignores fields that a newer relay has added."""
     values: dict[str, Any] = {re.sub("(?=[A-Z])", "_", key).lower(): wire[key] for key in wire}
     arguments: list[Any] = [values.get(field.name) for field in fields(kind)]
     return kind(*arguments)

@@ -107,6 +107,12 @@ async def block(pending: Pending, timeout: float | None) -> None:
     gate.acquire(timeout=-1 if timeout is None else timeout)
 
 
+async def call_back(function: Callable[[T], Any], argument: T) -> Any:
+    """Calls a user's function, which may be a plain one or a coroutine function."""
+    result = function(argument)
+    return await result if hasattr(result, "__await__") else result
+
+
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
@@ -114,7 +120,9 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         value: T = stop.value
         return value
     coroutine.close()
-    raise TypeError("the blocking Client cannot await: give it plain functions, or use connect()")
+    raise TypeError(
+        "the blocking Client cannot run an async function: give it a plain one, or use connect()"
+    )
 
 
 #: The futures on which tasks are waiting for the client.

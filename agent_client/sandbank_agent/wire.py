@@ -25,7 +25,7 @@ ARTIFACT_REQUEST = "sandbank.artifact"
 REQUEST_CANCEL = "sandbank.task.cancel"
 REQUESTS = (TASK_REQUEST, ARTIFACT_REQUEST, REQUEST_CANCEL)
 #: The types of the questions that the supervisor puts to a person for an agent. They are genuine
-#: only from the orchestrator, as whom no agent can send.
+#: only if they come from the orchestrator, which no agent can impersonate.
 APPROVAL_REQUEST = "sandbank.approval"
 ASK_REQUEST = "sandbank.ask"
 PERSON_REQUESTS = (APPROVAL_REQUEST, ASK_REQUEST)
@@ -105,7 +105,7 @@ def loads(text: str) -> Any:
 
 
 def lock_key(path: str) -> str:
-    """The path between slashes, as the relay reads it: all below it share this prefix."""
+    """Normalises a path as the relay does. Every path below it starts with the result."""
     return posixpath.normpath("/" + path.lstrip("/")).rstrip("/") + "/"
 
 

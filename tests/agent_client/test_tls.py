@@ -62,8 +62,8 @@ def test_the_command_line_verifies_too(secure_env):
     ("options", "trusted", "remedy"),
     [
         ({}, False, "set SANDBANK_CA_FILE"),
-        ({"names": ["other.test"]}, True, "use a name that it is made out to"),
-        ({"not_after": datetime(2020, 1, 1, tzinfo=UTC)}, True, "expired.*renew it"),
+        ({"names": ["other.test"]}, True, "use a host name that it lists"),
+        ({"not_after": datetime(2020, 1, 1, tzinfo=UTC)}, True, "expired.*renew the certificate"),
     ],
 )
 def test_a_bad_certificate_is_not_retried(secure, tmp_path, options, trusted, remedy):

@@ -45,8 +45,9 @@ class Config:
             needed = {"RELAY_URL": url, "SESSION_ID": self.session_id, "AUTH_TOKEN": self.token}
             if missing := [f"SANDBANK_{key}" for key, value in needed.items() if not value]:
                 raise ConfigError(
-                    f"not set: {', '.join(missing)}. `sandbank run` sets these in every sandbox, "
-                    "and `sandbank join` prints them. Or give connect() url, session_id and token"
+                    f"these environment variables are not set: {', '.join(missing)}. "
+                    "`sandbank run` sets them in every sandbox, and `sandbank join` prints them. "
+                    "You can also pass url, session_id and token to connect()"
                 )
         if transport not in ("auto", "http", "websocket"):
             raise ConfigError(f"transport must be auto, http or websocket, not {transport!r}")
@@ -67,8 +68,8 @@ class Config:
             )
         self.headers = _headers(self.session_id, self.name, self.token)
         self.loads: Callable[[str], Any] = wire.loads
-        #: After this long without a sign of life a connection counts as dead. Short enough to
-        #: leave room for further attempts.
+        #: A connection that is silent for this many seconds counts as dead. This is short enough
+        #: to leave time for further attempts within `retry_for`.
         self.silence = min(MAX_SILENCE, max(1.0, retry_for / 3))
 
 

@@ -81,7 +81,7 @@ class Call(Pending):
         if len(self.body) > MAX_REQUEST:
             raise TooLarge(
                 f"this {method} is {len(self.body):,} bytes, and the limit is {MAX_REQUEST:,}: "
-                "send it in parts, or put it in a file"
+                "send the payload in parts, or put it in a file"
             )
 
     def encode(self, now: float) -> bytes:
@@ -99,7 +99,7 @@ class Call(Pending):
             try:
                 self.on_answer(value)
             except (LookupError, TypeError) as flaw:  # This must not end the background thread.
-                problem = f"the answer to {self.method} is not that of this relay ({flaw!r})"
+                problem = f"the answer to {self.method} is not a Sandbank relay's ({flaw!r})"
                 value, error = None, ProtocolError(f"{problem}: check the address")
         super().resolve(value, error)
 

@@ -311,7 +311,7 @@ class Driver:
             self._use_socket(self._write)
 
     def _end_wait(self, call: Call) -> None:
-        call.resolve(error=ClientClosed("the wait was given up"))  # Others may share the call.
+        call.resolve(error=ClientClosed("the wait was cancelled"))  # Others may share the call.
         self._http.drop_abandoned()
         self._has_abandoned_waits = True
 

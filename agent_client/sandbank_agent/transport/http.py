@@ -28,7 +28,7 @@ class Http:
 
     def __init__(self, config: Config) -> None:
         self._config, self._route = config, config.http
-        # A proxy takes plain HTTP as it is, and many open tunnels only for TLS.
+        # Plain HTTP is sent to a proxy without a tunnel, since many proxies tunnel only TLS.
         self._forwarder = None if self._route.secure else self._route.proxy
         self._path = self._route.url if self._forwarder else self._route.path
         self._headers = self._route.headers | config.headers
@@ -67,13 +67,13 @@ class Http:
             raise Unavailable(f"HTTP status {status}")
         problem = f"{self._route} answered with HTTP status {status} and no JSON-RPC"
         if status == 413:
-            raise TooLarge(f"{problem}: raise the size limit of the proxy before the relay")
+            raise TooLarge(f"{problem}: raise the size limit of the proxy in front of the relay")
         if status in (401, 403):
             raise Unauthorized(problem)
         raise ProtocolError(f"{problem}: check that this is the relay's address")
 
     def drop_abandoned(self) -> None:
-        """Disconnects the waits that were abandoned, so that they take nothing."""
+        """Disconnects abandoned waits, so that they take no message, lock or job."""
         for exchange, sock in self._busy.copy().items():
             if self._unwanted(exchange):
                 # An SSLSocket's own method would first take TLS from under the thread that uses it.

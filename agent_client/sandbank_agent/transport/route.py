@@ -1,4 +1,4 @@
-"""The way to a relay: its address, the proxy before it, and whose certificates to trust."""
+"""The route to a relay: its address, any proxy, and the certificates to trust."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ LOGIN_STATUSES = {401, 407}
 
 
 class Proxy:
-    """An HTTP proxy. Its user and password stand in `headers` alone."""
+    """An HTTP proxy. Its user and password are kept only in `headers`."""
 
     def __init__(self, variable: str, url: str) -> None:
         # People leave / and # in a password as they are, and `urlsplit` would find a host in it.
@@ -68,7 +68,7 @@ class Proxy:
             raise self.refusal(target, response.status)
 
     def refusal(self, target: str, status: int) -> ProxyError:
-        remedy = "have it allow that host and port"
+        remedy = "allow that host and port in the proxy"
         if status in LOGIN_STATUSES:
             remedy = "give the right login, as http://USER:PASSWORD@HOST:PORT"
         return ProxyError(
@@ -92,7 +92,7 @@ def proxy_for(host: str, port: int, secure: bool) -> Proxy | None:
 
 
 def _variable(name: str) -> tuple[str, str]:
-    """Its spelling and its value. Lower case goes first, even if it is empty."""
+    """Returns a variable's name and value. The lower-case name wins, even with an empty value."""
     # Under CGI, HTTP_PROXY is whatever a visitor put into the Proxy header.
     if name not in os.environ and not (name == "http_proxy" and "REQUEST_METHOD" in os.environ):
         name = name.upper()
@@ -118,7 +118,7 @@ def _covers(entry: str, host: str, port: int) -> bool:
 
 
 HTTP, WEBSOCKET = ("http", "https"), ("ws", "wss")
-# What the kernel takes counts as sent, so on a slow link megabytes there would pass for silence.
+# Data in the kernel's buffer counts as sent. With a large buffer, a slow link would seem silent.
 _MAX_UNSENT = 128 * 1024
 
 # OpenSSL's codes for a certificate that does not verify, and its words for an answer in plain text.
@@ -204,9 +204,11 @@ class Route:
         if isinstance(error, ssl.SSLCertVerificationError):
             remedy = "set SANDBANK_CA_FILE (or ca_file) to the PEM file of the CA that signed it"
             if error.verify_code in _OTHER_NAME:
-                remedy = "use a name that it is made out to, or give the relay one for this name"
+                remedy = (
+                    "use a host name that it lists, or give the relay a certificate for this name"
+                )
             elif error.verify_code in _OUT_OF_DATE:
-                remedy = "renew it, or check this machine's clock"
+                remedy = "renew the certificate, or check this machine's clock"
             cause = error.verify_message.rstrip(".")
             return CertificateError(f"cannot trust the certificate of {self} ({cause}): {remedy}")
         if isinstance(error, ssl.SSLError) and error.reason in _NOT_TLS:
@@ -218,7 +220,7 @@ class Route:
 
 @lru_cache(maxsize=1)
 def _trusting_system(places: object) -> ssl.SSLContext:
-    """Shared while OpenSSL's `places` stay the same: a supervisor makes thousands of clients."""
+    """Cached while OpenSSL's `places` stay the same, as a supervisor makes thousands of clients."""
     return _trusting(None)
 
 

@@ -38,9 +38,10 @@ def _listed_cost(provider: str | None, model: str, counts: genai_prices.Usage) -
 
 
 def _latest_of_family(provider: str | None, model: str) -> str | None:
-    """Among the listed models that begin with the same word, the newest of the most similar.
+    """The listed model whose price stands in for that of an unlisted `model`.
 
-    So "gpt-9-mini" is priced as the latest "gpt-N-mini", and not as a larger model that is newer.
+    The candidates begin with the same word. Shared words count first, and then the version. So
+    "gpt-9-mini" is priced as the latest "gpt-N-mini", and not as a newer, larger model.
     """
     try:
         listed = get_snapshot().find_provider(model, provider, None).models

@@ -1,4 +1,4 @@
-"""What one sandbox can reach: its secrets, the requests that were refused, and a summary of it."""
+"""Gives a sandbox the use of API keys, and explains what the sandbox can and cannot reach."""
 
 import os
 import re
@@ -31,7 +31,7 @@ _HEADER = re.compile(r"\s*(?P<name>[\w-]+)\s*:\s*(?P<value>[ -~]*?)\s*", re.ASCI
 
 
 class Service(Protocol):
-    """A server of the team's on the sandbox's loopback."""
+    """One of the team's services, which appears on the sandbox's loopback."""
 
     name: str
     port: int
@@ -59,9 +59,9 @@ class Access:
         sandbox.on_refusal(self._note_refusal)
 
     async def add_secret(self, secret: Secret) -> dict[str, str]:
-        """Let the sandbox's commands use a key. Returns their variables for it.
+        """Let the sandbox's commands use a key.
 
-        Those hold a substitute for the key, and the base URL at which the substitute works.
+        Returns two variables: a substitute for the key, and the base URL at which it works.
         """
         name, url_variable = name_of(secret), url_variable_of(secret)
         if secret not in self._secrets:
@@ -94,7 +94,7 @@ class Access:
         return text
 
     def explain_failure(self, summary: str) -> str:
-        """Add what the gateway refused, since many programs show only "403" for that.
+        """Add the gateway's refusals to `summary`, since many programs show only "403".
 
         Raises BudgetExhausted if a model call was refused because the budget was spent.
         """
@@ -104,7 +104,7 @@ class Access:
         return "\n".join([summary, *self.take_refusals(), *down])
 
     def take_refusals(self) -> list[str]:
-        """A line for each of the latest refusals that have not been taken yet."""
+        """A line for each of the latest refusals. Each refusal is returned only once."""
         reasons, self._refused = self._refused, {}
         return [f"[The sandbox's gateway refused a request: {reason}]" for reason in reasons]
 

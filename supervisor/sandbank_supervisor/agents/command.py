@@ -1,4 +1,8 @@
-"""The runner for a shell line. With a prompt, that is its input, and its output is its answer."""
+"""The runner for a shell command.
+
+If the agent has a prompt, the command gets it on standard input. If the agent has a prompt or a
+result schema, the command's standard output is its answer.
+"""
 
 import asyncio
 import contextlib

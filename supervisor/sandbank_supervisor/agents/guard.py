@@ -1,8 +1,10 @@
-"""A policy, enforced on any pydantic-ai toolset.
+"""Enforces a policy on any pydantic-ai toolset.
 
-A tool says what a call would do in its metadata: `needs` is a function from the arguments to a list
-of `Need`, and `needs_approval` is a bool or such a function. `diff` returns what the call
-would change, for the person who approves it. The functions may be async.
+A tool describes its calls in its metadata. Each function gets a call's arguments, and may be async:
+
+- `needs` returns the list of `Need` that the policy must grant.
+- `needs_approval` is a bool, or a function that returns a bool.
+- `diff` returns what the call would change, for the person who approves it.
 """
 
 import asyncio
@@ -20,6 +22,7 @@ from pydantic_core import to_jsonable_python
 from ..policy.person import Approval, Person
 from ..policy.rules import Need, Policy
 from ..waiting import settled
+from .runner import refusal
 from .tools.tool import ToolError
 
 logger = logging.getLogger("sandbank.supervisor")
@@ -61,7 +64,7 @@ class PolicyToolset(WrapperToolset[Any]):
         trail = self._trail(ctx, name, ctx.tool_call_id)
         try:
             reason = await self._objection(name, tool_args, tool.tool_def.metadata or {}, trail)
-        except ToolError as error:  # The model can mend its call, if it hears what is wrong.
+        except ToolError as error:  # The model can correct its call if it sees this error.
             await trail.note("decision", "refused", reason="the call is malformed")
             return {"error": str(error)}
         except Exception as error:
@@ -69,9 +72,9 @@ class PolicyToolset(WrapperToolset[Any]):
             reason = f"its check raised {type(error).__name__}"
         if reason is not None:
             await trail.note("decision", "refused", reason=reason)
-            return {"error": f"The policy refused this call of {name}: {reason}."}
+            return {"error": refusal(name, reason)}
         if not await trail.note("decision", "allowed"):
-            return {"error": f"The policy refused this call of {name}: it could not be logged."}
+            return {"error": refusal(name, "it could not be logged")}
 
         started = time.monotonic()
         outcome, why, details = "ok", None, dict[str, object]()
@@ -113,7 +116,7 @@ class PolicyToolset(WrapperToolset[Any]):
         approval = Approval(self.agent, name, to_jsonable_python(args, fallback=repr), needs, diff)
         reason = await (self.person or Person()).objection(approval)
         await trail.note("approval", "refused" if reason else "approved", reason=reason)
-        # A person takes time, in which a link may come to point elsewhere, or the file may change.
+        # While the person was deciding, the file or the target of a link may have changed.
         if reason is None and (
             await self._needs(metadata, args) != needs or await self._diff(metadata, args) != diff
         ):
@@ -150,7 +153,7 @@ class _Trail:
     about: dict[str, Any]
 
     async def note(self, event: str, outcome: str, **details: object) -> bool:
-        """Whether the record was taken."""
+        """Pass a record to the audit callback. Returns False if the callback raised."""
         known = {key: value for key, value in details.items() if value is not None}
         try:
             if self.audit:

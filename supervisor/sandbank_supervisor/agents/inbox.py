@@ -1,4 +1,4 @@
-"""An agent's mail: held under the relay's lease until its conversation has stored it."""
+"""An agent's unread messages. Each stays leased until the agent's conversation has stored it."""
 
 import asyncio
 import contextlib
@@ -15,16 +15,20 @@ from ..sandboxes import Sandbox, SandboxError
 from ..waiting import cancel_and_wait
 
 MAX_HELD = 1000
+"""Unread messages that are leased at once. Further ones stay at the relay."""
 MAX_IN_STEP = 20
+"""Messages that enter the conversation in one step."""
 MAX_SHOWN = 8000
 """Characters of one message that enter the conversation."""
 WAITS = ("Task", *(name for name, tool in RELAY_TOOLS.items() if tool.waits))
 """The tools that wait for other agents."""
 WANTED: dict[str, Literal["mail", "job"]] = {"Wait": "mail", "ClaimJob": "job"}
-"""What these tools wait for, which the relay cannot tell while an inbox is being read."""
+"""What these tools wait for. The relay cannot tell, because an `Inbox` is always receiving."""
+DEFAULT_TIMEOUT, LONGEST_TIMEOUT = 300, 3600
+"""Seconds for which a relay tool waits by default, and at most."""
 POLL = 10.0
 UNDER_WAY = 2.0
-"""Seconds for a message that the relay has handed over to get here."""
+"""Seconds to wait for a message that the relay lists as pending, but that has not arrived."""
 
 
 @dataclass(eq=False)
@@ -63,7 +67,7 @@ class Inbox:
             await cancel_and_wait(listener, *self.late_calls)
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """Whether `condition` came to hold in time. Raises if the relay is lost meanwhile."""
+        """Wait for `condition`, and return False on a timeout. Raises if the relay is lost."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while not condition():
@@ -73,23 +77,24 @@ class Inbox:
         return bool(condition())
 
     async def has_mail(self) -> bool:
-        """Asks the relay, since a message may be on its way here."""
+        """Whether there is an unread message, including one that is still on its way here."""
         agents = [] if self.unread else await self._client.agents()
         pending = any(agent.pending for agent in agents if agent.name == self._client.name)
         return await self.until(lambda: self.unread, UNDER_WAY if pending else 0)
 
     async def next_letters(self) -> list[Letter]:
-        """What the next step should read, steers first. They stay unread until `settle`."""
+        """The letters for the next step, with steers first. They stay unread until `settle`."""
         await self._fetch(0)
         return sorted(self.unread, key=lambda letter: not letter.steers)[:MAX_IN_STEP]
 
     async def settle(self, letters: list[Letter]) -> None:
+        """Mark the letters as read, and acknowledge their messages."""
         self.unread = [kept for kept in self.unread if kept not in letters]
         self._notify()
         await asyncio.gather(*(letter.message.ack() for letter in letters if letter.message))
 
     def expect(self, call: asyncio.Task[Any], tool: str, call_id: str) -> None:
-        """Let a tool call go on, and its result arrive as mail does."""
+        """Let a tool call continue in the background. Its result will arrive as a letter."""
 
         def arrive(_: object) -> None:
             self.late_calls.discard(call)
@@ -102,6 +107,7 @@ class Inbox:
         call.add_done_callback(arrive)
 
     async def text_of(self, letter: Letter) -> str:
+        """The letter as a model sees it. A long letter is cut, and names a file with all of it."""
         body = quoted(letter.body)
         attributes = dict(letter.attributes)
         if len(body) > MAX_SHOWN:

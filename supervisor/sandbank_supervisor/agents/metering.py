@@ -45,7 +45,7 @@ _CUT_OFF = {"max_tokens", "model_context_window_exceeded", "refusal", "length", 
 class Tally:
     """Adds up what one response has used. A subclass reads the events of one API.
 
-    A response that is no stream counts as a single event.
+    A response that is not streamed counts as a single event.
     """
 
     provider: str
@@ -416,7 +416,7 @@ class Meter:
             raise Refused(str(error)) from None
 
     def note_call(self, call: Call) -> None:
-        """An agent can do without its side requests, so they count only until its main one."""
+        """Make this the latest call. Side requests count only until the first main request."""
         if call.is_main or not (self._latest and self._latest.is_main):
             self._latest = call
 
@@ -432,7 +432,7 @@ class Meter:
         await asyncio.shield(charging)
 
     async def flush(self) -> None:
-        """Charge the calls that are under way, as far as they have come."""
+        """Charge what the unfinished calls have used so far."""
         for call in list(self._calls):
             await call.charge()
         await asyncio.gather(*self._charging)

@@ -1,4 +1,4 @@
-"""Which runner an agent gets, and whether this machine has what that runner needs."""
+"""Chooses each agent's runner, and checks that this machine has what the runner needs."""
 
 import asyncio
 import logging
@@ -44,9 +44,10 @@ class Runners:
         self._warned_about: set[str] = set()
         self.skills: dict[str, Bundle] = {}
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned_about:
-            self._warned_about.add(message)
+    def warn_once(self, message: str, topic: str | None = None) -> None:
+        """Log a warning, unless this session has had the same one, or one on the same `topic`."""
+        if (topic := topic or message) not in self._warned_about:
+            self._warned_about.add(topic)
             logger.warning("warning: %s", escaped(message))
 
     async def create(self, config: RunnerConfig, host: Host) -> Runner:
@@ -66,7 +67,7 @@ class Runners:
             needs = Needs(providers=work.providers, capabilities=["exec.stream"])
             provider = (await self._scheduler.choose(needs)).provider
         if work.runner == "claude-code":
-            env = {**passed_variables(work.pass_env or ()), **(work.env or {})}
+            env = {**passed_variables(work.pass_env), **work.env}
             await check_access(provider, env)
         elif work.runner:
             await self._load(work.runner, f"the runner {work.runner!r}")
@@ -82,7 +83,7 @@ class Runners:
     async def check_request(
         self, request: TaskRequest, kind: SubagentType | None, model: object
     ) -> None:
-        """As `check`, for a Task of the orchestrator's. A coding agent names models its own way."""
+        """Like `check`, for a Task from the orchestrator. Only a model agent's model is checked."""
         if not (kind and kind.runner):
             await self._check_model(model, request.tools)
 
@@ -94,12 +95,9 @@ class Runners:
         except SupervisorError as error:
             raise SupervisorError(f"for {who}, {error}") from None
         for name in work.pass_env:
-            if not (name.endswith("?") or name in os.environ or name in self._warned_about):
-                self._warned_about.add(name)
-                logger.warning(
-                    'warning: %s has %s in `pass_env`, but %s. If it is optional, write "%s?"',
-                    *(who, name, why_unset(name), name),
-                )
+            if not (name.endswith("?") or name in os.environ):
+                problem = f"{who} has {name} in `pass_env`, but {why_unset(name)}"
+                self.warn_once(f'{problem}. If it is optional, write "{name}?"', topic=name)
 
     async def _check_model(
         self, model: object, tools: Iterable[object] | None, context: ContextOptions | None = None

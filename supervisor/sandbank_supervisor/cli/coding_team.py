@@ -1,4 +1,4 @@
-"""The team that `sandbank init --coding` writes: how a project is installed and tested."""
+"""Writes the team of `sandbank init --coding`, from how a project is installed and tested."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from ..sandboxes.bubblewrap import SYSTEM_PATH
 from ..sandboxes.options import WORKDIR
 
 MAX_BYTES = 4 << 20
-"""How much is read of each of the project's files."""
+"""The most bytes that are read from each of the project's files."""
 TEST_GROUPS = ("test", "tests", "testing", "dev")
 CONNECTION_VARIABLES = ("HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy", "SSL_CERT_FILE")
 VISIBLE_ANYWAY = ("/usr", "/bin", "/nix/store", "/etc/ssl/certs")
@@ -61,7 +61,7 @@ def coding_team(folder: Path) -> tuple[str, list[str]]:
         else:
             notes.append(f"Install {program} before you run the team: it is not on your PATH.")
     shared = _setting("env", env) + _setting(
-        "mounts", _portable(mounts), "Your tools, which a sandbox would not see otherwise."
+        "mounts", _portable(mounts), "Your own tools, which the sandboxes could not see otherwise."
     )
     text = Template(Path(__file__).with_name("starter").joinpath("coding.toml").read_text())
     return text.substitute(
@@ -69,7 +69,10 @@ def coding_team(folder: Path) -> tuple[str, list[str]]:
             check, "This runs on everyone's merged work, and decides the exit status."
         ),
         prepare=_prepare_table(found, env, mounts),
-        lead=_check(check, "Until this passes, the lead gets its output and goes on.") + shared,
+        lead=_check(
+            check, "If this fails after the lead's answer, the lead gets the output and works on."
+        )
+        + shared,
     ), notes
 
 
@@ -177,7 +180,7 @@ def _cargo(folder: Path) -> Toolchain | None:
         return None
     lock = _have(folder, "Cargo.lock")
     fetch = "cargo fetch --locked" if lock else "cargo fetch"
-    # Compiling here saves every agent the time. If it fails, mending that may be their job.
+    # Compiling here saves every agent the time. A failure is ignored, as fixing it may be the job.
     prepare = f"{fetch} && (cargo test --workspace --no-run || true)"
     inputs = ["**/Cargo.toml", *lock, *_have(folder, "rust-toolchain.toml", "rust-toolchain")]
     env = {"CARGO_HOME": f"{WORKDIR}/.cargo-home"}
@@ -222,7 +225,7 @@ def _table(document: Any, *keys: str) -> Mapping[str, Any]:
 
 
 def _mounts_for(program: Path, env: dict[str, str], notes: list[str]) -> list[Path]:
-    """What a sandbox must be shown to run a program. Never a folder that has credentials too."""
+    """The mounts that a sandbox needs to run `program`. They include no folder with credentials."""
     real, folder = program.resolve(), program.parent
     if folder.name == "shims" or real.name == "volta-shim":
         notes.append(
@@ -253,7 +256,7 @@ def _is_visible(path: Path) -> bool:
 
 
 def _portable(paths: Iterable[Path]) -> list[str]:
-    """Without those inside another, and with `~`, so that the file may serve other people too."""
+    """The outermost of the paths, written with `~` so that other people can use the team file."""
     paths, home = sorted({*paths}), Path.home()
     outermost = (path for path in paths if not {*path.parents} & {*paths})
     return [
@@ -278,8 +281,8 @@ def _prepare_table(found: Sequence[Toolchain], env: dict[str, str], mounts: list
             "[prepare]\n",
             _setting("command", " && ".join(tool.prepare for tool in found)),
             _setting("inputs", [name for tool in found for name in tool.inputs]),
-            "network = true  # For this command alone. A list of hosts narrows it.\n",
-            _setting("pass_env", [f"{name}?" for name in passed], "How you reach your index."),
+            "network = true  # Only for this command. You can give a list of hosts instead.\n",
+            _setting("pass_env", [f"{name}?" for name in passed], "Your package index settings."),
             _setting("env", env),
             _setting("mounts", _portable([*mounts, *_files_named_by(passed)])),
         ]
@@ -287,7 +290,7 @@ def _prepare_table(found: Sequence[Toolchain], env: dict[str, str], mounts: list
 
 
 def _files_named_by(variables: Iterable[str]) -> Iterator[Path]:
-    """Such as a company's certificate, or a folder of wheels."""
+    """The paths in these variables, such as a company's certificate or a folder of wheels."""
     for path in (Path(os.environ[name]) for name in variables):
         if path.is_absolute() and os.path.exists(path) and not _is_visible(path):
             yield path

@@ -1,4 +1,4 @@
-"""A coding agent on one folder, in one call."""
+"""`run_agent`, which runs one coding agent on a folder without a team."""
 
 import os
 from collections.abc import Sequence
@@ -17,11 +17,14 @@ from .session import Session
 
 @dataclass(frozen=True, kw_only=True)
 class RunResult:
-    """docs/reference/coding-agents.md describes each field."""
+    """What `run_agent` returns."""
 
     text: str
+    """The agent's answer. After a failure, everything that it has said."""
     error: str | None
+    """Why the agent failed, or None after a success."""
     session_id: str | None
+    """The agent's own id for its session."""
     metrics: Metrics
 
 
@@ -40,17 +43,20 @@ async def run_agent(
     image: str | None = None,
     on_event: Listener[Activity] | None = None,
 ) -> RunResult:
-    """Run a coding agent in `workdir` itself, under the provider that `sandbox` names.
+    """Run a coding agent that edits `workdir` directly, under the provider that `sandbox` names.
 
-    Its tools run without asking. Raises SupervisorError if it cannot start; a later failure is
-    the result's `error`. However the call ends, no process is left.
+    The agent uses its tools without asking. If it cannot start, this raises SupervisorError or
+    NoUsableProvider. A later failure is the result's `error`. No process outlives the call.
     """
     if not os.path.isdir(workdir):
         raise ValueError(
             f"`workdir` must be a folder, and {os.path.abspath(workdir)} is not a folder"
         )
     if "workdir" not in provider_named(sandbox.lower()).honours:
-        raise SupervisorError(f"a sandbox of {sandbox} cannot work in a folder here: use a Session")
+        raise SupervisorError(
+            f"the provider {sandbox} cannot work directly in a folder of this machine. "
+            "Use a `Session`, which copies the files to the sandbox and back"
+        )
     spec = AgentSpec(
         runner.removesuffix("-code"),
         command,
@@ -64,11 +70,11 @@ async def run_agent(
         image=image,
         files=InPlace(workdir),
     )
-    figures: dict[str, Any] = {}
+    metrics: dict[str, Any] = {}
 
     def keep_metrics(activity: Activity) -> None:
         if (activity.agent, activity.type) == (spec.name, Metrics.type):
-            figures.update(activity.data)
+            metrics.update(activity.data)
 
     async with Session([sandbox]) as session:
         session.on_activity(keep_metrics)
@@ -78,11 +84,11 @@ async def run_agent(
         lifecycle = agent._lifecycle
         completion = await agent.wait()
     summary = completion.summary or ""
-    if not (figures and lifecycle and lifecycle.runner):
+    if not (metrics and lifecycle and lifecycle.runner):
         raise SupervisorError(f"{RUNNER_RULES[runner].title} did not finish: {summary}")
     return RunResult(
         text=lifecycle.runner.output(),
         error=None if completion.status == "success" else summary,
-        session_id=figures["session_id"],
-        metrics=Metrics(**figures),
+        session_id=metrics["session_id"],
+        metrics=Metrics(**metrics),
     )

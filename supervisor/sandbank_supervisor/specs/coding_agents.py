@@ -1,4 +1,4 @@
-"""The ready-made coding agents, and which options each of them can obey."""
+"""The coding agents that can be a `runner`, and the options that each of them supports."""
 
 import re
 from collections.abc import Sequence
@@ -18,11 +18,13 @@ class RunnerRules:
 
     title: str
     model_pattern: str | None
-    """The names of models that it takes, or None if it takes no `model`."""
+    """Matches the names of the models that the agent takes. None if it takes no `model`."""
     model_hint: str
+    """Completes an error message that begins with "Codex takes"."""
     takes_command: bool = False
+    """Whether the user chooses the program, so that Sandbank knows nothing of its settings."""
     can_withhold_tools: bool = True
-    """Whether it can do without one of its own tools, or ask before it uses one."""
+    """Whether the agent's own tools can be removed, or made to wait for approval."""
 
     def check_options(
         self,
@@ -36,7 +38,8 @@ class RunnerRules:
             raise ValueError(f"{self.title} takes {self.model_hint}, not {model!r}")
         if lacking := [name for name in tools or () if name not in TOOLS]:
             raise ValueError(
-                f"{self.title} cannot have the tool {lacking[0]}; it can have {', '.join(TOOLS)}"
+                f"{self.title} cannot have the tool {lacking[0]}. "
+                f"The tools that it can have are {', '.join(TOOLS)}"
             )
         if part := _unenforceable(policy):
             raise ValueError(
@@ -77,7 +80,7 @@ RUNNER_RULES = {
         "a model of `openai:`, `openai-chat:`, `anthropic:` or `google:`",
     ),
     "acp": RunnerRules(
-        "An ACP agent", None, "its model from its `command` or `env`", takes_command=True
+        "The ACP agent", None, "its model from its `command` or `env`", takes_command=True
     ),
 }
 

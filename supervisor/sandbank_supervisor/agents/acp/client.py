@@ -13,18 +13,17 @@ from typing import Any
 from acp import CLIENT_METHODS, schema
 from pydantic import ValidationError
 
-from ...errors import SupervisorError
 from ...events import Todos
 from ...policy import Approval
 from ...sandboxes import Process
 from ...specs.tools import RELAY_TOOLS
 from ...waiting import cancel_and_wait, first_of
-from ..coding import NOT_AMONG_TOOLS, Recorder, read_lines
+from ..coding import NOT_AMONG_TOOLS, AgentFailed, Recorder, read_lines
 from ..runner import Host, RunnerConfig
 from .tools import SERVER
 
 MAX_ANSWER = 16 << 20
-"""Characters of one message of the agent's."""
+"""Characters in one message from the agent."""
 MAX_OUTPUT = 100_000
 """Characters from the end of a command's output that are kept."""
 TOOLS_OF_KIND = {
@@ -35,7 +34,7 @@ TOOLS_OF_KIND = {
     "delete": ("Write", "Edit"),
     "move": ("Write", "Edit"),
 }
-"""The protocol tells only a call's kind. These are the tools that it may be, likeliest first."""
+"""For each kind of call in the protocol, the tools that it may stand for, likeliest first."""
 
 _SERVED = "|".join([*RELAY_TOOLS, "Task"])
 _SERVED_TITLE = re.compile(
@@ -79,14 +78,14 @@ class Call:
 
     @property
     def is_served(self) -> bool:
-        """Whether it calls our MCP server, which decides on it and reports it by itself."""
+        """Whether this is a call to our MCP server, which checks and reports its calls itself."""
         if self.kind == "execute":  # Any command could have such a title.
             return isinstance(self.raw_input, dict) and self.raw_input.get("server") == SERVER
         return self.kind not in TOOLS_OF_KIND and bool(_SERVED_TITLE.fullmatch(self.title))
 
     @property
     def is_reported(self) -> bool:
-        """A call that was cancelled before it was decided on has no events."""
+        """Whether the client emits this call. It skips one that was cancelled before a decision."""
         return not (self.is_served or (self.was_asked_about and self.name is None))
 
     @property
@@ -152,7 +151,7 @@ class Client:
         on_model_output: Callable[[], None],
         on_call_ended: Callable[[], None],
     ) -> None:
-        """With `withholds_tools`, the agent's settings have removed the tools that it lacks."""
+        """`withholds_tools` says that the program's settings already remove forbidden tools."""
         self.answer = ""
         """What the agent has said in this turn since its last tool call."""
         self.reported_usage: schema.UsageUpdate | None = None
@@ -205,12 +204,12 @@ class Client:
                 await self._recorder.ended(call.id, "cancelled")
 
     async def note_tool_call(self) -> None:
-        """What the agent has said so far is not its answer."""
+        """Discard the answer so far, because text before a tool call is not the final answer."""
         await self._end_message()
         self.answer = ""
 
     async def take_in(self, notification: object) -> None:
-        """Read a `session/update`. Raises SupervisorError if the agent has broken its policy."""
+        """Read a `session/update`. Raises AgentFailed if the agent has broken its policy."""
         try:
             update = schema.SessionNotification.model_validate(notification).update
         except ValidationError:
@@ -244,7 +243,7 @@ class Client:
         options: list[schema.PermissionOption],
         **_: object,
     ) -> schema.RequestPermissionResponse:
-        """Agents name their options as they like, so one is chosen by its kind."""
+        """Answer with one of `options`. It is chosen by its kind, since ids differ by agent."""
         if self._turn and tool_call.tool_call_id not in self._calls:  # It was not announced.
             self._on_model_output()
             await self.note_tool_call()
@@ -337,9 +336,9 @@ class Client:
             output = call.output if call.kind == "execute" else None
             await self._recorder.ended(call.id, "failed", call.exit_code, output)
         if has_run and self._is_restricted(call) and not call.was_asked_about:
-            raise SupervisorError(
-                f"the agent used {call.name} without asking, so its `tools` and `policy` cannot be "
-                "enforced. Set it up to ask for permission, or allow the tool"
+            raise AgentFailed(
+                f"used {call.name} without asking, so its `tools` and `policy` cannot be enforced. "
+                "Configure the agent to ask for permission, or allow the tool"
             )
         if call.kind == "execute" and not was_refused:
             could_not_start = _COULD_NOT_RUN.match(call.output) and call.exit_code != 0
@@ -352,7 +351,7 @@ class Client:
             await self._end_message()
         self._role, self._length = role, self._length + len(text)
         if self._length + len(self.answer) > MAX_ANSWER:
-            raise SupervisorError(f"the agent wrote a message of over {MAX_ANSWER} characters")
+            raise AgentFailed(f"wrote a message of over {MAX_ANSWER:,} characters")
         self._chunks.append(text)
 
     async def _end_message(self) -> None:
@@ -365,10 +364,10 @@ class Client:
 
 
 class ProcessTransport:
-    """The SDK's line to an agent that `Sandbox.start` started.
+    """Connects the SDK to an agent's process in a sandbox.
 
-    The client takes in each update before the next line is read. The SDK would start a task for
-    each, with no limit on their number, and would only log what they raise.
+    Updates bypass the SDK, and the client handles each before the next line is read. The SDK would
+    start a task for each update, with no limit on their number, and would only log their errors.
     """
 
     def __init__(self, process: Process, client: Client, log: Callable[[bytes], None]) -> None:

@@ -1,4 +1,4 @@
-"""Prompts an ACP agent until it has an answer and no unread mail, and judges how it ended."""
+"""Prompts an ACP agent until it has an answer and no unread mail, and finds out if it failed."""
 
 import asyncio
 import contextlib
@@ -14,9 +14,9 @@ from sandbank_agent import SandbankError
 from ...events import Prompt
 from ...sandboxes import Process, SandboxError
 from ...waiting import cancel_and_wait, first_of, uninterrupted
-from ..coding import CodingRunner, charge_up_to
-from ..metering import NO_ANSWER
-from ..runner import TERMINATION_GRACE, Outcome
+from ..coding import AgentFailed, CodingRunner, charge_up_to
+from ..metering import KEY_REFUSED, NO_ANSWER
+from ..runner import TERMINATION_GRACE
 from .client import Client, ProcessTransport
 from .mail import Mail
 from .presets import Preset
@@ -26,19 +26,20 @@ from .tools import SERVER, ToolServer
 START_TIMEOUT = 120.0
 """Seconds in which an agent must open its session and list our tools."""
 CONNECT_PATIENCE = 3.0
-"""Seconds for an unknown agent to start our MCP server. Some do so only later, or never."""
+"""Seconds for an agent without a preset to start our MCP server. Some start it later, or never."""
 LIST_PATIENCE = 15.0
+"""Further seconds for such an agent to list the server's tools."""
 CANCEL_EVERY = 2.0
-"""Seconds. An agent ignores a cancellation that comes before it has begun its turn."""
+"""Seconds between repeated cancellations. An agent ignores one that precedes its turn."""
 ANSWER_PATIENCE = 30.0
 """Seconds for which a steer waits for the model's answer, if the agent would forget its turn."""
 LONG_CALL = 0.5
 """Seconds after which a tool call is unlikely to end just as its turn is cancelled."""
 REPEATED = (
-    "Your turn was interrupted, and you may have lost its messages. Here again is what you were "
-    "told in it. What you have done to files and sent to others stands, so look before you redo it."
+    "Your turn was interrupted, and you may have lost its messages, so they are repeated below. "
+    "Your changes to files and the messages that you sent still stand. Check before you redo them."
 )
-MAIL_ARRIVES = "in a prompt, or after the result of a tool of your team's such as Wait,"
+MAIL_ARRIVES = "in a prompt, or after the result of a team tool such as Wait,"
 CAPABILITIES = schema.ClientCapabilities(
     # Without notices, Codex puts its warnings into the model's answer.
     session=schema.ClientSessionCapabilities(notices=schema.NoticeCapabilities())
@@ -46,13 +47,9 @@ CAPABILITIES = schema.ClientCapabilities(
 STOP_REASONS = {
     "max_tokens": "ran out of tokens before its answer was complete",
     "max_turn_requests": "stopped at its own limit on steps",
-    "refusal": "refused to go on",
+    "refusal": "refused to continue",
     "cancelled": "cancelled its own turn",
 }
-
-
-class AgentFailed(Exception):
-    """Says how the agent failed, in words that follow its name."""
 
 
 class Conversation:
@@ -71,9 +68,12 @@ class Conversation:
         self._preset, self._mail, self._tools, self._saved = preset, mail, tools, saved
         self._earlier_session = earlier_session
         self._session = ""
-        self._can_load = self._has_begun = self._has_output = self._was_steered = False
-        self._uses_gateway = False
-        self._has_news = asyncio.Event()
+        self._can_load = self._uses_gateway = False
+        self._has_begun = False
+        """Whether the session has any output of the model, from this run or an earlier one."""
+        self._has_output = self._was_steered = False
+        """These two describe the current turn."""
+        self._needs_saving = asyncio.Event()
         self._saving = asyncio.Lock()
         self._client = Client(
             runner.config,
@@ -81,14 +81,17 @@ class Conversation:
             runner.recorder,
             withholds_tools=bool(preset),
             on_model_output=self._note_output,
-            on_call_ended=self._has_news.set,
+            on_call_ended=self._needs_saving.set,
         )
         tools.before_call = self._client.note_tool_call
         self._meter = self._host.access.meter
         self._meter.before_request = self._note_request
 
-    async def hold(self, process: Process, folder: str, servers: list[Any]) -> Outcome:
-        """Raises AgentFailed or BudgetExhausted. The process has ended when this does."""
+    async def hold(self, process: Process, folder: str, servers: list[Any]) -> str:
+        """Return the agent's answer, or raise AgentFailed or BudgetExhausted.
+
+        The agent's process has ended by then.
+        """
         transport = ProcessTransport(process, self._client, self._log.output)
         self._agent = acp.connect_to_agent(cast(acp.Client, self._client), transport)
         talking = asyncio.create_task(self._talk(folder, servers))
@@ -98,12 +101,12 @@ class Conversation:
         saving = asyncio.create_task(self._keep_saving())
         try:
             await first_of(talking, stopping, saving)
-            if not talking.done():
-                if saving.done():
-                    saving.result()
-                self._check_model()
-                raise AgentFailed("was stopped")
-            return talking.result()
+            if talking.done():
+                return talking.result()
+            if saving.done():
+                saving.result()
+            self._check_model()
+            raise AgentFailed(f"failed, because {KEY_REFUSED}")
         except ConnectionError:
             if transport.error:
                 raise transport.error from None
@@ -132,7 +135,7 @@ class Conversation:
             await cancel_and_wait(ending)
         await self._client.end_turn()
         await self._charge_reported()
-        with contextlib.suppress(SandbankError):  # Unacknowledged mail only comes again.
+        with contextlib.suppress(SandbankError):  # An unacknowledged message is delivered again.
             await self._save()
 
     # Starting
@@ -153,14 +156,14 @@ class Conversation:
             try:
                 await agent.load_session(folder, self._earlier_session, servers, **options)
             except acp.RequestError as error:
-                self._log.note(f"it starts anew, since its session did not load: {_explain(error)}")
+                self._log.note(f"the agent could not load its earlier session: {_explain(error)}")
             else:
                 self._session = self._earlier_session
         if not (is_loaded := bool(self._session)):
             opened = await agent.new_session(folder, mcp_servers=servers, **options)
             self._session = opened.session_id
         if abilities.session_capabilities and abilities.session_capabilities.title:
-            with contextlib.suppress(acp.RequestError):  # Otherwise it pays a model for a title.
+            with contextlib.suppress(acp.RequestError):  # Otherwise a model is paid for a title.
                 await agent.set_session_title(self._session, self._runner.config.name)
         return is_loaded
 
@@ -175,7 +178,7 @@ class Conversation:
 
     # Prompting
 
-    async def _talk(self, folder: str, servers: list[Any]) -> Outcome:
+    async def _talk(self, folder: str, servers: list[Any]) -> str:
         runner, inbox = self._runner, self._mail.inbox
         try:
             async with asyncio.timeout(START_TIMEOUT):
@@ -187,8 +190,6 @@ class Conversation:
             late = f"did not {step} within {START_TIMEOUT:g} s: {self._log.tail()}"
             raise AgentFailed(late.removesuffix(": ")) from None
         runner.recorder.session_id = self._session
-        if runner.config.is_follow_up and not self._has_begun:
-            raise AgentFailed("cannot load its earlier session: start a new Task instead")
         instructions = runner.instructions(MAIL_ARRIVES)
         if servers:  # Codex shows some models no MCP tool until they look for it.
             instructions += f"\n\nThe MCP server `{SERVER}` has: {', '.join(self._tools.tools)}."
@@ -209,18 +210,21 @@ class Conversation:
             if problem := self._client.why_commands_fail:
                 raise AgentFailed(f"could not run any command: {problem}")
             if not self._has_begun:  # Gemini CLI ends so if its model's answer was blocked.
-                raise AgentFailed(f"ended its turn without a word: {self._log.tail()}".strip(": "))
+                raise AgentFailed(
+                    f"ended its turn with no answer and no tool call: {self._log.tail()}".strip(
+                        ": "
+                    )
+                )
             if objection := await self._host.review(answer):
                 await self._host.emit(Prompt(objection))
                 prompt = [objection]
             elif not inbox.unread:  # Mail may have come during the check.
                 runner.terminal_reason = "completed"
-                return runner.succeeded(answer)
-        runner.terminal_reason = "max_turns"
-        return runner.out_of_steps()
+                return answer
+        raise runner.out_of_steps()
 
     async def _take_turn(self, prompt: list[str]) -> list[str]:
-        """Prompt the agent, with its mail. Returns what it must be told again after a steer."""
+        """Send `prompt` and any new messages. Returns the texts to repeat after a steer."""
         mail = self._mail
         texts = [*prompt, *await mail.hand_over(with_steers=True)]
         self._runner.recorder.store({"role": "user", "content": "\n\n".join(texts)})
@@ -242,7 +246,9 @@ class Conversation:
             self._check_model()
             if self._preset and self._meter.awaits_answer:  # The agent has given up waiting.
                 raise AgentFailed(f"failed, because {NO_ANSWER}")
-            self._check_stop_reason(reason)
+            if reason != "end_turn":
+                self._runner.terminal_reason = reason
+                raise AgentFailed(STOP_REASONS[reason])
         elif isinstance(turn.exception(), ConnectionError):
             turn.result()
         await self._charge_reported()
@@ -259,7 +265,7 @@ class Conversation:
         """Cancel the turn, unless it ends first. Returns whether the agent may have dropped it."""
         client, preset = self._client, self._preset
         if is_forgetful := bool(preset and preset.forgets_cancelled_turn):
-            # It does nothing more meanwhile, since it asks before each call.
+            # The agent asks before each call, so holding its requests stops all further calls.
             client.hold_requests()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(ANSWER_PATIENCE):
@@ -273,11 +279,6 @@ class Conversation:
             await first_of(turn, timeout=CANCEL_EVERY)
         return may_forget
 
-    def _check_stop_reason(self, reason: str) -> None:
-        if reason != "end_turn":
-            self._runner.terminal_reason = reason
-            raise AgentFailed(STOP_REASONS[reason])
-
     # The model
 
     def _note_request(self) -> None:
@@ -290,7 +291,7 @@ class Conversation:
             self._has_begun = self._has_output = True
             self._mail.note_model_output()
             if self._mail.read:
-                self._has_news.set()
+                self._needs_saving.set()
 
     def _check_model(self) -> None:
         """Raise if the agent's last request failed. Some agents then end their turn as usual."""
@@ -311,12 +312,12 @@ class Conversation:
     # Resuming
 
     async def _keep_saving(self) -> None:
-        while await self._has_news.wait():
-            self._has_news.clear()
+        while await self._needs_saving.wait():
+            self._needs_saving.clear()
             await self._save()
 
     async def _save(self) -> None:
-        """Mail is acknowledged only after the session that holds it is saved."""
+        """Save the agent's session, and only then acknowledge the messages that it contains."""
         async with self._saving:
             letters = list(self._mail.read)
             if self._can_load and self._has_begun:

@@ -1,7 +1,8 @@
 """Hands an ACP agent its mail, and acknowledges only what its model has read.
 
 The protocol has no receipts, and an agent whose turn is cancelled may drop a prompt or a tool's
-result. So a letter counts as read once the model has gone on after it.
+result. So a letter passes through three stages. It is with the agent once it has been handed over,
+with the model once the agent has made another request, and read once the model has produced output.
 """
 
 from ..inbox import Inbox, Letter
@@ -31,7 +32,7 @@ class Mail:
         return any(not letter.steers for letter in self.waiting)
 
     async def hand_over(self, *, with_steers: bool) -> list[str]:
-        """The texts of the next letters. A steer comes only in a prompt, and interrupts for it."""
+        """The texts of the next letters. Only a prompt carries steers, and no tool result does."""
         upcoming = await self.inbox.next_letters()
         texts = {
             letter: await self.inbox.text_of(letter)

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Setting:
-    """What a preset knows about the agent that it starts."""
+    """What a preset needs to know to configure its program for one agent."""
 
     home: str
     """A folder in the sandbox for the program's settings and sessions."""
@@ -21,20 +21,25 @@ class Setting:
     withheld: Sequence[str]
     """The program's own tools that the agent must not have, under the program's names."""
     asked_about: Sequence[str]
-    """Those for which the program must ask the supervisor first."""
+    """The tools for which the program must ask for permission, under the program's names."""
     trusts_project: bool
+    """Whether the program may load the project's settings."""
 
 
 @dataclass(frozen=True)
 class Launch:
+    """How to start the program."""
+
     arguments: Sequence[str] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
-    """What to write into `Setting.home` first."""
+    """The files to write below `Setting.home` first, with their text."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
+    """One ACP agent that Sandbank knows how to configure."""
+
     program: str
     package: str
     """The npm package that has the program."""
@@ -44,13 +49,13 @@ class Preset:
     sessions: Sequence[str]
     """The paths below `Setting.home` in which it stores its sessions, as shell patterns."""
     tools: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """Its own names for our tools, if its settings can withhold them."""
+    """The program's names for our tools, if its settings can withhold them."""
     project_settings: str | None = None
-    """A path in a project whose settings can run commands, and which it cannot be told to skip."""
+    """A path in a project from which the program always loads settings that can run commands."""
     session_options: Mapping[str, Any] = field(default_factory=dict)
     """The `_meta` of the request that opens a session."""
     forgets_cancelled_turn: bool = False
-    """Whether it drops a whole turn, prompt and all, that is cancelled while its model answers."""
+    """Whether a cancellation while the model answers makes the program forget the whole turn."""
 
     @property
     def install_command(self) -> str:

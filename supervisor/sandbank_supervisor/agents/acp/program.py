@@ -21,11 +21,11 @@ NODE_TIMEOUT = 10
 
 
 class Installed(NamedTuple):
-    """A program of the host's, with all that a sandbox must see to run it."""
+    """A program on this machine, and what a sandbox needs to run it."""
 
     path: Path
     node: Path | None
-    """The Node.js that the user's PATH leads to, unless every sandbox has that one anyway."""
+    """The Node.js on the user's PATH. None if it is a system program, which every sandbox has."""
 
     @property
     def mounts(self) -> list[Mount]:
@@ -36,7 +36,7 @@ class Installed(NamedTuple):
 
 
 def find_installed(program: str) -> Installed | None:
-    """Looks on the user's PATH. A relative path is the project's own, and is not looked for."""
+    """Find `program` on the user's PATH. A relative path belongs to the project, so gives None."""
     if ("/" in program and not os.path.isabs(program)) or not (found := shutil.which(program)):
         return None
     path = Path(found).resolve()
@@ -44,7 +44,7 @@ def find_installed(program: str) -> Installed | None:
 
 
 def _node() -> Path | None:
-    """Asks Node.js where it is, since what is on PATH may be a version manager's stand-in."""
+    """Asks Node.js where it is, since what is on PATH may be a version manager's shim."""
     try:
         answer = subprocess.check_output(["node", "-p", "process.execPath"], timeout=NODE_TIMEOUT)
     except (OSError, subprocess.SubprocessError):
@@ -77,7 +77,9 @@ def choose_model(preset: Preset, work: CommonOptions) -> ModelChoice:
         return ModelChoice(provider_of_key[key], model, key)
     names = " or ".join(provider_of_key)
     title = RUNNER_RULES[str(work.runner)].title
-    raise SupervisorError(f"{title} needs a key: set {names}, which stays outside the sandbox")
+    raise SupervisorError(
+        f"{title} needs an API key: set {names}. The key stays outside the sandbox"
+    )
 
 
 def check_preset(preset: Preset, work: CommonOptions, provider: Provider) -> None:
@@ -86,4 +88,6 @@ def check_preset(preset: Preset, work: CommonOptions, provider: Provider) -> Non
     may_bring_its_own = work.setup or "PATH" in work.env or not isinstance(provider, HostProvider)
     if not (may_bring_its_own or shutil.which(preset.program)):
         title = RUNNER_RULES[str(work.runner)].title
-        raise SupervisorError(f"{title} is not installed: {preset.install_command}")
+        raise SupervisorError(
+            f"{title} is not installed. Install it with: {preset.install_command}"
+        )

@@ -14,9 +14,9 @@ from ...specs.secrets import MODEL_KEYS
 from ...specs.tools import RELAY_TOOLS
 from ..coding import CodingRunner
 from ..inbox import Inbox
-from ..runner import Host, Outcome, RunnerConfig
+from ..runner import Host, RunnerConfig
 from .client import TOOLS_OF_KIND
-from .conversation import AgentFailed, Conversation
+from .conversation import Conversation
 from .mail import Mail
 from .presets import PRESETS, Preset, Setting
 from .program import Installed, choose_model, find_installed
@@ -24,7 +24,10 @@ from .saved_session import WHOLE_HOME, SavedSession
 from .tools import ToolServer
 
 THROUGH_A_PIPE = 'exec 4>&1; exit $({ { "$@" 3>&- 4>&-; echo $? >&3; } | cat >&4; } 3>&1)'
-"""A remote process writes to a file, which the Python SDK refuses. This keeps the exit status."""
+"""Gives a program a pipe as its output, and keeps its exit status.
+
+A remote process would otherwise write to a file, which agents built on ACP's Python SDK refuse.
+"""
 
 
 class AcpRunner(CodingRunner):
@@ -41,15 +44,13 @@ class AcpRunner(CodingRunner):
         if self.preset:
             self._choice = choose_model(self.preset, config.spec)
             self.secrets = [self._choice.key_variable]
-        else:
-            self.title = "The ACP agent"
 
     async def mounts(self, provider: Provider) -> list[Mount]:
         if isinstance(provider, BubblewrapProvider):
             self._installed = await asyncio.to_thread(find_installed, self._program)
         return self._installed.mounts if self._installed else []
 
-    async def work(self, sandbox: Sandbox, env: Mapping[str, str]) -> Outcome:
+    async def work(self, sandbox: Sandbox, env: Mapping[str, str]) -> str:
         config, preset = self.config, self.preset
         line = await self._shell_line(sandbox, env)
         if preset:
@@ -71,13 +72,10 @@ class AcpRunner(CodingRunner):
                 if not isinstance(sandbox, HostSandbox):
                     argv = ["/bin/sh", "-c", THROUGH_A_PIPE, "sh", *argv]
                 process = await sandbox.start(argv, env=env, stdin=True)
-                try:
-                    return await conversation.hold(process, sandbox.workdir, servers)
-                except AgentFailed as error:
-                    return self.failed(str(error))
+                return await conversation.hold(process, sandbox.workdir, servers)
 
     async def _shell_line(self, sandbox: Sandbox, env: Mapping[str, str]) -> str:
-        """The sandbox's own program goes first, such as one from its image or its `setup`."""
+        """The line that starts the agent. A program from the image or from `setup` is preferred."""
         line, installed = self._command, self._installed
         if (await sandbox.exec(f"command -v {shlex.quote(self._program)}", env=env)).exit_code:
             if installed:
@@ -92,7 +90,7 @@ class AcpRunner(CodingRunner):
         return line
 
     async def _new_home(self, sandbox: Sandbox) -> str:
-        """The user's own settings, logins and sessions are neither read nor changed."""
+        """Make a folder for the agent's settings, so that it leaves the user's own ones alone."""
         if not sandbox.provider.isolates:
             (home := self.config.folder / "acp-home").mkdir(exist_ok=True)
             return str(home)
@@ -109,7 +107,7 @@ class AcpRunner(CodingRunner):
         theirs = preset.project_settings
         if theirs and not trusts_project and await sandbox.file_exists(theirs):
             raise SupervisorError(
-                f"{self.title} would obey the project's {theirs}, whose settings can run commands. "
+                f"{self.title} would load the project's {theirs}, whose settings can run commands. "
                 "Let the agent use Bash without approval, or choose another runner"
             )
 
@@ -132,13 +130,13 @@ class AcpRunner(CodingRunner):
         for path, text in launch.files.items():
             if sandbox.provider.isolates:
                 await sandbox.write_file(f"{home}/{path}", text)
-            else:  # The sandbox's own calls stay in the working folder.
+            else:  # Without isolation, `home` is a folder of this machine.
                 (file := Path(home, path)).parent.mkdir(parents=True, exist_ok=True)
                 file.write_text(text)
         return launch.arguments, launch.variables
 
     def _asks_about(self, tool: str) -> bool:
-        """Tools of one kind cannot be told apart, so an approval of one applies to all of them."""
+        """Whether the program must ask before it uses `tool`, or another tool of the same kind."""
         if self.preset and self.preset.forgets_cancelled_turn:
             return True  # While it asks, its turn can be cancelled safely.
         alike = next((tools for tools in TOOLS_OF_KIND.values() if tool in tools), [tool])

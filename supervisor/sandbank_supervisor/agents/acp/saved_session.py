@@ -1,4 +1,4 @@
-"""A copy of an agent's own record of its session, from which a resumed run goes on."""
+"""A copy of an agent's own record of its session, from which a resumed run continues."""
 
 import contextlib
 import json
@@ -37,18 +37,18 @@ class SavedSession:
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, SandboxError) as error:
-            self._note(f"its earlier session cannot be restored: {error}")
+            self._note(f"the agent's earlier session cannot be restored: {error}")
             return None
         return str(session_id)
 
     async def save(self, session_id: str) -> None:
-        """A failure is no reason to stop working. A resumed run then gets an older copy."""
+        """Save the record. If that fails, the agent works on, and an older copy stays in place."""
         try:
             if self._needs_copy:
                 await self._copy_record()
             self._id_file.write_text(json.dumps({"id": session_id}))
         except (OSError, SandboxError, SupervisorError) as error:
-            self._note(f"its session was not saved: {error}")
+            self._note(f"the agent's session was not saved: {error}")
 
     async def _copy_record(self) -> None:
         draft = self._archive.with_suffix(".part")
@@ -58,7 +58,7 @@ class SavedSession:
                 def write(data: bytes) -> None:
                     if file.tell() + len(data) > MAX_SESSION:
                         self._id_file.unlink(missing_ok=True)
-                        raise SupervisorError(f"its record is over {MAX_SESSION >> 20} MiB")
+                        raise SupervisorError(f"the session has over {MAX_SESSION >> 20} MiB")
                     file.write(data)
 
                 script = _PACK.format(paths=self._paths)

@@ -24,20 +24,19 @@ from ...errors import SupervisorError, TaskRefused
 from ...sandboxes import Sandbox, tunnel
 from ...specs.task import TaskRequest
 from ...waiting import cancel_and_wait, first_of
-from ..coding import NOT_AMONG_TOOLS, Recorder, read_lines, refusal
-from ..inbox import MAX_SHOWN, WAITS, WANTED, Letter
-from ..runner import Host, RunnerConfig
+from ..coding import NOT_AMONG_TOOLS, Recorder, read_lines
+from ..inbox import DEFAULT_TIMEOUT, LONGEST_TIMEOUT, MAX_SHOWN, WAITS, WANTED, Letter
+from ..runner import Host, RunnerConfig, refusal
 from .mail import Mail
 
 SERVER = "sandbank"
 LONGEST_CALL = 45.0
-"""Seconds. MCP clients commonly give up on a call after 60."""
+"""Seconds after which a call moves to the background. MCP clients commonly give up after 60."""
 UNDISTURBED = 1.0
 """Seconds that a call may still run once a steer or a question has come."""
-DEFAULT_TIMEOUT, LONGEST_TIMEOUT = 300, 3600
-GOES_ON = (
-    "This call goes on, and its result will come as mail. Do not repeat it. If you have nothing "
-    "else to do, end your turn: you will be prompted with the result."
+CONTINUES = (
+    "This call continues in the background, and its result will arrive as a message. Do not repeat "
+    "it. If you have nothing else to do, end your turn, and you will be prompted with the result."
 )
 
 _JOIN_STREAMS = """
@@ -62,7 +61,7 @@ class _RelayTools(RelayTools):
         self._mail = mail
 
     async def wait(self, timeout: float) -> dict[str, Any]:
-        """The messages themselves follow the result, as they follow that of any call."""
+        """Return only the number of messages. `ToolServer` appends them to every tool's result."""
         await self._mail.inbox.until(self._mail.has_ordinary_mail, min(timeout, LONGEST_CALL - 5))
         return {"messages": len(self._mail.waiting)}
 
@@ -100,7 +99,7 @@ class ToolServer:
             await cancel_and_wait(serving)
 
     def stop_waiting(self) -> None:
-        """The agent has ended, so it will neither connect nor list the tools."""
+        """Release those who wait for the agent to connect or list the tools, since it has ended."""
         self.is_connected.set()
         self.is_listed.set()
 
@@ -143,9 +142,10 @@ class ToolServer:
                 running.cancel()
             elif result is None:
                 inbox.expect(running, name, call)
-        if result is None:
-            result = {"background": True, "call": call, "note": GOES_ON}
-            result = {"messages": len(self._mail.waiting)} if name == "Wait" else result
+        if result is None and name == "Wait":
+            result = {"messages": len(self._mail.waiting)}
+        elif result is None:
+            result = {"background": True, "call": call, "note": CONTINUES}
         texts = [await self._text_of(result), *await self._mail.hand_over(with_steers=False)]
         self._recorder.store({"role": "output", "name": name, "content": "\n".join(texts)})
         return types.CallToolResult(
@@ -159,7 +159,7 @@ class ToolServer:
         return await self._mail.inbox.text_of(Letter("result", {}, result))
 
     async def _urgent_mail(self) -> None:
-        """A call must not keep a question waiting, since it may itself wait for the asker."""
+        """Return soon after a steer or a question arrives. A call may be waiting for the asker."""
         with contextlib.suppress(SandbankError):  # The runner sees that error too.
             await self._mail.inbox.until(
                 lambda: any(letter.steers or letter.asks for letter in self._mail.waiting)

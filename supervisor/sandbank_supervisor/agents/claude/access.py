@@ -1,4 +1,4 @@
-"""Finding Claude Code, and how it reaches its model: with a key or with the user's login."""
+"""Finds Claude Code, and checks that it can reach its model with a key or the user's login."""
 
 import asyncio
 import importlib.util
@@ -26,17 +26,19 @@ HAS_MCP = """python3 -c 'import importlib.util as u; raise SystemExit(not u.find
 
 
 def program() -> Path:
-    """It lies among Python's packages, which a sandbox on this machine sees at the same path."""
+    """The Claude Code in the SDK's package. A sandbox on this machine sees it at the same path."""
     sdk = importlib.util.find_spec("claude_agent_sdk")
     if not (sdk and sdk.origin):
         raise SupervisorError(f"Claude Code needs the extra `claude`: {install_command('claude')}")
     if not (path := Path(sdk.origin).with_name("_bundled") / "claude").is_file():
-        raise SupervisorError(f"{path} is missing: install a wheel of claude-agent-sdk")
+        raise SupervisorError(
+            f"Claude Code is missing from {path}. Reinstall claude-agent-sdk from a wheel"
+        )
     return path
 
 
 async def program_in(sandbox: Sandbox, env: Mapping[str, str], tools: Iterable[str]) -> str:
-    """Ours, unless the sandbox has an image. Then that must bring what Claude Code needs."""
+    """The program to start. In a container or a cloud, the sandbox must have its own."""
     if isinstance(sandbox.provider, HostProvider):
         return str(program())
     needs = {"command -v claude": "the program `claude`"}
@@ -60,7 +62,7 @@ async def check_access(provider: Provider, env: Mapping[str, str]) -> None:
         return
     elif not isinstance(provider, LocalProvider):
         raise SupervisorError(
-            f"Claude Code needs a key: set {KEYS[0]}, which stays outside the sandbox. "
+            f"Claude Code needs an API key: set {KEYS[0]}. The key stays outside the sandbox. "
             "Your own login works only with the providers `local` and `sbx`"
         )
     elif not await asyncio.to_thread(_is_logged_in, claude, env):
@@ -88,5 +90,5 @@ def _is_logged_in(claude: Path, env: Mapping[str, str]) -> bool:
             timeout=LOGIN_TIMEOUT,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise SupervisorError(f"Claude Code could not be asked for its login: {error}") from error
+        raise SupervisorError(f"`claude auth status` failed: {error}") from error
     return status.returncode == 0

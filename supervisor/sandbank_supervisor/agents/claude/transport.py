@@ -1,4 +1,4 @@
-"""The SDK's line to a Claude Code that `Sandbox.start` started."""
+"""Connects the SDK to a Claude Code process in a sandbox."""
 
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -23,10 +23,10 @@ class ProcessTransport(Transport):
         self._process = process
         self._observe = observe
         self.error: Exception | None = None
-        """What ended the reading. The SDK would keep only its text."""
+        """The error that ended the reading. The SDK would keep only its text."""
 
     async def connect(self) -> None:
-        """The process runs already."""
+        """The process is already running."""
 
     def is_ready(self) -> bool:
         return True

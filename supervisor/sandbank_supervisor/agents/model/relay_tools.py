@@ -11,12 +11,10 @@ from sandbank_agent import AsyncClient
 from sandbank_agent.tools import Definition, Permission, RelayTools
 
 from ...policy import Need
-from ..inbox import Inbox
+from ..inbox import DEFAULT_TIMEOUT, LONGEST_TIMEOUT, Inbox
 from ..tools.executor import Executor
 from ..tools.files import needs_path
 from ..tools.tool import Parameters, Result, Tool
-
-DEFAULT_TIMEOUT, LONGEST_TIMEOUT = 300, 3600
 
 
 class _Arguments(Parameters):

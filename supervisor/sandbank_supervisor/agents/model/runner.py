@@ -17,18 +17,16 @@ from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
 from sandbank_agent import AsyncClient
-from sandbank_agent.quoting import cut
 from sandbank_agent.wire import dumps
 
 from ...errors import SupervisorError
 from ...events import Prompt
-from ...log import MAX_TEXT
 from ...policy import Policy
 from ...sandboxes import Sandbox
 from ...specs.budget import Budget
 from ..context import CompactionError, Instructions, context_capabilities, gather
 from ..inbox import Inbox
-from ..runner import RESUMED, Host, Outcome, Runner, RunnerConfig
+from ..runner import ConversationRunner, Host, Outcome, RunnerConfig
 from ..tools.output import encodable
 from .agent_tools import AgentTools
 from .check import load_model
@@ -70,7 +68,7 @@ _models: WeakKeyDictionary[Budget, dict[str, Model]] = WeakKeyDictionary()
 """The agents of one session, which have one budget, share a model's client and its connections."""
 
 
-class ModelRunner(Runner):
+class ModelRunner(ConversationRunner):
     has_token_in_sandbox = False  # With one, the shell could get round the policy on relay tools.
     reports_every_wait = True
     saves_conversation = True
@@ -78,14 +76,10 @@ class ModelRunner(Runner):
     def __init__(self, config: RunnerConfig, host: Host) -> None:
         super().__init__(config, host)
         self._redact = config.log.redactor.redact
-        self._texts: list[str] = []
         self._memory = None
         if config.memory:
             recalled = config.memories_recalled
             self._memory = Memory(config.memory, config.folder.name, recalled, self._redact)
-
-    def output(self) -> str:
-        return self._redact("\n\n".join(self._texts))
 
     async def run(self, sandbox: Sandbox, env: Mapping[str, str]) -> Outcome:
         prompt = str(self.config.spec.prompt)
@@ -98,19 +92,16 @@ class ModelRunner(Runner):
             try:
                 answer = await self._converse(model, sandbox, env, client)
             except (AgentRunError, UserError, CompactionError) as error:
-                return self._failed("the model failed", str(error))
+                return self.failed(f"the model failed: {error}")
         if isinstance(answer, GivingUp):
-            return self._failed("the model gave up", answer.reason)
-        self._texts[:] = [answer]
+            return self.failed(f"the model gave up: {answer.reason}")
+        outcome = self.succeeded(answer)
         if self._memory:
             try:
                 await self._memory.note_run(prompt, self.output())
             except SupervisorError as error:
                 self.config.log.note(f"this run could not be saved to the agent's memory: {error}")
-        return Outcome("success", self.output())
-
-    def _failed(self, how: str, cause: str) -> Outcome:
-        return self.failure(f"{how}: {cut(self._redact(cause), MAX_TEXT)}")
+        return outcome
 
     async def _model(self, model: str | Model) -> Model:
         if isinstance(model, str):
@@ -149,7 +140,7 @@ class ModelRunner(Runner):
                 output_type=[str, FAIL, *_result_tool(config.spec.schema_of_result)],
                 retries=MALFORMED,
                 capabilities=[
-                    Steps(host, inbox, transcript, self._texts, tools.tools),
+                    Steps(host, inbox, transcript, self.texts, tools.tools),
                     WholeResponses(),  # The later, the sooner it sees a response.
                     RepeatedFailures(),
                     *retries(host),
@@ -159,9 +150,7 @@ class ModelRunner(Runner):
             )
             agent.output_validator(whole_answer)
             history = repair_messages(transcript.messages)
-            prompt = (
-                RESUMED if history and not config.is_follow_up else encodable(config.spec.prompt)
-            )
+            prompt = encodable(self.first_prompt(bool(history)))
             while True:
                 unlimited = UsageLimits(request_limit=None)  # `Steps` counts over all these runs.
                 result = await agent.run(prompt, message_history=history, usage_limits=unlimited)

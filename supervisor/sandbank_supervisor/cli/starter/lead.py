@@ -1,4 +1,4 @@
-"""Deals texts out to the workers, and adds up their word counts."""
+"""Shares the texts among the workers, and adds up their word counts."""
 
 import asyncio
 

@@ -171,7 +171,7 @@ async def test_a_task_that_outlasts_its_call_comes_back_as_mail(
         lead = await session.spawn("lead", **small, prompt="Lead.", files=project)
         assert (await lead.wait()).summary == "Done."
     said = server.last("Lead.").said
-    assert said.index("goes on") < said.index("child has mended") < said.index("a typo")
+    assert said.index("This call continues") < said.index("child has mended") < said.index("a typo")
     assert session.usage.tokens == 6 * 110
 
 

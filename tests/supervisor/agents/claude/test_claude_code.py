@@ -193,6 +193,15 @@ async def test_as_a_type_of_subagent_its_files_are_merged(server, project, monke
     assert "Be an otter." in everything(server.last()) and "sonnet" in server.last().body["model"]
 
 
+async def test_a_follow_up_fails_if_the_session_could_not_be_saved(server, monkeypatch):
+    monkeypatch.setattr("sandbank_supervisor.agents.claude.saved_session.MAX_SESSION", 10)
+    server.script = in_turn("Seven.")
+    async with Session(subagents={"counter": SubagentType(**CLAUDE, tools=[])}) as session:
+        first = await session.task("Count otters.", subagent_type="counter")
+        second = await session.task("And beavers?", resume=first.subagent)
+    assert first.result == "Seven." and "cannot load its earlier session" in second.error
+
+
 async def test_run_agent_works_in_the_folder_itself_with_the_users_login(
     server, project, monkeypatch
 ):
@@ -229,6 +238,7 @@ async def test_a_failure_names_its_cause(server, project, reply, cause):
     server.script = lambda _: reply
     result = await run_agent("Work.", project, max_turns=1, sandbox="bubblewrap")
     assert cause in result.error
+    assert (result.metrics.terminal_reason == "max_turns") == isinstance(reply, Call)
 
 
 async def test_run_agent_isolates_by_default_and_cancelling_leaves_no_process(server, project):

@@ -63,5 +63,5 @@ async def test_one_call_on_sbx_has_the_folder_and_the_login_of_sbx(server, proje
 
 
 async def test_one_call_needs_a_sandbox_that_has_the_folder(project):
-    with pytest.raises(SupervisorError, match="e2b cannot work in a folder here"):
+    with pytest.raises(SupervisorError, match="e2b cannot work directly in a folder"):
         await run_agent("Mend it.", project, sandbox="e2b")

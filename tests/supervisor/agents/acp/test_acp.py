@@ -245,7 +245,7 @@ async def test_a_refusal_by_the_gateway_is_a_failure(small):
     options = small | {"command": command, "env": {"QUIRKS": "hides-errors"}}
     async with Session(["bubblewrap"]) as session:
         done = await (await session.spawn("coder", **options, prompt="Work.")).wait()
-    assert done.status == "failure" and "not POST /v1/other/chat" in done.summary
+    assert done.status == "failure" and "gateway refused a request to the model" in done.summary
 
 
 async def test_its_transcript_has_no_secret_and_its_shell_cannot_get_around_its_tools(

@@ -127,6 +127,21 @@ def promote_a_lagging_replica(deployment, random):
     deployment.redis.restart_as_replica(primary, of=replica)
 
 
+def fail_back_before_the_sync(deployment, random):
+    """The primary dies, returns as a replica, and is promoted again with only its old data."""
+    redis = deployment.redis
+    first, second = redis.pair()
+    second("CONFIG", "SET", "repl-diskless-sync", "yes", "repl-diskless-sync-delay", 600)
+    first.kill()
+    until(lambda: is_primary(second), FAILOVER_SECONDS)
+    redis.restart_as_replica(first, of=second)
+    time.sleep(FREEZE_SECONDS)
+    # The Sentinels sometimes fail back by themselves, when they are slow to reach `second`.
+    until(lambda: is_primary(first) or redis.try_to_switch_over(), FAILOVER_SECONDS)
+    until(lambda: is_primary(first), FAILOVER_SECONDS)
+    second("CONFIG", "SET", "repl-diskless-sync-delay", 0)
+
+
 def force_a_failover(deployment, random):
     """The replica is promoted while the nodes can still write to the old primary."""
     _, replica = deployment.redis.pair(deployment.session_key)
@@ -166,7 +181,7 @@ _ANYWHERE = [
 _WITH_A_REPLICA = [*[promote_a_lagging_replica] * 3, force_a_failover, freeze_the_replica]
 FAULTS = {
     "single": [*_ANYWHERE, lose_an_answer_of_redis],
-    "sentinel": [*_WITH_A_REPLICA, *_ANYWHERE],
+    "sentinel": [*_WITH_A_REPLICA, fail_back_before_the_sync, *_ANYWHERE],
     "cluster": [*_WITH_A_REPLICA, move_the_session, move_the_index, *_ANYWHERE],
 }
 

@@ -269,7 +269,9 @@ async def test_a_new_primary_waits_a_moment_for_the_old_one_to_return(tmp_path, 
             await change
 
 
-@pytest.mark.parametrize("deployment", [SentinelRedis, ClusterRedis])
+@pytest.mark.parametrize(
+    "deployment", [SentinelRedis, pytest.param(ClusterRedis, marks=pytest.mark.slow)]
+)
 async def test_a_primary_confirms_alone_only_when_its_replica_cannot_be_promoted(
     tmp_path, deployment, no_time_to_reconnect
 ):
@@ -372,7 +374,7 @@ def test_nothing_confirmed_is_lost_in_an_automatic_or_a_forced_failover(
         with sending_all_along(team) as wait_for_progress:
             primary, replica = group.pair(key)
             group.switch_over(key)
-            until(lambda: group.pair(key) == (replica, primary), FAILOVER_SECONDS)
+            until(lambda: is_primary(replica), FAILOVER_SECONDS)
             wait_for_progress()
             primary, replica = group.pair(key)
             primary.kill()

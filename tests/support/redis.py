@@ -216,12 +216,11 @@ class SentinelRedis(ReplicatedRedis):
 
     def switch_over(self, key=None):
         """Starts a failover although the primary is well."""
+        until(self.try_to_switch_over, FAILOVER_SECONDS)
 
-        def is_accepted():
-            with suppress(redis.ResponseError):  # the Sentinel may not yet trust the replica
-                return self.sentinels[-1]("SENTINEL", "FAILOVER", self.NAME)
-
-        until(is_accepted, FAILOVER_SECONDS)
+    def try_to_switch_over(self):
+        with suppress(redis.ResponseError):  # the Sentinel may not yet trust the replica
+            return self.sentinels[-1]("SENTINEL", "FAILOVER", self.NAME)
 
     def _settled_pair(self, key):
         pair = super()._settled_pair(key)

@@ -60,6 +60,8 @@ class Load:
             for index, fault in enumerate(faults):
                 logger.info("Fault %d of %d: %s", index + 1, len(faults), fault.__name__)
                 await self.round(deployment, fault, len(range(index, messages, len(faults))))
+            # Until a failover is over, the old primary may still show what the new one lacks.
+            await asyncio.to_thread(deployment.primary)
             self.counting = False
             await asyncio.wait(counters)
             await self.drain()

@@ -210,11 +210,8 @@ class Conversation:
             if problem := self._client.why_commands_fail:
                 raise AgentFailed(f"could not run any command: {problem}")
             if not self._has_begun:  # Gemini CLI ends so if its model's answer was blocked.
-                raise AgentFailed(
-                    f"ended its turn with no answer and no tool call: {self._log.tail()}".strip(
-                        ": "
-                    )
-                )
+                silent = f"ended its turn with no answer and no tool call: {self._log.tail()}"
+                raise AgentFailed(silent.removesuffix(": "))
             if objection := await self._host.review(answer):
                 await self._host.emit(Prompt(objection))
                 prompt = [objection]

@@ -18,6 +18,7 @@ from sandbank_supervisor.session.run_view import RunView
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
 from support.command import Sandbank
+from support.events import of_type
 from support.model_formats import CutOff
 from support.models import KEY, Call, Failure, in_turn, turns
 from support.processes import marked
@@ -28,10 +29,6 @@ from support.waiting import eventually
 
 def shell(command):
     return Call("shell", command=command)
-
-
-def of_type(events, type):
-    return [event.data for event in events if event.type == type]
 
 
 def sending(session, loop, text, reply, **options):

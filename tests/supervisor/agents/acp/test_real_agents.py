@@ -16,6 +16,7 @@ from sandbank_supervisor.agents import Person, Policy
 from sandbank_supervisor.runs import list_runs
 from sandbank_supervisor.sandboxes import Mount
 from support.command import ROOT, Sandbank
+from support.events import of_type
 from support.models import KEY, Broken, Call, Failure, in_turn
 from support.npm import require_agent
 from support.podman import IMAGE, PROGRAMS, Podman
@@ -82,10 +83,6 @@ def program(request, monkeypatch):
 
 def everything(request):
     return json.dumps(request.body)
-
-
-def of_type(events, type):
-    return [event.data for event in events if event.type == type]
 
 
 @programs(CODEX, OPENCODE, quick=[GEMINI])

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -14,9 +13,12 @@ from sandbank_supervisor import Session, SubagentType, run_agent
 from sandbank_supervisor.agents import Person, Policy
 from sandbank_supervisor.redaction import Redactor
 from sandbank_supervisor.session.run_view import RunView
+from support.events import of_type
 from support.models import KEY, Call, Failure, in_turn
 from support.processes import marked
 from support.programs import require
+from support.relay import until
+from support.waiting import eventually
 
 CLAUDE = {"runner": "claude-code", "model": "claude-sonnet-4-6"}
 WITHOUT_AGENTS = """
@@ -34,18 +36,6 @@ with Client() as agent:
 
 def everything(request):
     return json.dumps(request.body)
-
-
-def of_type(events, type):
-    return [event.data for event in events if event.type == type]
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 async def test_jailed_it_edits_is_steered_messages_a_peer_and_never_has_the_key(server, project):
@@ -245,7 +235,7 @@ async def test_run_agent_isolates_by_default_and_cancelling_leaves_no_process(se
     mark, events = f"MARK={project}", []
     server.script = in_turn(Call("Bash", command=f"pwd >where; {mark} setsid -w sleep 100"))
     running = asyncio.create_task(run_agent("Wait.", project, on_event=events.append))
-    await asyncio.to_thread(until, lambda: marked(mark))
+    await eventually(lambda: marked(mark), 60)
     running.cancel()
     with pytest.raises(asyncio.CancelledError):
         await running
@@ -302,7 +292,7 @@ def test_a_team_file_runs_without_the_extra_agents_and_a_kill_leaves_nothing(ser
     command = [*other_user, sys.executable, "-c", WITHOUT_AGENTS, "run"]
     with subprocess.Popen(command, cwd=project) as supervisor:
         try:
-            until(lambda: marked(f"SLEEPS={project}") or supervisor.poll() is not None)
+            until(lambda: marked(f"SLEEPS={project}") or supervisor.poll() is not None, 60)
             assert server.last().results == [uid]
             assert len(marked(mark)) >= 2
         finally:

@@ -2,13 +2,13 @@
 
 import unicodedata
 
-# Escape sequences and line breaks, halves of surrogate pairs, and what reverses the reading order.
+# Control characters, halves of surrogate pairs, line breaks, and marks that reorder a line.
 _UNSAFE_CATEGORIES = {"Cc", "Cs", "Zl", "Zp"}
 _DIRECTION_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 def escaped(line: str) -> str:
-    """`line`, with whatever a terminal would act on written as in a Python string."""
+    """Replaces each character that could control a terminal with its Python escape sequence."""
     return line if line.isprintable() else "".join(map(_escaped_character, line.expandtabs()))
 
 

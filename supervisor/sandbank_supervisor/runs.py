@@ -48,6 +48,10 @@ class Run:
     folder: Path
     started: datetime
 
+    @classmethod
+    def at(cls, folder: Path) -> "Run":
+        return cls(folder.name, folder, _started(folder))
+
     @property
     def live(self) -> bool:
         return is_locked(self.folder / _LOCK)
@@ -126,7 +130,7 @@ class Run:
 def list_runs(home: Path | None = None) -> list[Run]:
     """Every run that has a folder, oldest first."""
     records = ((home or default_home()) / "runs").glob(f"[!.]*/{_RECORD}")
-    runs = [Run(path.parent.name, path.parent, _started(path.parent)) for path in records]
+    runs = [Run.at(path.parent) for path in records]
     return sorted(runs, key=lambda run: run.started)
 
 

@@ -1,10 +1,15 @@
-"""The `sandbank` command. Each subcommand has a module, and imports what is heavy when it runs."""
+"""The `sandbank` command.
+
+A subcommand imports slow libraries only when it runs, so that the other subcommands start quickly.
+"""
 
 import atexit
 import gc
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from .artifacts import artifacts
 from .backup import backup
@@ -18,42 +23,55 @@ from .run import run
 from .schema import schema
 from .serve import serve
 from .streams import prepare_streams
-from .watch.agents import agents
 from .watch.attach import attach
-from .watch.cancel import cancel
-from .watch.console import console
-from .watch.context import context
 from .watch.dead import dead
 from .watch.jobs import jobs
 from .watch.logs import logs
 from .watch.questions import answer, approve, deny, questions
-from .watch.send import send
-from .watch.sessions import sessions
+from .watch.show import agents, console, context, sessions
+from .watch.steer import cancel, send
 from .watch.tail import tail
 from .work import apply, branch, diff
 from .workspace import workspace
 
+_SECTIONS: dict[str, tuple[Callable[..., Any], ...]] = {
+    "Run a team": (init, run, attach),
+    "Get a team's work": (diff, branch, apply, artifacts, workspace),
+    "Watch a session": (sessions, agents, tail, logs, context, jobs, dead, console),
+    "Intervene in a session": (send, cancel, questions, approve, deny, answer, shell, port, join),
+    "Set up and maintain": (doctor, check_model, schema, clean, serve, backup),
+}
+
+
+class _GroupWithSections(TyperGroup):
+    """Lists the commands by section, and wraps each summary where Typer would cut it short."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for section in _SECTIONS:
+            rows = [
+                (name, command.get_short_help_str(limit=200))
+                for name, command in self.commands.items()
+                if getattr(command, "rich_help_panel", None) == section
+            ]
+            with formatter.section(section):
+                formatter.write_dl(rows)
+
+
 app = typer.Typer(
     name="sandbank",
+    cls=_GroupWithSections,
     no_args_is_help=True,
     add_completion=False,
     # Typer's tracebacks can show local variables, and tokens are among them.
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (init, run, attach, schema, doctor, check_model, clean, serve, join, backup):
-    app.command()(command)
-for watching in (sessions, agents, tail, logs, artifacts, context, console, send, cancel):
-    app.command()(watching)
-for deciding in (questions, approve, deny, answer):
-    app.command()(deciding)
-for going_inside in (shell, port):
-    app.command()(going_inside)
-for getting_the_work in (diff, branch, apply):
-    app.command()(getting_the_work)
-app.add_typer(dead)
-app.add_typer(jobs)
-app.add_typer(workspace)
+for section, commands in _SECTIONS.items():
+    for command in commands:
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, rich_help_panel=section)
+        else:
+            app.command(rich_help_panel=section)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -77,7 +95,7 @@ def _options(
 
 
 def main() -> None:
-    # By default the collector takes a third of the time to load the libraries, and again to exit.
+    # With its default settings, garbage collection takes a third of the time to start and to exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     prepare_streams()

@@ -29,7 +29,10 @@ def artifacts(
 
     with found(session, None) as place:
         if not place.run:
-            raise SupervisorError(f"session {place.id} is not a run on this machine")
+            raise SupervisorError(
+                f"Session {place.id} is not a run on this machine. "
+                "Use this command on the machine that ran the team."
+            )
         kept = Artifacts(place.run.folder)
         if not (names := kept.names()):
             complain(f"Run {place.id} has no artifacts.")
@@ -40,7 +43,7 @@ def artifacts(
             if differing and not force:
                 raise SupervisorError(
                     f"{to / differing[0]} exists with other contents, so nothing was copied. "
-                    "Choose another folder, or replace it with --force"
+                    "Choose another folder, or replace the file with --force."
                 )
             for name in names:
                 _copy(kept.folder / name, to / name)

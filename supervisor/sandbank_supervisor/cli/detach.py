@@ -1,4 +1,4 @@
-"""Letting a run go on without the terminal that started it."""
+"""`sandbank run --detach`: a run that continues without the terminal that started it."""
 
 import os
 import signal
@@ -13,10 +13,29 @@ import typer
 LOG = "supervisor.log"
 
 
-def fork(announce: Callable[[str], None]) -> "Detached":
-    """Returns in a new process. This one ends once that has let go, or with its exit status.
+class Background:
+    """The forked process that runs the team.
 
-    Until then the new process prints to the terminal, so a run that cannot start says why.
+    It prints to the terminal until the team has started, so that a run which cannot start says why.
+    """
+
+    def __init__(self, pipe_to_parent: int) -> None:
+        self._pipe: int | None = pipe_to_parent
+
+    def leave_terminal(self, session_id: str, run_folder: Path) -> None:
+        """Sends further output to the run's folder, and lets the parent exit. Can be repeated."""
+        if self._pipe is not None:
+            _redirect(run_folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 1, 2)
+            pipe, self._pipe = self._pipe, None
+            with suppress(BrokenPipeError), open(pipe, "w") as parent:
+                print(session_id, file=parent)
+
+
+def fork(announce: Callable[[str], None]) -> Background:
+    """Forks, and returns only in the child.
+
+    When the child leaves the terminal, the parent calls `announce` with the session's id and exits.
+    If the child ends before that, the parent exits with the child's status.
     """
     reading, writing = os.pipe()
     sys.stdout.flush()
@@ -26,20 +45,7 @@ def fork(announce: Callable[[str], None]) -> "Detached":
     os.close(reading)
     os.setsid()
     _redirect(os.devnull, os.O_RDONLY, sys.stdin.fileno())
-    return Detached(writing)
-
-
-class Detached:
-    def __init__(self, pipe: int) -> None:
-        self._pipe: int | None = pipe
-
-    def let_go(self, session_id: str, folder: Path) -> None:
-        """From now on, print to the run's folder. Later calls do nothing."""
-        if self._pipe is not None:
-            _redirect(folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 1, 2)
-            pipe, self._pipe = self._pipe, None
-            with suppress(BrokenPipeError), open(pipe, "w") as parent:
-                print(session_id, file=parent)
+    return Background(writing)
 
 
 def _wait_for_start(pid: int, pipe: int, announce: Callable[[str], None]) -> NoReturn:

@@ -1,10 +1,11 @@
-"""The live view of a team in a terminal."""
+"""The live view of a team in a terminal, which `sandbank run` and `sandbank attach` share."""
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from rich.console import Console
 from rich.live import Live
@@ -32,9 +33,35 @@ class Row(NamedTuple):
     state: Text
     has_ended: bool
     counts: Mapping[str, int]
-    """By the title of their column."""
+    """Numbers to show, by the title of their column."""
     usage: Usage
     doing: str
+
+
+class _HasParent(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def parent(self) -> str | None: ...
+
+
+AnyAgent = TypeVar("AnyAgent", bound=_HasParent)
+
+
+def as_tree(agents: Collection[AnyAgent]) -> Iterator[tuple[int, AnyAgent]]:
+    """Yields each agent with its depth, followed by its descendants."""
+    unlisted = {agent.name for agent in agents}
+    children = defaultdict[str | None, list[AnyAgent]](list)
+    for agent in agents:
+        children[agent.parent if agent.parent in unlisted else None].append(agent)
+    # Names can be reused, so parents can form a circle that no root leads to.
+    stack = [(0, agent) for agent in reversed([*children[None], *agents])]
+    while stack:
+        depth, agent = stack.pop()
+        if agent.name in unlisted:
+            unlisted.remove(agent.name)
+            yield depth, agent
+            stack += [(depth + 1, child) for child in reversed(children[agent.name])]
 
 
 def styled(state: str, *, has_ended: bool) -> Text:
@@ -56,11 +83,11 @@ class Display:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave the terminal to a question."""
+        """Stops drawing and printing, so that the user can be asked a question."""
         lines: list[Text] = []
         self._held_back = lines
         self._live.stop()
-        # A restarted one would first erase as many lines as it had drawn, the answer among them.
+        # If the old `Live` were restarted, it would erase lines that now hold the user's answer.
         self._live = Live(console=self.console, auto_refresh=False, transient=True)
         try:
             yield
@@ -77,7 +104,7 @@ class Display:
             self._held_back.append(line)
 
     async def keep_printing(self, rows: Callable[[], Sequence[Row]]) -> None:
-        """Print a line for each change of state, where there is no terminal to draw in."""
+        """Prints a line for each change of state. Use this if the output is not a terminal."""
         shown: dict[str, Text] = {}
         while True:
             for row in rows():
@@ -87,13 +114,13 @@ class Display:
             await asyncio.sleep(_REFRESH_SECONDS)
 
     async def keep_drawing(self, rows: Callable[[], Sequence[Row]]) -> None:
-        """From the event loop and not from rich's thread, since the loop changes the agents."""
+        """Redraws the table. Rich's own thread is not used, because the event loop changes rows."""
         try:
             while True:
                 if self._held_back is None:
                     if not self._live.is_started:
                         self._live.start()
-                        self.console.show_cursor()  # A hidden one would stay so after SIGKILL.
+                        self.console.show_cursor()  # SIGKILL would leave the cursor hidden.
                     most = max(1, self.console.height - _LINES_AROUND_ROWS)
                     table = _table(rows(), most, time.time() - self.started)
                     self._live.update(table, refresh=True)

@@ -5,10 +5,13 @@ import os
 import shlex
 import shutil
 import sysconfig
+from contextlib import suppress
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from sandbank_agent import Conflict
 
 from ..errors import SupervisorError
 from .terminal import complain
@@ -45,18 +48,28 @@ def join(
         typer.Option(
             min=1,
             metavar="SECONDS",
-            help="Fail the agent if it does not contact the relay for this long.",
+            help="Fail the agent, and free its locks and jobs, if it makes no call and has no "
+            "open socket for this long. The time starts now.",
         ),
     ] = 300,
     command: Annotated[
         str | None,
-        typer.Option(metavar="PATH", help="The path at which the agent can run sandbank-agent."),
+        typer.Option(
+            metavar="PATH",
+            help="The path at which the agent can run sandbank-agent.",
+            show_default="the bare name, or the full path here if it is not on PATH",
+        ),
     ] = None,
     create: Annotated[
         bool, typer.Option("--create", help="Create SESSION if the relay does not have it.")
     ] = False,
     again: Annotated[
-        bool, typer.Option("--again", help="Replace the agent that already joined as NAME.")
+        bool,
+        typer.Option(
+            "--again",
+            help="Replace the agent that already joined as NAME, and revoke its token. "
+            "If that agent has not ended, the new agent keeps its inbox and its --lost-after.",
+        ),
     ] = False,
     relay: Relay = None,
 ) -> None:
@@ -69,24 +82,24 @@ def join(
 
     with plain_endings():
         if not is_name(name):
-            raise SupervisorError(f"a name has {NAME_RULE}")
+            raise SupervisorError(f"{name!r} cannot be an agent's name. A name has {NAME_RULE}.")
         if create:
             _create(session, relay)
     with found(session, relay) as place:
         if not place.live:
-            raise SupervisorError(f"session {place.id} has ended, so nobody can join it")
+            raise SupervisorError(f"Session {place.id} has ended, so nobody can join it.")
         token = new_token()
         with place.opened() as (client, access):
             _register(client, name, token, lost_after, again)
         variables = _variables(access.url, place.id, name, token)
         typer.echo(_printed(format, variables, command or _client_command()))
-        complain(f"{name} joined {place.id}. It fails once it is silent for {lost_after} s.")
+        complain(
+            f"{name} joined {place.id}. "
+            f"The agent fails if it does not contact the relay for {lost_after} s."
+        )
 
 
 def _create(session: str, relay: str | None) -> None:
-    from contextlib import suppress
-
-    from sandbank_agent import Conflict
     from sandbank_relay.home import default_home
 
     from .watch.access import local_access, relay_access
@@ -98,8 +111,8 @@ def _create(session: str, relay: str | None) -> None:
         access = local_access(running[0])
     else:
         raise SupervisorError(
-            f"--create needs one local `sandbank serve`, and {len(running)} are running: "
-            "start one, or give --relay URL"
+            f"--create needs one local `sandbank serve`, and {len(running)} are running. "
+            "Start one, or choose a relay with --relay URL."
         )
     with access.client(session) as client, suppress(Conflict):
         client.call("session.create")
@@ -108,10 +121,13 @@ def _create(session: str, relay: str | None) -> None:
 def _register(client: "Client", name: str, token: str, lost_after: int, again: bool) -> None:
     if known := next((agent for agent in client.agents() if agent.name == name), None):
         if known.sandbox_id != _JOINED:
-            raise SupervisorError(f"the session has an agent {name!r}: choose another name")
+            raise SupervisorError(
+                f"The session already has an agent named {name!r}. Choose another name."
+            )
         if not again:
             raise SupervisorError(
-                f"{name!r} has joined already: choose another name, or take its place with --again"
+                f"{name!r} has already joined. Choose another name, "
+                "or replace that agent with --again."
             )
         if known.state == "running":
             client.call("sandbox.restart", name=name, token=token)
@@ -136,7 +152,7 @@ def _variables(url: str, session: str, name: str, token: str) -> dict[str, str]:
 
 
 def _client_command() -> str:
-    """The bare name suits other machines too, but an environment that is not active hides it."""
+    """Prefers the bare name, which works on other machines too, if that name is on PATH."""
     name = "sandbank-agent"
     beside_us = shutil.which(name, path=sysconfig.get_path("scripts"))
     return name if shutil.which(name) else beside_us or name

@@ -1,24 +1,33 @@
 """What `sandbank run` prints once the session has closed."""
 
 import json
-import re
+import os
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from rich.text import Text
 
 from sandbank_agent import Completion, JobInfo
-from sandbank_agent.wire import dumps  # It can write every number that the client can read.
 
 from .. import Agent, Session, UnreadMessage, Usage
-from ..runs import list_runs
+from ..disk import write_durably
+from ..runs import Run
 from . import report_work
-from .display import cost_of
-from .progress import as_tree, state_of
-from .terminal import counted, escaped, escaped_lines, how_to_resume
+from .display import as_tree, cost_of
+from .progress import state_of
+from .terminal import (
+    ascii_json,
+    complain,
+    counted,
+    escaped,
+    escaped_lines,
+    how_to_resume,
+    json_text,
+)
 
+_FILE = "report.json"
 _RESULT_CHARACTERS = 200
 _SUBAGENT_CHARACTERS = 500
 _KINDS_OF_MAIL = 20
@@ -32,6 +41,33 @@ _JOB_STATES = {
     "cancelled": "cancelled",
 }
 _FATES = {"attempts": "given up after too many deliveries", "expired": "expired"}
+
+
+@dataclass(frozen=True)
+class StoredReport:
+    """What `sandbank run` printed at its end, kept in the run's folder for `sandbank attach`."""
+
+    status: int
+    summary: list[str]
+    results: str
+    """The output of `--json`."""
+    pid: int = field(default_factory=os.getpid)
+    """The process that wrote the report. A resumed run has had several supervisors."""
+
+    def save(self, run_folder: Path) -> None:
+        try:
+            write_durably(run_folder / _FILE, json.dumps(asdict(self)))
+        except OSError as error:
+            complain(f"The summary was not stored in the run's folder: {error}")
+
+    @classmethod
+    def load(cls, run_folder: Path, pid: object) -> "StoredReport | None":
+        """Returns the report that the supervisor with this process id wrote, if it wrote one."""
+        try:
+            report = cls(**json.loads((run_folder / _FILE).read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return None
+        return report if report.pid == pid else None
 
 
 @dataclass(frozen=True)
@@ -89,13 +125,11 @@ def as_json(session: Session, jobs: list[JobInfo], folder: Path, check: Check | 
     whole: dict[str, object] = {"sessionId": session.id, "agents": agents, "jobs": board}
     if check:
         whole["check"] = check.as_data()
-    text = dumps(whole | report_work.as_data(session, folder)).decode()
-    # Plain ASCII survives any encoding of the output, and has nothing that a terminal acts on.
-    return re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], text)
+    return ascii_json(whole | report_work.as_data(session, folder))
 
 
 def summary(session: Session, jobs: list[JobInfo], check: Check | None) -> Iterator[Text]:
-    for agent in as_tree(session.agents):
+    for _, agent in as_tree(session.agents):
         indent = "  " * agent.depth
         yield Text(indent) + _headline(agent)
         yield from (Text(f"{indent}    {line}") for line in _details(agent))
@@ -110,9 +144,8 @@ def summary(session: Session, jobs: list[JobInfo], check: Check | None) -> Itera
         yield from check.lines()
     yield Text(f"\nThe agents' files and logs stay in {escaped(str(session.folder))}")
     yield from report_work.summary(session)
-    for run in list_runs():
-        if run.id == session.id and (way := how_to_resume(run.id, run.state)):
-            yield Text(f"\n{way}", "yellow")
+    if advice := how_to_resume(session.id, Run.at(session.folder).state):
+        yield Text(f"\n{advice}", "yellow")
 
 
 def spent(usage: Usage) -> str:
@@ -156,14 +189,14 @@ def _details(agent: Agent) -> Iterator[str]:
 
 
 def _brief(result: object) -> str:
-    text = dumps(result).decode()
+    text = json_text(result)
     if len(text) > _RESULT_CHARACTERS:
         return f"{text[: _RESULT_CHARACTERS // 4]}... (--json prints all of it)"
     return text
 
 
 def _board(jobs: list[JobInfo]) -> Iterator[Text]:
-    """The counts, then the jobs that did not succeed: causes before their consequences."""
+    """Counts the jobs, and lists those that did not succeed. Failures come before their effects."""
     rank = {state: place for place, state in enumerate(_JOB_STATES)}
     jobs = sorted(jobs, key=lambda job: rank[job.state])
     counts = Counter(_JOB_STATES[job.state] for job in jobs)
@@ -182,9 +215,9 @@ def _fate_of(job: JobInfo) -> str:
             result = "" if job.result is None else f": {_brief(job.result)}"
             return f"failed at attempt {job.attempt}{result}"
         case "cancelled":
-            return "cancelled, since a job before it did not succeed"
+            return "cancelled, because a job that it depends on did not succeed"
         case "blocked":
-            return "left open, behind another job"
+            return "left open, waiting for another job"
     return f"left open after {counted(job.attempt, 'attempt')}"
 
 

@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from .detach import fork
-from .terminal import complain, fail
-from .watch.output import report
+from .terminal import complain, fail, print_outcome
 
 
 def run(
@@ -38,7 +37,7 @@ def run(
     ] = None,
     resume: Annotated[
         str | None,
-        typer.Option(metavar="SESSION", help="Continue a run that was stopped or killed."),
+        typer.Option(metavar="SESSION", help="Continue the stopped or killed run with this id."),
     ] = None,
     retry_failed: Annotated[
         bool,
@@ -57,11 +56,11 @@ def run(
     from ..specs.team import TeamFileError, load_team
 
     if retry_failed and resume is None:
-        fail("--retry-failed needs --resume SESSION. `sandbank sessions` lists them.", status=2)
+        fail("--retry-failed needs --resume SESSION. `sandbank sessions` lists the runs.", status=2)
     if resume is not None:
         earlier_file, earlier_relay, earlier_prompt = _how_it_began(resume, retry_failed)
         if prompt not in (None, earlier_prompt):
-            fail("--prompt: a resumed run keeps the prompt that it began with.", status=2)
+            fail("A resumed run keeps its original prompt. Leave out --prompt.", status=2)
         prompt = earlier_prompt
         team_file, relay = team_file or earlier_file, relay or earlier_relay
     team_file = team_file or Path("team.toml")
@@ -76,25 +75,25 @@ def run(
     except ValueError as error:
         fail(f"--prompt: {error}", status=2)
 
-    detached = fork(partial(_print_id, as_json=as_json)) if detach else None
+    background = fork(partial(_print_id, as_json=as_json)) if detach else None
 
-    from .runner import TeamRun
+    from .team_run import TeamRun
 
     options = {"relay": relay, "resume": resume, "retry_failed": retry_failed}
     try:
-        team_run = TeamRun(team, team_file.absolute(), prompt, detached, options)
+        team_run = TeamRun(team, team_file.absolute(), prompt, background, options)
     except ValueError as error:
         fail(f"--relay: {error}", status=2)
     raise typer.Exit(team_run.run(as_json))
 
 
 def _print_id(session_id: str, as_json: bool) -> None:
-    complain(f"The run goes on in the background. To follow it: sandbank attach {session_id}")
-    report(as_json, {"sessionId": session_id}, session_id)
+    complain(f"The run continues in the background. To follow it: sandbank attach {session_id}")
+    print_outcome(as_json, {"sessionId": session_id}, session_id)
 
 
 def _how_it_began(id: str, retry_failed: bool) -> tuple[Path | None, str | None, str | None]:
-    """The run's team file, remote relay and `--prompt`."""
+    """Returns the team file, the remote relay and the `--prompt` that the run began with."""
     from sandbank_relay.home import default_home
 
     from ..errors import SupervisorError

@@ -75,7 +75,7 @@ class RunView:
         try:
             patch = asyncio.run(agent_patch(self.folder, agent))  # This thread has no event loop.
         except NotFound:
-            return {"note": "This agent was given no files to compare its own with."}
+            return {"note": "This agent started without any files, so it has no diff."}
         text = self.redactor.redact(patch.decode(errors="replace"))
         note = "This is the beginning of the diff. `sandbank diff` prints the team's whole work."
         if not text:
@@ -118,13 +118,13 @@ def _end_of(path: Path, size: int) -> bytes:
 
 
 def _entries(path: Path) -> Iterator[Any]:
-    """The JSON on each line. A last line that is still being written does not count."""
+    """Yields the JSON on each line, except for a last line that is still being written."""
     with path.open("rb") as file:
         yield from (json.loads(line) for line in file if line.endswith(b"\n"))
 
 
 def _model_turns(steps: Iterable[Any]) -> Iterator[Turn]:
-    """Everything as it was first said, even where compaction later shortened or dropped it."""
+    """Yields each turn as it was first said, even if compaction later shortened or dropped it."""
     seen = set()
     for message in chain.from_iterable(s.get("shown") or s.get("messages", ()) for s in steps):
         for index, part in enumerate(message["parts"]):
@@ -165,7 +165,7 @@ def _parsed(arguments: Any) -> Any:
 
 
 def _as_text(content: Any) -> str:
-    """Content for reading: a text of several lines stands below its name, without escapes."""
+    """Formats content for reading. A field with several lines goes below its name, unescaped."""
     match content:
         case str():
             return content

@@ -28,8 +28,8 @@ def test_jobs_that_failed_or_are_left_open_are_named_and_fail_the_run(sandbank, 
         "5 jobs: 1 succeeded, 1 failed, 2 left open, 1 cancelled\n"
         '    test: failed at attempt 1: "[red]\\x9b"\n'
         "    docs: left open after 0 attempts\n"
-        "    site: left open, behind another job\n"
-        "    ship: cancelled, since a job before it did not succeed\n"
+        "    site: left open, waiting for another job\n"
+        "    ship: cancelled, because a job that it depends on did not succeed\n"
     ) in run.stderr
 
 

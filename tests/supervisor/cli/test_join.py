@@ -43,7 +43,7 @@ def test_a_shell_joins_a_live_run(sandbank, live_run):
     [message] = json.loads(subprocess.check_output(["sh", "-c", script], **options).split("\n")[1])
     assert message["from"] == name
     assert not (sandbank.folder / "made").exists()
-    assert "choose another name" in sandbank.here("join", run.name, "slow", "--again").stderr
+    assert "Choose another name" in sandbank.here("join", run.name, "slow", "--again").stderr
     assert live_run.poll() is None
 
 

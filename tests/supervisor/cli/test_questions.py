@@ -116,14 +116,14 @@ def test_the_commands_settle_each_kind_of_question(sandbank, team):
         assert "waits until" in shown and "  | -old\n  | +new\\x1b[2J\n" in shown
         assert f"sandbank approve {run} {edit['id']}" in shown
         assert " waiting " in sandbank.here("agents").stdout
-        assert "use `sandbank approve`" in says("answer", edit, "yes", status=1)
-        assert "there is no question" in says("approve", {"id": "999999"}, status=1)
+        assert "Use `sandbank approve`" in says("answer", edit, "yes", status=1)
+        assert "There is no question" in says("approve", {"id": "999999"}, status=1)
         assert says("deny", edit, "Not now") == "Refused lead's call of Edit.\n"
         assert "already refused (Not now)" in says("approve", edit, status=1)
 
         assert "every later call" in says("approve", next_question(sandbank), "--always")
         one = next_question(sandbank)
-        assert "use `sandbank answer`" in says("approve", one, status=1)
+        assert "Use `sandbank answer`" in says("approve", one, status=1)
         says("answer", one, "2")
         two = next_question(sandbank)
         assert '"wall"' in says("answer", two, "Red", status=1)
@@ -136,7 +136,7 @@ def test_the_commands_settle_each_kind_of_question(sandbank, team):
     assert one["answers"] == {"door": "Blue"}
     assert two["answers"] == {"door": "Red", "wall": "Leave it"}
     assert plan == {"plan_mode": False}
-    assert sandbank.here("questions").stdout == "Nothing waits for you.\n"
+    assert sandbank.here("questions").stdout == "Nothing is waiting for you.\n"
 
 
 def test_the_terminal_takes_an_agents_own_question_and_yields_to_a_command(sandbank, team):

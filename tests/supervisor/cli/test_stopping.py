@@ -179,7 +179,7 @@ def test_a_detached_run_outlasts_attach_and_hands_it_the_summary(sandbank, team)
         with sandbank.start("attach") as leaving:
             assert any("a: " in line for line in leaving.stderr)
             leaving.send_signal(signal.SIGINT)
-            assert "The run goes on" in finish(leaving).stderr
+            assert "The run continues" in finish(leaving).stderr
         assert run.live
         staying = sandbank.start("attach", run.id, "--json")
         assert any("a: " in line for line in staying.stderr)

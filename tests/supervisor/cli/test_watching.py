@@ -130,8 +130,8 @@ def test_escape_sequences_stay_text(finished):
         (["send", "20", "Talker", "hi"], "has ended, so it can only be read"),
         (["jobs", "retry", "20", "1"], "Start a new run"),
         (["cancel", ""], "id is empty"),
-        (["tail", "nope"], "no session begins with 'nope'"),
-        (["logs", "20", "../x"], "the run has: Talker"),
+        (["tail", "nope"], "No session begins with 'nope'"),
+        (["logs", "20", "../x"], "The run's agents are: Talker"),
     ],
 )
 def test_refusals_say_why(finished, arguments, problem):
@@ -142,7 +142,7 @@ def test_refusals_say_why(finished, arguments, problem):
 
 def test_a_filter_that_fits_nothing_says_so(finished):
     result = finished.here("tail", "--kind", "mesage")
-    assert (text_of(result), result.stderr) == ("", "No event fits these filters.\n")
+    assert (text_of(result), result.stderr) == ("", "No event matches these filters.\n")
 
 
 def test_a_run_is_followed_to_its_cancellation_or_until_the_pipe_closes(sandbank, live_run):

@@ -1,1 +1,1 @@
-"""The commands that look into a session and steer it. See docs/reference/watching.md."""
+"""The commands that show a session and intervene in it. See docs/reference/watching.md."""

@@ -1,4 +1,4 @@
-"""The address and the token that open a relay, or a run."""
+"""Finds the address and the token with which a command can open a relay or a run."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote
 
 from pydantic import SecretStr
 
@@ -32,8 +33,13 @@ class Access:
     url: str
     token: str = field(repr=False)
     is_copy: bool = False
-    """Whether this is a finished run, which nothing changes any more."""
+    """Whether this command serves a read-only copy of a run that has ended."""
     ends_with_run: bool = False
+    """Whether the token is a live run's own, which stops working when the run ends."""
+
+    def console_url(self, session_id: str, *, with_token: bool) -> str:
+        login = f"token={quote(self.token, safe='')}&" if with_token else ""
+        return f"{self.url}/console#{login}session={quote(session_id, safe='')}"
 
     def client(self, session_id: str, retry_for: float = PATIENCE) -> Client:
         return Client(
@@ -68,7 +74,7 @@ def live_access(run: Run) -> Access | None:
 
 @contextmanager
 def ended_access(run: Run) -> Iterator[Access]:
-    """The run's own store, or else the relay that it used."""
+    """Serves the run's own store. If the run has none, opens the remote relay that it used."""
     url = known_record(run).get("relayUrl")
     if (run.folder / STORE).exists():
         with _copy_served(run) as access:
@@ -76,21 +82,23 @@ def ended_access(run: Run) -> Iterator[Access]:
     elif url:
         yield relay_access(str(url))
     else:
-        raise SupervisorError(f"run {run.id} ended before it had a session")
+        raise SupervisorError(
+            f"Run {run.id} ended before it had a session, so it has nothing to show."
+        )
 
 
 @contextmanager
 def _copy_served(run: Run) -> Iterator[Access]:
-    """A relay locks its store and writes to it, so each reader gets a copy.
+    """Serves a copy of the run's store, because a relay locks its store and writes to it.
 
-    The files are copied as they are, since SQLite leaves side files even where it only reads.
+    The files are copied without SQLite, which would create side files even if it only read them.
     """
     token, redactor = new_token(), Redactor.of_this_process()
     with tempfile.TemporaryDirectory(prefix="sandbank-reading-") as scratch:
         for name in (STORE, f"{STORE}-wal"):
             if (run.folder / name).exists():
                 shutil.copyfile(run.folder / name, Path(scratch, name))
-        # Unvalidated, so that it takes nothing from the SANDBANK_* variables of another relay.
+        # `model_construct` ignores the SANDBANK_* variables, which are meant for another relay.
         settings = Settings.model_construct(
             port=0,
             home=Path(scratch),
@@ -104,4 +112,4 @@ def _copy_served(run: Run) -> Iterator[Access]:
             with EmbeddedRelay(settings, RunView(run.folder, redactor, is_over=True)) as relay:
                 yield Access(relay.url, token, is_copy=True)
         except StartupError as error:
-            raise SupervisorError(f"cannot read {run.folder / STORE}: {error}") from None
+            raise SupervisorError(f"Cannot read {run.folder / STORE}: {error}") from None

@@ -23,7 +23,8 @@ def attach(
     with found(session, None) as place:
         if place.run is None:
             raise SupervisorError(
-                f"session {place.id} is not a run on this machine. `sandbank tail -f` follows it"
+                f"Session {place.id} is not a run on this machine. "
+                "To follow its events, use `sandbank tail --follow`."
             )
         status = follow_to_the_end(place.run, as_json)
     raise typer.Exit(status)

@@ -1,4 +1,4 @@
-"""A terminal that follows a run of another process."""
+"""The work of `sandbank attach`: follows a run that another process supervises."""
 
 import asyncio
 import os
@@ -13,12 +13,12 @@ from sandbank_agent import SandbankError, connect
 from ...policy.terminal import answer_at_terminal
 from ...runs import Run, known_record
 from ...waiting import cancel_and_wait
-from ..display import Display, Row, styled
-from ..stored_report import StoredReport
+from ..display import Display, Row, as_tree, styled
+from ..report import StoredReport
 from ..terminal import complain, escaped, how_to_resume
 from .access import Access
 from .places import while_live
-from .team import Member, as_tree, follow
+from .roster import Member, follow
 
 _POLL_SECONDS = 0.2
 _SECONDS_TO_REPORT = 60
@@ -30,11 +30,12 @@ def follow_to_the_end(run: Run, as_json: bool) -> int:
         if access := while_live(run):
             asyncio.run(_watch(run, access))
     except KeyboardInterrupt:
-        complain(f"The run goes on. To end it: sandbank cancel {run.id}")
+        complain(f"The run continues. To end it: sandbank cancel {run.id}")
         raise
     if not (report := _report_of(run)):
-        complain(f"Run {run.id} has left no summary. `sandbank agents {run.id}` has its results.")
-        complain(how_to_resume(run.id, run.state) or "")
+        complain(f"Run {run.id} has left no summary. `sandbank agents {run.id}` shows its results.")
+        if advice := how_to_resume(run.id, run.state):
+            complain(advice)
         return int(run.state != "finished")
     for line in report.summary:
         for part in line.split("\n"):
@@ -72,13 +73,13 @@ async def _answer(run: Run, access: Access, display: Display) -> None:
 
 def _row(depth: int, member: Member) -> Row:
     has_ended = member.state == "completed"
-    state = styled(member.status or member.condition or member.state, has_ended=has_ended)
+    state = styled(member.shown_state, has_ended=has_ended)
     doing = "" if has_ended else member.detail
     return Row(member.name, depth, state, has_ended, {"Inbox": member.pending}, member.usage, doing)
 
 
 def _report_of(run: Run) -> StoredReport | None:
-    """`sandbank run` writes it just after its session has closed."""
+    """Waits for the report, which `sandbank run` writes just after its session has closed."""
     record, deadline = known_record(run), time.monotonic() + _SECONDS_TO_REPORT
     pid = record.get("pid")
     while True:

@@ -1,4 +1,4 @@
-"""What the commands share: their arguments, and how they begin and end."""
+"""What the commands share: common arguments, opening a session, and handling errors."""
 
 import select
 import signal
@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from sandbank_agent import Forbidden, SandbankError
 
 from ...errors import SupervisorError
 from ..streams import discard_output
@@ -40,9 +42,10 @@ Follow = Annotated[
 
 @contextmanager
 def plain_endings() -> Iterator[None]:
-    """No tracebacks, and a signal unwinds, so that the copy of a finished run is removed."""
-    from sandbank_agent import SandbankError
+    """Ends the command without a traceback on an expected error, a closed pipe or a signal.
 
+    A signal raises SystemExit, so that the temporary copy of a finished run is still removed.
+    """
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda caught, _: sys.exit(128 + caught))
@@ -59,6 +62,7 @@ def plain_endings() -> Iterator[None]:
 
 @contextmanager
 def found(session: str | None, relay: str | None) -> Iterator["Place"]:
+    """Finds the session that the user named, and handles errors as `plain_endings` does."""
     with plain_endings():
         from .places import find
 
@@ -67,8 +71,7 @@ def found(session: str | None, relay: str | None) -> Iterator["Place"]:
 
 @contextmanager
 def changing(place: "Place") -> Iterator["Client"]:
-    from sandbank_agent import Forbidden
-
+    """Opens a session for a command that changes it, which only a live session allows."""
     if not place.live:
         way_out = how_to_resume(place.id, place.state) or "Start a new run with `sandbank run`."
         raise SupervisorError(f"Session {place.id} has ended, so it can only be read.\n{way_out}")
@@ -76,11 +79,13 @@ def changing(place: "Place") -> Iterator["Client"]:
         try:
             yield client
         except Forbidden as error:
-            raise SupervisorError(f"{error}. A change needs SANDBANK_ADMIN_TOKEN") from None
+            raise SupervisorError(
+                f"{error}. To change a session, set SANDBANK_ADMIN_TOKEN."
+            ) from None
 
 
 def rest(seconds: float) -> None:
-    """Sleep, but raise BrokenPipeError as soon as nobody reads the output."""
+    """Sleeps, but raises BrokenPipeError as soon as the reader of the output has gone."""
     sys.stdout.flush()
     poller = select.poll()
     poller.register(sys.stdout, 0)

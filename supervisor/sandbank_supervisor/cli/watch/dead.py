@@ -6,10 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ...errors import SupervisorError
-from ..terminal import complain, fail
+from ..terminal import (
+    brief,
+    complain,
+    counted,
+    fail,
+    json_text,
+    print_json_lines,
+    print_outcome,
+    print_table,
+)
 from .common import AsJson, OptionalSession, Relay, SessionId, changing, found
-from .history import PAGE
-from .output import brief, json_text, print_json, print_table, report
+from .reading import PAGE, read_all
 
 if TYPE_CHECKING:
     from sandbank_agent import Client
@@ -25,11 +33,13 @@ dead = typer.Typer(
 def list_letters(
     session: OptionalSession = None, as_json: AsJson = False, relay: Relay = None
 ) -> None:
-    """List a session's dead letters, oldest first."""
+    """List a session's dead letters, oldest first.
+
+    A message becomes a dead letter if it expires, fails too often or loses its recipient.
+    """
     with found(session, relay) as place, place.opened() as (client, _):
         if as_json:
-            for letter in _letters(client):
-                print_json(letter)
+            print_json_lines(_letters(client))
         else:
             titles = ("ID", "INBOX", "REASON", "FROM", "TYPE", "PAYLOAD")
             print_table(titles, map(_as_row, _letters(client)), "No dead letters.")
@@ -53,21 +63,26 @@ def requeue(
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:
-    """Send dead letters again."""
+    """Send dead letters again.
+
+    If some letters cannot be sent, this sends the rest, names the failures, and exits with 1.
+    """
     if everything == bool(ids):
         fail("Give either the letters' ids or --all.", status=2)
     with found(session, relay) as place, changing(place) as client:
         known = dict.fromkeys(letter["id"] for letter in _letters(client))
         chosen = list(dict.fromkeys(ids) if ids else known)
         if unknown := [id for id in chosen if id not in known]:
-            problem = f"there is no dead letter {unknown[0]!r}, so none was requeued"
-            raise SupervisorError(f"{problem}. `sandbank dead list` has their ids")
+            raise SupervisorError(
+                f"There is no dead letter {unknown[0]!r}, so nothing was requeued. "
+                "`sandbank dead list` shows the letters' ids."
+            )
         is_complete = True
         for first in range(0, len(chosen), PAGE):
             batch = chosen[first : first + PAGE]
             outcome = client.call("message.requeue", ids=batch, to=to, each=True)
             for id in outcome["requeued"]:
-                report(as_json, {"requeued": id}, f"Requeued letter {id}.")
+                print_outcome(as_json, {"requeued": id}, f"Requeued letter {id}.")
             for refused in outcome["refused"]:
                 complain(f"Letter {refused['id']} was not requeued. {refused['message']}")
                 is_complete = False
@@ -86,14 +101,12 @@ def move(
     """Move an ended agent's unread messages to another agent."""
     with found(session, relay) as place, changing(place) as client:
         moved = client.call("message.move", name=agent, to=to)["moved"]
-        report(as_json, {"moved": moved}, f"Messages moved from {agent} to {to}: {moved}.")
+        sentence = f"Moved {counted(moved, 'message')} from {agent} to {to}."
+        print_outcome(as_json, {"moved": moved}, sentence)
 
 
 def _letters(client: "Client") -> Iterator[dict[str, Any]]:
-    after = None
-    while page := client.call("message.dead", limit=PAGE, after=after)["letters"]:
-        yield from page
-        after = page[-1]["id"]
+    return read_all(client, "message.dead", "letters", limit=PAGE)
 
 
 def _as_row(letter: dict[str, Any]) -> tuple[str, ...]:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from ..terminal import brief, json_text, print_json_lines, print_outcome, print_table
 from .common import AsJson, OptionalSession, Relay, SessionId, changing, found
-from .output import brief, json_text, print_json, print_table, report
+from .reading import read_all
 
 if TYPE_CHECKING:
     from sandbank_agent import Client
@@ -41,11 +42,13 @@ jobs = typer.Typer(
 def list_jobs(
     session: OptionalSession = None, as_json: AsJson = False, relay: Relay = None
 ) -> None:
-    """List a session's jobs in the order added, with the error of each failed attempt."""
+    """List a session's jobs, oldest first.
+
+    Below each job is the error of each of its failed attempts.
+    """
     with found(session, relay) as place, place.opened() as (client, _):
         if as_json:
-            for job in _board(client):
-                print_json(job)
+            print_json_lines(_board(client))
         else:
             titles = ("ID", "TITLE", "STATE", "ATTEMPT", "HOLDER", "DETAIL")
             print_table(titles, (row for job in _board(client) for row in _rows(job)), "No jobs.")
@@ -58,32 +61,31 @@ def retry(
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:
-    """Retry a failed job, and reopen the jobs that were cancelled because it failed.
+    """Retry a failed job.
 
-    The session must be live, and must still have an agent that claims jobs. For a run that has
-    ended, this command tells you whether and how you can resume the run.
+    This also reopens the jobs that were cancelled because the job failed. The session must be
+    live, and must still have an agent that claims jobs. If the run has ended, this command tells
+    you whether and how you can resume it.
     """
     with found(session, relay) as place, changing(place) as client:
         reopened = client.call("job.retry", id=id, idempotencyKey=secrets.token_hex())["reopened"]
         others = f", and the jobs that it had cancelled: {', '.join(reopened[1:])}"
         sentence = f"Reopened job {id}{others if reopened[1:] else ''}."
-        report(as_json, {"reopened": reopened or [id]}, sentence)
+        print_outcome(as_json, {"reopened": reopened or [id]}, sentence)
 
 
 def _board(client: "Client") -> Iterator[dict[str, Any]]:
-    after = None
-    while page := client.call("job.list", after=after)["jobs"]:
-        for job in page:
-            has_good_attempt = job["state"] in ("claimed", "success")
-            if job["attempt"] > has_good_attempt:
-                yield client.call("job.get", id=job["id"])["job"]
-            else:
-                yield job | {"failedAttempts": []}
-        after = page[-1]["id"]
+    """Yields each job with its `failedAttempts`, which only `job.get` returns."""
+    for job in read_all(client, "job.list", "jobs"):
+        good_attempts = 1 if job["state"] in ("claimed", "success") else 0
+        if job["attempt"] > good_attempts:
+            yield client.call("job.get", id=job["id"])["job"]
+        else:
+            yield job | {"failedAttempts": []}
 
 
 def _rows(job: dict[str, Any]) -> Iterator[tuple[object, ...]]:
-    """A row for the job, and one below it for each failed attempt."""
+    """Yields a row for the job, and a row for each of its failed attempts."""
     failures = job["failedAttempts"]
     detail = "" if failures and job["state"] == "failure" else _last_line(job["result"])
     if job["state"] in ("blocked", "cancelled"):
@@ -96,7 +98,7 @@ def _rows(job: dict[str, Any]) -> Iterator[tuple[object, ...]]:
 
 
 def _last_line(result: Any) -> str:
-    """The end of a traceback or of a command's output is what names the error."""
+    """Returns the last line of a traceback or of a command's output, which names the error."""
     match result:
         case None:
             return ""

@@ -10,13 +10,12 @@ from typing import Annotated
 import typer
 
 from ...errors import SupervisorError
-from ..terminal import escaped
+from ..terminal import ascii_json, escaped
 from .common import AsJson, Follow, OptionalSession, Relay, found, rest
-from .output import print_json
 
 _REST = 0.2
 _CHUNK = 1 << 16
-"""Bytes read at once. A line that grows past this many characters is printed in parts."""
+"""Bytes that are read at once. A line longer than this is printed in parts."""
 
 
 def logs(
@@ -31,7 +30,8 @@ def logs(
 ) -> None:
     """Print what a run's agents wrote to standard output and error.
 
-    If you give only an agent's name, the newest run that has that agent is used.
+    If you give only an agent's name, the newest run that has that agent is used. Logs are
+    available only on the machine that ran the team.
     """
     from ...runs import LOG, agent_folder, list_runs
 
@@ -44,13 +44,14 @@ def logs(
         run = place.run or next((run for run in list_runs() if run.id == place.id), None)
         if run is None:
             raise SupervisorError(
-                f"session {place.id} is not a run on this machine, and a relay keeps no logs. "
-                "Use `sandbank logs` where its supervisor ran, or `sandbank tail` for its events"
+                f"Session {place.id} is not a run on this machine, and a relay keeps no logs. "
+                "Use this command on the machine that ran the team, or see the session's events "
+                "with `sandbank tail`."
             )
         only = None if agent is None else agent_folder(run.folder, agent)
         if only and not only.is_dir():
             known = ", ".join(sorted(map(_name, run.folder.glob("agents/*")))) or "none"
-            raise SupervisorError(f"there is no agent {agent!r}; the run has: {known}")
+            raise SupervisorError(f"There is no agent {agent!r}. The run's agents are: {known}")
         readers: dict[Path, _Reader] = {}
         while True:
             is_last = not (follow and run.live)
@@ -58,7 +59,7 @@ def logs(
                 name = agent or _name(folder)
                 for line in readers.setdefault(folder, _Reader(folder / LOG)).lines(is_last):
                     if as_json:
-                        print_json({"agent": name, "line": line})
+                        print(ascii_json({"agent": name, "line": line}))
                     else:
                         print(escaped(line if only else f"{name} | {line}"))
             if is_last:
@@ -67,7 +68,7 @@ def logs(
 
 
 def _name(folder: Path) -> str:
-    """The agent's name where the folder's gives it away, and else the folder's."""
+    """Returns the agent's name if the folder's name reveals it, and else the folder's name."""
     from ...runs import agent_folder
 
     readable = folder.name.partition("+")[0]
@@ -75,7 +76,7 @@ def _name(folder: Path) -> str:
 
 
 class _Reader:
-    """Reads a log from its start, and across its renaming to `NAME.1`. It keeps no file open."""
+    """Reads a log from its start, and follows it when it is renamed to `NAME.1`."""
 
     def __init__(self, path: Path) -> None:
         self._paths = (Path(f"{path}.1"), path)

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sandbank_agent import Conflict, NotFound
+
 from ...errors import SupervisorError
-from ..terminal import escaped
+from ..terminal import escaped, json_text, local_time, print_json_lines, print_outcome
 from .common import AsJson, OptionalSession, Relay, SessionId, changing, found
-from .output import json_text, local_time, print_json, report
+from .reading import read_all
 
 if TYPE_CHECKING:
     from sandbank_agent import Client
@@ -38,11 +40,10 @@ def questions(
         rows = _rows(client) if place.live and not access.is_copy else ()
         waiting = [OpenQuestion.from_row(row, redactor) for row in rows if waits_for_person(row)]
         if as_json:
-            for question in waiting:
-                print_json(asdict(question))
+            print_json_lines(map(asdict, waiting))
         else:
             blocks = ("\n".join(_lines(question, place.id)) for question in waiting)
-            print("\n\n".join(blocks) or "Nothing waits for you.")
+            print("\n\n".join(blocks) or "Nothing is waiting for you.")
 
 
 def approve(
@@ -78,7 +79,7 @@ def deny(
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:
-    """Refuse a tool call or a plan, or decline to answer AskUser."""
+    """Refuse a tool call or a plan, or decline to answer a model's question."""
     from ...policy import Decision
     from ...policy.questions import as_reply
 
@@ -104,7 +105,10 @@ def answer(
     as_json: AsJson = False,
     relay: Relay = None,
 ) -> None:
-    """Answer a question. For AskUser, give an option's number or your own words."""
+    """Answer a question.
+
+    If a model asked the question with its AskUser tool, give an option's number or your own words.
+    """
     from sandbank_agent.cli import read_value
 
     def decide(question: "OpenQuestion") -> tuple[Any, str]:
@@ -124,17 +128,15 @@ def _settle(
     as_json: bool,
     decide: Callable[["OpenQuestion"], tuple[Any, str]],
 ) -> None:
-    """`decide` returns the reply to the question, and a sentence that confirms it."""
-    from sandbank_agent import Conflict, NotFound
-
+    """Replies to a question. `decide` returns the reply, and a sentence that confirms it."""
     from ...policy.questions import OpenQuestion, too_late, waits_for_person
     from ...redaction import Redactor
 
     with found(session, relay) as place, changing(place) as client:
-        unknown = f"there is no question {id}. `sandbank questions {place.id}` lists them."
+        unknown = f"There is no question {id}. `sandbank questions {place.id}` lists the open ones."
         if not re.fullmatch("[1-9][0-9]*", id):
             raise SupervisorError(unknown)
-        reply, sentence = None, ""  # If it is not open, the relay's refusal will say why.
+        reply, sentence = None, ""  # If the question is not open, the relay's refusal says why.
         if row := next((row for row in _rows(client) if row["id"] == id), None):
             if waits_for_person(row):
                 reply, sentence = decide(OpenQuestion.from_row(row, Redactor.of_this_process()))
@@ -147,24 +149,21 @@ def _settle(
             raise SupervisorError(unknown) from None
         except Conflict as refusal:
             raise SupervisorError(too_late(id, refusal)) from None
-        report(as_json, {"id": id, "reply": reply}, sentence)
+        print_outcome(as_json, {"id": id, "reply": reply}, sentence)
 
 
 def _rows(client: "Client") -> Iterator[dict[str, Any]]:
-    after = None
-    while rows := client.call("message.questions", after=after)["questions"]:
-        yield from rows
-        after = rows[-1]["id"]
+    return read_all(client, "message.questions", "questions")
 
 
 def _require(question: "OpenQuestion", *kinds: str) -> None:
     if question.kind in kinds:
         return
     if question.kind in ("approval", "plan"):
-        problem = "asks for approval: use `sandbank approve` or `sandbank deny`"
+        problem = "asks for approval. Use `sandbank approve` or `sandbank deny`."
     else:
-        problem = "does not ask for approval: use `sandbank answer`"
-    raise SupervisorError(f"question {question.id} {problem}")
+        problem = "does not ask for approval. Use `sandbank answer`."
+    raise SupervisorError(f"Question {question.id} {problem}")
 
 
 def _subject(question: "OpenQuestion") -> str:
@@ -174,12 +173,12 @@ def _subject(question: "OpenQuestion") -> str:
 
 
 def _answers(asked: "OpenQuestion", value: Any) -> dict[str, Any]:
-    """An answer for each of AskUser's questions, from one value or from an object by id."""
+    """Returns an answer for each of AskUser's questions, from one value or an object by id."""
     by_id = {question.id: question for question in asked.questions}
     if len(by_id) == 1 and not isinstance(value, dict):
         value = dict.fromkeys(by_id, value)
     if not isinstance(value, dict) or value.keys() != by_id.keys():
-        raise SupervisorError(f"give an answer for each question's id: {_example(asked)}")
+        raise SupervisorError(f"Give an answer for each question's id, as in {_example(asked)}")
 
     def one(id: str, given: Any) -> Any:
         if isinstance(given, list):
@@ -194,7 +193,7 @@ def _example(asked: "OpenQuestion") -> str:
 
 
 def _lines(question: "OpenQuestion", session: str) -> Iterator[str]:
-    """Nothing is cut, since the person decides on what is shown."""
+    """Describes the question in full, because the user decides on the basis of what is shown."""
     from ...policy.terminal import approval_lines, message_lines, question_lines
 
     asked = local_time(datetime.fromisoformat(question.timestamp))

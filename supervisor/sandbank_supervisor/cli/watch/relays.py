@@ -1,6 +1,7 @@
-"""Where this user's `sandbank serve` processes listen: one file each under `relays/`.
+"""The addresses of this user's `sandbank serve` processes, in one file each under `relays/`.
 
-A file counts only while its relay holds the lock on it, so no token goes to a port that was left.
+A file counts only while its relay holds a lock on it. So a token is never sent to a port that
+another program may have taken over.
 """
 
 import fcntl
@@ -24,7 +25,7 @@ class LocalRelay(NamedTuple):
 
 @contextmanager
 def note_relay(home: Path, url: str, has_local_token: bool) -> Iterator[None]:
-    """A relay whose data folder is read-only serves all the same, and needs `--relay`."""
+    """Records a relay's address. If `home` is read-only, commands need `--relay` to find it."""
     url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     path = home / "relays" / f"{secrets.token_hex(8)}.json"
     with ExitStack() as stack:
@@ -45,7 +46,7 @@ def note_relay(home: Path, url: str, has_local_token: bool) -> Iterator[None]:
 
 
 def local_relays(home: Path) -> list[LocalRelay]:
-    """Those of a newer format are left out."""
+    """Lists the relays that are running, except those that recorded a newer format."""
     relays = []
     for path in home.glob("relays/*.json"):
         with suppress(OSError, ValueError, KeyError):

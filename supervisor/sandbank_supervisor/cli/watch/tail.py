@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sandbank_agent import Unauthorized, Unavailable
+
 from ...events import (
     ActivityEmitted,
     ContextChanged,
@@ -18,10 +20,9 @@ from ...events import (
     SessionReopened,
     ToolResult,
 )
-from ..terminal import complain, escaped
+from ..terminal import ascii_json, brief, complain, escaped, json_text
 from .common import AsJson, Follow, OptionalSession, Relay, found, rest
-from .history import History, newest_seq
-from .output import brief, json_text, print_json
+from .reading import History, clock
 
 if TYPE_CHECKING:
     from sandbank_agent import Client
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from .places import Place
 
 _REST = 0.25
-"""Seconds between two pages while following, which bounds what a tail can cost the relay."""
+"""Seconds between two pages while following. This limits the load on the relay."""
 _WAIT = 2.0
 _OUTPUT = 400
 """Characters from the end of a failed command's output. `--json` has more."""
@@ -64,33 +65,36 @@ def tail(
 ) -> None:
     """Print a session's events, one per line.
 
-    You can repeat each filter, and use * in a filter as a wildcard.
+    Repeat a filter to allow several values, and use * as a wildcard. If you use different
+    filters, an event must match all of them.
     """
     wanted = _Filter(agent or [], kind or [], type or [])
     with found(session, relay) as place:
         event = None
         for event in filter(wanted.admits, _events(place, follow or new, new)):
             if as_json:
-                print_json(event.raw)
+                print(ascii_json(event.raw))
             else:
                 print(escaped(_line(event)))
         if event is None and (agent or kind or type):
-            complain("No event fits these filters.")
+            complain("No event matches these filters.")
 
 
 def _events(place: "Place", follow: bool, new: bool) -> Iterator[Event]:
-    """A run's token and relay end with it. Opening it again then leads to its store."""
-    from sandbank_agent import Unauthorized, Unavailable
+    """Yields the events, and opens the session again if the connection is lost.
 
+    When a run ends, its token and its relay end too. The last events then come from its store.
+    """
     history, has_read, is_lost = History(), False, False
     while True:
         access = None
         try:
             with place.opened() as (client, access):
                 if new and not has_read:
-                    history.cursor = newest_seq(client)
+                    history.cursor = clock(client)
                 is_closed = not place.live
                 for event in history.so_far(client):
+                    has_read = True
                     if isinstance(event, SessionClosed | SessionReopened) and place.live:
                         is_closed = isinstance(event, SessionClosed)
                     yield event
@@ -131,7 +135,7 @@ class _Filter:
     types: list[str]
 
     def admits(self, event: Event) -> bool:
-        """A gap may have held anything, so it always passes."""
+        """A gap always passes, because the missing events may have matched."""
         kind, data = event.raw["kind"], event.raw["data"]
         is_broadcast = isinstance(event, MessageSent) and event.to is None
         return isinstance(event, Gap) or (
@@ -151,7 +155,7 @@ def _matches(patterns: list[str], *texts: str | None) -> bool:
 
 def _line(event: Event) -> str:
     if isinstance(event, Gap):
-        return "--- gap: the relay has trimmed events here ---"
+        return "--- gap: the relay has removed events here ---"
     time = f"{datetime.fromisoformat(event.raw['timestamp']).astimezone():%H:%M:%S.%f}"[:-3]
     return f"{time}  {event.raw['kind']:<18}  {event.agent}  {_details(event)}".rstrip()
 

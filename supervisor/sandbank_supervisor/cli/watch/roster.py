@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -15,9 +14,9 @@ from ... import events
 from ...events import Event
 from ...specs.budget import Usage
 from ...waiting import uninterrupted
+from ..terminal import brief, json_text
 from .access import Access
-from .history import History
-from .output import brief, json_text
+from .reading import History, read_all
 
 _WANTED = {"mail": "mail", "job": "a job"}
 _PAGES_AT_ONCE = 3
@@ -38,10 +37,14 @@ class Member:
     pending: int = 0
     waiting_for: list[dict[str, Any]] = field(default_factory=list)
     condition: str | None = None
-    """While it runs, the relay's word for it: running, waiting, deadlocked or stalled."""
+    """What the relay says of a running agent: running, waiting, deadlocked or stalled."""
     latest: Event | None = None
-    """The last thing that it did."""
+    """The last thing that the agent did."""
     usage: Usage = field(default_factory=Usage)
+
+    @property
+    def shown_state(self) -> str:
+        return self.status or self.condition or self.state
 
     @property
     def detail(self) -> str:
@@ -73,11 +76,11 @@ class Member:
         return ""
 
 
-class Team:
+class Roster:
     def __init__(self, client: Client) -> None:
         self.members: dict[str, Member] = {}
-        self.partial = False
-        """Whether some events were trimmed, and so may be missing from the sums."""
+        self.has_gap = False
+        """Whether the relay has removed some events, which the sums therefore lack."""
         self._client, self._history = client, History()
         for event in self._history.so_far(client):
             self._take_in(event)
@@ -91,9 +94,9 @@ class Team:
                 member.state, member.waiting_for, member.condition = "interrupted", [], None
 
     def refresh(self) -> None:
-        """Take in what has happened since, and forget the oldest of very many agents.
+        """Reads what has happened since the last call, up to `_PAGES_AT_ONCE` pages of events.
 
-        A flood of events takes several calls.
+        If the session has had very many agents, the oldest that have ended are forgotten.
         """
         for _ in range(_PAGES_AT_ONCE):
             for event in (page := self._history.page(self._client)):
@@ -113,7 +116,7 @@ class Team:
         name = event.agent
         match event:
             case events.Gap():
-                self.partial = True
+                self.has_gap = True
             case events.AgentRegistered():
                 self.members[name] = Member(name, event.parent)
             case events.AgentCompleted():
@@ -130,12 +133,8 @@ class Team:
                 self.members[name].latest = event
 
     def _add_departed(self, client: Client) -> None:
-        """The events of these agents may have been trimmed."""
-        rows: list[dict[str, Any]] = []
-        while page := client.call("session.departed", after=rows[-1]["name"] if rows else None)[
-            "agents"
-        ]:
-            rows += page
+        """Adds the agents that were unregistered, whose events the relay may have removed."""
+        rows = read_all(client, "session.departed", "agents", key="name")
         for row in sorted(rows, key=lambda row: row["registered"]):
             member = self._member(row["name"])
             member.parent, member.state = row["parent"] or member.parent, "completed"
@@ -157,35 +156,22 @@ class Team:
 
 
 async def follow(access: Access, session_id: str, members: dict[str, Member]) -> None:
-    """Keep `members` up to date until cancelled, through any outage of the relay."""
+    """Keeps `members` up to date until it is cancelled, and outlasts outages of the relay."""
     with access.client(session_id, retry_for=0) as client:
-        team = None
+        roster = None
         while True:
             with suppress(SandbankError):
-                if team is None:
-                    team = await uninterrupted(asyncio.to_thread(Team, client))
+                if roster is None:
+                    roster = await uninterrupted(asyncio.to_thread(Roster, client))
                 else:
-                    await uninterrupted(asyncio.to_thread(team.refresh))
+                    await uninterrupted(asyncio.to_thread(roster.refresh))
                 members.clear()
-                members.update((member.name, replace(member)) for member in team.members.values())
+                members.update((name, replace(each)) for name, each in roster.members.items())
             await asyncio.sleep(_REFRESH_SECONDS)
 
 
-def as_tree(members: Iterable[Member]) -> Iterator[tuple[int, Member]]:
-    """Each with its depth. A parent that was not listed before its child does not count."""
-    children: dict[str | None, list[Member]] = {None: []}
-    for member in members:
-        children.get(member.parent, children[None]).append(member)
-        children[member.name] = []
-    stack = [(0, member) for member in reversed(children[None])]
-    while stack:
-        depth, member = stack.pop()
-        yield depth, member
-        stack += [(depth + 1, child) for child in reversed(children[member.name])]
-
-
 def _usage(data: object) -> Usage:
-    """Any agent may emit one, with anything in it."""
+    """Reads the data of a `usage` activity. Any agent can emit one, so nothing in it is trusted."""
     amounts = {
         key: value
         for key, value in (data.items() if isinstance(data, dict) else ())

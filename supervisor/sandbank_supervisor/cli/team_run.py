@@ -1,4 +1,4 @@
-"""Takes a team through one session, and reports however that ends."""
+"""The work of `sandbank run`: runs a team in one session, and reports how the run ended."""
 
 import asyncio
 import signal
@@ -17,10 +17,9 @@ from ..runs import add_to_record
 from ..sandboxes import SandboxError
 from ..specs.team import Team
 from . import report, report_work
-from .detach import Detached
+from .detach import Background
 from .display import Display
 from .progress import announce, showing
-from .stored_report import StoredReport
 from .streams import discard_output
 from .terminal import complain
 
@@ -34,15 +33,15 @@ class TeamRun:
         team: Team,
         file: Path,
         prompt: str | None,
-        detached: Detached | None,
+        background: Background | None,
         options: Mapping[str, Any],
     ) -> None:
-        """`options` are further keywords for the `Session`, which may raise ValueError."""
-        self._team, self._file, self._prompt, self._detached = team, file, prompt, detached
-        is_terminal = False if detached else None
+        """`options` are further keywords for `Session`, which raises ValueError for a bad one."""
+        self._team, self._file, self._prompt, self._background = team, file, prompt, background
+        is_terminal = False if background else None
         self._display = Display(Console(stderr=True, soft_wrap=True, force_terminal=is_terminal))
         options = {**team.session_options(file.parent), **options}
-        if detached:
+        if background:
             options["approvals"] = "wait"
         else:
             options["person"] = TerminalPerson(pause=self._display.paused, all_questions=True)
@@ -51,17 +50,17 @@ class TeamRun:
         self._check: Agent | None = None
 
     def run(self, as_json: bool) -> int:
-        """The exit status: 0 if the agents succeeded, daemons aside, and the jobs and the check."""
+        """Returns 0 if the jobs, the check and all agents but daemons succeeded, and else 1."""
         return asyncio.run(self._run_and_report(as_json))
 
     async def _run_and_report(self, as_json: bool) -> int:
         session, team = self._session, self._team
         work = asyncio.create_task(self._work())
         _cancel_on_signals(work)
-        is_whole = False
+        has_finished = False
         try:
             await work
-            is_whole = True
+            has_finished = True
         except asyncio.CancelledError:
             complain("Stopped by a signal. Agents that were still running are cancelled.")
         except (SupervisorError, SandboxError, SandbankError, OSError) as error:
@@ -73,7 +72,7 @@ class TeamRun:
         check = report.Check(team.check, self._check) if team.check else None
         awaited = [each.completion for each in session.agents if not (each.daemon or each.depth)]
         has_succeeded = (
-            is_whole
+            has_finished
             and report_work.is_whole(session)
             and (check is None or check.has_passed)
             and all(completion and completion.status == "success" for completion in awaited)
@@ -81,7 +80,9 @@ class TeamRun:
         )
         lines = list(report.summary(session, jobs, check))
         results = report.as_json(session, jobs, self._file.parent, check)
-        stored = StoredReport(int(not has_succeeded), [line.plain for line in lines], results)
+        stored = report.StoredReport(
+            int(not has_succeeded), [line.plain for line in lines], results
+        )
         stored.save(session.folder)
 
         self._display.console.line()
@@ -98,7 +99,7 @@ class TeamRun:
         return stored.status
 
     async def _work(self) -> None:
-        """Cancelling this suspends the session, which gives every agent a result."""
+        """If this is cancelled, every agent gets a result, and the run can be resumed."""
         async with self._session as session:
             try:
                 await self._begin(session)
@@ -111,9 +112,11 @@ class TeamRun:
     async def _begin(self, session: Session) -> None:
         how = {"teamFile": str(self._file), "prompt": self._prompt}
         await asyncio.to_thread(add_to_record, session.folder, **how)
-        if detached := self._detached:  # Either of these shows that the team was accepted.
-            session.on_sandbox_state(lambda _: detached.let_go(session.id, session.folder))
-            session.on_activity(lambda _: detached.let_go(session.id, session.folder))
+        if background := self._background:  # Either event shows that the team has started.
+            session.on_sandbox_state(
+                lambda _: background.leave_terminal(session.id, session.folder)
+            )
+            session.on_activity(lambda _: background.leave_terminal(session.id, session.folder))
         announce(session, self._display.console)
         self._display.started = time.time()
 
@@ -138,8 +141,10 @@ async def _final_jobs(session: Session) -> list[JobInfo]:
 
 
 def _cancel_on_signals(work: asyncio.Task[None]) -> None:
-    """The first signal ends the run in order. A later one ends this process at once, and the
-    sandboxes with it. One that follows closely is an echo: `make` and `timeout` pass signals on.
+    """Makes the first signal end the run in order, and a later signal end the process at once.
+
+    A second signal within `_SECONDS_BEFORE_FORCE` is ignored, because `make` and `timeout` forward
+    a signal that this process has already received.
     """
     loop = asyncio.get_running_loop()
 

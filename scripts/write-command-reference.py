@@ -4,10 +4,9 @@ Run this after you change a command or an option. With --check, the script chang
 fails if the page is out of date.
 """
 
-import io
-import re
 import sys
-from contextlib import redirect_stdout, suppress
+from collections import Counter
+from inspect import cleandoc
 from pathlib import Path
 
 from typer.main import get_command
@@ -24,6 +23,9 @@ INTRODUCTION = """\
 
 You run `sandbank` to start, watch and manage teams. Agents run [`sandbank-agent`](#sandbank-agent)
 inside their sandboxes. This page has the same text as each command's `--help`."""
+
+COMMON = 10
+"""An argument or option that this many commands share is described only once."""
 
 
 def table(headings, rows):
@@ -61,43 +63,65 @@ def default_of(parameter):
     return f"`{getattr(parameter.default, 'value', parameter.default)}`"
 
 
+def row_of(parameter):
+    return f"`{spelling(parameter)}`", default_of(parameter), parameter.help
+
+
+def usage_of(name, command):
+    def word(parameter):
+        is_optional = parameter.param_type_name == "option" and not parameter.required
+        return (
+            f"[{spelling(parameter).replace(', ', ' | ')}]" if is_optional else spelling(parameter)
+        )
+
+    return " ".join([name, *map(word, command.params)])
+
+
 def describe_sandbank():
     commands = dict(commands_under(get_command(app), "sandbank"))
-    summaries = [
-        [f"[`{name}`](#{name.replace(' ', '-')})", command.help.partition("\n\n")[0]]
-        for name, command in commands.items()
-        if name.count(" ") == 1
-    ]
-    yield table(["Command", "What it does"], summaries)
+    sections = {}
     for name, command in commands.items():
-        yield f"{'#' * len(name.split())} `{name}`"
-        yield command.help.strip()
-        if command.params:
-            rows = [[f"`{spelling(each)}`", default_of(each), each.help] for each in command.params]
-            yield table(["Argument or option", "Default", "Meaning"], rows)
+        if name.count(" ") == 1:
+            link = f"[`{name.split()[1]}`](#{name.replace(' ', '-')})"
+            sections.setdefault(command.rich_help_panel, []).append(link)
+    yield table(["To", "Use"], [[title, ", ".join(links)] for title, links in sections.items()])
+
+    headings = ["Argument or option", "Default", "Meaning"]
+    uses = Counter(row_of(each) for command in commands.values() for each in command.params)
+    common = [row for row, count in uses.items() if count >= COMMON]
+    yield "Many commands take the following, unless their own table says otherwise:"
+    yield table(headings, common)
+
+    for section in sections:
+        yield f"## {section}"
+        for name, command in commands.items():
+            if commands[" ".join(name.split()[:2])].rich_help_panel != section:
+                continue
+            yield f"{'#' * (len(name.split()) + 1)} `{name}`"
+            if not hasattr(command, "commands"):
+                yield f"`{usage_of(name, command)}`"
+            yield command.help.strip()
+            if rows := [row for row in map(row_of, command.params) if row not in common]:
+                yield table(headings, rows)
 
 
-def agent_options(command):
-    """Maps each option in the `--help` of a `sandbank-agent` command to its description."""
-    with redirect_stdout(io.StringIO()) as output, suppress(SystemExit):
-        agent_cli.main([*command.split(), "--help"])
-    return dict(re.findall(r"^  (--\S+(?: \S+)?)\s{2,}(.+)$", output.getvalue(), re.MULTILINE))
+def agent_option(flag, settings):
+    return f"`{flag} {settings['metavar']}`" if "metavar" in settings else f"`{flag}`"
 
 
 def describe_sandbank_agent():
     yield "## `sandbank-agent`"
     yield "See [the client](client.md#from-a-shell) for examples and exit statuses."
-    yield f"```text\n{agent_cli.USAGE}```"
-    commands_with = {}
-    for command in agent_cli._COMMANDS:
-        for option in agent_options(command).items():
-            commands_with.setdefault(option, []).append(f"`{command}`")
+    yield f"```text\n{agent_cli.usage()}\n```"
     rows = []
-    for (option, meaning), commands in commands_with.items():
-        is_common = len(commands) == len(agent_cli._COMMANDS)
-        names = "all but `mcp` and `hook`" if is_common else ", ".join(commands)
-        rows.append([f"`{option}`", names, meaning])
-    yield table(["Option", "Commands", "Meaning"], rows)
+    for name, command in agent_cli.COMMANDS.items():
+        details = cleandoc(command.description).partition("\n\n")[2].replace("\n", " ")
+        options = [f"{agent_option(*each)}: {each[1]['help']}" for each in command.options]
+        if lines := [line for line in (details, *options) if line]:
+            rows.append([f"`{name}`", "<br>".join(lines)])
+    common = [f"{agent_option(*each)}: {each[1]['help']}" for each in agent_cli.COMMON_OPTIONS]
+    rows.append(["All but `mcp` and `hook`", "<br>".join(common)])
+    yield table(["Command", "Details and options"], rows)
 
 
 if __name__ == "__main__":

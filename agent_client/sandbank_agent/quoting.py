@@ -1,4 +1,4 @@
-"""Other agents' text as a model reads it: marked as theirs, and unable to forge such a mark."""
+"""Formats text from other agents for a model, in tags that the text itself cannot forge."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;",
 
 
 def quoted(value: object) -> str:
-    """One line of JSON without a `<`, so it can neither end nor begin a mark."""
+    """Returns one line of JSON without a `<`, so that it can neither close nor open a tag."""
     return wire.dumps(value).decode().replace("<", "\\u003c")
 
 
 def marked(tag: str, attributes: dict[str, str], body: str) -> str:
-    """`body` is what `quoted` returns, or a `cut` of that."""
+    """Wraps `body` in a tag. The body must come from `quoted`, and may have been `cut`."""
     listed = "".join(f' {key}="{value.translate(_ESCAPES)}"' for key, value in attributes.items())
     return f"<{tag}{listed}>\n{body}\n</{tag}>"
 
@@ -35,7 +35,7 @@ def attributes_of(message: MessageFields) -> dict[str, str]:
 
 
 def cut(text: str, limit: int) -> str:
-    """The head and the tail, `limit` characters together, around a count of the rest."""
+    """Keeps `limit` characters from the two ends of a text, and says how many were cut."""
     if len(text) <= limit:
         return text
     tail = len(text) - limit // 2
@@ -43,5 +43,5 @@ def cut(text: str, limit: int) -> str:
 
 
 def whole(value: object) -> bytes:
-    """For the file that holds what a `cut` left out."""
+    """Returns the contents of the file that holds the whole of a value that was cut."""
     return value.encode(errors="backslashreplace") if isinstance(value, str) else wire.dumps(value)

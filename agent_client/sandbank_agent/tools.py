@@ -250,7 +250,7 @@ class RelayTools:
             arguments = {**arguments, "timeout": min(arguments["timeout"], self._longest_timeout)}
         # A Task that was sent as a message would bypass plan mode.
         if "to" in arguments and arguments.get("type") in REQUESTS:
-            raise ToolError("That message type is reserved by Sandbank. To delegate, use Task.")
+            raise ToolError("That message type is reserved by Sandbank. Choose another type.")
         return await getattr(self, tool.method)(**arguments)
 
     @tool(
@@ -299,7 +299,7 @@ class RelayTools:
 
     @tool("ListAgents", Permission("relay.agents", "read"))
     async def list_agents(self) -> Result:
-        """List your team's agents, with the state of each and the result of those that ended."""
+        """List your team's agents. Those that have ended have a status and a summary."""
         fields = ("name", "parent", "state", "status", "summary")
         agents = [_pick(agent, fields) for agent in await self.client.agents()]
         return {"you": self.client.name, "agents": agents}
@@ -326,7 +326,8 @@ class RelayTools:
                 "context.set", key=key, value=value, ifVersion=if_version
             )
         except Conflict as conflict:
-            raise ToolError("The key has another version.", current=conflict.data) from None
+            problem = "Nothing was stored, because the key's version is not if_version."
+            raise ToolError(problem, current=conflict.data) from None
         return {"version": entry.get("version")}
 
     @tool(
@@ -389,8 +390,9 @@ class RelayTools:
 
     @tool("ClaimJob", Permission("relay.job", "work"), waits=True)
     async def claim_job(self, timeout: float) -> Result:
-        """Take the next job from the board, and wait if none is ready yet. The job is null when
-        no work is left. Until you call FinishJob, this returns the job that you hold."""
+        """Take the next job from the team's board, and wait if none is ready yet. Returns null as
+        the job when no work is left. You hold one job at a time: until you call FinishJob, this
+        returns the same job."""
         try:
             async with asyncio.timeout(max(timeout, 1)), self._claiming:
                 job = self._held_job()
@@ -434,7 +436,7 @@ class RelayTools:
         name=_ARTIFACT,
     )
     async def put_artifact(self, path: str, name: str) -> Result:
-        """Hand one file of up to 2 GiB to the other agents and to the user, under a name."""
+        """Share one file of up to 2 GiB with the other agents and the user, under a name."""
         async with asyncio.timeout(self._longest_timeout):
             return {"size": await self.client._move_artifact("put", name, path)}
 
@@ -464,7 +466,7 @@ class RelayTools:
         await self.client.complete(status, summary, result)
         self._locks, self._claim = {}, None
         if (first := (await self.client.wait_for(str(self.client.name))).status) != status:
-            raise ToolError(f"You had already ended, and that result stands: {first}.")
+            raise ToolError(f"You had already ended, and that status stands: {first}.")
         return {"completed": True}
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import sandbank_agent
-from sandbank_agent.cli import _COMMANDS, USAGE, main
+from sandbank_agent.cli import COMMANDS, main
 
 COMMAND = [sys.executable, "-m", "sandbank_agent"]
 HOSTILE = "\x1b]0;title\x07\x9b2J\u202e\r"
@@ -87,14 +87,15 @@ def test_mistakes_are_explained(cli):
     assert "SANDBANK_RELAY_URL" in cli("recv", env={}, status=2)
 
 
-@pytest.mark.parametrize("name", _COMMANDS)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_has_help_that_says_what_it_does(name, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*name.split(), "--help"])
     usage, purpose, *_ = capsys.readouterr().out.split("\n\n")
     assert usage.startswith(f"usage: sandbank-agent {name}")
     assert ("-- COMMAND" in usage) == (name in ("lock", "job run"))
-    assert f"  {purpose}\n" in USAGE
+    assert main(["--help"]) == 0
+    assert f" {purpose.partition('.')[0]}.\n" in capsys.readouterr().out
 
 
 def test_escape_sequences_cannot_act_on_a_terminal(cli, lead):

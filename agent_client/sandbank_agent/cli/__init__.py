@@ -1,4 +1,7 @@
-"""`sandbank-agent`: the client for shells, and for models that have one."""
+"""`sandbank-agent`: the client as a command, for shell scripts and for models that use a shell.
+
+Scripts run this command in loops, so it imports as little as it can.
+"""
 
 from __future__ import annotations
 
@@ -32,48 +35,91 @@ if TYPE_CHECKING:
     from ..jobs import Job
     from .program import Program
 
-    Command = Callable[[AsyncClient, argparse.Namespace], Awaitable[int | None]]
+    Handler = Callable[[AsyncClient, argparse.Namespace], Awaitable[int | None]]
+    Option = tuple[str, dict[str, Any]]
 
-USAGE = """\
-usage: sandbank-agent COMMAND ...
-
-  send TO TYPE [PAYLOAD] [--steer] [--no-strict]   send a message
-  broadcast TYPE [PAYLOAD] [--steer]               send a message to everyone else
-  recv [--wait SECONDS] [--limit N]                print messages; the next recv acknowledges them
-  ask TO TYPE [PAYLOAD] [--timeout SECONDS]        send a question, and print the reply
-  reply ID [PAYLOAD]                               answer a message that has "ask": true
-  task TYPE PROMPT [--timeout SECONDS]             run a sub-agent, and print its result
-  lock PATH [--timeout SECONDS] -- COMMAND ...     run a command while holding a path
-  job add TITLE [PAYLOAD] [--after ID]...          put a job on the board, and print its id
-  job list                                         print every job
-  job run -- COMMAND ...                           run a command once for each job
-  artifact put PATH NAME                           hand a file to the other agents and the user
-  artifact get NAME PATH [--wait SECONDS]          fetch a file that an agent has put
-  context get KEY                                  print a shared value, or null
-  context set KEY VALUE                            store a shared value
-  context delete KEY                               remove a shared value
-  context keys [PREFIX]                            print the keys of the shared values
-  agents                                           list the team
-  complete [STATUS [SUMMARY]] [--result VALUE]     record this agent's result
-  mcp                                              run an MCP server (needs the `mcp` extra)
-  hook                                             deliver messages to Claude Code, as a hook
-
+_ABOUT_VALUES = """\
 A PAYLOAD or VALUE is sent as JSON if it is valid JSON, and as a string otherwise. Use - to read
-it from standard input. `job run` gives the command each job's payload on standard input, and
-records the command's output as the job's result.
-
+it from standard input."""
+_ABOUT_VARIABLES = """\
 The SANDBANK_* variables give the relay's address and this agent's name and token. TRACEPARENT and
 TRACESTATE, if set, are sent with each message.
 
-Run `sandbank-agent COMMAND --help` to see a command's options.
-"""
+Run `sandbank-agent COMMAND --help` to see a command's options."""
 
-# What a terminal acts on: control characters, and the marks that reorder a line.
+# Characters that could control a terminal, or reorder a line.
 _CONTROLS = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-_BROKEN_PIPE, _INTERRUPTED = 141, 130  # what a shell reports for those signals
-_LOST, _TIMED_OUT = 75, 124  # as in sysexits.h, and as timeout(1) has it
-_OUTPUT_IN_ERROR = 3000  # bytes from the end of a failed job's output
+_BROKEN_PIPE, _INTERRUPTED = 141, 130  # The exit statuses that a shell reports for these signals.
+_LOST, _TIMED_OUT = 75, 124  # EX_TEMPFAIL from sysexits.h, and the status of timeout(1).
+_OUTPUT_IN_ERROR = 3000  # Bytes from the end of a failed job's output.
 _GROUPS = ("artifact", "context", "job")
+
+
+class Command:
+    """A subcommand, such as `send`. Its handler's docstring is its `--help`."""
+
+    def __init__(self, synopsis: str, options: tuple[Option, ...], handler: Handler) -> None:
+        self.synopsis, self.options, self.handler = synopsis, options, handler
+        self.description = handler.__doc__ or ""
+        words = re.split(r" \[?--", synopsis)[0].split()
+        self.name = " ".join(filter(str.islower, words))
+        self.arguments = list(filter(str.isupper, words))
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def _command(synopsis: str, *options: Option) -> Callable[[Handler], Handler]:
+    """Registers a subcommand. Its name and its positional arguments are read from `synopsis`."""
+
+    def register(handler: Handler) -> Handler:
+        command = Command(synopsis, options, handler)
+        COMMANDS[command.name] = command
+        return handler
+
+    return register
+
+
+def _option(spelling: str, help: str, **settings: Any) -> Option:
+    """Declares an option such as `--wait SECONDS`. The `settings` are those of `add_argument`."""
+    flag, _, metavar = spelling.partition(" ")
+    if metavar:
+        settings["metavar"] = metavar
+    if metavar in ("SECONDS", "N"):
+        settings["type"] = float if metavar == "SECONDS" else int
+    return flag, {"help": help, **settings}
+
+
+COMMON_OPTIONS = (
+    _option("--raw", "Read and print plain text instead of JSON.", action="store_true"),
+    _option(
+        "--retry-for SECONDS",
+        "How long to retry if the relay is unreachable (default: 60).",
+        default=60,
+    ),
+)
+_STEER = _option(
+    "--steer",
+    "Deliver the message ahead of normal messages.",
+    dest="priority",
+    action="store_const",
+    const="steer",
+    default="normal",
+)
+_TIMEOUT = _option("--timeout SECONDS", "How long to wait (default: no limit).")
+_LEASE = _option(
+    "--lease SECONDS", "How long the lock or claim remains after a crash (default: 30)."
+)
+
+
+def usage() -> str:
+    rows = {each.synopsis: each.description.partition("\n")[0] for each in COMMANDS.values()}
+    rows["mcp"] = "Run an MCP server (needs the `mcp` extra)."
+    rows["hook"] = "Deliver messages to Claude Code, as a hook."
+    listing = "\n".join(f"  {synopsis:<48} {summary}" for synopsis, summary in rows.items())
+    return (
+        f"usage: sandbank-agent COMMAND ...\n\n{listing}\n\n{_ABOUT_VALUES}\n\n{_ABOUT_VARIABLES}"
+    )
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -81,7 +127,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         rest = words[1:] if words and words[0] in (*_GROUPS, *_SERVICES) else words
         if rest in (["-h"], ["--help"], ["help"]):
-            _print(USAGE.rstrip())
+            _print(usage())
             return 0
         if words and words[0] in _SERVICES:
             return _SERVICES[words[0]](words[1:])
@@ -89,7 +135,8 @@ def main(argv: list[str] | None = None) -> int:
     except (SandbankError, TimeoutError) as error:
         _print_error(error)
         return {ConfigError: 2, LockLost: _LOST, TimeoutError: _TIMED_OUT}.get(type(error), 1)
-    except OSError as error:  # from printing; keep the interpreter from trying again as it exits
+    except OSError as error:
+        # If printing has failed, Python must not try to flush the output again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return _BROKEN_PIPE
@@ -101,7 +148,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _mcp(words: list[str]) -> int:
     if words:
-        raise ConfigError("mcp takes no arguments: the SANDBANK_* variables say who you are")
+        raise ConfigError("mcp takes no arguments. It reads the SANDBANK_* variables.")
     try:
         from ..mcp.server import serve
     except ImportError as error:
@@ -118,42 +165,102 @@ def _hook(words: list[str]) -> int:
 
     try:
         if words:
-            raise ConfigError("hook takes no arguments: the event comes on standard input")
+            raise ConfigError("hook takes no arguments. It reads an event from standard input.")
         run_blocking(run(sys.stdin.buffer.read(), _print))
     except SandbankError as error:
         _print_error(error)
-        return 1  # with 2, Claude Code would never stop
+        return 1  # Claude Code takes status 2 as an order not to stop, and would run for ever.
     return 0
 
 
 _SERVICES = {"mcp": _mcp, "hook": _hook}
 
 
-async def _run(command: Command, args: argparse.Namespace) -> int | None:
+def _parse(words: list[str]) -> tuple[Handler, argparse.Namespace]:
+    """Builds a parser only for the command that was asked for, which is quicker than for all."""
+    length = 2 if words and words[0] in _GROUPS else 1
+    name, rest = " ".join(words[:length]), words[length:]
+    if name not in COMMANDS:
+        problem = f"no such command: {name}" if name else "give a command"
+        raise ConfigError(f"{problem}\n\n{usage()}")
+    command = COMMANDS[name]
+    parser = argparse.ArgumentParser(
+        f"sandbank-agent {name}",
+        f"sandbank-agent {command.synopsis}",
+        command.description,
+        _ABOUT_VALUES if re.search("PAYLOAD|VALUE", command.synopsis) else None,
+        # Without a width, argparse imports shutil to find the terminal's.
+        formatter_class=partial(argparse.HelpFormatter, width=100),
+    )
+    parser._negative_number_matcher = re.compile(r"-\d")  # Otherwise -1e3 would be an option.
+    for word in command.arguments:
+        metavar, nargs = word.strip("[]"), "?" if word.startswith("[") else None
+        parser.add_argument(metavar.lower(), metavar=metavar, nargs=nargs, help=argparse.SUPPRESS)
+    for flag, settings in (*command.options, *COMMON_OPTIONS):
+        parser.add_argument(flag, **settings)
+    if "-- COMMAND" in command.synopsis:
+        cut = rest.index("--") if "--" in rest else len(rest)
+        rest, program = rest[:cut], rest[cut + 1 :]
+        if not (program or {"-h", "--help"} & set(rest)):
+            raise ConfigError(f"{name} needs a command to run: end with -- COMMAND")
+        parser.set_defaults(program=program)
+    parser.set_defaults(lease=30.0)
+    # `parse_intermixed_args` allows options between the arguments, but mishandles `--`.
+    parse = parser.parse_args if "--" in rest else parser.parse_intermixed_args
+    return command.handler, parse(rest)
+
+
+async def _run(handler: Handler, args: argparse.Namespace) -> int | None:
     config = Config(transport="http", retry_for=args.retry_for, lease=args.lease)
     config.loads = wire.loads_exactly
     async with AsyncClient(config, block) as agent:
-        return await command(agent, args)
+        return await handler(agent, args)
 
 
+@_command(
+    "send TO TYPE [PAYLOAD] [--steer] [--no-strict]",
+    _STEER,
+    _option(
+        "--no-strict",
+        "If no agent is named TO, send to the orchestrator instead of failing.",
+        dest="strict",
+        action="store_false",
+    ),
+)
 async def _send(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Send a message.
+
+    TO is an agent's name, or orchestrator. TYPE is a label that you choose, such as review.
+    """
     payload = read_value(args.payload, args.raw)
     await agent.send(args.to, args.type, payload, priority=args.priority, strict=args.strict)
     _print("OK")
 
 
+@_command("broadcast TYPE [PAYLOAD] [--steer]", _STEER)
 async def _broadcast(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Send a message to everyone else."""
     payload = read_value(args.payload, args.raw)
     if skipped := await agent.broadcast(args.type, payload, priority=args.priority):
-        print(_escape_controls(f"passed over, inbox full: {', '.join(skipped)}"), file=sys.stderr)
+        _print_error(
+            f"these agents did not get it, because their inbox is full: {', '.join(skipped)}"
+        )
     _print("OK")
 
 
+@_command(
+    "recv [--wait SECONDS] [--limit N]",
+    _option("--wait SECONDS", "How long to wait for a message (default: 0).", default=0),
+    _option("--limit N", "The most messages to print (default: 100).", default=100),
+)
 async def _recv(agent: AsyncClient, args: argparse.Namespace) -> None:
-    """The script handles the mail after this command has exited, so the relay keeps it meanwhile.
+    """Print this agent's new messages.
 
-    Leaving the client gives the messages back if they could not be printed.
+    The messages count as handled once this agent calls recv again, or succeeds. If the agent is
+    restarted before that, it gets them again.
     """
+    # The script handles the messages after this process has exited, so the relay must keep them
+    # until then. If they cannot be printed, closing the client returns them to the inbox.
     await agent.call("message.keep", ids=[])  # Acknowledges what the last `recv` printed.
     messages = await agent.recv(wait=args.wait, limit=args.limit, auto_ack=False)
     _show([message.payload if args.raw else message._wire for message in messages], args.raw)
@@ -161,7 +268,9 @@ async def _recv(agent: AsyncClient, args: argparse.Namespace) -> None:
         await agent.call("message.keep", ids=ids)
 
 
+@_command("ask TO TYPE [PAYLOAD] [--timeout SECONDS]", _STEER, _TIMEOUT)
 async def _ask(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Send a question, and print the reply."""
     payload = read_value(args.payload, args.raw)
     reply = await agent.ask(
         args.to, args.type, payload, priority=args.priority, timeout=args.timeout
@@ -169,15 +278,30 @@ async def _ask(agent: AsyncClient, args: argparse.Namespace) -> None:
     _show([reply] if args.raw else reply, args.raw)
 
 
-async def _put_artifact(agent: AsyncClient, args: argparse.Namespace) -> None:
-    await agent.put_artifact(args.path, args.name)
+@_command("reply ID [PAYLOAD]")
+async def _reply(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Answer a question.
+
+    ID is the id of a message that recv printed with "ask": true.
+    """
+    await agent.call("message.reply", id=args.id, payload=read_value(args.payload, args.raw))
+    _print("OK")
 
 
-async def _get_artifact(agent: AsyncClient, args: argparse.Namespace) -> None:
-    await agent.get_artifact(args.name, args.path, wait=args.wait)
-
-
+@_command(
+    "task TYPE PROMPT [--timeout SECONDS]",
+    _option("--description TEXT", "The work, in a few words.", default=""),
+    _option("--key TEXT", "A later call with this key gets the same sub-agent's result."),
+    _option("--resume NAME", "Send PROMPT to this finished sub-agent, as a follow-up."),
+    _option("--system-prompt TEXT", "Replace the sub-agent type's system prompt."),
+    _option("--tools A,B", "Replace the sub-agent type's tools."),
+    _TIMEOUT,
+)
 async def _task(agent: AsyncClient, args: argparse.Namespace) -> int:
+    """Run a sub-agent, and print its result.
+
+    TYPE is one of the team's types of sub-agent. Exits with 1 if the sub-agent fails.
+    """
     ended = await agent.task(
         read_value(args.prompt, raw=True),
         args.type,
@@ -196,12 +320,12 @@ async def _task(agent: AsyncClient, args: argparse.Namespace) -> int:
     return int("error" in ended)
 
 
-async def _reply(agent: AsyncClient, args: argparse.Namespace) -> None:
-    await agent.call("message.reply", id=args.id, payload=read_value(args.payload, args.raw))
-    _print("OK")
-
-
+@_command("lock PATH [--timeout SECONDS] -- COMMAND ...", _TIMEOUT, _LEASE)
 async def _lock(agent: AsyncClient, args: argparse.Namespace) -> int:
+    """Run a command while holding a lock.
+
+    The lock covers PATH and everything below it. Exits with the command's status.
+    """
     from .lock import run_locked
     from .program import require_program
 
@@ -209,17 +333,33 @@ async def _lock(agent: AsyncClient, args: argparse.Namespace) -> int:
     return await run_locked(agent, args.path, args.timeout, args.program)
 
 
+@_command(
+    "job add TITLE [PAYLOAD] [--after ID]...",
+    _option("--after ID", "A job that must succeed first.", action="append", default=[]),
+    _option("--max-attempts N", "How many times to try the job (default: 3).", default=3),
+)
 async def _add_job(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Put a job on the board, and print its id."""
     payload = read_value(args.payload, args.raw)
-    _print(await agent.add_job(args.title, payload, after=args.after, max_attempts=args.attempts))
+    _print(
+        await agent.add_job(args.title, payload, after=args.after, max_attempts=args.max_attempts)
+    )
 
 
+@_command("job list")
 async def _list_jobs(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Print every job."""
     jobs = await agent._job_rows()
     _show([f"{j['id']} {j['state']} {j['title']}" for j in jobs] if args.raw else jobs, args.raw)
 
 
+@_command("job run -- COMMAND ...", _LEASE)
 async def _run_jobs(agent: AsyncClient, args: argparse.Namespace) -> int:
+    """Run a command once for each job.
+
+    The command gets the job's payload on standard input, and its output becomes the job's result.
+    Exits when no job is open.
+    """
     from .program import Program, require_program
 
     require_program(args.program[0])
@@ -233,7 +373,7 @@ async def _run_jobs(agent: AsyncClient, args: argparse.Namespace) -> int:
 
 
 async def _run_job(job: Job, program: Program, raw: bool) -> None:
-    """The program's output becomes the job's result, or else goes to standard error."""
+    """Records the program's output as the job's result. A failure's goes to standard error."""
     from shutil import copyfileobj
     from tempfile import TemporaryFile
 
@@ -267,173 +407,74 @@ async def _run_job(job: Job, program: Program, raw: bool) -> None:
         await (job.retry(error_text) if status else job.fail({"error": error_text}))
 
 
+@_command("artifact put PATH NAME")
+async def _put_artifact(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Share a file with the other agents and the user."""
+    await agent.put_artifact(args.path, args.name)
+
+
+@_command(
+    "artifact get NAME PATH [--wait SECONDS]",
+    _option("--wait SECONDS", "How long to wait for the file (default: 0).", default=0),
+)
+async def _get_artifact(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Fetch a file that an agent has shared."""
+    await agent.get_artifact(args.name, args.path, wait=args.wait)
+
+
+@_command("context get KEY")
 async def _get(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Print a shared value, or null."""
     value = await agent.context.get(args.key)
     _show([value] if args.raw else value, args.raw)
 
 
+@_command("context set KEY VALUE")
 async def _set(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Store a shared value."""
     await agent.context.set(args.key, read_value(args.value, args.raw))
     _print("OK")
 
 
+@_command("context delete KEY")
 async def _delete(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Remove a shared value."""
     await agent.context.delete(args.key)
     _print("OK")
 
 
+@_command("context keys [PREFIX]")
 async def _keys(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Print the keys of the shared values."""
     _show(await agent.context.keys(args.prefix), args.raw)
 
 
+@_command("agents")
 async def _agents(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """List the team's agents."""
     agents = (await agent.call("session.agents"))["agents"]
     _show([entry["name"] for entry in agents] if args.raw else agents, args.raw)
 
 
+@_command(
+    "complete [STATUS [SUMMARY]] [--result VALUE]",
+    _option("--status STATUS", "Another way to give STATUS.", dest="status_option"),
+    _option("--summary TEXT", "Another way to give SUMMARY.", dest="summary_option"),
+    _option("--result VALUE", "The result, as JSON or text."),
+)
 async def _complete(agent: AsyncClient, args: argparse.Namespace) -> None:
+    """Record this agent's result.
+
+    STATUS is success by default, and any word other than success or cancelled counts as a failure.
+    SUMMARY says what happened. The result cannot be changed later.
+    """
     status, summary = args.status_option or args.status, args.summary_option or args.summary
     await agent.complete(status or "success", summary or "", read_value(args.result, args.raw))
     _print("OK")
 
 
-#: Each command's function and its words; a word that ends in ? may be left out.
-_COMMANDS: dict[str, tuple[Command, str]] = {
-    "send": (_send, "to type payload?"),
-    "broadcast": (_broadcast, "type payload?"),
-    "recv": (_recv, ""),
-    "ask": (_ask, "to type payload?"),
-    "task": (_task, "type prompt"),
-    "reply": (_reply, "id payload?"),
-    "lock": (_lock, "path"),
-    "job add": (_add_job, "title payload?"),
-    "job list": (_list_jobs, ""),
-    "job run": (_run_jobs, ""),
-    "artifact put": (_put_artifact, "path name"),
-    "artifact get": (_get_artifact, "name path"),
-    "context get": (_get, "key"),
-    "context set": (_set, "key value"),
-    "context delete": (_delete, "key"),
-    "context keys": (_keys, "prefix?"),
-    "agents": (_agents, ""),
-    "complete": (_complete, "status? summary?"),
-}
-_WORDS = dict.fromkeys(("payload", "value"), "JSON or text; use - to read standard input")
-
-
-def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
-    """Builds a parser for the one command that was asked for, which starts quicker."""
-    length = 2 if words and words[0] in _GROUPS else 1
-    name = " ".join(words[:length])
-    if name not in _COMMANDS:
-        problem = f"no such command: {name}" if name else "give a command"
-        raise ConfigError(f"{problem}\n\n{USAGE.rstrip()}")
-    command, positionals = _COMMANDS[name]
-    # Without a width argparse imports shutil to find one.
-    formatter = partial(argparse.HelpFormatter, width=100)
-    row = next(line for line in USAGE.splitlines() if line.startswith(f"  {name} "))
-    synopsis, _, purpose = row.strip().rpartition("  ")
-    parser = argparse.ArgumentParser(
-        f"sandbank-agent {name}",
-        f"sandbank-agent {synopsis.rstrip()}",
-        purpose,
-        formatter_class=formatter,
-    )
-    parser._negative_number_matcher = re.compile(r"-\d")  # else -1e3 would be an option
-    add = parser.add_argument
-    for word in positionals.split():
-        dest = word.rstrip("?")
-        add(dest, metavar=dest.upper(), nargs=None if word == dest else "?", help=_WORDS.get(dest))
-    if command in (_send, _broadcast, _ask):
-        steer: dict[str, Any] = {"dest": "priority", "const": "steer", "default": "normal"}
-        add("--steer", action="store_const", help="deliver ahead of normal messages", **steer)
-    if command is _send:
-        stray = "if no agent has that name, send to the orchestrator instead of failing"
-        add("--no-strict", dest="strict", action="store_false", help=stray)
-    if command is _recv:
-        add(
-            "--wait",
-            type=float,
-            default=0,
-            metavar="SECONDS",
-            help="how long to wait for a message (default: 0)",
-        )
-        add(
-            "--limit",
-            type=int,
-            default=100,
-            metavar="N",
-            help="the most messages to print (default: 100)",
-        )
-    if command is _task:
-        add("--description", default="", metavar="TEXT", help="the work, in a few words")
-        add("--key", metavar="TEXT", help="a later call with this key gets the same Task")
-        add("--resume", metavar="NAME", help="send PROMPT to this finished sub-agent")
-        add("--system-prompt", metavar="TEXT", help="replace the sub-agent type's system prompt")
-        add("--tools", metavar="A,B", help="replace the sub-agent type's tools")
-    if command in (_ask, _task, _lock):
-        add("--timeout", type=float, metavar="SECONDS", help="how long to wait (default: no limit)")
-    if command is _get_artifact:
-        add(
-            "--wait",
-            type=float,
-            default=0,
-            metavar="SECONDS",
-            help="how long to wait for the file (default: 0)",
-        )
-    if command is _add_job:
-        add(
-            "--after",
-            action="append",
-            default=[],
-            metavar="ID",
-            help="a job that must succeed first",
-        )
-        add(
-            "--max-attempts",
-            dest="attempts",
-            type=int,
-            default=3,
-            metavar="N",
-            help="how many times to try the job (default: 3)",
-        )
-    if command is _complete:
-        add(
-            "--status",
-            dest="status_option",
-            metavar="STATUS",
-            help="success (the default), failure or another word",
-        )
-        add("--summary", dest="summary_option", metavar="TEXT", help="what happened")
-        add("--result", metavar="VALUE", help="the result, as JSON or text")
-    add("--raw", action="store_true", help="read and print plain text instead of JSON")
-    add(
-        "--retry-for",
-        type=float,
-        default=60,
-        metavar="SECONDS",
-        help="how long to retry if the relay is unreachable (default: 60)",
-    )
-    rest = words[length:]
-    if command in (_lock, _run_jobs):
-        cut = rest.index("--") if "--" in rest else len(rest)
-        rest, program = rest[:cut], rest[cut + 1 :]
-        if not (program or {"-h", "--help"} & set(rest)):
-            raise ConfigError(f"{name} needs a command to run: end with -- COMMAND")
-        parser.set_defaults(program=program)
-        add(
-            "--lease",
-            type=float,
-            metavar="SECONDS",
-            help="how long the lock or claim remains after a crash (default: 30)",
-        )
-    parser.set_defaults(lease=30.0)
-    # Options may stand between the words, but that way of parsing mishandles `--`.
-    return command, (parser.parse_args if "--" in rest else parser.parse_intermixed_args)(rest)
-
-
 def read_value(text: str | None, raw: bool) -> Any:
-    """The value of a command-line argument: JSON, or else a string. `-` reads standard input."""
+    """Parses an argument as JSON, or else returns it as a string. `-` reads standard input."""
     return _parsed(_standard_input() if text == "-" else text, raw)
 
 
@@ -459,9 +500,9 @@ def _standard_input() -> str:
 
 
 def _show(value: Any, raw: bool) -> None:
-    """Prints JSON; or, if `raw`, each item of a list on a line, strings as they are."""
+    """Prints `value` as JSON. With `raw`, prints each item of it on a line, strings unquoted."""
     if not raw:
-        # The escapes are also JSON's, so the value does not change.
+        # The escapes are valid in JSON, so the value does not change.
         _print(_escape_controls(wire.dumps(value).decode()))
         return
     for item in value:

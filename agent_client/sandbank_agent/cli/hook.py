@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
 AFTER_TOOL = ("PostToolUse", "PostToolUseFailure")
 RETRY_FOR = 1.0
-#: Claude Code overrules a hook after 8 refusals in a row, and would then drop the mail in hand.
+#: If a hook blocks 8 stops in a row, Claude Code stops anyway and drops the hook's messages.
 MAX_REFUSALS = 7
 
 
 def hook_settings(command: str) -> dict[str, Any]:
-    """The value of `hooks` in Claude Code's settings. A shell runs `command`."""
+    """Returns the value of `hooks` in Claude Code's settings. A shell runs `command`."""
     hooks = [{"type": "command", "command": command, "timeout": 30}]
     after_tool = {event: [{"matcher": "*", "hooks": hooks}] for event in AFTER_TOOL}
     return {**after_tool, "Stop": [{"hooks": hooks}]}
@@ -47,7 +47,7 @@ async def run(given: bytes, write: Callable[[str], None]) -> None:
 
 
 async def _deliver(config: Config, hand_over: Callable[[str], None]) -> bool:
-    """Whether there was mail."""
+    """Passes the new messages to `hand_over`, and returns whether there were any."""
     reader = AsyncClient(config, block)
     try:
         text, messages = await take(reader, 0)
@@ -55,7 +55,8 @@ async def _deliver(config: Config, hand_over: Callable[[str], None]) -> bool:
             hand_over(text)
             reader._inbox.mark_handled(messages)
     finally:
-        # Claude Code drops the output of a hook that fails. Unacknowledged mail only comes again.
+        # Claude Code drops the output of a hook that fails. It is better to succeed, because
+        # a message that could not be acknowledged is merely delivered again.
         with suppress(SandbankError):
             await reader.close()
     return bool(messages)
@@ -92,7 +93,7 @@ class _StopCounter:
         self._is_first = not event.get("stop_hook_active")
 
     def add(self) -> bool:
-        """Whether this attempt may be refused. Where nothing can be counted, only the first."""
+        """Counts an attempt to stop, and returns whether the hook may block it."""
         flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_APPEND
         try:
             with open(os.open(self._path, flags, 0o600), "ab", buffering=0) as file:
@@ -100,7 +101,7 @@ class _StopCounter:
                     file.truncate(0)
                 file.write(b".")
                 return file.tell() <= MAX_REFUSALS
-        except OSError:
+        except OSError:  # Without a count, only the first attempt is sure to be within the limit.
             return self._is_first
 
     def clear(self) -> None:

@@ -1,5 +1,7 @@
-"""`sandbank-agent lock`. To the relay all processes of an agent are one holder, so those on one
-machine also take turns through a file.
+"""`sandbank-agent lock`.
+
+The relay treats all processes of an agent as one holder. To exclude each other, the processes of
+an agent on one machine also lock a local file.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..client import AsyncClient
 
-_ENCLOSING = "SANDBANK_LOCKS"  # the locks of the commands that this one runs within
+_ENCLOSING = "SANDBANK_LOCKS"  # Lists the locks of the `lock` commands around this one.
 
 
 async def run_locked(agent: AsyncClient, path: str, timeout: float | None, words: list[str]) -> int:
@@ -35,7 +37,7 @@ async def run_locked(agent: AsyncClient, path: str, timeout: float | None, words
                 if deadline.passed():
                     raise TimeoutError(f"another command of this agent holds {path!r}")
                 time.sleep(0.02)
-        if key in within:  # the command around this one renews and releases it
+        if key in within:  # The enclosing command renews and releases the lock.
             return Program(words, **variables).run(lambda: False)
         async with agent.lock(path, timeout=deadline.left()) as held:
             program = Program(words, SANDBANK_FENCE=str(held.fence), **variables)

@@ -24,13 +24,13 @@ _STOPPING = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP)
 
 
 def require_program(name: str) -> None:
-    """A mistyped command must not wait for a lock, or use up the attempts of every job."""
+    """Fails early, so that a mistyped command does not wait for a lock or use up job attempts."""
     if not shutil.which(name):
         raise ConfigError(f"cannot run {name!r}: there is no such program, or it is not executable")
 
 
 class Program:
-    """A user's command. It stays in our process group, to use the terminal and end with us."""
+    """A user's command. It stays in this process group, so that it can use the terminal."""
 
     def __init__(self, words: list[str], **variables: str) -> None:
         self.name = words[0]
@@ -58,7 +58,7 @@ class Program:
                     stdin=stdin,
                     stdout=stdout,
                     close_fds=False,
-                    preexec_fn=register,  # it takes no lock, so our threads do not matter
+                    preexec_fn=register,  # This takes no lock, so it is safe despite threads.
                 )
                 for number in self._unsent:
                     process.send_signal(number)
@@ -132,10 +132,10 @@ read -r pid && ! read -r _ && end "$pid"
 
 @contextmanager
 def _watchdog() -> Iterator[Callable[[], object] | None]:
-    """Gives the command's `preexec_fn`, which has it ended if this process is killed outright.
+    """Yields a `preexec_fn` that makes the command end if this process is killed with SIGKILL.
 
-    A shell waits on a pipe, which our death would close. The kernel's parent-death signal would
-    reach the command alone, and leave what the command had started.
+    A shell waits on a pipe from this process, and kills the command if the pipe closes. The
+    kernel's parent-death signal would not do, because it misses the command's own children.
     """
     if not os.path.exists(_SHELL):
         yield None
@@ -147,7 +147,7 @@ def _watchdog() -> Iterator[Callable[[], object] | None]:
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         env={"PATH": os.environ.get("PATH", os.defpath)},
-        start_new_session=True,  # so that Ctrl-C does not reach it
+        start_new_session=True,  # Ctrl-C must not reach the shell.
     ) as watcher:
         assert watcher.stdin
         pipe = watcher.stdin.fileno()

@@ -16,16 +16,11 @@ from ..quoting import quoted
 from ..tools import NotYet, RelayTools
 from ..waiting import Deadline
 
-#: Seconds to wait, and to retry the relay. MCP clients commonly give up on a call after 60.
+#: Seconds to wait, and to retry the relay. MCP clients commonly give up on a call after 60 s.
 LONGEST_WAIT, RETRY_FOR = 25, 10
 #: Seconds for a result to reach the client, and for a cancellation that crossed it to get here.
 CROSSING = 0.5
 MAX_QUESTIONS = 100
-
-ASK_AGAIN = (
-    "If no reply has come yet, call this again with the same arguments. "
-    "That keeps waiting, and does not ask twice."
-)
 
 _request_id: ContextVar[str] = ContextVar("request_id")
 
@@ -49,7 +44,7 @@ class Receipts:
         return await call_next(ctx)
 
     def expect(self) -> asyncio.Future[bool]:
-        """Whether the result that is being returned now was received."""
+        """Returns a future that says whether the current call's result reached the client."""
         loop, request_id = asyncio.get_running_loop(), _request_id.get()
         loop.call_later(CROSSING, self._settle, request_id, True)
         return self._open.setdefault(request_id, loop.create_future())
@@ -114,8 +109,8 @@ class McpTools(RelayTools):
             raise
 
     async def _read(self, wait: float, result: asyncio.Future[str]) -> None:
-        """Outlives the call, to acknowledge the mail or else give it back."""
-        with suppress(SandbankError):  # unsettled mail comes again
+        """Runs on after the call, to acknowledge the messages or return them to the inbox."""
+        with suppress(SandbankError):  # A message that is not acknowledged is delivered again.
             async with connect(transport="http", retry_for=RETRY_FOR, lease=LEASE) as reader:
                 try:
                     text, messages = await take(reader, wait)

@@ -12,7 +12,7 @@ interfaces = {}
 
 
 def own_interface(target):
-    """Works it out anew if another process built the target, such as this one's forerunner."""
+    """Computes the interface again if this process did not build the target, as after a restart."""
     if target not in interfaces:
         interfaces[target] = interface(parse(target))
     return interfaces[target]
@@ -25,7 +25,7 @@ async def answer_questions(agent):
 
 
 async def interface_of(agent, job):
-    """Sandboxes share no files, so ask whoever built it. Asking the dead fails at once."""
+    """Asks the worker that built the target. If that worker has ended, the ask fails at once."""
     if job.holder != agent.name:
         with suppress(RecipientGone):
             return await agent.ask(job.holder, "interface", job.title)
@@ -51,9 +51,9 @@ async def work_on(agent, job):
 async def main():
     async with connect() as agent:
         answering = asyncio.create_task(answer_questions(agent))
-        await agent.work(partial(work_on, agent))  # until no job is open
+        await agent.work(partial(work_on, agent))  # Returns when no job is open.
         answering.cancel()
-        await agent.complete("success", "The bytecode that it built is in out/")
+        await agent.complete("success", "The bytecode is in out/")
 
 
 asyncio.run(main())

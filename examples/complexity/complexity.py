@@ -64,7 +64,7 @@ def analyse(folder, files, top):
 
 
 def merge(reports, top):
-    """One report from several, the same in whatever order they come."""
+    """Combines several reports into one. The order of the reports does not matter."""
     functions = [function for report in reports for function in report["top"]]
     functions.sort(key=lambda f: (-f["complexity"], f["file"], f["line"]))
     return {

@@ -14,7 +14,7 @@ async def main():
     folder = os.path.normpath(os.environ.get("FOLDER") or STANDARD_LIBRARY)
     files = find_sources(folder)
 
-    # connect() finds the relay, and who we are, in the SANDBANK_* variables.
+    # connect() reads the relay's address and this agent's name from SANDBANK_* variables.
     async with connect() as agent:
         if not files:
             # The workers hear of this through an `agent.failed` message.
@@ -33,7 +33,7 @@ async def main():
         # by their batch makes the repeat harmless.
         reports = {}
         async for message in agent.messages():
-            if message.type == "agent.failed":  # out of restarts, so its batches will never come
+            if message.type == "agent.failed":  # That worker's batches will never come.
                 await agent.complete("failure", f"{message.payload['name']} failed")
                 return
             reports[message.payload["batch"]] = message.payload["report"]
@@ -43,7 +43,7 @@ async def main():
         report = merge(reports.values(), await agent.context.get("top"))
         await agent.complete("success", describe(folder, report), result=report)
         for worker in workers:
-            await agent.send(worker, "stop", strict=False)  # no error if it has ended already
+            await agent.send(worker, "stop", strict=False)  # The worker may have ended.
 
 
 asyncio.run(main())

@@ -213,7 +213,7 @@ def test_search_covers_whole_values_or_says_what_it_left_out(page, watch, team):
             expect(rows(page, tab)).to_have_text([re.compile(wanted)])
     page.context.set_offline(True)
     page.get_by_role("searchbox").fill("needl")
-    expect(page.get_by_role("main")).to_contain_text("only the beginning was searched")
+    expect(page.get_by_role("main")).to_contain_text("Only the beginning of")
     expect(rows(page, "Agents").first).to_contain_text("unknown")
 
 

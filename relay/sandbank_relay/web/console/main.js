@@ -1,4 +1,4 @@
-// Who is signed in, and which of the three screens that calls for.
+// Signs the user in, and shows one of three screens: the sign-in form, all sessions, or one session.
 import { connect, explain } from "./data/relay.js";
 import { h, mount, redraw } from "./ui/dom.js";
 import { SessionScreen } from "./views/session.js";
@@ -29,7 +29,7 @@ function signOut(problem, session) {
   show(signInScreen(signIn, problem, session));
 }
 
-/** Gives what is wrong, if anything is. */
+/** Returns a sentence about the problem if signing in fails. */
 async function signIn(token, session) {
   try {
     await connect(token, session)(session ? "session.agents" : "ops.sessions");

@@ -11,7 +11,7 @@ export const ASK_REQUEST = "sandbank.ask";
 export const MOST_AGENTS = 5000;
 const PROMPT_CHARACTERS = 20_000;
 
-/** Whether the supervisor asks a person this for an agent. No agent can send as the orchestrator. */
+/** Whether the supervisor sent this question on an agent's behalf. An agent cannot forge such a question. */
 export const isOnBehalf = ({ from, type, payload }) =>
   from === ORCHESTRATOR && (type === APPROVAL_REQUEST || type === ASK_REQUEST) && typeof payload?.agent === "string";
 export const senderOf = (message) => (isOnBehalf(message) ? message.payload.agent : message.from);
@@ -23,7 +23,7 @@ export class Crew {
   /** The usage of the whole session. */
   usage = noUsage();
   deadlocks = [];
-  /** The word for agents that last ran, once that can no longer be relied on. */
+  /** The state to show in place of "running" once the page cannot know that an agent runs, or null. */
   insteadOfRunning = null;
   #agents = new Map();
 
@@ -74,7 +74,7 @@ export class Crew {
     if (agent && (row.label === "prompt" || !agent.prompt)) agent.prompt = { seq: row.seq, text: excerpt(text, PROMPT_CHARACTERS) };
   }
 
-  /** The session's total has what an agent used in an earlier life, so that is not added again. */
+  /** Adds usage. The session's total already includes what a resumed agent used earlier. */
   charge(name, seq, data, isEarlier) {
     for (const usage of [!isEarlier && this.usage, this.#author(name, seq)?.usage].filter(Boolean)) {
       usage.input += amount(data?.input_tokens);
@@ -108,7 +108,7 @@ export class Crew {
     return agent.entry.status === null && !this.insteadOfRunning;
   }
 
-  /** A stall also names waits for mail and for jobs, which are no waits for any one agent. */
+  /** What an agent waits for. The relay reports waits for mail and for jobs only as part of a stall. */
   waitsOf({ name, entry }) {
     const stalled = this.deadlocks.flatMap(({ waits }) => waits).filter(({ waiter }) => waiter === name);
     return entry.waitingFor.length ? entry.waitingFor : stalled;

@@ -20,7 +20,7 @@ const GISTS = new Map([
 ]);
 
 export const isMail = (row) => row.kind === "message" || row.kind === "reply";
-/** Filtering can leave gaps side by side, where one says enough. */
+/** Merges gaps that filtering has left next to each other. */
 export const joinGaps = (rows) => rows.filter((row, index) => row.kind !== "gap" || rows[index - 1]?.kind !== "gap");
 
 export class History {
@@ -158,7 +158,7 @@ export class History {
       if (this.#calls.get(row.key) === row) this.#calls.delete(row.key);
     }
     this.rows = this.rows.slice(dropped);
-    const marker = { seq: 0, kind: "gap", label: "", text: "Gap: this page has let go of older events" };
+    const marker = { seq: 0, kind: "gap", label: "", text: "Gap: this page has dropped older events to save memory" };
     this.rows.unshift(marker);
     this.#bytes += size(marker);
   }

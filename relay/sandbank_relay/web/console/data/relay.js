@@ -1,7 +1,10 @@
+// Calls to the relay, which is the server that this page came from.
 const ENDPOINT = new URL("../../rpc", import.meta.url);
 const PATIENCE_MS = 20_000;
 
-/** The relay said no. Any other error means that it could not be reached. */
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/** The relay refused the call. Any other error means that the relay could not be reached. */
 export class Refusal extends Error {
   constructor({ message, data }) {
     super(message);
@@ -44,7 +47,7 @@ export function connect(token, session, signal) {
   };
 }
 
-/** Reads a list page by page, up to `most` items. `keep` makes each small, and gives it an `id`. */
+/** Reads a list page by page, up to `most` items. `keep` returns what to keep of an item, with an `id`. */
 export async function readAll(call, method, field, most, keep) {
   const items = [];
   while (items.length < most) {

@@ -1,11 +1,10 @@
 // The page keeps only the beginning of a long value, so it has the relay search the rest.
 import { isCut } from "../ui/format.js";
+import { sleep } from "./relay.js";
 
 const TYPING_PAUSE_MS = 200;
 const REST_MS = 1000;
 const LONGEST_QUERY = 512;
-
-const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 export class DeepSearch {
   /** The ids of what the relay has found. This is a new set whenever it changes. */
@@ -54,14 +53,14 @@ export class DeepSearch {
           const page = await this.watch.call("session.search", { text, within, after });
           if (text !== this.#wanted.text) return;
           for (const id of page.ids) ids.add(id);
-          if (page.forgotten >= first.seq) caveat = "Of the oldest long values only the beginning was searched: the relay no longer has them.";
+          if (page.forgotten >= first.seq) caveat = "Only the beginning of the oldest long values was searched, because the relay no longer has them.";
           after = page.cursor;
           this.#cursor = after ?? this.#cursor;
         }
       }
     } catch (error) {
       const cause = error instanceof RangeError ? `the query has more than ${LONGEST_QUERY} characters` : "the relay does not answer";
-      caveat = `Of long values only the beginning was searched: ${cause}.`;
+      caveat = `Only the beginning of long values was searched, because ${cause}.`;
     }
     if (text === this.#wanted.text) [this.ids, this.caveat] = [ids, caveat];
   }

@@ -1,4 +1,4 @@
-// The parts of a session that are read as they stand. Each `read` gives the new rows.
+// The parts of a session that the page reads as a whole, and not from events. Each `read` returns the rows.
 import { excerpt } from "../ui/format.js";
 import { SUPERVISOR_REQUESTS } from "./crew.js";
 import { readAll } from "./relay.js";
@@ -16,7 +16,7 @@ export const tables = (call) => ({
     changedBy: /^job\.|^agent\.(completed|restarted)/,
     read: () => readAll(call, "job.list", "jobs", MOST_JOBS, (job) =>
       ({ ...job, title: excerpt(job.title, 512), after: job.after.slice(0, 100), payload: excerpt(job.payload), result: excerpt(errorIn(job.result)) })),
-    // Nor does a claim that runs out.
+    // A claim that expires leaves no event.
     staleWhile: (jobs) => jobs.some(({ state }) => state === "claimed"),
   },
   letters: {
@@ -34,7 +34,7 @@ export const tables = (call) => ({
   },
 });
 
-/** Our client reports a failure as {error}, and the text alone reads better. */
+/** Sandbank's client reports a failure as {error}. This returns only the text, which is easier to read. */
 export const errorIn = (result) => (typeof result?.error === "string" && Object.keys(result).length === 1 ? result.error : result);
 
 function contextReader(call) {

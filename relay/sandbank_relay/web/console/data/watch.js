@@ -3,7 +3,7 @@
 // falls behind, and the agents do not.
 import { MOST_AGENTS } from "./crew.js";
 import { History } from "./history.js";
-import { connect, explain, newKey, readAll, Refusal } from "./relay.js";
+import { connect, explain, newKey, readAll, Refusal, sleep } from "./relay.js";
 import { tables } from "./tables.js";
 
 const PAGE = 1000;
@@ -15,8 +15,6 @@ const KEPT_ANSWERS = 300;
 /** How much of what the details show is fetched ahead when a run ends. */
 const AHEAD = { results: 100, jobs: 100, folders: 10 };
 export const RUN_PARTS = ["log", "conversation", "diff"];
-
-const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 export class Watch {
   history = new History();
@@ -70,7 +68,7 @@ export class Watch {
     this.#stopped.abort();
   }
 
-  /** A session's token ends with it. The relay gave a second one, for reading how it ended. */
+  /** Closing a session revokes its token, so this then switches to the closing token from the overview. */
   async call(method, params) {
     const connection = this.#connection;
     try {
@@ -94,14 +92,14 @@ export class Watch {
     return answer;
   }
 
-  /** Names the tables on the screen. */
+  /** Says which tables are on the screen, so that they are kept up to date. */
   want(names) {
     const isNew = names.some((name) => !this.#wanted.includes(name));
     this.#wanted = names;
     if (isNew && this.isLive) this.#look().catch(() => {}); // The loop reports any trouble.
   }
 
-  /** Changes something. When this ends, the page shows the effect. */
+  /** Makes a call that changes the session, and then reads the new state. */
   async act(method, params) {
     try {
       return await this.call(method, params);
@@ -147,7 +145,7 @@ export class Watch {
     if (!isBusy) this.#changed();
   }
 
-  /** Whether the page of events was full, so that more are waiting. */
+  /** Reads one page of events, and returns whether more events are waiting. */
   async #readEvents() {
     const waiting = this.#waiting;
     const wait = this.status === "live" && !waiting ? Math.max(0, this.#nextLook - performance.now()) : 0;
@@ -168,7 +166,7 @@ export class Watch {
     return page.events.length === PAGE || (this.overview.state !== "open" && !isCaughtUp);
   }
 
-  /** Reads how things stand, after any reading that is under way. */
+  /** Reads the agents, the inboxes and the named tables, after any read that is in progress. */
   #look(names = ["questions", ...this.#wanted]) {
     this.#reading = this.#reading.catch(() => {}).then(async () => {
       const began = performance.now();
@@ -213,7 +211,7 @@ export class Watch {
     });
   }
 
-  /** Reads all that the page may be asked to show, since a run's own relay waits for this and stops. */
+  /** Reads everything that the user may want to see later, because a run's own relay stops afterwards. */
   async #finish(wasOpen) {
     await this.#look(Object.keys(this.#tables));
     this.history.add({ events: [] }, this.#waiting);
@@ -223,7 +221,7 @@ export class Watch {
     await this.call("session.overview", { watcher: this.#id, done: true }).catch(() => {});
   }
 
-  /** Waits for as long as the relay answers, since a resumed run opens its session again. */
+  /** Waits until the session is open again, which happens if its run is resumed, or until the relay is gone. */
   async #isResumed() {
     try {
       do await sleep(LONGEST_REST_MS);
@@ -249,7 +247,7 @@ export class Watch {
 
   #giveUp(error) {
     this.problem = error.reason === "unauthorized"
-      ? "This token does not open this session, or no longer does. Once a run has ended, `sandbank console` opens it again; so do the admin and viewer tokens."
+      ? "This token does not open this session. If the run has ended, open it with `sandbank console`, or sign in with the admin or the viewer token."
       : explain(error);
     this.#become("refused");
   }

@@ -13,7 +13,7 @@ const timeOfDay = (at) => [at.getHours(), at.getMinutes(), at.getSeconds()].map(
 
 export const date = (time) => `${day(new Date(time))} ${timeOfDay(new Date(time))}`;
 
-/** A time of today has its milliseconds, and any other its day. */
+/** Formats a time of today with milliseconds, and any other time with its date. */
 export function clock(time) {
   const at = new Date(time);
   if (day(at) !== day(new Date())) return `${monthAndDay.format(at)} ${timeOfDay(at)}`;
@@ -29,7 +29,7 @@ export function duration(ms) {
 /** The start of any JSON value, as text. */
 export function excerpt(value, length = 2000) {
   const text = value == null ? "" : typeof value === "string" ? value : JSON.stringify(value);
-  // A mere slice would keep the whole text in memory.
+  // Without the clone, the slice would keep the whole text in memory.
   return text.length > length ? structuredClone(`${text.slice(0, length)}…`) : text;
 }
 

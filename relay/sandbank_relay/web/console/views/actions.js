@@ -1,5 +1,5 @@
-// Controls that change something. Each gives a function that draws it.
-// `perform` gives a sentence that says what happened, which the screen shows.
+// Controls that change the session. Each function here returns a function that draws the control.
+// `perform` returns a sentence that says what happened, which the screen shows.
 import { explain, newKey, Refusal } from "../data/relay.js";
 import { h, redraw } from "../ui/dom.js";
 
@@ -48,7 +48,7 @@ export function action(screen, label, confirmation, perform) {
   ];
 }
 
-/** A text field with its button. Only what has been sent is ever cleared from it. */
+/** A text field with its button. Text is cleared from the field only after it has been sent. */
 export function composer(screen, label, placeholder, perform) {
   const state = attempt(screen, perform);
   let tried;

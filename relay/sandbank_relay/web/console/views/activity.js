@@ -33,7 +33,7 @@ export function activityTab(screen) {
   ];
 
   function view() {
-    // The row of a tool call shows one of its arguments, and that of an agent's end no result.
+    // Rows for tool calls and for agents omit some of their data, so the relay must search those too.
     deep.update(filter.query, history.version, history.rows, (row) => !isMail(row) && (["tool", "agent"].includes(row.kind) || isCut(row.text)));
     const rows = select(history.version, filter.query, filter.agent, filter.kind, deep.ids);
     return [

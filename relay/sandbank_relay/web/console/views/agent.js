@@ -88,12 +88,12 @@ export function agentDetails(screen, agent) {
 
 function interventions(screen, agent) {
   const { watch } = screen;
-  const steer = composer(screen, "Steer", "It reads this before its other mail", async (idempotencyKey, payload) => {
+  const steer = composer(screen, "Steer", "The agent reads this before its other messages", async (idempotencyKey, payload) => {
     await watch.act("message.send", { to: agent.name, type: "steer", priority: "steer", strict: true, payload, idempotencyKey });
     return `Sent to ${agent.name}.`;
   });
   const cancel = action(screen, "Cancel agent", "Really cancel it", async () => {
-    await watch.act("sandbox.complete", { name: agent.name, status: "cancelled", summary: "Cancelled from the console" });
+    await watch.act("sandbox.complete", { name: agent.name, status: "cancelled", reason: "cancelled", summary: "Cancelled from the console" });
     const { status } = agent.entry;
     if (status && status !== "cancelled") throw new Shortfall(`${agent.name} was not cancelled: it had already ended with ${status}.`);
     return `Cancelled ${agent.name}.`;

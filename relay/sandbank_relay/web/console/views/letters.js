@@ -1,5 +1,6 @@
 import { ORCHESTRATOR } from "../data/crew.js";
 import { DeepSearch } from "../data/search.js";
+import { MOST_LETTERS } from "../data/tables.js";
 import { h, redraw } from "../ui/dom.js";
 import { count, date, isCut, matcher, plural } from "../ui/format.js";
 import { List } from "../ui/list.js";
@@ -9,7 +10,7 @@ import { wholeValue } from "./values.js";
 
 export const REASONS = { attempts: "never acknowledged", expired: "expired", recipient_gone: "its recipient left" };
 
-/** `messageDetails` shows a letter's message, which has all its copies and their lives. */
+/** `messageDetails` shows a letter's original message, with the history of all its copies. */
 export function lettersTab(screen, messageDetails) {
   const { watch } = screen;
   const filter = { query: "" };
@@ -34,7 +35,7 @@ export function lettersTab(screen, messageDetails) {
     const total = watch.overview.deadLetters;
     return [
       h("div.toolbar", null, search(filter, "Search dead letters"),
-        h("span.faint", null, plural(letters.length, "letter"), all?.length >= 1000 && total > all.length && `, of the oldest ${count(all.length)} of ${count(total)}`),
+        h("span.faint", null, plural(letters.length, "letter"), all?.length >= MOST_LETTERS && total > all.length && `, of the oldest ${count(all.length)} of ${count(total)}`),
         watch.mayAct && letters.length > 0 && [recipientChoice(watch, target, "To their own inboxes"), requeueAll()], caveat(deep)),
       h("div.table.letters", null, heads("Sent", "Message", "Reason"), list.view(letters, row, screen.emptyText(all, "No dead letters."))),
     ];
@@ -42,7 +43,7 @@ export function lettersTab(screen, messageDetails) {
   return { title: "Dead letters", table: "letters", view };
 }
 
-/** One dead copy. Its siblings, if it was a broadcast, are letters of their own. */
+/** The details of one dead letter. Each dead copy of a broadcast is a separate letter. */
 function letterDetails(screen, letter, messageDetails) {
   const { watch } = screen;
   const { id, inbox, reason, message } = letter;

@@ -81,5 +81,5 @@ function life(screen, message) {
     message.steps.length > MOST_STEPS && step("", `${count(message.steps.length - MOST_STEPS)} more steps`),
     returned.map(([inbox]) => step("pending", ["Back in the inbox of ", name(inbox), ": its lease ended without an acknowledgement"])),
     message.state === "pending" && !message.steps.length && step("pending", "Not delivered yet"),
-    message.state === "unknown" && step("unknown", "It has left the inbox, but the events that say how are gone"));
+    message.state === "unknown" && step("unknown", "The message has left the inbox, but the relay no longer has the events that say how"));
 }

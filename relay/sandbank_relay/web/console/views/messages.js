@@ -59,13 +59,13 @@ export function messagesTab(screen) {
         caveat(deep)),
       h("div.diagram", { style: `--lanes: ${lanes.length || 1}` },
         h("div.row.heads", { "aria-hidden": true }, h("span.time"), h("span.lanes", null, lanes.map((each) => h("span", null, name(each))))),
-        list.view(rows, row, deep.caveat ? "No message fits in what was searched." : filter.query || filter.agent || filter.state ? "No message fits these filters." : "No messages yet.")),
+        list.view(rows, row, deep.caveat ? "No message matches in the text that was searched." : filter.query || filter.agent || filter.state ? "No message matches these filters." : "No messages yet.")),
     ];
   }
   return { title: "Messages", view };
 }
 
-/** Mail that is settled recedes, so that the rest stands out. */
+/** Messages that were handled are shown in grey, so that the others stand out. */
 const stateTone = (state) => (tone(state) === "good" ? "plain" : tone(state));
 
 /** A broadcast points both ways, to the ends of the diagram. */

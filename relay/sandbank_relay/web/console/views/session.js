@@ -22,7 +22,7 @@ export class SessionScreen {
   /** The messages and the activity share this. */
   filter = { query: "", agent: "", state: "", kind: "" };
   jobFilter = { query: "", state: "" };
-  /** The details on the screen come last, after those that led to them. */
+  /** A stack of details. The last entry is on the screen. */
   #details = [];
   #opener = null;
   #report = null;
@@ -63,7 +63,7 @@ export class SessionScreen {
     this.watch.want([this.tab, ...this.#details].map(({ table }) => table).filter(Boolean));
   }
 
-  /** Says how an action ended. This outlives the control, which often goes when it has worked. */
+  /** Says how an action ended. The screen shows this, because a control often disappears once it has worked. */
   report(text, { isProblem = false } = {}) {
     const report = (this.#report = { text, isProblem });
     if (isProblem) return;

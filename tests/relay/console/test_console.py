@@ -178,7 +178,8 @@ def test_an_admin_requeues_answers_steers_and_cancels_from_another_node(two_node
     button(page, "Cancel agent").click()
     assert team.agent("bob")["state"] == "running"
     button(page, "Really cancel it").click()
-    assert team.boss("sandbox.wait", name="bob", wait=LONG)["completion"]["status"] == "cancelled"
+    completion = team.boss("sandbox.wait", name="bob", wait=LONG)["completion"]
+    assert (completion["status"], completion["reason"]) == ("cancelled", "cancelled")
 
 
 def test_a_viewer_is_offered_no_change(page, watch, team):

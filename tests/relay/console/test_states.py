@@ -293,3 +293,10 @@ def test_a_session_that_is_resumed_is_live_again(page, watch, team):
     team.admin("session.register", name="bob", sandboxId="box")
     expect(page.get_by_role("status")).to_have_text("live")
     expect(rows(page, "Agents").locator(".state")).to_have_text(["cancelled", "running"])
+
+
+def test_a_session_whose_supervisor_has_died_is_not_live(page, watch, team):
+    watch(team)
+    team.boss("session.supervise", lostAfter=1)
+    expect(page.get_by_role("status")).to_have_text("interrupted")
+    expect(rows(page, "Agents")).to_contain_text(["interrupted", "interrupted"])

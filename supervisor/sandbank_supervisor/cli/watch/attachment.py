@@ -32,6 +32,9 @@ def follow_to_the_end(run: Run, as_json: bool) -> int:
     except KeyboardInterrupt:
         complain(f"The run continues. To end it: sandbank cancel {run.id}")
         raise
+    if run.state == "unstarted":
+        complain(f"Run {run.id} ended before it started any agent, so it has no summary.")
+        return 1
     if not (report := _report_of(run)):
         complain(f"Run {run.id} has left no summary. `sandbank agents {run.id}` shows its results.")
         if advice := how_to_resume(run.id, run.state):

@@ -119,7 +119,7 @@ class History:
                     return commit
                 if time.monotonic() > deadline:
                     raise WriteConflict(
-                        f"the change was not saved, because other writers kept changing the "
+                        "the change was not saved, because other writers kept changing the "
                         f"workspace for {_RETRY_SECONDS} s. Try again"
                     )
                 time.sleep(random.uniform(0, 0.02))

@@ -41,6 +41,16 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     return task.result()
 
 
+async def until_ready(fd: int, *, to_write: bool = False) -> None:
+    """Wait until a file descriptor can be read, or written to, without blocking."""
+    loop, is_ready = asyncio.get_running_loop(), asyncio.Event()
+    (loop.add_writer if to_write else loop.add_reader)(fd, is_ready.set)
+    try:
+        await is_ready.wait()
+    finally:
+        (loop.remove_writer if to_write else loop.remove_reader)(fd)
+
+
 async def first_of(*futures: asyncio.Future[Any], timeout: float | None = None) -> bool:
     """Wait until one future is done, or return False after `timeout`. Cancels no future."""
     done, _ = await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

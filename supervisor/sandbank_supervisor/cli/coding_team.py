@@ -15,8 +15,7 @@ from typing import Any
 
 from ..disk import read_regular_file
 from ..errors import SupervisorError
-from ..sandboxes.bubblewrap import SYSTEM_PATH
-from ..sandboxes.options import WORKDIR
+from ..sandboxes.options import SYSTEM_PATH, WORKDIR
 
 MAX_BYTES = 4 << 20
 """The most bytes that are read from each of the project's files."""

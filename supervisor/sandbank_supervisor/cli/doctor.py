@@ -80,7 +80,7 @@ def _coding_agents() -> list[dict[str, Any]]:
 
 
 def _resources() -> list[dict[str, Any]]:
-    """Which `resources` a sandbox of bubblewrap can be limited in."""
+    """Which `resources` bubblewrap can limit on this machine."""
     from ..sandboxes import cgroups
 
     rows = []
@@ -88,7 +88,7 @@ def _resources() -> list[dict[str, Any]]:
         try:
             cgroups.parent_for(resource)
         except cgroups.Unavailable as error:
-            rows.append(_row(resource, f"bubblewrap cannot limit it: {error}"))
+            rows.append(_row(resource, f"bubblewrap cannot apply this limit: {error}"))
         else:
             rows.append(_row(resource, None))
     return rows

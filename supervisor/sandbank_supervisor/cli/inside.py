@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 CHUNK = 1 << 16
 CHECK_EVERY, CHECK_CLOUD_EVERY = 0.5, 15.0
-"""Seconds between looks at a sandbox's state. In a cloud, each lists all of the sandboxes."""
+"""Seconds between checks of a sandbox's state. In a cloud, each check lists all sandboxes."""
 
 AgentName = Annotated[str, typer.Argument(metavar="AGENT", help="The agent's name.")]
 
@@ -49,7 +49,7 @@ def shell(
                 return await _run_on_terminal(sandbox, command or list(SHELL))
             if is_interactive and not command:
                 raise SupervisorError(
-                    f"a sandbox of {sandbox.provider.name} has no terminal. "
+                    f"the provider {sandbox.provider.name} cannot open a terminal. "
                     f"Give a command instead: sandbank shell {session} {agent} -- ls"
                 )
             return await _run_on_pipes(sandbox, command or ["/bin/sh"])
@@ -75,7 +75,7 @@ def port(
     async def run(run_folder: Path) -> None:
         async with _sandbox_of(agent, run_folder) as sandbox:
             print(escaped(await sandbox.expose_port(number)), flush=True)
-            complain(f"That leads to port {number} of {agent}, until its sandbox ends or Ctrl-C.")
+            complain(f"This URL reaches port {number} of {agent}. Press Ctrl-C to stop.")
             is_here = "port.forward" in sandbox.provider.capabilities
             while await sandbox.state() != "terminated":
                 await asyncio.sleep(CHECK_EVERY if is_here else CHECK_CLOUD_EVERY)
@@ -87,7 +87,7 @@ def port(
 
 @contextlib.contextmanager
 def _live_run(session: str) -> Iterator[Path]:
-    """The folder of a run that is going on here."""
+    """The folder of a run that is live on this machine."""
     from ..runs import list_runs
 
     with found(session, relay=None) as wanted:
@@ -125,7 +125,7 @@ async def _sandbox_of(agent: str, run_folder: Path) -> AsyncIterator["Sandbox"]:
 
 
 async def _run_on_terminal(sandbox: "Sandbox", argv: list[str]) -> int:
-    """The sandbox gets a terminal of its own and never the user's, into which it could type."""
+    """The sandbox gets its own terminal, because it could type commands into the user's."""
     import asyncio
     import termios
     import tty
@@ -149,7 +149,7 @@ async def _run_on_terminal(sandbox: "Sandbox", argv: list[str]) -> int:
 
 
 async def _run_on_pipes(sandbox: "Sandbox", argv: list[str]) -> int:
-    """A provider that cannot stream takes all of the input first, and so none from a keyboard."""
+    """Without `exec.stream`, all input is read first, so it cannot come from a keyboard."""
     if "exec.stream" in sandbox.provider.capabilities:
         return await _attach(await sandbox.start(argv, stdin=True), has_input=True)
     async with sandbox.batch(argv, {}, has_input=True) as process:
@@ -190,13 +190,8 @@ async def _attach(process: "Process", has_input: bool) -> int:
 
 async def _read_input() -> bytes:
     """Standard input stays blocking, because the user's shell shares that setting."""
-    import asyncio
+    from ..waiting import until_ready
 
-    loop, is_ready = asyncio.get_running_loop(), asyncio.Event()
     with contextlib.suppress(PermissionError):  # A file cannot be watched, and is always ready.
-        loop.add_reader(0, is_ready.set)
-        try:
-            await is_ready.wait()
-        finally:
-            loop.remove_reader(0)
+        await until_ready(0)
     return os.read(0, CHUNK)

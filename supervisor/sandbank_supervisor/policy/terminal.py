@@ -13,7 +13,7 @@ from sandbank_agent.wire import dumps
 
 from ..escaping import escaped, escaped_lines
 from ..redaction import Redactor
-from ..waiting import keep_running
+from ..waiting import keep_running, until_ready
 from .person import PLAN_TOOL, Answers, Approval, Decision, NobodyThere, Person, Question
 from .questions import POLL, Attendant
 
@@ -138,17 +138,16 @@ async def _answer(fd: int, agent: str, question: Question) -> str | list[str]:
 
 
 async def _prompt(fd: int, lines: list[str], ask: str) -> str:
-    loop = asyncio.get_running_loop()
     termios.tcflush(fd, termios.TCIFLUSH)  # What was typed before a question does not answer it.
     unsent = "\n".join(["", *lines, ask]).encode()
     typed = b""
     try:
         while unsent:
-            await _ready(fd, loop.add_writer, loop.remove_writer)
+            await until_ready(fd, to_write=True)
             with contextlib.suppress(BlockingIOError):
                 unsent = unsent[os.write(fd, unsent) :]
         while not typed.endswith(b"\n"):
-            await _ready(fd, loop.add_reader, loop.remove_reader)
+            await until_ready(fd)
             with contextlib.suppress(BlockingIOError):
                 if not (chunk := os.read(fd, 4096)):
                     raise NobodyThere
@@ -158,12 +157,3 @@ async def _prompt(fd: int, lines: list[str], ask: str) -> str:
             os.write(fd, b"\nThe question was answered elsewhere, or withdrawn.\n")
         raise
     return typed.decode(errors="replace").strip()
-
-
-async def _ready(fd: int, watch: Callable[..., object], unwatch: Callable[[int], object]) -> None:
-    ready = asyncio.Event()
-    watch(fd, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        unwatch(fd)

@@ -26,6 +26,7 @@ from .host import HostProvider, HostSandbox, Plan
 from .options import (
     MEGABYTE,
     PRIVATE,
+    SYSTEM_PATH,
     WORKDIR,
     Options,
     Overlay,
@@ -40,8 +41,7 @@ from .sandbox import Sandbox
 HOME = PRIVATE / "home"
 LAUNCHERS = PRIVATE / "bin"
 SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32", "nix/store")
-SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# Not all of /etc: run by root, a sandbox could read its passwords and keys.
+# Only these parts of /etc are shown. A sandbox that root starts could read the passwords and keys.
 SETTINGS = (
     *("alternatives", "ld.so.cache", "localtime", "os-release", "passwd", "group", "mime.types"),
     *("nsswitch.conf", "hosts", "resolv.conf", "protocols", "services", "fonts", "python3*"),
@@ -93,7 +93,7 @@ class BubblewrapProvider(HostProvider):
         self._mounted: dict[str, tuple[int, Sequence[Overlay]]] = {}
         """For each sandbox with overlays, the file that keeps them mounted."""
         self._unmounting: dict[Path, asyncio.Future[None]] = {}
-        """By the folder with an overlay's changes, which some kernels will not mount twice."""
+        """Unmounts in progress, by `Overlay.changes`. Some kernels cannot mount a folder twice."""
 
     def validate(self, options: Options) -> None:
         super().validate(options)
@@ -125,7 +125,7 @@ class BubblewrapProvider(HostProvider):
             with tempfile.TemporaryDirectory() as workdir:
                 await (await self.create(workdir=workdir)).destroy()
         except ProviderError as error:
-            reason = str(error).partition(": ")[2]
+            reason = error.reason
             return f"{reason.rstrip('.')}. {REMEDY}" if "bwrap:" in reason else reason
         return None
 
@@ -170,7 +170,7 @@ class BubblewrapProvider(HostProvider):
             self._unmounting |= {overlay.changes: closing for overlay in overlays}
 
     async def can_overlay(self) -> bool:
-        """Tries one. It takes bubblewrap 0.10, Linux 5.11 and a suitable file system."""
+        """Tries an overlay, which needs bubblewrap 0.10, Linux 5.11 and a suitable file system."""
         if self._can_overlay is None:
             self._can_overlay = await asyncio.to_thread(self._try_overlay)
         return self._can_overlay
@@ -212,13 +212,14 @@ class BubblewrapProvider(HostProvider):
         scratch, limits = self._path(sandbox_id, SCRATCH), options.resources or {}
         scratch.mkdir()
         words: list[str | Path] = [*_limit(sandbox_id, limits, scratch)] if limits else []
-        words += [self._program(), *ISOLATE, *self._user_arguments(options.user)]
+        program = self._program()
+        words += [program, *ISOLATE, *self._user_arguments(options.user)]
         if options.network:
             words.append("--share-net")
-        words += ["--proc", "/proc", *self._devices(limits, scratch)]
+        words += ["--proc", "/proc", *_devices(program, limits, scratch)]
         words += [*_on_disk(scratch, Path("/tmp")), *_on_disk(scratch, HOME)]
         words += ["--symlink", "../tmp", "/var/tmp", *self._programs_and_python]
-        words += ["--ro-bind", python.launchers(self._private_folder()), LAUNCHERS]
+        words += ["--ro-bind", python.launchers(self._folder), LAUNCHERS]
         mounts = map(source_and_target, options.mounts)
         for source, target in sorted(mounts, key=lambda pair: pair[1]):
             words += self._bind(source, target)
@@ -239,17 +240,9 @@ class BubblewrapProvider(HostProvider):
             raise UnsupportedOption(problem, self.name) from None
         return ["--unshare-user", "--uid", str(entry.pw_uid), "--gid", str(entry.pw_gid)]
 
-    def _devices(self, limits: Mapping[str, float], scratch: Path) -> list[str | Path]:
-        """/dev is in memory, so all of it is read-only except for a /dev/shm of limited size."""
-        size = max(SHARED_MEMORY_MB, int(limits.get("memory_mb", 0)) // 2) * MEGABYTE
-        shared = Path("/dev/shm")
-        limited: list[str | Path] = ["--size", str(size), "--tmpfs", shared]
-        mount = limited if _can_limit_tmpfs(self._program()) else _on_disk(scratch, shared)
-        return ["--dev", "/dev", *mount, "--remount-ro", "/dev"]
-
     @cached_property
     def _programs_and_python(self) -> list[str | Path]:
-        """The arguments that show them, each at the path that it has on the host."""
+        """The arguments that mount the system's programs and Python, at their paths on the host."""
         system = [path for name in SYSTEM if (path := Path("/", name)).exists()]
         settings = [path for name in SETTINGS for path in Path("/etc").glob(name) if path.exists()]
         sources = [
@@ -309,16 +302,25 @@ def _on_disk(scratch: Path, target: Path) -> list[str | Path]:
     return ["--bind", scratch / target.name, target]
 
 
+def _devices(program: str, limits: Mapping[str, float], scratch: Path) -> list[str | Path]:
+    """/dev is in memory, so all of it is read-only except for a /dev/shm of limited size."""
+    size = max(SHARED_MEMORY_MB, int(limits.get("memory_mb", 0)) // 2) * MEGABYTE
+    shared = Path("/dev/shm")
+    limited: list[str | Path] = ["--size", str(size), "--tmpfs", shared]
+    mount = limited if _can_limit_tmpfs(program) else _on_disk(scratch, shared)
+    return ["--dev", "/dev", *mount, "--remount-ro", "/dev"]
+
+
 @cache
 def _can_limit_tmpfs(program: str) -> bool:
-    """It takes bubblewrap 0.7, and Ubuntu 22.04 has 0.6."""
+    """`--size` needs bubblewrap 0.7, and Ubuntu 22.04 has 0.6."""
     return b"--size" in subprocess.run([program, "--help"], capture_output=True).stdout
 
 
 def _mounted_on_path(options: Options) -> Iterator[Path]:
     """The folders of the user's PATH that a mount shows, or of which it shows one program."""
     shown = [Path(mount.source).expanduser() for mount in options.mounts if not mount.target]
-    for folder in map(Path, os.get_exec_path()):
+    for folder in map(Path, os.get_exec_path() if shown else ()):
         if folder.is_absolute() and any(
             folder.is_relative_to(path) or (path.parent == folder and path.is_file())
             for path in shown

@@ -77,8 +77,8 @@ class ControlGroup:
                     try:
                         os.rmdir(folder)
                     except OSError as error:
-                        is_passing = error.errno in (errno.EBUSY, errno.ENOENT, errno.ENODEV)
-                        if not is_passing or time.monotonic() > deadline:
+                        is_temporary = error.errno in (errno.EBUSY, errno.ENOENT, errno.ENODEV)
+                        if not is_temporary or time.monotonic() > deadline:
                             raise
                         time.sleep(0.005)
 
@@ -107,7 +107,7 @@ def parent_for(resource: str) -> Path:
 
 
 def _own_group(controller: str) -> Path | None:
-    """A controller belongs to version 2, which has no name, unless version 1 has it."""
+    """This process's group for a controller: in version 1 if that has it, or else in version 2."""
     paths: dict[str, Path] = {}
     for line in _lines(PROC / "cgroup"):
         _, names, path = line.split(":", 2)

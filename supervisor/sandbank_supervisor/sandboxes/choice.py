@@ -23,10 +23,10 @@ class Needs:
     """What a piece of work asks of a provider."""
 
     providers: Sequence[str] | None = None
-    """In place of the scheduler's own list."""
+    """The providers to try, instead of the scheduler's own list."""
     capabilities: Sequence[str] = ()
     programs: Sequence[str] = ()
-    """Looked for in a throwaway sandbox."""
+    """Programs that the sandbox must have. They are looked for in a temporary sandbox."""
     isolated: bool = False
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """Keywords of `create`. `image` may map providers to images; the others get their default."""
@@ -40,14 +40,16 @@ class Needs:
 class Choice:
     provider: Provider
     passed_over: dict[str, str]
-    """For each provider listed earlier, why it was not taken and what would mend that."""
+    """For each provider that was skipped, the reason and how to fix it."""
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The keywords for its `create`."""
 
 
 class Scheduler:
-    """Never takes a provider that is not listed. It asks each at most once whether it works,
-    and only when it has come to its turn. Higher numbers in `priority` go first; the default is 0.
+    """Chooses among the listed providers, and never uses any other.
+
+    Providers are tried in the order of `priority`, highest first, which is 0 by default. A provider
+    is asked whether it works only when its turn comes, and at most once.
     """
 
     def __init__(
@@ -73,7 +75,7 @@ class Scheduler:
             await provider.close()
 
     async def choose(self, needs: Needs | None = None) -> Choice:
-        """Raises UnsupportedOption if an option stood in the way, or else NoUsableProvider."""
+        """If no provider fits, raises UnsupportedOption for an option, or else NoUsableProvider."""
         needs = needs or Needs()
         reasons: dict[str, str | SandboxError] = {}
         for name in self._order(needs):
@@ -88,7 +90,7 @@ class Scheduler:
         raise _refusal(reasons)
 
     def check(self, needs: Needs) -> None:
-        """Raise as `choose` would, if that is sure without asking any provider."""
+        """Raise the error of `choose`, if it is certain without asking any provider."""
         reasons: dict[str, str | SandboxError] = {}
         for name in self._order(needs):
             if not (reason := self._why_unsuitable(name, needs)):

@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from ..waiting import until_ready
 from . import background, keeper
 
 MAX_SOCKET_PATH = 100
@@ -59,14 +60,19 @@ async def send_settings(
     tracking: str,
     lifetime: float | None,
 ) -> None:
-    """Send a new keeper its settings, and wait until it is ready. It has `listener` open."""
+    """Send a new keeper its settings, and wait until it is ready.
+
+    `listener` is the file descriptor of the control socket in the keeper's process.
+    """
     with contextlib.suppress(ConnectionError):
         settings = _frame((listener, env, tracking, lifetime))
         await asyncio.get_running_loop().sock_sendall(lifeline, settings)
     output = b""
     while keeper.READY not in output:
         if not (more := await receive(lifeline, 4096)):
-            raise LaunchFailed(output.decode(errors="replace").strip() or "it gave no reason")
+            raise LaunchFailed(
+                output.decode(errors="replace").strip() or "the keeper ended silently"
+            )
         output += more
 
 
@@ -113,29 +119,19 @@ def connect(path: Path) -> socket.socket:
 
 
 async def receive(connection: socket.socket, size: int = keeper.NUMBER_SIZE) -> bytes:
-    """The next bytes, or none once the keeper is gone."""
+    """The next bytes from the keeper, or empty bytes once it is gone."""
     try:
         return await asyncio.get_running_loop().sock_recv(connection, size)
     except ConnectionError:
         return b""
 
 
-async def readable(connection: socket.socket) -> None:
-    loop = asyncio.get_running_loop()
-    arrived = asyncio.Event()
-    loop.add_reader(connection.fileno(), arrived.set)
-    try:
-        await arrived.wait()
-    finally:
-        loop.remove_reader(connection.fileno())
-
-
 async def receive_answer(connection: socket.socket) -> tuple[int, list[int]]:
     """The number in the next answer, and the open files that come with it.
 
-    Raises ConnectionError if the keeper is gone, and OSError if it reports one.
+    Raises ConnectionError if the keeper is gone, and OSError if the keeper reports an error.
     """
-    await readable(connection)
+    await until_ready(connection.fileno())
     answer, files, _, _ = socket.recv_fds(connection, keeper.NUMBER_SIZE, 1)
     if not answer:
         raise ConnectionResetError
@@ -171,7 +167,7 @@ def _at_address(use: Callable[[str], None], path: Path) -> None:
 async def _spawn(
     argv: list[str], lifeline: socket.socket, listener: socket.socket
 ) -> subprocess.Popen[bytes]:
-    # A session of its own keeps the terminal, and its Ctrl-C, from the sandbox.
+    # In a new session, the sandbox cannot use the terminal and does not get its Ctrl-C.
     return subprocess.Popen(
         argv,
         stdin=lifeline.fileno(),

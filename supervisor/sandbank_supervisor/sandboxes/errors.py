@@ -1,8 +1,8 @@
-"""Everything that providers and sandboxes raise."""
+"""The errors that providers and sandboxes raise."""
 
 
 class SandboxError(Exception):
-    """The root of the tree. Its message starts with the provider and the sandbox, where known."""
+    """The base class. Its message starts with the provider and the sandbox, if they are known."""
 
     def __init__(
         self, message: str, provider: str | None = None, sandbox_id: str | None = None
@@ -54,7 +54,7 @@ class CapabilityNotSupported(SandboxError):
 
 
 class UnsupportedOption(SandboxError, ValueError):
-    """The provider cannot honour an option, or that value of it."""
+    """The provider does not support an option, or that value of it."""
 
 
 class UnknownProvider(SandboxError, ValueError):

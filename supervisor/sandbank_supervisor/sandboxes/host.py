@@ -1,8 +1,8 @@
-"""What `local` and `bubblewrap` share: sandboxes on this machine, each held by a keeper.
+"""Sandboxes on this machine. In each one, a keeper process starts and ends all the others.
 
-Under `SANDBANK_HOME/sandboxes/PROVIDER`, a sandbox has a record `ID.json`, its keeper's socket
-`ID.sock` and, unless it was given a working folder, the folder `ID`. Its variables are known only
-to the keeper, so no secret is stored.
+Under `SANDBANK_HOME/sandboxes/PROVIDER`, a sandbox has its keeper's socket `ID.sock`, and the
+folder `ID` unless it was given a working folder. `local` and `bubblewrap` add a record, `ID.json`.
+Only the keeper knows the sandbox's variables, so no secret is stored.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ import socket
 import sys
 import time
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,23 +27,20 @@ from ..disk import too_new
 from ..errors import SupervisorError
 from . import background, control, gateway, python
 from .errors import ProviderError, SandboxNotFound, WrongState
-from .gateway import Key, proxy
+from .gateway import proxy
 from .options import Options, check_sources
 from .piped import FindCause, PipedProcess, TerminalProcess
 from .process import Process, Terminal
-from .sandbox import SHELL, Capability, Provider, Sandbox, State, check_argv
+from .sandbox import SHELL, Provider, Sandbox, State, check_argv
 
 FORMAT = 1
+FILES = ("draft", "json", "sock")
 CREATE_TIMEOUT = 60
 DESTROY_TIMEOUT = 30
-CAPABILITIES: frozenset[Capability] = frozenset(
-    {"exec.stream", "port.expose", "port.forward", "terminal"}
-)
 ID_PATTERN = re.compile(r"[0-9a-f]{20}")
 
 _keeper_ends: dict[str, Future[None]] = {}
-"""For the sandboxes that this process made, and whose keepers still run."""
-_serving: set[asyncio.Task[None]] = set()
+"""The end of each running keeper that this process has started, by its sandbox's id."""
 
 
 def new_id() -> str:
@@ -56,7 +53,9 @@ class Plan:
     """How a provider wants a keeper started."""
 
     wrapper: Sequence[str]
+    """The start of a command line, which runs the keeper in its sandbox."""
     tracking: str
+    """How the keeper finds the sandbox's processes. See `keeper.Keeper`."""
     workdir: str
     network: bool
 
@@ -69,7 +68,6 @@ class HostSandbox(Sandbox):
         self.control_path = control_path
         self.has_network = network
         self._exposed: dict[int, int] = {}
-        self._gateways: dict[tuple[object, ...], int] = {}
 
     @property
     def is_asleep(self) -> bool:
@@ -119,20 +117,16 @@ class HostSandbox(Sandbox):
     ) -> tuple[str, dict[str, str]]:
         """Check the arguments for a new process, and return its folder and its variables."""
         check_argv(argv)
+        self._check_awake()
         self.provider.validate(Options(env=env or {}))
         return str(Path(self.workdir, cwd or "")), {**self.variables, **(env or {})}
 
-    async def reach(
-        self, url: str, key: Key | None = None, *, requests: Sequence[str] | None = None
-    ) -> str:
-        upstream = gateway.Upstream.of(url)
-        if self.has_network and upstream.is_direct and not key:
-            return url
-        if (which := (upstream, key, requests and tuple(requests))) not in self._gateways:
-            handle = upstream.handler(key, requests, self._report_refusal)
-            # A key's meter charges the budget, which is not thread-safe.
-            self._gateways[which] = await self._serve(handle, on_this_loop=key is not None)
-        return gateway.url_inside(url, self._gateways[which])
+    def _reaches_directly(self, upstream: gateway.Upstream) -> bool:
+        return self.has_network and upstream.is_direct
+
+    async def _open_gateway(self, handle: gateway.Handler, *, has_key: bool) -> int:
+        # A key's meter charges the budget, which is not thread-safe.
+        return await self._serve(handle, on_this_loop=has_key)
 
     async def expose_port(self, port: int) -> str:
         """The URL is on this machine's loopback, and works with the network off too."""
@@ -142,9 +136,10 @@ class HostSandbox(Sandbox):
         return f"http://127.0.0.1:{self._exposed[port]}"
 
     def publish(self, port: int, at: int) -> int:
-        """Lead the port `at` of this machine's loopback, or any free one for 0, to `port` inside.
+        """Forward the port `at` on this machine's loopback to `port` in the sandbox.
 
-        Returns the port's number. It stays open until the sandbox or this process ends.
+        If `at` is 0, any free port is used. Returns the port on this machine, which stays open
+        until the sandbox or this process ends.
         """
         with self._keeper_errors(f"expose port {port}"), contextlib.ExitStack() as undo:
             keeper = undo.enter_context(control.connect(self.control_path))
@@ -192,6 +187,7 @@ class HostSandbox(Sandbox):
         on_this_loop: bool = False,
     ) -> int:
         """Serve a port on the sandbox's loopback until the sandbox ends, and return its number."""
+        self._check_awake()
         action = f"listen at port {port}" if port else "open a gateway"
         with self._keeper_errors(action), contextlib.ExitStack() as undo:
             keeper = undo.enter_context(await control.request(self.control_path, "socket", host))
@@ -202,11 +198,14 @@ class HostSandbox(Sandbox):
         port = int(listener.getsockname()[1])
         serving = gateway.serve(listener, handle, keeper)
         if on_this_loop:
-            _serving.add(task := asyncio.create_task(serving))
-            task.add_done_callback(_serving.discard)
+            self._track(asyncio.create_task(serving))
         else:
             background.submit(serving)
         return port
+
+    def _check_awake(self) -> None:
+        if self.is_asleep:
+            raise WrongState("the sandbox is asleep: wake it first", *self._error_context)
 
     @contextlib.contextmanager
     def _keeper_errors(self, action: str) -> Iterator[None]:
@@ -222,12 +221,23 @@ class HostSandbox(Sandbox):
             ) from error
 
 
-class GatewayProvider(Provider):
-    """Makes a `HostSandbox`. For a list of hosts, it turns the network off and opens the proxy."""
+class KeeperProvider(Provider):
+    """What `local`, `bubblewrap` and `docker` share. Each of their sandboxes is a `HostSandbox`."""
 
+    capabilities = frozenset({"exec.stream", "port.expose", "port.forward", "terminal"})
+    honours = frozenset({"workdir", "env", "network", "mounts", "auto_destroy_minutes", "timeout"})
     takes_allow_list = True
 
+    def __init__(self, home: Path | None = None) -> None:
+        super().__init__(home)
+        self._folder = self._home / "sandboxes" / self.name
+
+    def validate(self, options: Options) -> None:
+        super().validate(options)
+        check_sources(options, self.name)
+
     async def create(self, **options: Any) -> Sandbox:
+        """For a list of hosts, turn the sandbox's network off and open the gateway's proxy."""
         self.validate(checked := Options(**options))
         if not (allowed := checked.allow_list):
             return await self._create(checked)
@@ -246,15 +256,45 @@ class GatewayProvider(Provider):
             raise
         return sandbox
 
+    @contextlib.asynccontextmanager
+    async def _starting(self, sandbox_id: str, options: Options) -> AsyncIterator[None]:
+        """Limits the time that a sandbox takes to start, and explains why it did not."""
+        timeout = options.timeout or CREATE_TIMEOUT
+        try:
+            async with asyncio.timeout(timeout):
+                yield
+        except (OSError, control.LaunchFailed) as error:
+            reason = f"not ready after {timeout} s" if type(error) is TimeoutError else error
+            raise ProviderError(f"could not start: {reason}", self.name, sandbox_id) from error
 
-class HostProvider(GatewayProvider):
-    capabilities = CAPABILITIES
-    honours = frozenset({"workdir", "env", "network", "mounts", "auto_destroy_minutes", "timeout"})
+    def _check_id(self, sandbox_id: str) -> None:
+        if not ID_PATTERN.fullmatch(sandbox_id):
+            raise SandboxNotFound("that is not an id of this provider", self.name, sandbox_id)
+
+    def _private_folder(self) -> Path:
+        for folder in (self._home, self._folder):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return self._folder
+
+    def _make_workdir(self, sandbox_id: str, options: Options) -> Path:
+        folder = self._private_folder()
+        workdir = Path(options.workdir or folder / sandbox_id).resolve()
+        workdir.mkdir(exist_ok=True)
+        return workdir
+
+    def _path(self, sandbox_id: str, kind: str) -> Path:
+        return self._folder / f"{sandbox_id}.{kind}"
+
+    def _remove_files(self, sandbox_id: str, *kinds: str) -> None:
+        for kind in kinds:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                self._path(sandbox_id, kind).unlink()
+
+
+class HostProvider(KeeperProvider):
+    """Starts each keeper as a child process, and records its sandbox in a file."""
+
     _sandbox_type: type[HostSandbox] = HostSandbox
-
-    def __init__(self, home: Path | None = None) -> None:
-        super().__init__(home)
-        self._folder = self._home / "sandboxes" / self.name
 
     @abstractmethod
     def _launchers(self) -> Path:
@@ -270,10 +310,6 @@ class HostProvider(GatewayProvider):
     def _release(self, sandbox_id: str) -> None:
         """Remove what `_plan` made for a sandbox that has ended. It may block."""
 
-    def validate(self, options: Options) -> None:
-        super().validate(options)
-        check_sources(options, self.name)
-
     async def fingerprint(self, options: Options) -> str:
         """Compiled packages belong to one version of Python or Node.js."""
         env = {**self._environment(options), **options.env}
@@ -283,26 +319,20 @@ class HostProvider(GatewayProvider):
 
     async def _create(self, options: Options) -> Sandbox:
         sandbox_id = new_id()
-        timeout = options.timeout or CREATE_TIMEOUT
         try:
-            async with asyncio.timeout(timeout):
+            async with self._starting(sandbox_id, options):
                 await self._launch(sandbox_id, options)
-        except BaseException as error:
+        except BaseException:
             self._release(sandbox_id)
-            self._forget(sandbox_id)
+            self._remove_files(sandbox_id, *FILES)
             shutil.rmtree(self._folder / sandbox_id, ignore_errors=True)
-            if isinstance(error, OSError | control.LaunchFailed):
-                reason = f"not ready after {timeout} s" if type(error) is TimeoutError else error
-                raise ProviderError(f"could not start: {reason}", self.name, sandbox_id) from error
             raise
         return await self.get(sandbox_id)
 
     async def _launch(self, sandbox_id: str, options: Options) -> None:
-        folder = self._private_folder()
-        workdir = Path(options.workdir or folder / sandbox_id).resolve()
-        workdir.mkdir(exist_ok=True)
-        plan = self._plan(sandbox_id, options, workdir)
-        # Written before there is a keeper that a failure would leave behind; named once there is.
+        plan = self._plan(sandbox_id, options, self._make_workdir(sandbox_id, options))
+        # The record is written first, so that a full disk leaves no keeper behind. It gets its
+        # real name, which makes the sandbox visible, only once the keeper runs.
         draft = self._path(sandbox_id, "draft")
         draft.write_text(
             json.dumps({"format": FORMAT, "workdir": plan.workdir, "network": plan.network})
@@ -312,15 +342,14 @@ class HostProvider(GatewayProvider):
             self._path(sandbox_id, "sock"),
             python.with_client({**self._environment(options), **options.env}, self._launchers()),
             plan.tracking,
-            options.auto_destroy_minutes and options.auto_destroy_minutes * 60,
+            options.lifetime,
         )
         end.add_done_callback(lambda _: _keeper_ends.pop(sandbox_id))
         draft.replace(self._path(sandbox_id, "json"))
 
     async def get(self, sandbox_id: str) -> Sandbox:
+        self._check_id(sandbox_id)
         path = self._path(sandbox_id, "json")
-        if not ID_PATTERN.fullmatch(sandbox_id):
-            raise SandboxNotFound("that is not an id of this provider", self.name, sandbox_id)
         try:
             record = json.loads(path.read_bytes())
             if why := too_new("it", record["format"], FORMAT):
@@ -358,20 +387,7 @@ class HostProvider(GatewayProvider):
                 if end := _keeper_ends.get(sandbox_id):
                     await background.result(end)
             await asyncio.to_thread(self._release, sandbox_id)
-            self._forget(sandbox_id)
+            self._remove_files(sandbox_id, *FILES)
         except (OSError, SupervisorError) as error:
             reason = str(error) or f"it still runs after {DESTROY_TIMEOUT} s"
             raise ProviderError(f"could not destroy it: {reason}", self.name, sandbox_id) from error
-
-    def _private_folder(self) -> Path:
-        for folder in (self._home, self._folder):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return self._folder
-
-    def _path(self, sandbox_id: str, kind: str) -> Path:
-        return self._folder / f"{sandbox_id}.{kind}"
-
-    def _forget(self, sandbox_id: str) -> None:
-        for kind in ("draft", "json", "sock"):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                self._path(sandbox_id, kind).unlink()

@@ -1,6 +1,7 @@
 """The first process of a sandbox on this machine: it starts the others, and ends them all.
 
-It runs under `python -I -S` once for every sandbox, so it imports little and nothing of ours.
+It runs under `python -I -S` once for every sandbox, so it imports nothing of Sandbank's. It uses
+the C modules behind `socket` and `signal`, because the wrappers would slow its start by half.
 Its standard input is a lifeline: the settings arrive there, and it closes when the supervisor dies.
 
 Each connection to the control socket carries one request, a marshalled tuple after its length.
@@ -18,13 +19,13 @@ The answers are single numbers:
     ("stop",)                             none; the connection closes when every process is gone
 """
 
+import _signal as signal  # type: ignore[import-not-found]
+import _socket as socket
 import ctypes
 import errno
 import marshal
 import os
-import selectors
-import signal
-import socket
+import select
 import sys
 import time
 
@@ -65,26 +66,48 @@ class Caller:
 
     def answer(self, number: int, *files: int) -> None:
         try:
-            socket.send_fds(self.connection, [pack(number)], files)
+            packed = b"".join(fd.to_bytes(4, sys.byteorder) for fd in files)
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)] if files else []
+            self.connection.sendmsg([pack(number)], rights)
         except OSError:
             return  # The hang-up is handled when it is read.
 
+    def receive(self) -> bool:
+        """Read what has arrived. Returns False if the caller has hung up."""
+        try:
+            data, rights, _, _ = self.connection.recvmsg(1 << 16, socket.CMSG_SPACE(3 * 4))
+        except OSError:
+            return False
+        for _, _, packed in rights:
+            for fd in memoryview(packed).cast("i"):
+                os.set_inheritable(fd, False)
+                self.files.append(fd)
+        self.data += data
+        return bool(data)
+
     def send_socket(self, family: int) -> None:
         try:
-            with socket.socket(family) as made:
-                self.answer(0, made.fileno())
+            made = socket.socket(family)
         except OSError as error:
             self.answer(-(error.errno or errno.EINVAL))
+        else:
+            self.answer(0, made.fileno())
+            made.close()
 
 
 class Keeper:
-    """`tracking` is how it finds every process: "namespace", "subreaper" or "marker"."""
+    """Serves the control socket. `tracking` says how it finds all of the sandbox's processes.
+
+    With "namespace", it is the first process of a PID namespace. With "subreaper", Linux makes it
+    the parent of every orphan. With "marker", it looks for a variable that it gave each process.
+    """
 
     def __init__(self, env: dict[str, str], tracking: str) -> None:
         self.tracking = tracking
         self.mark = os.urandom(8).hex()
         self.env = {**env, MARKER: self.mark} if tracking == "marker" else env
-        self.selector = selectors.DefaultSelector()
+        self.poller = select.poll()
+        self.callers: dict[int, Caller] = {}  # By file descriptor.
         self.running: dict[int, Caller] = {}
         self.groups: dict[int, int] = {}  # By serial number, since process ids are used again.
         self.serial = 0
@@ -100,41 +123,35 @@ class Keeper:
         for number in (signal.SIGCHLD, *(() if self.tracking == "namespace" else STOP_SIGNALS)):
             signal.signal(number, lambda *_: None)
         for fd in (0, signals, control.fileno()):
-            self.selector.register(fd, selectors.EVENT_READ)
+            self.poller.register(fd, select.POLLIN)
         os.write(0, READY)
         deadline = time.monotonic() + (lifetime or float("inf"))
         while (left := deadline - time.monotonic()) > 0:
-            for key, _ in self.selector.select(min(left, 3600)):
-                if key.fd == 0:
+            for fd, _ in self.poller.poll(min(left, 3600) * 1000):
+                if fd == 0:
                     return
-                if key.fd == signals:
+                if fd == signals:
                     if set(os.read(signals, 4096)) - {signal.SIGCHLD}:
                         return
                     self.reap()
-                elif key.fd == control.fileno():
-                    connection = control.accept()[0]
-                    self.selector.register(connection, selectors.EVENT_READ, Caller(connection))
-                elif key.data:
-                    if not self.handle(key.data):
+                elif fd == control.fileno():
+                    accepted = control._accept()[0]  # type: ignore[attr-defined]
+                    self.callers[accepted] = Caller(socket.socket(fileno=accepted))
+                    self.poller.register(accepted, select.POLLIN)
+                elif fd in self.callers:
+                    if not self.handle(self.callers[fd]):
                         return
-                elif not os.read(key.fd, 1 << 16):
-                    self.selector.unregister(key.fd)
-                    os.close(key.fd)
+                elif not os.read(fd, 1 << 16):  # A pipe whose output is discarded.
+                    self.poller.unregister(fd)
+                    os.close(fd)
         self.expired = True
 
     def handle(self, caller: Caller) -> bool:
-        """Read from a caller and do what it asks. False means stop."""
-        try:
-            data, files, _, _ = socket.recv_fds(caller.connection, 1 << 16, 3)
-        except OSError:
-            data, files = b"", []
-        for fd in files:
-            os.set_inheritable(fd, False)
-        caller.data += data
-        caller.files += files
-        if data and len(caller.data) < NUMBER_SIZE + unpack(caller.data):
+        """Read from a caller and do what it asks. Returns False if the sandbox is to end."""
+        is_connected = caller.receive()
+        if is_connected and len(caller.data) < NUMBER_SIZE + unpack(caller.data):
             return True
-        match marshal.loads(caller.data[NUMBER_SIZE:]) if data else None:
+        match marshal.loads(caller.data[NUMBER_SIZE:]) if is_connected else None:
             case ("start", argv, cwd, env):
                 caller.answer(self.start(caller, argv, cwd, env))
             case ("terminal", argv, cwd, env, size):
@@ -144,7 +161,7 @@ class Keeper:
                     send_signal(-self.groups[serial], number)
                 caller.answer(0)
             case ("discard",):
-                self.selector.register(caller.files.pop(), selectors.EVENT_READ)
+                self.poller.register(caller.files.pop(), select.POLLIN)
             case ("socket", address):
                 caller.send_socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
             case ("mounts",):
@@ -155,7 +172,8 @@ class Keeper:
             case _:
                 if self.running.get(caller.pid) is caller:
                     send_signal(-caller.pid, signal.SIGKILL)
-                self.selector.unregister(caller.connection)
+                self.poller.unregister(caller.connection)
+                del self.callers[caller.connection.fileno()]
                 caller.connection.close()
         while caller.files:
             os.close(caller.files.pop())
@@ -230,7 +248,7 @@ class Keeper:
         return True
 
     def end_all(self) -> None:
-        """Kill in rounds, since each death may hand us orphans, until nobody is left to kill."""
+        """Kill every process. This takes several rounds, since each death may leave new orphans."""
         for group in self.groups.values():
             send_signal(-group, signal.SIGKILL)
         while self.reap() or self.tracking == "marker":
@@ -261,9 +279,9 @@ def is_our_child(pid: str) -> bool:
 
 
 def split_off_warden(control: int) -> None:
-    """Return in a child. The parent stays as a subreaper, to end what a killed keeper leaves.
+    """Fork, and return in the child, which becomes the keeper. The parent becomes its warden.
 
-    If the warden is the one to die, that is the keeper's signal to end.
+    If either of them is killed, the other ends the sandbox.
     """
     for number in (signal.SIGCHLD, *STOP_SIGNALS):
         signal.signal(number, signal.SIG_DFL)

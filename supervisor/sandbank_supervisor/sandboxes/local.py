@@ -16,7 +16,7 @@ TRACKING = "subreaper" if sys.platform == "linux" else "marker"
 
 
 class LocalSandbox(HostSandbox):
-    """Its processes can go anywhere, so file calls check that they stay in the working folder."""
+    """Its processes can reach any file, so each file call checks that it stays in `workdir`."""
 
     def _locate(self, path: str) -> str:
         real = os.path.realpath(super()._locate(path))
@@ -30,7 +30,7 @@ class LocalSandbox(HostSandbox):
         await super().upload_archive(archive, path)
 
     def _check_entries(self, archive: str | os.PathLike[str], path: str) -> None:
-        """Refuse an entry that would be written through a link, be it there or in the archive."""
+        """Refuse an entry that would be written through a link on disk or in the archive."""
         links: set[Path] = set()
         try:
             with tarfile.open(archive, "r|gz") as entries:
@@ -43,7 +43,8 @@ class LocalSandbox(HostSandbox):
                             (Path(folder), *Path(folder).parents)
                         ):
                             raise ProviderError(
-                                f"the entry {entry.name!r} is unsafe", *self._error_context
+                                f"the archive's entry {entry.name!r} is unsafe to unpack",
+                                *self._error_context,
                             )
                     if entry.issym() or entry.islnk():
                         link = Path(path, entry.name)

@@ -14,9 +14,10 @@ WORKDIR = Path("/sandbox")
 PRIVATE = Path("/run/sandbank")
 """Where such a sandbox sees Sandbank's own files."""
 RESERVED_PATHS = (WORKDIR, PRIVATE, Path("/proc"), Path("/dev"))
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MEGABYTE = 1 << 20
 SMALLEST_LIMITS = {"cpu": 0.01, "memory_mb": 32, "pids": 8}
-"""The `resources` that a sandbox on this machine can have, and the least of each."""
+"""The `resources` that a sandbox on this machine can have, with the minimum of each."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +37,16 @@ class Overlay:
     """Shows a folder of the host inside the working folder, writable, without copying it."""
 
     source: Path
-    """The sandbox never changes this folder, and nothing else may while the sandbox lives."""
+    """The sandbox never changes this folder. Nothing else may change it while the sandbox lives."""
     target: str
     """A folder that exists in `workdir`, as a relative path without links."""
     changes: Path
-    """An existing folder of one sandbox's own. What the sandbox writes is kept in its `upper`."""
+    """An existing folder for this sandbox alone. The sandbox's writes go to its `upper` folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keywords of `Provider.create`. What is None or empty is left to the provider."""
+    """The keywords of `Provider.create`. None or empty means the provider's default."""
 
     workdir: str | os.PathLike[str] | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -67,6 +68,11 @@ class Options:
             object.__setattr__(self, "network", False)  # An empty list allows nothing.
 
     @property
+    def lifetime(self) -> float | None:
+        """`auto_destroy_minutes`, in seconds."""
+        return self.auto_destroy_minutes and self.auto_destroy_minutes * 60
+
+    @property
     def allow_list(self) -> AllowList | None:
         """`network`, if it is a list of hosts. Raises ValueError for a list that cannot work."""
         if isinstance(self.network, str):
@@ -75,7 +81,7 @@ class Options:
 
     @property
     def allowed_hosts(self) -> list[str]:
-        """The entries of `allow_list` in their plain spelling, or none if there is no list."""
+        """The entries of `allow_list` in their plain spelling, or an empty list."""
         return list(map(str, self.allow_list.entries)) if self.allow_list else []
 
 

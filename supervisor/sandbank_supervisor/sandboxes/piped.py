@@ -1,4 +1,4 @@
-"""A process that a keeper started, on pipes or a pseudo-terminal that lead straight to us."""
+"""A process that a keeper started, on pipes or a pseudo-terminal that the supervisor holds."""
 
 import asyncio
 import contextlib
@@ -135,7 +135,7 @@ class PipedProcess:
 
     def _on_end(self) -> None:
         self._loop.remove_reader(self._connection.fileno())
-        code = -SIGKILL.value  # What became of it if the keeper went without a word.
+        code = -SIGKILL.value  # If the keeper ends without an answer, the process was killed.
         with self._connection, contextlib.suppress(ConnectionError):
             if answer := self._connection.recv(keeper.NUMBER_SIZE):
                 code = keeper.unpack(answer)

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from signal import SIGKILL, Signals
-from typing import BinaryIO, Protocol
+from typing import IO, Protocol
 
 TIME_IS_UP = "the sandbox reached its `auto_destroy_minutes`"
 MAX_OUTPUT = 16 << 20
@@ -26,7 +26,7 @@ class ExitStatus:
     code: int | None = None
     signal: int | None = None
     cause: str | None = field(default=None, compare=False)
-    """Why it failed, if the provider knows: a memory limit, for instance."""
+    """Why the process failed, if the provider knows: a memory limit, for instance."""
 
     @property
     def ok(self) -> bool:
@@ -34,7 +34,7 @@ class ExitStatus:
 
     @property
     def shell_code(self) -> int:
-        """The one number that a shell would report: 128 more than the signal, if there was one."""
+        """The status as a shell reports it: the exit code, or 128 plus the signal's number."""
         return 128 + self.signal if self.signal else self.code or 0
 
     def __str__(self) -> str:
@@ -72,7 +72,7 @@ class Process(Protocol):
         """Wait for the process itself, not for its children. Cancelling leaves it running."""
 
     async def kill(self, signal: int = SIGKILL) -> None:
-        """Signal whatever is left of the process's group, which may be nothing."""
+        """Signal the process's group. It is no error if all of the group has ended."""
 
 
 class Terminal(Process, Protocol):
@@ -86,7 +86,7 @@ class Terminal(Process, Protocol):
 
 
 class Tail:
-    """The end of a stream, which says so if its start was dropped."""
+    """Keeps the last `size` bytes of a stream. Its text says how many bytes were dropped."""
 
     def __init__(self, size: int = MAX_OUTPUT) -> None:
         self._size = size
@@ -105,12 +105,12 @@ class Tail:
 
 
 async def communicate(
-    process: Process, source: BinaryIO | None, out: Sink, err: Sink
+    process: Process, source: IO[bytes] | None, out: Sink, err: Sink
 ) -> ExitStatus:
     """Serve a process's three streams until it ends. An error or cancellation kills it."""
 
     async def feed() -> None:
-        # A process that stops reading tells why by its exit status.
+        # If the process stops reading, its exit status gives the reason.
         with contextlib.suppress(BrokenPipeError):
             while source and (chunk := source.read(CHUNK)):
                 await process.write(chunk)

@@ -30,6 +30,24 @@ def launchers(parent: Path) -> Path:
     They are scripts, because a link to a virtual environment's Python would leave the environment.
     """
     _compile_once()
+    scripts = _scripts()
+    folder = parent / f"bin-{hashlib.sha256(repr((scripts, CLIENT)).encode()).hexdigest()[:12]}"
+    if all(os.path.exists(folder / name) for name in scripts):
+        return folder
+    (folder / LIBRARY).mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (folder / LIBRARY / CLIENT.name).symlink_to(CLIENT)
+    for name, script in scripts.items():
+        fd, draft = tempfile.mkstemp(dir=folder)
+        with open(fd, "wb") as file:
+            file.write(os.fsencode(script))
+        os.chmod(draft, 0o700)
+        os.replace(draft, folder / name)
+    return folder
+
+
+@functools.cache
+def _scripts() -> dict[str, str]:
     lines = ["#!/bin/sh"]
     if site.ENABLE_USER_SITE:
         lines.append(f"export PYTHONUSERBASE={shlex.quote(site.getuserbase())}")
@@ -38,27 +56,15 @@ def launchers(parent: Path) -> Path:
         lines.append(f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{root}')
     python = "\n".join([*lines, f"exec {shlex.quote(sys.executable)}"])
     agent = "import sys; from sandbank_agent.cli import main; sys.exit(main())"
-    scripts = {
+    return {
         "python3": f'{python} "$@"\n',
         "python": f'{python} "$@"\n',
         "sandbank-agent": f'{python} -P -c "{agent}" "$@"\n',
     }
-    folder = parent / f"bin-{hashlib.sha256(repr((scripts, CLIENT)).encode()).hexdigest()[:12]}"
-    (folder / LIBRARY).mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError):
-        (folder / LIBRARY / CLIENT.name).symlink_to(CLIENT)
-    for name, script in scripts.items():
-        if not (folder / name).exists():
-            fd, draft = tempfile.mkstemp(dir=folder)
-            with open(fd, "wb") as file:
-                file.write(os.fsencode(script))
-            os.chmod(draft, 0o700)
-            os.replace(draft, folder / name)
-    return folder
 
 
 def with_client(env: Mapping[str, str], launchers: Path) -> dict[str, str]:
-    """`env`, with which any Python can import the client, such as a virtual environment's."""
+    """Add the client to PYTHONPATH, so that even a virtual environment's Python can import it."""
     folders = filter(None, [env.get("PYTHONPATH"), str(launchers / LIBRARY)])
     return {**env, "PYTHONPATH": os.pathsep.join(folders)}
 
@@ -66,7 +72,7 @@ def with_client(env: Mapping[str, str], launchers: Path) -> dict[str, str]:
 def installation() -> list[Path]:
     """The interpreter and its installed packages.
 
-    Not whole prefixes, since a prefix may be a project's folder or `~/.local`.
+    A whole prefix is never included, since it may be a project's folder or `~/.local`.
     """
     prefixes = {sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix}
     prefixes |= {os.path.realpath(prefix) for prefix in prefixes}
@@ -97,7 +103,7 @@ def sources() -> list[Path]:
 
 @functools.cache
 def _compile_once() -> None:
-    """Not every installer does, and a sandbox cannot keep bytecode: each would compile it anew."""
+    """Compile the client and the keeper, since sandboxes cannot write their bytecode files."""
     if os.access(CLIENT, os.W_OK):
         compileall.compile_dir(CLIENT, quiet=2, optimize=0)
         compileall.compile_file(keeper.__file__, quiet=2, optimize=0)

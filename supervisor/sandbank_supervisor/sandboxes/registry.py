@@ -22,7 +22,7 @@ class _Entry:
     sdk: str | None = None
     """A module that comes with the extra of the provider's name."""
     keys: tuple[str, ...] = ()
-    """The variables that it needs. Unless the first is set, its service is left alone."""
+    """The variables that the provider needs. Its service is contacted only if the first is set."""
 
 
 _BUILT_IN = {
@@ -52,7 +52,7 @@ _BUILT_IN = {
 
 @cache
 def _added() -> dict[str, _Entry]:
-    """What other packages offer. They cannot replace a built-in provider."""
+    """The providers from other packages. They cannot replace a built-in provider."""
     from importlib.metadata import entry_points
 
     points = sorted(entry_points(group=ENTRY_POINTS), key=lambda point: point.name)
@@ -99,7 +99,7 @@ def missing_setup(name: str) -> str | None:
 
 
 def provider_named(name: str, *, home: Path | None = None) -> Provider:
-    """The provider of that name, which may not work here. ProviderError if it cannot be loaded."""
+    """Load a provider, without checking that it works here. Raises ProviderError if that fails."""
     if reason := _missing_extra(name):
         raise ProviderError(reason, name)
     target = _entry(name).target

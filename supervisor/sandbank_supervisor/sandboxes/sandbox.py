@@ -13,20 +13,21 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar, Literal
+from typing import IO, Any, ClassVar, Literal
 
 from sandbank_relay.home import default_home
 
 from ..workspace.sync.mirror import Mirror
+from . import tunnel
 from .errors import CapabilityNotSupported, ExecTimeout, ProviderError, UnsupportedOption
-from .gateway import AllowList, Connect, Key, Refusal, Stream
+from .gateway import AllowList, Connect, Handler, Key, Refusal, Stream, Upstream, url_inside
 from .options import Options
 from .process import CHUNK, ExecResult, ExitStatus, Process, Sink, Tail, Terminal, communicate
 
 MAX_READ = 1 << 30
 """Bytes that `read_file` holds in memory, unless its caller allows more."""
 SHELL = ("/bin/sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec /bin/sh")
-"""It reads no start-up files, which could replace the sandbox's PATH."""
+"""A terminal's default program. It skips start-up files, which could replace the sandbox's PATH."""
 MISSING = 44
 MUST_EXIST = f'[ -e "$1" ] || exit {MISSING}; '
 REFUSE_SPECIAL = '[ -f "$1" ] || [ ! -e "$1" ] || { echo "not a regular file" >&2; exit 1; }; '
@@ -40,7 +41,9 @@ OnRefusal = Callable[[Refusal], Coroutine[Any, Any, None]]
 
 def check_argv(argv: Sequence[str]) -> None:
     if isinstance(argv, str) or not argv:
-        raise ValueError("start takes a list of a program and its arguments; exec takes a line")
+        raise ValueError(
+            "expected a list of a program and its arguments. For a shell line, use exec"
+        )
 
 
 class Sandbox(ABC):
@@ -56,10 +59,12 @@ class Sandbox(ABC):
         self.variables: dict[str, str] = {}
         """Variables for the commands that are started through this object from now on."""
         self.has_network = True
-        """False if it is known to reach nothing but the gateway."""
+        """False if the sandbox is known to reach nothing but the gateway."""
         self.allow_list: AllowList | None = None
         """The only hosts that the sandbox may reach, if its `network` is a list."""
         self._refusal_listener: tuple[asyncio.AbstractEventLoop, OnRefusal] | None = None
+        self._gateway_ports: dict[tuple[object, ...], int] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     @abstractmethod
     async def state(self) -> State: ...
@@ -79,7 +84,6 @@ class Sandbox(ABC):
         Its input is empty unless `stdin` is set. A cancelled start leaves no process.
         """
 
-    @abstractmethod
     async def reach(
         self, url: str, key: Key | None = None, *, requests: Sequence[str] | None = None
     ) -> str:
@@ -88,14 +92,40 @@ class Sandbox(ABC):
         With a `key`, the gateway passes only the requests that the key is for, and adds the key to
         them. Otherwise it passes those that match `requests`, such as "POST /rpc", or all.
         """
+        upstream = Upstream.of(url)
+        if not key and self._reaches_directly(upstream):
+            return url
+        if (which := (upstream, key, requests and tuple(requests))) not in self._gateway_ports:
+            handle = upstream.handler(key, requests, self._report_refusal)
+            self._gateway_ports[which] = await self._open_gateway(handle, has_key=key is not None)
+        return url_inside(url, self._gateway_ports[which])
+
+    def _reaches_directly(self, upstream: Upstream) -> bool:
+        """Whether the sandbox can connect to this server without the gateway."""
+        is_allowed = not self.allow_list or self.allow_list.allows(*upstream.address)
+        return self.has_network and is_allowed
+
+    async def _open_gateway(self, handle: Handler, *, has_key: bool) -> int:
+        """Serve a new port on the sandbox's loopback until the sandbox ends. Returns the port."""
+        process = await self.start(tunnel.COMMAND, stdin=True)
+        if not (port := (await process.stdout.readline()).strip()).isdigit():
+            await process.kill()
+            output = (await process.stderr.read(2000)).decode(errors="replace").strip()
+            raise ProviderError(f"cannot open a gateway: {output}", *self._error_context)
+        self._track(asyncio.create_task(tunnel.serve(process, handle)))
+        return int(port)
+
+    def _track(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     @contextlib.asynccontextmanager
     async def batch(
         self, argv: Sequence[str], env: Mapping[str, str], *, has_input: bool
     ) -> AsyncIterator[Process]:
-        """A process that gets all of its input before its output is read. Any provider can do that.
+        """Start a process that gets all of its input before its output is read.
 
-        Without input, it has one stream of output.
+        Unlike `start`, this works on every provider. Without input, stderr is merged into stdout.
         """
         yield await self.start(argv, env=env, stdin=has_input, merge_stderr=not has_input)
 
@@ -110,7 +140,7 @@ class Sandbox(ABC):
         return False
 
     async def fetch_files(self, files: Mirror) -> None:  # noqa: B027
-        """Bring the copy back for the last time, even if another process sent it."""
+        """Fetch the sandbox's copy for the last time, even if another process sent it."""
 
     def on_refusal(self, callback: OnRefusal) -> None:
         """Await `callback` on this event loop for each request that the gateway refuses."""
@@ -183,9 +213,8 @@ class Sandbox(ABC):
         """Run a shell line to its end, or kill it after `timeout` seconds and raise ExecTimeout."""
         out, err = Tail(), Tail()
         try:
-            async with asyncio.timeout(timeout):
-                process = await self.start(["/bin/sh", "-c", command], cwd=cwd, env=env)
-                status = await communicate(process, None, out.add, err.add)
+            argv = ["/bin/sh", "-c", command]
+            status = await self._pipe(argv, None, out.add, err.add, cwd, env, timeout)
         except TimeoutError:
             error = ExecTimeout(f"the command was killed after {timeout} s", *self._error_context)
             error.stdout, error.stderr = out.text(), err.text()
@@ -193,7 +222,7 @@ class Sandbox(ABC):
         return ExecResult(out.text(), err.text(), status.shell_code)
 
     async def check_call(
-        self, argv: Sequence[str], source: BinaryIO | None = None, sink: Sink = len
+        self, argv: Sequence[str], source: IO[bytes] | None = None, sink: Sink = len
     ) -> None:
         """Run a program in `workdir`, with streams of any size, and raise if it fails."""
         err = Tail(2000)
@@ -257,8 +286,7 @@ class Sandbox(ABC):
             if content.tell() + len(chunk) > limit:
                 raise ProviderError(
                     f"{path!r} is over {limit} bytes: raise `limit`, or use download_archive",
-                    self.provider.name,
-                    self.id,
+                    *self._error_context,
                 )
             content.write(chunk)
 
@@ -266,18 +294,27 @@ class Sandbox(ABC):
         return content.getvalue()
 
     async def _pipe(
-        self, argv: Sequence[str], source: BinaryIO | None, out: Sink, err: Sink
+        self,
+        argv: Sequence[str],
+        source: IO[bytes] | None,
+        out: Sink,
+        err: Sink,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
     ) -> ExitStatus:
-        process = await self.start(argv, stdin=source is not None)
-        return await communicate(process, source, out, err)
+        """Run a program to its end. A timeout, an error or a cancellation kills it."""
+        async with asyncio.timeout(timeout):
+            process = await self.start(argv, cwd=cwd, env=env, stdin=source is not None)
+            return await communicate(process, source, out, err)
 
     async def run_on_path(
-        self, script: str, path: str, *, source: BinaryIO | None = None, sink: Sink = len
+        self, script: str, path: str, *, source: IO[bytes] | None = None, sink: Sink = len
     ) -> None:
         """Run a shell script that gets `path` as $1, and raise if it fails."""
         argv = ["/bin/sh", "-c", script, "sh", self._locate(path)]
         err = Tail(2000)
-        status = await self._pipe(argv, source, sink, err.add)
+        status = await self._pipe(argv, source, sink, err.add, cwd="/")
         if status.code == MISSING:
             raise FileNotFoundError(f"{self.provider.name} sandbox {self.id} has no {path!r}")
         if not status.ok:
@@ -290,18 +327,18 @@ class Provider(ABC):
 
     name: ClassVar[str]
     isolation: ClassVar[str]
-    """What its sandboxes are kept from, as a phrase to stand in brackets."""
+    """Describes how its sandboxes are isolated, as a phrase that is shown in brackets."""
     isolates: ClassVar[bool] = True
     capabilities: ClassVar[frozenset[Capability]]
     honours: ClassVar[frozenset[str]]
-    """The fields of `Options` that it acts on."""
+    """The fields of `Options` that the provider supports."""
     takes_allow_list: ClassVar[bool] = False
     """Whether it can limit a sandbox to a list of hosts, given as `network`."""
     logins: ClassVar[frozenset[str]] = frozenset()
     """The coding agents, by the name of their runner, that its sandboxes have a login for."""
 
     def __init__(self, home: Path | None = None) -> None:
-        """Makes no calls and starts nothing. `home` is Sandbank's data folder."""
+        """This makes no calls and starts nothing. `home` is Sandbank's data folder."""
         self._home = Path(home or default_home()).resolve()
 
     @property
@@ -319,7 +356,7 @@ class Provider(ABC):
         return CapabilityNotSupported(message, self.name, sandbox_id)
 
     def validate(self, options: Options) -> None:
-        """Raise UnsupportedOption unless every given option can be honoured."""
+        """Raise UnsupportedOption unless the provider supports every given option."""
         try:
             allow_list = options.allow_list
         except ValueError as error:
@@ -335,7 +372,7 @@ class Provider(ABC):
             is_allow_list = option.name == "network" and allow_list
             if given and option.name not in {*self.honours, "runner"} and not is_allow_list:
                 raise UnsupportedOption(
-                    f"cannot honour `{option.name}`: leave it out, or use another provider",
+                    f"does not support `{option.name}`: leave it out, or use another provider",
                     self.name,
                 )
         for name in ("timeout", "auto_destroy_minutes"):
@@ -394,7 +431,7 @@ class Provider(ABC):
         return options.image or ""
 
     async def create_volume(self, name: str) -> str:
-        """Make an empty volume, unless it is there, and return its name."""
+        """Create an empty volume, unless it exists already, and return its name."""
         raise self.lacks("volumes")
 
     async def list_volumes(self) -> builtins.list[str]:
@@ -405,7 +442,7 @@ class Provider(ABC):
         raise self.lacks("volumes")
 
     async def leftovers(self) -> builtins.list[Sandbox]:
-        """What `sandbank clean` may destroy: sandboxes of this home that no live process holds."""
+        """The sandboxes of this data folder whose owner has ended, for `sandbank clean`."""
         return await self.list(state="terminated")
 
     async def close(self) -> None:  # noqa: B027

@@ -16,7 +16,7 @@ from .sandbox import Provider
 class Finding:
     name: str
     provider: Provider | None
-    """None unless it works here."""
+    """None if the provider does not work here."""
     reason: str | None
 
 

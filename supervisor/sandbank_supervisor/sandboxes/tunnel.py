@@ -18,7 +18,7 @@ from .process import Process
 HEAD = struct.Struct(">II")
 MAX_FRAME = 1 << 16
 MAX_WAITING = 128 << 20
-"""Bytes of requests that the gateway has yet to take."""
+"""Bytes of requests that may wait for the gateway to read them."""
 _PROGRAM = f"""
 import contextlib, itertools, os, socket, struct, sys, threading
 head, source, sink = struct.Struct({HEAD.format!r}), sys.stdin.buffer, sys.stdout.buffer
@@ -56,7 +56,7 @@ while start := source.read(head.size):
 os._exit(0)
 """
 COMMAND = ("python3", "-I", "-S", "-c", _PROGRAM)
-"""Its first line of output is the port at which it listens."""
+"""The program in the sandbox. Its first line of output is the port at which it listens."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -74,7 +74,7 @@ async def serve(remote: Process, handle: Handler) -> None:
             await remote.write(HEAD.pack(number, 0))
         except BrokenPipeError:
             pass
-        except SandboxError as error:  # A frame may be cut, so no later one can be read.
+        except SandboxError as error:  # Half a frame may have been sent, which spoils the rest.
             logger.warning("A sandbox has lost its connection to the gateway: %s", error)
             remote.close_stdin()
 

@@ -85,10 +85,11 @@ class Service:
         await first_of(self._ready, self._life)
         if self._life.done():
             raise SupervisorError(self.failure or f"the service {self.name!r} has stopped")
+        # An agent with network access shares this machine's loopback, so the port must be there.
         own = self._sandbox
-        assert isinstance(own, HostSandbox)
-        if sandbox.has_network and not (own.has_network or self._is_published):
-            own.publish(self.port, at=self.port)  # Such an agent's loopback is the machine's.
+        is_needed = sandbox.has_network and not self._is_published
+        if is_needed and isinstance(own, HostSandbox) and not own.has_network:
+            own.publish(self.port, at=self.port)
             self._is_published = True
 
     async def stop(self) -> None:
@@ -119,7 +120,7 @@ class Service:
         provider, folder = choice.provider, WorkingFolder(self._file, self._log, work)
         await (filling := asyncio.create_task(self._fill(folder)))
         options = folder.sandbox_options(provider, dict(choice.options))
-        if not (options["user"] or os.geteuid()) and "user" in provider.honours:
+        if os.geteuid() == 0 and not options["user"] and "user" in provider.honours:
             options["user"] = UNPRIVILEGED_USER  # Many servers refuse to run as root.
         installation = None
         if agents and _image_of(agents.choice) == _image_of(choice):
@@ -146,10 +147,10 @@ class Service:
             await work.fill(folder.files, tree=work.given)
 
     async def _serve(self, stack: contextlib.AsyncExitStack, sandbox: Sandbox) -> str:
-        """Start the server and watch over it. Returns what went wrong, if anything ever does."""
+        """Start the server and watch it. Returns only if it fails, with what went wrong."""
         spec, log = self._spec, self._log
-        if await self._is_listening(sandbox):  # The agents must not meet the user's own database.
-            return f"cannot have port {self.port}, which another server on this machine uses"
+        if await self._is_listening(sandbox):  # The agents must not reach another server.
+            return f"cannot use port {self.port}, which another server on this machine uses"
         try:
             async with asyncio.timeout(spec.start_timeout):
                 if spec.setup and not self._file.state.is_set_up:
@@ -191,10 +192,10 @@ class Service:
         self.failure = "\n".join(filter(None, [cause, self._log.tail(), where]))
         self._log.note(cause)
         if self._ready.done():
-            logger.warning("Its agents keep running, but %s. %s", cause, where)
+            logger.warning("The agents keep running, but %s. %s", cause, where)
 
     async def _note_refusal(self, refusal: Refusal) -> None:
-        self._log.output(f"[The gateway refused a request: {refusal.reason}]\n".encode())
+        self._log.output(f"[The sandbox's gateway refused a request: {refusal.reason}]\n".encode())
 
     async def _destroy(self, sandbox: Sandbox) -> None:
         self._sandbox = None

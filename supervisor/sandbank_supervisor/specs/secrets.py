@@ -89,7 +89,7 @@ def _variable(name: str) -> str:
 def _other_than_a_model_key(name: str) -> str:
     if service := MODEL_KEYS.get(name):
         raise ValueError(
-            f'write just "{name}", so that its use counts against the budget. '
+            f'write just "{name}" instead of a table, so that its use counts against the budget. '
             f"For another server, set {service.url_variable}"
         )
     return name
@@ -97,7 +97,7 @@ def _other_than_a_model_key(name: str) -> str:
 
 def _token(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):
-        raise ValueError("expected only a name, of letters, digits, '-', '_' or '.'")
+        raise ValueError("expected a name made of letters, digits, '-', '_' or '.'")
     return name
 
 

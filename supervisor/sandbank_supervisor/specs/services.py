@@ -42,7 +42,7 @@ class ServiceSpec(Spec):
     network: Network | None = None
     """The hosts that the server may reach, or true or false. Agents do not get this network."""
     providers: Providers | None = None
-    """The sandbox providers to try, in place of the session's list."""
+    """The sandbox providers to try, instead of the session's list."""
     programs: Sequence[str] = ()
     """Programs that the sandbox must have. They are looked for before any agent starts."""
     image: Image | None = None
@@ -52,7 +52,7 @@ class ServiceSpec(Spec):
     volumes: Mapping[str, str] | None = None
     """The provider's volumes to attach to the sandbox."""
     user: str | None = None
-    """The user as whom the server runs. In place of root, `bubblewrap` takes nobody."""
+    """The user that runs the server. On `bubblewrap`, the default is nobody if you are root."""
 
     def __init__(self, command: str, port: int, **options: Any) -> None:
         Spec.__init__(self, "service", command=command, port=port, **options)

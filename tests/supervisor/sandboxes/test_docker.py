@@ -274,7 +274,7 @@ async def test_what_is_missing_is_named(provider, podman, home, options, message
         ({"resources": {"memory": 512}}, "only: cpu, memory_mb, pids"),
         ({"resources": {"memory_mb": 0}}, "at least 32"),
         ({"resources": {"cpu": float("nan")}}, "at least 0.01"),
-        ({"image": "a b?"}, "no image's name"),
+        ({"image": "a b?"}, "not a valid `image` name"),
         ({"volumes": {"a/b": "/data"}}, "a volume's name"),
         ({"volumes": {"data": "/sandbox"}}, "needs /sandbox for itself"),
     ],

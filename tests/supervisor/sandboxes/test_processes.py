@@ -24,7 +24,7 @@ async def test_what_cannot_start_is_named(sandbox):
         await sandbox.exec("true", cwd="absent")
     with pytest.raises(ProviderError, match="Invalid argument"):
         await sandbox.exec("echo \0")
-    with pytest.raises(ValueError, match="exec takes a line"):
+    with pytest.raises(ValueError, match="For a shell line, use exec"):
         await sandbox.start("echo hello")
     assert (await sandbox.exec("true")).exit_code == 0
 

@@ -1,7 +1,7 @@
-"""What a container runs, on the image's Python: it calls the supervisor and becomes the keeper.
+"""The first program of a container. It connects to the supervisor, and then runs the keeper.
 
-The call is the keeper's lifeline, and brings the socket that it is to listen on. Variables arrive
-the same way, so the engine never sees them.
+That connection is the keeper's lifeline, and brings the socket that the keeper listens on. The
+sandbox's variables arrive the same way, so the engine never sees them.
 """
 
 import os
@@ -33,7 +33,7 @@ def main() -> None:
     with socket.socket(socket.AF_UNIX) as lifeline:
         if failure := lifeline.connect_ex(LIFELINE):
             sys.exit(
-                "the container cannot call the supervisor (" + os.strerror(failure) + "). The "
+                "the container cannot reach the supervisor (" + os.strerror(failure) + "). The "
                 "engine must run on this machine's kernel, not in a virtual machine"
             )
         [listener] = socket.recv_fds(lifeline, 1, 1)[1]

@@ -1,13 +1,12 @@
-"""What the engine is asked to make. Anyone who may use the engine can read all of it."""
+"""A container's configuration. Anyone who can use the engine can read it, so it has no secrets."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import keeper
+from .. import keeper, python
 from ..errors import UnsupportedOption
-from ..options import MEGABYTE, PRIVATE, WORKDIR, Options, source_and_target
-from ..python import CLIENT
+from ..options import MEGABYTE, PRIVATE, SYSTEM_PATH, WORKDIR, Options, source_and_target
 from . import boot
 from .engine import NAME, Identity
 
@@ -16,8 +15,7 @@ FORMAT_LABEL, HOME_LABEL, ID_LABEL = "sandbank.format", "sandbank.home", "sandba
 LIMITS = {"cpu": ("NanoCpus", 10**9), "memory_mb": ("Memory", MEGABYTE), "pids": ("PidsLimit", 1)}
 """For each resource: the engine's name for it, and the engine's units in one of ours."""
 EMPTY = "empty"
-LIBRARY, STARTER = PRIVATE / "lib", PRIVATE / "start"
-SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+LIBRARY, STARTER = PRIVATE / python.LIBRARY, PRIVATE / "start"
 START = f"import sys; sys.path.append('{STARTER}'); import boot; boot.main()"
 
 
@@ -64,7 +62,7 @@ def configuration(
             # Under SELinux, a labelled container could use neither our folders nor our sockets.
             # `boot` sets no-new-privileges, because Docker from snap starts nothing that has it.
             "SecurityOpt": ["label=disable"],
-            # With remapped ids, the container's user could use neither of them either.
+            # With remapped ids, the container's user could not use our folders or sockets.
             **({"UsernsMode": "host"} if identity.is_remapped else {}),
             "Init": False,
             **asked,
@@ -74,11 +72,11 @@ def configuration(
 
 
 def variables(image: Mapping[str, Any], given: Mapping[str, str]) -> dict[str, str]:
-    """The image's own variables, with what makes the client usable, and then those given."""
+    """The image's variables, then those that the client needs, and then the `given` ones."""
     pairs = (entry.partition("=") for entry in (image.get("Config") or {}).get("Env") or ())
     env = {"LANG": "C.UTF-8", **{name: value for name, _, value in pairs}, "HOME": boot.HOME}
     env = {**env, "PATH": f"{boot.PROGRAMS}:{env.get('PATH', SYSTEM_PATH)}", **given}
-    return {**env, "PYTHONPATH": ":".join(filter(None, [env.get("PYTHONPATH"), str(LIBRARY)]))}
+    return python.with_client(env, PRIVATE)
 
 
 def _mounts(binds: list[tuple[Path, Path]], volumes: Mapping[str, str]) -> dict[str, Any]:
@@ -101,4 +99,4 @@ def _our_code() -> Iterator[tuple[Path, Path]]:
     for module in (boot, keeper):
         file = Path(str(module.__file__))
         yield file.resolve(), STARTER / file.name
-    yield CLIENT.resolve(), LIBRARY / CLIENT.name
+    yield python.CLIENT.resolve(), LIBRARY / python.CLIENT.name

@@ -23,7 +23,7 @@ REMEDY = (
 
 
 class Identity(NamedTuple):
-    """The user, as a container knows them, whose files are ours outside."""
+    """The ids that a container must run as, so that its files belong to this process's user."""
 
     uid: int
     gid: int
@@ -39,7 +39,7 @@ class Engine:
 
     @contextlib.asynccontextmanager
     async def client(self, action: str, sandbox_id: str | None = None) -> AsyncIterator[Docker]:
-        """Whatever the engine refuses, and the caller lets pass, becomes a ProviderError."""
+        """Connect to the engine. Its errors, if the caller lets them pass, become ProviderError."""
         try:
             async with Docker(UNIX + self.socket, api_version=self._version) as docker:
                 yield docker
@@ -70,7 +70,9 @@ _engine_at = functools.cache(Engine)
 async def find() -> Engine:
     """The engine of DOCKER_HOST, or else of Docker's context or socket, or else Podman's."""
     if sys.platform != "linux":
-        raise ProviderError("it needs Linux: an engine in a virtual machine will not do", NAME)
+        raise ProviderError(
+            "this provider needs Linux, and cannot use an engine in a virtual machine", NAME
+        )
     address = os.environ.get("DOCKER_HOST") or await _dockers_own() or _podmans_own()
     if not address.startswith(UNIX):
         raise ProviderError(

@@ -13,6 +13,7 @@ from typing import Any
 from aiodocker import Docker, DockerError
 from aiodocker.containers import DockerContainer
 
+from ...waiting import until_ready
 from .. import background, control
 from . import boot
 from .container import LIMITS, name_of
@@ -39,7 +40,7 @@ async def inspect_image(docker: Docker, image: str) -> dict[str, Any]:
 
 
 async def check_volume(docker: Docker, name: str) -> None:
-    """The engine would make a missing one, and so hide a misspelt name."""
+    """Fail for a missing volume. The engine would create it, which would hide a misspelt name."""
     try:
         await docker.volumes.get(name)  # type: ignore[no-untyped-call]
     except DockerError as error:
@@ -97,7 +98,7 @@ async def start(engine: Engine, sandbox_id: str, config: dict[str, Any]) -> None
 
 
 async def _add_user(container: DockerContainer, user: Identity) -> None:
-    """Docker gives an unknown user no name, which git, ssh and `getpass.getuser()` insist on."""
+    """Add the user to /etc/passwd, because git, ssh and `getpass.getuser()` need a name."""
     entries = b""
     try:
         with await container.get_archive("/etc/passwd") as archive:
@@ -144,7 +145,7 @@ async def _accept(container: DockerContainer, server: socket.socket) -> socket.s
     while True:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(0.5):
-                await control.readable(server)
+                await until_ready(server.fileno())
             lifeline = server.accept()[0]
             lifeline.setblocking(False)
             return lifeline
@@ -156,7 +157,7 @@ async def _accept(container: DockerContainer, server: socket.socket) -> socket.s
 
 
 async def _keep_open(lifeline: socket.socket, server: socket.socket) -> None:
-    """The server goes on listening, which shows other processes that this one is alive."""
+    """`server` keeps listening, which tells other processes that the container has a live owner."""
     with lifeline, server:
         while await control.receive(lifeline):
             pass

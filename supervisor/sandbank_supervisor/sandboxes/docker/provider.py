@@ -17,15 +17,8 @@ from aiodocker.volumes import DockerVolume
 from ...disk import too_new
 from .. import background, control, reaper
 from ..errors import ProviderError, SandboxNotFound, UnsupportedOption
-from ..host import (
-    CAPABILITIES,
-    CREATE_TIMEOUT,
-    DESTROY_TIMEOUT,
-    ID_PATTERN,
-    GatewayProvider,
-    new_id,
-)
-from ..options import Options, check_isolation, check_limits, check_sources, why_not_mountable_at
+from ..host import DESTROY_TIMEOUT, ID_PATTERN, KeeperProvider, new_id
+from ..options import Options, check_isolation, check_limits, why_not_mountable_at
 from ..sandbox import Sandbox, State
 from . import container, engine, launch
 from .container import FORMAT, FORMAT_LABEL, HOME_LABEL, ID_LABEL, name_of
@@ -40,27 +33,22 @@ PROBE_TIMEOUT = 10
 logger = logging.getLogger("sandbank.supervisor")
 
 
-class DockerProvider(GatewayProvider):
+class DockerProvider(KeeperProvider):
     name = engine.NAME
     isolation = "agents see only their folder and their image; no network unless asked"
-    capabilities = CAPABILITIES | {"sleep", "volumes", "snapshot"}
-    honours = frozenset(
-        {"workdir", "env", "network", "mounts", "auto_destroy_minutes", "timeout"}
-        | {"image", "resources", "volumes"}
-    )
+    capabilities = KeeperProvider.capabilities | {"sleep", "volumes", "snapshot"}
+    honours = KeeperProvider.honours | {"image", "resources", "volumes"}
 
     def __init__(self, home: Path | None = None) -> None:
         super().__init__(home)
-        self._folder = self._home / "sandboxes" / self.name
         self._ours = {"label": [f"{HOME_LABEL}={self._home}"]}
 
     def validate(self, options: Options) -> None:
         super().validate(options)
-        check_sources(options, self.name)
         check_isolation(options, self._home, self.name)
         check_limits(options, self.name)
         if options.image is not None and not IMAGE_NAME.fullmatch(options.image):
-            raise UnsupportedOption(f"`image` is no image's name: {options.image!r}", self.name)
+            raise UnsupportedOption(f"{options.image!r} is not a valid `image` name", self.name)
         for name, target in (options.volumes or {}).items():
             self._check_volume_name(name)
             if problem := why_not_mountable_at(Path(target)):
@@ -85,7 +73,7 @@ class DockerProvider(GatewayProvider):
                     await launch.inspect_image(docker, DEFAULT_IMAGE)
                 except control.LaunchFailed:
                     return f"no container was tried: pull {DEFAULT_IMAGE}, or give --image"
-        self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._private_folder()
         with tempfile.TemporaryDirectory(prefix="trial-", dir=self._home) as workdir:
             sandbox = await self.create(image=image, workdir=workdir)
             try:
@@ -109,12 +97,13 @@ class DockerProvider(GatewayProvider):
 
     async def _create(self, options: Options) -> Sandbox:
         found, sandbox_id = await engine.find(), new_id()
-        timeout = options.timeout or CREATE_TIMEOUT
         starting = None
         try:
-            async with asyncio.timeout(timeout), found.client("start", sandbox_id) as docker:
+            async with (
+                self._starting(sandbox_id, options),
+                found.client("start", sandbox_id) as docker,
+            ):
                 config, env = await self._prepare(found, docker, sandbox_id, options)
-                lifetime = options.auto_destroy_minutes and options.auto_destroy_minutes * 60
                 address = {"DOCKER_HOST": engine.UNIX + found.socket}
                 reaper.destroy_at_exit(self.name, self._home, sandbox_id, env=address)
                 with control.listen(self._path(sandbox_id, "lifeline")) as lifeline:
@@ -122,15 +111,12 @@ class DockerProvider(GatewayProvider):
                     await background.result(starting)
                     started = docker.containers.container(name_of(sandbox_id))
                     await launch.connect_keeper(
-                        started, lifeline, self._path(sandbox_id, "sock"), env, lifetime
+                        started, lifeline, self._path(sandbox_id, "sock"), env, options.lifetime
                     )
                 return await self._get(found, docker, sandbox_id)
-        except BaseException as error:
+        except BaseException:
             undoing = background.submit(self._undo(found, sandbox_id, starting))
             await asyncio.wait([asyncio.wrap_future(undoing)], timeout=DESTROY_TIMEOUT)
-            if isinstance(error, OSError | control.LaunchFailed):
-                reason = f"not ready after {timeout} s" if type(error) is TimeoutError else error
-                raise ProviderError(f"could not start: {reason}", self.name, sandbox_id) from error
             raise
 
     async def _prepare(
@@ -141,10 +127,8 @@ class DockerProvider(GatewayProvider):
         env = container.variables(await launch.inspect_image(docker, image), options.env)
         for volume in options.volumes or ():
             await launch.check_volume(docker, volume)
-        for folder in (self._home, self._folder, self._folder / container.EMPTY):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        workdir = Path(options.workdir or self._folder / sandbox_id).resolve()
-        workdir.mkdir(exist_ok=True)
+        workdir = self._make_workdir(sandbox_id, options)
+        (self._folder / container.EMPTY).mkdir(mode=0o700, exist_ok=True)
         lifeline, identity = self._path(sandbox_id, "lifeline"), await found.identity(docker)
         config = container.configuration(
             sandbox_id, options, image, identity, self._home, workdir, lifeline
@@ -154,9 +138,10 @@ class DockerProvider(GatewayProvider):
     async def _undo(
         self, found: engine.Engine, sandbox_id: str, starting: Future[None] | None
     ) -> None:
-        """Until the engine has answered a creation, it reports the container as not found.
+        """Remove a half-made container. Runs in the background, where nothing can cancel it.
 
-        So the removal waits for that answer, in the background, where nothing cancels either.
+        It first waits for the engine to answer the creation, since until then the engine reports
+        the container as not found.
         """
         if starting:
             with contextlib.suppress(Exception):
@@ -168,8 +153,7 @@ class DockerProvider(GatewayProvider):
         shutil.rmtree(self._folder / sandbox_id, ignore_errors=True)
 
     async def get(self, sandbox_id: str) -> Sandbox:
-        if not ID_PATTERN.fullmatch(sandbox_id):
-            raise SandboxNotFound("that is not an id of this provider", self.name, sandbox_id)
+        self._check_id(sandbox_id)
         found = await engine.find()
         async with found.client("inspect it", sandbox_id) as docker:
             return await self._get(found, docker, sandbox_id)
@@ -180,7 +164,9 @@ class DockerProvider(GatewayProvider):
         except DockerError as error:
             if error.status != NOT_FOUND:
                 raise
-            raise SandboxNotFound("the engine does not have it", self.name, sandbox_id) from None
+            raise SandboxNotFound(
+                "the engine has no such container", self.name, sandbox_id
+            ) from None
         labels = details["Config"]["Labels"] or {}
         if labels.get(HOME_LABEL) != str(self._home):
             raise SandboxNotFound("it belongs to another SANDBANK_HOME", self.name, sandbox_id)
@@ -195,7 +181,7 @@ class DockerProvider(GatewayProvider):
         found, sandboxes = await engine.find(), []
         async with found.client("list containers") as docker:
             rows = await launch.list_containers(docker, self._ours)
-            # Not a container that someone else ran from a snapshot, which has the same labels.
+            # Check the name, because a container that was run from a snapshot has the same labels.
             names = {name.lstrip("/") for row in rows for name in row["Names"]}
             ids = {row["Labels"].get(ID_LABEL, "") for row in rows}
             for sandbox_id in sorted(each for each in ids if name_of(each) in names):
@@ -228,13 +214,11 @@ class DockerProvider(GatewayProvider):
     async def _remove(self, found: engine.Engine, sandbox_id: str) -> None:
         name = name_of(sandbox_id)
         # The files go first, so that `sandbank clean` finds the container if the rest fails.
-        for kind in ("lifeline", "sock", "asleep"):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                self._path(sandbox_id, kind).unlink()
+        self._remove_files(sandbox_id, "lifeline", "sock", "asleep")
         async with found.client("destroy it", sandbox_id) as docker:
             try:
                 async with asyncio.timeout(DESTROY_TIMEOUT):
-                    if await launch.remove(docker, name):  # Or else it may yet appear.
+                    if await launch.remove(docker, name):  # If not, the engine may still create it.
                         reaper.forget(sandbox_id)
             except TimeoutError:
                 message = f"cannot destroy it: it is still there after {DESTROY_TIMEOUT} s"
@@ -258,15 +242,14 @@ class DockerProvider(GatewayProvider):
         return sorted(volume["Name"] for volume in listing["Volumes"] or ())
 
     async def delete_volume(self, name: str) -> None:
-        """Remove a volume of ours and its files. One that a sandbox has is refused."""
+        """Remove a volume that Sandbank created. The engine refuses if a sandbox is using it."""
         if name in await self.list_volumes():
             async with (await engine.find()).client(f"delete the volume {name}") as docker:
                 await DockerVolume(docker, name).delete()  # type: ignore[no-untyped-call]
 
     def _check_volume_name(self, name: str) -> None:
         if not VOLUME_NAME.fullmatch(name):
-            message = f"a volume's name has two or more letters, digits, '_', '.' or '-': {name!r}"
+            message = (
+                f"a volume's name has two or more letters, digits, '_', '.' or '-', unlike {name!r}"
+            )
             raise UnsupportedOption(message, self.name)
-
-    def _path(self, sandbox_id: str, kind: str) -> Path:
-        return self._folder / f"{sandbox_id}.{kind}"

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from secrets import token_hex
 from signal import SIGKILL
@@ -12,7 +11,6 @@ from aiodocker import DockerError
 
 from ..cgroups import count_memory_kills
 from ..errors import SandboxError, WrongState
-from ..gateway import Key
 from ..host import HostSandbox
 from ..options import MEGABYTE, WORKDIR
 from ..piped import FindCause
@@ -41,40 +39,28 @@ class DockerSandbox(HostSandbox):
         self._engine = engine
         self._name = name_of(sandbox_id)
         self._memory: int = host.get("Memory") or 0
-        self._asleep = path.with_suffix(".asleep")  # Spares each command a question to the engine.
+        self._asleep = path.with_suffix(".asleep")  # So that commands need not ask the engine.
         self._kills = 0
 
     async def state(self) -> State:
         return STATES.get((await self._engine_state()).get("Status", ""), "terminated")
 
-    def _for_process(
-        self, argv: Sequence[str], cwd: str | None, env: Mapping[str, str] | None
-    ) -> tuple[str, dict[str, str]]:
-        self._check_awake()
-        return super()._for_process(argv, cwd, env)
-
-    async def reach(
-        self, url: str, key: Key | None = None, *, requests: Sequence[str] | None = None
-    ) -> str:
-        self._check_awake()
-        return await super().reach(url, key, requests=requests)
-
     async def sleep(self) -> None:
         """Freeze every process. They keep their memory, and go on after `wake`."""
-        if await self._state_to("sleep") == "running":
+        if await self._live_state("sleep") == "running":
             async with self._engine.client("pause it", self.id) as docker:
                 await docker.containers.container(self._name).pause()
         self._asleep.touch()
 
     async def wake(self) -> None:
-        if await self._state_to("wake") == "stopped":
+        if await self._live_state("wake") == "stopped":
             async with self._engine.client("wake it", self.id) as docker:
                 await docker.containers.container(self._name).unpause()
         self._asleep.unlink(missing_ok=True)
 
     async def snapshot(self) -> str:
-        """An image of its files, but for the working folder, mounts and volumes."""
-        running = await self._state_to("take a snapshot") == "running"
+        """Save the container's files as an image, except for its workdir, mounts and volumes."""
+        running = await self._live_state("take a snapshot") == "running"
         tag = f"{self.id}-{token_hex(4)}"
         async with self._engine.client("take a snapshot", self.id) as docker:
             container = docker.containers.container(self._name)
@@ -124,11 +110,7 @@ class DockerSandbox(HostSandbox):
                     raise
         return {}
 
-    async def _state_to(self, action: str) -> State:
+    async def _live_state(self, action: str) -> State:
         if (state := await self.state()) not in ("running", "stopped"):
             raise WrongState(f"cannot {action}: the sandbox is {state}", NAME, self.id)
         return state
-
-    def _check_awake(self) -> None:
-        if self.is_asleep:
-            raise WrongState("it is asleep: wake it first", NAME, self.id)

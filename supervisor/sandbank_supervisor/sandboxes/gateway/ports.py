@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from .. import control
 
 MAX_CONNECTIONS = 256
-"""How many connections one port serves at a time. Any more are closed at once."""
+"""How many connections one port serves at a time. Further connections are closed at once."""
 CHUNK = 1 << 18
 
 Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]

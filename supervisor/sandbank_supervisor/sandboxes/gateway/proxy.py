@@ -93,10 +93,12 @@ async def _pass_on(
     try:
         proxy = proxy_for(host, port, secure=is_tunnel and port != 80)
     except SandbankError as error:
-        raise HttpError(HTTPStatus.BAD_GATEWAY, f"The supervisor's proxy: {error}") from error
+        raise HttpError(
+            HTTPStatus.BAD_GATEWAY, f"The sandbox's gateway cannot use its proxy: {error}"
+        ) from error
     addresses = await _resolve(allowed, host, port, has_proxy=proxy is not None)
     if addresses and all(Entry(address).is_loopback for address in addresses):
-        proxy = None  # Its loopback is not this machine's.
+        proxy = None  # A proxy would connect to its own loopback.
     if proxy:
         target = str(Entry(host, port)) if is_tunnel else None
         connect = partial(_connect_to_proxy, proxy, target)

@@ -1,7 +1,7 @@
 """Sandboxes that share no files with this machine. Each provider is a module here.
 
-A provider brings the lifecycle (`RemoteProvider`) and a `Channel` into each sandbox.
-Commands of any length, files of any size and the renewal of a lifetime are built on those.
+A provider subclasses `RemoteProvider` to create and remove sandboxes, and opens a `Channel` into
+each one. Long commands, large files and the renewal of lifetimes are built on those two classes.
 """
 
 from .base import RemoteProvider

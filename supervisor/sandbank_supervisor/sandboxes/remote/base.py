@@ -21,16 +21,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from secrets import token_hex
-from typing import IO, Any, BinaryIO, ClassVar, TypeVar
+from typing import IO, ClassVar, TypeVar
 
 from sandbank_relay.settings import is_loopback
 
 from ...errors import SupervisorError
 from ...waiting import cancel_and_wait, keep_running
 from ...workspace.sync.mirror import Mirror
-from .. import gateway, reaper, tunnel
+from .. import reaper
 from ..errors import (
-    ExecTimeout,
     ProviderError,
     RateLimited,
     SandboxError,
@@ -38,10 +37,10 @@ from ..errors import (
     UnsupportedOption,
     WrongState,
 )
-from ..gateway import Key
+from ..gateway import Upstream
 from ..gateway.allowlist import as_address
 from ..options import Options
-from ..process import TIME_IS_UP, ExecResult, ExitStatus, Process, Sink, Tail
+from ..process import TIME_IS_UP, ExitStatus, Process, Sink
 from ..sandbox import Provider, Sandbox, State, check_argv
 from .channel import Channel, bounded
 from .job import Batch, Job, ScriptFailed, Streamed, exports
@@ -56,7 +55,7 @@ CREATE_TIMEOUT = 300
 CLEANUP_TIMEOUT = 30
 CLEANUP_PAUSE = 5.0
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 15.0
-"""Seconds after a refusal for the rate. They double, and the service may ask for more."""
+"""Seconds to wait after a rate limit. The pause doubles, and the service may ask for more."""
 KILL_TIMEOUT = 15
 ORPHAN_LIFETIME = 300
 """Seconds until the reaper destroys a sandbox. Until then, a resumed run can fetch its files."""
@@ -99,7 +98,7 @@ def size_of(options: Options) -> dict[str, int]:
 
 
 def error_for_status(status: int, text: str, headers: Mapping[str, str] = {}) -> SandboxError:
-    """Our error for an HTTP refusal."""
+    """Translate an HTTP error response."""
     if status == 429:
         after = {name.lower(): value for name, value in headers.items()}.get("retry-after", "")
         return RateLimited(text, retry_after=float(after) if after.isdecimal() else None)
@@ -107,7 +106,7 @@ def error_for_status(status: int, text: str, headers: Mapping[str, str] = {}) ->
 
 
 async def _retry_if_rate_limited(call: Callable[[], Awaitable[T]], deadline: float) -> T:
-    """Raises the last refusal once the next try would come after `deadline`."""
+    """Raises the last RateLimited if the next try would come after `deadline`."""
     backoff, has_warned = FIRST_PAUSE, False
     while True:
         try:
@@ -118,19 +117,21 @@ async def _retry_if_rate_limited(call: Callable[[], Awaitable[T]], deadline: flo
             if (left := deadline - time.monotonic()) < pause:
                 raise
             if not has_warned:
-                logger.warning("Trying again for up to %.0f s: %s", left, error)
+                logger.warning(
+                    "The service is busy. Trying again for up to %.0f s: %s", left, error
+                )
         await asyncio.sleep(pause)
         backoff, has_warned = min(2 * backoff, LONGEST_PAUSE), True
 
 
 class RemoteProvider(Provider):
-    """Belongs to the event loop that first uses it. Import the SDK inside the methods."""
+    """The base class of cloud providers. An instance belongs to the first event loop to use it."""
 
     honours = ALWAYS_HONOURED
     variables: ClassVar[tuple[str, ...]] = ()
     """The variables that must be set. Their values are hidden in errors."""
-    resources: ClassVar[tuple[str, ...] | None] = None
-    """If given, the only keys of `Options.resources`. Each takes a whole number."""
+    resources: ClassVar[tuple[str, ...]] = ("cpu", "memory_mb")
+    """The keys that `Options.resources` may have, if it is supported. Each takes a whole number."""
     online: ClassVar[bool] = True
     """Whether its sandboxes have the internet by default, which satisfies `network=True`."""
     lifetime: float | None = 300
@@ -144,7 +145,7 @@ class RemoteProvider(Provider):
     reaches_loopback: ClassVar[bool] = False
     """Whether to carry connections to servers on this machine's loopback. Needs `exec.stream`."""
     network_advice: ClassVar[str] = ""
-    """A sentence on what else may keep a sandbox from the relay."""
+    """A sentence that is added to the error if a sandbox cannot reach the relay."""
 
     @property
     def shares_files(self) -> bool:
@@ -158,21 +159,22 @@ class RemoteProvider(Provider):
 
     @abstractmethod
     async def _make(self, name: str, options: Options) -> str:
-        """Start a sandbox with `labels(name)` or that name, for `lifetime`, and return its id.
+        """Start a sandbox that lasts for `lifetime`, and return its id.
 
-        `env`, `timeout` and `auto_destroy_minutes` are taken care of.
+        Give the sandbox this `name`, or else `labels(name)`. The base class applies the options
+        `env`, `timeout` and `auto_destroy_minutes`.
         """
 
     @abstractmethod
     async def _records(self) -> builtins.list[Record]:
-        """Every page of the sandboxes that have `LABELS`, or a name that starts with `PREFIX`."""
+        """List all sandboxes that have `LABELS`, or whose name starts with `PREFIX`."""
 
     @abstractmethod
     async def _connect(self, sandbox_id: str) -> Channel: ...
 
     @abstractmethod
     async def _remove(self, sandbox_id: str) -> None:
-        """For one that is gone, it may raise what translates to SandboxNotFound."""
+        """Remove a sandbox. If it is gone already, this may raise SandboxNotFound."""
 
     async def _renew(self, sandbox_id: str, seconds: int) -> None:
         """Let the sandbox expire `seconds` from now. Needed unless `lifetime` is None."""
@@ -183,7 +185,10 @@ class RemoteProvider(Provider):
         raise NotImplementedError
 
     def _translate(self, error: Exception) -> SandboxError | None:
-        """Our error for one of the SDK's, without provider and id. None means ProviderError."""
+        """Translate an error of the SDK. `errors` adds the provider and the sandbox's id.
+
+        Return None for a plain ProviderError.
+        """
         return None
 
     @contextlib.contextmanager
@@ -209,7 +214,7 @@ class RemoteProvider(Provider):
 
     @contextlib.asynccontextmanager
     async def calling(self, sandbox_id: str | None = None) -> AsyncIterator[None]:
-        """Around a call to the service: `errors`, and a limit on its time."""
+        """Wraps a call to the service, to translate its errors and limit its time."""
         with self.errors(sandbox_id):
             try:
                 async with bounded(CALL_TIMEOUT):
@@ -219,7 +224,7 @@ class RemoteProvider(Provider):
 
     async def why_unusable(self) -> str | None:
         if unset := [name for name in self.variables if not os.environ.get(name)]:
-            return f"set {' and '.join(unset)}"
+            return f"its settings are missing: set {' and '.join(unset)}"
         return None
 
     def validate(self, options: Options) -> None:
@@ -227,15 +232,15 @@ class RemoteProvider(Provider):
         super().validate(replace(options, network=None) if is_given_anyway else options)
         for entry in options.allow_list.entries if options.allow_list else ():
             if entry.port or as_address(entry.host):
-                problem = f"its own allow-list takes only names without a port, and not {entry}"
+                problem = f"the service's firewall takes only names without a port, not {entry}"
                 raise UnsupportedOption(f"`network`: {problem}", self.name)
         for name, value in (options.resources or {}).items():
-            if self.resources and not (name in self.resources and value > 0 and value % 1 == 0):
+            if not (name in self.resources and value > 0 and value % 1 == 0):
                 problem = f"`resources` takes whole numbers above 0 for {', '.join(self.resources)}"
                 raise UnsupportedOption(f"{problem}, and not {name} = {value}", self.name)
         for name in options.env:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-                problem = f"name the variable {name!r} with letters, digits and '_' alone"
+                problem = f"the variable name {name!r} may have only letters, digits and '_'"
                 raise UnsupportedOption(problem, self.name)
 
     async def _create(self, options: Options) -> Sandbox:
@@ -270,7 +275,7 @@ class RemoteProvider(Provider):
             if isinstance(error, TimeoutError):
                 raise ProviderError(f"no sandbox was ready after {limit} s", self.name) from None
             raise
-        end = time.monotonic() + (options.auto_destroy_minutes or math.inf) * 60
+        end = time.monotonic() + (options.lifetime or math.inf)
         renewing = keep_running("Renewing a sandbox", partial(self._keep_alive, sandbox_id, end))
         self._renewals[sandbox_id] = asyncio.create_task(renewing)
         return sandbox
@@ -279,7 +284,7 @@ class RemoteProvider(Provider):
         return [record.id for record in await self._ours() if record.name == name]
 
     async def _remove_half_made(self, name: str, making: asyncio.Task[str]) -> None:
-        """The service may have made the sandbox although its answer never came, or may yet."""
+        """Look for the sandbox by name, since the service may create it without ever answering."""
         try:
             async with asyncio.timeout(CLEANUP_TIMEOUT):
                 while True:
@@ -345,7 +350,7 @@ class RemoteProvider(Provider):
         for record in await self._ours():
             if record.id == sandbox_id:
                 return record
-        raise SandboxNotFound("there is no such sandbox of Sandbank's", self.name, sandbox_id)
+        raise SandboxNotFound("the service has no such sandbox", self.name, sandbox_id)
 
     async def get(self, sandbox_id: str) -> Sandbox:
         sandbox = RemoteSandbox(self, sandbox_id)
@@ -383,7 +388,7 @@ class RemoteProvider(Provider):
         ]
 
     async def close(self) -> None:
-        """Also ends the renewals, so what was not destroyed expires."""
+        """This also stops the renewals, so the sandboxes that were not destroyed expire."""
         while self._renewals:
             self._renewals.popitem()[1].cancel()
         while self._channels:
@@ -437,7 +442,6 @@ class RemoteSandbox(Sandbox):
         self._has_mounted_workdir = False
         self._sync: RemoteSync | None = None
         self._finished_jobs: list[str] = []
-        self._tasks: set[asyncio.Task[Any]] = set()
 
     async def set_up(self, options: Options) -> None:
         """Give a new sandbox its variables, and note its working folder if one is mounted."""
@@ -520,41 +524,28 @@ class RemoteSandbox(Sandbox):
         return "edited" in await self._run(script)
 
     async def _check_relay(self, env: Mapping[str, str]) -> None:
-        output = bytearray()
-        probe = ["python3", "-c", RELAY_PROBE, str(RELAY_TIMEOUT)]
-        async with self.job(probe, env=env, merge_stderr=True) as job:
-            status = await job.follow(output.extend, output.extend)
-        if not status.ok:
+        probe = shlex.join(["python3", "-c", RELAY_PROBE, str(RELAY_TIMEOUT)])
+        if (result := await self.exec(probe, timeout=None, env=env)).exit_code:
             raise SupervisorError(
                 f"its {self.provider.name} sandbox cannot reach the relay at "
                 f"{env['SANDBANK_RELAY_URL']}. Run `sandbank serve` at an address that the sandbox "
                 "can reach, and name it with --relay or Session(relay=...). "
                 + f"{self.provider.network_advice} The sandbox says: ".lstrip()
-                + output[-500:].decode(errors="replace").strip()
+                + result.stderr[-500:].strip()
             )
 
-    async def reach(
-        self, url: str, key: Key | None = None, *, requests: Sequence[str] | None = None
-    ) -> str:
-        """Only what the sandbox cannot reach itself, or needs a key, goes through this machine."""
-        upstream = gateway.Upstream.of(url)
-        if not (key or (self.provider.reaches_loopback and is_loopback(upstream.address[0]))):
-            if not self.allow_list or self.allow_list.allows(*upstream.address):
-                return url
-            if "exec.stream" not in self.provider.capabilities:
-                raise UnsupportedOption(
-                    f"cannot reach {upstream.authority}: serve it under a name at port 80 or 443, "
-                    "and add that name to `network`",
-                    *self._error_context,
-                )
-        handle = upstream.handler(key, requests, self._report_refusal)
-        process = await self.start(tunnel.COMMAND, stdin=True)
-        if not (port := (await process.stdout.readline()).strip()).isdigit():
-            await process.kill()
-            output = (await process.stderr.read(2000)).decode(errors="replace").strip()
-            raise ScriptFailed(f"cannot open a gateway: {output}", *self._error_context)
-        self._track(asyncio.create_task(tunnel.serve(process, handle)))
-        return gateway.url_inside(url, int(port))
+    def _reaches_directly(self, upstream: Upstream) -> bool:
+        if self.provider.reaches_loopback and is_loopback(upstream.address[0]):
+            return False
+        if super()._reaches_directly(upstream):
+            return True
+        if "exec.stream" not in self.provider.capabilities:  # The gateway's tunnel needs it.
+            raise UnsupportedOption(
+                f"cannot reach {upstream.authority}: serve it under a name at port 80 or 443, "
+                "and add that name to `network`",
+                *self._error_context,
+            )
+        return False
 
     async def destroy(self) -> None:
         try:
@@ -562,35 +553,11 @@ class RemoteSandbox(Sandbox):
         finally:
             await super().destroy()
 
-    def _track(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
     async def expose_port(self, port: int) -> str:
         self.provider.require("port.expose", self.id)
         self._check_port(port)
         async with self.provider.calling(self.id):
             return await self.provider._expose(self.id, port)
-
-    async def exec(
-        self,
-        command: str,
-        cwd: str | None = None,
-        timeout: float | None = 120,
-        *,
-        env: Mapping[str, str] | None = None,
-    ) -> ExecResult:
-        out, err = Tail(), Tail()
-        try:
-            async with self.job(["/bin/sh", "-c", command], cwd=cwd, env=env) as job:
-                async with asyncio.timeout(timeout):
-                    status = await job.follow(out.add, err.add)
-        except TimeoutError:
-            problem = f"the command was killed after {timeout} s"
-            error = ExecTimeout(problem, *self._error_context)
-            error.stdout, error.stderr = out.text(), err.text()
-            raise error from None
-        return ExecResult(out.text(), err.text(), status.shell_code)
 
     @contextlib.asynccontextmanager
     async def job(
@@ -602,7 +569,7 @@ class RemoteSandbox(Sandbox):
         source: IO[bytes] | None = None,
         merge_stderr: bool = False,
     ) -> AsyncIterator[Job]:
-        """A job to `follow`, with `source` as its input. An error or cancellation kills it."""
+        """Upload a job with `source` as its input. An error or a cancellation kills the job."""
         self.provider.validate(Options(env=env or {}))
         await self.attach()
         async with self._call() as channel:
@@ -630,24 +597,21 @@ class RemoteSandbox(Sandbox):
         else:
             self._finished_jobs.append(job.prefix)
 
-    async def check_call(
-        self, argv: Sequence[str], source: IO[bytes] | None = None, sink: Sink = len
-    ) -> None:
-        """Run a program in `workdir`, and raise if it fails."""
-        err = Tail(2000)
-        async with self.job(argv, source=source) as job:
-            status = await job.follow(sink, err.add)
-        if not status.ok:
-            raise ScriptFailed(err.text().strip() or str(status), *self._error_context)
-
     async def _pipe(
-        self, argv: Sequence[str], source: BinaryIO | None, out: Sink, err: Sink
+        self,
+        argv: Sequence[str],
+        source: IO[bytes] | None,
+        out: Sink,
+        err: Sink,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
     ) -> ExitStatus:
-        async with self.job(argv, cwd="/", source=source) as job:
+        async with self.job(argv, cwd=cwd, env=env, source=source) as job, asyncio.timeout(timeout):
             return await job.follow(out, err)
 
     async def run_on_path(
-        self, script: str, path: str, *, source: BinaryIO | None = None, sink: Sink = len
+        self, script: str, path: str, *, source: IO[bytes] | None = None, sink: Sink = len
     ) -> None:
         await self.attach()
         await super().run_on_path(script, path, source=source, sink=sink)

@@ -31,7 +31,7 @@ STATES: dict[str, State] = {
     "paused": "stopped",
 }
 FRAME = 1 << 16
-# Input that is on its way when a connection breaks is lost, hence the count.
+# The size is checked, because input is silently lost if the connection breaks.
 RECEIVE = 'umask 077; cat >"$1" && [ $(wc -c <"$1") -eq "$2" ]'
 
 
@@ -42,7 +42,10 @@ def _let_the_sdk_finish() -> None:
 
 
 class BoxChannel(Channel):
-    """pydantic-ai's backend refuses a box on a server, or in any home but BoxLite's default."""
+    """Replaces pydantic-ai's backend, which refuses a box on a server or in another folder.
+
+    That backend also writes files through a command's arguments, which would expose secrets.
+    """
 
     output_size = 1 << 18
     """A box drops output once 1 MiB of it is waiting."""
@@ -81,7 +84,6 @@ class BoxLiteProvider(RemoteProvider):
     capabilities = frozenset()
     honours = ALWAYS_HONOURED | {"image", "resources", "user"}
     takes_allow_list = True
-    resources = ("cpu", "memory_mb")
 
     def __init__(self, home: Path | None = None) -> None:
         super().__init__(home)
@@ -151,7 +153,7 @@ class BoxLiteProvider(RemoteProvider):
         raise SandboxNotFound("there is no such box")
 
     async def _renew(self, sandbox_id: str, seconds: int) -> None:
-        """Only calls count as activity, not what runs inside."""
+        """A server counts only calls as activity, and not the processes in the box."""
         await (await self._connect(sandbox_id)).run(":")
 
     async def _remove(self, sandbox_id: str) -> None:

@@ -31,7 +31,7 @@ async def bounded(seconds: float) -> AsyncIterator[None]:
 
 
 class Feed(Protocol):
-    """The input of a script that runs. `send` may wait for the script to read."""
+    """The input of a running script. `send` may wait for the script to read."""
 
     async def send(self, data: bytes, /) -> None: ...
 
@@ -39,7 +39,7 @@ class Feed(Protocol):
 
 
 class Channel(ABC):
-    """Its calls may overlap, and may raise whatever the provider's `_translate` knows."""
+    """A connection to one sandbox. Calls may overlap, and may raise the SDK's own errors."""
 
     upload_size = 8 << 20
     """The most bytes that one `upload` is given."""
@@ -48,9 +48,10 @@ class Channel(ABC):
 
     @abstractmethod
     async def run(self, script: str) -> ExecResult:
-        """Run a script with `/bin/sh -c`, and leave alive what it puts in a session of its own.
+        """Run a script with `/bin/sh -c`. Processes that it starts with `setsid` must survive it.
 
-        A script takes 15 s at most, holds no secret and prints ASCII. Stderr may come as stdout.
+        A script takes at most 15 s, holds no secret and prints ASCII. The channel may merge stderr
+        into stdout.
         """
 
     @abstractmethod
@@ -60,7 +61,7 @@ class Channel(ABC):
     async def feed(self, script: str) -> Feed:
         """Start a script with the service's own stream as its input, for `exec.stream`.
 
-        It may run for hours, and its output is of no interest.
+        The script may run for hours, and its output is not needed.
         """
         raise NotImplementedError
 

@@ -1,7 +1,7 @@
 """Cloudflare's sandboxes, through the bridge Worker of `@cloudflare/sandbox` 0.12.
 
-The bridge has no list, and starts a new container for any id that it does not know. So the
-ledger says which sandboxes exist, and no other id is sent.
+The bridge cannot list containers, and starts a new one for any id that it does not know. So the
+ledger records which sandboxes exist, and no other id is ever sent.
 """
 
 import base64

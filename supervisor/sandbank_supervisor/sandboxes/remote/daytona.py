@@ -34,9 +34,9 @@ STATES: dict[str, State] = {
 
 
 class Toolbox(Channel):
-    """pydantic-ai's backend ends each command by deleting its session, which kills what runs in it.
+    """Replaces pydantic-ai's backend, which kills all that a command has started when it ends.
 
-    Ours must live on. It also takes seven requests or more for a script, where this takes one.
+    Sandbank's jobs must keep running. That backend also makes seven or more requests per script.
     """
 
     def __init__(self, sandbox: daytona.AsyncSandbox) -> None:
@@ -128,14 +128,14 @@ class DaytonaProvider(ProviderWithVolumes):
             await asyncio.sleep(0.25)
             volume = await self._client.volume.get(name)
         if volume.state != "ready":
-            raise ProviderError(f"the volume {name} was not made: {volume.error_reason}")
+            raise ProviderError(f"the volume {name} was not created: {volume.error_reason}")
 
     async def _remove_volume(self, name: str) -> None:
         await self._client.volume.delete(await self._client.volume.get(name))
 
     def _translate(self, error: Exception) -> SandboxError | None:
         if isinstance(error, daytona.DaytonaAuthenticationError):
-            return ProviderError(f"Daytona does not take the key in DAYTONA_API_KEY: {error}")
+            return ProviderError(f"Daytona refused the key in DAYTONA_API_KEY: {error}")
         if isinstance(error, daytona.DaytonaError) and error.status_code:
             return error_for_status(error.status_code, str(error), error.headers)
         return None

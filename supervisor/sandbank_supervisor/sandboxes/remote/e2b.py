@@ -36,7 +36,7 @@ class E2BChannel(BackendChannel):
         self._commands = sandbox.commands
 
     async def feed(self, script: str) -> Feed:
-        """The backend has no input. The SDK's own output is no use: it comes decoded as text."""
+        """Uses the SDK, since the backend cannot send input. The SDK's output is only text."""
         line = shlex.join(["exec", "/bin/sh", "-c", script])
         command = await self._commands.run(line, background=True, stdin=True, timeout=0, user=USER)
         await command.disconnect()
@@ -49,7 +49,6 @@ class E2BProvider(ProviderWithVolumes):
     capabilities = frozenset({"exec.stream", "volumes", "port.expose"})
     honours = ALWAYS_HONOURED | {"image", "network", "resources", "volumes"}
     takes_allow_list = True
-    resources = ("cpu", "memory_mb")
     variables = ("E2B_API_KEY",)
     lifetime: float = 300
 
@@ -119,5 +118,5 @@ class E2BProvider(ProviderWithVolumes):
         if isinstance(error, e2b.RateLimitException):
             return RateLimited(str(error))
         if isinstance(error, e2b.AuthenticationException):
-            return ProviderError(f"E2B does not take the key in E2B_API_KEY: {error}")
+            return ProviderError(f"E2B refused the key in E2B_API_KEY: {error}")
         return None

@@ -60,7 +60,7 @@ class FlyProvider(RemoteProvider):
         line = f"sprite-env curl -s -X PUT /v1/tasks/sandbank -d '{task}'"
         if (result := await (await self.channel(sandbox_id)).run(line)).exit_code:
             output = (result.stdout + result.stderr).strip()[-500:]
-            raise ProviderError(f"it may pause between commands: {output}")
+            raise ProviderError(f"the sprite may pause between commands: {output}")
 
     async def _remove(self, sandbox_id: str) -> None:
         await self._client.destroy_sprite(sandbox_id)
@@ -69,7 +69,7 @@ class FlyProvider(RemoteProvider):
         if isinstance(error, NotFoundError):
             return SandboxNotFound(str(error))
         if isinstance(error, AuthenticationError):
-            return ProviderError("the token was refused: check SPRITE_TOKEN")
+            return ProviderError("Fly.io refused the token in SPRITE_TOKEN")
         if isinstance(error, APIError) and error.is_rate_limit_error():
             return RateLimited(str(error), retry_after=error.get_retry_after_seconds())
         # Other refusals have their status only in their text.

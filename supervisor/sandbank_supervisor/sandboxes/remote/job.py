@@ -21,12 +21,12 @@ from ..process import ExitStatus, Sink
 from .channel import Channel, Feed
 
 UNREAD = 1 << 20
-"""Bytes of a stream that may wait here. Beyond about that many, they wait in the sandbox."""
+"""Unread bytes of a stream that the supervisor buffers. The rest waits in the sandbox."""
 PIECE = 1 << 19
 END_TIMEOUT = 15
-"""Seconds in which a process that refused its input must turn out to have ended."""
+"""After a failed write, the seconds to wait to learn whether the process has simply ended."""
 POLL_RETRIES = 8
-"""Polls at a running job that may fail in a row, with growing pauses: about two minutes."""
+"""How many polls may fail in a row. With the growing pauses, they take about two minutes."""
 
 # The program gets a group of its own, which can be killed without the shell that notes its status.
 SUPERVISE = 'setsid sh "$0.run"; echo $? $(wc -c <"$0.out") $(wc -c <"$0.err") >"$0.end"'
@@ -71,7 +71,7 @@ class Job:
         self._launch = DETACH
 
     def script(self, preamble: str, argv: Sequence[str], *, fed: bool, merge_stderr: bool) -> bytes:
-        """What belongs in the file `PREFIX.run`. If `fed`, the files `PREFIX.in.*` are input."""
+        """The content of the file `PREFIX.run`. If `fed`, the files `PREFIX.in.*` are its input."""
         here = shlex.quote(self.prefix)
         return "\n".join(
             [
@@ -90,7 +90,7 @@ class Job:
     async def follow(
         self, out: Sink, err: Sink, room: Callable[[], Awaitable[object]] | None = None
     ) -> ExitStatus:
-        """Start the program, and hand on its output until it has ended, while there is `room`."""
+        """Start the program, and pass on its output until it ends. `room` can delay each poll."""
         launch = f'if mkdir "$J.once" 2>/dev/null; then {OPEN}; {self._launch}\nfi'
         seen = [0, 0]
         while True:
@@ -125,7 +125,7 @@ class Job:
 
 
 class ScriptFailed(ProviderError):
-    """The call arrived, and one of our own scripts failed in the sandbox."""
+    """One of Sandbank's own scripts failed in the sandbox, so repeating the call will not help."""
 
 
 def _parse(answer: str) -> tuple[list[int], list[bytes]]:
@@ -202,7 +202,7 @@ class JobProcess(ABC):
 
 
 class Batch(JobProcess):
-    """For a caller that gives all its input before it reads. It starts once that is closed."""
+    """A process whose input is collected first. It starts when the caller closes that input."""
 
     def __init__(self, new_job: NewJob) -> None:
         super().__init__(new_job)
@@ -210,7 +210,7 @@ class Batch(JobProcess):
 
     async def write(self, data: bytes) -> None:
         if self._closed.is_set():
-            raise BrokenPipeError("the input is closed")
+            raise BrokenPipeError("the process's input is closed")
         self._input.write(data)
 
     @contextlib.asynccontextmanager
@@ -222,7 +222,7 @@ class Batch(JobProcess):
 
 
 class Streamed(JobProcess):
-    """Its input, if it has any, is the service's own stream."""
+    """A process that starts at once, and gets any input through the service's own stream."""
 
     def __init__(self, new_job: NewJob, call: Call, stdin: bool) -> None:
         super().__init__(new_job)
@@ -245,7 +245,7 @@ class Streamed(JobProcess):
 
     async def write(self, data: bytes) -> None:
         if not self._feed or self._closed.is_set():
-            raise BrokenPipeError("its input is not open")
+            raise BrokenPipeError("the process's input is not open")
         async with self._writing:
             for start in range(0, len(data), PIECE):
                 if not await self._deliver(self._feed.send(data[start : start + PIECE])):
@@ -267,12 +267,12 @@ class Streamed(JobProcess):
         try:
             async with self._writing:
                 await self._deliver(feed.aclose())
-        except SandboxError as error:  # It would wait for the end of its input for ever.
+        except SandboxError as error:  # The process would wait for more input forever.
             self._error = error
             self.running.cancel()
 
     async def _deliver(self, call: Awaitable[None]) -> bool:
-        """False if the process has ended, which each service says in a way of its own."""
+        """Returns False if the process has ended, which each service reports differently."""
         calling = asyncio.ensure_future(call)
         try:
             await asyncio.wait([calling, self.running], return_when=asyncio.FIRST_COMPLETED)

@@ -45,7 +45,7 @@ def new_name(home: Path) -> str:
 
 
 def is_orphan(name: str, home: Path) -> bool:
-    """Whether a process with this machine and data folder made it, and has ended."""
+    """Whether the sandbox came from this machine and data folder, and its owner has ended."""
     if not (ours := re.fullmatch(rf"{_maker(home)}-([0-9a-f]{{1,7}})-[0-9a-f]+", name)):
         return False
     try:
@@ -79,7 +79,7 @@ def _maker(home: Path) -> str:
 
 
 class Ledger:
-    """One file for each sandbox, so that processes need no lock."""
+    """Records sandboxes in the data folder. Each has its own file, so processes need no lock."""
 
     def __init__(self, home: Path, provider: str, address: str) -> None:
         service = hashlib.sha256(address.encode()).hexdigest()[:12]

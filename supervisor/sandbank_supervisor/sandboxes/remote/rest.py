@@ -42,7 +42,7 @@ class RestProvider(RemoteProvider):
     async def _call(self, method: str, *parts: str, **request: Any) -> httpx2.Response:
         response = await self._client.request(method, self._address(*parts), **request)
         if response.status_code in (401, 402):
-            raise ProviderError(f"the key was refused: check {self.key_variable}")
+            raise ProviderError(f"the service refused the key in {self.key_variable}")
         if not response.is_success:
             raise self._error_for(response)
         return response

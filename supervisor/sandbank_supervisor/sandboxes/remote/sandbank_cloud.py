@@ -19,7 +19,7 @@ from .rest import RestProvider
 
 STATES: dict[str, State] = {"running": "running", "stopped": "stopped", "terminated": "stopped"}
 LARGEST = {"cpu": 2, "memory_mb": 1024}
-"""Asked for more, the service gives this much without a word."""
+"""The service silently reduces a larger request to this size."""
 
 
 class SandbankCloudChannel(Channel):
@@ -52,7 +52,6 @@ class SandbankCloudProvider(RestProvider):
     isolation = "a microVM in Sandbank Cloud, with an open network and none of this machine's files"
     capabilities = frozenset({"port.expose"})
     honours = ALWAYS_HONOURED | {"image", "resources"}
-    resources = ("cpu", "memory_mb")
     key_variable = "SANDBANK_CLOUD_TOKEN"
     variables = (key_variable,)
     collection = "/v1/boxes"
@@ -89,7 +88,7 @@ class SandbankCloudProvider(RestProvider):
     async def _records(self) -> list[Record]:
         noted = self._ledger.records()
         statuses = {box["id"]: box["status"] for box in (await self._call("GET")).json()}
-        # A box that has expired stays in view, so that `sandbank clean` drops its note.
+        # A box that has expired stays listed, so that `sandbank clean` removes its record.
         return [
             replace(record, state=STATES.get(statuses.get(record.id, "stopped"), "error"))
             for record in noted
@@ -99,7 +98,7 @@ class SandbankCloudProvider(RestProvider):
         return SandbankCloudChannel(self, sandbox_id)
 
     async def _renew(self, sandbox_id: str, seconds: int) -> None:
-        """Each call buys a whole lifetime more, so it waits until half of one is left."""
+        """Each renewal adds a whole lifetime, so renew only when less than half is left."""
         if self._paid_until[sandbox_id] - time.time() < seconds / 2:
             await self._call("POST", sandbox_id, "keep")
             self._paid_until[sandbox_id] += seconds

@@ -18,7 +18,7 @@ FLAGS = {"cpu": "--cpus={}", "memory_mb": "--memory={}m"}
 CALL_TIMEOUT = 60
 LEAST_MEMORY_MB = 512
 AGENTS = {"claude-code": "claude"}
-"""For a runner, the agent of sbx's that brings its program and its login. Others get `shell`."""
+"""The sbx agent that provides each runner's program and login. Other sandboxes use `shell`."""
 
 
 async def _sbx(*arguments: str, data: bytes = b"") -> ExecResult:
@@ -35,7 +35,9 @@ async def _sbx(*arguments: str, data: bytes = b"") -> ExecResult:
     return ExecResult(out.decode(errors="replace"), err.decode(errors="replace"), status)
 
 
-async def _must(*arguments: str, data: bytes = b"", timeout: float | None = CALL_TIMEOUT) -> str:
+async def _check_output(
+    *arguments: str, data: bytes = b"", timeout: float | None = CALL_TIMEOUT
+) -> str:
     try:
         result = await asyncio.wait_for(_sbx(*arguments, data=data), timeout)
     except TimeoutError:
@@ -55,7 +57,7 @@ async def _open_session(name: str, script: str) -> asyncio.subprocess.Process:
 
 async def _names() -> list[str]:
     """The names alone: Docker does not document the fields of `--json`."""
-    return (await _must("ls", "--quiet")).split()
+    return (await _check_output("ls", "--quiet")).split()
 
 
 class Input:
@@ -79,7 +81,7 @@ class SbxChannel(Channel):
 
     async def upload(self, path: str, data: bytes) -> None:
         receive = ["/bin/sh", "-c", 'umask 077; cat >"$1"', "sh", path]
-        await _must("exec", "--interactive", self._name, *receive, data=data)
+        await _check_output("exec", "--interactive", self._name, *receive, data=data)
 
     async def feed(self, script: str) -> Feed:
         process = await _open_session(self._name, script)
@@ -92,7 +94,6 @@ class SbxProvider(RemoteProvider):
     isolation = "a microVM on this machine, with none of its files, under sbx's network policy"
     capabilities = frozenset({"exec.stream"})
     honours = ALWAYS_HONOURED | {"image", "resources", "workdir"}
-    resources = ("cpu", "memory_mb")
     online = False
     logins = frozenset(AGENTS)
     lifetime = 30
@@ -108,7 +109,9 @@ class SbxProvider(RemoteProvider):
         super().validate(options)
         check_sources(options, self.name)
         if options.workdir and self._home.is_relative_to(os.path.realpath(options.workdir)):
-            problem = "`workdir` holds SANDBANK_HOME, whose tokens sbx cannot hide: move either"
+            problem = (
+                "`workdir` holds SANDBANK_HOME, whose tokens sbx cannot hide: move one of them"
+            )
             raise UnsupportedOption(problem, self.name)
         if size_of(options).get("memory_mb", LEAST_MEMORY_MB) < LEAST_MEMORY_MB:
             raise UnsupportedOption(f"`memory_mb` must be at least {LEAST_MEMORY_MB}", self.name)
@@ -128,13 +131,14 @@ class SbxProvider(RemoteProvider):
             flags.append(f"--template={options.image}")
         agent = AGENTS.get(options.runner or "", "shell")
         mounted = [os.path.realpath(options.workdir)] if options.workdir else []
-        await _must("create", f"--name={name}", *flags, agent, *mounted, timeout=None)
+        await _check_output("create", f"--name={name}", *flags, agent, *mounted, timeout=None)
         return name
 
     async def _renew(self, sandbox_id: str, seconds: int) -> None:
-        """sbx stops a sandbox about 30 s after its last session, so one session stays open.
+        """sbx stops a sandbox about 30 s after its last session, so keep one session open.
 
-        It waits for the end of its input, which comes when this process dies.
+        Users have observed this, but Docker does not document it. The session ends with its input,
+        which closes when this process dies.
         """
         session = self._sessions.get(sandbox_id)
         if not session or session.returncode is not None:
@@ -153,18 +157,18 @@ class SbxProvider(RemoteProvider):
         await asyncio.gather(*map(self._end_session, list(self._sessions)))
 
     async def _records(self) -> list[Record]:
-        """One that has stopped counts as running, since any command starts it."""
+        """A stopped sandbox counts as running, since any command starts it."""
         return [Record(name, name, "running", 0) for name in await _names()]
 
     async def _connect(self, sandbox_id: str) -> Channel:
         return SbxChannel(sandbox_id)
 
     async def _remove(self, sandbox_id: str) -> None:
-        """Docker does not document the error for one that is gone, so the list decides."""
+        """Docker does not document the error for a missing sandbox, so this checks the list."""
         await self._end_session(sandbox_id)
         if sandbox_id in await _names():
             try:
-                await _must("rm", "--force", sandbox_id)
+                await _check_output("rm", "--force", sandbox_id)
             except ProviderError:
                 if sandbox_id in await _names():
                     raise

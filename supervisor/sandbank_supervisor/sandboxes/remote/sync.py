@@ -28,7 +28,7 @@ REFRESH_EVERY = 60.0
 LAST_FETCH_TIMEOUT = 900.0
 INSTALL = """
 python3 -c 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null || {
-  echo "its image has no python3 of version 3.9 or later: choose an image that has" >&2; exit 1; }
+  echo "its image has no python3 of version 3.9 or later: choose another image" >&2; exit 1; }
 cd "$0" && tar --no-same-owner -xzf - || exit
 # Not a link: a virtual environment would keep its path, which differs from sandbox to sandbox.
 command -v python >/dev/null || {
@@ -80,7 +80,7 @@ class RemoteSync:
         self._refreshing = asyncio.create_task(keep_running("Fetching files", refresh))
 
     async def finish(self) -> None:
-        """Fetch the files for the last time. Without `start`, a dead supervisor had sent them."""
+        """Fetch the files for the last time. Call this without `start` to recover a dead run's."""
         with self._scratch:
             try:
                 async with asyncio.timeout(LAST_FETCH_TIMEOUT):
@@ -90,7 +90,7 @@ class RemoteSync:
                     else:
                         await self._files.recover(self._run_script, Path(self._scratch.name))
             except TimeoutError:
-                raise WorkspaceError(f"that took over {LAST_FETCH_TIMEOUT:g} s") from None
+                raise WorkspaceError(f"the last fetch took over {LAST_FETCH_TIMEOUT:g} s") from None
 
     async def _run_script(
         self, arguments: Sequence[str], source: IO[bytes] | None, sink: Callable[[bytes], object]

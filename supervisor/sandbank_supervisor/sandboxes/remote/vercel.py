@@ -34,7 +34,7 @@ STATES: dict[str, State] = {
 
 
 class VercelChannel(Channel):
-    """Bound to one session: the SDK's handle of a sandbox would start a stopped one anew."""
+    """Uses one session, because the SDK's sandbox object would restart a stopped sandbox."""
 
     def __init__(self, session: SandboxRuntimeSession) -> None:
         self._session = session
@@ -60,7 +60,6 @@ class VercelProvider(RemoteProvider):
     capabilities = frozenset({"exec.stream", "port.expose"})
     honours = ALWAYS_HONOURED | {"image", "resources", "region"}
     takes_allow_list = True
-    resources = ("cpu", "memory_mb")
     variables = ("VERCEL_TOKEN", "VERCEL_TEAM_ID", "VERCEL_PROJECT_ID")
 
     @cached_property
@@ -121,7 +120,9 @@ class VercelProvider(RemoteProvider):
         if not isinstance(refusal, SandboxApiError):
             return None
         if refusal.status_code in (401, 403):
-            return ProviderError(f"check VERCEL_TOKEN, its team and its project: {refusal}")
+            return ProviderError(
+                f"Vercel refused access. Check {', '.join(self.variables)}: {refusal}"
+            )
         return error_for_status(refusal.status_code, str(refusal), refusal.response.headers)
 
     async def close(self) -> None:

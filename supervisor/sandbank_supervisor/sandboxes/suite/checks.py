@@ -211,7 +211,7 @@ class ProviderSuite:
 
     @pytest.fixture
     def census(self, provider: Provider) -> Census:
-        """Tells what exists. Override it to ask the service behind the provider's back."""
+        """Lists the sandboxes that exist. Override it to ask the service directly."""
 
         async def listed() -> set[str]:
             return {sandbox.id for sandbox in await provider.list()}
@@ -312,7 +312,7 @@ class ProviderSuite:
     async def test_the_declared_capabilities_work(
         self, provider: Provider, sandbox: Sandbox, folder: str
     ) -> None:
-        """But for snapshots, which outlive a sandbox: test those with the provider."""
+        """Snapshots are left to the provider's own tests, because they outlive their sandbox."""
         await sandbox.write_file(folder, "kept")
         if "port.expose" in provider.capabilities:
             assert (await sandbox.expose_port(8000)).startswith(("http://", "https://"))

@@ -229,6 +229,6 @@ print(*concurrent.futures.ThreadPoolExecutor().map(post, ["/v1", "/v1", "/other"
 
 async def test_a_wrong_key_is_named_and_not_shown(e2b, monkeypatch):
     monkeypatch.setenv("E2B_API_KEY", wrong := "e2b_" + "f" * 40)
-    with pytest.raises(ProviderError, match="does not take the key in E2B_API_KEY") as raised:
+    with pytest.raises(ProviderError, match="refused the key in E2B_API_KEY") as raised:
         await e2b.list()
     assert wrong not in str(raised.value)

@@ -337,7 +337,7 @@ class TestCloudflare(Expiring):
         provider = provider_named(self.name, home=tmp_path)
         sandbox = await provider.create()
         (note,) = tmp_path.glob("remote/*/*.json")
-        for text, remedy in [(json.dumps({"format": 2}), "upgrade"), ("{", "delete it")]:
+        for text, remedy in [(json.dumps({"format": 2}), "[Uu]pgrade"), ("{", "delete it")]:
             note.write_text(text)
             with pytest.raises(ProviderError, match=f"{note.name}.*{remedy}"):
                 await provider.list()

@@ -44,10 +44,11 @@ def branch(
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="The new branch's name.")],
     session: Session = None,
 ) -> None:
-    """Create a git branch with the team's work, based on the commit where the run began.
+    """Create a git branch with the team's work.
 
-    Your files, your index and your current branch are not changed. Exits with 1 if the branch
-    cannot hold all of the agents' edits, and lists the paths that it lacks.
+    The branch is based on the commit where the run began. Your files, your index and your current
+    branch are not changed. If the branch cannot hold all of the agents' edits, the command lists
+    the paths that it lacks and exits with 1.
     """
     with plain_endings():
         made = _find(session).branch(name)
@@ -110,8 +111,11 @@ def _find(wanted: str | None, *, anywhere: bool = False) -> "Result":
     from ..runs import unmerged_agents
     from ..workspace.team.results import Result
     from ..workspace.team.work import TeamWork
+    from .watch.places import find
 
-    run = _newest_run(anywhere) if wanted is None else _run_with_id(wanted)
+    run = _newest_run(anywhere) if wanted is None else find(wanted, relay=None).run
+    if not run:
+        fail(f"The session {wanted} did not run on this machine, so its files are not here.")
     if run.state == "unstarted":
         fail(
             f"No agent started in run {run.id}, so it has no work. "
@@ -131,16 +135,6 @@ def _find(wanted: str | None, *, anywhere: bool = False) -> "Result":
         )
     work = next((work for work in works if _is_here(work.record.source)), works[0])
     return Result(work, is_final=run.closed)
-
-
-def _run_with_id(prefix: str) -> "Run":
-    from ..runs import list_runs
-
-    runs = [run for run in list_runs() if prefix and run.id.startswith(prefix)]
-    if len(runs) != 1:
-        how_many = "More than one run" if runs else "No run on this machine"
-        fail(f"{how_many} has an id that begins with {prefix!r}. `sandbank sessions` lists them.")
-    return runs[0]
 
 
 def _newest_run(anywhere: bool) -> "Run":

@@ -31,7 +31,10 @@ workspace = typer.Typer(
 
 @workspace.command("list")
 def list_(as_json: AsJson = False) -> None:
-    """List the workspaces, each with its last change and the folder that it last imported."""
+    """List the workspaces.
+
+    Each is shown with its last change and the folder that it last imported.
+    """
     from ..workspace.workspace import list_workspaces
 
     rows = [_use(name, _overview) for name in _run(list_workspaces())]
@@ -129,9 +132,9 @@ def apply(
 
 @workspace.command()
 def prune(name: Name, ref: Ref) -> None:
-    """Permanently delete the revisions before REF, to free their space.
+    """Permanently delete the revisions before REF.
 
-    The workspace's current files are not changed.
+    This frees their space. The workspace's current files are not changed.
     """
     from ..runs import list_runs
     from ..workspace import prune_workspace

@@ -13,25 +13,27 @@ _KEY = re.compile(r"^([A-Za-z][\w-]*)[ \t]*:", re.MULTILINE)
 
 
 class NoFrontMatter(ValueError):
-    pass
+    """The file does not begin with front matter."""
 
 
-def encoding_of(content: bytes) -> str:
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return "utf-16" if utf16 else "utf-8-sig"
+def decoded(content: bytes, errors: str = "replace") -> str:
+    """The text of a file in UTF-8 or UTF-16, without a byte order mark, and with LF line ends."""
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
+    return re.sub(r"\r\r\n|\r\n?", "\n", text)
 
 
 def split_front_matter(content: bytes) -> tuple[dict[str, Any], str]:
     """Returns the fields and the text after them, or raises ValueError.
 
-    Keys are in lower case with `_` for `-`. Every value is a text, or a list or a map of texts.
+    Keys are in lower case, with `_` for `-`. Values are strings, or lists or maps of strings.
     """
     if len(content) > MAX_BYTES:
         raise ValueError(f"it is over {MAX_BYTES:,} bytes: move detail to files beside it")
     try:
-        text = re.sub(r"\r\r\n|\r\n?", "\n", content.decode(encoding_of(content)))
+        text = decoded(content, "strict")
     except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8: save it as UTF-8") from None
+        raise ValueError("its encoding is not supported: save it as UTF-8") from None
     if not (found := _PARTS.match(text)):
         raise NoFrontMatter("it must start with YAML front matter between two lines of ---")
     head = found[1].replace("\xa0", " ")
@@ -49,9 +51,9 @@ def names_in(value: object) -> list[str]:
 
 
 def _key_by_key(head: str) -> dict[str, Any]:
-    """Other tools accept `description: Use when: ...`, which is not YAML, so people write it.
+    """Reads front matter such as `description: Use when: ...`, which other tools accept.
 
-    A value that YAML cannot read is taken as the text that stands there.
+    Each key is parsed by itself, and a value that is not valid YAML is taken as plain text.
     """
     fields: dict[str, Any] = {}
     _, *keys_and_values = _KEY.split(head)

@@ -86,6 +86,11 @@ class Access:
             text = "The sandbox has no network, so it cannot download or install anything."
         else:
             text = "The sandbox can use the network."
+        if not self._sandbox.provider.isolates:
+            text += (
+                " It is not isolated: commands run on the user's machine with the user's "
+                "permissions, so change nothing outside your working folder unless you are told to."
+            )
         for secret in self._secrets:
             name, url = name_of(secret), url_variable_of(secret)
             text += f" The API at ${url} can be called with ${name}, which works only there."

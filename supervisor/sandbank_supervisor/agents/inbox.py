@@ -118,8 +118,7 @@ class Inbox:
 
     async def _saved(self, body: Any) -> str:
         path = f"{STASH}/message-{token_hex(4)}.txt"
-        await self._sandbox.write_file(f"{STASH}/.gitignore", "*\n")
-        await self._sandbox.write_file(path, whole(body))
+        await self._sandbox.write_ignored(path, whole(body))
         return path
 
     async def _listen(self) -> None:

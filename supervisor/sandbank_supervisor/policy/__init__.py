@@ -1,4 +1,4 @@
-"""What an agent may do, and whom it asks. `agents.guard` enforces this on a model's tools."""
+"""What an agent may do, and who approves it. `agents.guard` enforces this on a model's tools."""
 
 from .person import Approval, Decision, Person, Question
 from .rules import Need, Policy

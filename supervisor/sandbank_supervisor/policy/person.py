@@ -15,11 +15,11 @@ logger = logging.getLogger("sandbank.supervisor")
 
 Answers = Mapping[str, str | list[str]]
 PLAN_TOOL = "ExitPlanMode"
-"""The approval of a plan is that of a call of this tool."""
+"""A plan is approved as a call of this tool."""
 
 
 class NobodyThere(SupervisorError):
-    """Raised when a question gets no answer. Its text, if it has one, says why."""
+    """Raised when a question gets no answer. The message, if there is one, says why."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Option(BaseModel):
 
 
 class Question(BaseModel):
-    id: str = Field(description="The key of this question's answer.")
+    id: str = Field(description="A short name, under which this question's answer is returned.")
     header: str = Field(description="A title of a few words.")
     question: str
     options: list[Option] = Field(min_length=2, max_length=3)
@@ -71,7 +71,11 @@ class Question(BaseModel):
 
 
 class Person:
-    """Two callbacks, plain or async. Without a callback, nobody is there for its requests."""
+    """Answers an agent through two callbacks, which can be plain functions or async.
+
+    `approve` decides on tool calls and plans, and `ask` answers AskUser. A request is refused if
+    its callback is missing.
+    """
 
     all_questions = False
     """Whether `answer` takes the questions that agents send to the orchestrator themselves."""
@@ -86,7 +90,7 @@ class Person:
         self._approved_tools: set[str] = set()
 
     async def decide(self, approval: Approval) -> Decision:
-        """The callback's answer, or NobodyThere. Only `True` or a `Decision` can be a yes."""
+        """Calls `approve`, or raises NobodyThere. Only `True` or a `Decision` can be a yes."""
         if self._approve is None:
             raise NobodyThere
         try:
@@ -131,5 +135,5 @@ class Person:
             ) from error
 
     async def answer(self, agent: str, type: str, payload: Any) -> Any:
-        """The reply to a question that an agent sent to the orchestrator itself, or NobodyThere."""
+        """Replies to a question that an agent sent to the orchestrator, or raises NobodyThere."""
         raise NobodyThere

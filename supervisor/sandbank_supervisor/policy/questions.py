@@ -23,7 +23,7 @@ from .rules import Need
 Kind = Literal["approval", "plan", "ask", "message"]
 
 POLL = 0.5
-"""Seconds between two looks at whether the questions being shown are still open."""
+"""Seconds between two checks of whether the questions being shown are still open."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -32,7 +32,7 @@ logger = logging.getLogger("sandbank.supervisor")
 class OpenQuestion:
     id: str
     kind: Kind
-    """A `message` is whatever an agent sent itself, even if it looks like one of the others."""
+    """A question that an agent sent directly is a `message`, even if it imitates another kind."""
     agent: str
     type: str
     payload: Any
@@ -82,7 +82,7 @@ def as_decision(reply: Any) -> Decision:
 
 
 def too_late(id: str, refusal: Conflict) -> str:
-    """Tells someone that their answer was not the first, and which one stands."""
+    """The message for someone whose answer came too late. It says which answer counts."""
     if refusal.data.get("state") != "answered":
         return f"Question {id} is no longer open: {refusal}."
     match refusal.data.get("answer"):
@@ -112,7 +112,7 @@ class Attendant:
         poll: float | None = None,
         on_nobody: Callable[[OpenQuestion], object] = lambda question: None,
     ) -> None:
-        """Without `poll`, the seconds between looks for new questions, call `wake` for each."""
+        """Looks for new questions every `poll` seconds, and whenever `wake` is called."""
         self._client, self._person, self._poll = client, person, poll
         self._on_nobody, self._redactor = on_nobody, redactor
         self._asking: dict[str, asyncio.Task[None]] = {}

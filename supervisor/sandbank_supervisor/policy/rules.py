@@ -82,7 +82,7 @@ class ApprovalRule(_Data):
         return any(
             _word_matches(self.kind, need.kind)
             and _word_matches(self.action, need.action)
-            and (need.id is None or _word_matches(self.id, need.id))  # No id may mean any id.
+            and (need.id is None or _word_matches(self.id, need.id))  # It could be any id.
             for need in needs
         )
 

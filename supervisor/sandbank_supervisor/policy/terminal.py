@@ -36,11 +36,11 @@ async def answer_at_terminal(client: AsyncClient, pause: Pause = contextlib.null
 
 
 class TerminalPerson(Person):
-    """Asks at the terminal, one question at a time. A job in the background has nobody to ask.
+    """Asks at the terminal, one question at a time. In a background job, it asks nobody.
 
     `pause` returns a context manager that stops other output while a question is open. `device`
-    is the terminal to use, if it is not the one on standard input. With `all_questions`, it also
-    takes the questions that agents send to the orchestrator.
+    is the terminal to use, if it is not the one on standard input. With `all_questions`, the person
+    also gets the questions that agents send to the orchestrator.
     """
 
     def __init__(

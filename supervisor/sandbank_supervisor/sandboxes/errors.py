@@ -49,6 +49,10 @@ class ProviderError(SandboxError):
     """The provider could not do something that it normally can."""
 
 
+class FileTooLarge(ProviderError):
+    """A file has more bytes than the caller would accept."""
+
+
 class CapabilityNotSupported(SandboxError):
     """The provider does not declare the capability that a call needs."""
 

@@ -19,7 +19,13 @@ from sandbank_relay.home import default_home
 
 from ..workspace.sync.mirror import Mirror
 from . import tunnel
-from .errors import CapabilityNotSupported, ExecTimeout, ProviderError, UnsupportedOption
+from .errors import (
+    CapabilityNotSupported,
+    ExecTimeout,
+    FileTooLarge,
+    ProviderError,
+    UnsupportedOption,
+)
 from .gateway import AllowList, Connect, Handler, Key, Refusal, Stream, Upstream, url_inside
 from .options import Options
 from .process import CHUNK, ExecResult, ExitStatus, Process, Sink, Tail, Terminal, communicate
@@ -238,6 +244,11 @@ class Sandbox(ABC):
         script = REFUSE_SPECIAL + 'mkdir -p "${1%/*}/" && exec cat > "$1"'
         await self.run_on_path(script, path, source=io.BytesIO(data))
 
+    async def write_ignored(self, path: str, content: bytes | str) -> None:
+        """Write a file, and have git ignore its folder, so that it is not taken for work."""
+        await self.write_file(os.path.join(os.path.dirname(path), ".gitignore"), "*\n")
+        await self.write_file(path, content)
+
     async def read_dir(self, path: str = ".") -> list[str]:
         """The sorted names in a folder, hidden ones included."""
         script = 'cd "$1" && exec find . -mindepth 1 -maxdepth 1 -print0'
@@ -284,7 +295,7 @@ class Sandbox(ABC):
 
         def add(chunk: bytes) -> None:
             if content.tell() + len(chunk) > limit:
-                raise ProviderError(
+                raise FileTooLarge(
                     f"{path!r} is over {limit} bytes: raise `limit`, or use download_archive",
                     *self._error_context,
                 )

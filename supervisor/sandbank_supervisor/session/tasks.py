@@ -230,8 +230,7 @@ class Task:
         """Write from inside the parent's sandbox, so that no link can lead to the host's files."""
         if sandbox := parent.sandbox.current:
             with contextlib.suppress(SandboxError, OSError):
-                await sandbox.write_file(f"{RESULTS}/.gitignore", "*\n")
-                await sandbox.write_file(path := f"{RESULTS}/{self.child.name}.txt", whole)
+                await sandbox.write_ignored(path := f"{RESULTS}/{self.child.name}.txt", whole)
                 return path
         return None
 

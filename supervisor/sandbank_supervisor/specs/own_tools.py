@@ -26,7 +26,7 @@ from .tools import ALL_TOOLS
 
 EVERY_TOOL = "*"
 TOOL_NAME = r"[A-Za-z_][A-Za-z0-9_-]{0,63}"
-"""What all providers accept."""
+"""The names that all providers accept."""
 _TAKEN = (*ALL_TOOLS, "Fail", "final_result", "run_code")
 _SERVER_NAME = r"[A-Za-z0-9-]+(?:_[A-Za-z0-9-]+)*"
 _MCP_NAME = rf"mcp__({_SERVER_NAME})(?:__[A-Za-z0-9_-]+)?"
@@ -38,7 +38,7 @@ class PythonTool:
     """A function, a pydantic-ai `Tool` or a toolset. Its code runs in the supervisor."""
 
     name: str
-    """For a toolset, `EVERY_TOOL`, or the one tool of it that a sub-agent was given."""
+    """For a toolset, this is `EVERY_TOOL`, or the name of the tool that a sub-agent was given."""
     source: Any
 
 
@@ -76,7 +76,7 @@ def python_tool(source: Any) -> PythonTool:
 
 
 def import_tool(reference: str, folder: Path | None = None) -> PythonTool:
-    """`folder` stays on the path, so that the module can import its neighbours at any time."""
+    """`folder` stays on `sys.path`, so that the module can import its neighbours later on."""
     if folder and str(folder) not in sys.path:
         sys.path.append(str(folder))
     try:
@@ -141,7 +141,7 @@ def name_of_tool(entry: ToolEntry) -> str:
 
 
 def passed_on(wanted: ToolEntry, held: Sequence[ToolEntry]) -> list[ToolEntry]:
-    """What a child gets that wants this, from a parent that holds those. It may be nothing."""
+    """The tools that a sub-agent gets if it asks for `wanted`, and its parent has `held`."""
     python_tools = [each for each in held if isinstance(each, PythonTool)]
     if isinstance(wanted, PythonTool) and wanted.name == EVERY_TOOL:
         return [each for each in python_tools if each.source is wanted.source]
@@ -192,7 +192,7 @@ class McpServer(Spec):
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
         if (self.command is None) == (self.url is None):
-            raise ValueError("give it either a `command` or a `url`")
+            raise ValueError("an MCP server needs either a `command` or a `url`")
         if self.url is not None and not re.match(r"(?i)https?://[^/\s]", self.url):
             raise ValueError("`url` must begin with http:// or https://")
         if self.headers if self.command else self.args or self.env:

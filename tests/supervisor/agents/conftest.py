@@ -18,7 +18,7 @@ class Parallel(BaseHTTPRequestHandler):
 @pytest.fixture
 def parallel():
     with HTTPServer(("127.0.0.1", 0), Parallel) as server:
-        server.requests, server.responses = [], []
+        server.requests = []
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()

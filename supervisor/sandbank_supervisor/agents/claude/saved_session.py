@@ -32,8 +32,7 @@ class SavedSession:
             yield []
             return
         try:
-            await sandbox.write_file(f"{FOLDER}/.gitignore", "*\n")
-            await sandbox.write_file(path := f"{FOLDER}/session.jsonl", record)
+            await sandbox.write_ignored(path := f"{FOLDER}/session.jsonl", record)
             yield [f"--resume={sandbox.workdir}/{path}"]
         finally:
             with contextlib.suppress(SandboxError):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import PurePosixPath
 
-from ...front_matter import encoding_of
+from ...front_matter import decoded
 from ...sandboxes import ProviderError, Sandbox
 from ..tools.executor import Executor
 
@@ -23,8 +23,8 @@ File = tuple[str, bytes]
 
 
 def mentions_in(content: bytes) -> list[str]:
-    """The words after an @, outside of code. Not all are paths: `@alice` and `@types/node`."""
-    prose = _CODE.sub(" ", content.decode(encoding_of(content), "replace"))
+    """The words after an @, outside of code. Some are not paths, such as `@alice`."""
+    prose = _CODE.sub(" ", decoded(content))
     words = (word.replace("\\ ", " ").rstrip(".,;:!?)") for word in _MENTION.findall(prose))
     return [word for word in dict.fromkeys(words) if word]
 
@@ -34,13 +34,13 @@ class Imports:
 
     def __init__(self, sandbox: Sandbox, max_bytes: int, may_read: Callable[[str], bool]) -> None:
         self.problems: list[str] = []
-        self._executor = Executor(sandbox, None)
+        self._executor = Executor(sandbox)
         self._max_bytes, self._may_read = max_bytes, may_read
         self._taken: set[str] = set()
         self._mentions_left = MAX_MENTIONS
 
     async def expand(self, files: list[File]) -> list[File]:
-        """Each file, followed by those that it imports. No file comes twice."""
+        """Returns each file, followed by the files that it imports. No file is repeated."""
         self._taken.update(path for path, _ in files)
         return [each for file in files for each in await self._with_imports(file, depth=0)]
 
@@ -48,7 +48,7 @@ class Imports:
         path, content = file
         mentions, files = mentions_in(content), [file]
         if len(mentions) > self._mentions_left:
-            self.problems.append(f"{path}: only {MAX_MENTIONS} words with @ are looked up")
+            self.problems.append(f"{path}: skipped the @imports after the first {MAX_MENTIONS}")
             del mentions[self._mentions_left :]
         self._mentions_left -= len(mentions)
         for mention in mentions:
@@ -61,7 +61,7 @@ class Imports:
         return files
 
     async def _read(self, mention: str, folder: str, depth: int) -> File | None:
-        """Returns None for a file that is in the prompt already. A ValueError says why not."""
+        """Returns None if the file is already in the prompt. Raises ValueError to skip it."""
         try:
             root, path = await self._executor.resolve(".", posixpath.join(folder, mention))
             if mention.startswith("~") or not PurePosixPath(path).is_relative_to(root):
@@ -76,7 +76,7 @@ class Imports:
         except ProviderError:
             raise ValueError("there is no such file") from None
         content = base64.b64decode(encoded)
-        if "\0" in content.decode(encoding_of(content), "replace"):
+        if "\0" in decoded(content):
             raise ValueError("it is not text")
         self._taken.add(path)
         return path, content

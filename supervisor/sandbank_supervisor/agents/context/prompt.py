@@ -13,7 +13,7 @@ from sandbank_relay.home import default_home
 from ...disk import read_regular_file
 from ...errors import SupervisorError
 from ...front_matter import MAX_BYTES as MAX_SKILL_BYTES
-from ...front_matter import encoding_of
+from ...front_matter import decoded
 from ...sandboxes import Sandbox
 from ...specs.agent import ContextOptions
 from ..skills.install import SESSION_SKILLS, SKILL_FILE, install_ignored, read_skill
@@ -69,6 +69,8 @@ done
 
 @dataclass(frozen=True)
 class Instructions:
+    """What `gather` found in a sandbox, for a model's system prompt."""
+
     prompt: str
     skills: list[Skill]
     sources: list[str]
@@ -150,10 +152,13 @@ def _fit(files: list[File], room: int, problems: list[str]) -> list[tuple[str, s
     """Decodes the files, and cuts the last ones so that all together fit in `room` bytes."""
     texts = []
     for path, content in files:
-        whole = content.decode(encoding_of(content), "replace").replace("\r\n", "\n").encode()
+        whole = decoded(content).encode()
         text = whole[:room].decode(errors="ignore").strip()
         if len(whole) > room:
-            problems.append(f"{path}: cut after {room:,} bytes; shorten it or raise max_bytes")
+            problems.append(
+                f"{path}: the instructions were cut after {room:,} bytes. "
+                "Shorten them, or raise `context_options.max_bytes`"
+            )
             text = text and f"{text}\n[The rest of this file is cut.]"
         room -= min(room, len(whole))
         if text:
@@ -183,9 +188,14 @@ async def _inspect(
     arguments = shlex.join([str(max_bytes), str(MAX_SKILL_BYTES + 1), *folders])
     result = await sandbox.exec(f"set -- {arguments}\n{_SCRIPT}", cwd, timeout=30)
     if result.exit_code:
-        raise SupervisorError(f"could not inspect sandbox {sandbox.id}: {result.stderr.strip()}")
+        raise SupervisorError(
+            f"the project's instructions could not be read: {result.stderr.strip()}"
+        )
     if not result.stdout.startswith("fact\0"):
-        raise SupervisorError(f"sandbox {sandbox.id} has over 12 MiB of instructions and skills")
+        raise SupervisorError(
+            "the project has over 12 MiB of instructions and skills. "
+            "Choose fewer folders with `context_options.skill_paths`"
+        )
     found = _Findings()
     fields = iter(result.stdout.split("\0")[:-1])
     for kind, name, value in zip(fields, fields, fields, strict=True):

@@ -60,13 +60,14 @@ CHARACTERS_IN_TOKEN = 4
 TOKENS_IN_IMAGE = 1600
 GPT_OUTPUT_RESERVE = 128_000
 """GPT-5 and its successors keep this much of their window for output, however little is used."""
-LEVELS = {"critical": 0.85, "high": 0.7, "elevated": 0.5, "comfortable": 0.0}
-ADVICE = {
-    "high": "There is still room: do not hurry or cut corners.",
-    "critical": "Finish the step that you are on, and say what is done and what is left.",
-}
+NEARLY_FULL = 0.85
+NOTICES = (
+    (NEARLY_FULL, "critical", "Finish your current step, and say what is done and what is left."),
+    (0.7, "high", "There is still room: do not hurry or cut corners."),
+)
+"""What the model is told once its window is this full."""
 
-# pydantic-ai knows the large providers' words. These are llama.cpp's, LM Studio's and proxies'.
+# pydantic-ai recognises the large providers' errors. This adds llama.cpp, LM Studio and proxies.
 _TOO_LONG = re.compile(r"context (size|length|window|limit)|request_too_large", re.IGNORECASE)
 
 Messages = list[ModelMessage]
@@ -90,10 +91,11 @@ def context_capabilities(
 
 @dataclass
 class _Window(AbstractCapability[Any]):
-    """Makes each request fit, and takes the window for smaller when the provider disagrees.
+    """Makes each request fit the window, and assumes a smaller window after a refusal.
 
-    pydantic-ai's `compact_history` hook is not enough here. It resends only once, which is too few
-    for a window of unknown size, and it needs a summary, which cannot shrink the latest turn.
+    pydantic-ai's `compact_history` hook is not enough here. It resends only once, although a
+    window of unknown size takes several tries. It also needs a summary, which cannot shrink the
+    latest turn.
     """
 
     options: ContextOptions
@@ -168,7 +170,7 @@ class _Window(AbstractCapability[Any]):
         if self._tokens(messages) >= limit:
             messages = await self._compacted(messages, ctx)
             # A low threshold asks for early summaries, and not for results that are cut.
-            room = max(limit, LEVELS["critical"] * self._size(ctx))
+            room = max(limit, NEARLY_FULL * self._size(ctx))
             messages = _cut_to_fit(messages, room, self._tokens)
         return messages
 
@@ -192,7 +194,7 @@ class _Window(AbstractCapability[Any]):
             return messages  # Only the task and the last summary are old, so nothing would shrink.
         writer = _Sized(self.options.summarizer_model or _model_of(ctx))
         full = _input_limit(writer.wrapped) if self.options.summarizer_model else size
-        writer.size = int(LEVELS["critical"] * full)
+        writer.size = int(NEARLY_FULL * full)
         summarizer = SummarizingCompaction[Any](
             writer,
             keep_messages=len(messages) - start,
@@ -211,12 +213,15 @@ class _Window(AbstractCapability[Any]):
                     failures += 1
             else:
                 return _with_essentials(compacted, messages, SKILLS_SHARE * size)
-        raise CompactionError(f"the context is full, and no summary could be written: {failure}")
+        raise CompactionError(
+            f"the context window is full, and no summary could be written: {failure}"
+        )
 
     def _start_of_recent(self, messages: Messages, room: float) -> int:
-        """Where the messages begin that stay whole: the protected ones, as far as they fit.
+        """The index of the first message that a summary leaves whole.
 
-        That is always at a response, so that calls stay with their results.
+        The protected messages are kept as far as they fit in `room`. The first of them is always
+        a response, so that tool calls stay with their results.
         """
         responses = [n for n, each in enumerate(messages) if isinstance(each, ModelResponse)]
         wanted = len(messages) - self.options.protect_recent_messages
@@ -265,7 +270,7 @@ def _task_in(messages: Messages) -> UserPromptPart | None:
 
 
 def _with_essentials(compacted: Messages, before: Messages, room_for_skills: float) -> Messages:
-    """The first user message, and the skills that were loaded, stay word for word."""
+    """Puts the first user message and the loaded skills back, word for word, after a summary."""
     first, *rest = compacted
     if not isinstance(first, ModelRequest):
         return compacted
@@ -277,7 +282,7 @@ def _with_essentials(compacted: Messages, before: Messages, room_for_skills: flo
         if isinstance(part, ToolReturnPart) and part.tool_name == "Skill" and part not in kept:
             skill = pin(f"A skill that you loaded: {part.model_response_str()}", source="tool")
             if estimate_token_count([ModelRequest([*pins, skill])]) > room_for_skills:
-                skill = pin("A skill that you loaded no longer fits here.", source="tool")
+                skill = pin("A skill that you loaded was dropped to save room.", source="tool")
             if all(skill.content != each.content for each in pins):
                 pins.append(skill)  # From now on, the summarizer keeps it by itself.
                 added.append(skill)
@@ -285,7 +290,7 @@ def _with_essentials(compacted: Messages, before: Messages, room_for_skills: flo
 
 
 def _cut_to_fit(messages: Messages, room: float, tokens: Measure) -> Messages:
-    """Cuts the longest texts to one length, which is the greatest that fits. The task is spared."""
+    """Cuts all long texts, except the first user message, to the greatest length that fits."""
     if tokens(messages) < room:
         return messages
     task = _task_in(messages)
@@ -321,11 +326,12 @@ def _cut_part(part: Any, length: int) -> Any:
 
 def _with_status_notice(messages: Messages, fullness: float) -> Messages:
     """Warn the model once at each level. A user message does not invalidate the prompt cache."""
-    level = next((name for name, start in LEVELS.items() if fullness >= start), "comfortable")
+    reached = [(level, advice) for share, level, advice in NOTICES if fullness >= share]
     last = messages[-1]
-    if level not in ADVICE or not isinstance(last, ModelRequest):
+    if not reached or not isinstance(last, ModelRequest):
         return messages
-    notice = f'<context_status level="{level}">{ADVICE[level]}</context_status>'
+    level, advice = reached[0]
+    notice = f'<context_status level="{level}">{advice}</context_status>'
     parts = (part for message in messages for part in message.parts)
     if any(isinstance(part, UserPromptPart) and part.content == notice for part in parts):
         return messages

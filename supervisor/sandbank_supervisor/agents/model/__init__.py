@@ -1,1 +1,1 @@
-"""The model loop as an agent's work. `check` loads without the extra `agents`."""
+"""The runner for model agents. Only its module `check` loads without the extra `agents`."""

@@ -13,6 +13,7 @@ from sandbank_agent import AsyncClient
 
 from ...events import Todos, ToolApproval, ToolDecision, ToolResult
 from ...policy import Approval, Policy
+from ...policy.person import PLAN_TOOL
 from ...sandboxes import Sandbox
 from ...specs.tools import SANDBOX_TOOLS, WEB_KEY
 from ..access import Access
@@ -46,6 +47,8 @@ class ShowingRefusals(WrapperToolset[Any]):
 
 
 class AgentTools:
+    """Assembles the tools that an agent's options ask for, and the system prompt about them."""
+
     def __init__(
         self,
         config: RunnerConfig,
@@ -57,9 +60,9 @@ class AgentTools:
         memory: Memory | None,
     ) -> None:
         self._config, self._host, self._sandbox, self._inbox = config, host, sandbox, inbox
-        names, name, person = config.tools, config.name, host.person
+        names = config.tools
         task = task_tool(config.subagent_types, lambda: self.tools, host.task, host.start_task)
-        chosen: list[str | Tool[Any]] = [name for name in names if name in SANDBOX_TOOLS]
+        chosen: list[str | Tool[Any]] = [each for each in names if each in SANDBOX_TOOLS]
         chosen += [t for t in (task, *ModelRelayTools(client, inbox).tools()) if t.name in names]
         if memory and (config.spec.tools is None or "Remember" in names):
             chosen.append(memory.tool())
@@ -71,7 +74,7 @@ class AgentTools:
             cache=ResultCache() if config.spec.result_cache else None,
             output=OutputPolicy(stash=set(names) - {"Read"}),
             on_update=lambda todos: host.emit(Todos(todos)),
-            on_ask=partial(person.ask, name),
+            on_ask=partial(host.person.ask, config.name),
             on_plan_submit=self._submit_plan,
             web=Web(os.environ.get(WEB_KEY, ""), model, base_url=web_url),
         )
@@ -84,10 +87,12 @@ class AgentTools:
         await self._host.emit(stage[record["event"]](*about, **details))
 
     async def _submit_plan(self, plan: str) -> None:
-        """The model hears why, so that it does not revise a plan for nobody."""
-        approval = Approval(self._config.name, "ExitPlanMode", {"plan": plan})
+        """A refusal says why, so that the model does not revise a plan that nobody reads."""
+        approval = Approval(self._config.name, PLAN_TOOL, {"plan": plan})
         if why := await self._host.person.objection(approval):
-            raise ToolError(f"Plan mode stays on: {why}. Revise the plan, or end with it.")
+            raise ToolError(
+                f"Plan mode stays on: {why}. Revise the plan, or give it as your final answer."
+            )
 
     def toolset(
         self, context: Instructions, own: AbstractToolset[Any] | None

@@ -1,4 +1,4 @@
-"""Finding out, before anything starts, whether a model agent can work."""
+"""Checks, before anything starts, that a model agent can work."""
 
 import asyncio
 import difflib
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 async def check_model(name: str) -> None:
-    """Raise SupervisorError if its name is unknown, or its package or its key is missing."""
+    """Raise SupervisorError if the model is unknown, or its package or its key is missing."""
     async with await load_model(name):
         pass
 
@@ -29,7 +29,7 @@ def check_tools(names: Collection[str]) -> None:
 
 
 def check_settings(settings: Mapping[str, object]) -> None:
-    """pydantic-ai would ignore a mistyped key. A key such as `openai_store` is left to it."""
+    """Refuses mistyped keys, which pydantic-ai would ignore. A provider's own keys all pass."""
     from pydantic_ai.settings import ModelSettings
 
     types = get_type_hints(ModelSettings)
@@ -58,7 +58,7 @@ def _names_a_provider(key: str) -> bool:
 
 
 async def load_model(name: str) -> "Model":
-    """Nothing is sent to it. The imports take seconds, so they run in a thread."""
+    """This sends no request. The imports take seconds, so they run in a thread."""
     return await asyncio.to_thread(_load, name)
 
 

@@ -16,11 +16,11 @@ SECONDS = 15
 MAX_RESULT = 30_000
 RUN_CODE = "run_code"
 FOR_THE_MODEL = ("AskUser", "EnterPlanMode", "ExitPlanMode", "Wait", "Skill")
-"""These are answered by a person, or by what then enters the conversation."""
+"""Code cannot call these tools, because the model itself must read what they bring."""
 
 
 def code_mode(retries: int) -> list[AbstractCapability[Any]]:
-    """It wraps the agent's toolset, so each call from code passes the policy."""
+    """Code mode wraps the agent's toolset, so each call from code passes the policy."""
     mode: CodeMode[Any] = CodeMode(
         tools=lambda _, tool: tool.name not in FOR_THE_MODEL,
         max_retries=retries,
@@ -32,6 +32,8 @@ def code_mode(retries: int) -> list[AbstractCapability[Any]]:
 
 @dataclass
 class _Bounded(AbstractCapability[Any]):
+    """Cuts a long result of `run_code`."""
+
     async def after_tool_execute(
         self,
         ctx: RunContext[Any],
@@ -45,5 +47,5 @@ class _Bounded(AbstractCapability[Any]):
             return result
         text = to_json(result.return_value, bytes_mode="base64", fallback=repr).decode()
         value = result.return_value if len(text) <= MAX_RESULT else cut(text, MAX_RESULT)
-        # Its metadata has every inner call and result, which the transcript has no use for.
+        # The metadata has every inner call and result, which the transcript does not need.
         return replace(result, return_value=value, metadata=None)

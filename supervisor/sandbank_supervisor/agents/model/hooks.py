@@ -34,7 +34,7 @@ class Steps(AbstractCapability[Any]):
     inbox: Inbox
     transcript: Transcript
     texts: list[str]
-    """Gets all that the model says."""
+    """Collects everything that the model says."""
     tools: Tools
 
     async def process_history(
@@ -50,7 +50,7 @@ class Steps(AbstractCapability[Any]):
         known = self.transcript.mail
         new = [letter for letter in letters if not (letter.message and letter.message.id in known)]
         if new:
-            self.tools.files_changed()  # It may tell of a Task whose edits have been merged.
+            self.tools.files_changed()  # The mail may report a Task whose edits have been merged.
             *earlier, last = messages
             assert isinstance(last, ModelRequest)
             parts = [UserPromptPart(await self.inbox.text_of(letter)) for letter in new]
@@ -72,17 +72,17 @@ class Steps(AbstractCapability[Any]):
         return response
 
 
-LONG = 1.0
-"""Seconds that a call may run undisturbed."""
-UNBROKEN = ("Write", "Edit")
-"""Half of one of these would leave half a file."""
-GO_ON = ("Task", "Ask")
-"""These wait for another agent, which may be waiting for an answer from this one."""
+INTERRUPT_AFTER = 1.0
+"""Seconds for which a call runs before urgent mail can interrupt it."""
+NEVER_INTERRUPTED = ("Write", "Edit")
+"""An interruption would leave half a file."""
+MOVED_TO_BACKGROUND = ("Task", "Ask")
+"""These tools wait for another agent, which may itself be waiting for an answer from this agent."""
 
 
 @dataclass
 class Interruptible(WrapperToolset[Any]):
-    """Tool calls that give way to urgent mail, and while they wait, to other sub-agents."""
+    """Lets urgent mail interrupt a tool call, and lets other sub-agents work while a call waits."""
 
     inbox: Inbox
     tools: Tools
@@ -92,14 +92,15 @@ class Interruptible(WrapperToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         waits = name in WAITS and not tool_args.get("background")
-        # The default timeout only gives the model another turn. One that it sets is a time limit.
+        # A wait counts as limited only if the model has set its `timeout`. The default timeout
+        # merely gives the model another turn.
         is_unlimited = waits and tool_args.get("timeout") is None
 
         async def run() -> Any:
             with nullcontext() if is_unlimited else self.waits.finite_call():
                 return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
-        if name in UNBROKEN:
+        if name in NEVER_INTERRUPTED:
             return await run()
         async with self.waits.waiting(WANTED.get(name)) if waits else nullcontext():
             return await self._unless_urgent(run(), name, ctx.tool_call_id or "")
@@ -108,7 +109,7 @@ class Interruptible(WrapperToolset[Any]):
         self, running: Coroutine[Any, Any, Any], name: str, call_id: str
     ) -> Any:
         call = asyncio.create_task(running)
-        urgent = asyncio.create_task(self._urgent_mail(questions_too=name in GO_ON))
+        urgent = asyncio.create_task(self._urgent_mail(questions_too=name in MOVED_TO_BACKGROUND))
         try:
             await asyncio.wait([call, urgent], return_when=asyncio.FIRST_COMPLETED)
             if not call.done():
@@ -116,9 +117,12 @@ class Interruptible(WrapperToolset[Any]):
         except BaseException:
             await cancel_and_wait(call, urgent)
             raise
-        if name in GO_ON and not call.done():
+        if name in MOVED_TO_BACKGROUND and not call.done():
             self.inbox.expect(call, name, call_id)
-            note = "A message needs you. This call continues, and you will get its result later."
+            note = (
+                "A message needs your attention first. This call continues in the background, and "
+                "its result will arrive as <late_result>."
+            )
             return {"background": True, "call": call_id, "note": note}
         await cancel_and_wait(call, urgent)
         if not call.cancelled():
@@ -127,7 +131,7 @@ class Interruptible(WrapperToolset[Any]):
         return {**so_far, "interrupted": True, "error": "A steer message interrupted this call."}
 
     async def _urgent_mail(self, questions_too: bool) -> None:
-        await asyncio.sleep(LONG)
+        await asyncio.sleep(INTERRUPT_AFTER)
         await self.inbox.until(
             lambda: any(m.steers or (questions_too and m.asks) for m in self.inbox.unread)
         )

@@ -24,11 +24,10 @@ from ...log import Log
 from ...sandboxes import Process, Sandbox, SandboxError
 from ...specs.own_tools import McpServer
 from ...waiting import cancel_and_wait
+from ..coding import MAX_LINE, read_lines
 
-MAX_MESSAGE = 16 << 20
-"""Bytes of one message from a server in the sandbox."""
 MAX_STDERR = 2000
-"""Bytes from the end of a server's standard error that explain why it did not start."""
+"""How many bytes from the end of a server's standard error are shown when it fails."""
 MAX_NAME = 64
 EXIT_GRACE = 1.0
 """Seconds for a server to end by itself once its input has ended."""
@@ -65,7 +64,7 @@ async def connected(
 
 
 def _tool_name(server: str, tool: str) -> str:
-    """MCP allows names that providers refuse. A hash keeps the mended names apart."""
+    """MCP allows names that providers refuse. A hash keeps the corrected names distinct."""
     name = f"mcp__{server}__{tool}"
     valid = re.sub(r"[^A-Za-z0-9_-]", "_", name)
     if valid == name and len(name) <= MAX_NAME:
@@ -74,7 +73,7 @@ def _tool_name(server: str, tool: str) -> str:
 
 
 def _hide_secrets(server: McpServer, log: Log) -> None:
-    """A header is judged as a variable of its name would be, and so is a parameter of the URL."""
+    """Redacts each header and URL parameter that would count as a secret if it were a variable."""
     given = [*server.headers.items(), *re.findall(r"[?&]([^=&]+)=([^&#]+)", server.url or "")]
     variables = {
         re.sub("(?i)authorization|cookie", "TOKEN", name).replace("-", "_"): value.split()[-1]
@@ -123,23 +122,20 @@ class _InSandbox(ClientTransport):
     async def _read(
         self, process: Process, messages: MemoryObjectSendStream[SessionMessage | Exception]
     ) -> None:
-        """When this ends, the session fails the calls that are under way, and all later ones."""
-        unread = bytearray()
+        """When this returns, the calls in progress fail, and so do all later calls."""
         with messages, contextlib.suppress(anyio.BrokenResourceError):
-            while chunk := await process.stdout.read(1 << 16):
-                unread += chunk
-                *lines, unread = unread.split(b"\n") if b"\n" in chunk else [unread]
-                for line in filter(bytearray.strip, lines):
+            try:
+                async for line in read_lines(process.stdout):
                     try:
                         message = jsonrpc_message_adapter.validate_json(line, by_name=False)
                     except ValueError:  # Many servers print a banner.
-                        self._note(line.decode(errors="replace"))
+                        if line.strip():
+                            self._note(line.decode(errors="replace"))
                     else:
                         await messages.send(SessionMessage(message))
-                if len(unread) > MAX_MESSAGE:
-                    self._note(f"it was stopped, for a message of over {MAX_MESSAGE >> 20} MiB")
-                    await process.kill()
-                    return
+            except SupervisorError:
+                self._note(f"it was stopped, because it sent a message over {MAX_LINE >> 20} MiB")
+                await process.kill()
 
     async def _write(
         self, process: Process, messages: MemoryObjectReceiveStream[SessionMessage]
@@ -147,7 +143,7 @@ class _InSandbox(ClientTransport):
         with messages:
             async for each in messages:
                 text = each.message.model_dump_json(by_alias=True, exclude_unset=True)
-                with contextlib.suppress(BrokenPipeError, SandboxError):  # `_read` sees its end.
+                with contextlib.suppress(BrokenPipeError, SandboxError):  # `_read` handles that.
                     await process.write(f"{text}\n".encode())
 
     async def _read_errors(self, process: Process) -> None:

@@ -47,10 +47,12 @@ class _Stored(_Head):
 
 class _Remember(Parameters):
     text: str = Field(
-        min_length=1, max_length=MAX_TEXT, description="One fact, complete in itself."
+        min_length=1,
+        max_length=MAX_TEXT,
+        description="One fact that is clear without this conversation.",
     )
     kind: Literal["pinned", "insight"] = Field(
-        "insight", description="pinned if you were told to remember it."
+        "insight", description="Use pinned if the user told you to remember this."
     )
     tags: list[Annotated[str, Field(max_length=64)]] = Field([], max_length=16)
 
@@ -59,7 +61,7 @@ class Memory:
     def __init__(
         self, workspace: Workspace, name: str, recalled: int, clean: Callable[[str], str]
     ) -> None:
-        """`name` is a file name, and `clean` takes the secrets out of a text."""
+        """`name` must be usable as a file name, and `clean` redacts the secrets in a text."""
         self._workspace, self._path = workspace, f"/memory/{name}.json"
         self._recalled, self._clean = recalled, clean
 
@@ -81,7 +83,7 @@ class Memory:
         await self.add("session", f"Asked: {cut(prompt, half)}\nAnswered: {cut(answer, half)}")
 
     async def add(self, kind: Kind, text: str, tags: Sequence[str] = ()) -> None:
-        """When it is full, the oldest entry of the least weighty kind goes."""
+        """If the memory is full, the oldest entry of the lowest-ranked kind is removed."""
         text, tags = cut(self._clean(text), MAX_TEXT), [*map(self._clean, tags)]
         new = Entry(kind=kind, text=text, tags=tags, time=time.time())
         while True:
@@ -104,7 +106,7 @@ class Memory:
         async def needs(_: _Remember, __: Executor) -> list[Need]:
             return [Need(kind="workspace.memory", action="write")]
 
-        description = "Keep a fact for your later runs. The most relevant facts enter their prompt."
+        description = "Save a fact for your later runs, which start with the most relevant facts."
         return Tool("Remember", description, _Remember, remember, needs=needs)
 
     async def _read(self) -> tuple[list[Entry], int]:

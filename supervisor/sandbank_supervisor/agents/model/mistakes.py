@@ -1,4 +1,4 @@
-"""What is done about a model's own mistakes: unfinished responses, bad calls and loops."""
+"""Handles a model's own mistakes: unfinished responses, bad calls and loops."""
 
 import re
 import time
@@ -21,7 +21,7 @@ from sandbank_agent.tools import RELAY_TOOLS
 from ..tools.output import encodable
 
 MAX_UNFINISHED = 3
-"""How often in a row a model is told that its calls did not run. The next time, it is stopped."""
+"""How many unfinished responses in a row are tolerated. The next one fails the agent."""
 WARN_AFTER, STOP_AFTER = 3, 6
 """How often one call may fail in the same way, with no progress in between."""
 
@@ -62,7 +62,7 @@ class WholeResponses(AbstractCapability[Any]):
 
 
 def _make_sendable(response: ModelResponse, history: list[ModelMessage]) -> None:
-    """The response goes back with each later request, where one bad part would fail them all."""
+    """Repairs a response. Every later request repeats it, so one bad part would fail them all."""
     earlier = (each for each in history if isinstance(each, ModelResponse))
     ids = {call.tool_call_id for each in earlier for call in each.tool_calls}
     parts = []
@@ -86,7 +86,7 @@ async def whole_answer(ctx: RunContext[None], answer: Any) -> Any:
     if last.finish_reason in _UNFINISHED:
         raise UnexpectedModelBehavior(f"its answer was {_UNFINISHED[last.finish_reason][0]}")
     if isinstance(answer, str) and not answer.strip():
-        raise ModelRetry("You said nothing. Go on with your work, answer, or call Fail.")
+        raise ModelRetry("Your response was empty. Continue your work, answer, or call Fail.")
     return answer
 
 
@@ -141,8 +141,8 @@ class RepeatedFailures(AbstractCapability[Any]):
             elif times >= WARN_AFTER:
                 warning = (
                     f"You have made this same call {times} times, and it failed the same way each "
-                    f"time. At {STOP_AFTER} you will be stopped. Try something else, or call Fail. "
-                    "If you are waiting for something, sleep or Wait between your tries."
+                    f"time. After {STOP_AFTER} failures you will be stopped. Try something else, "
+                    "or call Fail. If you are waiting for something, sleep between your tries."
                 )
                 return {**result, "warning": warning}
         return result

@@ -34,8 +34,7 @@ from ...specs.own_tools import (
 )
 from ...waiting import settled
 from ..runner import RunnerConfig
-from ..tools import OutputPolicy, Tools
-from ..tools.executor import Executor
+from ..tools import OutputPolicy, ToolError, Tools
 from ..tools.output import bounded, encodable
 
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
@@ -67,7 +66,7 @@ async def open_own_tools(
         toolset = await stack.enter_async_context(connection)
         toolsets.append(_picked(toolset, names, everything=f"mcp__{name}"))
     wholes = {EVERY_TOOL, *(f"mcp__{name}" for name in config.spec.mcp_servers)}
-    return _OwnTools(CombinedToolset(toolsets), names - wholes, siblings, Executor(sandbox, None))
+    return _OwnTools(CombinedToolset(toolsets), names - wholes, siblings, sandbox)
 
 
 def _picked(
@@ -78,12 +77,12 @@ def _picked(
 
 @dataclass
 class _OwnTools(WrapperToolset[Any]):
-    """Tells the policy what a call needs, bounds its result, and lets no error end the agent."""
+    """Tells the policy what each call needs, cuts long results, and turns errors into results."""
 
     expected: set[str]
-    """The names that were asked for one by one."""
+    """The tools that were listed by name, and so must exist."""
     siblings: Tools
-    executor: Executor
+    sandbox: Sandbox
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await super().get_tools(ctx)
@@ -105,14 +104,16 @@ class _OwnTools(WrapperToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         hints = (tool.tool_def.metadata or {}).get("annotations") or {}
-        if self.siblings.plan_mode and not hints.get("readOnlyHint"):
-            return {"error": f"{name} is blocked in plan mode. Call ExitPlanMode first."}
         try:
+            if not hints.get("readOnlyHint"):
+                self.siblings.check_not_planning(name)
             result = await super().call_tool(name, tool_args, ctx, tool)
+        except ToolError as error:
+            result = error.result
         except ModelRetry as error:
             result = {"error": error.message}
         except ApprovalRequired:
-            result = {"error": f"{name} asked for an approval that only the `policy` can ask for."}
+            result = {"error": f"{name} raised ApprovalRequired, but only a `policy` can ask."}
         except Exception as error:
             result = {"error": f"{type(error).__name__}: {error}"}
         finally:
@@ -128,7 +129,7 @@ class _OwnTools(WrapperToolset[Any]):
             return [await self._bounded(rest, name), *files] if rest else files
         value = to_jsonable_python(encodable(result), bytes_mode="base64", fallback=str)
         table = value if isinstance(value, dict) else {"result": value}
-        short = await bounded(table, name, None, OutputPolicy(stash=[name]), self.executor)
+        short = await bounded(table, name, None, OutputPolicy(stash=[name]), self.sandbox)
         # A text, and each text in a list, becomes a block, and Anthropic refuses a blank block.
         has_blank = any(isinstance(each, str) and not each.strip() for each in items)
         return value if short == table and not has_blank else short
@@ -159,10 +160,10 @@ def _guarded(tool: ToolDefinition) -> ToolDefinition:
 
 
 def _acceptable(schema: dict[str, Any]) -> dict[str, Any]:
-    """A looser schema if providers would refuse this one, and with it every request.
+    """Loosens a schema for which providers would refuse every request.
 
-    They want a plain object at the top, and OpenAI wants `items` in every array. The tool itself
-    still checks its arguments.
+    Providers want a plain object at the top, and OpenAI wants `items` in every array. The tool
+    itself still checks its arguments.
     """
     top = {key: value for key, value in schema.items() if key not in (*_COMBINATORS, "enum", "not")}
     properties = dict(schema.get("properties") or {})

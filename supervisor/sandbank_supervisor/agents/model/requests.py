@@ -38,8 +38,8 @@ class MeteredModel(WrapperModel):
     """Checks the budget before each request, and charges the request however it ends.
 
     It streams, so that the client's timeout applies to each chunk and not to a whole long answer.
-    Callers still get one whole response, because pydantic-ai retries no stream that it has begun
-    to hand on.
+    Callers still get one whole response, because pydantic-ai does not retry a stream once it has
+    passed on a part of it.
     """
 
     def __init__(self, wrapped: Model, host: Host, settings: ModelSettings | None = None) -> None:
@@ -124,7 +124,7 @@ def _raise_unless_finished(response: ModelResponse, model_name: str) -> None:
     if response.state == "incomplete" or (response.usage.unmeasured_requests and not reason):
         raise ModelConnectionError(model_name, "the stream ended before the answer did")
     if response.finish_reason == "error":
-        raise ModelServerError(model_name, f"the provider broke the answer off: {reason}")
+        raise ModelServerError(model_name, f"the provider broke off the answer: {reason}")
     if reason == "model_context_window_exceeded":
         raise ModelContextWindowExceededError(model_name, "the answer filled the context window")
 
@@ -144,7 +144,8 @@ def _can_stream(model: Model) -> bool:
 def _notice_errors_with_status_200(model: Model) -> None:
     """Some proxies answer 200 with an error as the body. The SDKs would see an empty stream.
 
-    pydantic-ai has no public way to the HTTP client that it makes. A user's own is left alone.
+    pydantic-ai has no public accessor for the HTTP client that it creates. A client that the user
+    supplied is left alone.
     """
     client = getattr(model.provider, "_own_http_client", None)
     if client and _mark_as_bad_gateway not in client.event_hooks["response"]:
@@ -160,17 +161,17 @@ async def _mark_as_bad_gateway(response: httpx2.Response) -> None:
 
 
 def retries(host: Host) -> list[AbstractCapability[Any]]:
-    """Capabilities that repeat a request after a passing failure, and report each repetition."""
+    """Capabilities that repeat a request after a temporary failure, and report each repetition."""
     last_error = deque[str](maxlen=1)
 
-    def may_pass(error: Exception) -> bool:
+    def is_temporary(error: Exception) -> bool:
         last_error.append(str(error))
         # An error in the middle of a stream often has no status that would tell its kind.
         is_final = isinstance(error, ModelRequestRejectedError | ModelQuotaExceededError)
         return isinstance(error, ModelAPIError) and error.in_stream and not is_final
 
     policy = RetryOnModelErrors[Any](
-        retry_on=cast("Any", [may_pass, *TRANSIENT_MODEL_ERRORS]),
+        retry_on=cast("Any", [is_temporary, *TRANSIENT_MODEL_ERRORS]),
         max_attempts=ATTEMPTS,
         initial_delay=FIRST_PAUSE,
         max_delay=LONGEST_PAUSE,

@@ -39,11 +39,11 @@ from .transcript import Transcript
 
 
 class GivingUp(BaseModel):
-    reason: str = Field(description="What stands in the way.")
+    reason: str = Field(description="Why you cannot do the work.")
 
 
 FAIL = ToolOutput(GivingUp, name="Fail", description="End your work as a failure.")
-"""It touches nothing, so every model has it, whatever its `tools` and its policy."""
+"""Fail changes nothing, so every model has it, whatever its `tools` and its policy."""
 
 
 def _result_tool(schema: Mapping[str, Any] | None) -> list[Any]:
@@ -60,8 +60,9 @@ def _result_tool(schema: Mapping[str, Any] | None) -> list[Any]:
 
 MALFORMED = 5
 """How often in a row a model may get one tool's call wrong, or say nothing."""
-MORE_MAIL = "You have mail. Deal with it, then give your whole answer again."
-LOOK_AGAIN = 0.25
+MORE_MAIL = "New messages have arrived. Handle them, and then give your whole answer again."
+POLL = 0.25
+"""Seconds between two checks of whether the background Tasks have ended."""
 CONNECTION_SETTINGS = ("extra_headers", "extra_body", "timeout", "service_tier")
 
 _models: WeakKeyDictionary[Budget, dict[str, Model]] = WeakKeyDictionary()
@@ -69,7 +70,7 @@ _models: WeakKeyDictionary[Budget, dict[str, Model]] = WeakKeyDictionary()
 
 
 class ModelRunner(ConversationRunner):
-    has_token_in_sandbox = False  # With one, the shell could get round the policy on relay tools.
+    has_token_in_sandbox = False  # A token would let the shell bypass the policy on relay tools.
     reports_every_wait = True
     saves_conversation = True
 
@@ -141,7 +142,7 @@ class ModelRunner(ConversationRunner):
                 retries=MALFORMED,
                 capabilities=[
                     Steps(host, inbox, transcript, self.texts, tools.tools),
-                    WholeResponses(),  # The later, the sooner it sees a response.
+                    WholeResponses(),  # Responses pass through this list from its end.
                     RepeatedFailures(),
                     *retries(host),
                     *context_capabilities(options, summarizer_capabilities=retries(host)),
@@ -152,7 +153,7 @@ class ModelRunner(ConversationRunner):
             history = repair_messages(transcript.messages)
             prompt = encodable(self.first_prompt(bool(history)))
             while True:
-                unlimited = UsageLimits(request_limit=None)  # `Steps` counts over all these runs.
+                unlimited = UsageLimits(request_limit=None)  # `Steps` enforces `max_steps`.
                 result = await agent.run(prompt, message_history=history, usage_limits=unlimited)
                 if isinstance(result.output, GivingUp):
                     return result.output
@@ -183,8 +184,8 @@ class ModelRunner(ConversationRunner):
         return cast("list[AbstractCapability[Any]]", module.code_mode(MALFORMED))
 
     async def _more_to_read(self, inbox: Inbox) -> bool:
-        """After a final answer: waits for what runs in the background, and looks for mail."""
+        """Waits for background calls after a final answer, and returns whether there is mail."""
         async with self.host.waits.waiting("mail"):
             while (self.host.has_background_tasks or inbox.late_calls) and not inbox.unread:
-                await inbox.until(lambda: inbox.unread, LOOK_AGAIN)
+                await inbox.until(lambda: inbox.unread, POLL)
         return await inbox.has_mail()

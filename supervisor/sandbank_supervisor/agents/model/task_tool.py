@@ -30,11 +30,10 @@ def task_tool(
     run: Callable[[TaskRequest], Awaitable[TaskResult]],
     start: Callable[[TaskRequest], Awaitable[str]] | None = None,
 ) -> Tool[Any]:
-    """`siblings` gives the toolset that it joins. With `start`, it offers the background."""
+    """`siblings` returns the toolset that has this tool. `start` enables background Tasks."""
 
     async def call(args: dict[str, Any]) -> Result:
-        if siblings().plan_mode:
-            raise ToolError("Task is blocked in plan mode. Call ExitPlanMode first.")
+        siblings().check_not_planning("Task")
         background = args.pop("background", False)
         request = TaskRequest(**args)
         if start and background:
@@ -75,7 +74,7 @@ def tools_with_task(
         wanted = usual if request.tools is None else request.tools
         demanded = (*(request.tools or ()), *kind.additional_tools)
         if lacking := [name for name in demanded if name not in own]:
-            raise ToolError(f"You have no tool {lacking[0]!r} to pass on.")
+            raise ToolError(f"You cannot pass on the tool {lacking[0]!r}, since you lack it.")
         return await session.task(
             request.prompt,
             subagent_type=request.subagent_type,

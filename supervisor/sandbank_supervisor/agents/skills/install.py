@@ -36,9 +36,9 @@ SKILL_FILE = "[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"
 SESSION_SKILLS = ".sandbank/skills"
 """The folder in each sandbox that holds the session's `skills`."""
 HOW_TO_READ = (
-    "The user has given you the skills below, besides any of your own. Before you do work that a "
-    "skill's description fits, read the file at its location, which is relative to your working "
-    "folder. Git ignores these files, so use the shell if a file tool refuses them."
+    "The user has given you the skills below, besides any of your own. Before you do work that "
+    "fits a skill's description, read the file at its location, which is relative to your "
+    "working folder. Git ignores these files, so use the shell if a file tool refuses them."
 )
 
 
@@ -68,8 +68,8 @@ async def install_ignored(
 ) -> None:
     """Install skills where git ignores them, so that they do not count as the agent's work."""
     if skills:
-        await _install(sandbox, skills, into, ())
         await sandbox.write_file(f"{into}/.gitignore", "*\n")
+        await _install(sandbox, skills, into, ())
 
 
 def describe_session_skills(skills: Mapping[str, Bundle]) -> str:
@@ -78,7 +78,7 @@ def describe_session_skills(skills: Mapping[str, Bundle]) -> str:
         (f"{SESSION_SKILLS}/{name}/SKILL.md", bundle.files["SKILL.md"])
         for name, bundle in skills.items()
     )
-    return f"{HOW_TO_READ}\n{list_for_prompt(usable)}" if usable else ""
+    return list_for_prompt(usable, HOW_TO_READ)
 
 
 async def _install(
@@ -237,7 +237,7 @@ async def fetch_skill(
             for path, entry in entries.items():
                 files[path] = await _get(client, f"{raw_url}/{repo}/main/{quote(entry.path)}")
                 if _git_hash(files[path]) != entry.sha:
-                    raise SkillError(f"{entry.path} is not what the listing says: try again")
+                    raise SkillError(f"{entry.path} does not match its git hash: try again")
     except ValidationError:
         raise SkillError(f"{reference}: {api_url} did not answer with a git tree") from None
     except (SkillError, httpx2.HTTPError, TimeoutError) as error:
@@ -260,7 +260,9 @@ def _entries(tree: _Tree, folder: str) -> dict[str, _Entry]:
         raise SkillError(TOO_LARGE)
     for entry in entries.values():
         if not entry.mode.startswith("100"):
-            raise SkillError(f"{entry.path} is a link or a submodule, and a skill holds only files")
+            raise SkillError(
+                f"{entry.path} is a link or a submodule, but a skill can have only files"
+            )
     return entries
 
 

@@ -15,7 +15,11 @@ if TYPE_CHECKING:
 
 MAX_NAME = 128
 MAX_DESCRIPTION = 2048
-"""Characters of a name and of a description that go into the prompt."""
+"""The most characters of a name and of a description that go into the prompt."""
+HOW_TO_LOAD = (
+    "Before you do work that fits a skill's description, load the skill with the tool Skill. If "
+    "you have no such tool, read the file at the skill's location."
+)
 
 
 class SkillError(SupervisorError):
@@ -32,7 +36,7 @@ class Skill(BaseModel):
     metadata: dict[str, Any] = {}
     allowed_tools: tuple[str, ...] = ()
     disable_model_invocation: bool = False
-    """Whether the skill is for people alone. A model is then neither shown it nor given it."""
+    """If true, the skill is for people alone, so a model can neither see nor load it."""
     instructions: str
     location: str
 
@@ -86,7 +90,7 @@ def parse_skills(files: Iterable[tuple[str, bytes]]) -> tuple[list[Skill], list[
             if first.folder_name == skill.folder_name:
                 break
         else:
-            problems.append(f"skipped the skill {location}: {first.location} has its name")
+            problems.append(f"skipped the skill {location}: {first.location} has the same name")
     return _for_models(skills.values()), problems
 
 
@@ -94,7 +98,7 @@ def _for_models(skills: Iterable[Skill]) -> list[Skill]:
     return [skill for skill in skills if not skill.disable_model_invocation]
 
 
-def list_for_prompt(skills: Sequence[Skill]) -> str:
+def list_for_prompt(skills: Sequence[Skill], introduction: str = HOW_TO_LOAD) -> str:
     if not skills:
         return ""
     entries = (
@@ -103,7 +107,7 @@ def list_for_prompt(skills: Sequence[Skill]) -> str:
         f"<location>{escape(skill.location)}</location></skill>"
         for skill in skills
     )
-    return "\n".join(["<available_skills>", *entries, "</available_skills>"])
+    return "\n".join([introduction, "<available_skills>", *entries, "</available_skills>"])
 
 
 def skill_toolset(skills: Sequence[Skill]) -> "FunctionToolset[Any]":
@@ -113,7 +117,7 @@ def skill_toolset(skills: Sequence[Skill]) -> "FunctionToolset[Any]":
     by_name = {skill.name: skill for skill in _for_models(skills)}
 
     async def load(name: str) -> dict[str, object]:
-        """Load the instructions of a skill. Do so before work that its description fits.
+        """Load a skill's instructions. Call this before work that fits the skill's description.
 
         Args:
             name: A name from <available_skills>.

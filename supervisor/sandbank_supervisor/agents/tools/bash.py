@@ -10,6 +10,7 @@ from pydantic import Field
 
 from ...policy import Need
 from ...sandboxes import SandboxError
+from ...waiting import cancel_and_wait
 from .executor import CLEANUP_TIMEOUT, Capture, Executor
 from .tool import Call, Parameters, Result, Tool, ToolError
 
@@ -30,8 +31,8 @@ true
 
 
 class BashInput(Parameters):
-    command: str = Field(description="The command, in bash.")
-    timeout: int | None = Field(None, gt=0, description="The time limit, in milliseconds.")
+    command: str = Field(description="The command to run, in bash syntax.")
+    timeout: int | None = Field(None, gt=0, description="Milliseconds until the command is killed.")
     description: str | None = Field(None, description="What the command does, in a few words.")
 
 
@@ -46,7 +47,7 @@ def _describe_timeouts(call: Call) -> str:
 
 async def bash(args: BashInput, call: Call) -> Result:
     if "\0" in args.command:
-        raise ToolError("A command cannot hold a NUL character. Write it as printf '\\0'.")
+        raise ToolError("A command cannot contain a NUL character. Use printf '\\0' to make one.")
     for blocked in call.options.blocked_commands:
         if blocked in args.command:
             raise ToolError(f"Commands that contain {blocked!r} are blocked.")
@@ -79,11 +80,10 @@ async def bash(args: BashInput, call: Call) -> Result:
             await asyncio.shield(_kill(running, executor, pid_file))
     if unfinished or isinstance(running.exception(), TimeoutError):
         advice = (
-            ", the longest that is allowed. Run"
-            if seconds >= longest
-            else ". Raise `timeout`, or run"
+            "That is the longest allowed." if seconds >= longest else "You can raise `timeout`."
         )
-        err.add(f"\nKilled after {seconds:g} s{advice} it with &.".encode())
+        background = "For longer work, start it with `cmd >log 2>&1 &` and read the log later."
+        err.add(f"\nKilled after {seconds:g} s. {advice} {background}".encode())
         return result()
     return result(running.result(), interrupted=False)
 
@@ -91,8 +91,7 @@ async def bash(args: BashInput, call: Call) -> Result:
 async def _kill(running: asyncio.Task[int], executor: Executor, pid_file: str) -> None:
     with contextlib.suppress(SandboxError, TimeoutError):
         await asyncio.wait_for(executor.script(KILL_TREE, pid_file), CLEANUP_TIMEOUT)
-    running.cancel()
-    await asyncio.gather(running, return_exceptions=True)
+    await cancel_and_wait(running)
 
 
 async def _needs(args: BashInput, executor: Executor) -> list[Need]:
@@ -101,9 +100,11 @@ async def _needs(args: BashInput, executor: Executor) -> list[Need]:
 
 BASH = Tool(
     "Bash",
-    "Run a bash command in the sandbox. The directory, variables and functions carry over to the "
-    "next call. There is no terminal and no input. Start a server with `cmd >log 2>&1 & pid=$!`, "
-    "and stop it with `kill $pid`.",
+    "Run a bash command in the sandbox. The current directory, variables and functions carry over "
+    "to the next call, but traps, job numbers and `set` options do not. There is no terminal and "
+    "standard input is empty, so a program cannot ask you questions. Start a server with "
+    "`cmd >log 2>&1 & pid=$!`, and stop it with `kill $pid`. It ends when the sandbox does. "
+    "The middle of a very long output is cut.",
     BashInput,
     bash,
     hint="Run programs, tests and git. To read, search or change files, prefer the file tools.",

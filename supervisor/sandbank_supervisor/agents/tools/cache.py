@@ -12,7 +12,7 @@ from .tool import Result
 
 CACHED_TOOLS = frozenset({"Read", "Glob", "Grep", "WebSearch", "WebFetch"})
 MAX_ENTRY = 256 << 10
-"""Characters of the largest result that is kept."""
+"""The most characters that a cached result may have."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,10 @@ class CacheStats:
 
 
 class ResultCache:
-    """Several `Tools` can share one. `store` is a mapping of text that keeps its keys in order."""
+    """Remembers the results of read-only tools. Several `Tools` can share one cache.
+
+    `store` must keep its keys in the order in which they were added, as a dict does.
+    """
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class ResultCache:
         if files_in(result):
             return result
         entry = json.dumps([time.time() + self._ttl, result], default=str)
-        # What was read while the files changed may be out of date already.
+        # A result that was read while the files changed may already be out of date.
         if (
             "error" not in result
             and invalidations == self._invalidations

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ...sandboxes import ExecTimeout, ProviderError, Sandbox, SandboxError
 
 MAX_CAPTURE = 16 << 20
-"""Bytes kept of one stream: half from its start, and half from its end."""
+"""The most bytes that are kept of one stream: half from its start, and half from its end."""
 CHUNK = 1 << 16
 CLEANUP_TIMEOUT = 10
 # Does what `realpath -m` does, which only GNU systems have.
@@ -54,7 +54,7 @@ class Capture:
 
 
 class SeenFiles:
-    """Which version of each file the model has seen, so that Write erases nobody's changes."""
+    """Records which version of each file the model has seen, so that Write erases no changes."""
 
     def __init__(self) -> None:
         self.is_complete = True
@@ -62,12 +62,12 @@ class SeenFiles:
         self._digests: dict[str, bytes] = {}
 
     def note_read(self, path: str, content: bytes, *, from_the_start: bool) -> None:
-        """A later page of a file shows nothing of the changes in its earlier pages."""
+        """Reading a later page of a changed file does not count, since earlier pages may differ."""
         if from_the_start or not self.is_outdated(path, content):
             self._digests[path] = hashlib.sha256(content).digest()
 
     def note_edit(self, path: str, before: bytes, after: bytes) -> None:
-        """The model knows its own edit, but that tells it nothing of the edits of others."""
+        """An edit brings the model up to date only if it had seen the file before the edit."""
         if not self.is_outdated(path, before):
             self.note_read(path, after, from_the_start=True)
 
@@ -80,13 +80,13 @@ class SeenFiles:
 class Executor:
     """A sandbox, the folder in which relative paths start, and a temporary folder for state."""
 
-    def __init__(self, sandbox: Sandbox, working_directory: str | None) -> None:
+    def __init__(self, sandbox: Sandbox, working_directory: str | None = None) -> None:
         self.sandbox = sandbox
         self.folder = posixpath.join(sandbox.workdir, working_directory or "")
         self.streams = "exec.stream" in sandbox.provider.capabilities
         self.seen = SeenFiles()
         self.ripgrep: dict[int, list[str]] = {}
-        """For each minimum version of ripgrep, the command that earlier searches found."""
+        """Caches the command that runs ripgrep, by the oldest version that a search accepts."""
         self._temp_folder: str | None = None
         self._making_temp_folder = asyncio.Lock()
 
@@ -94,7 +94,7 @@ class Executor:
         """Absolute paths without `..` or links, as the sandbox sees them. They need not exist."""
         whole = [posixpath.join(self.folder, path) for path in paths]
         if any("\0" in path for path in whole):
-            raise ValueError("a path cannot hold a NUL character")
+            raise ValueError("A path cannot contain a NUL character.")
         return (await self.script(RESOLVE, *whole)).split("\0")[:-1]
 
     async def script(self, script: str, *args: str) -> str:
@@ -149,7 +149,7 @@ class Executor:
             raise
 
     async def replace_file(self, path: str, data: bytes) -> None:
-        """Write a file. Cancelling waits for the end, since half a write would lose the file."""
+        """Write a file. A cancelled call first finishes, since half a write would lose the file."""
         writing = asyncio.create_task(self.sandbox.write_file(path, data))
         try:
             await asyncio.shield(writing)
@@ -158,7 +158,7 @@ class Executor:
             writing.cancel()
 
     async def temp_folder(self) -> str:
-        """A private folder outside the agent's files, made when first asked for."""
+        """A private folder outside the agent's files. It is created on first use."""
         async with self._making_temp_folder:
             if self._temp_folder is None:
                 made = await self.script('mktemp -d "${TMPDIR:-/tmp}/sandbank-tools.XXXXXX"')

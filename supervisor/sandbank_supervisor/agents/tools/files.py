@@ -13,17 +13,18 @@ from pydantic import Field
 
 from ...policy import Need
 from ...policy.rules import within
+from ...sandboxes.errors import FileTooLarge
 from .executor import Executor
 from .images import is_image, show_image
-from .output import cut_line
+from .output import MAX_LINE, cut_line
 from .text import TextFile, plain
 from .tool import Call, Parameters, Result, Tool, ToolError
 
 DEFAULT_LINES = 500
 MAX_FILE = 64 << 20
-"""Bytes of a file that Read, Write or Edit takes."""
+"""The most bytes that a file may have for Read, Write and Edit."""
 AROUND_PAGE = 400
-"""Characters that the result of Read may need beside its lines."""
+"""The characters that the result of Read may need besides its lines."""
 NOT_UTF_8 = "is not UTF-8: it may be in an older encoding, such as Windows-1252"
 WILDCARD = re.compile(r"[*?\[{]")
 
@@ -78,13 +79,19 @@ def needs_path(action: str, parameter: str) -> Callable[[Any, Executor], Awaitab
 
 class FileInput(Parameters):
     file_path: str = Field(
-        min_length=1, description="Absolute, or relative to the working directory."
+        min_length=1,
+        description="An absolute path, or one relative to the folder in which you started. "
+        "`cd` in Bash does not change that folder.",
     )
 
 
 class ReadInput(FileInput):
-    offset: int = Field(1, ge=0, description="The number of the first line.")
-    limit: int | None = Field(None, gt=0, description="How many lines.")
+    offset: int = Field(
+        1, ge=0, description="The number of the first line to read, counted from 1."
+    )
+    limit: int | None = Field(
+        None, gt=0, description=f"How many lines to read. The default is {DEFAULT_LINES}."
+    )
 
 
 class WriteInput(FileInput):
@@ -154,10 +161,7 @@ def _fitting(items: Iterable[str], room: int | None) -> list[str]:
 
 async def plan_write(args: WriteInput, call: Call) -> Change:
     path, name = (await locate(args.file_path, call)).path, args.file_path
-    try:
-        before = await call.executor.sandbox.read_file(path, limit=MAX_FILE)
-    except FileNotFoundError:
-        before = None
+    before = await _content(path, name, call)
     if before is not None and call.executor.seen.is_outdated(path, before):
         raise ToolError(
             f"{name} may have changed since you last saw it, and Write would erase those changes. "
@@ -183,10 +187,11 @@ async def plan_edit(args: EditInput, call: Call) -> Change:
     count = file.text.count(old)
     if not count:
         raise ToolError(f"old_string is not in {name}. Read it, and copy the exact text.")
-    if count > 1 and not args.replace_all:
+    # `count` misses places that overlap, as in a run of equal lines.
+    if file.text.find(old) != file.text.rfind(old) and not args.replace_all:
+        how_often = f"{count} times" if count > 1 else "more than once"
         raise ToolError(
-            f"old_string occurs {count} times in {name}. "
-            "Add the lines around it, or set replace_all."
+            f"old_string occurs {how_often} in {name}. Add the lines around it, or set replace_all."
         )
     after = await asyncio.to_thread(file.with_replacement, old, new)
     return Change(path, before, after, {"replacements": count})
@@ -214,7 +219,7 @@ def diff_of(plan: Callable[[Any, Call], Awaitable[Change]]) -> Callable[..., Awa
 
 
 def _diff(change: Change, folder: str) -> str:
-    """A unified diff. It names the file that would change, to which the given path may link."""
+    """A unified diff. If the given path is a link, the diff names the link's target."""
 
     def lines(data: bytes) -> list[str]:
         file = TextFile.decode(data)
@@ -228,11 +233,20 @@ def _diff(change: Change, folder: str) -> str:
     )
 
 
-async def _existing(path: str, name: str, call: Call) -> bytes:
+async def _content(path: str, name: str, call: Call) -> bytes | None:
     try:
         return await call.executor.sandbox.read_file(path, limit=MAX_FILE)
     except FileNotFoundError:
-        raise ToolError(f"There is no file {name}. Look for it with Glob.") from None
+        return None
+    except FileTooLarge:
+        size = f"{MAX_FILE >> 20} MiB"
+        raise ToolError(f"{name} is over {size}, too large for this tool. Use Bash.") from None
+
+
+async def _existing(path: str, name: str, call: Call) -> bytes:
+    if (content := await _content(path, name, call)) is None:
+        raise ToolError(f"There is no file {name}. Look for it with Glob.")
+    return content
 
 
 def _as_text(data: bytes, name: str) -> TextFile:
@@ -252,7 +266,7 @@ def _check_encoding(file: TextFile, name: str, text: str) -> None:
 async def _save(change: Change, call: Call) -> None:
     limit = call.options.max_file_size
     if limit is not None and len(change.after) > limit:
-        raise ToolError(f"The file would have {len(change.after)} bytes, and the limit is {limit}.")
+        raise ToolError(f"The file would have {len(change.after)} bytes, but the limit is {limit}.")
     await call.executor.replace_file(change.path, change.after)
 
 
@@ -262,27 +276,29 @@ def _printable(text: str) -> str:
 
 READ = Tool(
     "Read",
-    f"Read a text file as numbered lines, up to {DEFAULT_LINES} at a time. "
-    "Or look at an image (PNG, JPEG, GIF or WebP), or list a folder.",
+    "Read a text file, look at an image (PNG, JPEG, GIF or WebP), or list a folder. Each line of "
+    f"text follows its number and a tab, and is cut at {MAX_LINE} characters. A long file comes in "
+    "pages, and a note gives the offset of the next page.",
     ReadInput,
     read,
-    hint="Read a file before you change it. Give offset and limit for a long one.",
+    hint="Read a file before you change it. For a long file, give offset and limit.",
     needs=needs_path("read", "file_path"),
     max_output_length=60_000,
 )
 WRITE = Tool(
     "Write",
-    "Create or overwrite a file, and the folders above it.",
+    "Create a file, with any missing folders, or replace all of a file's content. This is refused "
+    "if the file has changed since you last read it.",
     WriteInput,
     write,
-    hint="Make a new file, or replace all of one.",
+    hint="Create a file, or replace its whole content.",
     needs=needs_path("write", "file_path"),
     diff=diff_of(plan_write),
     changes_files=True,
 )
 EDIT = Tool(
     "Edit",
-    "Replace exact text in a file. It must occur once, unless replace_all is set.",
+    "Replace exact text in a file. old_string must occur exactly once, unless replace_all is set.",
     EditInput,
     edit,
     hint="Change part of a file. Quote enough of it to match in one place.",

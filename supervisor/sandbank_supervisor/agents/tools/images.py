@@ -12,10 +12,10 @@ from pydantic_ai import BinaryContent
 from .tool import Result, ToolError
 
 MAX_SIDE = 1568
-"""Pixels on the longer side. Providers scale a larger image down themselves, or refuse it."""
+"""The most pixels on the longer side. Providers scale a larger image down, or refuse it."""
 MAX_BYTES = 1 << 20
 MAX_PIXELS = 50_000_000
-"""The largest image that is decoded. It takes 200 MB of memory."""
+"""The largest image that is decoded. Decoding it takes 200 MB of memory."""
 
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
 _SIGNATURE = re.compile(rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP", re.DOTALL)

@@ -11,22 +11,25 @@ from pydantic_ai import BinaryContent
 
 from sandbank_agent.quoting import STASH, cut
 
-from ...sandboxes import SandboxError
-from .executor import Executor
+from ...sandboxes import Sandbox, SandboxError
 from .tool import Result
 
 MAX_LINE = 2000
 ITEM = 20
 """The characters that one item of a list counts for, when text and lists are cut together."""
 ADVICE = (
-    "This output is long. Ask for less: a narrower pattern or path, offset and limit, "
-    "or a command through head, tail or grep."
+    "This output is long. If you can, ask for less next time: narrow the pattern or the path, "
+    "set offset and limit, or pipe a command through head, tail or grep."
 )
 
 
 @dataclass(frozen=True)
 class OutputPolicy:
-    """Sizes are characters of a result as JSON. `stash` names the tools whose output is saved."""
+    """Limits the size of results, which is measured in characters of JSON.
+
+    A result over `redirection_threshold` gets a hint to ask for less, and a result over
+    `max_output_length` is cut. The tools in `stash` also have their long results saved in a file.
+    """
 
     redirection_threshold: int = 20_000
     max_output_length: int = 30_000
@@ -48,7 +51,7 @@ def encodable(value: Any) -> Any:
 
 
 def room_for(limit: int | None, policy: OutputPolicy | None) -> int | None:
-    """The size up to which `bounded` leaves a result whole, unless the tool's output is stashed."""
+    """The largest result that `bounded` does not cut, for a tool that is not in `stash`."""
     if policy is None:
         return limit
     room = policy.max_output_length - _size({"_hint": ADVICE})
@@ -61,17 +64,17 @@ def files_in(result: Result) -> dict[str, BinaryContent]:
 
 
 async def bounded(
-    result: Result, tool: str, limit: int | None, policy: OutputPolicy | None, executor: Executor
+    result: Result, tool: str, limit: int | None, policy: OutputPolicy | None, sandbox: Sandbox
 ) -> Result:
     """Apply the tool's `limit` and the policy together, so that markers count all that was cut."""
     if files := files_in(result):
         rest = {key: value for key, value in result.items() if key not in files}
-        return await bounded(rest, tool, limit, policy, executor) | files
+        return await bounded(rest, tool, limit, policy, sandbox) | files
     result = encodable(result)
     size = _size(result)
     if policy is None or size <= min(policy.redirection_threshold, policy.max_output_length):
         return result if limit is None or size <= limit else _shrink(result, limit)
-    hint = ADVICE + (await _stash(result, tool, executor) if tool in policy.stash else "")
+    hint = ADVICE + (await _stash(result, tool, sandbox) if tool in policy.stash else "")
     room = policy.max_output_length - _size({"_hint": hint})
     if size > min(room, limit or room):
         limits = range(1, min(room, limit or room) + 1)
@@ -104,17 +107,15 @@ def _size(result: Result) -> int:
     return len(json.dumps(result, ensure_ascii=False, default=str))
 
 
-async def _stash(result: Result, tool: str, executor: Executor) -> str:
+async def _stash(result: Result, tool: str, sandbox: Sandbox) -> str:
     """Save the whole result as lines, which Read and Grep can page through, and say where."""
-    folder = f"{executor.sandbox.workdir}/{STASH}"
-    path = f"{folder}/{tool}-{token_hex(4)}.txt"
+    path = f"{sandbox.workdir}/{STASH}/{tool}-{token_hex(4)}.txt"
     text = "".join(f"--- {key}\n{_lines(value)}\n" for key, value in result.items())
     try:
-        await executor.sandbox.write_file(f"{folder}/.gitignore", "*\n")
-        await executor.sandbox.write_file(path, text)
+        await sandbox.write_ignored(path, text)
     except SandboxError as error:
-        return f" It could not be saved: {error}"
-    return f" All of it is in {path}"
+        return f" The complete output could not be saved: {error}"
+    return f" The complete output is in {path}"
 
 
 def _lines(value: Any) -> str:

@@ -18,9 +18,9 @@ MAX_TODOS = 200
 
 
 class Todo(Parameters):
-    content: str = Field(description="Such as: Run the tests")
+    content: str = Field(description="What is to be done, such as 'Run the tests'.")
     status: Status
-    activeForm: str = Field(description="Such as: Running the tests")
+    activeForm: str = Field(description="The item while in progress, such as 'Running the tests'.")
 
 
 class TodoInput(Parameters):
@@ -48,6 +48,8 @@ class ExitInput(Parameters):
 
 @dataclass
 class Planning:
+    """The four tools, with their callbacks and the state of plan mode."""
+
     on_update: OnUpdate | None
     on_ask: OnAsk | None
     on_plan_submit: OnPlanSubmit | None
@@ -84,14 +86,15 @@ class Planning:
         return [
             Tool(
                 "TodoWrite",
-                "Replace your to-do list.",
+                "Replace your whole to-do list, which the user can see.",
                 TodoInput,
                 self.write_todos,
                 hint="Keep a list for work of several steps, and update it as you go.",
             ),
             Tool(
                 "AskUser",
-                "Ask the user up to four questions. They pick an option or answer freely.",
+                "Ask the user up to four questions. They pick an option, or answer in their own "
+                "words. If nobody is there, the call fails and you must decide for yourself.",
                 AskInput,
                 self.ask,
                 hint="Ask only what you cannot find out or decide yourself.",
@@ -99,14 +102,15 @@ class Planning:
             ),
             Tool(
                 "EnterPlanMode",
-                "Start planning. Until ExitPlanMode you can read and search, but change nothing.",
+                "Start planning. Until you call ExitPlanMode you can read and search, but you "
+                "cannot run commands, change files or start sub-agents.",
                 EnterInput,
                 self.enter,
                 hint="Plan first when a change is large or unclear.",
             ),
             Tool(
                 "ExitPlanMode",
-                "Submit your plan. Plan mode ends unless the plan is refused.",
+                "Submit your plan for approval. Plan mode ends unless the plan is refused.",
                 ExitInput,
                 self.exit,
                 hint="Submit the finished plan, then carry it out.",

@@ -77,7 +77,7 @@ def read(path: str) -> str:
 
 
 def walk(folder: str, ignores: list[Rule], globs: list[Rule], kind: Rule | None) -> Iterator[str]:
-    """The last rule that matches decides, and any glob comes before any `.gitignore`."""
+    """The last rule that matches decides, and globs take priority over `.gitignore` files."""
     ignores = ignores.copy()
     if os.path.isfile(f"{folder}.gitignore"):
         for line in read(f"{folder}.gitignore").split("\n"):
@@ -109,7 +109,7 @@ def last_match(rules: list[Rule], path: str, is_folder: bool) -> Rule | None:
 
 
 def spans(regex: re.Pattern[str], text: str, lines: list[str], multiline: bool) -> list[range]:
-    """The lines of each match, from 0. Matches that share a line are one."""
+    """The lines of each match, counted from 0. Matches that share a line are joined."""
     if not multiline:
         return [range(n, n + 1) for n, line in enumerate(lines) if regex.search(line)]
     found: list[range] = []

@@ -32,12 +32,14 @@ echo "$program"
 
 
 class GlobInput(Parameters):
-    pattern: str = Field(min_length=1, description="Such as *.py or src/**/*.{js,ts}.")
-    path: str = Field(".", description="The folder to look in.")
+    pattern: str = Field(min_length=1, description="A glob, such as *.py or src/**/*.{js,ts}.")
+    path: str = Field(
+        ".", description="The folder to search. The default is the folder in which you started."
+    )
 
     @model_validator(mode="after")
     def _start_at_the_fixed_folder(self) -> Self:
-        """`../src/*.py` is `/*.py` in `../src`, which is then the path that gets checked."""
+        """Splits `../src/*.py` into `../src` and `/*.py`, so that the real folder is checked."""
         if "/" in self.pattern:
             folder, rest = split_glob(self.pattern)
             if not rest:
@@ -50,16 +52,28 @@ class GlobInput(Parameters):
 
 class GrepInput(Parameters):
     pattern: str = Field(description="A regular expression, in ripgrep's syntax.")
-    path: str = Field(".", description="A file or a folder.")
+    path: str = Field(".", description="The file or folder to search.")
     output_mode: Literal["files_with_matches", "content", "count"] = "files_with_matches"
     ignore_case: bool = Field(False, alias="-i", description="Ignore case.")
-    after: int | None = Field(None, alias="-A", ge=0, le=MAX_CONTEXT, description="Lines after.")
-    before: int | None = Field(None, alias="-B", ge=0, le=MAX_CONTEXT, description="Lines before.")
-    around: int = Field(0, alias="-C", ge=0, le=MAX_CONTEXT, description="Lines on both sides.")
+    after: int | None = Field(
+        None, alias="-A", ge=0, le=MAX_CONTEXT, description="Lines to show after each match."
+    )
+    before: int | None = Field(
+        None, alias="-B", ge=0, le=MAX_CONTEXT, description="Lines to show before each match."
+    )
+    around: int = Field(
+        0,
+        alias="-C",
+        ge=0,
+        le=MAX_CONTEXT,
+        description="Lines to show on both sides of each match.",
+    )
     glob: str | None = Field(None, description="Only files that match, such as *.py.")
     type: str | None = Field(None, description="Only files of a ripgrep type, such as py.")
     multiline: bool = Field(False, description="Let a match, and `.`, span lines.")
-    head_limit: int = Field(DEFAULT_PAGE, ge=0, description="How many results; 0 for all.")
+    head_limit: int = Field(
+        DEFAULT_PAGE, ge=0, description="How many results to return, or 0 for all."
+    )
     offset: int = Field(0, ge=0, description="How many results to skip.")
 
 
@@ -76,7 +90,7 @@ class _Search:
         root = await locate(path, call, to_search=True)
         is_folder = await call.executor.sandbox.is_directory(root.path)
         if not (is_folder or await call.executor.sandbox.file_exists(root.path)):
-            raise ToolError(f"There is no {posixpath.normpath(path)}.")
+            raise ToolError(f"There is no file or folder {posixpath.normpath(path)}.")
         return cls(call, root, is_folder, *await call.executor.resolve("."))
 
     async def run(self, *flags: str) -> str:
@@ -91,10 +105,10 @@ class _Search:
         if code and (problem := err.text().strip()):
             raise ToolError(problem.removeprefix("rg: "))
         if code > 2:
-            raise ToolError(f"The search ended with status {code}. Try a narrower one.")
+            raise ToolError(f"The search ended with status {code}. Narrow the search.")
         if out.dropped:
             raise ToolError(
-                f"That finds over {MAX_CAPTURE >> 20} MB. Narrow the pattern or the path."
+                f"The search found over {MAX_CAPTURE >> 20} MiB. Narrow the pattern or the path."
             )
         return out.text()
 
@@ -173,7 +187,7 @@ def _matches(output: str, search: _Search, before: int, after: int) -> Iterator[
 
 
 def _text(field: dict[str, str]) -> str:
-    """ripgrep gives what is not UTF-8 in base64."""
+    """ripgrep encodes text that is not UTF-8 as base64."""
     if "text" in field:
         return field["text"]
     return base64.b64decode(field["bytes"]).decode(errors="replace")
@@ -194,7 +208,8 @@ async def _ripgrep_command(executor: Executor, version: int) -> list[str]:
 
 GLOB = Tool(
     "Glob",
-    "Find files by name, newest first. A pattern without a slash matches at any depth.",
+    "Find files by name, newest first. A pattern without a slash matches at any depth. Folders "
+    "that .gitignore lists are skipped, unless you give such a folder as `path`.",
     GlobInput,
     glob,
     hint="Find files by name.",
@@ -202,7 +217,10 @@ GLOB = Tool(
 )
 GREP = Tool(
     "Grep",
-    "Search inside files with ripgrep. Gives the files, the matching lines (content) or counts.",
+    "Search the content of files. By default this returns the names of the files that match. Set "
+    "output_mode to `content` for the lines (which -A, -B and -C extend), or to `count` for the "
+    "number of matches in each file. Binary files are skipped, and so is whatever .gitignore "
+    "lists, unless you give it as `path`.",
     GrepInput,
     grep,
     hint="Find text in files. Page with head_limit and offset.",

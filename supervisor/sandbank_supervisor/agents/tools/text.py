@@ -81,7 +81,7 @@ def _usual(ends: list[str]) -> str:
 def _with_line_ends(new: str, old: str, old_ends: list[str], default: str) -> str:
     """Ends each line of `new` as the line of `old` that it stands for, or else with `default`.
 
-    A CRLF that `new` spells out is meant, and stays.
+    A CRLF that `new` contains is taken as intended, and is kept.
     """
     *lines, unended = new.split("\n")
     ends = [default] * len(lines)

@@ -46,6 +46,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Tool(Generic[P]):
+    """A tool for `Tools`. `run` returns a dictionary for the model, or raises `ToolError`."""
+
     name: str
     description: str
     parameters: type[P]
@@ -59,11 +61,11 @@ class Tool(Generic[P]):
     diff: Callable[[P, Call], Awaitable[str]] | None = field(default=None, kw_only=True)
     """Returns what a call would change, for the person who is asked to approve it."""
     changes_files: bool = field(default=False, kw_only=True)
-    """Such a tool runs alone, is refused in plan mode, and drops cached results."""
+    """If true, the tool runs alone, is refused in plan mode, and clears cached results."""
     reads_files: bool = field(default=True, kw_only=True)
-    """Whether a change to the files outdates its cached results."""
+    """Whether the tool's cached results are cleared when the files change."""
     times_itself: bool = field(default=False, kw_only=True)
-    """Whether the tool applies its own time limit, or none, in place of `Call.timeout`."""
+    """If true, `Call.timeout` is not enforced, because the tool has its own limit or needs none."""
     max_output_length: int | None = field(default=None, kw_only=True)
 
     def parse(self, args: Any) -> P:

@@ -89,6 +89,11 @@ class Tools(AbstractToolset[Any]):
     def plan_mode(self) -> bool:
         return self._planning.plan_mode
 
+    def check_not_planning(self, name: str) -> None:
+        """Raise ToolError in plan mode, for a tool that may change something."""
+        if self.plan_mode:
+            raise ToolError(f"{name} is blocked in plan mode. Call ExitPlanMode first.")
+
     async def needs(self, name: str, args: Mapping[str, Any]) -> list[Need]:
         """The permissions that a call needs. Raises ToolError if the call is malformed."""
         tool = self._tool(name)
@@ -114,17 +119,17 @@ class Tools(AbstractToolset[Any]):
         except asyncio.CancelledError:
             if call_id and call.partial_result:
                 self._interrupted[call_id] = await bounded(
-                    call.partial_result(), name, limit, None, self._executor
+                    call.partial_result(), name, limit, None, self._executor.sandbox
                 )
                 if len(self._interrupted) > MAX_INTERRUPTED:
                     del self._interrupted[next(iter(self._interrupted))]
             raise
         except Exception as error:
             result = _failure(error)
-        return await bounded(result, name, limit, self._output, self._executor)
+        return await bounded(result, name, limit, self._output, self._executor.sandbox)
 
     def output_so_far(self, call_id: str) -> Result | None:
-        """The output of a cancelled call. It is available once the call's task has ended."""
+        """The output of a cancelled call, which is available once the cancellation has finished."""
         return self._interrupted.get(call_id)
 
     def files_changed(self) -> None:
@@ -169,7 +174,7 @@ class Tools(AbstractToolset[Any]):
 
     def _tool(self, name: str) -> Tool[Any]:
         if name not in self._tools:
-            raise ToolError(f"There is no tool {name}. There are: {', '.join(self._tools)}.")
+            raise ToolError(f"There is no tool {name}. The tools are: {', '.join(self._tools)}.")
         return self._tools[name]
 
     def _define(self, tool: Tool[Any]) -> ToolDefinition:
@@ -211,8 +216,8 @@ class Tools(AbstractToolset[Any]):
     async def _check_allowed(
         self, tool: Tool[Any], args: dict[str, Any], options: ToolOptions
     ) -> None:
-        if tool.changes_files and self._planning.plan_mode:
-            raise ToolError(f"{tool.name} is blocked in plan mode. Call ExitPlanMode first.")
+        if tool.changes_files:
+            self.check_not_planning(tool.name)
         for gate in self._gates:
             if (refusal := await settled(gate(tool.name, args))) is not None:
                 raise ToolError(str(refusal))
@@ -234,7 +239,7 @@ class Tools(AbstractToolset[Any]):
 
 
 def _for_provider(definition: ToolDefinition, provider: str) -> ToolDefinition:
-    """Anthropic allows 16 unions in all strict tools, and has optional parameters without null."""
+    """Removes `null` from a strict tool's types for Anthropic, which allows 16 unions in total."""
     if not (definition.strict and provider == "anthropic"):
         return definition
     schema = deepcopy(definition.parameters_json_schema)
@@ -253,12 +258,16 @@ async def _run_with_timeout(tool: Tool[Any], args: Parameters, call: Call) -> Re
             return await tool.run(args, call)
     except Exception as error:
         if deadline.expired():
-            return {"error": f"{tool.name} was stopped after {call.timeout:g} s."}
+            return {"error": f"{tool.name} was stopped after {call.timeout:g} s, its time limit."}
         return _failure(error)
 
 
 def _failure(error: Exception) -> Result:
-    return error.result if isinstance(error, ToolError) else {"error": str(error) or repr(error)}
+    if isinstance(error, ToolError):
+        return error.result
+    if isinstance(error, SandboxError):  # The model has no use for the provider's name and id.
+        return {"error": error.reason}
+    return {"error": str(error) or repr(error)}
 
 
 def _choose(names: Iterable[str | Tool[Any]], offered: list[Tool[Any]]) -> dict[str, Tool[Any]]:
@@ -270,7 +279,7 @@ def _choose(names: Iterable[str | Tool[Any]], offered: list[Tool[Any]]) -> dict[
         elif name in known:
             chosen[name] = known[name]
         elif name in WEB_TOOLS:
-            raise ValueError(f"{name} needs web=Web(api_key), and WebFetch a model in it too")
+            raise ValueError(f"{name} needs web=Web(api_key, model)")
         else:
-            raise ValueError(f"there is no tool {name!r}; there are {', '.join(SANDBOX_TOOLS)}")
+            raise ValueError(f"there is no tool {name!r}; the tools are {', '.join(SANDBOX_TOOLS)}")
     return chosen

@@ -5,7 +5,6 @@ still applies: to the page for WebFetch, and to Parallel itself for WebSearch.
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,14 +13,13 @@ import httpx2
 from pydantic import BaseModel, Field, ValidationError, field_validator
 from pydantic_ai.direct import model_request
 from pydantic_ai.exceptions import ModelHTTPError
-from pydantic_ai.messages import ModelRequest, ModelResponse
+from pydantic_ai.messages import ModelRequest
 from pydantic_ai.models import Model
 
 from sandbank_agent.quoting import cut
 
 from ...policy import Need
 from ...sandboxes.gateway.allowlist import normalize_host
-from ...waiting import settled
 from .executor import Executor
 from .tool import Call, Parameters, Result, Tool, ToolError
 
@@ -52,8 +50,12 @@ async def _check_network(url: str, call: Call) -> None:
 
 class SearchInput(Parameters):
     query: str = Field(min_length=1)
-    allowed_domains: list[str] = Field([], description="Only these, and their subdomains.")
-    blocked_domains: list[str] = Field([], description="Never these, or their subdomains.")
+    allowed_domains: list[str] = Field(
+        [], description="Search only these domains and their subdomains."
+    )
+    blocked_domains: list[str] = Field(
+        [], description="Leave out these domains and their subdomains."
+    )
 
 
 class FetchInput(Parameters):
@@ -86,11 +88,10 @@ class _Answer(BaseModel):
 
 @dataclass(frozen=True)
 class Web:
-    """`model` answers WebFetch's prompt, and `on_response` gets each answer, to count its usage."""
+    """The settings of the web tools. WebFetch needs `model`, which answers its prompt."""
 
     api_key: str = field(repr=False)
     model: Model | str | None = None
-    on_response: Callable[[ModelResponse], object] | None = None
     base_url: str = "https://api.parallel.ai"
 
     async def search(self, args: SearchInput, call: Call) -> Result:
@@ -124,9 +125,9 @@ class Web:
         try:
             response = await model_request(self.model, [request])
         except ModelHTTPError as error:
-            raise _web_error(f"The model could not read it: {error}", error.status_code) from None
-        if self.on_response:
-            await settled(self.on_response(response))
+            raise _web_error(
+                f"The model that reads the page failed: {error}", error.status_code
+            ) from None
         return {"response": response.text or "", "url": args.url, "final_url": page.url}
 
     async def _post(self, operation: str, body: Result) -> _Answer:
@@ -145,12 +146,14 @@ class Web:
         try:
             return _Answer.model_validate_json(response.content)
         except ValidationError:
-            raise _web_error(f"The answer from {url} is not Parallel's.", status) from None
+            raise _web_error(
+                f"The answer from {url} is not in Parallel's format.", status
+            ) from None
 
     def tools(self) -> list[Tool[Any]]:
         search = Tool(
             "WebSearch",
-            f"Search the web. Gives up to {MAX_RESULTS} pages, each with a snippet.",
+            f"Search the web. Returns up to {MAX_RESULTS} pages, each with its URL and a snippet.",
             SearchInput,
             self.search,
             hint="Look up what is recent or not in the project, and name your sources.",

@@ -38,6 +38,18 @@ def everything(request):
     return json.dumps(request.body)
 
 
+@pytest.mark.slow
+async def test_it_is_told_of_the_listed_skills_and_can_read_them(server, tmp_path):
+    (tmp_path / "pdf").mkdir()
+    (tmp_path / "pdf/SKILL.md").write_text("---\ndescription: Fills in forms.\n---\nStep one.")
+    server.script = in_turn(Call("Read", file_path=".sandbank/skills/pdf/SKILL.md"), "Done.")
+    async with Session(["bubblewrap"], skills=[tmp_path / "pdf"]) as session:
+        coder = await session.spawn("coder", **CLAUDE, prompt="Fill it in.")
+        assert (await coder.wait()).status == "success"
+    first, *_, last = (everything(request) for request in server.requests if request.tools)
+    assert "Fills in forms." in first and "Step one." in last
+
+
 async def test_jailed_it_edits_is_steered_messages_a_peer_and_never_has_the_key(server, project):
     loop, events = asyncio.get_running_loop(), []
 

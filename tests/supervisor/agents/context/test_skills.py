@@ -129,7 +129,7 @@ async def test_a_remote_skill_replaces_the_old_one_byte_for_byte(github, sandbox
 @pytest.mark.parametrize(
     ("page", "old", "new", "cause"),
     [
-        ("/o/r/main/skills/pdf/bin/run", b"\r", b"", "not what the listing says"),
+        ("/o/r/main/skills/pdf/bin/run", b"\r", b"", "does not match its git hash"),
         (TREE, b"bin/run", b"gone", "HTTP 404"),
         (TREE, b"false", b"true", "too large to list"),
         (TREE, b"100755", b"120000", "is a link"),

@@ -21,7 +21,7 @@ def server(tmp_path, monkeypatch):
 @pytest.fixture
 def interruptible(monkeypatch):
     """A call gives way to urgent mail at once."""
-    monkeypatch.setattr(hooks, "LONG", 0)
+    monkeypatch.setattr(hooks, "INTERRUPT_AFTER", 0)
 
 
 @pytest.fixture(params=["anthropic", "openai"])

@@ -43,6 +43,7 @@ async def test_tools_run_in_the_sandbox_which_has_no_key(provider, server, model
     assert "PATH=" in result["stdout"]
     assert KEY not in result["stdout"] and "SANDBANK_AUTH_TOKEN" not in result["stdout"]
     assert "Use tabs." in server.last().system and "Be brief." in server.last().system
+    assert ("It is not isolated" in server.last().system) == (provider == "local")
     assert agent.usage.tokens == 2 * (INPUT_TOKENS + OUTPUT_TOKENS)
     assert 0 < agent.usage.cost < 0.01
 

@@ -81,7 +81,7 @@ async def test_a_timeout_kills_children_but_not_earlier_background_jobs(tools):
 async def test_the_timeout_option_caps_what_the_model_asks_for(make):
     tools, child = make(options={"Bash": ToolOptions(timeout=0.5)}), sleeper()
     result = await sh(tools, f"echo begun; {child} & while :; do :; done", timeout=10**9)
-    assert "0.5 s, the longest that is allowed" in result["stderr"]
+    assert "0.5 s. That is the longest allowed" in result["stderr"]
     assert (result["stdout"], result["interrupted"]) == ("begun\n", True)
     await eventually(lambda: running(child) == 0)
 

@@ -198,6 +198,14 @@ async def test_a_refused_edit_changes_nothing(tools, put):
         assert word in (await edit(tools, old, new, replace_all=True))["error"]
     assert "2 times" in (await edit(tools, "a", "b"))["error"]
     assert file.read_text() == "a a"
+    put("f", "x\nx\nx\n")
+    assert "more than once" in (await edit(tools, "x\nx\n", "y\n"))["error"]
+
+
+async def test_a_file_that_is_too_large_is_left_to_bash(tools, put, monkeypatch):
+    monkeypatch.setattr("sandbank_supervisor.agents.tools.files.MAX_FILE", 10)
+    put("f", "a" * 11)
+    assert (await tools.call("Read", {"file_path": "f"}))["error"].endswith("Use Bash.")
 
 
 async def test_allowed_paths_resolve_dots_and_links_and_compare_whole_segments(make, put, workdir):

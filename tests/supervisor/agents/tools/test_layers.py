@@ -86,7 +86,7 @@ async def test_the_cache_wraps_any_tool_within_its_bounds(make):
 async def test_a_tool_that_overruns_is_stopped(make):
     stuck = Tool("Stuck", "Never ends.", Number, lambda args, call: asyncio.Future())
     result = await make([stuck], default_timeout=0.01).call("Stuck", {"n": 1})
-    assert result == {"error": "Stuck was stopped after 0.01 s."}
+    assert result == {"error": "Stuck was stopped after 0.01 s, its time limit."}
 
 
 async def test_gates_and_transforms_wrap_the_cache(make, put):

@@ -75,7 +75,7 @@ async def test_grep_options(tools, put):
     (match,) = (await grep("three.four", output_mode="content", multiline=True))["matches"]
     assert match["line"] == "three\nfour"
     assert "unrecognized file type" in (await grep("o", type="nonsense"))["error"]
-    assert "no missing" in (await grep("o", path="missing"))["error"]
+    assert "no file or folder missing" in (await grep("o", path="missing"))["error"]
 
 
 async def test_what_a_search_leaves_out(tools, put, workdir):

@@ -68,7 +68,7 @@ async def test_nothing_starts_before_the_first_call(sandbox, monkeypatch):
 
 
 async def test_wrong_names_are_refused_at_once(make):
-    with pytest.raises(ValueError, match="no tool 'bash'; there are Bash"):
+    with pytest.raises(ValueError, match="no tool 'bash'; the tools are Bash"):
         make(["bash"])
     with pytest.raises(ValueError, match="needs web="):
         make(["WebSearch"])

@@ -14,7 +14,7 @@ FETCH = "WebFetch", {"url": "https://a.example/old", "prompt": "Who?"}
 def tools(make, parallel):
     echo = FunctionModel(lambda sent, info: ModelResponse([TextPart(sent[0].parts[0].content)]))
     url = f"http://127.0.0.1:{parallel.server_port}"
-    web = Web("made-up", echo, on_response=parallel.responses.append, base_url=url)
+    web = Web("made-up", echo, base_url=url)
     return make(["WebSearch", "WebFetch"], web=web, cache=ResultCache())
 
 
@@ -39,7 +39,6 @@ async def test_fetch_has_the_model_answer_from_the_page(tools, parallel):
     assert "Who?" in result["response"]
     assert (result["url"], result["final_url"]) == (FETCH[1]["url"], page["url"])
     assert parallel.requests[0][0] == "/v1/extract"
-    assert len(parallel.responses) == 1
     assert [need.id for need in await tools.needs(*FETCH)] == ["a.example"]
 
 
@@ -63,6 +62,9 @@ async def test_errors_say_whether_to_retry(tools, parallel, answer, status, retr
     assert "made-up" not in result["error"]
 
 
-async def test_only_web_addresses_are_fetched(tools, parallel):
-    assert "http://" in (await tools.call("WebFetch", {"url": "a.txt", "prompt": ""}))["error"]
+@pytest.mark.parametrize(
+    "url", ["a.txt", "http://u@a.example", "http://a.\nexample", "http://ß.example", "http://a:x"]
+)
+async def test_only_plain_web_addresses_are_fetched(tools, parallel, url):
+    assert "Bad input" in (await tools.call("WebFetch", {"url": url, "prompt": ""}))["error"]
     assert not parallel.requests

@@ -9,6 +9,7 @@ with the ids from the last line.
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -29,7 +30,8 @@ PAUSES = (0, 1, 4)
 class _Reaper:
     def __init__(self, argv: tuple[str, ...], env: Mapping[str, str]) -> None:
         self.ids: set[str] = set()
-        self._shell = subprocess.Popen(
+        self._start_shell = functools.partial(
+            subprocess.Popen,
             argv,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -39,11 +41,20 @@ class _Reaper:
             cwd="/",
             start_new_session=True,
         )
+        self._shell = self._start_shell()
 
     def send_ids(self) -> None:
+        line = f"{' '.join(self.ids)}\n".encode()
+        try:
+            self._write(line)
+        except BrokenPipeError:  # Somebody has killed the shell.
+            self.stop()
+            self._shell = self._start_shell()
+            self._write(line)
+
+    def _write(self, line: bytes) -> None:
         assert self._shell.stdin
-        with contextlib.suppress(BrokenPipeError):
-            self._shell.stdin.write(f"{' '.join(self.ids)}\n".encode())
+        self._shell.stdin.write(line)
 
     def stop(self) -> None:
         with self._shell:

@@ -269,7 +269,9 @@ def test_past_its_memory_bound_the_page_lets_go_of_the_oldest_and_says_so(page, 
     watch(team)
     expect(rows(page, "Messages").last).to_contain_text("newest")
     page.get_by_label("Search messages").fill("oldest")
-    expect(rows(page, "Messages")).to_have_text(["Gap: this page has dropped older events to save memory"])
+    expect(rows(page, "Messages")).to_have_text(
+        ["Gap: this page has dropped older events to save memory"]
+    )
 
 
 def test_of_100_000_events_any_is_in_reach_and_few_are_drawn(page, watch, team):

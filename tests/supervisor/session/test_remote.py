@@ -103,6 +103,17 @@ async def test_a_lost_sandbox_fails_its_agent_and_leaves_its_recent_edits(cloud,
     assert early.read_text() == "1\n2\n"
 
 
+async def test_an_agent_without_network_reaches_the_relay_through_one_tunnel(cloud):
+    command = 'sandbank-agent agents >/dev/null && echo "$SANDBANK_RELAY_URL $SANDBANK_WS_URL"'
+    async with Session(["e2b"]) as session:
+        direct = await session.spawn("direct", command)
+        offline = await session.spawn("offline", command, network=False)
+        results = [await agent.wait() for agent in (direct, offline)]
+    assert [result.status for result in results] == ["success", "success"]
+    (relay, _), (url, ws_url) = (result.summary.split() for result in results)
+    assert url != relay and ws_url == url.replace("http", "ws")
+
+
 async def test_a_relay_out_of_reach_fails_with_the_remedy(monkeypatch):
     with socket.socket() as deaf, Daytona() as cloud, loopback_only(cloud.env):
         deaf.bind(("127.0.0.1", 0))

@@ -9,7 +9,6 @@ with the ids from the last line.
 
 import asyncio
 import contextlib
-import functools
 import os
 import signal
 import subprocess
@@ -30,31 +29,32 @@ PAUSES = (0, 1, 4)
 class _Reaper:
     def __init__(self, argv: tuple[str, ...], env: Mapping[str, str]) -> None:
         self.ids: set[str] = set()
-        self._start_shell = functools.partial(
-            subprocess.Popen,
-            argv,
+        self._argv, self._env = argv, {**os.environ, **env}
+        self._shell = self._start_shell()
+
+    def _start_shell(self) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            self._argv,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             bufsize=0,
-            env={**os.environ, **env},
+            env=self._env,
             cwd="/",
             start_new_session=True,
         )
-        self._shell = self._start_shell()
 
     def send_ids(self) -> None:
-        line = f"{' '.join(self.ids)}\n".encode()
         try:
-            self._write(line)
+            self._write_ids()
         except BrokenPipeError:  # Somebody has killed the shell.
             self.stop()
             self._shell = self._start_shell()
-            self._write(line)
+            self._write_ids()
 
-    def _write(self, line: bytes) -> None:
+    def _write_ids(self) -> None:
         assert self._shell.stdin
-        self._shell.stdin.write(line)
+        self._shell.stdin.write(f"{' '.join(self.ids)}\n".encode())
 
     def stop(self) -> None:
         with self._shell:

@@ -25,6 +25,7 @@ def local_admin_token(home: Path) -> str:
         try:
             draft.touch(0o600)
             draft.write_text(secrets.token_urlsafe(32) + "\n")
+            flush(draft)
             os.link(draft, path)
         except FileExistsError:
             pass

@@ -10,7 +10,7 @@ from ..node.connection import Call
 from ..node.scope import Caller, Change, Scope, Stale, revocation_topic
 from ..rpc import errors
 from ..rpc.frames import OK
-from ..rpc.params import Duration, Name, Params, Position, Token
+from ..rpc.params import Duration, Name, Named, Params, Position, Token
 from ..rpc.table import Access, method
 from ..store.steps import (
     DEPARTED,
@@ -72,21 +72,16 @@ async def register(call: Call, params: Register) -> object:
         outcome.stamp, params.sandbox_id, params.parent, "", None, lost_after or None
     )
     record.is_reviewed = params.reviewed
-    change = Change([Below(AGENT, name, limits.AGENTS)])
+    change = Change()
     change.emit("agent.registered", name, sandboxId=params.sandbox_id, parent=params.parent)
     change.ops += [Delete(DEPARTED, name), Delete(FAILED_AGENT, name)]
     await _add_process(call, change, Agent(name, 0, 0, record), params.token)
-    if (await change.commit(call)).refusal is Refusal.LIMIT:
-        raise errors.over_limit("agents in a session", limits.AGENTS, "unregister one first")
+    await _commit_new_agent(call, change, name)
     return OK
 
 
-class Restore(Params):
-    name: Name
-
-
 @method("session.restore", Access.MANAGE)
-async def restore(call: Call, params: Restore) -> object:
+async def restore(call: Call, params: Named) -> object:
     """Lists an unregistered agent again, as completed, with its old result and without a token."""
     name = params.name
     stored, departed = await call.read(Get(AGENT, name), Get(DEPARTED, name))
@@ -97,27 +92,28 @@ async def restore(call: Call, params: Restore) -> object:
     departure = decode(departed.value, type=Departure)
     record = AgentRecord(departure.registered, name, departure.parent, "", None, None)
     record.status, record.summary = departure.status, departure.summary
-    change = Change([Below(AGENT, name, limits.AGENTS), Version(DEPARTED, name, departed.version)])
+    change = Change([Version(DEPARTED, name, departed.version)])
     change.emit("agent.restored", name)
     await _add_process(call, change, Agent(name, 0, 0, record), None)
     change.ops += [Delete(DEPARTED, name), Put(COMPLETION, name, departed.value), Seal(name)]
-    if (await change.commit(call)).refusal is Refusal.LIMIT:
-        raise errors.over_limit("agents in a session", limits.AGENTS, "unregister one first")
+    await _commit_new_agent(call, change, name)
     return OK
 
 
-class Restart(Params):
-    name: Name
+async def _commit_new_agent(call: Call, change: Change, name: str) -> None:
+    change.guards.append(Below(AGENT, name, limits.AGENTS))
+    if (await change.commit(call)).refusal is Refusal.LIMIT:
+        raise errors.over_limit("agents in a session", limits.AGENTS, "unregister an agent first")
+
+
+class Restart(Named):
     token: Token
 
 
 @method("sandbox.restart", Access.MANAGE)
 async def restart(call: Call, params: Restart) -> object:
     """Hands a running agent's name and inbox to a new process, and shuts the old one out."""
-    [stored] = await call.read(Get(AGENT, params.name))
-    if stored is None:
-        raise completions.not_registered(params.name)
-    agent = Agent.of(stored)
+    agent = await _registered(call, params.name)
     if agent.record.token_hash == tokens.hashed(params.token):
         return OK
     if not agent.running:
@@ -129,6 +125,13 @@ async def restart(call: Call, params: Restart) -> object:
     await _add_process(call, change, agent, params.token)
     await change.commit(call)
     return OK
+
+
+async def _registered(scope: Scope, name: str) -> Agent:
+    [stored] = await scope.read(Get(AGENT, name))
+    if stored is None:
+        raise completions.not_registered(name)
+    return Agent.of(stored)
 
 
 async def _add_process(call: Call, change: Change, agent: Agent, token: str | None) -> None:
@@ -147,8 +150,7 @@ async def _add_process(call: Call, change: Change, agent: Agent, token: str | No
         node = call.node
         if (
             holder
-            or tokens.is_admin(node, token)
-            or tokens.is_viewer(node, token)
+            or tokens.reads_all_sessions(node, token)
             or tokens.opens_session(node, call.caller.session, session_of(session), token)
         ):
             raise errors.refused("conflict", "That token is in use: give each agent its own")
@@ -164,27 +166,20 @@ def _add_revocation(change: Change, agent: Agent) -> None:
     change.wakes.append(revocation_topic(agent.name))
 
 
-class LimitMessages(Params):
-    name: Name
+class LimitMessages(Named):
     messages: Position | None = None
 
 
 @method("sandbox.limit", Access.MANAGE)
 async def limit(call: Call, params: LimitMessages) -> object:
     """Sets how many more sends and broadcasts an agent may make; null means any number."""
-    [stored] = await call.read(Get(AGENT, params.name))
-    if stored is None:
-        raise completions.not_registered(params.name)
-    await call.commit([Budget(params.name, params.messages)], [Agent.of(stored).unchanged()])
+    agent = await _registered(call, params.name)
+    await call.commit([Budget(agent.name, params.messages)], [agent.unchanged()])
     return OK
 
 
-class Unregister(Params):
-    name: Name
-
-
 @method("session.unregister", Access.MANAGE)
-async def unregister(call: Call, params: Unregister) -> object:
+async def unregister(call: Call, params: Named) -> object:
     """Removes an agent: it is cancelled if it runs, and its mail goes to the dead letters."""
     [stored] = await call.read(Get(AGENT, params.name))
     if stored:

@@ -10,7 +10,7 @@ from ..node.node import Node
 from ..node.scope import Caller, Change, Scope
 from ..rpc import errors
 from ..rpc.frames import NULL, OK
-from ..rpc.params import Idle, Name, Params, Wait
+from ..rpc.params import Idle, Name, Named, Params, Wait
 from ..rpc.table import Access, method
 from ..store.steps import (
     DEPARTED,
@@ -133,8 +133,7 @@ async def _propose(call: Call, agent: Agent, completion: Completion) -> object:
     return OK
 
 
-class WaitFor(Params):
-    name: Name
+class WaitFor(Named):
     wait: Wait = 0
     idle: Idle = 0
 
@@ -152,10 +151,6 @@ async def wait(call: Call, params: WaitFor) -> object:
         completion = await call.until(look, bool, params.wait, [completion_topic(params.name)])
         waiting.is_satisfied = bool(completion)
     return {"completion": completion}
-
-
-class Named(Params):
-    name: Name
 
 
 @method("sandbox.result", Access.AUDIT)

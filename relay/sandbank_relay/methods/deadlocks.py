@@ -89,10 +89,8 @@ async def diagnose(
     for name, seen in observed.items():
         reported = report.agents.get(name) or AgentReport()
         if reported.state == "working":
-            waits[name], conditions[name] = (
-                list[Wait](),
-                "waiting" if seen.waits_for_person else "running",
-            )
+            waits[name] = list[Wait]()
+            conditions[name] = "waiting" if seen.waits_for_person else "running"
             continue
         waits[name] = _waits_of(name, seen.standstill, reported)
         is_waiting = seen.is_waiting or reported.tasks or reported.after

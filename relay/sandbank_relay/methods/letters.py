@@ -10,7 +10,7 @@ from ..node.connection import Call
 from ..node.scope import Change
 from ..rpc import errors
 from ..rpc.frames import OK
-from ..rpc.params import Limit, Name, Params, page_size, serial_numbers
+from ..rpc.params import Limit, Name, Named, Params, page_size, serial_numbers
 from ..rpc.table import Access, method
 from ..store.steps import (
     DEPARTED,
@@ -124,8 +124,7 @@ def _requeueing(call: Call, records: list[Record], to: str | None) -> Change:
     return change
 
 
-class Move(Params):
-    name: Name
+class Move(Named):
     to: Name
 
 

@@ -13,7 +13,7 @@ from ..node.presence import Awaited
 from ..node.scope import Change, Scope, Stale
 from ..rpc import errors
 from ..rpc.frames import OK
-from ..rpc.params import Duration, Idle, Name, Params, Wait
+from ..rpc.params import Duration, Idle, Named, Params, Wait
 from ..rpc.table import Access, method
 from ..store.steps import Below, Delete, Get, Put, Record, Refusal, Scan, Unchanged, Version
 from .records import LOCK, Member, add_holding, completion_topic, remove_holding
@@ -51,8 +51,7 @@ def _above(key: str) -> list[str]:
     return [key[: end + 1] for end, character in enumerate(key[:-1]) if character == "/"]
 
 
-class Acquire(Params):
-    name: Name
+class Acquire(Named):
     ttl: Duration = 60_000
     wait: Wait = 0
     idle: Idle = 0
@@ -139,12 +138,8 @@ async def expire(node: Node, scope: Scope, stored: Record) -> None:
     await change.commit(scope)
 
 
-class Release(Params):
-    name: Name
-
-
 @method("lock.release", Access.ACT)
-async def release(call: Call, params: Release) -> object:
+async def release(call: Call, params: Named) -> object:
     """Frees a lock, if the caller holds it."""
     [stored] = await call.read(Get(LOCK, _key(params.name)))
     if stored and _holder(stored) == call.caller.name:

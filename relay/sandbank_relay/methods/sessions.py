@@ -125,7 +125,7 @@ async def create(call: Call, params: Create) -> object:
     if not _may_create(node, presented):
         raise errors.unauthorized()
     token = params.token or tokens.mint()
-    if tokens.is_admin(node, token) or tokens.is_viewer(node, token):
+    if tokens.reads_all_sessions(node, token):
         raise errors.invalid_params("`token` must differ from the admin and viewer tokens")
     if not await _create(node, session_id, token, by_admin=tokens.is_admin(node, presented)):
         [stored] = await Scope(node.committer, Caller(session_id)).read(GET_SESSION)
@@ -197,7 +197,7 @@ class ListSessions(Params):
 async def list_sessions(call: Call, params: ListSessions) -> object:
     """Lists the sessions by id, for the admin and the viewer."""
     node, token = call.node, call.connection.credentials.token
-    if not (tokens.is_admin(node, token) or tokens.is_viewer(node, token)):
+    if not tokens.reads_all_sessions(node, token):
         if call.caller is NOBODY:
             raise errors.unauthorized()
         raise errors.refused("forbidden", "ops.sessions needs the admin or the viewer token")

@@ -43,33 +43,42 @@ def hashed(token: str) -> str:
 
 
 def is_admin(node: Node, token: str | None) -> bool:
-    return hmac.compare_digest((token or "").encode(), node.admin_token.encode())
+    return _matches(token, node.admin_token)
 
 
 def is_viewer(node: Node, token: str | None) -> bool:
     viewer = node.settings.viewer_token
-    if viewer is None or token is None:
-        return False
-    return hmac.compare_digest(token.encode(), viewer.get_secret_value().encode())
+    return viewer is not None and _matches(token, viewer.get_secret_value())
+
+
+def reads_all_sessions(node: Node, token: str | None) -> bool:
+    return is_admin(node, token) or is_viewer(node, token)
+
+
+def _signed(node: Node, subject: str) -> str:
+    return hmac.digest(node.admin_token.encode(), subject.encode(), "sha256").hex()
+
+
+def _matches(presented: str | None, expected: str) -> bool:
+    """Compares in constant time, so that the time taken reveals nothing about the token."""
+    return hmac.compare_digest((presented or "").encode(), expected.encode())
 
 
 def derived_token(node: Node, session_id: str, session: SessionRecord) -> str:
     """The session token for a caller who has the admin token. It is computed, and never stored."""
-    subject = f"{session.nonce} {session_id}".encode()
-    return hmac.digest(node.admin_token.encode(), subject, "sha256").hex()
+    return _signed(node, f"{session.nonce} {session_id}")
 
 
 def closing_token(node: Node, session_id: str, session: SessionRecord) -> str:
     """Reads one session for a short time after it has closed, when its own token is revoked."""
-    subject = f"closing {session.nonce} {session_id}".encode()
-    return hmac.digest(node.admin_token.encode(), subject, "sha256").hex()
+    return _signed(node, f"closing {session.nonce} {session_id}")
 
 
 def opens_session(node: Node, session_id: str, session: SessionRecord, token: str) -> bool:
     """Whether this is a session token of the session, and still good."""
     return not session.closed and (
         hashed(token) == session.token_hash
-        or hmac.compare_digest(token.encode(), derived_token(node, session_id, session).encode())
+        or _matches(token, derived_token(node, session_id, session))
     )
 
 
@@ -84,10 +93,9 @@ async def log_in(node: Node, credentials: Credentials) -> Login | None:
     stored, by_token, by_name = checked(outcome).results
     session = session_of(stored)
     caller = token and _identify(node, session_id, session, token, name, by_token, by_name)
-    if not caller and session.closed and outcome.now - stored.written < limits.CLOSING_TOKEN_MS:
-        expected = closing_token(node, session_id, session).encode()
-        if hmac.compare_digest((token or "").encode(), expected):
-            caller = Caller(session_id, is_viewer=True)
+    has_just_closed = session.closed and outcome.now - stored.written < limits.CLOSING_TOKEN_MS
+    if has_just_closed and _matches(token, closing_token(node, session_id, session)):
+        caller = Caller(session_id, is_viewer=True)
     if not caller:
         raise errors.unauthorized()
     return Login(caller, session, outcome.stamp - 1)

@@ -35,6 +35,12 @@ class Params(Struct, rename="camel", gc=False):
     """The parameters of a method that takes none, and the base of all others."""
 
 
+class Named(Params):
+    """The parameters of a method about one agent or one lock."""
+
+    name: Name
+
+
 P = TypeVar("P", bound=Params)
 
 

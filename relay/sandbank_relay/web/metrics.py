@@ -97,7 +97,7 @@ class MetricsEndpoint:
         node = self._node
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
-        if not (tokens.is_admin(node, token) or tokens.is_viewer(node, token)):
+        if not tokens.reads_all_sessions(node, token):
             advice = "Send `Authorization: Bearer TOKEN`, with the viewer or the admin token.\n"
             return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
         scrape = _Scrape(node, await self._counter.totals())

@@ -100,13 +100,9 @@ def nack(session: Session, op: Nack) -> None:
 
 
 def extend(session: Session, op: Extend) -> None:
-    renew(session, op.ids, op.lease)
-
-
-def renew(session: Session, ids: list[int], lease: int) -> None:
-    until = session.now + lease
+    until = session.now + op.lease
     session.write_messages(session.actor)
-    if session.db.execute(SQL["extend_leases"], (until, session.actor.id, str(ids))).rowcount:
+    if session.db.execute(SQL["extend_leases"], (until, session.actor.id, str(op.ids))).rowcount:
         session.set_deadline(until, session.actor)
 
 
@@ -263,7 +259,7 @@ def _take_again(session: Session, inbox: Inbox, op: Take) -> list[Message]:
     owned = session.db.execute(SQL["owned_messages"], (inbox.id, op.owner, op.resume, op.limit))
     held = [Message(*row) for row in page(owned, op.size)]
     owned.close()
-    renew(session, [message.id for message in held], op.lease)
+    extend(session, Extend([message.id for message in held], op.lease))
     return sorted(held, key=lambda message: not message.steer)
 
 

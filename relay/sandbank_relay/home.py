@@ -33,7 +33,7 @@ def local_admin_token(home: Path) -> str:
             draft.unlink(missing_ok=True)
     if token := path.read_text("utf-8-sig").strip():
         return token
-    raise OSError(f"{path} is empty; delete it, and a new token is made")
+    raise OSError(f"{path} is empty. Delete it to get a new token")
 
 
 def flush(*paths: str | Path) -> None:

@@ -1,4 +1,4 @@
-"""The relay's log: one record an event, with fields, and without what callers have sent."""
+"""The relay's log. Records have structured fields, and never hold data that callers have sent."""
 
 import asyncio
 import json
@@ -11,19 +11,19 @@ from .shapes import timestamp
 
 
 def logger_for(name: str) -> logging.Logger:
-    """A logger whose tracebacks are fit for any handler, a host program's too."""
+    """Returns a logger that removes exceptions' messages, even for a host program's handlers."""
     logger = logging.getLogger(name)
     logger.addFilter(_withhold_exception_texts)
     return logger
 
 
 def fields(**values: object) -> dict[str, object]:
-    """The `extra` of a record."""
+    """Builds the `extra` argument of a logging call."""
     return {"fields": values}
 
 
 def log_to_stderr(settings: Settings) -> None:
-    """For a process that is only a relay. Libraries stay at warning: below it they quote data."""
+    """Sets up the log of `sandbank serve`. Libraries stay at WARNING, as they log data below it."""
     handler = logging.StreamHandler()
     handler.addFilter(_withhold_exception_texts)
     handler.setFormatter(_Json() if settings.log_format == "json" else _Text())

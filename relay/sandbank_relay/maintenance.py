@@ -40,7 +40,7 @@ async def _sweep(node: Node) -> None:
 
 
 async def _sweep_session(node: Node, session: str) -> None:
-    """What is due stays due after a failure, so the next sweep tries again."""
+    """After a failure the records stay due, so the next sweep tries again."""
     try:
         scope = Scope(node.committer, Caller(session))
         [records] = (await scope.attempt([Expire(_DUE_AT_ONCE)])).results
@@ -54,7 +54,7 @@ async def _sweep_session(node: Node, session: str) -> None:
         pass
     except Exception:  # one session's fault must not take the node out of service
         logger.exception(
-            "A session's deadlines were not handled", extra=logs.fields(session=session)
+            "Handling a session's deadlines failed", extra=logs.fields(session=session)
         )
 
 

@@ -116,7 +116,7 @@ def _admin_token(settings: Settings) -> str:
     if not is_loopback(settings.host):
         raise StartupError(
             f"Listening on {settings.host} would let other machines create sessions. "
-            "Set SANDBANK_ADMIN_TOKEN to a long secret first, or keep to 127.0.0.1."
+            "Set SANDBANK_ADMIN_TOKEN to a long secret first, or listen on 127.0.0.1."
         )
     try:
         return local_admin_token(settings.home)
@@ -135,7 +135,7 @@ def _listen(settings: Settings) -> socket.socket:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             problem = (
-                f"Port {port} is in use. Stop what listens there, or choose another with --port."
+                f"Port {port} is in use. Stop the program that uses it, or choose another --port."
             )
         else:
             problem = f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port."
@@ -173,7 +173,7 @@ def serve(settings: Settings, started: Callable[[Address], None]) -> None:
         await run_relay(settings, started, stop)
 
     logs.log_to_stderr(settings)
-    with suppress(ValueError, OSError):  # each connection is a file, and 1,024 is a usual default
+    with suppress(ValueError, OSError):  # Many systems allow only 1,024 open files.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**20) if most > 0 else 10_240, most))
     gc.freeze()
@@ -218,7 +218,7 @@ class EmbeddedRelay:
         self._address.result()
 
     def stop(self) -> None:
-        """Ends the waits, and returns once the store is closed. Repeating it does no harm."""
+        """Ends all waiting calls, and returns once the store is closed. Safe to call twice."""
         if self._thread.is_alive():
             self._address.exception()
             with suppress(RuntimeError):  # its loop has closed meanwhile
@@ -244,10 +244,12 @@ _MISMATCH = ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNE
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:
-    """None where the settings ask for plain HTTP."""
+    """Returns None if the settings ask for plain HTTP."""
     if settings.tls_cert is None:
         if settings.tls_key is not None:
-            raise StartupError(f"A TLS key needs its certificate. Give that with {_CERT}.")
+            raise StartupError(
+                f"A TLS key needs its certificate. Give the certificate with {_CERT}."
+            )
         return None
     cert, key = settings.tls_cert, settings.tls_key or settings.tls_cert
     _check(cert, "certificate", _CERT)
@@ -256,7 +258,7 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
     def refuse_to_prompt() -> NoReturn:
         raise StartupError(
             f"The key in {key} has a passphrase. Make a copy without one, with "
-            f"`openssl pkey -in KEY -out COPY`, and give that with {_KEY}."
+            f"`openssl pkey -in KEY -out COPY`, and give the copy with {_KEY}."
         )
 
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -285,4 +287,4 @@ def _check(path: Path, kind: str, option: str) -> None:
             f"Cannot read the TLS {kind} {path}: {error.strerror}. Check {option}."
         ) from None
     if not found:
-        raise StartupError(f"{path} holds no {kind} in PEM form. Give one with {option}.")
+        raise StartupError(f"{path} holds no {kind} in PEM form. Check {option}.")

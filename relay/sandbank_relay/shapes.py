@@ -14,7 +14,7 @@ from .store.steps import Event, Letter, Message, Record
 
 
 class Body(Struct, gc=False, omit_defaults=True, rename={"sender": "from"}):
-    """What the sender decides of a message."""
+    """The fields of a message that come from its sender."""
 
     sender: str
     to: str | None
@@ -45,7 +45,7 @@ def message(stored: Message) -> Raw:
 
 
 def pushes(messages: list[Message]) -> list[bytes]:
-    """A `message` notification for each."""
+    """Returns a `message` notification for each message."""
     return [_PUSH % (m.id, _timestamp(m.at), m.attempt, m.body[1:]) for m in messages]
 
 

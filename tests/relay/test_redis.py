@@ -124,7 +124,7 @@ def test_a_wrong_password_is_named_and_not_shown(server, tmp_path):
         ("redis+sentinel://{here}/name?password=hunter2", "takes no options"),
         ("redis+sentinel://{here}/name?sentinel_password=hunter2", "no Sentinel names"),
         ("reddis://:hunter2@{here}", "redis://HOST"),
-        ("REDIS://:hunter2@{here}", "Start it"),
+        ("REDIS://:hunter2@{here}", "Start Redis"),
     ],
 )
 def test_a_bad_url_is_explained_without_its_password(url, advice):

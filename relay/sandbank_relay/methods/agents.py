@@ -58,10 +58,10 @@ class Register(Params):
 
 @method("session.register", Access.MANAGE)
 async def register(call: Call, params: Register) -> object:
-    """Adds an agent, with an inbox and, if given, a token of its own."""
+    """Adds an agent with an inbox. If `token` is given, it becomes the agent's token."""
     name, token_hash = params.name, params.token and tokens.hashed(params.token)
     if name == ORCHESTRATOR:
-        raise errors.refused("reserved", f"The name {name!r} is reserved: choose another")
+        raise errors.refused("reserved", f"The name {name!r} is reserved: choose another name")
     outcome = await call.attempt([Get(AGENT, name)])
     if stored := outcome.results[0]:
         if token_hash and Agent.of(stored).record.token_hash == token_hash:
@@ -112,7 +112,7 @@ class Restart(Named):
 
 @method("sandbox.restart", Access.MANAGE)
 async def restart(call: Call, params: Restart) -> object:
-    """Hands a running agent's name and inbox to a new process, and shuts the old one out."""
+    """Hands a running agent's name and inbox to a new process, and revokes the old token."""
     agent = await _registered(call, params.name)
     if agent.record.token_hash == tokens.hashed(params.token):
         return OK
@@ -135,7 +135,7 @@ async def _registered(scope: Scope, name: str) -> Agent:
 
 
 async def _add_process(call: Call, change: Change, agent: Agent, token: str | None) -> None:
-    """Adds what lets a new process act as this agent."""
+    """Adds the operations that let a new process act as this agent."""
     record = agent.record
     record.nonce, record.token_hash = tokens.new_nonce(), token and tokens.hashed(token)
     change.guards.append(agent.unchanged())
@@ -153,7 +153,9 @@ async def _add_process(call: Call, change: Change, agent: Agent, token: str | No
             or tokens.reads_all_sessions(node, token)
             or tokens.opens_session(node, call.caller.session, session_of(session), token)
         ):
-            raise errors.refused("conflict", "That token is in use: give each agent its own")
+            raise errors.refused(
+                "conflict", "That token is in use: give each agent a token of its own"
+            )
         change.guards.append(Version(TOKEN, record.token_hash, 0))
         change.ops.append(
             Put(TOKEN, record.token_hash, encode(TokenRecord(agent.name, record.nonce)))
@@ -180,7 +182,7 @@ async def limit(call: Call, params: LimitMessages) -> object:
 
 @method("session.unregister", Access.MANAGE)
 async def unregister(call: Call, params: Named) -> object:
-    """Removes an agent: it is cancelled if it runs, and its mail goes to the dead letters."""
+    """Removes an agent. A running agent is cancelled, and unread mail becomes dead letters."""
     [stored] = await call.read(Get(AGENT, params.name))
     if stored:
         change = Change()

@@ -1,7 +1,7 @@
 """How jobs pass from state to state.
 
-Beside each job's small record, indexes say which jobs are ready, which are open and which depend on
-which. So no change costs more for a long history.
+Each job has a small record. Separate indexes list the ready jobs, the open jobs and the
+dependencies, so the cost of a change does not grow with the number of jobs that have ended.
 """
 
 from msgspec import Raw, Struct
@@ -37,7 +37,7 @@ TOPIC = one_at_a_time("jobs")
 
 
 class Job(Struct):
-    """`unmet` counts the jobs that have yet to succeed first.
+    """The state of a job. `unmet` counts its dependencies that have not yet succeeded.
 
     A retry raises `max_attempts`, and keeps the number that the job was added with in
     `attempts_per_try`.
@@ -90,7 +90,7 @@ class Board:
         self._change.ops.append(Put(JOB, stored.key, encode(self._load(stored)), lease))
 
     def note_failure(self, stored: Record, reason: str, result: bytes = b"null") -> None:
-        """Keeps why the present attempt failed. Call this before the move that ends the claim."""
+        """Records why the current attempt failed. Call this before ending the claim."""
         job = self._load(stored)
         if len(result) > limits.ATTEMPT_RESULT_BYTES:
             result = encode("…" + result[-limits.ATTEMPT_RESULT_BYTES :].decode(errors="replace"))
@@ -115,7 +115,7 @@ class Board:
             self._make_ready(stored.key)
 
     async def release(self, stored: Record, *, counts: bool) -> Job:
-        """Gives a job back for its holder. Unless it `counts`, the attempt is not used up."""
+        """Returns a claimed job to the board. The attempt is used up only if `counts` is set."""
         job = self._load(stored)
         about = {"id": id_of(stored.key), "attempt": job.attempt, "counts": counts}
         self._change.emit("job.released", job.holder or ORCHESTRATOR, **about)

@@ -35,7 +35,7 @@ from .records import (
     completion_topic,
 )
 
-_PRESENCE_LAG_MS = 300  # another node writes down a call this much later, at most
+_PRESENCE_LAG_MS = 300  # the longest that another node takes to record a call
 
 
 def not_registered(name: str) -> errors.RpcError:
@@ -43,7 +43,7 @@ def not_registered(name: str) -> errors.RpcError:
 
 
 def completion_of(scope: Scope, name: str, status: str, summary: str, reason: str) -> Completion:
-    """A completion that the relay makes up."""
+    """Builds the completion of an agent that the relay itself ends."""
     return Completion(name, status, Raw(encode(summary)), NULL, shapes.timestamp(scope.now), reason)
 
 
@@ -57,7 +57,7 @@ def _read(stored: Record) -> Completion:
 
 
 def add_completion(change: Change, agent: Agent, completion: Completion, **details: bool) -> None:
-    """Adds the end of a running agent, whatever the cause. Its holdings must go with it."""
+    """Adds the end of a running agent to a change. The caller must also free its holdings."""
     agent.record.status, agent.record.summary = completion.status, completion.summary
     change.guards.append(agent.unchanged())
     change.ops += [
@@ -90,15 +90,17 @@ class Complete(Params):
 
 @method("sandbox.complete", Access.ACT)
 async def complete(call: Call, params: Complete) -> object:
-    """Ends the caller, or the agent that the orchestrator names. The first completion stands."""
+    """Ends the caller, or the agent that the orchestrator names. Only the first call counts."""
     name = params.name or call.caller.name
     if name != call.caller.name and not call.caller.manages:
-        raise errors.refused("forbidden", "Only the orchestrator may complete for another agent")
+        raise errors.refused("forbidden", "Only the orchestrator may complete another agent")
     if (params.reason or params.interrupted) and not call.caller.manages:
         message = "Only the orchestrator may give a `reason` or `interrupted`"
         raise errors.refused("forbidden", message)
     if name == ORCHESTRATOR:
-        raise errors.invalid_params("the orchestrator must give an agent's `name`")
+        raise errors.invalid_params(
+            "the orchestrator must give the `name` of the agent to complete"
+        )
     summary = Raw(b'""') if params.summary == NULL else params.summary
     if not bytes(summary).startswith(b'"'):
         raise errors.invalid_params("Expected `str` - at `summary`")
@@ -123,7 +125,7 @@ async def complete(call: Call, params: Complete) -> object:
 
 
 async def _propose(call: Call, agent: Agent, completion: Completion) -> object:
-    """Keeps a success for the orchestrator to judge. As with completions, the first stands."""
+    """Stores a claim of success for the orchestrator to judge. Only the first claim counts."""
     [first] = await call.read(Get(PROPOSAL, agent.name))
     if first is None:
         change = Change([agent.unchanged(), Version(PROPOSAL, agent.name, 0)])
@@ -168,7 +170,7 @@ async def proposal(call: Call, params: Named) -> object:
 
 
 async def _find(scope: Scope, name: str) -> tuple[Record | None, Record | None]:
-    """An agent and its completion, at least one of which exists."""
+    """Returns the records of an agent and its completion. Raises if neither exists."""
     agent, completion, departed = await scope.read(
         Get(AGENT, name), Get(COMPLETION, name), Get(DEPARTED, name)
     )

@@ -33,8 +33,9 @@ from ..store.steps import (
 
 CONTEXT = "context"  # the kind of the records, and the topic that a change wakes
 
-# A reader that pages through keys older than a forgotten deletion would be reset at every page. So
-# its cursor also says, above the bits of the version, how much was forgotten when it got the page.
+# A reader whose cursor is older than a trimmed deletion must start over. That would happen at every
+# page while it reads old keys. So the cursor's high bits hold a mark of how far deletions had been
+# trimmed, and the reader starts over only if that mark has changed.
 _VERSIONS = 2**46  # failovers make a session on Redis reach this after 11 years, at the earliest
 _MARKS = 127  # a prime, and low enough for a cursor to stay exact in JavaScript
 
@@ -56,7 +57,7 @@ class Key(Params):
 
 @method("context.get", Access.WATCH)
 async def get(call: Call, params: Key) -> object:
-    """Gives a key's value and version: null and 0 where there is none."""
+    """Gives a key's value and version, which are null and 0 for a missing key."""
     [record] = await call.read(Get(CONTEXT, params.key))
     return _current(record)
 

@@ -29,10 +29,12 @@ async def add_release(
     is_restart: bool = False,
     is_interruption: bool = False,
 ) -> None:
-    """Frees locks and claims, and fails questions: after a restart, only the acknowledged ones.
+    """Frees these agents' locks and claims, and fails the questions that they were asked.
 
-    An agent that takes and frees things at full speed could put its own end off for ever. After a
-    few conflicts the end therefore goes first, and the next sweep frees what it left.
+    After a restart, questions that are still in the inbox stay open for the new process.
+
+    An agent that takes and frees things at full speed could make this commit conflict for ever. So
+    after a few conflicts the agent's end is committed alone, and the next sweep frees the rest.
     """
     cleanup = _Cleanup(names, is_restart, is_interruption)
     if scope.conflicts < CONFLICTS_BEFORE_DEFERRING:

@@ -88,7 +88,7 @@ async def _add(call: Call, params: Add) -> object:
     found = await call.read_all([Get(JOB, serial_key(id)) for id in after])
     for id, stored in zip(after, found, strict=True):
         if stored is None:
-            raise errors.refused("not_found", f"`after` names no job: {id[:40]!r}. Add that first")
+            raise errors.refused("not_found", f"The id {id[:40]!r} in `after` is not a job's id")
         states[stored.key] = Job.of(stored).state
     unmet = [key for key, state in states.items() if state != "success"]
     state = "blocked" if unmet else "ready"
@@ -179,7 +179,7 @@ async def _repeat_claim(call: Call, earlier: Record) -> dict[str, Any] | None:
     is_recent = earlier.written > call.now - limits.IDEMPOTENCY_MS
     if earlier.value == _WITHDRAWN:
         if is_recent:
-            raise errors.refused("conflict", "This `idempotencyKey` was released: use a new one")
+            raise errors.refused("conflict", "This claim was undone: use a new `idempotencyKey`")
         return None
     key, then, open = decode(earlier.value, type=tuple[str, Job, int])
     stored, spec = await call.read(Get(JOB, key), Get(JOB_SPEC, key))
@@ -239,7 +239,7 @@ class Finish(Held):
 
 @method("job.finish", Access.ACT)
 async def finish(call: Call, params: Finish) -> object:
-    """Ends a claimed job for good. A failure cancels all that depends on it."""
+    """Ends a claimed job for good. A failure cancels the jobs that depend on it."""
     async with call.node.session_lock(call.caller.session):
         change = Change()
         stored = await _claimed(call, change, params, or_finished=True)
@@ -270,7 +270,7 @@ class Release(Params):
 
 @method("job.release", Access.ACT)
 async def release(call: Call, params: Release) -> object:
-    """Gives a claim back: as a failed attempt, or by its key as if it had never been made."""
+    """Gives up a claim as a failed attempt. With `idempotencyKey`, it undoes the claim instead."""
     async with call.node.session_lock(call.caller.session):
         match params.id, params.attempt, params.idempotency_key:
             case str(id), int(attempt), None:
@@ -312,7 +312,7 @@ class ListJobs(Params):
 
 @method("job.list", Access.WATCH)
 async def list_jobs(call: Call, params: ListJobs) -> object:
-    """Lists jobs in the order of adding."""
+    """Lists jobs in the order in which they were added."""
     if not (after := serial_key(params.after)):
         raise errors.invalid_params("`after` must be the id of a job")
     scans = [Scan(kind, after=after) for kind in (JOB_SPEC, JOB, JOB_RESULT)]
@@ -409,7 +409,7 @@ def _reopen(call: Call, change: Change, stored: Record, job: Job, waits_for: lis
 
 
 async def _reopen_dependents(call: Call, change: Change, failed: str) -> list[str]:
-    """Gives the keys of all reopened jobs. One that needs another failed job stays cancelled."""
+    """Returns the reopened jobs' keys. A job that needs another failed job stays cancelled."""
     records = await call.scan(JOB)
     states = {record.key: Job.of(record).state for record in records}
     reopened = {failed: None}  # an ordered set

@@ -69,7 +69,7 @@ class Requeue(Params):
 async def requeue(call: Call, params: Requeue) -> object:
     """Sends dead letters again, as new messages from their old senders.
 
-    All of them go or none does, unless `each` is set.
+    If one letter is refused then none is sent, unless `each` is set.
     """
     ids = [str(id) for id in sorted(set(serial_numbers(params.ids)))]
     found = await call.read_all([Get(LETTER, id) for id in ids])
@@ -92,7 +92,7 @@ async def _requeue_each(call: Call, letters: dict[str, Record | None], to: str |
             error = undeliverable(call, outcome)
             refused.append({"id": id, "reason": error.reason, "message": str(error)})
         else:
-            message = "It is no longer a dead letter: it has already been requeued"
+            message = "No dead letter has this id. It may have already been requeued"
             refused.append({"id": id, "reason": "not_found", "message": message})
     return {"ok": True, "requeued": requeued, "refused": refused}
 
@@ -139,7 +139,7 @@ async def move(call: Call, params: Move) -> object:
     if stored:
         agent = Agent.of(stored)
         if agent.running:
-            raise errors.refused("conflict", f"{name!r} is running, and may still read its mail")
+            raise errors.refused("conflict", f"{name!r} is still running, so its mail cannot move")
         change.guards.append(agent.unchanged())
         change.ops.append(Bury(name))
     if (outcome := await change.commit(call)).refusal:

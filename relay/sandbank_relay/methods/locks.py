@@ -18,13 +18,13 @@ from ..rpc.table import Access, method
 from ..store.steps import Below, Delete, Get, Put, Record, Refusal, Scan, Unchanged, Version
 from .records import LOCK, Member, add_holding, completion_topic, remove_holding
 
-_FIRST_PAGE = 4  # mostly the first lock below a path settles the matter
+_FIRST_PAGE = 4  # The first lock below a path usually shows whether there is a conflict.
 
 
 class _Lock(Struct):
     holder: str
     process: str  # the holder's nonce
-    fence: int | None = None  # until it is renewed, that is the record's version
+    fence: int | None = None  # None until the first renewal: the fence is the record's version
 
 
 def _holder(stored: Record) -> str:
@@ -59,7 +59,7 @@ class Acquire(Named):
 
 @method("lock.acquire", Access.ACT)
 async def acquire(call: Call, params: Acquire) -> object:
-    """Locks a path with all below it, or renews the caller's lock on it."""
+    """Locks a path and everything below it, or renews the caller's lock on that path."""
     key = _key(params.name)
     topics = [f"freed at {path}" for path in (*_above(key), key)]
     topics += [f"freed below {key}", completion_topic(call.caller.name)]

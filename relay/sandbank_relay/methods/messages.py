@@ -145,22 +145,24 @@ def _note_refusal(call: Call, to: str | None, type: str, outcome: Outcome) -> Rp
 
 def undeliverable(call: Call, outcome: Outcome) -> RpcError:
     if outcome.refusal is Refusal.BUDGET:
-        message = f"{call.caller.name!r} has used up its budget of messages, but can still complete"
+        message = f"{call.caller.name!r} has used up its budget of messages. It can still complete"
         return errors.refused("budget", message)
     if outcome.refusal is Refusal.LIMIT:
-        what = f"open questions, or of {limits.QUESTION_BYTES // limits.MIB} MiB in them,"
-        return errors.over_limit(what, limits.OPEN_QUESTIONS, "let some be answered")
+        what = f"open questions (or {limits.QUESTION_BYTES // limits.MIB} MiB of them)"
+        return errors.over_limit(what, limits.OPEN_QUESTIONS, "wait until some are answered")
     name, known = outcome.results
     if outcome.refusal is Refusal.UNKNOWN_RECIPIENT:
         message = f"No agent is named {name!r}. Known: {', '.join(known)}"
         return errors.refused("unknown_recipient", message, known=known)
     if outcome.refusal is Refusal.RECIPIENT_GONE:
-        return errors.refused("recipient_gone", f"{name!r} has completed, and may never read this")
+        return errors.refused(
+            "recipient_gone", f"{name!r} has completed, so it may never read this message"
+        )
     settings = call.node.settings
     message = (
-        f"The inbox of {name!r} is full: it holds {settings.max_inbox_messages:,} normal and "
+        f"The inbox of {name!r} is full. It can hold {settings.max_inbox_messages:,} normal and "
         f"{settings.max_inbox_steer:,} steer messages, or {settings.max_inbox_bytes:,} bytes. "
-        "Send again once it has read some"
+        "Send the message again after the recipient has read some"
     )
     return errors.refused("inbox_full", message)
 
@@ -192,7 +194,7 @@ class Receive(Params):
 
 @method("message.recv", Access.ACT)
 async def receive(call: Call, params: Receive) -> object:
-    """Takes messages from the caller's inbox: for good, or for the time of a lease."""
+    """Takes messages from the caller's inbox. With `lease`, they stay until acknowledged."""
     take = Take(page_size(params.limit), limits.PAGE_BYTES)
     if params.lease is not None:
         take.lease = int(params.lease)
@@ -222,7 +224,7 @@ class Subscribe(Params):
 
 @method("message.subscribe", Access.ACT, Transport.SOCKET)
 async def subscribe(call: Call, params: Subscribe) -> object:
-    """Pushes leased messages to this socket, at most `prefetch` of a priority unsettled."""
+    """Pushes leased messages to this socket, up to `prefetch` of each priority at a time."""
     connection, key = call.connection, params.idempotency_key
     guards: list[Guard] = []
     if key:  # a socket that had this key, and is not yet known to be dead, must stop taking
@@ -247,7 +249,7 @@ class Unsubscribe(Params):
 
 @method("message.unsubscribe", Access.ACT)
 async def unsubscribe(call: Call, params: Unsubscribe) -> object:
-    """Ends a subscription, and gives what is leased under its key but was not `received`."""
+    """Ends a subscription. Returns the messages leased under its key that are not in `received`."""
     if stop := call.connection.streams.pop(subscription.STREAM, None):
         stop()
     missed: list[Message] = []

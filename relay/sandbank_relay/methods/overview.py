@@ -103,7 +103,7 @@ class ListDeparted(Params):
 
 @method("session.departed", Access.AUDIT)
 async def list_departed(call: Call, params: ListDeparted) -> object:
-    """Lists the agents that were unregistered, by name. In a closed session, that is all."""
+    """Lists the agents that were unregistered, by name. Closing unregisters every agent."""
     if params.names is None:
         [records] = await call.read(Scan(DEPARTED, after=params.after))
     else:
@@ -166,7 +166,7 @@ def _matching(items: Iterable[tuple[str, bytes]], within: str, text: str) -> lis
 
 
 def _contents(stored: bytes, within: str) -> list[str]:
-    """What a user gave, without the fields that the relay wraps around it, in lower case."""
+    """Returns the user's data in lower case, without the fields that the relay adds."""
     if within == "results":
         return [_as_plain_json(stored)]
     if within == "letters":
@@ -176,7 +176,7 @@ def _contents(stored: bytes, within: str) -> list[str]:
 
 
 def _as_plain_json(value: bytes) -> str:
-    """JSON in which a letter is never an escape, as Python's `json` writes é by default."""
+    """Returns JSON in lower case. If it has escapes, a copy with plain letters is appended."""
     text = restore_lone_surrogates(value).decode()
     if "\\" in text:
         parsed: Any = json.loads(text, parse_int=str, parse_float=str)

@@ -1,4 +1,4 @@
-"""Questions: messages whose sender learns of an answer, or that none can come."""
+"""Questions. The sender of a question gets the answer, or learns that no answer can come."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ _FAILURES = {
 
 
 class Question(Struct, omit_defaults=True):
-    """Once it is settled, it has a `failure` or else a `reply`.
+    """The record of a question. A settled question has either a `failure` or a `reply`.
 
     An open question to the orchestrator keeps its `payload`, so that it can be listed without
     taking anything from the inbox.
@@ -64,9 +64,11 @@ class Question(Struct, omit_defaults=True):
 def opening(
     asker: str, to: str, type: str, payload: Raw, on_behalf_of: str | None = None
 ) -> tuple[list[Guard], list[Op[Any]]]:
-    """The guards and operations that make a question of the message that the step sends."""
+    """Returns the guards and operations that turn the step's message into a question."""
     if on_behalf_of is not None and not asker == to == ORCHESTRATOR:
-        raise errors.refused("forbidden", "`onBehalfOf` is for the orchestrator, to ask itself")
+        raise errors.refused(
+            "forbidden", "Only the orchestrator may ask itself `onBehalfOf` an agent"
+        )
     kept = payload if to == ORCHESTRATOR else NULL
     value = encode(Question(asker, to, type, payload=kept, on_behalf_of=on_behalf_of))
     guards = [
@@ -125,7 +127,7 @@ class Reply(Params):
 
 @method("message.reply", Access.ACT)
 async def reply(call: Call, params: Reply) -> object:
-    """Answers a question and acknowledges it. The first outcome stands.
+    """Answers a question and acknowledges it. Only the first outcome counts.
 
     With `strict`, an answer that the asker will not get is refused, with the cause.
     """
@@ -251,7 +253,7 @@ class Unanswered(NamedTuple):
 
     recipients: defaultdict[str, set[str]]
     on_its_behalf: defaultdict[str, list[Awaited]]
-    """Those that the orchestrator has asked for the agent. No call of the agent shows this wait."""
+    """Questions that the orchestrator asked for the agent, which has no waiting call for them."""
 
 
 async def unanswered(scope: Scope, roster: list[Agent]) -> Unanswered:

@@ -40,7 +40,7 @@ class SessionRecord(Struct):
     nonce: str
     token_hash: str | None
     closed: bool = False
-    created: int | None = None  # until it closes, that is when the record was written
+    created: int | None = None  # None until the first close: the record's time is the same
     counts_failures: bool = False  # False in a session from before failures were indexed
 
 
@@ -115,7 +115,7 @@ def completion_topic(name: str) -> str:
 
 
 class Member(NamedTuple):
-    """The caller, made from the result of `read`. The orchestrator has no record."""
+    """The caller's agent record, from the result of `read`. The orchestrator has no record."""
 
     stored: Record | None
 

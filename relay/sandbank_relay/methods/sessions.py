@@ -93,7 +93,7 @@ class Auth(Params):
 
 @method("session.auth", Access.OWN, Transport.SOCKET)
 async def auth(call: Call, params: Auth) -> object:
-    """Says who is on this socket. Without a name, it creates the session if there is none."""
+    """Authenticates this socket. Without `sandboxName`, an unknown session is created."""
     connection, node = call.connection, call.node
     if connection.caller is not NOBODY:
         raise RpcError(errors.INVALID_REQUEST, "A socket can authenticate only once")
@@ -132,7 +132,7 @@ async def create(call: Call, params: Create) -> object:
         if stored and session_of(stored).closed and params.reopen:
             await _reopen(node, session_id, stored, token, presented)
         elif not (stored and tokens.opens_session(node, session_id, session_of(stored), token)):
-            raise errors.refused("conflict", "That session exists: choose another id")
+            raise errors.refused("conflict", "That session already exists: choose another id")
     if connection.caller is NOBODY:  # for the later calls of this batch
         login = await authenticate(node, Credentials(session_id, token))
         connection.admit(login.caller)
@@ -142,7 +142,7 @@ async def create(call: Call, params: Create) -> object:
 async def _reopen(
     node: Node, session_id: str, stored: Record, token: str, presented: str | None
 ) -> None:
-    """The session gets a new token and an empty inbox. All else is as its closing left it."""
+    """Opens a closed session again, with a new token and an empty inbox for the orchestrator."""
     if not tokens.is_admin(node, presented):
         raise errors.unauthorized()
     session = session_of(stored)
@@ -156,7 +156,7 @@ async def _reopen(
 
 @method("session.ping", Access.WATCH)
 def ping(call: Call, params: Params) -> Plan:
-    """Shows that the caller lives, and that its token is good."""
+    """Shows that the caller is alive, and checks its token."""
     return call.plan()
 
 

@@ -1,4 +1,4 @@
-"""Who a token stands for. Only hashes are stored."""
+"""Finding out whose token a caller has presented. The store has only hashes of tokens."""
 
 import hashlib
 import hmac
@@ -70,12 +70,12 @@ def derived_token(node: Node, session_id: str, session: SessionRecord) -> str:
 
 
 def closing_token(node: Node, session_id: str, session: SessionRecord) -> str:
-    """Reads one session for a short time after it has closed, when its own token is revoked."""
+    """A token that can read the session for a short time after closing has revoked the others."""
     return _signed(node, f"closing {session.nonce} {session_id}")
 
 
 def opens_session(node: Node, session_id: str, session: SessionRecord, token: str) -> bool:
-    """Whether this is a session token of the session, and still good."""
+    """Whether this is a session token of the session, and still valid."""
     return not session.closed and (
         hashed(token) == session.token_hash
         or _matches(token, derived_token(node, session_id, session))

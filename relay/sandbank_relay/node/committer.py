@@ -129,7 +129,7 @@ class Committer:
                     if then:
                         then(outcome or UNAVAILABLE)
                 except Exception:
-                    logger.exception("An outcome was not handled")
+                    logger.exception("Handling the outcome of a commit failed")
 
     def _drop_queue(self, session: str) -> list[OnOutcome | None]:
         return [then for _, then, _ in self._queues.pop(session, ())]

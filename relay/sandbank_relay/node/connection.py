@@ -65,7 +65,7 @@ class Exchange:
     def check_room(self) -> None:
         if self.size > limits.BATCH_RESPONSE_BYTES:
             what = "bytes in the response to one batch"
-            raise errors.over_limit(what, limits.BATCH_RESPONSE_BYTES, "repeat this call alone")
+            raise errors.over_limit(what, limits.BATCH_RESPONSE_BYTES, "send this call by itself")
 
 
 class Call(Scope):
@@ -105,8 +105,8 @@ class Call(Scope):
     ) -> T:
         """Repeats `attempt` whenever a topic wakes, and returns its last result.
 
-        That is when it is `done` or `wait` milliseconds have passed, and also when the connection
-        closes, the caller's token is revoked or the relay stops. No attempt starts after that.
+        It stops when the result is `done`, `wait` milliseconds have passed, the connection closes,
+        the caller's token is revoked or the relay stops. No attempt starts after that.
         """
         if self.connection.gone:
             raise errors.unavailable()

@@ -54,7 +54,7 @@ class Node:
         self._session_locks = WeakValueDictionary[str, asyncio.Lock]()
 
     def session_lock(self, session: str) -> asyncio.Lock:
-        """A lock for calls that would keep conflicting if they ran at once. It only saves work."""
+        """A lock that saves conflicting calls from retrying. Correctness does not depend on it."""
         return self._session_locks.setdefault(session, asyncio.Lock())
 
     def ms_since_outage(self, session: str) -> int:
@@ -105,7 +105,7 @@ class Node:
         self.spawn(run())
 
     async def problems(self) -> list[str]:
-        """What keeps this node from serving. The check takes the same path as a call."""
+        """Names the parts of this node that are failing. The check takes the path of a call."""
         found = set()
         try:
             async with asyncio.timeout(_HEALTH_SECONDS):

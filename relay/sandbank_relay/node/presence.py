@@ -43,7 +43,7 @@ class Awaited(Struct, frozen=True):
 
 
 class Standstill(Struct, frozen=True):
-    """An agent's waits that stand still, and since when it says that it does nothing else."""
+    """An agent's waits that make no progress, and since when the agent has been idle."""
 
     waits: tuple[Awaited, ...] = ()
     idle_since: int | None = None  # by the store's clock
@@ -56,9 +56,10 @@ class _StillWait(Struct, frozen=True):
 
 
 class Wait:
-    """A call that may be waiting. It goes on from a poll for the same thing that has just ended.
+    """A call that may be waiting.
 
-    `idle` is 0, or the number of waits without a time limit that are all that its caller does.
+    Clients wait by polling, so a call continues the wait of a poll for the same thing that has just
+    timed out. If the caller does nothing but wait, `idle` is its number of waits, and otherwise 0.
     """
 
     def __init__(self, earlier: "list[Wait]", idle: int = 0, now: int = 0) -> None:
@@ -162,7 +163,7 @@ class Presence:
 
     @contextmanager
     def waiting_for_anyone(self, caller: Caller, kind: str, idle: int) -> Iterator[Wait]:
-        """The same for `mail` or a `job`. Such a wait counts only if its caller is idle."""
+        """Counts a call as waiting for `mail` or a `job`, but only if its caller is idle."""
         if not idle:
             yield Wait([])
             return

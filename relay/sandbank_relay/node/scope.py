@@ -1,4 +1,4 @@
-"""A handle on one session, through which the rules read and write."""
+"""The interface through which the protocol's methods read and write one session."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ C = TypeVar("C")
 
 
 class Stale(Exception):
-    """What was read changed before the commit. Whoever catches this starts over."""
+    """A record changed between a read and the commit. The work must start over."""
 
 
 class Caller(Struct, frozen=True, gc=False, cache_hash=True):

@@ -1,4 +1,4 @@
-"""The consoles that are watching a session, so that a relay can wait for their last look."""
+"""The consoles that are watching a session, so that a relay can let them finish reading."""
 
 import time
 

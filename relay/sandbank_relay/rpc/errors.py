@@ -25,7 +25,7 @@ class RpcError(Exception):
         super().__init__(message)
         self.status = status
         self.reason: str | None = data.get("reason")
-        self.cause = self.reason or _CAUSES[code]  # one of a few words, for metrics and logs
+        self.cause = self.reason or _CAUSES[code]  # a label for metrics and logs
         self.body = {"code": code, "message": message} | ({"data": data} if data else {})
 
 
@@ -46,13 +46,13 @@ def no_session_id() -> RpcError:
 
 
 def unauthorized() -> RpcError:
-    """One answer for every cause, so that it tells a stranger nothing."""
+    """The message is the same for every cause, so it does not reveal which sessions exist."""
     message = "Unauthorized: check the session id, the sandbox name and the token"
     return RpcError(INVALID_REQUEST, message, status=403, reason="unauthorized")
 
 
 def unavailable(
-    cause: str = "The store is out of reach or full, as the relay's log says",
+    cause: str = "The relay's store is unreachable or full (the relay's log has the cause)",
 ) -> RpcError:
     return RpcError(REFUSED, f"{cause}: try again", status=503, reason="unavailable")
 

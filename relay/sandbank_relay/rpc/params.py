@@ -25,7 +25,7 @@ Duration = Annotated[float, Meta(ge=1, le=limits.DURATION_MS, description="milli
 Delay = Annotated[float, Meta(ge=0, le=limits.DURATION_MS, description="milliseconds")]
 Wait = Annotated[float, Meta(description=f"milliseconds, clamped to 0..{limits.WAIT_MS}")]
 Idle = Annotated[
-    int, Meta(ge=0, le=limits.WAITS_OF_CALLER, description="the caller's waits, if it only waits")
+    int, Meta(ge=0, le=limits.WAITS_OF_CALLER, description="how many waits the idle caller has")
 ]
 Limit = Annotated[int, Meta(description=f"clamped to 1..{limits.PAGE_ITEMS}")]
 Position = Annotated[int, Meta(ge=0, le=2**53 - 1)]
@@ -76,11 +76,14 @@ class Reader(Generic[P]):
         try:
             return self._decode(msgspec.json.encode(present))
         except msgspec.DecodeError as error:
-            problem = str(error).replace(f"matching regex {_NO_CONTROLS!r}", "without controls")
+            pattern = f"matching regex {_NO_CONTROLS!r}"
+            problem = str(error).replace(pattern, "without control characters")
             raise invalid_params(problem.replace("`$.", "`")) from None
         except UnicodeDecodeError:
             names = (name for name, value in present.items() if b"\xff" in bytes(value))
-            raise invalid_params(f"a lone surrogate in `{'`, `'.join(names)}`") from None
+            raise invalid_params(
+                f"the text of `{'`, `'.join(names)}` has a lone surrogate"
+            ) from None
 
 
 def check_names(**names: str | None) -> None:
@@ -95,10 +98,10 @@ def page_size(limit: int) -> int:
 
 
 def serial_numbers(ids: list[str]) -> list[int]:
-    """The numbers behind these ids, without those that the relay cannot have handed out."""
+    """Converts ids to numbers, and skips any id that the relay cannot have given out."""
     return [int(id) for id in ids if id.isdecimal() and id.isascii() and len(id) < 16]
 
 
 def serial_key(id: str) -> str:
-    """The key of the numbered record with this id; empty if there can be none."""
+    """Returns the key of the numbered record with this id, or "" if the id is not valid."""
     return "".join(numbered("", number) for number in serial_numbers([id]))

@@ -9,7 +9,7 @@ from .steps import Outcome, Step
 
 
 class Listeners(Protocol):
-    """Whoever on this node waits for something to happen in a store."""
+    """The calls and pushes on this node that wait for a change in the store."""
 
     def sessions(self) -> Collection[str]:
         """The sessions in which someone listens."""
@@ -23,10 +23,10 @@ class Unavailable(Exception):
 
 
 class Store(Protocol):
-    """All of a relay's state. Except for `commit`, a method raises `Unavailable` if it must."""
+    """All of a relay's state. Every coroutine but `commit` may raise `Unavailable`."""
 
     location: str
-    """Where the data is, fit to be printed."""
+    """The path or URL of the store, without credentials."""
 
     buried: int
     """How many messages have become dead letters in this node's commits."""
@@ -49,7 +49,7 @@ class Store(Protocol):
         """The sessions in which an `Expire` may have something to do."""
 
     async def beat(self, node: str) -> dict[str, int]:
-        """Notes that this node lives. Gives, for each recent node, the time of its last beat."""
+        """Records a heartbeat of this node. Returns the time of each recent node's last one."""
 
     async def sessions(self, after: str, limit: int) -> list[str]:
         """Session ids, in order."""
@@ -66,6 +66,8 @@ _QUIET_SECONDS = 60
 
 
 class OutageLog:
+    """Logs each problem of the store at most once a minute."""
+
     def __init__(self, location: str) -> None:
         self._location = location
         self._recent: dict[str, float] = {}  # several shards can each have a problem

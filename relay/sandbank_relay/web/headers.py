@@ -25,7 +25,7 @@ def _session_id(value: bytes | None) -> str | None:
     try:
         msgspec.convert(session, Name | None)
     except msgspec.ValidationError:
-        message = "X-Session-Id must be 1 to 512 characters, without controls"
+        message = "X-Session-Id must be 1 to 512 characters, without control characters"
         raise errors.RpcError(errors.INVALID_REQUEST, message, status=400) from None
     return session
 
@@ -50,7 +50,7 @@ def _is_own(origin: str, headers: Headers, settings: Settings) -> bool:
         return False
     if parts.netloc != (_text(headers.get(b"host")) or "?").lower():
         return False
-    # Any site can point its name at 127.0.0.1, and an open relay asks it for no token.
+    # Any site can point its name at 127.0.0.1. Without an admin token, it could create sessions.
     return settings.admin_token is not None or is_loopback(parts.hostname or "")
 
 

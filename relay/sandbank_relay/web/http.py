@@ -77,9 +77,9 @@ class RpcEndpoint:
         self, frame: frames.Frame, credentials: Credentials, receive: Receive
     ) -> Exchange:
         """Runs a frame's calls. Logins are cached, since every step checks its caller anyway."""
-        # Nothing else holds back a caller that posts and hangs up.
+        # A caller that hangs up without reading the response could otherwise queue without limit.
         if credentials.session and self._node.committer.is_overloaded(credentials.session):
-            raise errors.unavailable("This session's calls come faster than they can be stored")
+            raise errors.unavailable("This session is making calls faster than they can be stored")
         if (caller := self._logins.get(credentials)) and not _registers_only(frame):
             exchange = await self._run(frame, credentials, caller, receive)
             if len(exchange.statuses) < len(frame.requests) or 403 not in exchange.statuses:

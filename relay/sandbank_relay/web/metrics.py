@@ -123,7 +123,7 @@ class _Scrape(Collector):
 def _of_calls(node: Node) -> list[Metric]:
     calls = CounterMetricFamily("sandbank_calls", "Calls that have ended.", labels=["method"])
     seconds = HistogramMetricFamily(
-        "sandbank_call_seconds", "From a request to its answer, unless it waits.", labels=["method"]
+        "sandbank_call_seconds", "Duration of calls that did not wait.", labels=["method"]
     )
     for method, durations in node.metrics.calls.items():
         calls.add_metric([method], sum(durations.counts) + durations.untimed)
@@ -154,7 +154,7 @@ def _of_node(node: Node) -> list[Metric]:
         connections,
         _gauge("waiting_calls", "Calls that are waiting.", node.waits.total()),
         _counter("deliveries", "Messages handed out.", metrics.deliveries),
-        _counter("redeliveries", "Those with an attempt above 1.", metrics.redeliveries),
+        _counter("redeliveries", "Deliveries with an attempt above 1.", metrics.redeliveries),
         _counter("dead_messages", "Messages that became dead letters.", node.store.buried),
         _counter("commit_steps", "Steps given to the store.", node.committer.steps_committed),
         HistogramMetricFamily(
@@ -169,7 +169,7 @@ def _of_store(totals: Totals) -> list[Metric]:
         _gauge("agents", "Registered agents.", totals.agents),
         _gauge("pending_messages", "Messages in all inboxes.", totals.pending),
         _gauge("deepest_inbox_messages", "Messages in the fullest inbox.", totals.deepest_inbox),
-        _gauge("oldest_pending_seconds", "Age of the oldest of them.", totals.oldest_seconds),
+        _gauge("oldest_pending_seconds", "Age of the oldest message.", totals.oldest_seconds),
         _gauge("dead_letters", "Dead letters that are kept.", totals.dead_letters),
         _gauge("store_counted_timestamp_seconds", "When counting began.", totals.taken_at),
     ]

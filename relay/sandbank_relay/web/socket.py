@@ -73,7 +73,7 @@ class Socket(asyncio.Protocol):
         self._sharing = self._awaits_turn = False
         self._on_drained: list[Callable[[], object]] = []
 
-    # The transport's side
+    # Called by the transport
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -89,7 +89,7 @@ class Socket(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._heard = self._loop.time()
         self._feed(data)
-        if len(data) >= _LONG_READ_BYTES:  # else uvloop reads 8 MB of each socket in one turn
+        if len(data) >= _LONG_READ_BYTES:  # or uvloop would read 8 MB of a socket in one turn
             self._awaits_turn = True
             self._long_reads.wait(self._take_turn)
         if self._must_pause():
@@ -102,7 +102,7 @@ class Socket(asyncio.Protocol):
         """uvicorn calls this at its end, after the node has tried to close the socket cleanly."""
         self._transport.abort()
 
-    # The connection's side
+    # Called by the connection
 
     @property
     def unsent(self) -> int:
@@ -132,7 +132,7 @@ class Socket(asyncio.Protocol):
         self._flush()
         self._hang_up(code, reason)
 
-    # In
+    # Reading
 
     def _parse(self, data: bytes) -> None:
         core = self._core
@@ -208,7 +208,7 @@ class Socket(asyncio.Protocol):
             or self._open_bytes > limits.OPEN_BYTES_OF_SOCKET
         )
 
-    # Out
+    # Writing
 
     def _answer(self, exchange: Exchange) -> None:
         self._open_bytes -= exchange.frame.size
@@ -224,7 +224,7 @@ class Socket(asyncio.Protocol):
             return
         if self._sharing and len(items) > 1:
             items = _shared_frames(items)
-        self._sharing = self._connection.batching  # the answer to session.auth has now left alone
+        self._sharing = self._connection.batching  # only after the answer to session.auth was sent
         if not self._transport.is_closing():
             self._transport.write(b"".join(map(text_frame, map(restore_lone_surrogates, items))))
         if self._on_drained:
@@ -248,7 +248,7 @@ class Socket(asyncio.Protocol):
             for callback in callbacks:
                 callback()
 
-    # The end
+    # Closing
 
     def _check_on_peer(self) -> None:
         """Pings a silent peer, and drops it if it has not answered by the next check.
@@ -257,7 +257,7 @@ class Socket(asyncio.Protocol):
         """
         now, half = self._loop.time(), limits.SILENT_SOCKET_SECONDS / 2
         if self._connection.caller is NOBODY:
-            self._hang_up(1008, "Too slow to authenticate")
+            self._hang_up(1008, "The socket did not authenticate in time")
         elif self._pinged > self._heard:
             self._transport.abort()
         else:

@@ -89,9 +89,9 @@ def test_a_file_is_replaced_only_with_force(sandbank, store, tmp_path):
     [
         ("relay.db", "part of the store itself"),
         ("relay.db.lock", "part of the store itself"),
-        ("served.db", "is in use"),
+        ("served.db", "may be in use"),
         (".", "is a folder"),
-        ("missing/copy.db", "no folder"),
+        ("missing/copy.db", "does not exist"),
     ],
 )
 def test_targets_that_not_even_force_allows(store, target, cause):

@@ -18,7 +18,7 @@ from .url import RedisUrl
 logger = logging.getLogger(__name__)
 
 _OLDEST_REDIS = (6, 2)  # for XTRIM MINID and ZADD GT
-_USUAL_REMEDY = "Start it, or correct the scheme, address, user and password in --store."
+_USUAL_REMEDY = "Start Redis, or correct the scheme, address, user and password in --store."
 _REMEDIES = {
     "maxmemory": "Raise its maxmemory.",
     "read only replica": "Name the primary in --store.",
@@ -124,7 +124,7 @@ async def _check_script_rights(router: Router, url: RedisUrl) -> None:
 
 def _missing_rights(url: RedisUrl, rules: str) -> StartupError:
     return StartupError(
-        f"The user of {url.location} lacks rights. Add {rules} to its ACL. "
+        f"The user of {url.location} lacks permissions. Add {rules} to its ACL. "
         "docs/reference/deploy.md gives the ACL that is needed."
     )
 

@@ -13,7 +13,7 @@ _COMPANIONS = ("-wal", "-shm", "-journal", ".lock")
 
 
 class BackupError(Exception):
-    """No copy was made and nothing has changed. The message says what to do."""
+    """The backup failed, and no file was changed. The message says what to do."""
 
 
 def back_up(store: Path, target: Path, *, overwrite: bool = False) -> None:
@@ -43,13 +43,13 @@ def _check(store: Path, target: Path, overwrite: bool) -> None:
     if target.is_dir():
         raise BackupError(f"{target} is a folder. Name the new file, such as {target}/copy.db.")
     if not target.parent.is_dir():
-        raise BackupError(f"There is no folder {target.parent}. Make it first.")
+        raise BackupError(f"The folder {target.parent} does not exist. Create it first.")
     own = [Path(f"{name}{end}") for name in (store, store.resolve()) for end in ("", *_COMPANIONS)]
     if target.exists() and any(path.exists() and path.samefile(target) for path in own):
         raise BackupError(f"{target} is part of the store itself. Name another file.")
     # SQLite would apply another database's log to the copy.
     if os.path.lexists(log := f"{target}-wal"):
-        raise BackupError(f"{target} is in use, or was left with {log}. Name another file.")
+        raise BackupError(f"{log} exists, so {target} may be in use. Name another file.")
     if os.path.lexists(target) and not overwrite:
         raise BackupError(f"{target} exists. Name another file, or replace it with --force.")
 

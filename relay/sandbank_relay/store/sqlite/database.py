@@ -50,7 +50,7 @@ def open_database(path: Path, sync: str, resources: ExitStack) -> sqlite3.Connec
         _prepare(db, path, sync)
     except BlockingIOError:
         raise StartupError(
-            f"Another relay is using {path}. Stop it, or give this one a file of its own "
+            f"Another relay is using {path}. Stop that relay, or give this relay another file "
             "with --store sqlite:///PATH."
         ) from None
     except (OSError, sqlite3.Error) as error:

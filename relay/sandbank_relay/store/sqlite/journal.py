@@ -1,4 +1,4 @@
-"""The short way to commit: one row with the steps, in place of a row in each table they touch.
+"""The fast way to commit: one row holds the steps, instead of a row in each table they touch.
 
 A session is its tables plus its journal, which is run again whenever the session is loaded. Saving
 the session, a few times a second, moves the journal's effects to the tables and empties it. So the

@@ -169,7 +169,7 @@ def _hook(words: list[str]) -> int:
         run_blocking(run(sys.stdin.buffer.read(), _print))
     except SandbankError as error:
         _print_error(error)
-        return 1  # Claude Code takes status 2 as an order not to stop, and would run for ever.
+        return 1  # Status 2 would tell Claude Code not to stop, and it would never end.
     return 0
 
 

@@ -62,11 +62,7 @@ class GrepInput(Parameters):
         None, alias="-B", ge=0, le=MAX_CONTEXT, description="Lines to show before each match."
     )
     around: int = Field(
-        0,
-        alias="-C",
-        ge=0,
-        le=MAX_CONTEXT,
-        description="Lines to show on both sides of each match.",
+        0, alias="-C", ge=0, le=MAX_CONTEXT, description="Lines to show around each match."
     )
     glob: str | None = Field(None, description="Only files that match, such as *.py.")
     type: str | None = Field(None, description="Only files of a ripgrep type, such as py.")

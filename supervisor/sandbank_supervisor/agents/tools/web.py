@@ -162,7 +162,7 @@ class Web:
         )
         fetch = Tool(
             "WebFetch",
-            "Ask a question about a public web page. Another model reads the page and answers, so "
+            "Ask a question about a public web page. A separate model call answers from it, so "
             "you do not get the page itself. Only hosts that your sandbox may reach are allowed.",
             FetchInput,
             self.fetch,

@@ -98,6 +98,8 @@ class OnService(OnStandIn):
         sandbox, machine = await with_machine(provider, cloud, network=HOSTS)
         assert {key: machine.facts.get(key) for key in self.sent_for_hosts} == self.sent_for_hosts
         assert await sandbox.reach("https://relay.example.org") == "https://relay.example.org"
+        assert await sandbox.refusal_for("relay.example.org", 443) is None
+        assert "is not allowed" in await sandbox.refusal_for("relay.invalid", 443)
         if "exec.stream" in provider.capabilities:
             assert (await sandbox.reach("https://relay.invalid")).startswith("http://127.0.0.1:")
         else:

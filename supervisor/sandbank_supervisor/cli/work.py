@@ -71,7 +71,7 @@ def apply(
     ] = False,
     force: Annotated[
         bool,
-        typer.Option("--force", help="Apply the work even if it drops your uncommitted edits."),
+        typer.Option("--force", help="Apply the work even if it deletes untracked files."),
     ] = False,
 ) -> None:
     """Merge the team's work into the folder that the run began in.

@@ -240,8 +240,7 @@ class ForkedFolder(WorkingFolder):
             self._fork = self._forked_at(Entry(FOLDER, earlier[1]))
         elif source := self._source:
             await source.read()
-            tree = await source.work.given_as_commit()
-            self._fork = self._forked_at(await source.work.fill(self.files, tree=tree))
+            self._fork = self._forked_at(await source.work.fill(self.files, tree=source.work.given))
         else:
             self._fork = await fork(self._store, self._target, self.files)
         await self._update(fork=self._where(self._fork), is_held_back=False, merge_error=None)
@@ -254,8 +253,11 @@ class ForkedFolder(WorkingFolder):
         return self._fork.left_out if self._fork else ()
 
     def _forked_at(self, base: Entry) -> Fork:
-        is_users = self._target.only_tracked
-        return Fork(self._store, self._target, self.files, base, keeps_branches=is_users)
+        fork = Fork(self._store, self._target, self.files, base)
+        if self._target.only_tracked:  # The user's folder, where nobody confirms the merge.
+            fork.keeps_branches = True
+            fork.keeps_files = self.work.record.irreplaceable if self.work else ()
+        return fork
 
     async def hold_back(self) -> None:
         if self._fork:

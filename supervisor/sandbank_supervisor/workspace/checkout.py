@@ -114,8 +114,9 @@ class Checkout:
             if not (base := await in_thread(self._base)):
                 raise NotFound("the revision that these files came from has been pruned")
             snapshot = await self._files.snapshot(self._history.store, [base])
+            base = await in_thread(snapshot.true_base, self._history.store, base)
             changed, conflicts = await in_thread(self._merge, "sync", base, snapshot.tree)
-        return Merged.of(changed, conflicts, snapshot.left_out)
+        return Merged.of_snapshot(snapshot, changed, conflicts)
 
     def _merge(
         self, op: str, base: Entry, theirs: Entry, **details: object

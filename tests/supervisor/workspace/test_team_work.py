@@ -75,6 +75,16 @@ def project(tmp_path, monkeypatch):
     return project
 
 
+@contextlib.contextmanager
+def using(provider):
+    with contextlib.ExitStack() as stack:
+        if provider == "e2b":
+            stack.enter_context(loopback_only(stack.enter_context(E2B()).env))
+        elif provider == "bubblewrap":
+            require("bwrap")
+        yield
+
+
 def task(script):
     return f"sandbank-agent task sh '{script}' >/dev/null"
 
@@ -96,11 +106,7 @@ def test_a_lead_and_two_children_commit_and_the_user_gets_a_branch(project, prov
         wait; echo ---; git status -s; git branch --show-current
         git rm -q sub/old; git commit -qm lead; git fsck --no-dangling; echo left > over
     """
-    with contextlib.ExitStack() as stack:
-        if provider == "e2b":
-            stack.enter_context(loopback_only(stack.enter_context(E2B()).env))
-        elif provider == "bubblewrap":
-            require("bwrap")
+    with using(provider):
         output = asyncio.run(project.run(script, provider=provider))
     assert output == [
         *(" M text", "?? untracked", "second", "first", "refs/heads/trunk", "unseen"),
@@ -346,44 +352,70 @@ def test_apply_refuses_a_collision_with_an_edit_from_between_two_agents(project)
     assert project.sh("git show work:text | head -n1; git show work:sub/old") == ["agent", "new"]
 
 
-def test_apply_does_not_drop_uncommitted_edits_that_an_agent_has_stashed(project):
-    project.sh("sed -i '1s/.*/user/' text; echo mine > untracked")
-    asyncio.run(project.run("git stash -qu; touch new"))
-    refused = project.here("apply")
-    assert refused.returncode == 1 and "'text', 'untracked'" in refused.stderr
-    assert project.sh("git status -s") == [" M text", "?? untracked"]
-    project.ok("apply", "--force")
-    assert project.sh("git status -s") == ["?? new"]
+EDIT = "sed -i '1s/.*/mine/' text; echo mine > untracked; rm sub/old"
+STASH = 'git stash -qu; sed -i "10s/.*/agent/" text'
+KEPT = "head -n1 text; sed -n 10p text; cat untracked; ls sub"
 
 
-@pytest.mark.parametrize(
-    ("script", "is_refused"),
-    [
-        ("git stash -q; sed -i '10s/.*/agent/' text", True),
-        ("git checkout -q text; echo agent >> text", True),
-        ("git stash -qu; git stash apply -q; echo agent > untracked", True),
-        ("git checkout -q sub/old", True),
-        ("sed -i 's/^second$/agent/' text untracked", False),
-    ],
-)
-def test_apply_tells_dropped_edits_from_edits_that_were_built_on(project, script, is_refused):
-    project.sh("printf 'first\\nsecond\\nthird\\n' | tee untracked >> text; rm sub/old")
-    asyncio.run(project.run(script))
-    assert project.here("apply").returncode == is_refused
-    kept = ["first", "second" if is_refused else "agent", "third"]
-    assert project.sh("tail -qn3 text untracked; ls sub") == kept * 2
+@pytest.mark.parametrize("has_workspace", [False, True])
+def test_the_users_edits_survive_an_agent_that_stashes_them(project, has_workspace):
+    project.sh(EDIT)
+    options = {"workspace": WorkspaceSpec("w", files=project.folder)} if has_workspace else {}
+    asyncio.run(project.run(STASH, **options))
+    assert "had undone: 'sub/old', 'text', 'untracked'" in project.agent.changes.summary()
+    project.ok(*(["workspace", "apply", "w"] if has_workspace else ["apply"]))
+    assert project.sh(KEPT) == ["mine", "agent", "mine"]
 
 
-async def test_a_task_with_merge_cannot_stash_the_users_edits_away(project):
-    project.sh("sed -i '1s/.*/user/' text; echo mine > untracked; rm sub/old")
+@pytest.mark.parametrize("provider", ["local", "bubblewrap", "e2b"])
+def test_a_parents_edits_survive_a_child_that_stashes_them(project, provider):
+    script = f"{EDIT}; {task(f'git diff --quiet && exit; {STASH}')}; {KEPT}"
+    with using(provider):
+        assert asyncio.run(project.run(script, provider=provider)) == ["mine", "agent", "mine"]
+
+
+async def test_only_what_git_has_undone_is_kept(project):
+    cases = {
+        "git reset -q --hard": "staged unstaged",
+        "git checkout -q .": "staged unstaged",
+        "git restore text; git commit -qam a": "staged unstaged",
+        "git stash -q -- text": "staged unstaged",
+        "git stash -q; git stash pop -q; sed -i s/unstaged/agent/ text": "staged agent",
+        "git switch -qc side; sed -i s/unstaged/5/ text; git commit -qam a": "staged 5",
+    }
+    edit = "sed -i 1s/.*/staged/ text; git add text; sed -i 5s/.*/unstaged/ text"
     async with project.session() as session:
-        for name in "ab":
-            script = f"git stash -qu; git reset -q --hard; echo {name} | tee {name} >> text"
-            result = await session.task(script, "sh", files=project.folder, merge=True)
-            assert not (result.error or result.conflicts)
-    assert project.sh("head -qn1 text untracked a b; tail -n2 text; test ! -e sub/old") == [
-        *("user", "mine", "a", "b", "a", "b")
-    ]
+        for number, (script, kept) in enumerate(cases.items()):
+            child = task(f'{script}; sed -i "10s/.*/child/" text')
+            command = f"{edit}; {child}; echo $(sed -n '1p;5p;10p' text)"
+            agent = await session.spawn(f"a{number}", command, files=project.folder, tools=["Task"])
+            assert (await agent.wait(60)).summary == f"{kept} child", script
+
+
+def test_what_an_agent_writes_in_place_of_stashed_lines_is_a_conflict(project):
+    project.sh("echo mine >> text")
+    asyncio.run(project.run("git stash -q; echo agent >> text"))
+    project.ok("apply")
+    assert project.sh("tail -qn1 text .sandbank-conflicts/*/text") == ["mine", "agent"]
+
+
+def test_an_agent_may_rewrite_uncommitted_edits_but_a_deletion_needs_force(project):
+    project.sh("echo TODO | tee draft scratch >> text")
+    asyncio.run(project.run("sed -i s/TODO/done/ text draft; git add draft; git clean -qf"))
+    refused = project.here("apply")
+    assert refused.returncode == 1 and "not committed: 'scratch'\n" in refused.stderr
+    project.ok("apply", "--force")
+    assert project.sh("tail -qn1 text draft; test ! -e scratch") == ["done", "done"]
+
+
+@pytest.mark.parametrize("undo", ["git stash -qu", "git clean -qf"])
+async def test_a_task_with_merge_cannot_erase_the_users_edits(project, undo):
+    project.sh(EDIT)
+    async with project.session() as session:
+        script = f'git status -s; {undo}; sed -i "10s/.*/agent/" text'
+        result = await session.task(script, "sh", files=project.folder, merge=True)
+    assert "?? untracked" in result.result and "'untracked'" in result.changes
+    assert project.sh(KEPT) == ["mine", "agent", "mine"]
 
 
 @pytest.mark.parametrize("is_edited", [False, True])

@@ -89,6 +89,12 @@ class Commits:
             after[path] = None if status == "D" else GitEntry(new_mode, new_id)
         return before, after
 
+    def staged(self, index: Entry) -> GitFiles:
+        """The files that a stored index lists."""
+        (self._path / "index").write_bytes(self._store.content(index.id))
+        rows = (row.partition("\t") for row in self.git.fields("ls-files", "-z", "--stage"))
+        return {path: GitEntry(*details.split()[:2]) for details, _, path in rows}
+
     def to_store(self, files: GitFiles) -> Entry:
         """A stored tree of just these files, without submodules."""
         wanted = {path: file for path, file in files.items() if file and file.mode != SUBMODULE}
@@ -120,14 +126,10 @@ class Commits:
             *(self.to_store({path: side[path] for path in both}) for side in sides)
         )
         result |= self.from_store(dict(files_of(self._store, merged)))
-        tree = self.tree_with(ours, result)
+        self.git("read-tree", ours)
+        update_index(self.git, result)
+        tree = self.git.text("write-tree")
         return self.git.text("commit-tree", "-p", ours, "-p", theirs, "-m", message, tree)
-
-    def tree_with(self, commit: str, files: GitFiles) -> str:
-        """The tree of `commit`, with these files changed."""
-        self.git("read-tree", commit)
-        update_index(self.git, files)
-        return self.git.text("write-tree")
 
     def moved_index(self, index: Entry | None, old: str | None, new: str) -> Entry:
         """The index after its branch has moved from `old` to `new`. What was staged stays so."""
@@ -177,27 +179,6 @@ def open_commits(store: Store, repository: Entry | None, history: str | None) ->
         sources = filter(None, [f"{scratch}/borrowed", history])
         Path(scratch, "objects/info/alternates").write_text("\n".join(map(quoted, sources)) + "\n")
         yield commits
-
-
-def with_commit(
-    store: Store, repository: Entry, history: str, edits: Mapping[str, Entry | None], message: str
-) -> Entry:
-    """A stored `.git` after committing `edits` on its current branch. None deletes a file."""
-    refs = read_refs(store, repository)
-    assert refs.commit
-    with open_commits(store, repository, history) as commits:
-        added = commits.from_store({path: entry for path, entry in edits.items() if entry})
-        tree = commits.tree_with(refs.commit, {**dict.fromkeys(edits), **added})
-        if tree == commits.git.text("rev-parse", f"{refs.commit}^{{tree}}"):
-            return repository
-        commit = commits.git.text("commit-tree", "-p", refs.commit, "-m", message, tree)
-        parts = {
-            refs.current: Entry(FILE, store.add(f"{commit}\n".encode())),
-            "index": commits.moved_index(
-                store.children(repository).get("index"), refs.commit, commit
-            ),
-        }
-        return with_entries(store, repository, parts | commits.loose_objects())
 
 
 def update_index(git: Git, files: GitFiles, hash_length: int = 40) -> None:

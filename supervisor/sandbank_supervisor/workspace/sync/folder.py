@@ -33,6 +33,7 @@ from .nofollow import CHANGED, Stamp, open_file, open_folder, read_start, stamp
 from .remote_script import is_portable
 from .repositories import (
     ALTERNATES,
+    HOOKS,
     is_head,
     is_index,
     looks_like_a_ref,
@@ -95,6 +96,8 @@ class Folder:
                 for name, text in self.git_settings(self.rules.history.objects, folders).items():
                     (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                     (self.path / name).write_bytes(os.fsencode(text))
+                for name in HOOKS:
+                    (self.path / name).chmod(0o755)
             if sum(map(len, cache.values())) >= _MANY_FILES:
                 # Waiting for the stamps to settle is quicker than reading the last files again.
                 time.sleep(_TICK / 1e9)

@@ -1,14 +1,14 @@
 """Copying a parent's folder for a child, and merging the child's edits back."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from ...errors import listed
 from ...waiting import uninterrupted
 from ..errors import WorkspaceError
 from ..store import git
 from ..store.objects import Entry, Store
-from ..store.trees import Change, diff, is_folder, is_under, parents, with_entries
+from ..store.trees import Change, diff, find, is_folder, is_under, parents, with_entries
 from ..threads import in_thread
 from .folder import Folder
 from .merge import (
@@ -20,7 +20,8 @@ from .merge import (
     with_copies,
 )
 from .repositories import collapse_repositories, is_index, protect_repositories, repository_of
-from .snapshot import LeftOut, outermost
+from .resets import find_resets
+from .snapshot import LeftOut, Snapshot, outermost
 
 _ATTEMPTS = 4
 _SHOWN = 20
@@ -42,6 +43,15 @@ class Merged:
         paths = sorted(path for path in {*changed} if repository_of(path) != ".git")
         return cls(tuple(paths), tuple(conflicts), tuple(left_out))
 
+    @classmethod
+    def of_snapshot(
+        cls, snapshot: Snapshot, changed: Iterable[str], conflicts: Sequence[Conflict]
+    ) -> "Merged":
+        """The result of merging a sandbox's `snapshot`, with a conflict for each of its resets."""
+        paths = sorted(snapshot.resets.keys() - {item.path for item in conflicts})
+        resets = [Conflict(path, "reset", "workspace") for path in paths]
+        return cls.of(changed, [*conflicts, *resets], snapshot.left_out)
+
     @property
     def is_refused(self) -> bool:
         """Whether nothing was merged, because there was a conflict under `on_conflict="fail"`."""
@@ -53,10 +63,13 @@ class Merged:
             f"{_quoted(item.path)} ({item.kind}, {item.resolution}"
             + (f", other version at {_quoted(item.copy)})" if item.copy else ")")
             for item in self.conflicts
+            if item.kind != "reset"
         ]
+        resets = [_quoted(item.path) for item in self.conflicts if item.kind == "reset"]
         lists = {
             "Changed": [_quoted(path) for path in collapse_repositories(self.changed)],
             "Conflicts": conflicts,
+            "Kept the uncommitted edits that the agent had undone": resets,
             "Left out": list(dict.fromkeys(map(_described, outermost(self.left_out)))),
         }
         lines = (f"{title}: {listed(items, _SHOWN)}" for title, items in lists.items() if items)
@@ -86,6 +99,8 @@ class Fork:
     left_out: tuple[LeftOut, ...] = ()
     keeps_branches: bool = False
     """Set when the parent is the user's folder, where no branch may be switched."""
+    keeps_files: Collection[str] = ()
+    """The files that stay in the parent's folder even if the child deletes them."""
 
     async def merge(self, *, label: str) -> Merged:
         """Merge the child's edits since `base` into the parent, even if this call is cancelled."""
@@ -97,6 +112,8 @@ class Fork:
         theirs = snapshot.tree
         if theirs == self.base:
             return Merged((), (), snapshot.left_out)
+        snapshot = replace(snapshot, resets=await in_thread(self._resets, theirs))
+        self.base = await in_thread(snapshot.true_base, self.store, self.base)
         async with self.parent.lock:
             changes = await in_thread(lambda: list(diff(self.store, self.base, theirs)))
             conflicts: list[Conflict] = []
@@ -107,7 +124,14 @@ class Fork:
             changed, late_conflicts = await self._apply(changes, theirs, label)
             conflicts = await self._keep_copies(conflicts + late_conflicts, theirs, label)
             self.base = theirs
-        return Merged.of(changed, conflicts, snapshot.left_out)
+        return Merged.of_snapshot(snapshot, changed, conflicts)
+
+    def _resets(self, theirs: Entry) -> dict[str, Entry | None]:
+        store, base = self.store, self.base
+        deleted = (
+            at for at in self.keeps_files if find(store, base, at) and not find(store, theirs, at)
+        )
+        return find_resets(store, base, theirs, self.child.rules.history) | dict.fromkeys(deleted)
 
     async def _plan(self, theirs: Entry, label: str) -> tuple[list[Change], list[Conflict]]:
         """The changes that would merge `theirs` into the parent's folder as it is now."""

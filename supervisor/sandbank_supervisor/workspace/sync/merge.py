@@ -34,6 +34,7 @@ Kind = Literal[
     "delete-modify",  # We deleted what they changed.
     "type",  # Both changed it, and it is a link or a folder on one side.
     "blocked",  # It kept changing, or could not be written.
+    "reset",  # The sandbox undid our uncommitted edits. They stay, and its other changes merge.
     "repository",  # Their commits could not be merged with ours. The files around them were.
 ]
 

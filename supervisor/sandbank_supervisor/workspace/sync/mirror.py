@@ -25,7 +25,7 @@ from .folder import Folder, add_file, apply_changes
 from .ignore import Rules, Selector, is_ignored_gitignore, why_withheld
 from .nofollow import read_start
 from .remote_script import write_line
-from .repositories import is_index, size_limit
+from .repositories import HOOKS, is_index, size_limit
 from .snapshot import LeftOut, Reason, Snapshot
 
 MAX_LISTED = 2_000_000
@@ -127,7 +127,10 @@ class _Connection:
         texts = self._folder.git_settings(
             f"../../{REMOTE_HISTORY}", (item.path for item in changes)
         )
-        files = {path: Entry(FILE, store.add(os.fsencode(text))) for path, text in texts.items()}
+        files = {
+            path: Entry(EXECUTABLE if path in HOOKS else FILE, store.add(os.fsencode(text)))
+            for path, text in texts.items()
+        }
         for path in filter(Path.is_file, Path(history.objects).rglob("*")):
             with path.open("rb") as file:
                 entry = Entry(FILE, store.add_from(file, path.stat().st_size))

@@ -18,12 +18,20 @@ from ..store.trees import Change, is_under, parents
 from .snapshot import LeftOut
 
 ALTERNATES = ".git/objects/info/alternates"
+RESETS = ".git/sandbank-resets"
+"""Grows by a line whenever git overwrites files in a sandbox. See `resets.py`."""
+HOOKS = (".git/hooks/post-index-change", ".git/hooks/post-checkout")
 
+# The first hook gets a 1 if git has updated the files, and the second a 0 after `checkout PATH`.
+_HOOK = f"""#!/bin/sh
+# Tells Sandbank that git has overwritten files, which may have had uncommitted edits.
+if [ -d .git ] && [ "$1" = 1 -o "$3" = 0 ]; then echo >> {RESETS}; fi
+"""
 _REPOSITORY = re.compile(r"(\.git|.+?/\.git)(/.*|)", re.DOTALL)
 _REFS = r"/refs/(heads|tags|remotes|notes)(/[^./][^/]*)*"
 _FOLDERS = re.compile(rf"|/objects(/pack|/[0-9a-f]{{2}})?|/refs|{_REFS}")
 _FILES = re.compile(
-    rf"/(HEAD|index|packed-refs|shallow)|{_REFS}(?<!\.lock)"
+    rf"/(HEAD|index|packed-refs|shallow|sandbank-resets)|{_REFS}(?<!\.lock)"
     r"|/objects/([0-9a-f]{2}/[0-9a-f]{38}|pack/[a-z]+-[0-9a-f]{40}\.(pack|idx))"
 )
 _HEAD = re.compile(rb"ref:|refs/|[0-9a-fA-F]{40}")  # The second is a link's target.
@@ -55,6 +63,7 @@ class SharedHistory:
             + "[commit]\n\tgpgSign = false\n[gc]\n\tauto = 0\n"
         )
         files = {".git/config": config, ".git/info/exclude": excludes}
+        files |= dict.fromkeys(HOOKS, _HOOK)
         if self.line_endings == "keep":
             files[".git/info/attributes"] = "* -text -filter -ident -working-tree-encoding\n"
         return files | {ALTERNATES: f"{quoted(objects)}\n"}

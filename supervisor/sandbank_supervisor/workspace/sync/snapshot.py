@@ -1,12 +1,12 @@
 """What a snapshot of a folder is, and the interface through which folders are merged."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from ..store.objects import Entry, Store
-from ..store.trees import is_under
+from ..store.trees import is_under, with_entries
 
 Reason = Literal[
     "ignored", "secret", "repository", "special", "unreadable", "too-large", "too-deep"
@@ -25,6 +25,12 @@ class LeftOut:
 class Snapshot:
     tree: Entry
     left_out: tuple[LeftOut, ...]
+    resets: Mapping[str, Entry | None] = field(default_factory=dict)
+    """The files whose uncommitted edits git has undone, each with the version that git put back."""
+
+    def true_base(self, store: Store, base: Entry) -> Entry:
+        """The files on which this snapshot builds, if the last merge took `base`. This blocks."""
+        return with_entries(store, base, self.resets) if self.resets else base
 
 
 def outermost(left_out: Sequence[LeftOut]) -> tuple[LeftOut, ...]:

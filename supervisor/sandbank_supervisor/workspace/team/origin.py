@@ -29,6 +29,8 @@ class Origin:
     branch: str
     edited: list[str]
     """The files and `foreign` folders that may differ from that commit. All others are the same."""
+    untracked: list[str]
+    """The files among `edited` that the commit does not have at all."""
     foreign: list[str]
     """The submodules and nested repositories, whose files belong in no commit of this one."""
     overlooked: list[str]
@@ -67,7 +69,7 @@ def read_origin(store: Store, user: UserFolder, snapshot: Snapshot) -> Origin | 
     unseen = {item.path for item in snapshot.left_out if item.reason != "ignored"}
     closed = unseen | foreign
     edited = {path for path in edited - unseen if not is_under(path, closed)}
-    paths = map(sorted, (edited, foreign, overlooked))
+    paths = map(sorted, (edited, edited - committed.keys() - foreign, foreign, overlooked))
     return Origin(str(repository.top), repository.prefix, commit, branch, *paths)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import tempfile
-from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
@@ -72,44 +71,16 @@ class Result:
             )
         folder = Folder(Path(source), only_tracked=True)
         plan = await in_thread(self._plan, folder)
-        if not force and (dropped := await in_thread(self._dropped_edits, plan.merged.changed)):
+        deleted = {change.path for change in plan.changes if not change.new}
+        if not force and (lost := sorted(deleted & self._work.record.irreplaceable)):
             raise WorkspaceError(
-                "Nothing was changed, because the work removes or replaces edits that you had not "
-                "committed. An agent may have run `git stash` or `git reset`.\n"
-                f"Files: {listed([*map(repr, dropped)], 20)}\n"
-                "Use `sandbank branch`, whose first commit keeps your edits, or pass --force to "
-                "take the agents' versions."
+                "Nothing was changed, because the work deletes or moves files that you have not "
+                f"committed: {listed([*map(repr, lost)], 20)}\n"
+                "Pass --force to delete them, or use `sandbank branch`."
             )
         if not dry_run:
             await uninterrupted(self._write(plan, folder))
         return plan.merged
-
-    def _dropped_edits(self, paths: Collection[str]) -> list[str]:
-        """Those of `paths` whose uncommitted edits did not survive the agents' work."""
-        store, record = self._work.store, self._work.record
-        # Git in a sandbox can only undo what it shows as uncommitted there.
-        origin = (
-            record.origin if record.origin and record.origin.commit == record.first_commit else None
-        )
-        at_risk = {*record.private, *(record.uncommitted if origin else ())}
-
-        def stored(tree: Entry, path: str) -> bytes | None:
-            entry = dict(files_at(store, tree, [path])).get(path)
-            return store.content(entry.id) if entry else None
-
-        def committed(path: str) -> bytes | None:
-            if not origin:
-                return None
-            blob = Git.of_user(Path(origin.top)).run("cat-file", "blob", f"{origin.commit}:{path}")
-            return None if blob.returncode else blob.stdout
-
-        return [
-            path
-            for path in sorted(at_risk.intersection(paths))
-            if _is_dropped(
-                committed(path), stored(self._work.start, path), stored(self._files, path)
-            )
-        ]
 
     def _plan(self, folder: Folder) -> Application:
         """Where the user's folder has an earlier state of the work, only the rest is merged."""
@@ -153,26 +124,6 @@ async def folder_patch(work: TeamWork, path: Path, given: Entry) -> bytes:
     """What one agent has changed so far in its folder at `path`, which was filled with `given`."""
     tree = (await Folder(path, rules=work.record.rules).snapshot(work.store, [given])).tree
     return await in_thread(_patch, work, given, tree)
-
-
-def _is_dropped(committed: bytes | None, users: bytes | None, agents: bytes | None) -> bool:
-    """Whether the agents' version of a file keeps at most half of the user's uncommitted edit.
-
-    A file does not tell whether an agent rewrote the user's lines on purpose, or stashed them and
-    wrote its own. An agent that builds on an edit keeps most of it. None is an absent file.
-    """
-    # Git may have converted the line ends on the way into or out of the commit.
-    old, edited, new = (
-        None if text is None else text.splitlines() for text in (committed, users, agents)
-    )
-    if edited in (old, new):
-        return False
-    if new is None:
-        return True
-    before, during, after = (Counter(lines) for lines in (old, edited, new))
-    added, removed = during - before, before - during
-    kept = (added & (after - before)).total() + (removed & (before - after)).total()
-    return 2 * kept <= added.total() + removed.total()
 
 
 def _shown(work: TeamWork, paths: Collection[str]) -> set[str]:

@@ -23,13 +23,13 @@ from ...waiting import uninterrupted
 from ..errors import WorkspaceError
 from ..store import git
 from ..store.objects import FOLDER, Entry, Store
-from ..store.trees import changed_files, copy_tree, diff, files_at, find, is_under, with_entries
-from ..sync.commits import with_commit
+from ..store.trees import changed_files, copy_tree, diff, find, is_under, with_entries
 from ..sync.folder import Folder
 from ..sync.forks import Merged
 from ..sync.ignore import Rules, exact_pattern, withheld
 from ..sync.merge import CONFLICT_ROOT, Conflict, add_copies, merge
 from ..sync.repositories import can_be_tracked, repository_of
+from ..sync.resets import find_resets
 from ..sync.snapshot import LeftOut, Snapshot
 from ..sync.user_folder import UserFolder
 from ..threads import in_thread
@@ -51,6 +51,8 @@ _RECORD = "work.json"
 @dataclass
 class AgentRecord:
     folder: str
+    given: str
+    """The snapshot that its folder was filled with."""
     base: str
     """The snapshot of its folder that was last merged, or that it was given."""
     has_ended: bool = False
@@ -83,6 +85,11 @@ class Record:
     def uncommitted(self) -> set[str]:
         """The paths at which `start` may differ from the user's commit."""
         return {*self.edited_later, *(self.origin.edited if self.origin else ())}
+
+    @property
+    def irreplaceable(self) -> set[str]:
+        """The files of the user's that git could not bring back if they were deleted."""
+        return {*self.private, *(self.origin.untracked if self.origin else ())}
 
     def committable(self, paths: Collection[str]) -> set[str]:
         """Those of `paths` that a commit in the user's repository may have."""
@@ -212,7 +219,9 @@ class TeamWork:
             await folder.fill(self.store, tree)
         if agent:
             async with self._lock:
-                await self._save(self.record, {agent: AgentRecord(str(folder.path), tree.id)})
+                await self._save(
+                    self.record, {agent: AgentRecord(str(folder.path), tree.id, tree.id)}
+                )
         return tree
 
     def reattach(self, folder: Folder, agent: str) -> None:
@@ -225,17 +234,17 @@ class TeamWork:
         """Add what the agent did since its last merge, even if this call is cancelled."""
 
         async def work() -> Merged:
-            base = Entry(FOLDER, self.record.agents[agent].base)
+            known = self.record.agents[agent]
             async with folder.lock:
-                snapshot = await folder.snapshot(self.store, [base])
+                snapshot = await folder.snapshot(self.store, [Entry(FOLDER, known.base)])
+            snapshot, base = await in_thread(self.with_resets, snapshot, known)
             async with self._lock:
-                ours = self.merged
                 merged, changed, conflicts = await in_thread(
-                    self._merge, base, ours, snapshot.tree, agent
+                    self._merge, base, self.merged, snapshot.tree, agent
                 )
-                known = AgentRecord(str(folder.path), snapshot.tree.id, has_ended)
+                known = replace(known, base=snapshot.tree.id, has_ended=has_ended)
                 await self._save(replace(self.record, merged=merged.id), {agent: known})
-            return Merged.of(changed, conflicts, snapshot.left_out)
+            return Merged.of_snapshot(snapshot, changed, conflicts)
 
         return await uninterrupted(work())
 
@@ -256,7 +265,9 @@ class TeamWork:
             base = Entry(FOLDER, known.base) if known else self.merged
             merged = await in_thread(work, files, base)
             agents = (
-                {agent: AgentRecord(known.folder, (synced or base).id, has_ended)} if known else {}
+                {agent: replace(known, base=(synced or base).id, has_ended=has_ended)}
+                if known
+                else {}
             )
             await self._save(replace(self.record, merged=merged.id), agents)
 
@@ -265,34 +276,24 @@ class TeamWork:
         tree = self.merged
         for agent, known in self.record.agents.items():
             if not known.has_ended:
-                base, folder = Entry(FOLDER, known.base), Folder(Path(known.folder))
-                self.reattach(folder, agent)
-                tree = self._merge(base, tree, folder.scan(self.store, [base]).tree, agent)[0]
+                self.reattach(folder := Folder(Path(known.folder)), agent)
+                snapshot = folder.scan(self.store, [Entry(FOLDER, known.base)])
+                snapshot, base = self.with_resets(snapshot, known)
+                tree = self._merge(base, tree, snapshot.tree, agent)[0]
         return tree
 
-    async def given_as_commit(self) -> Entry:
-        """`given`, with the user's uncommitted edits as one more commit.
+    def with_resets(self, snapshot: Snapshot, agent: AgentRecord) -> tuple[Snapshot, Entry]:
+        """An agent's snapshot with its new `resets`, and the base of its merge. This blocks.
 
-        This is for a Task that is merged straight into the user's folder, where nobody could
-        stop a `git stash` or a `git reset --hard` in the sandbox from erasing those edits.
+        Only the edits that the agent was given count. It is free to undo its own earlier work.
         """
-        record, given = self.record, self.given
-        paths = record.committable(record.uncommitted)
-
-        def commit() -> Entry:
-            if not (paths and record.rules.history):
-                return given
-            edits = {**dict.fromkeys(paths), **dict(files_at(self.store, given, paths))}
-            repository = with_commit(
-                self.store,
-                self.store.children(given)[".git"],
-                record.rules.history.objects,
-                edits,
-                "The user's uncommitted changes",
-            )
-            return with_entries(self.store, given, {".git": repository})
-
-        return await in_thread(commit)
+        given, base = Entry(FOLDER, agent.given), Entry(FOLDER, agent.base)
+        earlier, now = (
+            find_resets(self.store, given, tree, self.record.rules.history)
+            for tree in (base, snapshot.tree)
+        )
+        snapshot = replace(snapshot, resets={path: now[path] for path in now.keys() - earlier})
+        return snapshot, snapshot.true_base(self.store, base)
 
     def _merge(
         self, base: Entry, ours: Entry, theirs: Entry, agent: str
@@ -444,8 +445,11 @@ class WorkspaceView:
         async with self._folder.lock:
             snapshot = await self._folder.snapshot(work.store, bases)
         self.latest = snapshot.tree
+        if known:
+            snapshot, _ = await in_thread(work.with_resets, snapshot, known)
         files = await in_thread(work.files, snapshot.tree)
-        await in_thread(copy_tree, work.store, store, files)
+        for entry in filter(None, [files, *snapshot.resets.values()]):
+            await in_thread(copy_tree, work.store, store, entry)
         return replace(snapshot, tree=files)
 
 

@@ -14,6 +14,7 @@ from ..workspace.store.trees import changed_files
 from ..workspace.sync.repositories import can_be_tracked, collapse_repositories
 from ..workspace.team.work import TeamWork
 from .terminal import counted, escaped, escaped_lines
+from .work import untested_dependencies
 
 _PURPOSES = {"diff": "To read it", "branch": "To make a branch", "apply": "To merge it here"}
 
@@ -34,6 +35,7 @@ def as_data(session: Session, folder: Path) -> dict[str, Any]:
     if (work := _work_of(session)) and ((changed := _changed(work)) or work.record.notices):
         data["work"] = {
             "changed": changed,
+            "changedInputs": work.changed_inputs(work.merged),
             "agents": agents,
             "notices": work.record.notices,
             "commands": _commands(work, session.id),
@@ -54,6 +56,8 @@ def summary(session: Session) -> Iterator[Text]:
         return
     for notice in work.record.notices:
         yield Text(f"\n{escaped(notice)}", "yellow")
+    if inputs := work.changed_inputs(work.merged):
+        yield Text(f"\n{untested_dependencies(inputs)}", "yellow")
     changed = _changed(work)
     if session.workspace:
         yield Text(f"\nWorkspace {session.workspace.name}", "bold")

@@ -51,7 +51,8 @@ def branch(
     the paths that it lacks and exits with 1.
     """
     with plain_endings():
-        made = _find(session).branch(name)
+        result = _find(session)
+        made = result.branch(name)
     typer.echo(escaped(f"Made the branch {name}, with {counted(made.commits, 'new commit')}."))
     if made.is_squashed:
         complain("The agents' own commits could not be used, so one commit has all of their work.")
@@ -59,6 +60,8 @@ def branch(
         "The agents and their checks also had these paths, which are not on the branch:",
         [f"{path} ({why})" for path, why in made.also_given.items()],
     )
+    if inputs := result.changed_inputs():
+        complain(untested_dependencies(inputs))
     if made.missing_edits:
         _list_paths(f"The branch is incomplete. It lacks {_GET_WITH_APPLY}", made.missing_edits)
         raise typer.Exit(1)
@@ -81,8 +84,18 @@ def apply(
     import asyncio
 
     with plain_endings():
-        applied = asyncio.run(_find(session).apply(dry_run=dry_run, force=force))
-        print_applied(applied, dry_run=dry_run)
+        result = _find(session)
+        print_applied(asyncio.run(result.apply(dry_run=dry_run, force=force)), dry_run=dry_run)
+    if inputs := result.changed_inputs():
+        complain(untested_dependencies(inputs))
+
+
+def untested_dependencies(changed_inputs: Sequence[str]) -> str:
+    return (
+        f"The agents changed inputs of [prepare]: {escaped(listed(changed_inputs))}\n"
+        "Every check ran with the dependencies from before that change. "
+        "Install them again, and test the work yourself."
+    )
 
 
 def print_applied(applied: "Merged", *, dry_run: bool = False) -> None:

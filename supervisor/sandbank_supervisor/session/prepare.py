@@ -12,8 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pathspec import GitIgnoreSpec
-
 from sandbank_agent import SandbankError
 
 from ..agents.runner import run_shell
@@ -45,7 +43,7 @@ from ..workspace import WorkspaceError, limits
 from ..workspace.store.objects import Entry
 from ..workspace.store.trees import diff, files_of, find, is_folder
 from ..workspace.sync.nofollow import open_folder
-from ..workspace.team.work import TeamWork
+from ..workspace.team.work import TeamWork, matching
 from .folder import WorkingFolder
 from .link import Link
 
@@ -110,7 +108,7 @@ class Dependencies:
             # If the user now has a file that the command once made, their file must win.
             taken = [path for path in prepared.record.paths if find(work.store, work.given, path)]
             if not taken:
-                await work.leave_out(prepared.record.paths)
+                await work.note_prepared(prepared.record.paths, spec.inputs)
                 return prepared
             key = _digest(key, taken)
 
@@ -244,7 +242,7 @@ def _inputs(patterns: Sequence[str], work: TeamWork, given: Entry) -> dict[str, 
     files = dict(files_of(work.store, work.files(given))) if patterns else {}
     found: dict[str, Entry] = {}
     for pattern in patterns:
-        matches = list(GitIgnoreSpec.from_lines([f"/{pattern}"]).match_files(files))
+        matches = matching(pattern, files)
         if files and not matches:
             logger.warning(
                 "The input %r of prepare matches no file that the agents get, so the command will "

@@ -452,6 +452,22 @@ def test_a_branch_names_all_that_the_agents_had_and_it_lacks(project, is_edited)
     assert "Removed 1 run" in project.ok("clean", "--all")
 
 
+@pytest.mark.parametrize("edited", ["text", "sub/old"])
+def test_work_that_changes_the_dependencies_is_not_passed_off_as_tested(project, edited):
+    (project.folder / "team.toml").write_text(f"""
+        providers = ["local"]
+        check = "true"
+        prepare = {{ command = "touch installed", inputs = ["sub"] }}
+        agents.a.command = "echo more >> {edited}"
+    """)
+    run = project.here("run", "--json")
+    is_stale = edited == "sub/old"
+    assert json.loads(run.stdout)["work"]["changedInputs"] == [edited] * is_stale
+    for done in (run, project.here("branch", "--name", "work"), project.here("apply")):
+        assert done.returncode == 0
+        assert (f"changed inputs of [prepare]: {edited}" in done.stderr) == is_stale
+
+
 async def test_remove_keeps_the_same_work_as_clean(project):
     async with project.session() as session:
         agent = await session.spawn("a", "touch new; sleep 300", files=project.folder)

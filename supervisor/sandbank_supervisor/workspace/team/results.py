@@ -50,6 +50,9 @@ class Result:
         changed = changed_files(self._work.store, self._work.start, self._files)
         return collapse_repositories(sorted(changed.keys() - _shown(self._work, changed)))
 
+    def changed_inputs(self) -> list[str]:
+        return self._work.changed_inputs(self._tree)
+
     def branch(self, name: str) -> Branch:
         work = self._work
         made = make_branch(work.store, work.record, self._tree, name, self._run_folder.name)

@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from pathspec import GitIgnoreSpec
 from pydantic import TypeAdapter
 
 from ...disk import too_new, write_durably
@@ -79,6 +80,8 @@ class Record:
     notices: list[str]
     edited_later: list[str] = field(default_factory=list)
     """The files that the user has edited between the start of one agent and that of the next."""
+    prepare_inputs: list[str] = field(default_factory=list)
+    """The `inputs` of `[prepare]`, once the agents have been given its result."""
     agents: dict[str, AgentRecord] = field(default_factory=dict)
 
     @property
@@ -198,14 +201,22 @@ class TeamWork:
             await self._take_in(user, snapshot, workspace.name, files, history)
         return taken
 
-    async def leave_out(self, paths: Collection[str]) -> None:
-        """From now on these paths do not travel, and git ignores them in each new folder."""
+    def changed_inputs(self, tree: Entry) -> list[str]:
+        """The inputs of `[prepare]` that `tree` has changed since the command ran. This blocks."""
+        changed = [*filter(can_be_tracked, changed_files(self.store, self.given, tree))]
+        return sorted({path for it in self.record.prepare_inputs for path in matching(it, changed)})
+
+    async def note_prepared(self, paths: Collection[str], inputs: Sequence[str]) -> None:
+        """Record that `[prepare]` has made `paths` from the files that match `inputs`.
+
+        From now on those paths do not travel, and git ignores them in each new folder.
+        """
         async with self._lock:
             rules = self.record.rules
             patterns = "".join(map(exact_pattern, sorted({*paths} - rules.hidden)))
             rules.excludes[""] = rules.excludes.get("", "") + patterns
             rules.hidden.update(paths)
-            await self._save(self.record)
+            await self._save(replace(self.record, prepare_inputs=[*inputs]))
 
     async def fill(
         self, folder: Folder, agent: str | None = None, tree: Entry | None = None
@@ -451,6 +462,11 @@ class WorkspaceView:
         for entry in filter(None, [files, *snapshot.resets.values()]):
             await in_thread(copy_tree, work.store, store, entry)
         return replace(snapshot, tree=files)
+
+
+def matching(pattern: str, paths: Iterable[str]) -> list[str]:
+    """Those of `paths` that one of `[prepare]`'s `inputs` names."""
+    return list(GitIgnoreSpec.from_lines([f"/{pattern}"]).match_files(paths))
 
 
 def _notices(user: UserFolder, left_out: Iterable[LeftOut]) -> list[str]:

@@ -12,6 +12,7 @@ from .methods.records import JOB, LIVENESS_DEADLINE, LOCK, PENDING_CLEANUP
 from .node.node import Node
 from .node.scope import Caller, Scope, Stale
 from .rpc.errors import RpcError
+from .store.protocol import Unavailable
 from .store.steps import QUESTION, Expire, Get, Record
 
 logger = logs.logger_for(__name__)
@@ -76,7 +77,11 @@ async def _write_presence(node: Node) -> None:
 
 
 async def _beat(node: Node) -> None:
-    node.presence.note_beats(await node.store.beat(node.presence.node))
+    try:
+        node.presence.note_beats(await node.store.beat(node.presence.node))
+    except Unavailable:
+        node.committer.note_outage()
+        raise
     node.committer.note_beat()
 
 

@@ -77,7 +77,7 @@ def test_a_flood_of_sessions_removes_none_and_leaves_room_for_the_admin(empty_st
 
         refused = refusal(create, "flood-3")
         assert refused.data == {"reason": "limit", "limit": 3}
-        assert "admin token" in refused.message
+        assert "admin token" in refused.message and "SANDBANK_SESSION_TTL" in refused.message
         assert create("admin", (tmp_path / "admin-token").read_text().strip())("session.ping") == OK
         assert mine("context.get", key="plan")["value"] == "kept"
 

@@ -489,6 +489,26 @@ def test_a_stuck_migration_or_a_frozen_shard_fails_only_its_own_sessions(cluster
     assert victim.ann("context.get", key="k")["value"] == 1
 
 
+@pytest.mark.parametrize("trouble", ["frozen shard", "stuck migration"])
+def test_an_outage_extends_only_the_locks_of_the_sessions_that_it_affects(cluster, trouble):
+    with_index = cluster.primary(keys.INDEX[0])
+    troubled = next(server for server in cluster.servers if server is not with_index)
+    victim, bystander = team_on(cluster, troubled), team_on(cluster, with_index)
+    victim.bob.relay = cluster.nodes[1]  # so that both nodes meet the outage
+    slot_key = keys.of_session(victim.id)[0]
+
+    def is_free_while_the_victim_fails():
+        for caller in (victim.ann, victim.bob):
+            assert reason(caller, "session.ping") == "unavailable"
+        return bystander.bob("lock.acquire", name="src")["acquired"]
+
+    victim.ann("lock.acquire", name="src", ttl=1_500)
+    with frozen(troubled) if trouble == "frozen shard" else cluster.moving_slot(slot_key):
+        bystander.ann("lock.acquire", name="src", ttl=1_500)
+        until(is_free_while_the_victim_fails, 10)
+    assert not succeeds(victim.bob, "lock.acquire", name="src")["acquired"]
+
+
 async def test_a_node_notes_the_outage_of_a_shard_that_no_call_has_met(cluster):
     """Locks and claims in that shard's sessions are extended from then on."""
     victim, bystander = (team_on(cluster, server).id for server in cluster.servers[:2])

@@ -78,7 +78,10 @@ async def _create(node: Node, session_id: str, token: str | None, *, by_admin: b
     step = Step(session_id, ops, [Version(SESSION, "", 0)], create=True, max_sessions=limit)
     outcome = checked(await node.committer.commit(step))
     if outcome.refusal is Refusal.SESSIONS:
-        remedy = "create it with the admin token, or raise SANDBANK_MAX_SESSIONS"
+        remedy = (
+            "create the session with the admin token, or restart the relay with a higher "
+            "SANDBANK_MAX_SESSIONS, or with SANDBANK_SESSION_TTL to delete unused sessions"
+        )
         raise errors.over_limit("sessions", node.settings.max_sessions, remedy)
     return outcome.refusal is None
 

@@ -62,6 +62,7 @@ class Committer:
         self._last_beat = time.time()
 
     def note_outage(self) -> None:
+        """Records an outage of the whole node. The store records those of single sessions."""
         self._last_outage = time.monotonic()
 
     def submit(self, step: Step, then: OnOutcome | None = None) -> None:
@@ -112,10 +113,8 @@ class Committer:
                 return
             outcomes = await self._commit(steps)
             for step, outcome in zip(steps, outcomes, strict=True):
-                if outcome is UNAVAILABLE:
-                    self.note_outage()
-                    if step.session in unfinished:  # its later steps would overtake the retry
-                        callbacks += self._drop_queue(step.session)
+                if outcome is UNAVAILABLE and step.session in unfinished:
+                    callbacks += self._drop_queue(step.session)  # these would overtake the retry
         except BaseException:
             self.note_outage()
             self._wanted.set()

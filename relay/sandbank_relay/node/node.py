@@ -89,7 +89,7 @@ class Node:
                 try:
                     await job()
                 except Unavailable:
-                    self.committer.note_outage()
+                    pass  # The job's next run tries again, and `problems` checks the store.
                 except (Exception, asyncio.CancelledError):
                     if self._closed:
                         raise

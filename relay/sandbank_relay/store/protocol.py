@@ -36,7 +36,11 @@ class Store(Protocol):
         """The fewest replicas connected to any primary, or None if the store is not Redis."""
 
     def last_outage(self, session: str) -> float:
-        """The `time.monotonic()` at which this node last found the session's server failing."""
+        """The `time.monotonic()` at which this node last found that it cannot serve the session.
+
+        A failure that affects only other sessions must not count, or it would keep this session's
+        locks and claims from expiring for as long as it lasts.
+        """
 
     async def commit(self, steps: list[Step]) -> list[Outcome]:
         """Runs the steps in order, and returns once they are stored.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
@@ -61,6 +62,7 @@ class RedisStore:
         self._unpolled_sessions: list[str] = []
         self._poll_cursor = ""
         self._failing_jobs: set[str] = set()
+        self._slots_failed_at: dict[int, float] = {}
         self._jobs = [
             asyncio.create_task(self._repeat(job, pause))
             for job, pause in (
@@ -76,7 +78,8 @@ class RedisStore:
         return min(primary.connected_replicas for primary in self._router.primaries())
 
     def last_outage(self, session: str) -> float:
-        return self._router.primary_of(keys.slot_of(keys.of_session(session)[0])).last_outage
+        slot = _slot_of(session)
+        return max(self._router.primary_of(slot).last_outage, self._slots_failed_at.get(slot, 0))
 
     async def commit(self, steps: list[Step]) -> list[Outcome]:
         """Runs one script for each session, and then waits once for each primary's replicas."""
@@ -153,6 +156,7 @@ class RedisStore:
         for (session, indexes), reply in zip(batches.items(), replies, strict=True):
             if isinstance(reply, Exception):
                 self._outages.log(str(reply))
+                self._note_failure(session)
                 if isinstance(reply, ResponseError):
                     refused.append(session)
                 else:
@@ -167,6 +171,10 @@ class RedisStore:
             if topics:
                 self._listeners.wake(session, [topic.decode() for topic in topics])
         return refused
+
+    def _note_failure(self, session: str) -> None:
+        """A session can fail on a healthy server, as it does while its slot is being moved."""
+        self._slots_failed_at[_slot_of(session)] = time.monotonic()
 
     async def _repeat(self, job: Callable[[], Awaitable[None]], pause: float) -> None:
         """Keeps a job running. While a fault other than an outage stops it, `beat` fails."""
@@ -199,6 +207,7 @@ class RedisStore:
         revisions = {}
         for session, reply in zip(sessions, replies, strict=True):
             if isinstance(reply, Exception):
+                self._note_failure(session)
                 continue
             summary = reply[3] and Summary(*reply[3])  # a removed session has none
             if summary:
@@ -207,3 +216,7 @@ class RedisStore:
                 revisions[session] = summary.revision if summary else 0
         await asyncio.sleep(_PUBLISH_DELAY_SECONDS)  # what is merely on its way is not missed
         self._subscriber.catch_up(revisions)
+
+
+def _slot_of(session: str) -> int:
+    return keys.slot_of(keys.of_session(session)[0])

@@ -43,9 +43,10 @@ class SqliteStore:
         self._outages = OutageLog(self.location)
         self._now = _wall_clock()  # the time of the current transaction, or of the last
         self._refuses_writes = False
+        self._last_outage = 0.0
 
     def last_outage(self, session: str) -> float:
-        return 0  # There is no server, and a failure of the file shows in every commit.
+        return self._last_outage
 
     async def commit(self, steps: list[Step]) -> list[Outcome]:
         try:  # as `_transaction`, without the cost of a generator in every commit
@@ -209,4 +210,5 @@ class SqliteStore:
             raise error
         with suppress(sqlite3.Error):  # on a full disk, this lets the log's space be used again
             self._db.execute("PRAGMA wal_checkpoint")
+        self._last_outage = time.monotonic()
         self._outages.log(str(error))

@@ -1,5 +1,6 @@
 """When sessions, locks, claims and leases run out, and when they must not."""
 
+import resource
 import signal
 import sqlite3
 import time
@@ -111,6 +112,19 @@ def test_after_an_outage_a_holder_that_does_not_renew_loses_its_lock_and_claim(t
         assert [lock["holder"] for lock in team.bob("lock.list")["locks"]] == ["ann"]
         assert team.bob("lock.acquire", name="src", wait=10_000)["acquired"]
         assert team.bob("job.claim", wait=10_000)["job"]["attempt"] == 2
+
+
+def test_a_lock_outlasts_a_full_disk_and_then_expires(tmp_path):
+    with RelayProcess(tmp_path, **TOKENS) as relay:
+        team = Team(relay, "ann", "bob")
+        usual = resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE)
+        team.ann("lock.acquire", name="src", ttl=1_000)
+        resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE, (1, usual[1]))
+        time.sleep(1)
+        assert reason(team.ann, "lock.acquire", name="src") == "unavailable"
+        resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE, usual)
+        assert not team.bob("lock.acquire", name="src")["acquired"]
+        assert team.bob("lock.acquire", name="src", wait=10_000)["acquired"]
 
 
 def test_time_in_which_the_relay_is_suspended_costs_nothing(tmp_path):

@@ -21,7 +21,8 @@ from .errors import SandboxError
 from .keeper import send_signal
 from .registry import provider_named
 
-WAIT_THEN_RUN = 'ids=$(tail -n 1); sleep "$0"; exec "$@" $ids'
+WAIT_THEN_RUN = 'while read -r line; do ids=$line; done; sleep "$0"; exec "$@" $ids'
+"""The shell itself is the only reader, so a write to a shell that was killed fails."""
 PAUSES = (0, 1, 4)
 """Seconds before each try. The service may still be creating a sandbox when its owner dies."""
 
@@ -47,7 +48,7 @@ class _Reaper:
     def send_ids(self) -> None:
         try:
             self._write_ids()
-        except BrokenPipeError:  # Somebody has killed the shell.
+        except BrokenPipeError:  # The shell was killed.
             self.stop()
             self._shell = self._start_shell()
             self._write_ids()

@@ -149,12 +149,17 @@ class OnService(OnStandIn):
 
 KILLED = """
 import asyncio, os, signal, sys
-from sandbank_supervisor.sandboxes import provider_named
+from sandbank_supervisor.sandboxes import provider_named, reaper
 from sandbank_supervisor.sandboxes.remote import base
 
 async def main():
     base.ORPHAN_LIFETIME = 0
-    print((await provider_named(sys.argv[1]).create()).id, flush=True)
+    provider = provider_named(sys.argv[1])
+    await provider.create()
+    [shell] = (each._shell for each in reaper._reapers.values())
+    os.kill(shell.pid, signal.SIGKILL)  # The next sandbox must bring a new reaper for both.
+    os.waitid(os.P_PID, shell.pid, os.WEXITED | os.WNOWAIT)
+    print((await provider.create()).id, flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
 
 asyncio.run(main())
@@ -162,7 +167,7 @@ asyncio.run(main())
 
 
 class SleepsWhenIdle:
-    async def test_a_killed_supervisors_sandbox_is_destroyed_and_no_other(
+    async def test_a_killed_supervisors_sandboxes_are_destroyed_even_after_a_reaper_was_killed(
         self, provider, sandbox, cloud
     ):
         before = set(cloud.machines)

@@ -33,6 +33,8 @@ NO_ANSWER = "the model's service gave no answer, or its answer broke off"
 
 Json = dict[str, Any]
 
+_TOOLS = re.compile(rb'"tools"\s*:\s*\[\s*\{')
+"""A list of tools that is not empty, at any depth of a request."""
 _ATTACHMENT = re.compile(rb"(?<![\w+/])[\w+/]{%d,}" % (ATTACHMENT_TOKENS * CHARACTERS_IN_TOKEN))
 _TEXT_FIELDS = frozenset(
     {"text", "thinking", "partial_json", "content", "reasoning", "reasoning_content", "refusal"}
@@ -280,7 +282,7 @@ class Call:
         if not kind:
             return body
         request = _parse(body)
-        self.is_main = not isinstance(request, dict) or b'"tools"' in body
+        self.is_main = not isinstance(request, dict) or bool(_TOOLS.search(body))
         self.meter.note_call(self)
         if not isinstance(request, dict):
             raise Refused("only a request whose body is an uncompressed JSON object can be metered")

@@ -278,7 +278,7 @@ async def test_a_caller_that_hangs_up_is_charged(rig):
     assert rig.budget.spent.tokens == 101 + 100 + 5000
 
 
-WITH_TOOLS = {"json": {"model": "gpt-4.1", "tools": []}}
+WITH_TOOLS = {"json": {"model": "gpt-4.1", "tools": [{"type": "function", "name": "shell"}]}}
 ERROR = {"error": {"message": "no otters"}}
 
 
@@ -333,6 +333,7 @@ async def test_a_request_on_the_side_neither_causes_nor_hides_a_failure(rig):
     await rig.exchange("/responses", whole({}), **WITH_TOOLS)
     await rig.request("/models", "GET")
     await rig.exchange("/responses", whole(ERROR, 400))
+    await rig.exchange("/responses", whole(ERROR, 400), json={"input": "tools", "tools": []})
     assert meter.failure is None
     await rig.request("/responses", content=b"\x1f\x8b")
     await rig.exchange("/responses", whole({}))

@@ -215,7 +215,7 @@ class Conversation:
             if objection := await self._host.review(answer):
                 await self._host.emit(Prompt(objection))
                 prompt = [objection]
-            elif not inbox.unread:  # Mail may have come during the check.
+            elif not await inbox.has_mail():  # Mail may have come during the check.
                 runner.terminal_reason = "completed"
                 return answer
         raise runner.out_of_steps()

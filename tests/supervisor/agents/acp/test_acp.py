@@ -79,6 +79,18 @@ async def test_it_gets_its_tools_and_mail_and_must_pass_its_check(server, projec
     assert [turn["role"] for turn in shown[:4]] == ["user", "model", "call", "output"]
 
 
+async def test_it_reads_mail_that_arrives_during_its_check(server, small):
+    server.script = in_turn("Done.", "Done, with tabs.")
+    check = "touch checking; until [ -e sent ]; do sleep 0.05; done"
+    async with Session(["bubblewrap"]) as session:
+        coder = await session.spawn("coder", **small, prompt="Work.", check=check)
+        await eventually((coder.files / "checking").exists)
+        await session.send("coder", "note", "use tabs")
+        (coder.files / "sent").touch()
+        assert (await coder.wait()).summary == "Done, with tabs."
+    assert "use tabs" in server.requests[-1].said
+
+
 async def test_it_and_a_command_get_the_listed_skills(server, small, tmp_path):
     (tmp_path / "pdf").mkdir()
     (tmp_path / "pdf/SKILL.md").write_text("---\ndescription: Fills in forms.\n---\nStep one.")

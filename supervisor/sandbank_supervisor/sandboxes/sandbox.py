@@ -101,7 +101,8 @@ class Sandbox(ABC):
         upstream = Upstream.of(url)
         if not key and self._reaches_directly(upstream):
             return url
-        if (which := (upstream, key, requests and tuple(requests))) not in self._gateway_ports:
+        which = upstream, key, None if requests is None else tuple(requests)
+        if which not in self._gateway_ports:
             handle = upstream.handler(key, requests, self._report_refusal)
             self._gateway_ports[which] = await self._open_gateway(handle, has_key=key is not None)
         return url_inside(url, self._gateway_ports[which])

@@ -47,6 +47,16 @@ async def test_curl_and_websocket_get_through(sandbox, port):
     assert await process.stdout.read() == b"True\n"
 
 
+@only_bubblewrap
+async def test_each_list_of_requests_gets_a_port_of_its_own(sandbox, port):
+    require("curl")
+    lists = [None, ["GET /docs/**"], ["POST /docs/**"], []]
+    urls = [await sandbox.reach(f"http://127.0.0.1:{port}/docs/a", requests=each) for each in lists]
+    outputs = " ".join(f"-o /dev/null {url}" for url in urls)
+    statuses = await sandbox.exec(f"curl -s -w '%{{http_code}} ' {outputs}")
+    assert statuses.stdout.split() == ["200", "200", "403", "403"]
+
+
 async def test_it_serves_while_the_callers_loop_is_blocked(sandbox):
     require("curl")
     with socket.create_server(("127.0.0.1", 0)) as server:

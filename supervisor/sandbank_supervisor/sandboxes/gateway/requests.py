@@ -26,7 +26,8 @@ def checked_headers(
     method, path = request.method.decode(), request.target.decode().partition("?")[0]
     if not any(matches(pattern, method, path) for pattern in patterns):
         shown = f"{method} {path}"[:200]
-        raise Refused(f"{shown} is not allowed at this address, only {', '.join(patterns)}")
+        allowed = ", ".join(patterns) or "no request"
+        raise Refused(f"{shown} is not allowed at this address, which accepts: {allowed}")
     # An upgrade to another protocol, such as HTTP/2, would carry requests that are not checked.
     upgrades = [value.lower() for name, value in request.headers if name == b"upgrade"]
     other_upgrade = [] if upgrades == [b"websocket"] else [b"upgrade"]

@@ -86,6 +86,11 @@ def _missing_extra(name: str) -> str | None:
     return None
 
 
+def built_in_keys(name: str) -> tuple[str, ...]:
+    """The variables that one of Sandbank's own providers needs, with its API key first."""
+    return _BUILT_IN[name].keys if name in _BUILT_IN else ()
+
+
 def has_key(name: str) -> bool:
     return any(map(os.environ.get, _entry(name).keys[:1]))
 

@@ -103,6 +103,25 @@ async def test_a_lost_sandbox_fails_its_agent_and_leaves_its_recent_edits(cloud,
     assert early.read_text() == "1\n2\n"
 
 
+async def test_a_fetch_does_not_count_as_a_new_edit(cloud, project, monkeypatch):
+    answers, check = [], RemoteSandbox._has_new_edits
+
+    async def has_new_edits(sandbox):
+        answers.append(await check(sandbox))
+        return answers[-1]
+
+    monkeypatch.setattr(sync, "CHECK_EVERY", 0.05)
+    monkeypatch.setattr(sync, "REST_FACTOR", 0)
+    monkeypatch.setattr(RemoteSandbox, "_has_new_edits", has_new_edits)
+    command = "echo 1 > a; git add a; git -c user.name=A -c user.email=a@example.com commit -m A"
+    async with Session(["e2b"]) as session:
+        agent = await session.spawn("a", f"{command} && echo 2 > b && sleep 300", files=project)
+        await eventually((agent.files / "b").exists)
+        answers.clear()
+        await eventually(lambda: answers[-2:] == [False, False])
+        await agent.cancel()
+
+
 async def test_an_agent_without_network_reaches_the_relay_through_one_tunnel(cloud):
     command = 'sandbank-agent agents >/dev/null && echo "$SANDBANK_RELAY_URL $SANDBANK_WS_URL"'
     async with Session(["e2b"]) as session:

@@ -21,7 +21,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from secrets import token_hex
-from typing import IO, ClassVar, TypeVar
+from typing import IO, Any, ClassVar, TypeVar
 
 from sandbank_relay.settings import is_loopback
 
@@ -41,6 +41,7 @@ from ..gateway import Upstream
 from ..gateway.allowlist import as_address
 from ..options import Options
 from ..process import TIME_IS_UP, ExitStatus, Process, Sink
+from ..registry import built_in_keys
 from ..sandbox import Provider, Sandbox, State, check_argv
 from .channel import Channel, bounded
 from .job import Batch, Job, ScriptFailed, Streamed, exports
@@ -128,8 +129,6 @@ class RemoteProvider(Provider):
     """The base class of cloud providers. An instance belongs to the first event loop to use it."""
 
     honours = ALWAYS_HONOURED
-    variables: ClassVar[tuple[str, ...]] = ()
-    """The variables that must be set. Their values are hidden in errors."""
     resources: ClassVar[tuple[str, ...]] = ("cpu", "memory_mb")
     """The keys that `Options.resources` may have, if it is supported. Each takes a whole number."""
     online: ClassVar[bool] = True
@@ -146,6 +145,14 @@ class RemoteProvider(Provider):
     """Whether to carry connections to servers on this machine's loopback. Needs `exec.stream`."""
     network_advice: ClassVar[str] = ""
     """A sentence that is added to the error if a sandbox cannot reach the relay."""
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The variables that must be set. Their values are hidden in errors.
+
+        A provider in another package sets this as a class attribute.
+        """
+        return built_in_keys(self.name)
 
     @property
     def shares_files(self) -> bool:
@@ -394,6 +401,18 @@ class RemoteProvider(Provider):
         while self._channels:
             with self.errors():
                 await self._channels.popitem()[1].close()
+
+
+class ProviderWithClient(RemoteProvider):
+    """A provider whose `_client` is a cached property. After `close`, a call opens a new client."""
+
+    async def close(self) -> None:
+        await super().close()
+        if client := vars(self).pop("_client", None):
+            await self._close_client(client)
+
+    async def _close_client(self, client: Any) -> None:
+        await client.aclose()
 
 
 class ProviderWithVolumes(RemoteProvider):

@@ -61,8 +61,6 @@ class CloudflareProvider(RestProvider):
         "machine's files"
     )
     capabilities = frozenset()
-    key_variable = "CLOUDFLARE_SANDBOX_KEY"
-    variables = ("CLOUDFLARE_SANDBOX_URL", key_variable)
     collection = "/v1/sandbox"
     lifetime = 600
 

@@ -4,6 +4,7 @@ import asyncio
 import math
 import shlex
 from datetime import datetime
+from functools import cached_property
 
 import daytona
 
@@ -15,6 +16,7 @@ from .base import (
     ALWAYS_HONOURED,
     LABELS,
     NAME_LABEL,
+    ProviderWithClient,
     ProviderWithVolumes,
     error_for_status,
     labels,
@@ -51,30 +53,24 @@ class Toolbox(Channel):
         await self._sandbox.fs.upload_file(data, path)
 
 
-class DaytonaProvider(ProviderWithVolumes):
+class DaytonaProvider(ProviderWithClient, ProviderWithVolumes):
     name = "daytona"
     isolation = "a container in Daytona's cloud, with the network that your plan there allows"
     capabilities = frozenset({"volumes", "port.expose"})
     honours = ALWAYS_HONOURED | {"image", "network", "region", "volumes"}
     takes_allow_list = True
-    variables = ("DAYTONA_API_KEY",)
     lifetime: float = 300
     network_advice = (
         "On Daytona's tiers 1 and 2, a sandbox reaches only the hosts that Daytona lists, whatever "
         "`network` says. There, use model agents without `setup`, which need no relay inside."
     )
-    _open: daytona.AsyncDaytona | None = None
 
-    @property
+    @cached_property
     def _client(self) -> daytona.AsyncDaytona:
-        self._open = self._open or daytona.AsyncDaytona()
-        return self._open
+        return daytona.AsyncDaytona()
 
-    async def close(self) -> None:
-        await super().close()
-        client, self._open = self._open, None
-        if client:
-            await client.close()  # type: ignore[no-untyped-call]
+    async def _close_client(self, client: daytona.AsyncDaytona) -> None:
+        await client.close()  # type: ignore[no-untyped-call]
 
     async def _make(self, name: str, options: Options) -> str:
         wanted = daytona.CreateSandboxFromSnapshotParams(

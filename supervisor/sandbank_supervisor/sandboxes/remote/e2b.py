@@ -49,7 +49,6 @@ class E2BProvider(ProviderWithVolumes):
     capabilities = frozenset({"exec.stream", "volumes", "port.expose"})
     honours = ALWAYS_HONOURED | {"image", "network", "resources", "volumes"}
     takes_allow_list = True
-    variables = ("E2B_API_KEY",)
     lifetime: float = 300
 
     async def _make(self, name: str, options: Options) -> str:

@@ -12,18 +12,17 @@ from sprites.exceptions import APIError, AuthenticationError, NotFoundError, Spr
 
 from ..errors import ProviderError, RateLimited, SandboxError, SandboxNotFound
 from ..options import Options
-from .base import ALWAYS_HONOURED, RemoteProvider, error_for_status
+from .base import ALWAYS_HONOURED, ProviderWithClient, error_for_status
 from .channel import BackendChannel, Channel
 from .ownership import PREFIX, Record
 
 
-class FlyProvider(RemoteProvider):
+class FlyProvider(ProviderWithClient):
     name = "fly"
     isolation = "a microVM in Fly.io's cloud, with an open network and none of this machine's files"
     capabilities = frozenset()
     honours = ALWAYS_HONOURED  # The API accepts a size and a region, and then ignores them.
     takes_allow_list = True
-    variables = ("SPRITE_TOKEN",)
     sleeps_when_idle = True
 
     @cached_property
@@ -76,8 +75,3 @@ class FlyProvider(RemoteProvider):
         if isinstance(error, SpriteError) and (found := re.search(r"status (\d+)", str(error))):
             return error_for_status(int(found[1]), str(error))
         return None
-
-    async def close(self) -> None:
-        await super().close()
-        if client := vars(self).pop("_client", None):
-            await client.aclose()

@@ -10,13 +10,13 @@ from urllib.parse import quote
 import httpx2
 
 from ..errors import ProviderError, SandboxError, SandboxNotFound
-from .base import RemoteProvider, error_for_status
+from .base import ProviderWithClient, error_for_status
 from .ownership import Ledger
 
 
-class RestProvider(RemoteProvider):
-    key_variable: ClassVar[str]
-    """The variable with the bearer token."""
+class RestProvider(ProviderWithClient):
+    """The first of a subclass's `variables` holds the bearer token."""
+
     collection: ClassVar[str]
     """The path below which the sandboxes are."""
 
@@ -27,7 +27,7 @@ class RestProvider(RemoteProvider):
     @cached_property
     def _client(self) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
-            headers={"Authorization": f"Bearer {os.environ[self.key_variable].strip()}"},
+            headers={"Authorization": f"Bearer {os.environ[self.variables[0]].strip()}"},
             timeout=httpx2.Timeout(120, connect=10),
             limits=httpx2.Limits(max_connections=None),  # Each running command holds one.
         )
@@ -42,7 +42,7 @@ class RestProvider(RemoteProvider):
     async def _call(self, method: str, *parts: str, **request: Any) -> httpx2.Response:
         response = await self._client.request(method, self._address(*parts), **request)
         if response.status_code in (401, 402):
-            raise ProviderError(f"the service refused the key in {self.key_variable}")
+            raise ProviderError(f"the service refused the key in {self.variables[0]}")
         if not response.is_success:
             raise self._error_for(response)
         return response
@@ -54,8 +54,3 @@ class RestProvider(RemoteProvider):
         with contextlib.suppress(SandboxNotFound):
             await self._call("DELETE", sandbox_id)
         self._ledger.drop(sandbox_id)
-
-    async def close(self) -> None:
-        await super().close()
-        if client := vars(self).pop("_client", None):
-            await client.aclose()

@@ -52,8 +52,6 @@ class SandbankCloudProvider(RestProvider):
     isolation = "a microVM in Sandbank Cloud, with an open network and none of this machine's files"
     capabilities = frozenset({"port.expose"})
     honours = ALWAYS_HONOURED | {"image", "resources"}
-    key_variable = "SANDBANK_CLOUD_TOKEN"
-    variables = (key_variable,)
     collection = "/v1/boxes"
     lifetime = 600
 

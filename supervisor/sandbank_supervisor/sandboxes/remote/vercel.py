@@ -20,7 +20,7 @@ from ..errors import ProviderError, SandboxError, WrongState
 from ..options import Options
 from ..process import ExecResult
 from ..sandbox import State
-from .base import ALWAYS_HONOURED, RemoteProvider, error_for_status, size_of
+from .base import ALWAYS_HONOURED, ProviderWithClient, error_for_status, size_of
 from .channel import Channel, Feed
 from .ownership import PREFIX, Record
 
@@ -54,13 +54,12 @@ class VercelChannel(Channel):
         return process.stdin
 
 
-class VercelProvider(RemoteProvider):
+class VercelProvider(ProviderWithClient):
     name = "vercel"
     isolation = "a microVM in Vercel's cloud, with an open network and none of this machine's files"
     capabilities = frozenset({"exec.stream", "port.expose"})
     honours = ALWAYS_HONOURED | {"image", "resources", "region"}
     takes_allow_list = True
-    variables = ("VERCEL_TOKEN", "VERCEL_TEAM_ID", "VERCEL_PROJECT_ID")
 
     @cached_property
     def _client(self) -> SandboxClient:
@@ -124,8 +123,3 @@ class VercelProvider(RemoteProvider):
                 f"Vercel refused access. Check {', '.join(self.variables)}: {refusal}"
             )
         return error_for_status(refusal.status_code, str(refusal), refusal.response.headers)
-
-    async def close(self) -> None:
-        await super().close()
-        if client := vars(self).pop("_client", None):
-            await client.aclose()

@@ -1,11 +1,13 @@
 """Reading, writing, locking and removing the files that the supervisor keeps."""
 
+import ctypes
 import errno
 import fcntl
 import os
 import shutil
 import stat
 import subprocess
+import sys
 from pathlib import Path
 
 from sandbank_relay.home import flush
@@ -40,6 +42,34 @@ def write_durably(path: Path, text: str) -> None:
     flush(draft)
     draft.replace(path)
     flush(path.parent)
+
+
+def flush_file_system(folder: Path) -> None:
+    """Make everything that has been written to the folder's file system survive a power cut.
+
+    For a tree of files, this one call is much faster than flushing each file.
+    """
+    if sys.platform == "linux":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+                raise OSError(number := ctypes.get_errno(), os.strerror(number), str(folder))
+        finally:
+            os.close(descriptor)
+    else:
+        os.sync()
+        flush(folder)
+
+
+def boot_id() -> str | None:
+    """A text that changes whenever the machine starts, or None if the system does not tell."""
+    try:
+        if sys.platform == "linux":
+            return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        command = ["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    except OSError:
+        return None
 
 
 def try_lock(file: int, kind: int) -> bool:

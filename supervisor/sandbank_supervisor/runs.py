@@ -29,7 +29,15 @@ from typing import Literal
 
 from sandbank_relay.home import default_home
 
-from .disk import is_locked, remove_tree, too_new, try_lock, write_durably
+from .disk import (
+    boot_id,
+    flush_file_system,
+    is_locked,
+    remove_tree,
+    too_new,
+    try_lock,
+    write_durably,
+)
 from .errors import SupervisorError, listed
 
 __all__ = ["Run", "list_runs", "remove_dead_sandboxes"]
@@ -217,6 +225,8 @@ class LiveRun:
         """The token of the run's session. While its file exists, the run counts as resumable."""
         self.details: dict[str, object] = {}
         """The fields of `run.json`."""
+        self.may_have_lost_power = False
+        """Whether the machine has restarted since a supervisor that never closed the run."""
         if resume is not None:
             self._take_over(resumable(home, resume, retry_failed=retry_failed))
             return
@@ -240,6 +250,7 @@ class LiveRun:
         self.id, self.folder, self.details = run.id, run.folder, known_record(run)
         with contextlib.suppress(FileNotFoundError):
             self.token = (self.folder / _TOKEN).read_text()
+            self.may_have_lost_power = self.details.get("boot") not in (None, boot_id())
         self._lock = os.open(self.folder / _LOCK, os.O_CREAT | os.O_RDWR, 0o600)
         for _ in range(10):  # `Run.live` in another process holds the lock for a moment.
             if try_lock(self._lock, fcntl.LOCK_EX):
@@ -260,7 +271,8 @@ class LiveRun:
         self.details |= given
 
     def record(self, relay_url: str | None) -> None:
-        _write_record(self.folder, self.details | {"pid": os.getpid(), "relayUrl": relay_url})
+        supervisor = {"pid": os.getpid(), "boot": boot_id(), "relayUrl": relay_url}
+        _write_record(self.folder, self.details | supervisor)
 
     def keep_token(self) -> None:
         write_durably(self.folder / _TOKEN, self.token)
@@ -268,6 +280,8 @@ class LiveRun:
     def note_closed(self, *, unfinished: bool, failed: bool) -> None:
         """Record how the run ended, and delete the token, which no longer opens the session."""
         with contextlib.suppress(OSError):  # With the token, the run stays resumable.
+            if unfinished or failed:  # A resumed run trusts all the files of a run that closed.
+                flush_file_system(self.folder)
             if unfinished or failed or self.is_resumed:
                 add_to_record(self.folder, unfinished=unfinished, failed=failed)
             (self.folder / _TOKEN).unlink()

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
@@ -20,7 +20,7 @@ from .specs.budget import Usage
 from .waiting import uninterrupted
 from .workspace import Merged
 
-_FILE = "state.json"
+STATE = "state.json"
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -108,6 +108,9 @@ class AgentState:
     """Whether that sandbox has all the files, and so may have newer ones than the folder here."""
     lost_edits: str | None = None
     """Why the latest edits or the artifacts did not come back from the agent's sandbox."""
+    durability: Literal["pending", "flushed", "in_doubt"] = "pending"
+    """`flushed` once the agent has ended and its work is on the disk. `in_doubt` if the machine
+    went down before that: a success on the relay may then stand for work that is gone."""
     folder: FolderState = field(default_factory=FolderState)
 
 
@@ -145,7 +148,7 @@ class StateFile:
             stored = asdict(self._state)
             stored |= stored.pop("folder")
             self.directory.mkdir(parents=True, exist_ok=True)
-            write_durably(self.directory / _FILE, dumps(stored).decode())
+            write_durably(self.directory / STATE, dumps(stored).decode())
 
 
 async def note_delivered(file: StateFile) -> None:
@@ -156,14 +159,14 @@ async def note_delivered(file: StateFile) -> None:
 
 def state_files(run_folder: Path, kind: str = "agents") -> dict[str, StateFile]:
     """The state of each agent of a run, or of each of its `services`, by name."""
-    found = (state_file(path.parent) for path in sorted(run_folder.glob(f"{kind}/*/{_FILE}")))
+    found = (state_file(path.parent) for path in sorted(run_folder.glob(f"{kind}/*/{STATE}")))
     return {file.state.name: file for file in found if file}
 
 
 def state_file(directory: Path) -> StateFile | None:
     """On disk, the fields of `FolderState` stand beside the others."""
     try:
-        stored = dict(json.loads((directory / _FILE).read_bytes()))
+        stored = dict(json.loads((directory / STATE).read_bytes()))
         if stored.get("owed") is not None:  # Format 1 knew only a background Task's description.
             stored["task"] = {"description": stored["owed"], "is_background": True}
         return StateFile(directory, _adapter().validate_python({**stored, "folder": stored}))
@@ -171,7 +174,7 @@ def state_file(directory: Path) -> StateFile | None:
         return None
     except (ValueError, TypeError) as error:
         raise SupervisorError(
-            f"{directory / _FILE} is damaged, so the run cannot be resumed. "
+            f"{directory / STATE} is damaged, so the run cannot be resumed. "
             f"The agent's files are still in {directory}"
         ) from error
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from sandbank_agent.wire import dumps
 
-from ..disk import remove_tree
+from ..disk import flush_file_system, remove_tree
 from ..errors import SupervisorError
 from ..log import Log
 from ..runs import LiveRun
@@ -136,6 +136,18 @@ class WorkingFolder:
 
     async def close(self, about: dict[str, Any] | None) -> None:
         """Pass on the last edits, once nothing writes to the folder any more."""
+
+    async def flush(self) -> None:
+        """After `close`, put the agent's work on the disk, and record that it is there."""
+        if self._file.state.durability == "flushed":
+            return
+        path = self.files.path
+        try:
+            if path.exists() and any(path.iterdir()):
+                await asyncio.to_thread(flush_file_system, path)
+            await self._file.save(durability="flushed")
+        except OSError as error:
+            self._log.note(f"the agent's files were not flushed to the disk: {error}")
 
     async def discard(self) -> None:
         """Delete the files, so that the next `fill` makes them anew."""
@@ -269,6 +281,10 @@ class ForkedFolder(WorkingFolder):
             return
         try:
             self.merged = await self._fork.merge(label=self._file.state.name)
+            task, is_users = self._file.state.task, self._target.only_tracked
+            if task and task.key is not None and is_users and self.merged.changed:
+                # A resumed run will return the stored result, and not make these edits again.
+                await asyncio.to_thread(flush_file_system, self._target.path)
         except (WorkspaceError, OSError) as error:
             await self._note_failure("merged", error)
         await self._update(fork=None, closed_fork=self._where(self._fork))

@@ -167,6 +167,7 @@ class Lifecycle:
 
     async def register(self, known_as: KnownAs | None = None) -> None:
         name, link = self.name, self._link
+        self._file.change(durability="pending")
         if known_as == "running":  # The relay still has the agent's inbox and message limit.
             try:
                 await link.restart(name, self._token)
@@ -606,6 +607,8 @@ class Lifecycle:
             if self.spec.check and not (self._completion and self._completion.status == "success"):
                 await self.folder.hold_back()
             await self.folder.close(self._about())
+            if not self.agent.depth:
+                await self.folder.flush()
             if self._reporter:
                 await self._reporter.close()
         finally:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from ..runs import LOG
 from ..sandboxes import Provider, SandboxError, provider_named
 from ..sandboxes.registry import missing_setup
 from ..specs.budget import Usage
-from ..state import StateFile, note_delivered, state_files
+from ..state import STATE, FolderState, StateFile, note_delivered, state_files
 from ..workspace import WorkspaceError
 from .agent import was_interrupted
 from .folder import Folders, stored_folder
@@ -67,6 +68,25 @@ class Past:
         left = [(file, *file.state.sandbox) for file in self.files.values() if file.state.sandbox]
         await asyncio.gather(*(_end_sandbox(*each, home) for each in left))
 
+    async def distrust_unflushed_work(self) -> None:
+        """After a power cut, make sure that no result or merge relies on files that may be gone.
+
+        An agent gives its result to the relay before the supervisor can flush the agent's work, so
+        only the agent's state tells whether the work has followed the result to the disk.
+        """
+        for name, file in self.files.items():
+            state, folder = file.state, file.state.folder
+            is_open = state.task and not (state.task.is_delivered or state.task.result)
+            if state.durability == "flushed" or (state.depth and not (is_open or folder.fork)):
+                continue
+            if not state.depth or folder.checkout:
+                logger.warning(
+                    "The machine has restarted, so agent %r may lack its last edits", name
+                )
+                await file.save(durability="in_doubt")
+            elif folder.fork or (folder.has_files and not folder.closed_fork):
+                await _set_task_aside(file)
+
     async def read(self, link: Link, *, retry_failed: bool) -> None:
         """Ask the relay how each agent stands, and keep the running agents from being lost."""
         listed = {agent.name: agent.state for agent in await link.agents()}
@@ -78,6 +98,8 @@ class Past:
             )
             if not state.depth or is_open or name in recent or name in listed:
                 with contextlib.suppress(NotFound):  # It was never registered.
+                    if state.durability == "in_doubt" and await link.proposal(name):
+                        await link.complete(name, "cancelled", ORPHANED, "orphaned")
                     self._classify(file, await link.completion(name), retry_failed)
         has_worked = any(file.state.folder.has_files for file in self.files.values())
         if has_worked and not (self.results or self.going_on):
@@ -102,6 +124,10 @@ class Past:
 
     def _classify(self, file: StateFile, completion: Completion | None, retry_failed: bool) -> None:
         name = file.state.name
+        if completion and completion.status == "success" and file.state.durability == "in_doubt":
+            completion = replace(
+                completion, status="cancelled", summary=ORPHANED, result=None, reason="orphaned"
+            )
         if completion is None:
             self.going_on[name] = "running"
         elif file.state.depth:
@@ -148,6 +174,24 @@ class Past:
 
 def has_failed(completion: Completion) -> bool:
     return completion.status not in ("success", "cancelled")
+
+
+async def _set_task_aside(file: StateFile) -> None:
+    """Make a Task start again from its prompt, and keep its files and its conversation.
+
+    A Task's copy of the files is never flushed, so a power cut can leave any file in the copy
+    empty. Merging the copy would then empty that file in the caller's folder too.
+    """
+    await file.save(durability="in_doubt", folder=FolderState(), is_set_up=False, prepared=None)
+    stale = [path for path in file.directory.iterdir() if path.name not in (STATE, LOG)]
+    (kept := file.directory / f"before-restart-{os.urandom(4).hex()}").mkdir()
+    for path in stale:
+        path.rename(kept / path.name)
+    logger.warning(
+        "The machine has restarted, so the edits of Task %r are not merged, and stay in %s",
+        file.state.name,
+        kept,
+    )
 
 
 async def _mail_in_hand(link: Link) -> list[str]:

@@ -450,6 +450,8 @@ class Session:
         )
         past = Past(run.folder)
         await past.end_sandboxes(options.home)
+        if run.may_have_lost_power:
+            await past.distrust_unflushed_work()
         address = self._remote or await enter(
             embedded_relay(run.folder, options.home, self._redactor)
         )

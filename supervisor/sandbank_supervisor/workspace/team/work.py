@@ -5,7 +5,8 @@
     runs/ID/work/N/history.git/   the history that the agents' repositories borrow
 
 An agent's edits and the base of its next merge are recorded in one write, so a supervisor that is
-killed never makes the next one merge an edit twice.
+killed never makes the next one merge an edit twice. The snapshots and folders that such a record
+names are flushed to the disk before the record is written.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 from pydantic import TypeAdapter
 
-from ...disk import too_new, write_durably
+from ...disk import flush_file_system, too_new, write_durably
 from ...errors import listed
 from ...waiting import uninterrupted
 from ..errors import WorkspaceError
@@ -424,6 +425,8 @@ class TeamWork:
         record = replace(record, agents=record.agents | (agents or {}))
 
         def write() -> None:
+            if record.agents:  # Tasks with a folder of their own do not pay for this flush.
+                flush_file_system(self.directory)
             text = json.dumps({"format": FORMAT, **asdict(record)}, default=sorted)
             write_durably(self.directory / _RECORD, text)
             self._record = record

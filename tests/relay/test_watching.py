@@ -1,12 +1,15 @@
 """Looking changes nothing, and holds up nobody. A trace context goes where its message goes."""
 
+import time
+
 import jsonschema
 import pytest
 
 from sandbank_relay import limits
 from sandbank_relay.rpc.table import METHODS
+from support.embedded import embedded
 from support.relay import until
-from support.wire import LONG, payloads, request
+from support.wire import LONG, Team, payloads, request
 
 PARENT = "00-" + "a1" * 16 + "-" + "b2" * 8 + "-01"
 
@@ -105,3 +108,14 @@ def test_a_session_is_interrupted_while_its_supervisor_is_silent(crew):
     crew.boss("session.supervise", lostAfter=1)
     crew.boss("session.close")
     assert states() == ("closed", "closed")
+
+
+def test_time_in_which_the_relay_was_down_does_not_interrupt_a_session(tmp_path, monkeypatch):
+    store, real_time_ns = f"sqlite:///{tmp_path}/relay.db", time.time_ns
+    with embedded(tmp_path, store) as relay:
+        team = Team(relay)
+        team.boss("session.supervise", lostAfter=60_000)
+    monkeypatch.setattr(time, "time_ns", lambda: real_time_ns() + 3600 * 10**9)
+    with embedded(tmp_path, store) as team.admin.relay:
+        assert team.admin("session.overview")["state"] == "open"
+        assert [row["state"] for row in team.admin("ops.sessions")["sessions"]] == ["open"]

@@ -64,7 +64,7 @@ async def overview(call: Call, params: Overview) -> object:
     session = session_of(stored)
     if params.watcher:
         node.watchers.note(session_id, params.watcher, is_done=params.done)
-    state = session_state(session, supervisor, outcome.now)
+    state = session_state(session, supervisor, outcome.now, node.ms_since_outage(session_id))
     if state == "open" and node.run_folder and node.run_folder.is_over:
         state = "interrupted"
     return {

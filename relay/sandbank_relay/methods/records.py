@@ -156,10 +156,17 @@ def remove_holding(name: str, kind: str, key: str) -> Delete:
     return Delete(HOLDING, add_holding(name, kind, key).key)
 
 
-def session_state(session: SessionRecord, supervisor: Record | None, now: int) -> str:
-    """Returns `closed`, `interrupted` if the session's supervisor has gone silent, or `open`."""
+def session_state(
+    session: SessionRecord, supervisor: Record | None, now: int, ms_since_outage: int
+) -> str:
+    """Returns `closed`, `interrupted` if the session's supervisor has gone silent, or `open`.
+
+    Silence counts only since the relay's last outage, during which no supervisor could call.
+    """
     if session.closed:
         return "closed"
-    if supervisor and now > supervisor.written + decode(supervisor.value, type=float):
-        return "interrupted"
+    if supervisor:
+        silence = min(now - supervisor.written, ms_since_outage)
+        if silence > decode(supervisor.value, type=float):
+            return "interrupted"
     return "open"

@@ -214,11 +214,11 @@ async def list_sessions(call: Call, params: ListSessions) -> object:
     rows = []
     for id, future in outcomes.items():
         if (outcome := await future).refusal is not Refusal.REVOKED:
-            rows.append(_row(id, checked(outcome)))
+            rows.append(_row(id, checked(outcome), node.ms_since_outage(id)))
     return {"sessions": rows}
 
 
-def _row(id: str, outcome: Outcome) -> object:
+def _row(id: str, outcome: Outcome, ms_since_outage: int) -> object:
     stored, supervisor, used, pending, *tallies = outcome.results
     session = session_of(stored)
     roster, departed, failed_agents, failed_jobs, dead = tallies
@@ -227,7 +227,7 @@ def _row(id: str, outcome: Outcome) -> object:
         "createdAt": shapes.timestamp(session.created or stored.written),
         "lastSeen": shapes.timestamp(used),
         "closed": session.closed,
-        "state": session_state(session, supervisor, outcome.now),
+        "state": session_state(session, supervisor, outcome.now, ms_since_outage),
         "agents": roster.count,
         "departed": departed.count,
         "failedAgents": failed_agents.count if session.counts_failures else None,

@@ -98,6 +98,7 @@ class Past:
             )
             if not state.depth or is_open or name in recent or name in listed:
                 with contextlib.suppress(NotFound):  # It was never registered.
+                    # A success that still awaits its review is in doubt too.
                     if state.durability == "in_doubt" and await link.proposal(name):
                         await link.complete(name, "cancelled", ORPHANED, "orphaned")
                     self._classify(file, await link.completion(name), retry_failed)
@@ -182,11 +183,11 @@ async def _set_task_aside(file: StateFile) -> None:
     A Task's copy of the files is never flushed, so a power cut can leave any file in the copy
     empty. Merging the copy would then empty that file in the caller's folder too.
     """
-    await file.save(durability="in_doubt", folder=FolderState(), is_set_up=False, prepared=None)
     stale = [path for path in file.directory.iterdir() if path.name not in (STATE, LOG)]
     (kept := file.directory / f"before-restart-{os.urandom(4).hex()}").mkdir()
     for path in stale:
         path.rename(kept / path.name)
+    await file.save(durability="in_doubt", folder=FolderState(), is_set_up=False, prepared=None)
     logger.warning(
         "The machine has restarted, so the edits of Task %r are not merged, and stay in %s",
         file.state.name,

@@ -60,6 +60,9 @@ REMEDY = (
 )
 
 _UNMOUNTER = ThreadPoolExecutor(1, "unmount")
+_UNMOUNT_DELAY = 5
+"""Seconds. Unmounting an overlay flushes the whole disk, which would slow down the merge that
+follows a sandbox's end. The overlays of all sandboxes that end meanwhile share one flush."""
 
 
 class BubblewrapSandbox(HostSandbox):
@@ -92,6 +95,8 @@ class BubblewrapProvider(HostProvider):
         self._can_overlay: bool | None = None
         self._mounted: dict[str, tuple[int, Sequence[Overlay]]] = {}
         """For each sandbox with overlays, the file that keeps them mounted."""
+        self._ended: list[str] = []
+        """The destroyed sandboxes whose overlays are waiting to be unmounted."""
         self._unmounting: dict[Path, asyncio.Future[None]] = {}
         """Unmounts in progress, by `Overlay.changes`. Some kernels cannot mount a folder twice."""
 
@@ -137,6 +142,9 @@ class BubblewrapProvider(HostProvider):
                 with contextlib.suppress(SandboxError, SupervisorError, OSError):
                     if await (await self.get(scratch.stem)).state() == "terminated":
                         await asyncio.to_thread(self._release, scratch.stem)
+        wanted = {overlay.changes for overlay in options.overlays}
+        if any(it.changes in wanted for id_ in self._ended for it in self._mounted[id_][1]):
+            self._unmount_ended()
         for overlay in options.overlays:
             if unmounting := self._unmounting.get(overlay.changes):
                 await asyncio.shield(unmounting)
@@ -155,16 +163,18 @@ class BubblewrapProvider(HostProvider):
         try:
             await super().destroy(sandbox_id)
         finally:
-            self._unmount_later(sandbox_id)
+            if sandbox_id in self._mounted and sandbox_id not in self._ended:
+                if not self._ended:
+                    asyncio.get_running_loop().call_later(_UNMOUNT_DELAY, self._unmount_ended)
+                self._ended.append(sandbox_id)
 
     async def close(self) -> None:
-        for sandbox_id in list(self._mounted):
-            self._unmount_later(sandbox_id)
+        self._ended = list(self._mounted)
+        self._unmount_ended()
 
-    def _unmount_later(self, sandbox_id: str) -> None:
-        """Unmounting an overlay flushes the whole disk. A Task's result must not wait for that."""
-        if sandbox_id in self._mounted:
-            namespace, overlays = self._mounted.pop(sandbox_id)
+    def _unmount_ended(self) -> None:
+        while self._ended:
+            namespace, overlays = self._mounted.pop(self._ended.pop())
             closing = asyncio.get_running_loop().run_in_executor(_UNMOUNTER, os.close, namespace)
             self._unmounting = {path: it for path, it in self._unmounting.items() if not it.done()}
             self._unmounting |= {overlay.changes: closing for overlay in overlays}

@@ -392,6 +392,23 @@ async def test_only_what_git_has_undone_is_kept(project):
             assert (await agent.wait(60)).summary == f"{kept} child", script
 
 
+def test_edits_in_a_nested_repository_survive_a_reset(project):
+    project.sh("git clone -q . sub/lib; cd sub/lib; sed -i 1s/.*/mine/ text")
+    asyncio.run(project.run("cd sub/lib; git reset -q --hard; echo agent >> text"))
+    project.ok("apply")
+    assert project.sh("sed -n '1p;$p' text", "sub/lib") == ["mine", "agent"]
+    assert not any(project.folder.rglob("post-checkout"))
+
+
+async def test_a_restarted_agent_can_undo_its_own_work_but_not_the_users(project):
+    project.sh("echo mine >> sub/old")
+    script = "git checkout -q .; test -e ../tried && exit; touch ../tried; echo bad > text; exit 1"
+    async with project.session() as session:
+        agent = await session.spawn("a", script, files=project.folder, restarts=1)
+        assert (await agent.wait(60)).status == "success" and agent.attempt == 2
+    assert project.ok("diff") == ""
+
+
 def test_what_an_agent_writes_in_place_of_stashed_lines_is_a_conflict(project):
     project.sh("echo mine >> text")
     asyncio.run(project.run("git stash -q; echo agent >> text"))

@@ -33,8 +33,8 @@ from .nofollow import CHANGED, Stamp, open_file, open_folder, read_start, stamp
 from .remote_script import is_portable
 from .repositories import (
     ALTERNATES,
-    HOOKS,
     is_head,
+    is_hook,
     is_index,
     looks_like_a_ref,
     plain_index,
@@ -96,8 +96,8 @@ class Folder:
                 for name, text in self.git_settings(self.rules.history.objects, folders).items():
                     (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                     (self.path / name).write_bytes(os.fsencode(text))
-                for name in HOOKS:
-                    (self.path / name).chmod(0o755)
+                    if is_hook(name):
+                        (self.path / name).chmod(0o755)
             if sum(map(len, cache.values())) >= _MANY_FILES:
                 # Waiting for the stamps to settle is quicker than reading the last files again.
                 time.sleep(_TICK / 1e9)
@@ -146,16 +146,12 @@ class Folder:
         self._written.update(change.path for change in changes if change.new)
 
     def git_settings(self, objects: str, folders: Iterable[str] = ()) -> dict[str, str]:
-        """The files of `.git` that do not travel, for a sandbox with the history at `objects`.
-
-        Each nested `.git` among `folders` gets the same identity, so that commits work there too.
-        """
+        """The files of `.git` that do not travel, for a sandbox with the history at `objects`."""
         if not (history := self.rules.history):
             return {}
         excludes = self.rules.excludes.get("", "") + self.rules.gitignores.get("", "")
-        files = history.settings(self.author, excludes, objects)
         nested = (path for path in folders if path.endswith("/.git"))
-        return files | {f"{path}/config": files[".git/config"] for path in nested}
+        return history.settings(self.author, excludes, objects, nested)
 
     async def borrow_history_from(self, objects: str) -> None:
         """Tell git where the next sandbox has the history. An agent may have deleted `.git`."""

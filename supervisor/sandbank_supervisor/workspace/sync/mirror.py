@@ -25,7 +25,7 @@ from .folder import Folder, add_file, apply_changes
 from .ignore import Rules, Selector, is_ignored_gitignore, why_withheld
 from .nofollow import read_start
 from .remote_script import write_line
-from .repositories import HOOKS, is_index, size_limit
+from .repositories import is_hook, is_index, size_limit
 from .snapshot import LeftOut, Reason, Snapshot
 
 MAX_LISTED = 2_000_000
@@ -128,7 +128,7 @@ class _Connection:
             f"../../{REMOTE_HISTORY}", (item.path for item in changes)
         )
         files = {
-            path: Entry(EXECUTABLE if path in HOOKS else FILE, store.add(os.fsencode(text)))
+            path: Entry(EXECUTABLE if is_hook(path) else FILE, store.add(os.fsencode(text)))
             for path, text in texts.items()
         }
         for path in filter(Path.is_file, Path(history.objects).rglob("*")):

@@ -20,12 +20,12 @@ from .snapshot import LeftOut
 ALTERNATES = ".git/objects/info/alternates"
 RESETS = ".git/sandbank-resets"
 """Grows by a line whenever git overwrites files in a sandbox. See `resets.py`."""
-HOOKS = (".git/hooks/post-index-change", ".git/hooks/post-checkout")
 
+_HOOKS = ("post-index-change", "post-checkout")
 # The first hook gets a 1 if git has updated the files, and the second a 0 after `checkout PATH`.
-_HOOK = f"""#!/bin/sh
+_HOOK = """#!/bin/sh
 # Tells Sandbank that git has overwritten files, which may have had uncommitted edits.
-if [ -d .git ] && [ "$1" = 1 -o "$3" = 0 ]; then echo >> {RESETS}; fi
+if [ -d .git ] && [ "$1" = 1 -o "$3" = 0 ]; then echo 2>/dev/null >> {} || true; fi
 """
 _REPOSITORY = re.compile(r"(\.git|.+?/\.git)(/.*|)", re.DOTALL)
 _REFS = r"/refs/(heads|tags|remotes|notes)(/[^./][^/]*)*"
@@ -53,8 +53,13 @@ class SharedHistory:
     line_endings: str = ""
     """`convert` as the user's `core.autocrlf` does, or `keep` whatever the attributes say."""
 
-    def settings(self, author: str, excludes: str, objects: str) -> dict[str, str]:
-        """The files that complete an agent's `.git`, in a sandbox that sees `objects`."""
+    def settings(
+        self, author: str, excludes: str, objects: str, nested: Iterable[str] = ()
+    ) -> dict[str, str]:
+        """The files that complete an agent's `.git`, in a sandbox that sees `objects`.
+
+        Each `nested` repository gets the same identity and hooks.
+        """
         name = re.sub(r"[^\w .-]", "_", author)
         config = (
             "[core]\n\trepositoryformatversion = 0\n\tbare = false\n"
@@ -62,8 +67,11 @@ class SharedHistory:
             + f'[user]\n\tname = "{name}"\n\temail = {EMAIL}\n'
             + "[commit]\n\tgpgSign = false\n[gc]\n\tauto = 0\n"
         )
-        files = {".git/config": config, ".git/info/exclude": excludes}
-        files |= dict.fromkeys(HOOKS, _HOOK)
+        files = {".git/info/exclude": excludes}
+        for repository in (".git", *nested):
+            hook = _HOOK.format("../" * repository.count("/") + RESETS)
+            files[f"{repository}/config"] = config
+            files |= {f"{repository}/hooks/{event}": hook for event in _HOOKS}
         if self.line_endings == "keep":
             files[".git/info/attributes"] = "* -text -filter -ident -working-tree-encoding\n"
         return files | {ALTERNATES: f"{quoted(objects)}\n"}
@@ -90,6 +98,10 @@ def is_history(inner: str, mode: str | None) -> bool:
 def is_head(path: str) -> bool:
     """Whether this file could make git treat its folder as a repository, and obey its `config`."""
     return path[-5:].upper() in ("HEAD", "/HEAD") and not repository_of(path)
+
+
+def is_hook(path: str) -> bool:
+    return ".git/hooks/" in path
 
 
 def is_index(path: str) -> bool:

@@ -5,13 +5,15 @@ agent goes on from the committed version. That version is then the true base of 
 with it the ordinary three-way merge keeps both the uncommitted edits and the agent's own.
 """
 
+import contextlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 
 from .. import limits
 from ..store.git import GitError
 from ..store.objects import Entry, Store
-from ..store.trees import changed_files, files_at, find, is_under
+from ..store.trees import changed_files, files_at, find, is_folder, is_under, join, parents
 from .commits import EMPTY_TREE, open_commits, read_refs
 from .repositories import RESETS, SharedHistory, repository_of
 
@@ -28,31 +30,38 @@ def find_resets(
     """
     if not history or find(store, now, RESETS) in (None, find(store, given, RESETS)):
         return {}
-    changed = {
-        at: new for at, new in changed_files(store, given, now).items() if not repository_of(at)
-    }
-    repository = store.children(given).get(".git")
-    try:
-        with open_commits(store, repository, history.objects) as commits:
-            committed = commits.changes(
-                EMPTY_TREE, read_refs(store, repository).commit or EMPTY_TREE
-            )[1]
-            index = store.children(repository).get("index")
-            staged = commits.staged(index) if index else committed
-            trees = [
-                commits.to_store({path: files.get(path) for path in changed})
-                for files in (staged, committed)
-            ]
-    except GitError:
-        return {}  # Git in the sandbox could not have read these versions either.
-    versions = [dict(files_at(store, tree, changed)) for tree in (given, *trees)]
+    by_repository = defaultdict[str, list[str]](list)
+    for path in changed_files(store, given, now):
+        if not repository_of(path):
+            nested = (at for at in parents(path) if is_folder(find(store, given, f"{at}/.git")))
+            by_repository[max(nested, default="")].append(path)
     resets = {}
-    for path, entry in changed.items():
-        choices = [*dict.fromkeys(files.get(path) for files in versions)]
-        closest = min(choices, key=lambda choice: _distance(store, choice, entry))
-        if closest != choices[0]:
-            resets[path] = closest
+    for folder, paths in by_repository.items():
+        versions = [dict(files_at(store, given, paths))]
+        with contextlib.suppress(GitError):  # Git in the sandbox could not read them either.
+            versions += _versions_in_git(store, given, folder, paths, history)
+        found = dict(files_at(store, now, paths))
+        for path in paths:
+            choices = dict.fromkeys(files.get(path) for files in versions)
+            closest = min(choices, key=lambda choice: _distance(store, choice, found.get(path)))
+            if closest != versions[0].get(path):
+                resets[path] = closest
     return {path: entry for path, entry in resets.items() if not is_under(path, resets)}
+
+
+def _versions_in_git(
+    store: Store, tree: Entry, folder: str, paths: Collection[str], history: SharedHistory
+) -> Iterator[dict[str, Entry]]:
+    """These files as the repository in `folder` has them staged, and then as it has committed."""
+    repository, prefix = find(store, tree, join(folder, ".git")), folder and f"{folder}/"
+    index, commit = store.children(repository).get("index"), read_refs(store, repository).commit
+    with open_commits(store, repository, history.objects) as commits:
+        committed = commits.changes(EMPTY_TREE, commit or EMPTY_TREE)[1]
+        for files in (commits.staged(index) if index else committed, committed):
+            stored = commits.to_store(
+                {path: files.get(path.removeprefix(prefix)) for path in paths}
+            )
+            yield dict(files_at(store, stored, paths))
 
 
 def _distance(store: Store, one: Entry | None, other: Entry | None) -> float:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..workspace.team.results import Result
 
 _GET_WITH_APPLY = "the changes to these paths, which you can get with `sandbank apply`:"
+_NO_CHANGES = "The team changed nothing."
 Session = Annotated[
     str | None,
     typer.Argument(
@@ -31,6 +32,8 @@ def diff(session: Session = None) -> None:
     """Print the team's work as a patch. The run does not have to be finished."""
     with plain_endings():
         result = _find(session, anywhere=True)
+        if result.is_empty():
+            complain(_NO_CHANGES)
         patch = result.patch()
         if patch and sys.stdout.isatty():
             typer.echo("\n".join(escaped_lines(patch.decode(errors="replace"))))
@@ -85,6 +88,8 @@ def apply(
 
     with plain_endings():
         result = _find(session)
+        if result.is_empty():
+            complain(_NO_CHANGES)
         print_applied(asyncio.run(result.apply(dry_run=dry_run, force=force)), dry_run=dry_run)
     if inputs := result.changed_inputs():
         complain(untested_dependencies(inputs))
@@ -151,27 +156,34 @@ def _find(wanted: str | None, *, anywhere: bool = False) -> "Result":
 
 
 def _newest_run(anywhere: bool) -> "Run":
-    from ..runs import known_record, list_runs
+    from ..runs import list_runs
     from ..workspace.team.work import TeamWork
+    from .watch.places import announce_choice, team_folder
 
     def folders_of(run: "Run") -> list[str | None]:
         folders = [work.record.source for work in TeamWork.of_run(run.folder)]
-        if not folders and run.state == "unstarted" and (file := known_record(run).get("teamFile")):
-            return [str(Path(str(file)).parent.resolve())]
+        if not folders and run.state == "unstarted" and (folder := team_folder(run)):
+            return [folder]
         return folders
 
     runs = list_runs()[::-1]
-    run = next((run for run in runs if any(map(_is_here, folders_of(run)))), None)
-    if not run and anywhere:
-        run = next(filter(folders_of, runs), None)
-    if not run:
+    candidates = ((run, each) for run in runs for each in folders_of(run) if _is_here(each))
+    chosen = next(candidates, None)
+    if not chosen and anywhere:
+        chosen = next(((run, each) for run in runs for each in folders_of(run)), None)
+    if not chosen:
         fail("No run began in this folder. Give a run's id, which `sandbank sessions` lists.")
-    if len(runs) > 1:
-        complain(f"Session {run.id}")
+    run, folder = chosen
+    announce_choice(run.id, folder)
     return run
 
 
 def _is_here(folder: str | None) -> bool:
-    """Whether `folder` is the current folder, or lies above or below it."""
+    """Whether the current folder is `folder`, or a part of it that is not another repository."""
     here = Path.cwd()
-    return bool(folder and (here.is_relative_to(folder) or Path(folder).is_relative_to(here)))
+    for each in (here, *here.parents):
+        if folder and each == Path(folder):
+            return True
+        if (each / ".git").exists():
+            break
+    return False

@@ -148,7 +148,7 @@ def test_an_agent_gets_one_commit_where_the_rest_must_stay_unseen(project, case)
     if case == "no repository":
         assert "did not begin in a git repository" in project.here("branch", "--name", "w").stderr
         return
-    project.ok("branch", "--name", "work")
+    project.ok("branch", list_runs(project.home)[-1].id, "--name", "work")
     assert project.sh("git log --format= --name-only trunk..work") == [made, "sub/mine"]
 
 
@@ -571,3 +571,23 @@ async def test_the_commits_of_a_killed_run_can_be_had_and_survive_a_resume(proje
     assert project("run", "--resume", run_id).returncode == 0
     assert project("branch", "--name", "late").returncode == 0
     assert project.sh("git log --format=%s trunk..late") == ["again", "child", "lead"]
+
+
+def test_a_team_that_changed_nothing_gets_no_branch(project):
+    asyncio.run(project.run("true"))
+    for *command, status in [("diff", 0), ("apply", 0), ("branch", "--name", "x", 1)]:
+        done = project.here(*command)
+        assert done.returncode == status and "team changed nothing" in done.stderr
+    assert project.sh("git branch --list x") == []
+
+
+def test_only_diff_picks_the_run_of_another_folder(project):
+    asyncio.run(project.run("touch new"))
+    [run], top = list_runs(project.home), project.folder
+    project.sh("git init -q nested")
+    for project.folder in (top.parent, top / "nested"):
+        for command in (["apply"], ["branch", "--name", "x"]):
+            assert "No run began in this folder" in project.here(*command).stderr
+        assert project.here("diff").stderr == f"Session {run.id} in {top}\n"
+    project.folder = top / "sub"
+    assert project.ok("apply") == "new\nChanged 1 path.\n"

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 
 from sandbank_agent import Client, SandbankError, Unauthorized, Unavailable
 from sandbank_relay.home import default_home
 
 from ...errors import SupervisorError
-from ...runs import Run, list_runs
-from ..terminal import complain
+from ...runs import Run, known_record, list_runs
+from ..terminal import complain, escaped
 from .access import Access, ended_access, live_access, local_access, relay_access
 from .reading import read_all
 from .relays import local_relays
@@ -104,13 +105,24 @@ def find(wanted: str | None, relay: str | None) -> Place:
     if wanted is None:
         newest = max(places, key=lambda place: (place.live, place.started))
         if len(places) > 1:
-            complain(f"Session {newest.id}")
+            announce_choice(newest.id, team_folder(newest.run) if newest.run else None)
         return newest
     if len(places) > 1:
         listed = "".join(f"\n  {p.id}  {p.where}" for p in places[-_MOST_NAMED:])
         problem = f"{len(places)} sessions begin with {wanted!r}. Give more of the id, or --relay:"
         raise SupervisorError(problem + listed)
     return places[0]
+
+
+def team_folder(run: Run) -> str | None:
+    """The folder of the run's team file. A run that was started from Python has no team file."""
+    file = known_record(run).get("teamFile")
+    return str(Path(str(file)).parent.resolve()) if file else None
+
+
+def announce_choice(session_id: str, folder: str | None) -> None:
+    """Tells a user who named no session which session the command has chosen."""
+    complain(escaped(f"Session {session_id} in {folder}" if folder else f"Session {session_id}"))
 
 
 def _of_run(run: Run) -> Place:

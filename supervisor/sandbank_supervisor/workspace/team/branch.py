@@ -88,6 +88,8 @@ def make_branch(store: Store, record: Record, work: Entry, name: str, run: str) 
     except GitError:
         commits, is_squashed = [], True
     final = changed_files(store, start, with_entries(store, work, {".git": None}))
+    if not (commits or final):
+        raise WorkspaceError(f"the team changed nothing in run {run}, so no branch was made")
     with tempfile.TemporaryDirectory(prefix="tmp_branch_", dir=store.path) as scratch:
         builder = _Builder(git, store, record, origin, Path(scratch))
         first = builder.commit_users_edits(f"Uncommitted changes from before run {run}\n")

@@ -43,6 +43,9 @@ class Result:
         elsewhere = {self._work.record.start, *self._delivered().values()}
         return not self._work.record.workspace and self._files.id not in elsewhere
 
+    def is_empty(self) -> bool:
+        return not changed_files(self._work.store, self._work.start, self._files)
+
     def patch(self) -> bytes:
         return _patch(self._work, self._work.start, self._files)
 

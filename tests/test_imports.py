@@ -35,7 +35,7 @@ LAYERS = {
         "__init__",
     ],
     SUPERVISOR: [
-        "errors events extras front_matter escaping redaction waiting",
+        "errors events front_matter escaping redaction waiting",
         "disk lazy log",
         "policy workspace",
         "sandboxes",

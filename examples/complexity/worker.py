@@ -27,7 +27,7 @@ async def main():
                 await agent.send(message.sender, "report", {"batch": batch, "report": report})
             done += len(files)
 
-        await agent.complete("success", f"Analysed {done} files")
+        await agent.complete("success", f"Analysed {done} {'file' if done == 1 else 'files'}")
 
 
 asyncio.run(main())

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from importlib import import_module
 
-from .extras import install_command
+from sandbank_agent.extras import install_command
 
 
 def lazy_names(

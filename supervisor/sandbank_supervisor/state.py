@@ -88,6 +88,8 @@ class AgentState:
     parent: str | None = None
     depth: int = 0
     attempt: int = 1
+    first_attempt: int = 1
+    """The attempt from which `restarts` are counted. Retrying a failed agent moves it forward."""
     steps: int = 0
     usage: Usage = field(default_factory=Usage)
     is_set_up: bool = False

@@ -109,7 +109,7 @@ def test_it_falls_back_to_http_only_if_allowed(sandbank, proxy):
 def test_giving_up_says_what_was_tried_and_is_not_final(sandbank, proxy):
     agent = sandbank.client("a", url=proxy.url, retry_for=0.3)
     proxy.status = 502
-    with pytest.raises(Unavailable, match=rf"message.send at {proxy.url}.* \d+ attempts .*502"):
+    with pytest.raises(Unavailable, match=rf"relay at {proxy.url} after \d+ attempts .*502"):
         agent.send("a", "lost")
     proxy.status = 404
     with pytest.raises(ProtocolError, match="404"):

@@ -130,4 +130,4 @@ def test_a_mistake_in_the_settings_blocks_nothing(hook, monkeypatch):
 def test_mcp_names_its_extra(hook):
     done = subprocess.run([*COMMAND[:-1], "mcp"], capture_output=True, text=True)
     assert done.returncode == 2
-    assert "./agent_client[mcp]" in done.stderr
+    assert "pip install" in done.stderr and "[mcp]" in done.stderr

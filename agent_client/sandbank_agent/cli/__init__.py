@@ -152,9 +152,10 @@ def _mcp(words: list[str]) -> int:
     try:
         from ..mcp.server import serve
     except ImportError as error:
+        from ..extras import install_command
+
         raise ConfigError(
-            f"mcp needs Python 3.11 and the extra `mcp` ({error}): run pip install '.[mcp]' in a "
-            "clone of Sandbank, or pip install './agent_client[mcp]' for the client alone"
+            f"mcp needs Python 3.11 and the extra `mcp` ({error}): {install_command('mcp')}"
         ) from None
     serve()
     return 0

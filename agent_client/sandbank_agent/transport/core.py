@@ -292,9 +292,10 @@ class Core:
             spent = now - call.failing_since
             if spent >= (min(config.retry_for, KEY_LIFETIME) if call.key else config.retry_for):
                 tried = f"{call.attempts} attempt{'s' * (call.attempts > 1)} in {spent:.1f} s"
+                address = str(config.http).removesuffix("/rpc")
                 message = (
-                    f"gave up on {call.method} at {config.http} after {tried}. The last "
-                    f"one ended with: {cause}. Check that the relay runs, or raise retry_for"
+                    f"cannot use the relay at {address} after {tried}: "
+                    f"{cause}. Check that the relay runs at that address"
                 )
                 call.resolve(error=Unavailable(message))
         self._drop_finished()

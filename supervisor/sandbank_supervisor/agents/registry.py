@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import cast
 
+from sandbank_agent.extras import install_command
+
 from ..errors import SupervisorError
 from ..escaping import escaped
-from ..extras import install_command
 from ..sandboxes import Needs, NoUsableProvider, Scheduler, UnsupportedOption
 from ..specs.agent import AgentSpec, ContextOptions, needs_of, passed_variables
 from ..specs.secrets import why_unset

@@ -13,6 +13,8 @@ from typing import Any
 import typer
 
 from .. import Agent, Session
+from ..agents.model.check import KEY_REFUSED
+from ..errors import SupervisorError
 from ..specs.tools import CORE_TOOLS
 from .report import spent
 from .terminal import escaped
@@ -126,6 +128,8 @@ async def _run(session: Session, model: str, job: Job) -> bool:
             job.name, model=model, prompt=job.prompt, files=folder, **options
         )
         await agent.wait()
+    if _summary(agent).startswith(KEY_REFUSED):  # Every other job would fail in the same way.
+        raise SupervisorError(_summary(agent))
     passed = bool(job.passed(agent))
     mark = typer.style("passed", "green") if passed else typer.style("FAILED", "red")
     cost = "" if session.usage.cost is None else f"${session.usage.cost - before:.4f}"

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..extras import install_command
+from sandbank_agent.extras import install_command
+
 from .terminal import escaped
 
 _PROGRAMS = {

@@ -72,7 +72,7 @@ class StoredReport:
 
 @dataclass(frozen=True)
 class Check:
-    """The team file's own `check`. It has no `agent` if the run was stopped before it ended."""
+    """The team file's own `check`. It has no `agent` if it was skipped, or stopped midway."""
 
     command: str
     agent: Agent | None
@@ -138,7 +138,9 @@ def summary(session: Session, jobs: list[JobInfo], check: Check | None) -> Itera
     if jobs:
         yield from _board(jobs)
     if session.unread:
-        yield Text(f"\n{counted(len(session.unread), 'message')} that nobody read:", "yellow")
+        yield Text(
+            f"\n{counted(len(session.unread), 'message')} that nobody acknowledged:", "yellow"
+        )
         yield from (Text(f"    {escaped(line)}") for line in _unread(session.unread))
     if check:
         yield from check.lines()
@@ -151,7 +153,7 @@ def summary(session: Session, jobs: list[JobInfo], check: Check | None) -> Itera
 def spent(usage: Usage) -> str:
     cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
     tokens = f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out"
-    return f"{tokens}, {cost_of(usage)}"
+    return f"{tokens}, {cost}" if (cost := cost_of(usage)) else tokens
 
 
 def _headline(agent: Agent) -> Text:

@@ -24,6 +24,12 @@ def is_whole(session: Session) -> bool:
     return not any(map(_why_not_merged, session.agents))
 
 
+def changed_nothing(session: Session) -> bool:
+    """Whether the agents had a folder, and their merged work leaves its files as they were."""
+    work = _work_of(session)
+    return work is not None and not _changed(work)
+
+
 def as_data(session: Session, folder: Path) -> dict[str, Any]:
     """The keys `work` and `workspace` of the run's JSON, as far as they apply."""
     data: dict[str, Any] = {}

@@ -63,7 +63,7 @@ def run(
             fail("A resumed run keeps its original prompt. Leave out --prompt.", status=2)
         prompt = earlier_prompt
         team_file, relay = team_file or earlier_file, relay or earlier_relay
-    team_file = team_file or Path("team.toml")
+    team_file = team_file or _default_team_file()
     if team_file.is_dir():
         team_file /= "team.toml"
     try:
@@ -74,6 +74,8 @@ def run(
         team = team if prompt is None else team.with_prompt(prompt)
     except ValueError as error:
         fail(f"--prompt: {error}", status=2)
+    if prompt is not None and team.agents[lead := team.lead_name()].command:
+        complain(f"The agent {lead!r} is a command, so it gets the prompt on its standard input.")
 
     background = fork(partial(_print_id, as_json=as_json)) if detach else None
 
@@ -85,6 +87,17 @@ def run(
     except ValueError as error:
         fail(f"--relay: {error}", status=2)
     raise typer.Exit(team_run.run(as_json))
+
+
+def _default_team_file() -> Path:
+    """A team file in a folder above is only suggested, because it may be another project's."""
+    file = Path("team.toml")
+    if not file.exists():
+        for levels in range(1, len(Path.cwd().parents) + 1):
+            if (above := Path("../" * levels) / file).is_file():
+                problem = f"This folder has no team.toml, but {above} exists."
+                fail(f"{problem} To run that team: sandbank run {above}", status=2)
+    return file
 
 
 def _print_id(session_id: str, as_json: bool) -> None:

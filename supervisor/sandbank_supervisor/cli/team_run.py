@@ -126,9 +126,12 @@ class TeamRun:
             await session.context.set(key, value)
         self._job_ids = await session.add_jobs(team.jobs)
         await session.spawn_all(team.specs(self._file.parent))
-        await session.wait_all()
+        results = await session.wait_all()
         if team.check:  # Daemons end first, so that the check sees their edits too.
             await asyncio.gather(*(each.cancel() for each in session.agents if each.daemon))
+            has_failure = any(result.status != "success" for result in results)
+            if has_failure and await asyncio.to_thread(report_work.changed_nothing, session):
+                return  # The output of a check on unchanged files would only bury the failure.
             self._check = await session.check(team.check)
 
 

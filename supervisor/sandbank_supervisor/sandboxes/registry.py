@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ..extras import install_command
+from sandbank_agent.extras import install_command
+
 from .errors import ProviderError, UnknownProvider
 from .sandbox import Provider
 

@@ -303,6 +303,8 @@ class Lifecycle:
 
     async def charge(self, usage: Usage) -> None:
         self.budget.charge(usage)
+        if self.runner and (warning := self.budget.root.warning_if_unpriced(usage)):
+            self.runner.config.warn(warning)
         if (task := self._file.state.task) and task.is_follow_up:
             self._file.change(task=replace(task, is_follow_up=False))
         await self._file.save_progress(usage=self.usage + usage)
@@ -418,7 +420,8 @@ class Lifecycle:
                 return verdict
             cause, newline, rest = verdict.summary.partition("\n")
             cause += f" (attempt {self.agent.attempt})"
-            if self.agent.attempt > self.spec.restarts or not await self._restart(cause):
+            restarts = self.agent.attempt - self._file.state.first_attempt
+            if restarts >= self.spec.restarts or not await self._restart(cause):
                 return verdict._replace(summary=cause + newline + rest)
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)

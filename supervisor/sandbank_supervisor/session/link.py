@@ -103,6 +103,8 @@ async def check_remote(address: Address) -> None:
             f"the relay at {address.url} refused the admin token. SANDBANK_ADMIN_TOKEN must be "
             f"the one that it was started with ({error})"
         ) from error
+    except Unavailable as error:
+        raise SupervisorError(str(error)) from error
     except SandbankError as error:
         raise SupervisorError(f"cannot use the relay at {address.url}: {error}") from error
 
@@ -193,7 +195,7 @@ class MessageCounts:
 
 @dataclass(frozen=True)
 class UnreadMessage:
-    """A message that nobody read. `reason` is `recipient_gone`, `attempts` or `expired`."""
+    """A message that nobody acknowledged. `reason` is `recipient_gone`, `attempts` or `expired`."""
 
     inbox: str
     reason: str

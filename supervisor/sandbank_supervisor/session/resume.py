@@ -140,7 +140,7 @@ class Past:
         ):
             self.going_on[name] = "ended"
             self._retries.add(name)
-            file.change(steps=0)
+            file.change(steps=0, first_attempt=file.state.attempt)
         else:
             self.results[name] = completion
 

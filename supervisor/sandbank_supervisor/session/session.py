@@ -64,7 +64,7 @@ from .resume import Past
 from .services import Services
 from .tasks import TaskKeys
 from .team import CLOSED, Team
-from .waits import Orchestrator, poll_waits
+from .waits import Orchestrator, poll_waits, way_out
 
 Priority = Literal["normal", "steer"]
 
@@ -122,7 +122,7 @@ class Session:
         self._has_followed_events = self._is_suspended = False
         self.context = Context(self._client, self._callbacks)
         self.unread: list[UnreadMessage] = []
-        """Once the session has closed, the mail that nobody read."""
+        """Once the session has closed, the mail that nobody acknowledged."""
 
     # Agents
 
@@ -547,7 +547,7 @@ class Session:
                 if self._options.on_deadlock == "fail":
                     self._begin_closing("failure", description)
                 else:
-                    logger.warning("Deadlock: %s", description)
+                    logger.warning("Deadlock: %s\n%s", description, way_out(description))
 
     # Closing
 

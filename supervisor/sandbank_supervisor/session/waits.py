@@ -78,6 +78,14 @@ async def poll_waits(
         yield Waits(_waiters(listing), [text for text in deadlocks if text not in known])
 
 
+def way_out(deadlock: str) -> str:
+    """What the user can do about a deadlock that `poll_waits` has described."""
+    advice = "The run keeps waiting. To stop it, press Ctrl-C or use `sandbank cancel`."
+    if "waits for mail" in deadlock:
+        advice += " If an agent should end when the others have ended, give it `daemon = true`."
+    return advice
+
+
 def _report(team: Team, orchestrator: Orchestrator) -> dict[str, Any]:
     """The parameters of `session.report`."""
     live = [lifecycle for lifecycle in team.live.values() if not lifecycle.has_ended]

@@ -121,6 +121,18 @@ class Budget:
         own = most - (self.spent.cost or 0)
         return min(own, self._within.cost_left) if self._within else own
 
+    def warning_if_unpriced(self, usage: Usage) -> str | None:
+        """Tells a user who relies on `max_cost` which limit applies to this usage instead."""
+        if usage.cost is not None or not usage.tokens or self.limits.max_cost is None:
+            return None
+        if most := self.limits.max_unpriced_tokens:
+            instead = f"Such models stop at {most:,} tokens, unless you set max_tokens in [limits]."
+        elif most := self.limits.max_tokens:
+            instead = f"The run stops at its max_tokens, which is {most:,}."
+        else:
+            instead = "Its tokens have no limit either, until you set max_tokens in [limits]."
+        return f"A model's price is unknown, so max_cost does not limit that model. {instead}"
+
     def check(self) -> None:
         """Raise BudgetExhausted unless there is something left for a model call or a Task."""
         if why := self.why_spent():

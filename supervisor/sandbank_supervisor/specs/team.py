@@ -78,16 +78,21 @@ class Team(SharedOptions):
         files = None if self.workspace else folder
         return [AgentSpec(name, files=files, **each.given()) for name, each in self.agents.items()]
 
-    def with_prompt(self, prompt: str) -> "Team":
-        """A copy whose lead has this prompt. Raises ValueError if it is unclear who the lead is."""
+    def lead_name(self) -> str:
+        """The agent that gets the user's prompt. Raises ValueError if that is unclear."""
         prompted = [name for name, agent in self.agents.items() if agent.prompt]
         leads = ["lead"] if "lead" in self.agents else prompted or list(self.agents)
         if len(leads) > 1:
             raise ValueError(
                 f"the prompt could be for any of {', '.join(leads)}. Rename one of them to `lead`"
             )
-        lead = self.agents[leads[0]].model_copy(update={"prompt": not_blank(prompt)})
-        return self.model_copy(update={"agents": {**self.agents, leads[0]: lead}})
+        return leads[0]
+
+    def with_prompt(self, prompt: str) -> "Team":
+        """A copy whose lead has this prompt. Raises ValueError if it is unclear who the lead is."""
+        name = self.lead_name()
+        lead = self.agents[name].model_copy(update={"prompt": not_blank(prompt)})
+        return self.model_copy(update={"agents": {**self.agents, name: lead}})
 
     def session_options(self, folder: Path) -> dict[str, Any]:
         """The keywords of `Session` for this team, whose file is in `folder`."""

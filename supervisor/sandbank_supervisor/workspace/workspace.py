@@ -14,10 +14,10 @@ from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from sandbank_agent.extras import install_command
 from sandbank_relay.home import default_home
 
 from ..errors import listed
-from ..extras import install_command
 from ..waiting import uninterrupted
 from . import limits
 from .backends import HEAD, Backend, Capability

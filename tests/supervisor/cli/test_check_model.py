@@ -100,8 +100,17 @@ def test_a_provider_that_refuses_and_a_model_that_only_claims_success_fail(
     server.script = lambda _: reply
     done = CliRunner().invoke(app, ["check-model", "openai-chat:local"])
     assert done.exit_code == 1 and "0 of 7 passed" in done.output and cause in done.output
+    assert ", \n" not in done.output
 
 
 def test_without_a_key_it_says_which_to_set(server):
     done = CliRunner().invoke(app, ["check-model"])
     assert done.exit_code == 2 and "set one of ANTHROPIC_API_KEY" in done.output
+
+
+@pytest.mark.parametrize("key", ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY"])
+def test_a_refused_key_is_named_once(server, monkeypatch, key):
+    monkeypatch.setenv(key, "made-up-wrong-key")
+    done = CliRunner().invoke(app, ["check-model"])
+    assert done.exit_code == 2 and done.output.count(f"refused the key in {key}.") == 1
+    assert done.output.endswith("The provider said: that key is not known\n")

@@ -25,7 +25,7 @@ def test_init_writes_a_team_that_works(sandbank):
     run = sandbank("run", "new/my team", "--json")
     assert run.returncode == 0, run.stderr
     assert json.loads(run.stdout)["agents"][0]["result"] == {"words": 13}
-    assert "nobody read" not in run.stderr
+    assert "nobody acknowledged" not in run.stderr
 
 
 def test_init_writes_nothing_if_one_file_is_there(sandbank):

@@ -258,3 +258,10 @@ def test_an_unusable_option_is_refused_before_anything_starts(sandbank, team, ur
     assert (run.returncode, sandbank.home.exists()) == (2, False)
     assert cause in run.stderr
     assert "made-up" not in run.stderr
+
+
+def test_a_relay_that_is_not_running_is_reported_in_the_users_words(sandbank):
+    url = f"http://127.0.0.1:{free_port()}"
+    done = sandbank.here("sessions", "--relay", url, env={"SANDBANK_ADMIN_TOKEN": ADMIN})
+    assert done.returncode == 1 and f"cannot use the relay at {url} after" in done.stderr
+    assert "ops.sessions" not in done.stderr and "retry_for" not in done.stderr

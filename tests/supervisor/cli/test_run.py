@@ -97,7 +97,7 @@ def test_a_failure_gives_1_with_its_output_its_log_and_unread_mail(sandbank, tea
     assert "good: success (sent 1, received 0)" in run.stdout
     assert re.search(r"bad: failure \(.*1 restart\)\n.*status 3(.|\n)*it broke", run.stdout)
     assert "it broke" in Path(re.search(r"Log: (.*)", run.stdout)[1]).read_text()
-    assert "1 message that nobody read:\n    1 of type note from good to orchestrator" in run.stdout
+    assert "nobody acknowledged:\n    1 of type note from good to orchestrator" in run.stdout
     assert Path(re.search(r"logs stay in (.*)", run.stdout)[1]).is_relative_to(sandbank.home)
     assert "bad: restarting" in run.stderr
     assert "\x1b" not in run.stdout + run.stderr
@@ -227,3 +227,17 @@ def test_a_prompt_that_is_empty_or_has_no_clear_agent_is_refused(sandbank, team)
     team('agents.a.command = "cat"')
     done = sandbank.here("run", "--prompt", " ")
     assert done.returncode == 2 and "--prompt: this cannot be empty" in done.stderr
+
+
+def test_a_team_file_in_a_folder_above_is_named(sandbank, team):
+    team('agents.a.command = "cat"')
+    sandbank.folder /= "sub"
+    sandbank.folder.mkdir()
+    refused = sandbank.here("run")
+    assert refused.returncode == 2 and "sandbank run ../team.toml" in refused.stderr
+
+
+def test_a_command_is_said_to_get_the_prompt_on_standard_input(sandbank, team):
+    team('agents.a.command = "cat"')
+    done = sandbank.here("run", "--prompt", "hi")
+    assert "'a' is a command, so it gets the prompt on its standard input" in done.stderr

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from sandbank_supervisor.runs import list_runs
-from support.command import environment, finish
+from support.command import ROOT, environment, finish
 from support.model_formats import INPUT_TOKENS, OUTPUT_TOKENS
 from support.models import MODELS, Call, Failure, ModelServer, turns
 from support.programs import require
@@ -198,3 +198,47 @@ def test_a_detached_run_that_cannot_start_says_why(sandbank, team):
     refused = sandbank("run", "--detach")
     assert (refused.returncode, refused.stdout) == (1, "")
     assert "OPENAI_API_KEY" in refused.stderr
+
+
+def test_a_retried_agent_gets_its_restarts_again(sandbank, team):
+    team('agents.a = {command = "echo ran >> count; exit 1", restarts = 1}')
+    sandbank.here("run")
+    [run] = list_runs(sandbank.home)
+    sandbank.here("run", "--resume", run.id, "--retry-failed")
+    assert (run.folder / "agents/a/files/count").read_text() == "ran\n" * 4
+
+
+def test_a_refused_key_ends_the_run_without_its_check(sandbank, team):
+    require("bwrap")
+    text = f'check = "exit 1"\nagents.lead = {{model = "{MODEL}", prompt = "Work."}}'
+    team(text, providers='["bubblewrap"]')
+    with ModelServer() as api:
+        done = sandbank.here("run", env=api.env | {"ANTHROPIC_API_KEY": "made-up-wrong-key"})
+    assert done.returncode == 1 and "refused the key in ANTHROPIC_API_KEY" in done.stdout
+    assert "status_code" not in done.stdout and "merged work did not run" in done.stdout
+
+
+def test_a_model_without_a_price_is_told_its_limit_once(sandbank, team, caplog):
+    require("bwrap")
+    team('agents.lead = {model = "openai-chat:local", prompt = "Work."}', '["bubblewrap"]')
+    with ModelServer(turns({"Work": [Call("Bash", command="true"), "Done."]})) as api:
+        assert sandbank.here("run", env=api.env).returncode == 0
+    [warning] = [text for text in caplog.messages if "max_cost does not limit" in text]
+    assert "10,000,000 tokens, unless you set max_tokens" in warning
+
+
+def test_the_first_guides_worker_ignores_the_notice_about_a_failed_lead(sandbank, team):
+    guide = (ROOT / "docs/guides/first-team.md").read_text()
+    worker = guide.partition('title="worker.py"\n')[2].partition("```")[0]
+    (sandbank.folder / "worker.py").write_text(worker)
+    text = """
+        agents.lead.command = "sandbank-agent ask wroker square 12"
+        agents.worker = {command = "python3 worker.py", restarts = 1, daemon = true}
+    """
+    team(text)
+    assert sandbank.here("run").returncode == 1
+    [run] = list_runs(sandbank.home)
+    team(text.replace("wroker", "worker"))
+    again = sandbank.here("run", "--resume", run.id, "--retry-failed")
+    assert again.returncode == 0 and "144" in again.stdout, again.stdout
+    assert "TypeError" not in sandbank.here("logs").stdout

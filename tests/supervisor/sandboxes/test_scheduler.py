@@ -58,7 +58,7 @@ async def test_it_says_what_each_earlier_provider_lacks(home):
         choice = await scheduler.choose(Needs(options={"image": "debian"}))
     assert (choice.provider.name, Imaged.asked) == ("imaged", 1)
     absent, broken, local = choice.passed_over.values()
-    assert "pip install '.[absent]'" in absent and "set NO_SUCH_KEY" in absent
+    assert "pip install" in absent and "[absent]" in absent and "set NO_SUCH_KEY" in absent
     assert "cannot load no_such_module" in broken
     assert "`image`" in local
     with pytest.raises(UnsupportedOption, match=r"(?s)local: .*`region`.*imaged: .*`region`"):

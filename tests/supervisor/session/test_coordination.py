@@ -91,7 +91,8 @@ async def test_a_deadlock_is_named_once_and_the_run_goes_on(impatient, caplog):
         assert (await b.wait(30)).status == "success"
     assert caplog.messages == [
         "Deadlock: agents wait in a circle: 'a' waits for 'b' to free the lock 'b'; "
-        "'b' waits for 'a' to free the lock 'a'"
+        "'b' waits for 'a' to free the lock 'a'\n"
+        "The run keeps waiting. To stop it, press Ctrl-C or use `sandbank cancel`."
     ]
 
 

@@ -226,5 +226,7 @@ async def test_a_stall_under_a_task_is_named_once_and_the_run_goes_on(caplog, tm
         assert (await waiting).status == "success"
     assert caplog.messages == [
         "Deadlock: the run has stalled, because every agent waits and nothing is on its way: "
-        "'lead' waits for its Task 'deaf-1'; 'deaf-1' waits for mail"
+        "'lead' waits for its Task 'deaf-1'; 'deaf-1' waits for mail\n"
+        "The run keeps waiting. To stop it, press Ctrl-C or use `sandbank cancel`. "
+        "If an agent should end when the others have ended, give it `daemon = true`."
     ]

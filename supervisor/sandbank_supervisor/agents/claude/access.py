@@ -7,8 +7,9 @@ import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from sandbank_agent.extras import install_command
+
 from ...errors import SupervisorError
-from ...extras import install_command
 from ...sandboxes import Provider, Sandbox
 from ...sandboxes.host import HostProvider
 from ...sandboxes.local import INHERITED, LocalProvider

@@ -4,6 +4,7 @@ import asyncio
 import difflib
 import os
 import pkgutil
+import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, get_type_hints
 
@@ -13,13 +14,35 @@ from ...errors import SupervisorError
 from ...specs.tools import WEB_KEY, WEB_TOOLS
 
 if TYPE_CHECKING:
+    from pydantic_ai.exceptions import ModelAPIError
     from pydantic_ai.models import Model
+
+KEY_REFUSED = "the model's provider refused the key"
+_KEY_VARIABLES = {
+    "google": ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+    "gateway": ("PYDANTIC_AI_GATEWAY_API_KEY",),
+}
+"""The providers that do not simply read PROVIDER_API_KEY."""
 
 
 async def check_model(name: str) -> None:
     """Raise SupervisorError if the model is unknown, or its package or its key is missing."""
     async with await load_model(name):
         pass
+
+
+def explain_refused_key(model: object, error: "ModelAPIError") -> str:
+    """Names the key's variable, unless the user made the model in code and gave it its key."""
+    variable = None
+    if isinstance(model, str) and model.endswith(error.model_name):
+        provider = re.split("[-/:]", model)[0]
+        names = _KEY_VARIABLES.get(provider, (f"{provider.upper()}_API_KEY",))
+        variable = next(filter(os.environ.get, names), None)
+    answer = error.body or error.message
+    for key in ("error", "message"):
+        answer = answer.get(key, answer) if isinstance(answer, dict) else answer
+    which = f"in {variable}" if variable else f"for {error.model_name}"
+    return f"{KEY_REFUSED} {which}. Set a valid key, and try again. The provider said: {answer}"
 
 
 def check_tools(names: Collection[str]) -> None:

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from pydantic import BaseModel, Field
 from pydantic_ai import Agent, StructuredDict, ToolOutput, UsageLimits
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.exceptions import AgentRunError, UserError
+from pydantic_ai.exceptions import AgentRunError, ModelAuthenticationError, UserError
 from pydantic_ai.messages import repair_messages
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
@@ -29,7 +29,7 @@ from ..inbox import Inbox
 from ..runner import ConversationRunner, Host, Outcome, RunnerConfig
 from ..tools.output import encodable
 from .agent_tools import AgentTools
-from .check import load_model
+from .check import explain_refused_key, load_model
 from .hooks import Steps
 from .memory import Memory
 from .mistakes import RepeatedFailures, WholeResponses, whole_answer
@@ -93,6 +93,10 @@ class ModelRunner(ConversationRunner):
             try:
                 answer = await self._converse(model, sandbox, env, client)
             except (AgentRunError, UserError, CompactionError) as error:
+                # Status 403 can have other causes than the key, such as a guardrail.
+                is_forbidden = getattr(error, "status_code", None) == 403
+                if isinstance(error, ModelAuthenticationError) and not is_forbidden:
+                    return self.failed(explain_refused_key(spec.model, error))
                 return self.failed(f"the model failed: {error}")
         if isinstance(answer, GivingUp):
             return self.failed(f"the model gave up: {answer.reason}")

@@ -18,8 +18,9 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 
+from sandbank_agent.extras import install_command
+
 from ...disk import read_regular_file
-from ...extras import install_command
 from ...sandboxes import Sandbox
 from ...specs.session import GITHUB
 from ...workspace.sync.ignore import withheld

@@ -58,5 +58,5 @@ async def test_without_a_key_or_a_login_it_says_so(project, monkeypatch, provide
 
 async def test_without_the_extra_no_session_opens(monkeypatch):
     monkeypatch.setitem(sys.modules, "claude_agent_sdk", None)
-    with pytest.raises(SupervisorError, match=r"pip install '\.\[claude\]'"):
+    with pytest.raises(SupervisorError, match=r"pip install .*\[claude\]"):
         await Session(subagents={"coder": SubagentType(runner="claude-code")}).__aenter__()

@@ -254,7 +254,7 @@ def test_without_the_extra_the_error_says_what_to_install(project):
     command = [sys.executable, "-c", program, "run", "team.toml"]
     done = subprocess.run(command, cwd=project, capture_output=True, text=True)
     assert done.returncode != 0
-    assert ".[agents]" in done.stderr and "Traceback" not in done.stderr
+    assert "[agents]" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_without_the_extra_an_import_says_what_to_install():
@@ -263,7 +263,7 @@ def test_without_the_extra_an_import_says_what_to_install():
         "from sandbank_supervisor.agents import Policy, Tools"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "Tools needs the extra" in done.stderr and ".[agents]" in done.stderr
+    assert "Tools needs the extra" in done.stderr and "[agents]" in done.stderr
 
 
 @pytest.mark.parametrize("model", MODELS.values())

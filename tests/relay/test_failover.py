@@ -381,9 +381,7 @@ def test_nothing_confirmed_is_lost_in_an_automatic_or_a_forced_failover(
             until(lambda: is_primary(replica), FAILOVER_SECONDS)
 
 
-async def test_after_a_forced_failover_neither_primary_confirms_alone(
-    tmp_path, no_time_to_reconnect
-):
+async def test_after_a_forced_failover_neither_primary_confirms_alone(tmp_path):
     with SentinelRedis(tmp_path, down_after_ms=60_000) as group:
         old, new = group.servers
         async with writing_to(group.url) as is_confirmed:

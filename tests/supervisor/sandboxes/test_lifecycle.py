@@ -199,7 +199,7 @@ async def test_secrets_reach_no_argument_list_and_no_file(provider, home, sleepe
 async def test_a_newer_record_is_refused(provider, sandbox, home):
     [record] = home.rglob(f"{sandbox.id}.json")
     record.write_text(json.dumps({"format": 2}))
-    with pytest.raises(ProviderError, match="upgrade"):
+    with pytest.raises(ProviderError, match="Upgrade Sandbank"):
         await provider.get(sandbox.id)
     await sandbox.destroy()
 

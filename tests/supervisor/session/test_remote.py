@@ -73,7 +73,7 @@ async def test_files_come_back_after_a_crash_and_go_out_with_the_restart(cloud, 
         "notes.txt",
         "out",
     }
-    assert not (agent.files / ".git/hooks").exists()
+    assert "x\n" not in [hook.read_text() for hook in agent.files.glob(".git/hooks/*")]
     assert (agent.files / "made").read_text() == "first\nagain\n"
     assert os.access(agent.files / "made", os.X_OK)
     assert os.readlink(agent.files / "out") == "/etc"

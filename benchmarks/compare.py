@@ -60,6 +60,7 @@ def serving(server: str, scenario: str, store: str | None) -> Iterator[Server]:
             command = ["nats-server", "--addr", "127.0.0.1", "-js", "-sd", home, "--auth", TOKEN]
         command += ["--port", str(port)]
         env = {key: value for key, value in os.environ.items() if not key.startswith("SANDBANK_")}
+        env["SANDBANK_SYNC"] = os.environ.get("SANDBANK_SYNC", "")
         # NATS is faster with a lazy garbage collector, and smaller with the default one.
         env.update(SANDBANK_HOME=home, GOGC="100" if scenario == "idle" else "400")
         with running(command, SERVER_CORE, env=env, stdout=log, stderr=log) as process:

@@ -58,7 +58,7 @@ class Orchestrator(NamedTuple):
 async def poll_waits(
     link: Link, team: Team, orchestrator: Callable[[], Orchestrator]
 ) -> AsyncIterator[Waits]:
-    reported, last_seen = None, dict[str, float]()
+    reported, last_seen, suspected = None, dict[str, float](), list[str]()
     while True:
         await asyncio.sleep(POLL)
         try:
@@ -71,7 +71,10 @@ async def poll_waits(
             logger.debug("Who waits for whom could not be read: %s", error)
             continue
         is_outdated = _report(team, orchestrator()) != report
-        deadlocks = [] if is_outdated else [_describe(each) for each in listing["deadlocks"]]
+        listed = [] if is_outdated else [_describe(each) for each in listing["deadlocks"]]
+        # The relay reads the waits first and the locks and jobs afterwards. A wait that ends in
+        # between can look like a deadlock, so a deadlock counts only when two polls list it.
+        deadlocks, suspected = [text for text in listed if text in suspected], listed
         now = time.monotonic()
         known = {text: at for text, at in last_seen.items() if now - at < REMEMBERED_FOR}
         last_seen = known | dict.fromkeys(deadlocks, now)

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 
+from sandbank_relay.methods import deadlocks
 from sandbank_supervisor import AgentSpec, JobSpec, Session, SessionEnded, SubagentType
 from sandbank_supervisor.policy import Person
 from support.command import Sandbank
@@ -230,3 +231,20 @@ async def test_a_stall_under_a_task_is_named_once_and_the_run_goes_on(caplog, tm
         "The run keeps waiting. To stop it, press Ctrl-C or use `sandbank cancel`. "
         "If an agent should end when the others have ended, give it `daemon = true`."
     ]
+
+
+async def test_a_stall_that_the_relay_lists_only_once_ends_nothing(monkeypatch):
+    """A lock can expire after the relay has read who waits, and before it reads the locks."""
+    is_in_flight, misses = deadlocks._is_anything_in_flight, []
+
+    async def miss_once(*arguments):
+        if not misses:
+            misses.append(True)
+            return False
+        return await is_in_flight(*arguments)
+
+    monkeypatch.setattr(deadlocks, "_is_anything_in_flight", miss_once)
+    async with Session(["local"], on_deadlock="fail", timeout=40) as session:
+        agent = await session.spawn("lead", python("wake(); listen().retry(delay=4); listen()"))
+        assert (await agent.wait()).status == "success"
+    assert misses

@@ -62,6 +62,10 @@ class Preset:
         return f"npm install -g {self.package}"
 
 
+WITHOUT_CODEX_SANDBOX = {"INITIAL_AGENT_MODE": "agent-full-access"}
+"""Codex's own sandbox cannot start inside ours, and only its model would learn of that."""
+
+
 def _codex(setting: Setting) -> Launch:
     config = {
         "model": setting.model,
@@ -77,8 +81,7 @@ def _codex(setting: Setting) -> Launch:
         "features.plugins": False,
     }
     toml = "".join(f"{key} = {json.dumps(v)}\n" for key, v in config.items() if v is not None)
-    # Codex's own sandbox cannot start inside ours, and only its model would learn of that.
-    variables = {"CODEX_HOME": setting.home, "INITIAL_AGENT_MODE": "agent-full-access"}
+    variables = {"CODEX_HOME": setting.home, **WITHOUT_CODEX_SANDBOX}
     return Launch([], variables, {"config.toml": toml})
 
 

@@ -9,6 +9,7 @@ from ...errors import SupervisorError
 from ...sandboxes import Mount, Provider, Sandbox
 from ...sandboxes.bubblewrap import BubblewrapProvider
 from ...sandboxes.host import HostSandbox
+from ...specs.agent import passed_variables
 from ...specs.coding_agents import OWN_TOOLS
 from ...specs.secrets import MODEL_KEYS
 from ...specs.tools import RELAY_TOOLS
@@ -18,7 +19,7 @@ from ..runner import Host, RunnerConfig
 from .client import TOOLS_OF_KIND
 from .conversation import Conversation
 from .mail import Mail
-from .presets import PRESETS, Preset, Setting
+from .presets import PRESETS, WITHOUT_CODEX_SANDBOX, Preset, Setting
 from .program import Installed, choose_model, find_installed
 from .saved_session import WHOLE_HOME, SavedSession
 from .tools import ToolServer
@@ -59,6 +60,7 @@ class AcpRunner(CodingRunner):
             line, env = f"{line} {shlex.join(arguments)}", {**env, **variables}
         else:
             home = (await sandbox.exec('printf %s "$HOME"', env=env)).stdout or "/nonexistent"
+            env = {**self._codex_defaults(sandbox), **env}
         paths = " ".join(preset.sessions) if preset else WHOLE_HOME
         saved = SavedSession(config.folder, sandbox, home, paths, config.log.note)
         python = (await sandbox.exec("command -v python3", env=env)).stdout.strip()
@@ -73,6 +75,14 @@ class AcpRunner(CodingRunner):
                     argv = ["/bin/sh", "-c", THROUGH_A_PIPE, "sh", *argv]
                 process = await sandbox.start(argv, env=env, stdin=True)
                 return await conversation.hold(process, sandbox.workdir, servers)
+
+    def _codex_defaults(self, sandbox: Sandbox) -> dict[str, str]:
+        """The user's own command may start Codex. A variable that the user has set is kept."""
+        spec = self.config.spec
+        if spec.asks_permission or not sandbox.provider.isolates:
+            return {}
+        given = {*spec.env, *passed_variables(spec.pass_env)}
+        return {name: value for name, value in WITHOUT_CODEX_SANDBOX.items() if name not in given}
 
     async def _shell_line(self, sandbox: Sandbox, env: Mapping[str, str]) -> str:
         """The line that starts the agent. A program from the image or from `setup` is preferred."""

@@ -187,8 +187,8 @@ async def test_gemini_is_told_again_what_it_forgot_with_a_cancelled_request(
 
 
 @programs(CODEX)
-async def test_codex_whose_own_sandbox_cannot_start_is_a_failure(server, program):
-    """Started by hand, without the preset's setting that turns its sandbox off."""
+async def test_codex_that_is_started_without_its_preset_can_run_commands(server, program):
+    """Its own sandbox would fail inside ours, and it would report that only to its model."""
     settings = (
         'model = "gpt-4.1"\\nmodel_provider = "g"\\n[model_providers.g]\\nname = "g"\\n'
         'base_url = "%s"\\nwire_api = "responses"\\nenv_key = "OPENAI_API_KEY"\\n'
@@ -199,8 +199,8 @@ async def test_codex_whose_own_sandbox_cannot_start_is_a_failure(server, program
         options = {"setup": setup, "secrets": ["OPENAI_API_KEY"], "prompt": "Work."}
         coder = await session.spawn("coder", "codex-acp", runner="acp", **options)
         done = await coder.wait()
-    assert done.status == "failure", (server.requests[-1].items[-1], coder.log.read_text())
-    assert "could not run any command" in done.summary
+    assert done.status == "success", coder.log.read_text()
+    assert "Output:\notters" in server.requests[-1].items[-1][1]
 
 
 @programs(GEMINI, CODEX, OPENCODE)

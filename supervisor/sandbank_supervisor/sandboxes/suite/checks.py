@@ -141,13 +141,16 @@ class ProviderSuite:
         if "terminal" not in sandbox.provider.capabilities:
             return
         size = "import os; print('size', *os.get_terminal_size(), os.environ['OTHER'])"
-        line = 'python3 -c "$0"; read typed </dev/tty; exec python3 -c "$0; input()"'
+        line = 'python3 -c "$0"; read typed </dev/tty; python3 -c "$0"; exec cat'
         terminal = await sandbox.terminal(["/bin/sh", "-c", line, size], columns=100, rows=30)
         async with asyncio.timeout(PATIENCE):
             assert await terminal.stdout.readline() == b"size 100 30 old\r\n"
             terminal.resize(61, 17)
             await terminal.write(b"go\r")
             assert await terminal.stdout.readuntil(b"old\r\n") == b"go\r\nsize 61 17 old\r\n"
+            # Ctrl-C goes to `cat`, because Python can miss a signal just before it blocks.
+            await terminal.write(b"ready\r")
+            assert await terminal.stdout.readuntil(b"ready\r\nready\r\n") == b"ready\r\n" * 2
             await terminal.write(b"\x03")
             assert (await terminal.wait()).shell_code == 128 + signal.SIGINT
             talker = await sandbox.terminal(["head", "-c", "200000", "/dev/zero"])

@@ -26,6 +26,10 @@ Session = Annotated[
         show_default="the newest run in this folder",
     ),
 ]
+Force = Annotated[
+    bool,
+    typer.Option("--force", help="Apply the work even if it deletes uncommitted files."),
+]
 
 
 def diff(session: Session = None) -> None:
@@ -75,10 +79,7 @@ def apply(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only list the paths that would change.")
     ] = False,
-    force: Annotated[
-        bool,
-        typer.Option("--force", help="Apply the work even if it deletes untracked files."),
-    ] = False,
+    force: Force = False,
 ) -> None:
     """Merge the team's work into the folder that the run began in.
 

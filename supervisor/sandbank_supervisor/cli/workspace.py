@@ -11,7 +11,7 @@ import typer
 
 from .terminal import counted, escaped
 from .watch.common import AsJson, plain_endings
-from .work import print_applied
+from .work import Force, print_applied
 
 if TYPE_CHECKING:
     from ..workspace import Folder, Workspace
@@ -122,12 +122,13 @@ def export(
 def apply(
     name: Name,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Your project's folder.")] = Path(),
+    force: Force = False,
 ) -> None:
     """Merge the agents' work into your folder.
 
     If the work conflicts with your own changes, nothing is changed.
     """
-    print_applied(_use(name, lambda it: it.apply(_folder(folder))))
+    print_applied(_use(name, lambda it: it.apply(_folder(folder), force=force)))
 
 
 @workspace.command()

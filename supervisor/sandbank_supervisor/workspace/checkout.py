@@ -25,7 +25,7 @@ from .sync.ignore import is_key_file
 from .sync.merge import CONFLICT_ROOT, Conflict, OnConflict, add_copies, check_policy, merge
 from .sync.repositories import collapse_repositories, repository_of
 from .sync.snapshot import FileTree
-from .sync.user_folder import plan_application, refusal, untracked
+from .sync.user_folder import plan_application, protect_uncommitted, refusal, untracked
 from .threads import in_thread
 
 Consistency = Literal["branch-merge", "exclusive-lock", "none"]
@@ -194,7 +194,7 @@ class UserCheckout(Checkout):
         ]
         return Merged.of(changed, conflicts, snapshot.left_out)
 
-    async def apply(self) -> Merged:
+    async def apply(self, force: bool) -> Merged:
         history, store = self._history, self._history.store
         known, contested = await in_thread(self._recall)
         base = known or await in_thread(lambda: store.add_folder({}))
@@ -216,6 +216,8 @@ class UserCheckout(Checkout):
                 raise refusal(
                     lost, "a rollback has undone edits that were imported from this folder"
                 )
+            if not force:
+                await in_thread(protect_uncommitted, store, self._folder.path, changes)
             await plan.write(store, self._folder)
         if theirs != base:
             await in_thread(self._record_apply, theirs, contested, plan.merged)

@@ -229,9 +229,12 @@ class Workspace(Files):
             folder = UserFolder(folder.path)
         return await uninterrupted(UserCheckout(self._history, folder).take())
 
-    async def apply(self, folder: Folder) -> Merged:
-        """Merge `/files` into a user's folder, or raise `WriteConflict` and change nothing."""
-        return await uninterrupted(UserCheckout(self._history, folder).apply())
+    async def apply(self, folder: Folder, *, force: bool = False) -> Merged:
+        """Merge `/files` into a user's folder, or raise `WriteConflict` and change nothing.
+
+        Without `force`, it refuses to delete a file that the user has not committed.
+        """
+        return await uninterrupted(UserCheckout(self._history, folder).apply(force))
 
     async def _files(self) -> Entry:
         """The tree of `/files`, with all of its objects on this machine."""

@@ -416,16 +416,54 @@ def test_what_an_agent_writes_in_place_of_stashed_lines_is_a_conflict(project):
     assert project.sh("tail -qn1 text .sandbank-conflicts/*/text") == ["mine", "agent"]
 
 
-def test_an_agent_may_rewrite_uncommitted_edits_but_a_deletion_needs_force(project):
-    project.sh("echo TODO | tee draft scratch >> text")
-    asyncio.run(project.run("sed -i s/TODO/done/ text draft; git add draft; git clean -qf"))
-    refused = project.here("apply")
-    assert refused.returncode == 1 and "not committed: 'scratch'\n" in refused.stderr
-    project.ok("apply", "--force")
+@pytest.mark.parametrize("provider", ["local", "bubblewrap", "e2b"])
+def test_git_clean_removes_no_new_file_of_the_parent_or_the_user(project, provider):
+    project.sh("echo user > draft")
+    child = task("touch litter; git status -s; git clean -qfd; touch made")
+    script = f"mkdir new; echo parent > new/file; {child}; cat new/file draft; git clean -qf"
+    with using(provider):
+        output = asyncio.run(project.run(f"{script} draft", provider=provider))
+    assert output == ["parent", "user"]
+    assert "had undone: 'draft'" in project.agent.changes.summary()
+    assert project.ok("apply").split()[:-3] == ["made", "new", "new/file"]
+
+
+async def test_a_child_can_still_delete_its_parents_new_file(project):
+    cases = {
+        "git -C sub/.. -c a.b=c clean -qf": True,
+        "git config alias.tidy clean; git tidy -qf": True,
+        "cd lib; git clean -qf": True,
+        'rm new lib/new; git commit -qm "a clean tree" --allow-empty; git status': False,
+        "rm new lib/new; git worktree add -q ../other; git -C ../other status": False,
+    }
+    project.sh("git clone -q . lib")
+    async with project.session() as session:
+        for number, (script, is_kept) in enumerate(cases.items()):
+            command = f"touch new lib/new; {task(script)}; test -e new -a -e lib/new"
+            agent = await session.spawn(f"a{number}", command, files=project.folder, tools=["Task"])
+            assert ((await agent.wait(60)).status == "success") == is_kept, script
+            child = session.agents[-1]
+            assert child.completion.status == "success" and "error" not in child.log.read_text()
+
+
+@pytest.mark.parametrize("command", [["apply"], ["workspace", "apply", "w"]])
+def test_deleting_a_file_that_git_cannot_bring_back_needs_force(project, command):
+    project.sh("""
+        git clone -q . lib; ln -s text link; git add link; git commit -qm link
+        echo TODO | tee draft scratch lib/scratch sub/old >> text; touch .gitignore
+    """)
+    options = {"workspace": WorkspaceSpec("w", files=project.folder)} if "w" in command else {}
+    script = "sed -i s/TODO/done/ text draft; rm scratch lib/scratch lib/text sub/old link .gitig*"
+    asyncio.run(project.run(script, **options))
+    before = project.state()
+    refused = project.here(*command)
+    assert refused.returncode == 1 and project.state() == before
+    assert "not committed: 'lib/scratch', 'scratch', 'sub/old'\n" in refused.stderr
+    project.ok(*command, "--force")
     assert project.sh("tail -qn1 text draft; test ! -e scratch") == ["done", "done"]
 
 
-@pytest.mark.parametrize("undo", ["git stash -qu", "git clean -qf"])
+@pytest.mark.parametrize("undo", ["git stash -qu", "git clean -qf", "rm untracked"])
 async def test_a_task_with_merge_cannot_erase_the_users_edits(project, undo):
     project.sh(EDIT)
     async with project.session() as session:

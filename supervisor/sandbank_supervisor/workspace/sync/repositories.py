@@ -19,13 +19,20 @@ from .snapshot import LeftOut
 
 ALTERNATES = ".git/objects/info/alternates"
 RESETS = ".git/sandbank-resets"
-"""Grows by a line whenever git overwrites files in a sandbox. See `resets.py`."""
+"""Grows by a line whenever git overwrites or cleans files in a sandbox. See `resets.py`."""
 
 _HOOKS = ("post-index-change", "post-checkout")
 # The first hook gets a 1 if git has updated the files, and the second a 0 after `checkout PATH`.
 _HOOK = """#!/bin/sh
 # Tells Sandbank that git has overwritten files, which may have had uncommitted edits.
 if [ -d .git ] && [ "$1" = 1 -o "$3" = 0 ]; then echo 2>/dev/null >> {} || true; fi
+"""
+# `git clean` has no hook. But git asks its file system monitor before it looks at any file, so this
+# script takes the monitor's place, and reads git's arguments. It then fails, and git goes on alone.
+_MONITOR = ".git/hooks/sandbank-clean"
+_MONITOR_SCRIPT = r"""# Tells Sandbank that `git clean` may be deleting uncommitted files.
+if (tr ' \0' '_ ' < /proc/$PPID/cmdline || ps -o args= -p $PPID) 2>/dev/null |
+  grep -Eq '^[^ ]+( -[cC] [^ ]+| -[^ ]+)* clean( |$)'; then echo 2>/dev/null >> {}; fi
 """
 _REPOSITORY = re.compile(r"(\.git|.+?/\.git)(/.*|)", re.DOTALL)
 _REFS = r"/refs/(heads|tags|remotes|notes)(/[^./][^/]*)*"
@@ -63,15 +70,18 @@ class SharedHistory:
         name = re.sub(r"[^\w .-]", "_", author)
         config = (
             "[core]\n\trepositoryformatversion = 0\n\tbare = false\n"
+            + f'\tfsmonitor = "test -f {_MONITOR} && . {_MONITOR}; false"\n'
+            + "\tfsmonitorHookVersion = 2\n"
             + ("\tautocrlf = input\n" if self.line_endings == "convert" else "")
             + f'[user]\n\tname = "{name}"\n\temail = {EMAIL}\n'
             + "[commit]\n\tgpgSign = false\n[gc]\n\tauto = 0\n"
         )
         files = {".git/info/exclude": excludes}
         for repository in (".git", *nested):
-            hook = _HOOK.format("../" * repository.count("/") + RESETS)
+            resets = "../" * repository.count("/") + RESETS
             files[f"{repository}/config"] = config
-            files |= {f"{repository}/hooks/{event}": hook for event in _HOOKS}
+            files[repository.removesuffix(".git") + _MONITOR] = _MONITOR_SCRIPT.format(resets)
+            files |= {f"{repository}/hooks/{event}": _HOOK.format(resets) for event in _HOOKS}
         if self.line_endings == "keep":
             files[".git/info/attributes"] = "* -text -filter -ident -working-tree-encoding\n"
         return files | {ALTERNATES: f"{quoted(objects)}\n"}

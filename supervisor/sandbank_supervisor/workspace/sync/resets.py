@@ -1,4 +1,4 @@
-"""Keeping the uncommitted edits that `git stash`, `reset` or `checkout` has undone in a sandbox.
+"""Keeping the uncommitted edits that a sandbox's `git stash`, `reset`, `checkout` or `clean` undid.
 
 A sandbox is given files with somebody else's uncommitted edits. If git puts such a file back, the
 agent goes on from the committed version. That version is then the true base of the merge, and

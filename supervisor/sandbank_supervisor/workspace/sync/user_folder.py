@@ -6,20 +6,23 @@ Git is asked with the user's settings, and only ever reads. The folder must neve
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...disk import read_regular_file
+from ...errors import listed
 from .. import limits
 from ..errors import WriteConflict
 from ..store import git
 from ..store.git import Git
-from ..store.objects import FOLDER, Entry, Store
+from ..store.objects import FOLDER, LINK, Entry, Store
 from ..store.trees import Change, diff, is_under, parents
+from .commits import GitEntry
 from .folder import Folder
 from .forks import Merged
-from .ignore import Rules, exact_pattern, is_ignored_gitignore
+from .ignore import Rules, exact_pattern, is_ignored_gitignore, is_key_file
 from .merge import Conflict, merge
 from .repositories import bare_repository_settings, is_head, protect_repositories, repository_of
 from .snapshot import LeftOut, Snapshot
@@ -67,6 +70,52 @@ def untracked(folder: Path, paths: Collection[str]) -> set[str]:
     if not (paths and (repository := find_repository(folder)) and not repository.refusal):
         return {*paths}
     return {*paths} - {*Git.of_user(folder).fields("ls-files", "-z")}
+
+
+def committed_files(git: Git, commit: str) -> dict[str, GitEntry]:
+    rows = (row.partition("\t") for row in git.fields("ls-tree", "-r", "-z", commit))
+    return {path: GitEntry(*details.split()[::2]) for details, _, path in rows}
+
+
+def uncommitted(
+    git: Git, store: Store, files: Mapping[str, Entry], committed: Mapping[str, GitEntry]
+) -> set[str]:
+    """Those of the `files` in git's folder whose content is not the `committed` one."""
+    known = files.keys() & committed.keys()
+    plain = [path for path in known if files[path].mode != LINK]
+    ids = dict(zip(plain, git.hash_files(git.folder / path for path in plain), strict=True))
+    for link in known - ids.keys():  # Given its path, git would follow a link.
+        ids[link] = git.text("hash-object", "--stdin", input=store.content(files[link].id))
+    return files.keys() - {path for path in known if ids[path] == committed[path].id}
+
+
+def protect_uncommitted(store: Store, folder: Path, changes: Iterable[Change]) -> None:
+    """Raise WriteConflict if a change deletes a file that git could not bring back. This blocks.
+
+    Outside a repository no file is committed, so only key files are protected there.
+    """
+    by_repository = defaultdict[str, dict[str, Entry]](dict)
+    for path, old, new in changes:
+        if old and old.mode != FOLDER and not new and not repository_of(path):
+            nested = (f"{at}/" for at in parents(path) if os.path.lexists(folder / at / ".git"))
+            prefix = max(nested, default="")
+            by_repository[prefix][path.removeprefix(prefix)] = old
+    lost: list[str] = []
+    for prefix, files in by_repository.items():
+        paths: Iterable[str] = filter(is_key_file, files)
+        if find_repository(folder / prefix):
+            git = Git.of_user(folder / prefix)
+            commit = git.text("rev-parse", "--quiet", "--verify", "HEAD^{commit}")
+            paths = (
+                uncommitted(git, store, files, committed_files(git, commit)) if commit else files
+            )
+        lost += [prefix + path for path in paths]
+    if lost:
+        raise WriteConflict(
+            "Nothing was changed, because the work deletes or moves files that you have not "
+            f"committed: {listed([*map(repr, sorted(lost))], 20)}\n"
+            "Commit them first, or pass --force to delete them."
+        )
 
 
 class UserFolder(Folder):

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..store.git import EMAIL, LONG_TIMEOUT, NAME, Git, GitError, null_terminated, quoted
-from ..store.objects import FILE, LINK, Entry, Store
+from ..store.objects import FILE, Entry, Store
 from ..store.trees import files_of, is_under, parents, with_entries
 from ..sync.commits import SUBMODULE, GitEntry
 from ..sync.ignore import is_key_file
 from ..sync.repositories import SharedHistory, can_be_tracked, plain_index
 from ..sync.snapshot import Snapshot
-from ..sync.user_folder import Repository, UserFolder, find_repository
+from ..sync.user_folder import Repository, UserFolder, committed_files, find_repository, uncommitted
 
 
 @dataclass
@@ -54,7 +54,7 @@ def read_origin(store: Store, user: UserFolder, snapshot: Snapshot) -> Origin | 
     git = Git.of_user(user.path)
     commit = git.text("rev-parse", "--quiet", "--verify", "HEAD^{commit}") or None
     branch = git.text("symbolic-ref", "--quiet", "HEAD") or "refs/heads/main"
-    committed = _committed_files(git, commit) if commit else {}
+    committed = committed_files(git, commit) if commit else {}
     submodules = {path for path, file in committed.items() if file.mode == SUBMODULE}
     nested = user.nested - submodules - set().union(*map(parents, committed))
     foreign = submodules | nested
@@ -90,11 +90,7 @@ def _overlooked(
     rows = git.fields("ls-files", "-z", "-v")  # "S" is skip-worktree, lower case assume-unchanged.
     marked = {row[2:] for row in rows if row[0] == "S" or row[0].islower()}
     marked &= files.keys() & committed.keys()
-    plain = [path for path in marked if files[path].mode != LINK]
-    ids = dict(zip(plain, git.hash_files(git.folder / path for path in plain), strict=True))
-    for link in marked - ids.keys():  # Given its path, git would follow a link.
-        ids[link] = git.text("hash-object", "--stdin", input=store.content(files[link].id))
-    return {path for path in marked if ids[path] != committed[path].id}
+    return uncommitted(git, store, {path: files[path] for path in marked}, committed)
 
 
 def why_history_is_private(folder: Path, commit: str = "HEAD") -> str | None:
@@ -125,7 +121,7 @@ def check_out_history(
     _borrowing(git, user.repository)("pack-objects", *pack, input=f"{origin.commit}\n".encode())
     git("read-tree", origin.commit)
     # In the sandbox, git must not show a withheld file as deleted, or an LFS file as edited.
-    committed = _committed_files(git, origin.commit)
+    committed = committed_files(git, origin.commit)
     given = {path for path, _ in files_of(store, snapshot.tree)}
     hidden = committed.keys() - given - {*origin.edited, *origin.foreign}
     hidden.update(origin.overlooked)
@@ -184,11 +180,6 @@ def _borrowing(git: Git, repository: Repository) -> Git:
     if (shallow := repository.data / "shallow").is_file():
         shutil.copyfile(shallow, git.folder / "shallow")
     return git.with_env(GIT_ALTERNATE_OBJECT_DIRECTORIES=quoted(repository.data / "objects"))
-
-
-def _committed_files(git: Git, commit: str) -> dict[str, GitEntry]:
-    rows = (row.partition("\t") for row in git.fields("ls-tree", "-r", "-z", commit))
-    return {path: GitEntry(*details.split()[::2]) for details, _, path in rows}
 
 
 def _stored(path: Path, store: Store, branch: str, commit: str) -> Entry:

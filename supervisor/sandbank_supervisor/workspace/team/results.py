@@ -7,7 +7,6 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ...disk import write_durably
-from ...errors import listed
 from ...waiting import uninterrupted
 from ..errors import NotFound, WorkspaceError
 from ..store.git import LONG_TIMEOUT, Git
@@ -16,7 +15,7 @@ from ..store.trees import changed_files, diff, files_at, find, is_folder, is_und
 from ..sync.folder import Folder
 from ..sync.forks import Merged
 from ..sync.repositories import can_be_tracked, collapse_repositories
-from ..sync.user_folder import Application, plan_application
+from ..sync.user_folder import Application, plan_application, protect_uncommitted
 from ..threads import in_thread
 from ..workspace import open_workspace
 from .branch import Branch, make_branch
@@ -76,19 +75,12 @@ class Result:
                 "`sandbank diff` prints the work as a patch"
             )
         folder = Folder(Path(source), only_tracked=True)
-        plan = await in_thread(self._plan, folder)
-        deleted = {change.path for change in plan.changes if not change.new}
-        if not force and (lost := sorted(deleted & self._work.record.irreplaceable)):
-            raise WorkspaceError(
-                "Nothing was changed, because the work deletes or moves files that you have not "
-                f"committed: {listed([*map(repr, lost)], 20)}\n"
-                "Pass --force to delete them, or use `sandbank branch`."
-            )
+        plan = await in_thread(self._plan, folder, force)
         if not dry_run:
             await uninterrupted(self._write(plan, folder))
         return plan.merged
 
-    def _plan(self, folder: Folder) -> Application:
+    def _plan(self, folder: Folder, force: bool) -> Application:
         """Where the user's folder has an earlier state of the work, only the rest is merged."""
         store, start = self._work.store, self._work.start
         applied = Entry(FOLDER, self._delivered().get("applied", start.id))
@@ -99,7 +91,11 @@ class Result:
             if not is_folder(new) and find(store, ours.tree, path) == old
         }
         outermost = {path: old for path, old in reverted.items() if not is_under(path, reverted)}
-        return plan_application(store, with_entries(store, applied, outermost), ours, self._files)
+        plan = plan_application(store, with_entries(store, applied, outermost), ours, self._files)
+        if not force:  # The agents may delete a file of their own that was applied earlier.
+            users = (change for change in plan.changes if find(store, start, change.path))
+            protect_uncommitted(store, folder.path, users)
+        return plan
 
     async def _write(self, plan: Application, folder: Folder) -> None:
         work = self._work

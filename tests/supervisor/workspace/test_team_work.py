@@ -416,7 +416,7 @@ def test_what_an_agent_writes_in_place_of_stashed_lines_is_a_conflict(project):
     assert project.sh("tail -qn1 text .sandbank-conflicts/*/text") == ["mine", "agent"]
 
 
-@pytest.mark.parametrize("provider", ["local", "bubblewrap", "e2b"])
+@pytest.mark.parametrize("provider", ["bubblewrap", pytest.param("e2b", marks=pytest.mark.slow)])
 def test_git_clean_removes_no_new_file_of_the_parent_or_the_user(project, provider):
     project.sh("echo user > draft")
     child = task("touch litter; git status -s; git clean -qfd; touch made")

@@ -28,6 +28,8 @@ KINDS = {"shell": "execute", "write": "edit"}
 
 
 class McpClient:
+    has_asked_for_tools = False
+
     async def start(self, server):
         env = {each.name: each.value for each in server.env}
         self.process = await asyncio.create_subprocess_exec(
@@ -37,6 +39,7 @@ class McpClient:
         about = {"capabilities": {}, "clientInfo": {"name": "small", "version": "1"}}
         await self.call("initialize", protocolVersion="2025-06-18", **about)
         self.send(method="notifications/initialized")
+        self.has_asked_for_tools = True
         return (await self.call("tools/list"))["tools"]
 
     def send(self, **message):
@@ -98,6 +101,8 @@ class SmallAgent:
         return schema.PromptResponse(stop_reason=reason)
 
     async def work(self, text):
+        if self.mcp.has_asked_for_tools:  # The prompt may overtake the list.
+            await asyncio.shield(self.starting)
         new = [{"role": "user", "content": text}]
         while new:
             try:
@@ -189,6 +194,7 @@ class SmallAgent:
             )
             output, _ = await process.communicate()
             return {"output": output.decode() or "No output.", "exit_code": process.returncode}
+        await asyncio.shield(self.starting)
         result = await self.mcp.call("tools/call", name=name.partition("_")[2], arguments=args)
         return {"output": "\n".join(block["text"] for block in result["content"])}
 

@@ -80,7 +80,9 @@ class Inbox:
         """Whether there is an unread message, including one that is still on its way here."""
         agents = [] if self.unread else await self._client.agents()
         pending = any(agent.pending for agent in agents if agent.name == self._client.name)
-        return await self.until(lambda: self.unread, UNDER_WAY if pending else 0)
+        if pending and not await self.until(lambda: self.unread, UNDER_WAY):
+            await self._fetch(0)  # The time may have passed while this machine was busy.
+        return bool(self.unread)
 
     async def next_letters(self) -> list[Letter]:
         """The letters for the next step, with steers first. They stay unread until `settle`."""

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from sandbank_supervisor.agents.acp import conversation
 from support.command import ROOT
 from support.models import ModelServer
 from support.programs import require
@@ -35,8 +36,11 @@ def project(tmp_path):
 
 
 @pytest.fixture
-def small():
+def small(monkeypatch):
     """The options of an agent that is `support.acp_agent`."""
+    # It always starts its MCP server, however long that takes on a busy machine.
+    monkeypatch.setattr(conversation, "CONNECT_PATIENCE", 60)
+    monkeypatch.setattr(conversation, "LIST_PATIENCE", 60)
     script = str(ROOT / "tests/support/acp_agent.py")
     return {
         "runner": "acp",

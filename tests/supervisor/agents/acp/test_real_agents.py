@@ -13,6 +13,7 @@ import pytest
 
 from sandbank_supervisor import Session, SubagentType, run_agent
 from sandbank_supervisor.agents import Person, Policy
+from sandbank_supervisor.agents.acp.client import Client
 from sandbank_supervisor.runs import list_runs
 from sandbank_supervisor.sandboxes import Mount
 from support.command import ROOT, Sandbank
@@ -98,13 +99,18 @@ async def test_it_is_told_of_the_listed_skills_and_can_read_them(server, tmp_pat
 
 
 @programs(CODEX, OPENCODE, quick=[GEMINI])
-async def test_it_edits_is_steered_messages_a_peer_and_meets_the_budget(server, project, program):
+async def test_it_edits_is_steered_messages_a_peer_and_meets_the_budget(
+    server, project, program, monkeypatch
+):
     loop, events, steered = asyncio.get_running_loop(), [], threading.Event()
+    # Gemini CLI is interrupted at its next call, so its model answers once the steer was noticed.
+    hold_requests = Client.hold_requests
+    monkeypatch.setattr(Client, "hold_requests", lambda self: (hold_requests(self), steered.set()))
 
     def think_until_steered(_):
         sending = session.send("coder", "steer", "use tabs", priority="steer")
         asyncio.run_coroutine_threadsafe(sending, loop).result()
-        steered.wait(2 if program is GEMINI else 120)  # It is interrupted at its next call.
+        assert steered.wait(120)
         return program.shell("touch too-late")
 
     def after_the_steer(_):

@@ -126,7 +126,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 async def test_a_models_own_locks_never_block_it(session, server):
-    locks = [Call("Lock", path=path, timeout=5) for path in ("./src/", "src", "src/a", ".")]
+    locks = [Call("Lock", path=path) for path in ("./src/", "src", "src/a", ".")]
     unlocks = [Call("Unlock", path=path) for path in ("src", "/")]
     last = [Call("Unlock", path="src"), Call("ContextSet", key="k", value=None)]
     server.script = turns({"Work": [locks, unlocks, last, "Done."]})

@@ -342,7 +342,7 @@ async def http_server():
             await app(scope, receive, send)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        http = uvicorn.Server(uvicorn.Config(guarded, log_config=None))
+        http = uvicorn.Server(uvicorn.Config(guarded, log_config=None, timeout_keep_alive=120))
         serving = asyncio.create_task(http.serve([listener]))
         await eventually(lambda: http.started)
         yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"

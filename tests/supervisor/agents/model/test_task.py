@@ -14,6 +14,7 @@ from sandbank_supervisor.agents.tools import ResultCache
 from sandbank_supervisor.sandboxes import provider_named
 from support.command import Sandbank
 from support.models import MODELS, Call, Failure, turns
+from support.relay import until
 
 CLAUDE = MODELS["anthropic"]
 TYPES = {"coder": SubagentType(description="Changes code.")}
@@ -129,14 +130,21 @@ async def test_a_child_that_waits_for_its_waiting_parents_lock_is_a_deadlock(ser
 async def test_models_that_ask_each_other_and_take_their_time_are_no_deadlock(
     server, impatient, interruptible, sandbank_relay
 ):
+    def both_think_in_a_circle():
+        listing = watcher.call("session.agents")
+        conditions = [agent["condition"] for agent in listing["agents"]]
+        return (listing["cycles"], conditions) == ([["a", "b"]], ["running", "running"])
+
     def talk(request):
         if not request.results:
             both.wait()
             return Call("Ask", to=request.prompt, message="Well?")
         if len(request.results) > 1:
             return "Done."
-        time.sleep(2 * presence.STANDSTILL_SECONDS)
-        shown.append(watcher.call("session.agents"))
+        if both.wait() == 0:
+            until(both_think_in_a_circle)
+            time.sleep(2 * presence.STANDSTILL_SECONDS)
+            shown.append(watcher.call("session.agents"))
         both.wait()
         return reply(request)
 

@@ -27,6 +27,18 @@ def running(command):
     return listing.stdout.splitlines().count(command.encode())
 
 
+@pytest.fixture
+def skip_seconds(monkeypatch):
+    """Moves the event loop's clock forward, so that a timeout expires when the test is ready."""
+
+    def skip(seconds):
+        loop = asyncio.get_running_loop()
+        time = loop.time
+        monkeypatch.setattr(loop, "time", lambda: time() + seconds)
+
+    return skip
+
+
 async def test_a_failing_command_is_no_error(tools):
     result = await sh(tools, "echo out; echo err >&2; cat; exit 3", timeout=None, description=None)
     assert result.pop("duration_ms") >= 0
@@ -65,11 +77,14 @@ async def test_no_command_breaks_the_shell(tools, command):
     assert (result["stdout"], result["stderr"], result["exit_code"]) == ("yes\n", "", 0)
 
 
-async def test_a_timeout_kills_children_but_not_earlier_background_jobs(tools):
+async def test_a_timeout_kills_children_but_not_earlier_background_jobs(tools, skip_seconds):
     server, child = sleeper(), sleeper()
     await sh(tools, f"{server} & pid=$!")
-    command = f"echo begun; ({child} &); setsid {child} & timeout 99 {child}"
-    result = await sh(tools, command, timeout=500)
+    command = f"echo begun; ({child} &); setsid {child} & timeout 199 {child}"
+    call = asyncio.create_task(sh(tools, command, timeout=60_000))
+    await eventually(lambda: (running(server), running(child)) == (1, 3))
+    skip_seconds(60)
+    result = await asyncio.wait_for(call, 30)
     assert (result["stdout"], result["interrupted"]) == ("begun\n", True)
     await eventually(lambda: running(child) == 0)
     assert running(server) == 1
@@ -78,10 +93,14 @@ async def test_a_timeout_kills_children_but_not_earlier_background_jobs(tools):
 
 
 @everywhere
-async def test_the_timeout_option_caps_what_the_model_asks_for(make):
-    tools, child = make(options={"Bash": ToolOptions(timeout=0.5)}), sleeper()
-    result = await sh(tools, f"echo begun; {child} & while :; do :; done", timeout=10**9)
-    assert "0.5 s. That is the longest allowed" in result["stderr"]
+async def test_the_timeout_option_caps_what_the_model_asks_for(make, skip_seconds):
+    tools, child = make(options={"Bash": ToolOptions(timeout=60)}), sleeper()
+    command = f"echo begun; {child} & while :; do :; done"
+    call = asyncio.create_task(sh(tools, command, timeout=10**9))
+    await eventually(lambda: running(child))
+    skip_seconds(60)
+    result = await asyncio.wait_for(call, 30)
+    assert "60 s. That is the longest allowed" in result["stderr"]
     assert (result["stdout"], result["interrupted"]) == ("begun\n", True)
     await eventually(lambda: running(child) == 0)
 

@@ -3,19 +3,25 @@
 import json
 import os
 import re
+import select
 import socket
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
 import sandbank_agent
+from sandbank_agent.cli.hook import RETRY_FOR
 from support.relay import free_port
 
 # Without site-packages, it has the standard library alone.
 COMMAND = [sys.executable, "-S", "-m", "sandbank_agent", "hook"]
+IMPATIENT = "from sandbank_agent.cli import hook, main; hook.SILENCE = 1; raise SystemExit(main())"
 
 
 @pytest.fixture
@@ -25,10 +31,10 @@ def hook(sandbank, tmp_path, monkeypatch):
     monkeypatch.setenv("CLAUDE_PROJECT_DIR", str(tmp_path / "project"))
     monkeypatch.setenv("PYTHONPATH", str(Path(sandbank_agent.__file__).parents[1]))
 
-    def run(name="PostToolUse", status=0, stdout=subprocess.PIPE, **fields):
+    def run(name="PostToolUse", status=0, stdout=subprocess.PIPE, command=COMMAND, **fields):
         event = json.dumps({"hook_event_name": name, "session_id": "s", **fields})
         done = subprocess.run(
-            COMMAND, input=event, stdout=stdout, stderr=subprocess.PIPE, text=True, timeout=20
+            command, input=event, stdout=stdout, stderr=subprocess.PIPE, text=True, timeout=20
         )
         assert done.returncode == status, done.stderr
         if status or not done.stdout:
@@ -113,10 +119,29 @@ def test_endless_mail_does_not_keep_it_from_stopping(hook, lead, pending, tmp_pa
 
 
 def test_a_relay_that_is_away_or_mute_blocks_nothing(hook, monkeypatch):
+    command = [sys.executable, "-S", "-c", IMPATIENT, "hook"]
     with socket.create_server(("127.0.0.1", 0)) as mute:
         for port in (free_port(), mute.getsockname()[1]):
             monkeypatch.setenv("SANDBANK_RELAY_URL", f"http://127.0.0.1:{port}")
-            assert "Check that the relay runs" in hook("Stop", status=1)
+            assert "Check that the relay runs" in hook("Stop", status=1, command=command)
+
+
+def test_it_waits_for_the_answer_of_a_busy_relay(hook, lead, monkeypatch):
+    relay = urlsplit(os.environ["SANDBANK_RELAY_URL"])
+
+    def forward_late(listener):
+        client, _ = listener.accept()
+        time.sleep(1.5 * RETRY_FOR)
+        with client, socket.create_connection((relay.hostname, relay.port)) as server:
+            other = {client: server, server: client}
+            while data := (ready := select.select(other, [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)
+
+    lead.send("worker", "note", "use tabs")
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        monkeypatch.setenv("SANDBANK_RELAY_URL", f"http://127.0.0.1:{busy.getsockname()[1]}")
+        threading.Thread(target=forward_late, args=[busy], daemon=True).start()
+        assert bodies(hook("Stop")) == ["use tabs"]
 
 
 def test_a_mistake_in_the_settings_blocks_nothing(hook, monkeypatch):

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 AFTER_TOOL = ("PostToolUse", "PostToolUseFailure")
-RETRY_FOR = 1.0
+#: The hook soon gives up on a relay that is not running, but it waits for a busy relay's answer.
+RETRY_FOR, SILENCE = 1.0, 10.0
 #: If a hook blocks 8 stops in a row, Claude Code stops anyway and drops the hook's messages.
 MAX_REFUSALS = 7
 
@@ -38,6 +39,7 @@ async def run(given: bytes, write: Callable[[str], None]) -> None:
     if event.get("agent_id") or not os.environ.get("SANDBANK_SESSION_ID"):
         return
     config = Config(transport="http", retry_for=RETRY_FOR, lease=LEASE)
+    config.silence = SILENCE
     if name != "Stop":
         await _deliver(config, lambda text: write(_context(name, text)))
         return

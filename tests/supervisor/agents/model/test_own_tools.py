@@ -26,6 +26,7 @@ from sandbank_supervisor.specs.subagents import child_spec
 from sandbank_supervisor.specs.task import TaskRequest
 from sandbank_supervisor.specs.team import TeamFileError, load_team
 from support.models import KEY, MODELS, Call, turns
+from support.relay import until
 from support.waiting import eventually
 
 CLAUDE = MODELS["anthropic"]
@@ -296,10 +297,13 @@ async def test_a_stdio_server_runs_in_the_sandbox(session, run, server, model, p
     def listing(request):
         return Call(next(name for name in request.tools if "files_list" in name), ids=[1])
 
+    def finish(_):
+        return until(lambda: "out of otters" in session.agents[0].log.read_text()) and "Done."
+
     calls = [Call("mcp__docs__where", q=1), Call("mcp__docs__refuse")]
     crash, after = Call("mcp__docs__crash"), Call("mcp__docs__where", q=2)
     replies = [calls, answer_with_mail_waiting, listing, Call("mcp__docs__picture"), crash, after]
-    agent = await run([*replies, "Done."], model, mcp_servers=DOCS, files=project)
+    agent = await run([*replies, finish], model, mcp_servers=DOCS, files=project)
     assert agent.completion.summary == "Done."
     where, refused, listed, _, crashed, later = server.last().results
     assert where == listed == {"folder": "/sandbox", "colour": "teal"}
@@ -307,7 +311,6 @@ async def test_a_stdio_server_runs_in_the_sandbox(session, run, server, model, p
     assert "iVBORw0KGgo" in json.dumps(server.last().body) and "Bash" in server.last().tools
     assert "Ask where first." in server.last().system
     assert (agent.files / "starts").read_text() == "x"
-    assert "out of otters" in agent.log.read_text()
 
 
 @pytest.mark.parametrize(

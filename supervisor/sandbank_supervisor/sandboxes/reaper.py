@@ -4,34 +4,47 @@ Those are containers, which the engine keeps, and the sandboxes of services that
 
 While a provider has such sandboxes, a shell waits beside this process. It gets a line with their
 ids whenever they change. When its input ends, this process is gone, and the shell runs this module
-with the ids from the last line.
+with the ids from the last line. If the shell is killed, a thread starts another one at once.
 """
 
 import asyncio
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
 from .errors import SandboxError
-from .keeper import send_signal
 from .registry import provider_named
 
 WAIT_THEN_RUN = 'while read -r line; do ids=$line; done; sleep "$0"; exec "$@" $ids'
-"""The shell itself is the only reader, so a write to a shell that was killed fails."""
 PAUSES = (0, 1, 4)
 """Seconds before each try. The service may still be creating a sandbox when its owner dies."""
+RESTART_PAUSE = 1.0
 
 
 class _Reaper:
+    """The waiting shell and its ids. Hold `_lock` to use them."""
+
     def __init__(self, argv: tuple[str, ...], env: Mapping[str, str]) -> None:
         self.ids: set[str] = set()
         self._argv, self._env = argv, {**os.environ, **env}
         self._shell = self._start_shell()
+        self._is_stopped = False
+        threading.Thread(target=self._replace_killed_shells, name="reaper", daemon=True).start()
+
+    def send_ids(self) -> None:
+        assert self._shell.stdin
+        with contextlib.suppress(BrokenPipeError):  # The shell's replacement will get the ids.
+            self._shell.stdin.write(f"{' '.join(self.ids)}\n".encode())
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        with self._shell:
+            self._shell.kill()
 
     def _start_shell(self) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
@@ -45,21 +58,19 @@ class _Reaper:
             start_new_session=True,
         )
 
-    def send_ids(self) -> None:
-        try:
-            self._write_ids()
-        except BrokenPipeError:  # The shell was killed.
-            self.stop()
-            self._shell = self._start_shell()
-            self._write_ids()
-
-    def _write_ids(self) -> None:
-        assert self._shell.stdin
-        self._shell.stdin.write(f"{' '.join(self.ids)}\n".encode())
-
-    def stop(self) -> None:
-        with self._shell:
-            send_signal(-self._shell.pid, signal.SIGKILL)
+    def _replace_killed_shells(self) -> None:
+        while True:
+            self._shell.wait()
+            try:
+                with _lock:
+                    if self._is_stopped:
+                        return
+                    replacement = self._start_shell()
+                    with self._shell:  # Leaving the block closes the killed shell's input.
+                        self._shell = replacement
+                    self.send_ids()
+            except OSError:  # The machine may be out of memory or processes for a while.
+                time.sleep(RESTART_PAUSE)
 
 
 _reapers: dict[tuple[object, ...], _Reaper] = {}

@@ -19,6 +19,7 @@ from sandbank_supervisor.sandboxes import (
     reaper,
 )
 from sandbank_supervisor.sandboxes.remote import base, ownership
+from sandbank_supervisor.sandboxes.suite.checks import until
 from support.clouds.boxlite import BoxLite
 from support.clouds.cloudflare import Cloudflare
 from support.clouds.daytona import Daytona
@@ -155,12 +156,16 @@ from sandbank_supervisor.sandboxes.remote import base
 async def main():
     base.ORPHAN_LIFETIME = 0
     provider = provider_named(sys.argv[1])
-    await provider.create()
-    [shell] = (each._shell for each in reaper._reapers.values())
-    os.kill(shell.pid, signal.SIGKILL)  # The next sandbox must bring a new reaper for both.
-    os.waitid(os.P_PID, shell.pid, os.WEXITED | os.WNOWAIT)
-    print((await provider.create()).id, flush=True)
-    os.kill(os.getpid(), signal.SIGKILL)
+    for _ in range(2):
+        print((await provider.create()).id, flush=True)
+    [waiting] = reaper._reapers.values()
+    for _ in range(2):
+        os.kill((shell := waiting._shell).pid, signal.SIGKILL)
+        async with asyncio.timeout(30):
+            while waiting._shell is shell:
+                await asyncio.sleep(0.01)
+    with reaper._lock:  # The new shell has the ids once this lock is free.
+        os.kill(os.getpid(), signal.SIGKILL)
 
 asyncio.run(main())
 """
@@ -174,21 +179,21 @@ class SleepsWhenIdle:
         env = {**os.environ, "SANDBANK_HOME": str(provider._home)}
         command = [sys.executable, "-c", KILLED, self.name]
         killed = await asyncio.to_thread(subprocess.run, command, env=env, capture_output=True)
-        assert killed.stdout.startswith(b"sandbank-"), killed.stderr
-        await eventually(lambda: set(cloud.machines) == before)
+        assert (killed.returncode, killed.stdout.count(b"sandbank-")) == (-9, 2), killed.stderr
+        await eventually(lambda: set(cloud.machines) == before, timeout=60)
         assert await sandbox.state() == "running"
 
     async def test_a_background_server_lives_while_the_supervisor_does(self, cloud, tmp_path):
         provider = provider_named(self.name, home=tmp_path)
         sandbox = await provider.create()
         await sandbox.exec("sleep 600 & echo $! > pid")
-        is_alive = "grep '^State:.[RS]' /proc/$(cat pid)/status"
+        is_alive = "grep '^State:.[^ZX]' /proc/$(cat pid)/status"
         await eventually(lambda: self.is_held(cloud, sandbox))
         cloud.stay_idle(60)
         assert (await sandbox.exec(is_alive)).exit_code == 0
         await provider.close()
         cloud.stay_idle(600)
-        assert (await sandbox.exec(is_alive)).exit_code != 0
+        await until(sandbox, f"! {is_alive}")
         await sandbox.destroy()
         await provider.close()
 

@@ -69,6 +69,7 @@ async def send_settings(
         await asyncio.get_running_loop().sock_sendall(lifeline, settings)
     output = b""
     while keeper.READY not in output:
+        await until_ready(lifeline.fileno())  # This always yields, so an overdue timeout is raised.
         if not (more := await receive(lifeline, 4096)):
             raise LaunchFailed(
                 output.decode(errors="replace").strip() or "the keeper ended silently"

@@ -21,6 +21,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(50_000)
 
 
+@pytest.fixture
+def caplog(caplog):
+    """asyncio logs some objects as they are collected, so those of earlier tests go first."""
+    gc.collect()
+    return caplog
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption(

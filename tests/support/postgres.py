@@ -58,7 +58,7 @@ class PostgresProcess:
             self.process = subprocess.Popen(
                 command, cwd=self.folder, stdout=log, stderr=log, **self._user
             )
-        until(self._serving)
+        until(self._serving, timeout=60)
 
     def stop(self):
         """At once, as in a crash."""

@@ -10,8 +10,9 @@ def reader_of(pipe):
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             for descriptor in (process / "fd").iterdir():
-                if descriptor.readlink() == pipe and int(process.name) != os.getpid():
-                    return int(process.name)
+                with suppress(FileNotFoundError):  # The process has just closed that file.
+                    if descriptor.readlink() == pipe and int(process.name) != os.getpid():
+                        return int(process.name)
     return None
 
 

@@ -21,7 +21,7 @@ class OurSuite(ProviderSuite):
     async def leave_behind(self, provider):
         """The ids of new sandboxes that nobody holds."""
         sandbox = await provider.create(**self.options, auto_destroy_minutes=0.001)
-        while await sandbox.state() != "terminated":
+        while sandbox.id not in [each.id for each in await provider.leftovers()]:
             await asyncio.sleep(0.02)
         return [sandbox.id]
 

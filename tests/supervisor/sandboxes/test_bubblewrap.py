@@ -4,6 +4,7 @@ import shutil
 import site
 import sys
 import venv
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,15 @@ from sandbank_supervisor.sandboxes import Mount, Overlay, UnsupportedOption
 from sandbank_supervisor.sandboxes.python import CLIENT
 from support.waiting import eventually
 
-OPEN_FILES = Path("/proc/self/fd")
-
 pytestmark = pytest.mark.parametrize("provider", ["bubblewrap"], indirect=True)
+
+
+def open_mount_namespaces():
+    targets = set()
+    for file in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):  # The file has just been closed.
+            targets.add(str(file.readlink()))
+    return {target for target in targets if target.startswith("mnt:")}
 
 
 async def test_it_sees_nothing_of_the_user_or_of_other_agents(
@@ -72,6 +79,7 @@ async def test_a_bad_mount_says_why(provider, home, tmp_path):
 
 async def test_an_overlay_is_writable_and_leaves_its_source_alone(provider, workdir, tmp_path):
     assert await provider.can_overlay()
+    of_other_tests = open_mount_namespaces()
     for folder in (source := tmp_path / "source", tmp_path / "changes", workdir / "packages"):
         folder.mkdir()
     (source / "file").write_text("shared ")
@@ -83,7 +91,7 @@ async def test_an_overlay_is_writable_and_leaves_its_source_alone(provider, work
     assert (source / "file").read_text() == "shared "
 
     # The provider keeps the mounts for a moment, by an open file of their namespace.
-    await eventually(lambda: not any("mnt:" in str(fd.resolve()) for fd in OPEN_FILES.iterdir()))
+    await eventually(lambda: open_mount_namespaces() <= of_other_tests)
 
     (workdir / "link").symlink_to(source)
     for target in ("link", "absent", "..", str(source)):

@@ -103,8 +103,8 @@ async def test_a_creation_that_the_engine_finishes_late_is_undone(provider, podm
                 await asyncio.wait([creating], timeout=0.2)
         slow.go_on.set()
         await slow.answered.wait()
-        await eventually(lambda: not podman.containers(home))
         await eventually(lambda: os.listdir(home / "sandboxes" / "docker") == ["empty"])
+    assert podman.containers(home) == set()
 
 
 async def test_it_sees_only_what_it_is_given(create, podman, home, workdir, server):
@@ -203,7 +203,8 @@ async def test_being_destroyed_is_not_blamed_on_memory(create):
 async def test_the_memory_limit_is_named_when_the_whole_container_dies_of_it(create):
     sandbox = await create(resources={"memory_mb": 32})
     # Memory that no process owns makes the keeper the biggest, and so the kernel's choice.
-    process = await sandbox.start(["sh", "-c", "exec yes > /dev/shm/filled"])
+    process = await sandbox.start(["sh", "-c", "read go; exec yes > /dev/shm/filled"], stdin=True)
+    await process.write(b"\n")  # Not before the keeper has answered that the process has started.
     assert "memory limit of 32 MB" in str(await process.wait())
 
 
@@ -240,12 +241,14 @@ async def test_containers_go_when_their_maker_is_killed(
         pair = await asyncio.gather(*(provider.create(image={IMAGE!r}) for _ in range(2)))
         for sandbox in pair:
             await sandbox.exec("{sleepers.command} &")
-        await pair[0].sleep()
         print("ready")
         await asyncio.sleep(100)
     """)
     assert await maker.stdout.readline() == b"ready\n"
-    assert (len(podman.containers(home)), sleepers.count()) == (2, 2)
+    await sleepers.reach(2)
+    asleep, _ = await provider.list()
+    await asleep.sleep()
+    assert len(podman.containers(home)) == 2
     assert await provider.leftovers() == []
     maker.send_signal(signal.SIGKILL)
     await eventually(lambda: not podman.containers(home))

@@ -87,7 +87,9 @@ async def test_nothing_outlives_its_maker(provider, elsewhere, sleepers, death):
     maker = await elsewhere(f"""
         sandbox = await provider.create()
         await sandbox.exec({sleepers.daemons!r})
-        await sandbox.exec({sleepers.command!r})
+        await sandbox.start({sleepers.command.split()!r})
+        while True:  # Python sees a signal that comes just before it blocks only when it wakes.
+            await asyncio.sleep(0.05)
     """)
     await sleepers.reach(4)
     [sandbox] = await provider.list(state="running")

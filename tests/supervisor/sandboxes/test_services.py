@@ -1,5 +1,6 @@
 """Services: servers in sandboxes of their own, which agents find on their loopback."""
 
+import errno
 import os
 import socket
 import subprocess
@@ -64,6 +65,11 @@ def fetch(port, path="page"):
     return f"curl -sS --noproxy '*' http://127.0.0.1:{port}/{path}"
 
 
+def is_refused(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == errno.ECONNREFUSED
+
+
 def test_a_team_tests_against_postgresql_and_sigkill_leaves_nothing(tmp_path):
     sandbank, mark = Sandbank(tmp_path), os.urandom(8).hex()
     (sandbank.folder / "team.toml").write_text(TEAM.format(bin=programs(), mark=mark))
@@ -79,7 +85,8 @@ def test_a_team_tests_against_postgresql_and_sigkill_leaves_nothing(tmp_path):
     with sandbank.start("run") as run:
         try:
             until(lambda: "orders: tested" in output("tester") or run.poll() is not None, 90)
-            assert any("checkpointer" in line for line in processes()), output("tester")
+            assert "orders: tested" in output("tester")
+            until(lambda: any("checkpointer" in line for line in processes()))
         finally:
             run.kill()
     until(lambda: not processes())
@@ -108,8 +115,7 @@ async def test_a_service_has_the_teams_files_and_serves_every_kind_of_loopback(h
         await session.spawn("parent", f'python3 -c "{task}"', services=["web"])
         summaries = [completion.summary for completion in await session.wait_all()]
     assert summaries == ["givenmade"] * 3 + ["given"]
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(("127.0.0.1", port))
+    await eventually(lambda: is_refused(port))  # The gateway's own thread closes the port.
 
 
 async def test_what_went_wrong_with_a_service_is_in_its_agents_failure(home):

@@ -91,8 +91,9 @@ def test_a_shell_has_a_real_terminal_and_restores_the_users(run):
             expect(b"bash-")
             os.write(keyboard, b'echo "$GREETING $(pwd) $(stty size) $(tty)"\r')
             expect(b"hello /sandbox 43 132 /dev/pts/0")
-            os.write(keyboard, b"sh -c 'echo wait$((1))ing; exec sleep 600'\r")
-            expect(b"wait1ing")
+            # Ctrl-C goes to `cat`, because a shell can lose a signal just before it runs `exec`.
+            os.write(keyboard, b"cat page -\r")
+            expect(b"served")
             os.write(keyboard, b"\x03")
             expect(b"bash-")
             resize(100, 30)

@@ -7,6 +7,8 @@ import subprocess
 import pytest
 
 from sandbank_supervisor import Session
+from sandbank_supervisor.agents import runner
+from sandbank_supervisor.session import lifecycle
 from support.programs import require
 
 
@@ -34,6 +36,13 @@ async def session():
 async def each_session(provider):
     async with Session([provider]) as session:
         yield session
+
+
+@pytest.fixture
+def long_grace(monkeypatch):
+    """An agent that is ending has all the time that it needs, even on a busy machine."""
+    monkeypatch.setattr(runner, "TERMINATION_GRACE", 100)
+    monkeypatch.setattr(lifecycle, "GRACE", 100)
 
 
 class Sleepers:

@@ -1,6 +1,7 @@
 import asyncio
 import shlex
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 
@@ -121,25 +122,29 @@ async def test_a_question_that_was_given_up_closes_no_circle(impatient):
         assert [each.status for each in await session.wait_all(30)] == ["success", "success"]
 
 
-async def test_a_circle_that_keeps_moving_is_no_deadlock(impatient, monkeypatch):
-    monkeypatch.setattr(presence, "STANDSTILL_SECONDS", 1)
+async def test_a_circle_that_keeps_moving_is_no_deadlock(impatient, monkeypatch, tmp_path):
+    # The clock of the waits moves with each answer, so a pause of the machine is no standstill.
+    (answers := tmp_path / "answers").touch()
+    step = presence.STANDSTILL_SECONDS / 12
+    clock = SimpleNamespace(monotonic=lambda: answers.stat().st_size * step)
+    monkeypatch.setattr(presence, "time", clock)
     # Each asks again before it answers, so every look at the relay shows the same circle.
     busy = """
         import time
         from concurrent.futures import ThreadPoolExecutor
-        askers = ThreadPoolExecutor(30)
-        agent.send({0!r}, "here")
-        agent.recv(wait=30, limit=1)
-        askers.submit(agent.ask, {0!r}, "more")
-        for _ in range(28):
-            askers.submit(agent.ask, {0!r}, "more")
-            (question,) = agent.recv(wait=30, limit=1)
-            time.sleep(0.05)
-            question.reply()
-        agent.complete()
+        with ThreadPoolExecutor(20) as askers, open({answers!r}, "ab", buffering=0) as answers:
+            askers.submit(agent.ask, {other!r}, "more")
+            for left in reversed(range(20)):
+                if left:
+                    askers.submit(agent.ask, {other!r}, "more")
+                (question,) = agent.recv(wait=30, limit=1)
+                time.sleep(0.05)
+                question.reply()
+                answers.write(b".")
     """
     async with Session(["local"], on_deadlock="fail") as session:
         await session.spawn_all(
-            AgentSpec(me, python(busy.format(other))) for me, other in ("ab", "ba")
+            AgentSpec(me, python(busy.format(other=other, answers=str(answers))))
+            for me, other in ("ab", "ba")
         )
-        assert [each.status for each in await session.wait_all(30)] == ["success", "success"]
+        assert [each.status for each in await session.wait_all(60)] == ["success", "success"]

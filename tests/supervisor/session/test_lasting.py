@@ -38,10 +38,11 @@ async def test_calls_with_one_key_share_one_task_and_other_keys_do_not():
 
 async def test_a_suspended_task_goes_on_in_its_files_and_is_merged(tmp_path):
     (project := tmp_path / "project").mkdir()
-    line = "echo x >> f; [ $(wc -l < f) = 2 ] || sleep 600; echo finished"
+    line = f"echo x >> f; [ $(wc -l < f) = 2 ] || {{ touch {tmp_path}/began; sleep 600; }}"
+    line += "; echo finished"
     async with Session(["local"], subagents=TYPES) as session:
         call = asyncio.create_task(session.task(line, "shell", key="k", files=project, merge=True))
-        await eventually(lambda: any((each.files / "f").exists() for each in session.agents))
+        await eventually((tmp_path / "began").exists)
         await session.suspend()
         assert (await call).error
     async with Session(["local"], subagents=TYPES, resume=session.id) as session:

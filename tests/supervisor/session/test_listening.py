@@ -8,7 +8,8 @@ import pytest
 from sandbank_agent import RecipientGone, UnknownRecipient
 from sandbank_supervisor import Session, SupervisorError
 from sandbank_supervisor.session import listeners
-from support.agents import AWAIT_MAIL, eventually, python
+from support.agents import AWAIT_MAIL, python
+from support.waiting import eventually
 
 
 async def test_steer_comes_first_and_refusals_raise(session):

@@ -11,11 +11,11 @@ from sandbank_agent import AsyncClient, connect
 from sandbank_relay import EmbeddedRelay, Settings
 from sandbank_supervisor import AgentSpec, Session, SubagentType, SupervisorError
 from sandbank_supervisor.runs import list_runs
-from sandbank_supervisor.session import link
 from sandbank_supervisor.workspace import Folder
-from support.agents import AWAIT_MAIL, eventually, python
+from support.agents import AWAIT_MAIL, python
 from support.command import Sandbank
 from support.faults import FaultProxy
+from support.waiting import eventually
 
 ADMIN = "made-up-admin-token"
 AWAIT_GO = "until [ -e go ]; do sleep 0.05; done"
@@ -108,14 +108,15 @@ def far_relay(tmp_path):
 
 
 @pytest.fixture
-def network(far_relay, monkeypatch):
-    """The way to `far_relay`. An outage of a second is longer than one attempt at a call."""
-    monkeypatch.setattr(link, "PATIENCE", 0.5)
+def network(far_relay):
+    """The way to `far_relay`."""
     with FaultProxy(far_relay.url) as proxy:
         yield proxy
 
 
-def fail(network):
+def fail(network, session):
+    """From now on, an outage of half a second is longer than one of the supervisor's attempts."""
+    session._link._client._driver.config.retry_for = 0.5
     network.status = 503
     network.cut()
 
@@ -132,7 +133,7 @@ async def test_results_restarts_and_notices_outlast_an_outage_of_the_relay(
     async with Session(["local"], relay=network.url, admin_token=ADMIN) as session:
         *others, lead = await session.spawn_all(team)
         await eventually(lambda: all(agent.state == "running" for agent in session.agents))
-        fail(network)
+        fail(network, session)
         for agent in others:
             (agent.files / "go").touch()
         await eventually(lambda: caplog.text.count("The relay does not answer") >= 3)
@@ -153,7 +154,7 @@ async def test_a_relay_that_never_comes_back_holds_up_neither_a_wait_nor_closing
     async with Session(["local"], relay=network.url, admin_token=ADMIN) as session:
         agent = await session.spawn("w", f"{AWAIT_GO}; echo done")
         await eventually(lambda: agent.state == "running")
-        fail(network)
+        fail(network, session)
         (agent.files / "go").touch()
         assert (await agent.wait()).summary == "done"
     assert "has not recorded the result of agent 'w'" in caplog.text

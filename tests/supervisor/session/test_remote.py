@@ -79,7 +79,7 @@ async def test_files_come_back_after_a_crash_and_go_out_with_the_restart(cloud, 
     assert os.readlink(agent.files / "out") == "/etc"
 
 
-async def test_a_cancelled_agent_may_say_goodbye_and_keeps_its_files(cloud):
+async def test_a_cancelled_agent_may_say_goodbye_and_keeps_its_files(cloud, long_grace):
     command = "trap 'echo bye > last; exit' TERM; echo ready; sleep 300 & wait"
     async with Session(["e2b"]) as session:
         agent = await session.spawn("a", command=command)
@@ -91,9 +91,11 @@ async def test_a_cancelled_agent_may_say_goodbye_and_keeps_its_files(cloud):
 
 async def test_a_lost_sandbox_fails_its_agent_and_leaves_its_recent_edits(cloud, monkeypatch):
     monkeypatch.setattr(sync, "CHECK_EVERY", 0.1)
+    monkeypatch.setattr(sync, "REST_FACTOR", 0)
     async with Session(["e2b"]) as session:
         agent = await session.spawn("a", command="mkdir deep; echo 1 > deep/early; sleep 300")
-        await eventually((early := agent.files / "deep/early").exists)
+        early = agent.files / "deep/early"
+        await eventually(lambda: early.exists() and early.read_text())
         await session.get_sandbox("a").exec("echo 2 >> deep/early")
         await eventually(lambda: early.read_text() == "1\n2\n")
         cloud.remove(*cloud.machines)

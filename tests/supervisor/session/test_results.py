@@ -4,18 +4,20 @@ import json
 import os
 import signal
 import threading
-import time
+from datetime import UTC, datetime, timedelta
 
-import pytest
-
-from sandbank_agent import Unavailable
+from sandbank_agent import Client, Unavailable
+from sandbank_relay import EmbeddedRelay, Settings
 from sandbank_supervisor import AgentSpec, Session, log
 from sandbank_supervisor.agents import runner
+from sandbank_supervisor.events import timestamp
 from sandbank_supervisor.sandboxes import ProviderError, provider_named
 from sandbank_supervisor.session import link
-from support.agents import AWAIT_MAIL, eventually, python
+from support.agents import AWAIT_MAIL, python
 from support.relay import until
+from support.waiting import eventually, skip_ahead
 
+ADMIN = "made-up-admin-token"
 ENDINGS = {
     "completes": ("sandbank-agent complete success built", "success", "built"),
     "completes-then-crashes": ("sandbank-agent complete success ok; exit 9", "success", "ok"),
@@ -58,16 +60,18 @@ async def test_an_agent_out_of_time_is_killed_though_it_ignores_sigterm(
     each_session, sleepers, monkeypatch
 ):
     monkeypatch.setattr(runner, "TERMINATION_GRACE", 0.1)
-    agent = await each_session.spawn("w", f"trap '' TERM; {sleepers.line}", timeout=1)
+    agent = await each_session.spawn("w", f"trap '' TERM; {sleepers.line}", timeout=100)
+    await eventually(sleepers.pids)
+    skip_ahead(100)
     completion = await agent.wait()
     assert (completion.status, completion.summary) == (
         "failure",
-        "timed out after 1 s and was killed",
+        "timed out after 100 s and was killed",
     )
     assert sleepers.pids() == []
 
 
-async def test_a_cancelled_agent_may_clean_up_but_not_change_its_result(session):
+async def test_a_cancelled_agent_may_clean_up_but_not_change_its_result(session, long_grace):
     trap = "trap 'sandbank-agent complete success; touch cleaned; exit' TERM"
     agent = await session.spawn("w", f"{trap}; touch ready; sleep 300 & wait")
     await eventually((agent.files / "ready").exists)
@@ -76,7 +80,7 @@ async def test_a_cancelled_agent_may_clean_up_but_not_change_its_result(session)
     assert (agent.files / "cleaned").exists()
 
 
-async def test_after_completing_an_agent_has_time_to_end(session):
+async def test_after_completing_an_agent_has_time_to_end(session, long_grace):
     line = f"sandbank-agent complete --result 42; {AWAIT_MAIL} > last.json"
     agent = await session.spawn("w", line)
     await eventually(lambda: agent.completion)
@@ -169,19 +173,23 @@ async def test_the_log_and_the_summary_keep_the_end_within_their_limits(session,
     assert max(logs.values()) <= 100_000
 
 
-@pytest.mark.parametrize(("pings", "status"), [(8, "success"), (0.01, "failure")])
-async def test_pings_keep_a_silent_agent_alive_while_the_loop_is_blocked(
-    monkeypatch, pings, status
-):
-    """Without the pings the same agent is lost, which shows that the silence is long enough."""
-    monkeypatch.setattr(link, "LOST_AFTER", 1.5)
-    monkeypatch.setattr(link, "PINGS", pings)
+async def test_a_silent_agent_is_lost_without_the_supervisors_pings(monkeypatch):
+    monkeypatch.setattr(link, "LOST_AFTER", 0.1)
+    monkeypatch.setattr(link, "PINGS", 0.0001)
     async with Session(["local"]) as session:
-        agent = await session.spawn("w", "until [ -e go ]; do sleep 0.1; done")
-        await eventually(lambda: agent.state == "running")
-        time.sleep(3.5)
-        (agent.files / "go").touch()
-        assert (await agent.wait()).status == status
+        agent = await session.spawn("w", "sleep 300")
+        await eventually(lambda: agent.completion)
+    assert (agent.completion.status, agent.completion.reason) == ("failure", "lost")
+
+
+async def test_the_relay_keeps_seeing_a_silent_agent_while_the_loop_is_blocked(monkeypatch, home):
+    monkeypatch.setattr(link, "PINGS", link.LOST_AFTER / 0.1)
+    with EmbeddedRelay(Settings(port=0, home=home, admin_token=ADMIN)) as relay:
+        async with Session(["local"], relay=relay.url, admin_token=ADMIN) as session:
+            await session.spawn("w", "sleep 300")
+            in_a_second = timestamp(datetime.now(UTC) + timedelta(seconds=1))
+            with Client(relay.url, session_id=session.id, token=ADMIN) as observer:
+                until(lambda: (observer.agents()[0].last_seen or "") > in_a_second)
 
 
 def test_a_slow_ping_does_not_hold_up_the_others(monkeypatch):

@@ -8,8 +8,9 @@ from pydantic import BaseModel
 
 from sandbank_supervisor import AgentSpec, Session, SubagentType
 from sandbank_supervisor.runs import list_runs
-from support.agents import eventually, python
+from support.agents import python
 from support.models import MODELS, Call, ModelServer, turns
+from support.waiting import eventually
 
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 CHECK = "cat f; grep -q good f"
@@ -19,7 +20,7 @@ class Count(BaseModel):
     n: int
 
 
-async def test_a_command_succeeds_only_if_its_check_passes(session):
+async def test_a_command_succeeds_only_if_its_check_passes(session, long_grace):
     complete = "sandbank-agent complete success claimed --result 7"
     cases = {
         "passes": ("echo good > f; echo done", "success", "done", None),

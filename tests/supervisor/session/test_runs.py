@@ -12,7 +12,8 @@ import pytest
 from sandbank_supervisor import Session, SupervisorError
 from sandbank_supervisor.runs import list_runs, remove_dead_sandboxes
 from sandbank_supervisor.sandboxes import provider_named
-from support.agents import AWAIT_MAIL, eventually
+from support.agents import AWAIT_MAIL
+from support.waiting import eventually
 
 SUPERVISOR = """
 import asyncio, signal, sys

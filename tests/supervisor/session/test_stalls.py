@@ -12,6 +12,7 @@ from sandbank_relay.methods import deadlocks
 from sandbank_supervisor import AgentSpec, JobSpec, Session, SessionEnded, SubagentType
 from sandbank_supervisor.policy import Person
 from support.command import Sandbank
+from support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("impatient")
 
@@ -19,7 +20,7 @@ PRELUDE = """
 import asyncio, signal, subprocess, threading, time
 from concurrent.futures import ThreadPoolExecutor
 from sandbank_agent import Client, connect
-agent = Client(lease=4)
+agent = Client(lease=20)  # A stall with a lock or a job is named after the first renewal.
 def listen():
     return next(agent.messages())
 def wake():
@@ -57,7 +58,7 @@ def over_mcp(tool, **arguments):
 
 async def outcome(command, *others, **options):
     """The status of the agent `lead`, in a session that fails at a stall."""
-    async with Session(["local"], on_deadlock="fail", timeout=40) as session:
+    async with Session(["local"], on_deadlock="fail", timeout=100) as session:
         agent, *_ = await session.spawn_all([AgentSpec("lead", command, **options), *others])
         with suppress(SessionEnded):
             await agent.wait()
@@ -83,10 +84,10 @@ async def test_a_stall_is_named_with_what_each_kind_of_agent_waits_for():
         "mcp": over_mcp("Wait"),
         "quitter": "true",
     }
-    async with Session(["local"], on_deadlock="fail", timeout=40) as session:
+    async with Session(["local"], on_deadlock="fail", timeout=100) as session:
         await session.add_jobs([JobSpec("only")])
         await session.spawn_all(AgentSpec(*each) for each in commands.items())
-        async with asyncio.timeout(30):
+        async with asyncio.timeout(60):
             while (await session.list_jobs())[0].state != "claimed":
                 await asyncio.sleep(0.05)
         await session.spawn("worker", "sandbank-agent job run -- true")
@@ -201,7 +202,7 @@ async def test_a_stall_counts_only_while_the_orchestrator_does_nothing_but_wait(
 
 
 async def test_a_question_that_nobody_is_there_to_answer_is_a_stall():
-    async with Session(["local"], on_deadlock="fail", timeout=30) as session:
+    async with Session(["local"], on_deadlock="fail", timeout=100) as session:
         asker = await session.spawn("asker", "sandbank-agent ask orchestrator may-i")
         with pytest.raises(
             SessionEnded, match="'asker' waits for 'orchestrator' to answer 'may-i'"
@@ -212,13 +213,16 @@ async def test_a_question_that_nobody_is_there_to_answer_is_a_stall():
 async def test_a_stall_under_a_task_is_named_once_and_the_run_goes_on(caplog, tmp_path):
     sandbank = Sandbank(tmp_path)
     types = {"deaf": SubagentType(command=python("listen()"))}
-    async with Session(["local"], subagents=types, timeout=40, home=sandbank.home) as session:
+    async with Session(["local"], subagents=types, timeout=100, home=sandbank.home) as session:
         lead = await session.spawn("lead", "sandbank-agent task deaf Go.")
         waiting = asyncio.create_task(lead.wait())
-        async with asyncio.timeout(30):
+        async with asyncio.timeout(60):
             while not caplog.messages:
                 await asyncio.sleep(0.05)
-        shown = (await asyncio.to_thread(sandbank, "agents")).stdout
+        shown = ""
+        async with asyncio.timeout(60):
+            while "stalled" not in shown:  # The relay sees no wait between two of an agent's polls.
+                shown = (await asyncio.to_thread(sandbank, "agents")).stdout
         assert [" ".join(line.split()) for line in shown.splitlines()[1:]] == [
             "lead stalled 0 waits for deaf-1 (task)",
             "deaf-1 stalled 0 waits for mail",
@@ -235,16 +239,16 @@ async def test_a_stall_under_a_task_is_named_once_and_the_run_goes_on(caplog, tm
 
 async def test_a_stall_that_the_relay_lists_only_once_ends_nothing(monkeypatch):
     """A lock can expire after the relay has read who waits, and before it reads the locks."""
-    is_in_flight, misses = deadlocks._is_anything_in_flight, []
+    is_in_flight, looks = deadlocks._is_anything_in_flight, []
 
     async def miss_once(*arguments):
-        if not misses:
-            misses.append(True)
-            return False
-        return await is_in_flight(*arguments)
+        looks.append(bool(looks) and await is_in_flight(*arguments))
+        return looks[-1]
 
     monkeypatch.setattr(deadlocks, "_is_anything_in_flight", miss_once)
-    async with Session(["local"], on_deadlock="fail", timeout=40) as session:
-        agent = await session.spawn("lead", python("wake(); listen().retry(delay=4); listen()"))
-        assert (await agent.wait()).status == "success"
-    assert misses
+    async with Session(["local"], on_deadlock="fail", timeout=100) as session:
+        agent = await session.spawn("lead", python("wake(); listen().retry(delay=300); listen()"))
+        waiting = asyncio.create_task(agent.wait())
+        await eventually(lambda: len(looks) >= 3 or waiting.done())
+        await session.send("lead", "go")
+        assert (await waiting).status == "success"

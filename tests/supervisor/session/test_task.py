@@ -12,7 +12,7 @@ from sandbank_supervisor.session import folder
 from sandbank_supervisor.specs import budget
 from sandbank_supervisor.workspace import WorkspaceError
 from support.programs import require
-from support.waiting import eventually
+from support.waiting import eventually, skip_ahead
 
 SHELL = {"sh": SubagentType(command="sh")}
 """The prompt is the script."""
@@ -28,7 +28,7 @@ def task(script, type="sh"):
 
 
 async def answer_of(session, command, **options):
-    completion = await (await session.spawn("lead", command, **options)).wait(30)
+    completion = await (await session.spawn("lead", command, **options)).wait(90)
     assert completion.status == "success", completion.summary
     return completion.result or completion.summary
 
@@ -101,13 +101,17 @@ async def test_a_child_has_its_own_inbox_and_may_complete_itself(session):
 
 
 @pytest.mark.parametrize(
-    ("ending", "cause"), [("echo oops >&2; exit 3", "exit status 3"), ("sleep 30", "timed out")]
+    ("ending", "cause"), [("echo oops >&2; exit 3", "exit status 3"), ("sleep 300", "timed out")]
 )
 async def test_a_failure_comes_with_the_partial_result(ending, cause):
     seen = []
-    async with Session(["local"], subagents={"sh": SubagentType(command="sh", timeout=1)}) as s:
+    async with Session(["local"], subagents={"sh": SubagentType(command="sh", timeout=100)}) as s:
         s.on_activity(seen.append)
-        ended = await s.task(f"echo half; {ending}", "sh")
+        running = asyncio.create_task(s.task(f"echo half; {ending}", "sh"))
+        if cause == "timed out":
+            await eventually(lambda: s.list_sandboxes() and "half" in s.agents[0].log.read_text())
+            skip_ahead(100)
+        ended = await running
     assert ended.result == "half"
     assert cause in ended.error
     assert (seen[-1].type, seen[-1].data["status"]) == ("complete", "failure")
@@ -196,8 +200,8 @@ async def test_cancelling_the_call_cancels_the_child(session, sleepers):
 @pytest.mark.parametrize(
     "lead",
     [
-        task("sleep 30") + " --timeout 0.3; sleep 30",
-        f"[ -e again ] && exec sleep 30; touch again; {task('sleep 30')} & "
+        task("sleep 300") + " --timeout 0.3; sleep 300",
+        f"[ -e again ] && exec sleep 300; touch again; {task('sleep 300')} & "
         "until sandbank-agent agents --raw | grep -q sh-1; do sleep .05; done; exit 1",
     ],
     ids=["timeout", "restart"],
@@ -205,7 +209,7 @@ async def test_cancelling_the_call_cancels_the_child(session, sleepers):
 async def test_a_task_that_nobody_waits_for_is_cancelled(session, lead):
     lead = await session.spawn("lead", lead, restarts=1)
     await eventually(lambda: len(session.agents) == 2)
-    assert (await session.wait_for("sh-1", 10)).status == "cancelled"
+    assert (await session.wait_for("sh-1", 60)).status == "cancelled"
     assert lead.completion is None
 
 
@@ -217,13 +221,17 @@ async def test_a_waiting_parent_holds_no_place_and_depth_ends_the_chain():
     assert "max_depth allows 3" in session.agents[-1].completion.summary
 
 
-async def test_no_more_than_max_concurrent_work_at_once():
+async def test_no_more_than_max_concurrent_work_at_once(tmp_path):
+    script = f"until [ -e {tmp_path}/go ]; do sleep .05; done; sleep .3"
     async with Session(["local"], subagents=SHELL, max_concurrent=2) as session:
         counts = []
         session.on_sandbox_state(
             lambda _: counts.append(sum(agent.state == "running" for agent in session.agents))
         )
-        ended = await asyncio.gather(*(session.task("sleep .3", "sh") for _ in range(5)))
+        running = asyncio.gather(*(session.task(script, "sh") for _ in range(5)))
+        await eventually(lambda: 2 in counts)
+        (tmp_path / "go").touch()
+        ended = await running
     assert max(counts) == 2
     assert [each.error for each in ended] == [None] * 5
 

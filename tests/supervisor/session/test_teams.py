@@ -8,7 +8,8 @@ import pytest
 from sandbank_supervisor import AgentSpec, Session, SessionEnded, SupervisorError, UnreadMessage
 from sandbank_supervisor.runs import list_runs
 from sandbank_supervisor.sandboxes import UnknownProvider, UnsupportedOption
-from support.agents import AWAIT_MAIL, eventually, python
+from support.agents import AWAIT_MAIL, python
+from support.waiting import eventually, skip_ahead
 
 
 async def test_a_team_is_registered_before_any_of_it_starts(session):
@@ -154,9 +155,11 @@ async def test_closing_fails_waits_and_includes_spawns_in_flight(each_session, s
 
 
 async def test_the_sessions_timeout_closes_it(sleepers):
-    async with Session(["local"], timeout=1) as session:
+    async with Session(["local"], timeout=100) as session:
         agent = await session.spawn("w", sleepers.line)
-        with pytest.raises(SessionEnded, match="timed out after 1 s"):
+        await eventually(sleepers.pids)
+        skip_ahead(100)
+        with pytest.raises(SessionEnded, match="timed out after 100 s"):
             await session.wait_all()
         assert (agent.completion.status, sleepers.pids()) == ("failure", [])
 

@@ -36,7 +36,7 @@ class Machine:
         self.commands = []
         self.fed = {}
         """By id, the processes whose input is a stream of the service."""
-        self.renew(lifetime)
+        self.expires = None if lifetime is None else self.created + lifetime
         home.mkdir()
 
     def renew(self, seconds):
@@ -150,7 +150,11 @@ class StandIn:
                 await app(scope, receive, send)
 
         config = uvicorn.Config(
-            tolerant, log_config=None, lifespan="off", timeout_graceful_shutdown=1
+            tolerant,
+            log_config=None,
+            lifespan="off",
+            timeout_graceful_shutdown=1,
+            timeout_keep_alive=3600,  # Closing an idle connection could cross a new request.
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve(listener)])

@@ -28,7 +28,7 @@ exec)
   agent=; grep -qx claude .flags && agent=$(cat ../../claude)
   exec env -i PATH=/usr/bin:/bin HOME="$PWD" STAND_IN_MACHINE="$name" $agent "$@";;
 stop) stop "$1";;
-rm) [ "$1" = --force ] && [ -d "$2" ] && stop "$2" && rm -rf "$2";;
+rm) [ "$1" = --force ] && mv "$2" ../removed && stop "$2";;
 *) exit 2;;
 esac
 """
@@ -41,6 +41,7 @@ class Sbx:
         self.program.write_text(PROGRAM)
         self.program.chmod(0o755)
         self.folder.mkdir()
+        (folder / "removed").mkdir()  # A move cannot fail over a file that is still being made.
         self.env = {"PATH": f"{folder}:{os.environ['PATH']}"}
 
     @property
@@ -71,4 +72,4 @@ class Sbx:
     def __exit__(self, *_):
         for name in self.machines:
             subprocess.run([self.program, "rm", "--force", name], check=True)
-        shutil.rmtree(self.program.parent)
+        shutil.rmtree(self.program.parent, ignore_errors=True)

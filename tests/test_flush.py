@@ -7,12 +7,14 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
+import threading
+from contextlib import ExitStack, closing
 
 import pytest
 
 from sandbank_relay.home import flush
 from sandbank_relay.store.sqlite.database import open_database
+from sandbank_relay.store.sqlite.flusher import Flusher
 from sandbank_supervisor import Session, SubagentType, runs
 from sandbank_supervisor.disk import write_durably
 from sandbank_supervisor.session import folder
@@ -25,9 +27,12 @@ F_FULLFSYNC = 51
 
 
 def imitate_macos(monkeypatch, on_full_flush):
+    caller = threading.current_thread()
+
     def request(descriptor, number):
         assert number == F_FULLFSYNC
-        on_full_flush(os.fstat(descriptor))
+        if threading.current_thread() is caller:  # A relay that other tests share may flush too.
+            on_full_flush(os.fstat(descriptor))
 
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", F_FULLFSYNC, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", request)
@@ -79,6 +84,25 @@ def test_a_confirmed_message_reaches_the_disk_without_a_checkpoint(monkeypatch, 
     with embedded(after_cut, f"sqlite:///{after_cut}/relay.db") as relay:
         team.bob.relay = relay
         assert [message["payload"] for message in team.bob.recv()] == ["the last words"]
+
+
+def test_a_failed_flush_is_reported_and_repeated_without_another_write(
+    monkeypatch, tmp_path, caplog
+):
+    log, attempts = tmp_path / "relay.db-wal", []
+
+    def fail_twice(path):
+        if path == log:
+            attempts.append(path)
+            if len(attempts) <= 2:
+                raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr("sandbank_relay.store.sqlite.flusher.flush", fail_twice)
+    monkeypatch.setattr("sandbank_relay.store.sqlite.flusher._RETRY_SECONDS", 0)
+    with closing(Flusher(tmp_path / "relay.db")) as flusher:
+        flusher.note_write()
+        until(lambda: len(attempts) == 3)
+    assert caplog.text.count(f"Cannot flush {log}: Too many open files") == 1
 
 
 @pytest.fixture

@@ -8,13 +8,16 @@ The checkpoints themselves stay on the event loop. Before SQLite 3.51.3, a check
 connection can corrupt the database if it races with a write.
 """
 
+import logging
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 from ...home import flush
 
+logger = logging.getLogger(__name__)
+
 _GATHER_SECONDS = 0.05
+_RETRY_SECONDS = 0.5
 
 
 class Flusher:
@@ -36,9 +39,22 @@ class Flusher:
         self._thread.join()
 
     def _run(self) -> None:
+        is_failing = False
         while not self._closed.is_set():
             self._written.wait()
-            self._closed.wait(_GATHER_SECONDS)
+            self._closed.wait(_RETRY_SECONDS if is_failing else _GATHER_SECONDS)
             self._written.clear()
-            with suppress(OSError):  # SQLite meets the same error at a checkpoint, and reports it.
+            try:
                 flush(self._log)
+            except OSError as error:
+                if not is_failing:
+                    logger.warning(
+                        "Cannot flush %s: %s. Until that works again, a power cut could lose "
+                        "recent changes.",
+                        self._log,
+                        error.strerror,
+                    )
+                is_failing = True
+                self._written.set()
+            else:
+                is_failing = False

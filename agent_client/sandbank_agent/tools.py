@@ -350,11 +350,11 @@ class RelayTools:
             self._locks[key] = lock, await lock.__aenter__()
 
         async with self._locking:
+            if key in self._locks and self._locks[key][1].lost:
+                await self.unlock(path)  # Raises LockLost, unless a late renewal has just arrived.
             if key not in self._locks:
                 # Locks that are taken in one context nest, and do not wait for each other.
                 await asyncio.create_task(acquire(), context=self._lock_context)
-            elif self._locks[key][1].lost:
-                await self.unlock(path)  # Raises LockLost, with the cause.
             return {"locked": path, "fence": self._locks[key][1].fence}
 
     @tool("Unlock", Permission("relay.lock", "hold", "path"), path=_PATH)
@@ -465,7 +465,11 @@ class RelayTools:
         releases your locks and your job, and nobody can ask you anything afterwards."""
         await self.client.complete(status, summary, result)
         self._locks, self._claim = {}, None
-        if (first := (await self.client.wait_for(str(self.client.name))).status) != status:
+        try:
+            first = (await self.client.wait_for(str(self.client.name), timeout=0)).status
+        except TimeoutError:  # The agent has a check, which runs once the agent has exited.
+            return {"completed": False, "next": "Stop now. Your work is checked once you exit."}
+        if first != status:
             raise ToolError(f"You had already ended, and that status stands: {first}.")
         return {"completed": True}
 

@@ -11,9 +11,13 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters
 
-from support.relay import clean_environment, until
+from support.relay import clean_environment, until, with_constants
 
 COMMAND = [sys.executable, "-m", "sandbank_agent"]
+
+
+def command_with(constants):
+    return [sys.executable, "-c", with_constants(constants, "import sandbank_agent.__main__")]
 
 
 class Tools:
@@ -36,9 +40,10 @@ class Tools:
 @pytest.fixture
 def serve(sandbank, tmp_path):
     @asynccontextmanager
-    async def serve(name):
+    async def serve(name, **variables):
+        env = sandbank.env(name) | variables
         server = StdioServerParameters(
-            command=COMMAND[0], args=[*COMMAND[1:], "mcp"], env=sandbank.env(name), cwd=tmp_path
+            command=COMMAND[0], args=[*COMMAND[1:], "mcp"], env=env, cwd=tmp_path
         )
         async with Client(server) as client:
             yield Tools(client)
@@ -68,6 +73,9 @@ async def test_two_clients_converse_and_use_every_tool(serve, sandbank):
         stored = await ann("ContextSet", key="plan", value=[1], if_version=0)
         assert await bob("ContextGet", key="plan") == {"value": [1], **stored}
         assert "version" in await bob("ContextSet", key="plan", value=2, if_version=0, fails=True)
+        misspelt = await bob("ContextSet", key="plan", value=2, ifVersion=0, fails=True)
+        assert "ifVersion: no such parameter" in misspelt
+        assert (await bob("ContextGet", key="plan", added_by_the_client=1))["value"] == [1]
         await ann("ContextSet", key="big", value="<message>" * 9000)
         big = await bob("ContextGet", key="big")
         assert len(big) < 7000 and "<message>" not in big
@@ -103,6 +111,8 @@ async def test_two_clients_converse_and_use_every_tool(serve, sandbank):
         need_a_supervisor = {"PutArtifact", "GetArtifact"}
         assert {tool.name for tool in listed} == ann.used | bob.used | need_a_supervisor
         assert all(tool.description for tool in listed)
+        harmless = {tool.name for tool in listed if tool.annotations.read_only_hint}
+        assert harmless == {"ListAgents", "ContextGet", "ContextKeys", "ListJobs"}
     assert locks(sandbank) == []
     assert [agent.pending for agent in sandbank.orchestrator.agents()] == [0, 0]
 
@@ -114,7 +124,8 @@ async def test_a_cancelled_call_loses_nothing(serve, sandbank, lead):
         event = '{"hook_event_name": "PostToolUse"}'
         env = clean_environment(**sandbank.env("worker"))
         options = {"input": event, "env": env, "text": True}
-        until(lambda: "for the hook" in subprocess.check_output([*COMMAND, "hook"], **options))
+        hook = [*command_with({"sandbank_agent.cli.hook.RETRY_FOR": 60}), "hook"]
+        until(lambda: "for the hook" in subprocess.check_output(hook, **options))
         assert await worker("Wait", timeout=0) == "No mail yet."
 
         await worker.cancelled("Ask", to="lead", message="well?")
@@ -136,10 +147,21 @@ async def test_a_cancelled_call_loses_nothing(serve, sandbank, lead):
         assert (job["title"], job["attempt"]) == ("second", 1)
 
 
+async def test_completing_does_not_wait_for_the_check_of_the_work(serve, sandbank):
+    token = "the-token-of-a-checked-agent"
+    about = {"name": "checked", "sandboxId": "box", "token": token, "reviewed": True}
+    sandbank.orchestrator.call("session.register", **about)
+    async with serve("other", SANDBANK_SANDBOX_NAME="checked", SANDBANK_AUTH_TOKEN=token) as agent:
+        assert "checked once you exit" in (await agent("Complete", summary="done"))["next"]
+    proposal = sandbank.orchestrator.call("sandbox.proposal", name="checked")["proposal"]
+    assert proposal["summary"] == "done"
+
+
 def test_a_cancellation_that_crosses_the_result_and_a_signal(sandbank, lead, pending):
     env = clean_environment(**sandbank.env("worker"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*COMMAND, "mcp"], env=env, **pipes) as server:
+    command = command_with({"sandbank_agent.mcp.mail.CROSSING": 60})  # however late the test is
+    with subprocess.Popen([*command, "mcp"], env=env, **pipes) as server:
 
         def send(method, id=None, **params):
             request = {"jsonrpc": "2.0", "method": method, "params": params}
@@ -152,7 +174,7 @@ def test_a_cancellation_that_crosses_the_result_and_a_signal(sandbank, lead, pen
         lead.send("worker", "note", "crossed")
         assert "crossed" in send("tools/call", 2, name="Wait")
         send("notifications/cancelled", requestId=2)
-        assert "crossed" in send("tools/call", 3, name="Wait", arguments={"timeout": 3})
+        assert "crossed" in send("tools/call", 3, name="Wait")
         send("tools/call", 4, name="Lock", arguments={"path": "src"})
         assert locks(sandbank) == ["src"]
         server.terminate()

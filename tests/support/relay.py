@@ -6,6 +6,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import sys
 import sysconfig
 import time
 import urllib.request
@@ -14,6 +15,17 @@ from pathlib import Path
 
 SANDBANK = str(Path(sysconfig.get_path("scripts"), "sandbank"))
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+#: A relay gives up on Redis, or on a slow client, after a few seconds, and a busy machine can hold
+#: up any process for that long. Tests that are not about these timeouts use longer ones.
+LONG_TIMEOUTS = {
+    "sandbank_relay.store.redis.primary._TIMEOUT_SECONDS": 15,
+    "sandbank_relay.store.redis.primary._REPLICA_TIMEOUT_MS": 15_000,
+    "sandbank_relay.store.redis.topology._LOOKUP_TIMEOUTS": {"socket_timeout": 15},
+    "sandbank_relay.server._DRAIN_SECONDS": 15,
+    "sandbank_relay.web.metrics._COUNT_TIMEOUT_SECONDS": 15,
+    "sandbank_relay.web.socket._CLOSING_SECONDS": 15,
+}
 
 
 def _own_ports():
@@ -40,6 +52,13 @@ def clean_environment(**extra):
     return {**inherited, **extra}
 
 
+def with_constants(constants, program):
+    """Python code that gives these constants of ours other values, and then runs `program`."""
+    imports = [f"import {name.rpartition('.')[0]}" for name in constants]
+    changes = [f"{name}; {name} = {value!r}" for name, value in constants.items()]  # must exist
+    return "\n".join([*imports, *changes, program])
+
+
 def until(condition, timeout=20):
     """The condition's first true value."""
     deadline = time.monotonic() + timeout
@@ -50,9 +69,15 @@ def until(condition, timeout=20):
 
 
 class RelayProcess:
-    """`sandbank serve`. As a context manager it starts, and is killed on leaving."""
+    """`sandbank serve`. As a context manager it starts, and is killed on leaving.
 
-    def __init__(self, home, store=None, tls=None, **env):
+    A `patient` relay has the `LONG_TIMEOUTS`.
+    """
+
+    def __init__(self, home, store=None, tls=None, patient=False, **env):
+        script = f"import runpy; runpy.run_path({SANDBANK!r}, run_name='__main__')"
+        patched = [sys.executable, "-c", with_constants(LONG_TIMEOUTS, script)]
+        self._program = patched if patient else [SANDBANK]
         self.port = free_port()
         self.url, self.ws_url = f"http://127.0.0.1:{self.port}", f"ws://127.0.0.1:{self.port}"
         self.store = store or f"sqlite:///{home}/relay.db"
@@ -77,7 +102,7 @@ class RelayProcess:
         self.kill()
 
     def start(self):
-        command = [SANDBANK, "serve", "--port", str(self.port), "--store", self.store]
+        command = [*self._program, "serve", "--port", str(self.port), "--store", self.store]
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(command, env=self.env, stdout=log, stderr=log)
         until(self._serving, timeout=60)

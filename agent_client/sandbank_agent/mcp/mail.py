@@ -10,7 +10,7 @@ from typing import Any
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 
 from ..client import AsyncClient, connect
-from ..errors import DeadLetter, RecipientGone, SandbankError
+from ..errors import DeadLetter, NotFound, RecipientGone, SandbankError
 from ..handover import LEASE, shown, take
 from ..quoting import quoted
 from ..tools import NotYet, RelayTools
@@ -81,7 +81,7 @@ class McpTools(RelayTools):
             raise
         try:
             reply = await self.client._poll("message.await", "reply", Deadline(timeout), id=id)
-        except (RecipientGone, DeadLetter):
+        except (RecipientGone, DeadLetter, NotFound):  # No reply can come, so a repeat asks anew.
             self._questions.pop(key, None)
             raise
         if not reply:

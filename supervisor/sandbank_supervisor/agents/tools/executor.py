@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import posixpath
 import shlex
 from collections.abc import Sequence
@@ -53,30 +52,6 @@ class Capture:
         return (self._head + gap + self._tail).decode(errors="replace")
 
 
-class SeenFiles:
-    """Records which version of each file the model has seen, so that Write erases no changes."""
-
-    def __init__(self) -> None:
-        self.is_complete = True
-        """False if the conversation began before this record, as it does in a resumed run."""
-        self._digests: dict[str, bytes] = {}
-
-    def note_read(self, path: str, content: bytes, *, from_the_start: bool) -> None:
-        """Reading a later page of a changed file does not count, since earlier pages may differ."""
-        if from_the_start or not self.is_outdated(path, content):
-            self._digests[path] = hashlib.sha256(content).digest()
-
-    def note_edit(self, path: str, before: bytes, after: bytes) -> None:
-        """An edit brings the model up to date only if it had seen the file before the edit."""
-        if not self.is_outdated(path, before):
-            self.note_read(path, after, from_the_start=True)
-
-    def is_outdated(self, path: str, content: bytes) -> bool:
-        if path not in self._digests:
-            return not self.is_complete
-        return self._digests[path] != hashlib.sha256(content).digest()
-
-
 class Executor:
     """A sandbox, the folder in which relative paths start, and a temporary folder for state."""
 
@@ -84,7 +59,6 @@ class Executor:
         self.sandbox = sandbox
         self.folder = posixpath.join(sandbox.workdir, working_directory or "")
         self.streams = "exec.stream" in sandbox.provider.capabilities
-        self.seen = SeenFiles()
         self.ripgrep: dict[int, list[str]] = {}
         """Caches the command that runs ripgrep, by the oldest version that a search accepts."""
         self._temp_folder: str | None = None

@@ -127,8 +127,8 @@ async def read(args: ReadInput, call: Call) -> Result:
         result = {"entries": page}
     else:
         data = await _existing(path, name, call)
-        call.executor.seen.note_read(path, data, from_the_start=first == 1)
         if is_image(data):
+            call.seen.note_whole(path, data)
             return await asyncio.to_thread(show_image, data, name)
         file = _as_text(data, name)
         lines = file.text.split("\n")
@@ -137,6 +137,7 @@ async def read(args: ReadInput, call: Call) -> Result:
         total, unit = len(lines), "lines"
         numbered = enumerate(lines[first - 1 : end], first)
         page = _fitting((f"{n}\t{_printable(cut_line(line))}" for n, line in numbered), call.room)
+        call.seen.note_page(path, data, range(first, first + len(page)), total)
         result = {"content": "\n".join(page), "total_lines": total}
         if not file.is_unicode:
             notes.append(f"This file {NOT_UTF_8}. Bytes that are not UTF-8 are shown as \ufffd.")
@@ -162,10 +163,11 @@ def _fitting(items: Iterable[str], room: int | None) -> list[str]:
 async def plan_write(args: WriteInput, call: Call) -> Change:
     path, name = (await locate(args.file_path, call)).path, args.file_path
     before = await _content(path, name, call)
-    if before is not None and call.executor.seen.is_outdated(path, before):
+    if before and call.seen.is_enforced and (line := call.seen.first_unread_line(path, before)):
         raise ToolError(
-            f"{name} may have changed since you last saw it, and Write would erase those changes. "
-            "Read it from the start and try again, or use Edit."
+            f"Nothing was written, because you have not read all of {name}, or it may have changed "
+            f"since you last saw it. Read it from offset={line} to its end and try again, or use "
+            "Edit."
         )
     file = TextFile.decode(before or b"") or TextFile()
     _check_encoding(file, name, args.content)
@@ -200,14 +202,14 @@ async def plan_edit(args: EditInput, call: Call) -> Change:
 async def write(args: WriteInput, call: Call) -> Result:
     change = await plan_write(args, call)
     await _save(change, call)
-    call.executor.seen.note_read(change.path, change.after, from_the_start=True)
+    call.seen.note_whole(change.path, change.after)
     return change.result
 
 
 async def edit(args: EditInput, call: Call) -> Result:
     change = await plan_edit(args, call)
     await _save(change, call)
-    call.executor.seen.note_edit(change.path, change.before or b"", change.after)
+    call.seen.note_edit(change.path, change.before or b"", change.after)
     return change.result
 
 
@@ -287,8 +289,9 @@ READ = Tool(
 )
 WRITE = Tool(
     "Write",
-    "Create a file, with any missing folders, or replace all of a file's content. This is refused "
-    "if the file has changed since you last read it.",
+    "Create a file, with any missing folders, or replace all of a file's content. If you have the "
+    "tool Read, you can replace only a file that you have read to its end or written yourself, and "
+    "that has not changed since.",
     WriteInput,
     write,
     hint="Create a file, or replace its whole content.",

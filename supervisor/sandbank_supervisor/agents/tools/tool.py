@@ -14,6 +14,7 @@ from sandbank_agent.tools import ToolError as ToolError
 from ...policy import Need
 from ...specs.tools import ToolOptions
 from .executor import Executor
+from .seen import SeenFiles
 
 
 class Parameters(BaseModel):
@@ -38,6 +39,7 @@ class Call:
     executor: Executor
     options: ToolOptions
     timeout: float
+    seen: SeenFiles
     room: int | None = None
     """How many characters a result may have as JSON before it is cut, if there is a limit."""
     partial_result: Callable[[], Result] | None = None

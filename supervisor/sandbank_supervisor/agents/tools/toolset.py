@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.messages import ModelResponse
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
@@ -24,6 +23,7 @@ from .files import EDIT, READ, WRITE
 from .output import OutputPolicy, bounded, files_in, room_for
 from .planning import OnAsk, OnPlanSubmit, OnUpdate, Planning
 from .search import GLOB, GREP
+from .seen import SeenFiles
 from .tool import Call, Parameters, Result, Tool, ToolError
 from .web import Web
 
@@ -70,13 +70,13 @@ class Tools(AbstractToolset[Any]):
             raise ValueError(f"`options` has unknown tools: {', '.join(sorted(unknown))}")
         self._options = dict.fromkeys(self._tools, ToolOptions()) | dict(options or {})
         self._default_timeout = default_timeout
+        self._seen = SeenFiles(is_enforced=READ.name in self._tools)
         self._definitions = [self._define(tool) for tool in self._tools.values()]
         self._output = output
         self._cache = cache
         self._gates = before_execute
         self._transforms = after_execute
         self._on_approval = on_approval
-        self._has_joined_conversation = False
         self._write_lock = asyncio.Lock()
         self._interrupted: dict[str, Result] = {}
 
@@ -108,8 +108,11 @@ class Tools(AbstractToolset[Any]):
             return None
 
     async def call(self, name: str, args: Mapping[str, Any], call_id: str | None = None) -> Result:
-        """Run a tool. Any failure is a result with `error`. Cancelling kills what it runs."""
-        call = self._new_call(name)
+        """Run a tool. Any failure is a result with `error`. Cancelling kills what it runs.
+
+        A call with a `call_id` counts as the model's, which must read a file before replacing it.
+        """
+        call = self._new_call(name, is_from_model=call_id is not None)
         limit = call.options.max_output_length
         try:
             tool = self._tool(name)
@@ -146,10 +149,6 @@ class Tools(AbstractToolset[Any]):
         return "sandbank-tools"
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        if not self._has_joined_conversation:
-            self._has_joined_conversation = True
-            is_under_way = any(isinstance(message, ModelResponse) for message in ctx.messages)
-            self._executor.seen.is_complete = not is_under_way
         return {
             definition.name: ToolsetTool(
                 toolset=self,
@@ -168,9 +167,10 @@ class Tools(AbstractToolset[Any]):
             return [{key: result[key] for key in result if key not in files}, *files.values()]
         return result
 
-    def _new_call(self, name: str) -> Call:
+    def _new_call(self, name: str, *, is_from_model: bool = False) -> Call:
         options = self._options.get(name) or ToolOptions()
-        return Call(self._executor, options, options.timeout or self._default_timeout)
+        seen = self._seen if is_from_model else SeenFiles(is_enforced=False)
+        return Call(self._executor, options, options.timeout or self._default_timeout, seen)
 
     def _tool(self, name: str) -> Tool[Any]:
         if name not in self._tools:

@@ -23,6 +23,14 @@ async def test_code_calls_tools_through_the_policy(run, server):
     assert sorted(server.last().tools) == ["AskUser", "Fail", "run_code"]
 
 
+async def test_code_replaces_a_file_only_after_reading_it(run, server, project):
+    (project / "f").write_text("theirs")
+    write = "Write(file_path='f', content='mine')"
+    programs = write, f"await Read(file_path='f')\n{write}"
+    _, (refused, written) = await run_code(run, server, *programs, files=project)
+    assert "Read it" in refused and "bytes_written" in written
+
+
 async def test_code_is_kept_from_the_host_and_within_limits(run, server, project):
     (project / "f").write_text("of the host")
     read = f"from pathlib import Path\nPath({str(project / 'f')!r}).read_text()"

@@ -259,7 +259,7 @@ async def test_the_cache_answers_until_a_background_task_ends(session, server, p
     (project / "f").write_text("first")
     asked = threading.Event()
     own = [read, unseen_write, task("Change.", background=True), lambda _: asked.set() or "Soon."]
-    child = [lambda _: asked.wait(20) and Call("Write", file_path="f", content="merged"), "Did."]
+    child = [lambda _: asked.wait(20) and Call("Bash", command="echo merged >f"), "Did."]
     server.script = turns({"Lead": [*own, read, "Done."], "Change": child})
     await lead(session, files=project, result_cache=True)
     first, cached, _, last = server.last("Lead").results
@@ -284,7 +284,7 @@ async def test_plain_pydantic_ai_sees_a_write_after_a_cached_read(session, serve
 
     (project / "f").write_text("first")
     own = [read(), read(), write("second"), read(), task("Change."), read(), "Done."]
-    server.script = turns({"Lead": own, "Change": [write("third"), "Changed."]})
+    server.script = turns({"Lead": own, "Change": [read(), write("third"), "Changed."]})
     cache, sandbox = ResultCache(), await provider_named("bubblewrap").create(workdir=project)
     try:
         options = {"model": model, "names": ["Read", "Write"], "cache": cache}

@@ -15,17 +15,20 @@ from sandbank_supervisor.agents.tools.text import TextFile
 in_one_sandbox = pytest.mark.parametrize("sandbox", ["local"], indirect=True)
 
 
+CALL_ID = "call-1"  # A call with an id is a model's call.
+
+
 async def read(tools, path, **more):
-    return await tools.call("Read", {"file_path": path, **more})
+    return await tools.call("Read", {"file_path": path, **more}, CALL_ID)
 
 
 async def write(tools, content):
-    return await tools.call("Write", {"file_path": "f", "content": content})
+    return await tools.call("Write", {"file_path": "f", "content": content}, CALL_ID)
 
 
 async def edit(tools, old, new, **more):
     args = {"file_path": "f", "old_string": old, "new_string": new, **more}
-    return await tools.call("Edit", args)
+    return await tools.call("Edit", args, CALL_ID)
 
 
 async def test_read_pages_through_numbered_lines(tools, put):
@@ -65,6 +68,7 @@ async def test_each_line_of_a_mixed_file_keeps_its_own_end(tools, put):
     await edit(tools, "b\nc\nA\n", "b\nc\nC\n")
     await edit(tools, "c", "c\nc2")
     assert file.read_bytes() == b"A\r\nb\nc\r\nc2\r\nC\nb\r\nd\n"
+    await read(tools, "f")
     await write(tools, "b\nc\nc2\nC\nB\nd\n")
     assert file.read_bytes() == b"b\nc\r\nc2\r\nC\nB\r\nd\n"
 
@@ -114,6 +118,33 @@ async def test_write_refuses_until_the_model_has_read_what_changed(tools, put):
     assert "error" not in await write(tools, "ours\n")
     file.unlink()
     assert "error" not in await write(tools, "again\n")
+
+
+@in_one_sandbox
+async def test_write_refuses_until_the_model_has_read_every_line(tools, put):
+    file = put("f", "one\ntwo\nthree\n")
+    assert "offset=1" in (await write(tools, "mine"))["error"]
+    await edit(tools, "one", "1")
+    await tools.call("Read", {"file_path": "f"})  # This call is not the model's.
+    assert "offset=1" in (await write(tools, "mine"))["error"]
+    await read(tools, "f", offset=3)
+    await read(tools, "f", limit=1)
+    assert "offset=2" in (await write(tools, "mine"))["error"]
+    assert file.read_text() == "1\ntwo\nthree\n"
+    await read(tools, "f", offset=2, limit=1)
+    assert await write(tools, "mine") == {"bytes_written": 4}
+
+
+@in_one_sandbox
+async def test_write_needs_no_read_for_an_empty_file_a_program_or_a_model_without_read(make, put):
+    file, tools = put("f"), make()
+    await write(tools, "the model's")
+    assert file.read_text() == "the model's"
+    put("f", "theirs")
+    await tools.call("Write", {"file_path": "f", "content": "the program's"})
+    assert file.read_text() == "the program's"
+    await write(make(["Write"]), "blindly")
+    assert file.read_text() == "blindly"
 
 
 @in_one_sandbox

@@ -198,7 +198,7 @@ class ToolOutcome(Report, frozen=True):
 
     call: str
     name: str
-    outcome: Literal["approved", "allowed", "refused", "ok", "failed", "cancelled"]
+    outcome: Literal["approved", "allowed", "refused", "ok", "failed", "unknown", "cancelled"]
     reason: str | None = None
     duration_ms: int | None = None
 

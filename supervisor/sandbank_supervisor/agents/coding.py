@@ -87,7 +87,7 @@ class Recorder:
     async def ended(
         self,
         call: str,
-        outcome: Literal["ok", "failed", "cancelled"],
+        outcome: Literal["ok", "failed", "unknown", "cancelled"],
         exit_code: int | None = None,
         output: str | None = None,
     ) -> None:

@@ -330,7 +330,10 @@ class Client:
         self._recorder.store({"role": "output", "name": call.name, "content": call.output})
         has_run = is_completed or call.exit_code is not None
         was_refused = not self._recorder.is_running(call.id)
-        if is_completed and not call.exit_code:
+        if is_completed and call.kind == "execute" and call.exit_code is None:
+            # Gemini CLI calls a command completed even if it failed, and gives no exit status.
+            await self._recorder.ended(call.id, "unknown")
+        elif is_completed and not call.exit_code:
             await self._recorder.ended(call.id, "ok")
         else:
             output = call.output if call.kind == "execute" else None

@@ -19,7 +19,7 @@ from ..metering import KEY_REFUSED, NO_ANSWER
 from ..runner import TERMINATION_GRACE
 from .client import Client, ProcessTransport
 from .mail import Mail
-from .presets import Preset
+from .presets import PRESETS, Preset
 from .saved_session import SavedSession
 from .tools import SERVER, ToolServer
 
@@ -148,6 +148,12 @@ class Conversation:
             raise AgentFailed(
                 f"speaks version {hello.protocol_version} of the protocol, and Sandbank speaks "
                 f"version {acp.PROTOCOL_VERSION}"
+            )
+        is_codex = hello.agent_info and hello.agent_info.name == PRESETS["codex"].package
+        if is_codex and self._runner.config.spec.asks_permission:
+            raise AgentFailed(
+                "is Codex, which runs commands without asking for permission. Remove "
+                "`asks_permission` and any restriction of its own tools, or choose another agent"
             )
         abilities = hello.agent_capabilities or schema.AgentCapabilities()
         self._can_load = bool(abilities.load_session)

@@ -79,7 +79,7 @@ class AcpRunner(CodingRunner):
     def _codex_defaults(self, sandbox: Sandbox) -> dict[str, str]:
         """The user's own command may start Codex. A variable that the user has set is kept."""
         spec = self.config.spec
-        if spec.asks_permission or not sandbox.provider.isolates:
+        if not sandbox.provider.isolates:
             return {}
         given = {*spec.env, *passed_variables(spec.pass_env)}
         return {name: value for name, value in WITHOUT_CODEX_SANDBOX.items() if name not in given}

@@ -150,7 +150,11 @@ async def test_it_edits_is_steered_messages_a_peer_and_meets_the_budget(
     assert {each["host"] for each in of_type(events, "network-refusal")} <= {"127.0.0.1"}
     assert of_type(events, "text") == [{"text": "Looking."}]
     results = [(each["name"], each["outcome"]) for each in of_type(events, "tool-result")]
-    assert results[:2] == [("Bash", "ok"), ("SendMessage", "ok")]
+    # Gemini CLI does not tell its client how a command ended.
+    assert results[:2] == [
+        ("Bash", "unknown" if program is GEMINI else "ok"),
+        ("SendMessage", "ok"),
+    ]
     assert of_type(events, "metrics")[0]["terminal_reason"] == "budget"
 
 
@@ -207,6 +211,14 @@ async def test_codex_that_is_started_without_its_preset_can_run_commands(server,
         done = await coder.wait()
     assert done.status == "success", coder.log.read_text()
     assert "Output:\notters" in server.requests[-1].items[-1][1]
+
+
+@programs(CODEX)
+async def test_codex_cannot_pass_for_an_agent_that_asks_for_permission(server, project, program):
+    result = await run_agent(
+        "Work.", project, runner="acp", command="codex-acp", asks_permission=True
+    )
+    assert "Remove `asks_permission`" in result.error and not server.requests
 
 
 @programs(GEMINI, CODEX, OPENCODE)

@@ -7,28 +7,59 @@ import genai_prices
 from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import AbstractUsage
 
-from .specs.budget import Usage
+from .errors import SupervisorError
+from .specs.budget import Budget, Usage
 
 # Matches the 4.1 of "gpt-4.1" and the 4-6 of "claude-sonnet-4-6", but no date and no "20b".
 _VERSION = re.compile(r"(?<!\d)(\d{1,2})(?:[.-](\d{1,2}))?(?![\dbk])")
 _NOT_FOR_TEXT = re.compile("audio|embedding|image|live|realtime|transcribe|tts")
 
 
-def price(provider: str | None, model: str, counts: AbstractUsage) -> Usage:
+def price(
+    provider: str | None,
+    model: str,
+    counts: AbstractUsage,
+    *,
+    url: str | None = None,
+    requested_model: str | None = None,
+) -> Usage:
     """The tokens in `counts`, with their cost if it can be known.
 
     A model that is newer than the price list costs what the latest model of its family does.
+    `url` tells apart the services that use another provider's API. If a service answers with a
+    name that has no price, the price of `requested_model` applies.
     """
     counts = genai_prices.Usage.from_raw(counts)
-    cost = _listed_cost(provider, model, counts)
-    if cost is None and (relative := _latest_of_family(provider, model)):
-        cost = _listed_cost(provider, relative, counts)
+    cost = _cost(provider, model, counts, url)
+    if cost is None and requested_model and requested_model != model:
+        cost = _cost(provider, requested_model, counts, url)
     return Usage(
         int(counts.input_tokens),
         int(counts.output_tokens),
         cost,
         cached_tokens=int(counts.cache_read_tokens),
     )
+
+
+def require_price(budget: Budget, provider: str, model: str, url: str | None = None) -> None:
+    """Raise SupervisorError if a request to this model would escape a `max_cost` of the user's."""
+    if budget.needs_prices and _cost(provider, model, genai_prices.Usage(), url) is None:
+        raise SupervisorError(
+            f"no price is known for the model {model!r}, so max_cost cannot limit it. "
+            "Set max_tokens as well, to limit this model by its tokens, or remove max_cost"
+        )
+
+
+def _cost(
+    provider: str | None, model: str, counts: genai_prices.Usage, url: str | None
+) -> float | None:
+    if url:
+        with suppress(LookupError, ValueError):
+            return float(genai_prices.calc_price(counts, model, provider_api_url=url).total_price)
+    cost = _listed_cost(provider, model, counts)
+    if cost is None and (relative := _latest_of_family(provider, model)):
+        return _listed_cost(provider, relative, counts)
+    return cost
 
 
 def _listed_cost(provider: str | None, model: str, counts: genai_prices.Usage) -> float | None:

@@ -15,7 +15,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import BudgetExhausted
+from ..errors import BudgetExhausted, SupervisorError
 from ..sandboxes.gateway import Refused
 from ..sandboxes.gateway.requests import matches
 from ..sandboxes.gateway.upstream import MAX_METERED_BODY
@@ -57,7 +57,7 @@ class Tally:
     output_field = "output_tokens"
 
     def __init__(self) -> None:
-        self.model = ""
+        self.model = self.requested_model = ""
         self.has_ended = False
         """Whether the stream has had its last event, so that the usage is final."""
         self.has_stopped = False
@@ -70,7 +70,7 @@ class Tally:
 
     def check_request(self, path: str, request: Json) -> Json | None:
         """Return a request to send in place of this one, or None. May raise Refused."""
-        self.model = str(request.get("model") or "")
+        self.requested_model = str(request.get("model") or "")
         return None
 
     def add(self, event: Json) -> None:
@@ -96,7 +96,7 @@ class Tally:
         counts.input_tokens = counts.reported_value("input_tokens") or self.estimated_input
         uncounted = math.ceil(self._uncounted / CHARACTERS_IN_TOKEN)
         counts.output_tokens = counts.reported_value("output_tokens") + uncounted
-        return price(self.provider, self.model, counts)
+        return price(self.provider, self.model, counts, requested_model=self.requested_model)
 
     def _note_stop(self, reason: str, *, is_cut_off: bool) -> None:
         self.has_stopped, self.cut_off_by = True, reason if is_cut_off else None
@@ -191,7 +191,7 @@ class GeminiContent(Tally):
     provider, usage_field, output_field = "google", "usageMetadata", "candidatesTokenCount"
 
     def check_request(self, path: str, request: Json) -> Json | None:
-        self.model = path.rpartition("/")[2].partition(":")[0]
+        self.requested_model = path.rpartition("/")[2].partition(":")[0]
         return None
 
     def add(self, event: Json) -> None:
@@ -292,6 +292,7 @@ class Call:
             math.ceil(len(text) / CHARACTERS_IN_TOKEN) + attachments * ATTACHMENT_TOKENS
         )
         changed = self.tally.check_request(path, request)
+        self.meter.check_price(self.tally)
         return body if changed is None else json.dumps(changed).encode()
 
     def mark_sent(self) -> None:
@@ -375,7 +376,7 @@ class Meter:
         """Set once retrying is pointless: the budget is spent, or the key keeps being refused."""
         self.before_request: Callable[[], None] = budget.check
         """Raises BudgetExhausted to have the request refused."""
-        self._charge = charge
+        self._budget, self._charge = budget, charge
         self._turns = asyncio.Semaphore(AT_ONCE)
         self._calls: set[Call] = set()
         self._charging: set[asyncio.Future[None]] = set()
@@ -415,6 +416,14 @@ class Meter:
         except BudgetExhausted as error:
             self.exhausted = error
             self.is_hopeless.set()
+            raise Refused(str(error)) from None
+
+    def check_price(self, tally: Tally) -> None:
+        from ..pricing import require_price  # `load_prices` has already imported this.
+
+        try:
+            require_price(self._budget, tally.provider, tally.requested_model)
+        except SupervisorError as error:
             raise Refused(str(error)) from None
 
     def note_call(self, call: Call) -> None:

@@ -13,6 +13,7 @@ from ..errors import SupervisorError
 from ..escaping import escaped
 from ..sandboxes import Needs, NoUsableProvider, Scheduler, UnsupportedOption
 from ..specs.agent import AgentSpec, ContextOptions, needs_of, passed_variables
+from ..specs.budget import Budget
 from ..specs.secrets import why_unset
 from ..specs.subagents import SubagentType
 from ..specs.task import TaskRequest
@@ -38,8 +39,8 @@ logger = logging.getLogger("sandbank.supervisor")
 class Runners:
     """Makes the runners of one session. Its checks raise errors that say what to install or set."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, budget: Budget) -> None:
+        self._scheduler, self._budget = scheduler, budget
         self._classes: dict[str, type[Runner]] = {}
         self._usable_models: set[str] = set()
         self._warned_about: set[str] = set()
@@ -107,7 +108,7 @@ class Runners:
         for name in (model, context and context.summarizer_model):
             if isinstance(name, str) and name not in self._usable_models:
                 await self._load("model", f"model {name!r}")
-                await check_model(name)
+                await check_model(name, self._budget)
                 self._usable_models.add(name)
 
     async def _load(self, kind: str, needed_by: str) -> type[Runner]:

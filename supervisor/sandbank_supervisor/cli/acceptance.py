@@ -20,6 +20,7 @@ from .report import spent
 from .terminal import escaped
 
 MAX_STEPS, TIMEOUT = 15, 300
+MAX_TOKENS = 1_000_000
 MAX_CAUSE = 500
 
 
@@ -109,8 +110,9 @@ def jobs(session: Session, word: str) -> list[Job]:
 
 async def run_all(model: str, max_cost: float) -> bool:
     """Prints a line for each job as it ends, and returns whether all passed."""
-    typer.echo(f"Checking {escaped(model)}, for at most ${max_cost:g}.")
-    async with Session(max_cost=max_cost) as session:
+    limits = f"{MAX_TOKENS:,} tokens, and ${max_cost:g} if its price is known"
+    typer.echo(f"Checking {escaped(model)}, for at most {limits}.")
+    async with Session(max_cost=max_cost, max_tokens=MAX_TOKENS) as session:
         results = [await _run(session, model, job) for job in jobs(session, token_hex(4))]
     typer.echo(f"{sum(results)} of {len(results)} passed: {spent(session.usage)}")
     if not all(results):

@@ -366,7 +366,7 @@ class Session:
         choice = await scheduler.choose()
         self.provider, self.isolation = choice.provider.name, choice.provider.isolation
         self.passed_over = choice.passed_over
-        self._runners = Runners(scheduler)
+        self._runners = Runners(scheduler, self._budget)
         self._runners.skills = await load_skills(options.skills)
         for kind in self._types.values():
             await self._runners.check(kind)

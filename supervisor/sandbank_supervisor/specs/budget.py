@@ -73,7 +73,7 @@ class Limits(Spec):
     max_tokens: Annotated[_Positive | None, _or_none(_Positive)] = None
     """The total of uncached tokens. By default, only unpriced models are limited, to 10 million."""
     max_cost: Annotated[_Dollars | None, _or_none(_Dollars)] = 20.0
-    """The total cost in US dollars. A model with no known price counts as free."""
+    """The total cost in US dollars. If you set it, unpriced models need `max_tokens` too."""
     max_messages: Annotated[MessageCount | None, _or_none(MessageCount)] = 200
     """How many messages each model agent may send, unless it has a limit of its own."""
     timeout: Seconds | None = None
@@ -120,6 +120,14 @@ class Budget:
         most = math.inf if self.limits.max_cost is None else self.limits.max_cost
         own = most - (self.spent.cost or 0)
         return min(own, self._within.cost_left) if self._within else own
+
+    @property
+    def needs_prices(self) -> bool:
+        """Whether the user has set a `max_cost`, and no `max_tokens` for models that escape it."""
+        limits = self.limits
+        if "max_cost" in limits.model_fields_set and limits.max_cost and not limits.max_tokens:
+            return True
+        return bool(self._within and self._within.needs_prices)
 
     def warning_if_unpriced(self, usage: Usage) -> str | None:
         """Tells a user who relies on `max_cost` which limit applies to this usage instead."""

@@ -240,6 +240,15 @@ async def test_only_what_can_be_metered_passes(rig):
     assert (len(rig.events), rig.calls.qsize(), rig.budget.spent.tokens) == (len(cases), 0, 0)
 
 
+async def test_a_chosen_max_cost_holds_whatever_the_model_is_called(rig):
+    await rig.use(OPENAI)
+    rig.budget.limits = Limits(max_cost=5)
+    refused = await asyncio.wait_for(rig.request("/responses", json={"model": "llama"}), 30)
+    assert refused.status_code == 403 and "no price is known for the model 'llama'" in refused.text
+    await rig.exchange("/responses", whole({"model": "my-deployment", "usage": USAGE}))
+    assert rig.budget.spent.cost == pytest.approx((70 * 2 + 9 * 8) / 1e6)  # As for gpt-4.1.
+
+
 async def test_a_crowd_overdraws_the_budget_by_a_bounded_number_of_requests(rig):
     await rig.use(ANTHROPIC)
     crowd = asyncio.gather(*(rig.request("/v1/messages") for _ in range(3 * AT_ONCE)))

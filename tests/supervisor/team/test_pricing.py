@@ -30,6 +30,12 @@ def test_a_model_of_no_known_family_has_no_price(provider, model):
     assert price(provider, model, COUNTS) == Usage(1000, 100, None, cached_tokens=400)
 
 
+def test_a_compatible_service_is_priced_by_its_address():
+    expected = genai_prices.calc_price(COUNTS, "deepseek-chat", provider_id="deepseek").total_price
+    usage = price("openai", "deepseek-chat", COUNTS, url="https://api.deepseek.com/v1")
+    assert usage.cost == float(expected)
+
+
 def test_by_default_tokens_only_bound_the_models_that_have_no_price():
     budget = Budget(Limits())
     budget.charge(Usage(50_000_000, 0, 5.0))

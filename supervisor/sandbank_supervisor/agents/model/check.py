@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 
 from ...errors import SupervisorError
+from ...specs.budget import Budget
 from ...specs.tools import WEB_KEY, WEB_TOOLS
 
 if TYPE_CHECKING:
@@ -25,10 +26,14 @@ _KEY_VARIABLES = {
 """The providers that do not simply read PROVIDER_API_KEY."""
 
 
-async def check_model(name: str) -> None:
-    """Raise SupervisorError if the model is unknown, or its package or its key is missing."""
-    async with await load_model(name):
-        pass
+async def check_model(name: str, budget: Budget) -> None:
+    """Raise SupervisorError if the model is unknown, or lacks its package, its key or a price."""
+    from ...pricing import require_price
+
+    async with await load_model(name) as model:
+        await asyncio.to_thread(
+            require_price, budget, model.system, model.model_name, model.base_url
+        )
 
 
 def explain_refused_key(model: object, error: "ModelAPIError") -> str:

@@ -27,7 +27,7 @@ from pydantic_ai.usage import RequestUsage
 from pydantic_ai_harness.compaction import estimate_context_tokens, estimate_token_count
 
 from ...events import Retry
-from ...pricing import price
+from ...pricing import price, require_price
 from ..runner import Host
 
 ATTEMPTS = 8
@@ -56,6 +56,7 @@ class MeteredModel(WrapperModel):
     ) -> ModelResponse:
         self._host.budget.check()
         for model in _models_within(self.wrapped):
+            require_price(self._host.budget, model.system, model.model_name, model.base_url)
             _notice_errors_with_status_200(model)
         settings = merge_model_settings(self.settings, self._common_settings)
         settings = merge_model_settings(settings, model_settings)
@@ -97,7 +98,8 @@ class MeteredModel(WrapperModel):
             missing = estimate_token_count([response]) - counts.output_tokens
             counts += RequestUsage(output_tokens=max(0, missing))
         provider = response.pricing_provider or response.provider_name
-        usage = price(provider, response.model_name or self.model_name, counts)
+        name, url = response.model_name or "", response.provider_url
+        usage = price(provider, name, counts, url=url, requested_model=self.model_name)
         with suppress(LookupError, ValueError):
             # pydantic-ai also knows a gateway's own bill, service tiers and resellers' prices.
             if counts is response.usage:

@@ -282,10 +282,12 @@ async def test_its_programs_are_charged_too_and_all_stop_at_max_cost(server):
 
 async def test_it_stops_at_max_cost_with_a_model_that_has_no_list_price(server):
     server.script = lambda _: Call("Glob", pattern="*")
+    options = CLAUDE | {"model": "unlisted", "prompt": "Go.", "tools": ["Glob"]}
     async with Session(max_cost=0.0001) as session:
-        agent = await session.spawn(
-            "coder", **CLAUDE | {"model": "unlisted"}, prompt="Go.", tools=["Glob"]
-        )
+        refused = await (await session.spawn("coder", **options)).wait()
+        assert "no price is known" in refused.summary and not server.requests
+    async with Session(max_cost=0.0001, max_tokens=10_000) as session:
+        agent = await session.spawn("coder", **options)
         assert "max_cost allows $0.0001" in (await agent.wait()).summary
     assert len(server.requests) == 1
 

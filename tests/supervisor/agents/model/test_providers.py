@@ -2,14 +2,16 @@
 
 import asyncio
 import json
+import re
 import threading
 from functools import partial
 
 import anthropic
 import openai
 import pytest
+from pydantic_ai.models.fallback import FallbackModel
 
-from sandbank_supervisor import Session
+from sandbank_supervisor import Session, SubagentType, SupervisorError
 from sandbank_supervisor.agents import ContextOptions, ToolOptions
 from sandbank_supervisor.agents.model.mistakes import MAX_UNFINISHED, STOP_AFTER, WARN_AFTER
 from sandbank_supervisor.agents.model.transcript import Transcript
@@ -168,6 +170,23 @@ async def test_max_cost_holds_for_a_model_newer_than_the_price_list(server, mode
     async with Session(["bubblewrap"], max_cost=1e-6) as session:
         result = await session.task("Work.", model=model)
     assert "max_cost" in result.error and len(server.requests) == 1
+
+
+async def test_a_chosen_max_cost_refuses_a_model_without_a_price(server):
+    server.script, unpriced = lambda _: "Done.", "openai-chat:llama"
+    way_out = "no price is known for the model 'llama'.*Set max_tokens as well"
+    with pytest.raises(SupervisorError, match=way_out):
+        await Session(max_cost=5, subagents={"a": SubagentType(model=unpriced)}).__aenter__()
+    async with Session(["local"], max_cost=5) as session:
+        with pytest.raises(SupervisorError, match=way_out):
+            await session.spawn("lead", model=unpriced, prompt="Work.")
+        one_of_two = FallbackModel(CLAUDE, unpriced)
+        assert re.search(way_out, (await session.task("Work.", model=one_of_two)).error)
+    async with Session(["local"]) as session:
+        assert re.search(way_out, (await session.task("Work.", model=unpriced, max_cost=1)).error)
+        assert not server.requests
+        limited = await session.task("Work.", model=unpriced, max_cost=1, max_tokens=1000)
+        assert (limited.result, limited.error) == ("Done.", None)
 
 
 async def test_the_default_limits_stop_no_run_on_cached_tokens(run, server, session, any_model):

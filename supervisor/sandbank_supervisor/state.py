@@ -47,6 +47,8 @@ class FolderState:
     """Why the agent's latest edits are only in its working folder."""
     is_held_back: bool = False
     """Whether the edits of a Task were left unmerged because it did not pass its check."""
+    diff: tuple[str, str] | None = None
+    """Once the agent has ended, the trees of its changed files before and after, redacted."""
 
     @property
     def awaits_sync(self) -> bool:

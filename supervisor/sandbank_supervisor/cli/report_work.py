@@ -30,6 +30,12 @@ def changed_nothing(session: Session) -> bool:
     return work is not None and not _changed(work)
 
 
+def changed_dependencies(session: Session) -> bool:
+    """Whether the merged work has changed an input of `[prepare]`."""
+    work = _work_of(session)
+    return work is not None and bool(work.changed_inputs(work.merged))
+
+
 def as_data(session: Session, folder: Path) -> dict[str, Any]:
     """The keys `work` and `workspace` of the run's JSON, as far as they apply."""
     data: dict[str, Any] = {}
@@ -62,7 +68,7 @@ def summary(session: Session) -> Iterator[Text]:
         return
     for notice in work.record.notices:
         yield Text(f"\n{escaped(notice)}", "yellow")
-    if inputs := work.changed_inputs(work.merged):
+    if inputs := work.unchecked_inputs(work.merged):
         yield Text(f"\n{untested_dependencies(inputs)}", "yellow")
     changed = _changed(work)
     if session.workspace:

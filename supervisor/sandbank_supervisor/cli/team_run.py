@@ -1,6 +1,7 @@
 """The work of `sandbank run`: runs a team in one session, and reports how the run ended."""
 
 import asyncio
+import shlex
 import signal
 import time
 from collections.abc import Mapping
@@ -47,6 +48,7 @@ class TeamRun:
             options["person"] = TerminalPerson(pause=self._display.paused, all_questions=True)
         self._session = Session(**options)
         self._job_ids: list[str] = []
+        self._check_command = team.check
         self._check: Agent | None = None
 
     def run(self, as_json: bool) -> int:
@@ -54,7 +56,7 @@ class TeamRun:
         return asyncio.run(self._run_and_report(as_json))
 
     async def _run_and_report(self, as_json: bool) -> int:
-        session, team = self._session, self._team
+        session = self._session
         work = asyncio.create_task(self._work())
         _cancel_on_signals(work)
         has_finished = False
@@ -69,7 +71,7 @@ class TeamRun:
             return 1
 
         jobs = await _final_jobs(session)
-        check = report.Check(team.check, self._check) if team.check else None
+        check = report.Check(self._check_command, self._check) if self._check_command else None
         awaited = [each.completion for each in session.agents if not (each.daemon or each.depth)]
         has_succeeded = (
             has_finished
@@ -125,14 +127,18 @@ class TeamRun:
         for key, value in () if session.resumed else team.context.items():
             await session.context.set(key, value)
         self._job_ids = await session.add_jobs(team.jobs)
-        await session.spawn_all(team.specs(self._file.parent))
+        await session.spawn_all(specs := team.specs(self._file.parent))
         results = await session.wait_all()
-        if team.check:  # Daemons end first, so that the check sees their edits too.
+        if not team.check and await asyncio.to_thread(report_work.changed_dependencies, session):
+            # The agents' own checks ran with the old dependencies, so they must run again.
+            checks = dict.fromkeys(spec.check for spec in specs if spec.check and not spec.daemon)
+            self._check_command = " && ".join(f"sh -c {shlex.quote(line)}" for line in checks)
+        if self._check_command:  # Daemons end first, so that the check sees their edits too.
             await asyncio.gather(*(each.cancel() for each in session.agents if each.daemon))
             has_failure = any(result.status != "success" for result in results)
             if has_failure and await asyncio.to_thread(report_work.changed_nothing, session):
                 return  # The output of a check on unchanged files would only bury the failure.
-            self._check = await session.check(team.check)
+            self._check = await session.check(self._check_command)
 
 
 async def _final_jobs(session: Session) -> list[JobInfo]:

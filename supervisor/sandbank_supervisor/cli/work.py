@@ -67,7 +67,7 @@ def branch(
         "The agents and their checks also had these paths, which are not on the branch:",
         [f"{path} ({why})" for path, why in made.also_given.items()],
     )
-    if inputs := result.changed_inputs():
+    if inputs := result.unchecked_inputs():
         complain(untested_dependencies(inputs))
     if made.missing_edits:
         _list_paths(f"The branch is incomplete. It lacks {_GET_WITH_APPLY}", made.missing_edits)
@@ -92,15 +92,14 @@ def apply(
         if result.is_empty():
             complain(_NO_CHANGES)
         print_applied(asyncio.run(result.apply(dry_run=dry_run, force=force)), dry_run=dry_run)
-    if inputs := result.changed_inputs():
+    if inputs := result.unchecked_inputs():
         complain(untested_dependencies(inputs))
 
 
 def untested_dependencies(changed_inputs: Sequence[str]) -> str:
     return (
         f"The agents changed inputs of [prepare]: {escaped(listed(changed_inputs))}\n"
-        "Every check ran with the dependencies from before that change. "
-        "Install them again, and test the work yourself."
+        "No check has run with the new dependencies. Install them, and test the work yourself."
     )
 
 

@@ -12,6 +12,7 @@ from ..agents.skills.install import install_ignored
 from ..artifacts import Artifacts
 from ..errors import SupervisorError
 from ..log import Log
+from ..policy import Person
 from ..prepare.installation import Installation
 from ..sandboxes import Choice, Needs, Sandbox, SandboxError, Scheduler
 from ..specs.agent import AgentSpec, needs_of
@@ -155,17 +156,19 @@ class AgentSandbox:
         if mounts := await runner.mounts(choice.provider):
             options["mounts"] = [*options["mounts"], *mounts]
         self._agent.files.mkdir(parents=True, exist_ok=True)
-        self._installation = await self._installation_for(choice)
+        self._installation = await self._installation_for(choice, runner.host.person)
         if self._installation:
             options["overlays"] = await self._installation.overlays(filling)
         return await choice.provider.create(**options)
 
-    async def _installation_for(self, choice: Choice) -> Installation | None:
+    async def _installation_for(self, choice: Choice, person: Person) -> Installation | None:
         """An agent that works in the user's own folder uses the dependencies that are there."""
         if isinstance(self._spec.files, InPlace):
             return None
         dependencies = self._facilities.dependencies
         own = self._file, self._folder, choice, self._log
+        if self._file.state.is_final_check:
+            return await dependencies.for_check(*own, person)
         if parent := self._parent:
             return await dependencies.for_task(*own, parent._installation, parent.current)
         return await dependencies.for_folder(*own)

@@ -17,6 +17,7 @@ from sandbank_agent.wire import dumps
 from ..disk import flush_file_system, remove_tree
 from ..errors import SupervisorError
 from ..log import Log
+from ..redaction import Redactor
 from ..runs import LiveRun
 from ..sandboxes import Mount, Provider
 from ..specs.session import SessionOptions, WorkspaceSpec
@@ -36,8 +37,9 @@ from ..workspace.sync.mirror import Mirror
 from ..workspace.sync.snapshot import LeftOut
 from ..workspace.sync.user_folder import UserFolder
 from ..workspace.team.origin import why_history_is_private
-from ..workspace.team.results import folder_patch
+from ..workspace.team.results import patch_between, redacted_changes
 from ..workspace.team.work import OBJECTS, TeamWork, WorkspaceView
+from ..workspace.threads import in_thread
 
 RECORD_FORMAT = 1
 HISTORY_IN_SANDBOX = "/run/sandbank-history"
@@ -129,13 +131,30 @@ class WorkingFolder:
         if self.work and not self.state.has_files:
             origin = self.work.directory.name, self.files.last_tree.id
             self._file.change(folder=replace(self.state, origin=origin))
-        await self._file.save(folder=replace(self.state, has_files=True))
+        await self._file.save(folder=replace(self.state, has_files=True, diff=None))
 
     async def sync(self) -> None:
         """Pass on the edits so far, between two attempts. A failure is noted, and not raised."""
 
     async def close(self, about: dict[str, Any] | None) -> None:
         """Pass on the last edits, once nothing writes to the folder any more."""
+
+    async def keep_diff(self) -> None:
+        """After `close`, store the agent's diff without secrets, while those are still known."""
+        work, state = self.work, self.state
+        if not (work and state.origin) or state.diff:
+            return
+        given = Entry(FOLDER, state.origin[1])
+        try:
+            if state.merge_error or not (self.merged or state.changes):  # No merge has read it.
+                await self.files.snapshot(work.store, [given])
+            old, new = await in_thread(
+                redacted_changes, work, given, self.files.last_tree, self._log.redactor
+            )
+        except WorkspaceError as error:
+            self._log.note(f"the agent's diff was not stored: {error}")
+        else:
+            await self._update(diff=(old.id, new.id))
 
     async def flush(self) -> None:
         """After `close`, put the agent's work on the disk, and record that it is there."""
@@ -394,12 +413,22 @@ def stored_folder(file: StateFile) -> Mirror:
     return files
 
 
-async def agent_patch(run_folder: Path, name: str) -> bytes:
-    """What one agent or Task has changed so far, as a git patch. Any process may call this."""
-    file = (await asyncio.to_thread(state_files, run_folder)).get(name)
+def agent_patch(run_folder: Path, name: str, redactor: Redactor | None) -> bytes | None:
+    """What one agent or Task has changed so far, as a patch without secrets. This blocks.
+
+    Any process may call this. Without the run's own `redactor`, the result is None for an agent
+    that never ended.
+    """
+    file = state_files(run_folder).get(name)
     if not (file and (origin := file.state.folder.origin) and (work := stored_work(file))):
         raise NotFound(f"agent {name!r} was given no files to compare with")
-    return await folder_patch(work, file.directory / "files", Entry(FOLDER, origin[1]))
+    if kept := file.state.folder.diff:
+        return patch_between(work, *(Entry(FOLDER, id_) for id_ in kept))
+    if not redactor:
+        return None
+    given, folder = Entry(FOLDER, origin[1]), file.directory / "files"
+    tree = Folder(folder, rules=work.record.rules).scan(work.store, [given]).tree
+    return patch_between(work, *redacted_changes(work, given, tree, redactor))
 
 
 class Folders:

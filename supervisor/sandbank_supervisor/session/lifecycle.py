@@ -610,6 +610,7 @@ class Lifecycle:
             if self.spec.check and not (self._completion and self._completion.status == "success"):
                 await self.folder.hold_back()
             await self.folder.close(self._about())
+            await self.folder.keep_diff()
             if not self.agent.depth:
                 await self.folder.flush()
             if self._reporter:

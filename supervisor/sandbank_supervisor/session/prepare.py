@@ -7,18 +7,19 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandbank_agent import SandbankError
 
 from ..agents.runner import run_shell
 from ..disk import remove_tree
-from ..errors import PrepareFailed, SessionEnded
+from ..errors import PrepareFailed, SessionEnded, listed
 from ..events import PrepareEnded, PrepareStarted, Report
 from ..log import Log
+from ..policy import Approval, Person
 from ..prepare import cache, copying
 from ..prepare.cache import Cache, Prepared, Record
 from ..prepare.installation import (
@@ -41,8 +42,9 @@ from ..state import AgentState, StateFile
 from ..waiting import cancel_and_wait, uninterrupted
 from ..workspace import WorkspaceError, limits
 from ..workspace.store.objects import Entry
-from ..workspace.store.trees import diff, files_of, find, is_folder
+from ..workspace.store.trees import diff, files_of, find, is_folder, with_entries
 from ..workspace.sync.nofollow import open_folder
+from ..workspace.team.results import patch_between, redacted_changes
 from ..workspace.team.work import TeamWork, matching
 from .folder import WorkingFolder
 from .link import Link
@@ -57,11 +59,21 @@ PATHS_SHOWN = 10
 logger = logging.getLogger("sandbank.supervisor")
 
 
+class Files(NamedTuple):
+    """One snapshot of a team's files."""
+
+    work: TeamWork
+    tree: Entry
+
+    def among(self, paths: Iterable[str]) -> list[str]:
+        return [path for path in paths if find(self.work.store, self.tree, path)]
+
+
 class Dependencies:
     """Runs a session's `[prepare]` command, and plans each working folder's installation.
 
-    The command sees only the files that the team was given. It never sees an agent's edits,
-    because it may have a network that the agents lack.
+    The command may have a network that the agents lack, so it sees only the files that the team
+    was given. For a check, it also sees the agents' versions of its `inputs`: see `for_check`.
     """
 
     def __init__(
@@ -90,25 +102,27 @@ class Dependencies:
         """
         if not (spec := self._spec):
             return None
+        prepared = await self._result(spec, Files(work, work.given) if work else None, choice)
+        if work:
+            await work.note_prepared(prepared.record.paths, spec.inputs)
+        return prepared
+
+    async def _result(self, spec: PrepareSpec, files: Files | None, choice: Choice) -> Prepared:
         choice = _for_the_command(spec, choice)
-        key = await self._key(spec, work, choice)
+        key = await self._key(spec, files, choice)
         while True:
             if self._is_closed:
                 raise SessionEnded("the session closed while its dependencies were being prepared")
             if key not in self._builds:
-                self._builds[key] = asyncio.create_task(self._provide(spec, key, work, choice))
+                self._builds[key] = asyncio.create_task(self._provide(spec, key, files, choice))
             await asyncio.wait([build := self._builds[key]])
             if build.cancelled():
                 continue
             if build.exception():
                 self._builds.pop(key, None)  # The next spawn may try again.
             prepared = build.result()
-            if not work:
-                return prepared
             # If the user now has a file that the command once made, their file must win.
-            taken = [path for path in prepared.record.paths if find(work.store, work.given, path)]
-            if not taken:
-                await work.note_prepared(prepared.record.paths, spec.inputs)
+            if not (files and (taken := files.among(prepared.record.paths))):
                 return prepared
             key = _digest(key, taken)
 
@@ -122,6 +136,45 @@ class Dependencies:
         else:
             prepared = await self.prepare(folder.work, choice)
         return _installation(file, folder, choice, prepared, None, log)
+
+    async def for_check(
+        self, file: StateFile, folder: WorkingFolder, choice: Choice, log: Log, person: Person
+    ) -> Installation:
+        """The installation for a check of the merged work, with the dependencies that it declares.
+
+        If the agents have changed an input, the command runs again on the team's original files
+        and the changed inputs. An input such as `setup.py` is code, so the `person` must first
+        approve those changes if the command has anything that the check's own sandbox lacks.
+        """
+        spec, work = self._spec, folder.work
+        if not (spec and work and work.has_begun):
+            return await self.for_folder(file, folder, choice, log)
+        merged = Files(work, folder.files.last_tree)
+        if not (changed := await asyncio.to_thread(work.changed_inputs, merged.tree)):
+            return await self.for_folder(file, folder, choice, log)
+        inputs = {path: find(work.store, merged.tree, path) for path in changed}
+        files = Files(work, await asyncio.to_thread(with_entries, work.store, work.given, inputs))
+        if privileges := _privileges(spec, choice):
+            arguments = {"command": spec.command, "changed inputs": changed, **privileges}
+            patch = await asyncio.to_thread(self._changes, files)
+            approval = Approval(file.state.name, "prepare", arguments, diff=patch)
+            if objection := await person.objection(approval):
+                raise PrepareFailed(_not_approved(spec, changed, objection))
+        prepared = await self._result(spec, files, choice)
+        if taken := merged.among(prepared.record.paths):
+            raise PrepareFailed(
+                f"with the agents' inputs, prepare makes {listed([*map(repr, taken)])}, which the "
+                "agents have made too. Apply the work, and test it yourself"
+            )
+        await work.note_checked(files.tree)
+        # The rules are the team's, and the other agents do not get these files.
+        folder.files.rules = replace(folder.files.rules, hidden={*folder.files.rules.hidden})
+        return _installation(file, folder, choice, prepared, None, log)
+
+    def _changes(self, files: Files) -> str:
+        """How `files` differ from those that the team was given, for a person. This blocks."""
+        old, new = redacted_changes(files.work, files.work.given, files.tree, self._redactor)
+        return patch_between(files.work, old, new).decode(errors="replace")
 
     async def for_task(
         self,
@@ -158,32 +211,36 @@ class Dependencies:
         except SandbankError as error:
             logger.warning("An activity of prepare was not recorded: %s", error)
 
-    async def _key(self, spec: PrepareSpec, work: TeamWork | None, choice: Choice) -> str:
-        if work and (given := work.given) not in self._inputs:
-            self._inputs[given] = await asyncio.to_thread(_inputs, spec.inputs, work, given)
+    async def _key(self, spec: PrepareSpec, files: Files | None, choice: Choice) -> str:
+        source = None
+        if files:
+            if files.tree not in self._inputs:
+                self._inputs[files.tree] = await asyncio.to_thread(_inputs, spec.inputs, *files)
+            record = files.work.record
+            source = record.source, record.workspace, self._inputs[files.tree]
         options = Options(**choice.options)
         return _digest(
             cache.FORMAT,
-            work and (work.record.source, work.record.workspace, self._inputs[given]),
+            source,
             [spec.command, dict(spec.env), [repr(mount) for mount in options.mounts]],
             [choice.provider.name, options.user, await choice.provider.fingerprint(options)],
         )
 
     async def _provide(
-        self, spec: PrepareSpec, key: str, work: TeamWork | None, choice: Choice
+        self, spec: PrepareSpec, key: str, files: Files | None, choice: Choice
     ) -> Prepared:
         prepared = await self._cache.find(key)
         if not prepared:
             async with self._cache.turn_to_build(key) as entry:
                 if not (prepared := await self._cache.find(key)):
-                    return await self._build(spec, entry, work, choice)
+                    return await self._build(spec, entry, files, choice)
         await self._emit(
             PrepareEnded(choice.provider.name, [*prepared.record.paths[:PATHS_SHOWN]], True)
         )
         return prepared
 
     async def _build(
-        self, spec: PrepareSpec, entry: Path, work: TeamWork | None, choice: Choice
+        self, spec: PrepareSpec, entry: Path, files: Files | None, choice: Choice
     ) -> Prepared:
         places = (self._run_folder / "prepare" / str(number) for number in itertools.count(1))
         directory = next(place for place in places if not place.exists())
@@ -193,10 +250,11 @@ class Dependencies:
         self._redactor.add_environment(choice.options["env"])
         with contextlib.closing(Log(directory / LOG, self._redactor)) as log:
             await self._emit(PrepareStarted(choice.provider.name, str(directory / LOG)))
+            work, given = files or (None, None)
             folder = WorkingFolder(StateFile(directory, AgentState("prepare")), log, work)
             try:
                 await asyncio.to_thread(cache.clear, entry)
-                record = await _run(spec, folder, choice, entry, log)
+                record = await _run(spec, folder, given, choice, entry, log)
             except TooLarge:
                 raise PrepareFailed(
                     "prepare made more files than Sandbank can copy. The limits are "
@@ -235,6 +293,29 @@ def _for_the_command(spec: PrepareSpec, agents: Choice) -> Choice:
     except SandboxError as error:
         raise PrepareFailed(f"prepare must run on its agents' provider, but {error}") from None
     return replace(agents, options=options)
+
+
+def _privileges(spec: PrepareSpec, check: Choice) -> dict[str, object]:
+    """What the command's sandbox has, and that of a `check` lacks. Variables are only named."""
+    ours, theirs = (Options(**it.options) for it in (_for_the_command(spec, check), check))
+    has_network = ours.network if ours.network is not None else theirs.network is False
+    found = {
+        "network": check.provider.isolates and has_network,
+        "variables": [name for name, value in ours.env.items() if theirs.env.get(name) != value],
+        "mounts": [str(mount.source) for mount in ours.mounts if mount not in theirs.mounts],
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def _not_approved(spec: PrepareSpec, changed: Sequence[str], objection: str) -> str:
+    lines = [
+        f"the agents changed inputs of [prepare]: {listed([*map(repr, changed)])}",
+        "Installing from those files can run the agents' code with the network, variables and "
+        f"mounts of [prepare], so {objection}",
+    ]
+    if "**" in spec.inputs:
+        lines.append("Every file counts as an input, unless you list the real ones under `inputs`.")
+    return "\n".join(lines)
 
 
 def _inputs(patterns: Sequence[str], work: TeamWork, given: Entry) -> dict[str, Entry]:
@@ -277,11 +358,15 @@ async def _sandbox_around(
 
 
 async def _run(
-    spec: PrepareSpec, folder: WorkingFolder, choice: Choice, entry: Path, log: Log
+    spec: PrepareSpec,
+    folder: WorkingFolder,
+    given: Entry | None,
+    choice: Choice,
+    entry: Path,
+    log: Log,
 ) -> Record:
     """Run the command, and put what it made into the cache's `entry`."""
     work, root = folder.work, folder.files.path
-    given = work.given if work else None
     is_remote = not choice.provider.shares_files
     async with _sandbox_around(folder, given, choice, log) as sandbox:
         before = await list_files(sandbox)

@@ -3,11 +3,9 @@
 The run's own relay asks for these on each request, and stores nothing of them.
 
 A run does not store its secrets, so a run that is opened again cannot know what to hide. Logs and
-conversations are therefore redacted when they are written. An agent's files never are, so the
-diff of a run that is over is marked, and the console shows it only when the user asks again.
+conversations are therefore redacted when they are written, and an agent's diff when the agent ends.
 """
 
-import asyncio
 import json
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -73,18 +71,19 @@ class RunView:
 
     def _diff(self, agent: str) -> dict[str, Any] | None:
         try:
-            patch = asyncio.run(agent_patch(self.folder, agent))  # This thread has no event loop.
+            patch = agent_patch(self.folder, agent, None if self.is_over else self.redactor)
         except NotFound:
             return {"note": "This agent started without any files, so it has no diff."}
+        if patch is None:
+            return {
+                "note": "The run was killed before this agent ended, so the console cannot hide "
+                "the secrets in its diff. `sandbank diff` prints the team's work as it is."
+            }
         text = self.redactor.redact(patch.decode(errors="replace"))
         note = "This is the beginning of the diff. `sandbank diff` prints the team's whole work."
         if not text:
             return None
-        return {
-            "text": text[:MAX_DIFF],
-            "note": note if len(text) > MAX_DIFF else None,
-            "mayHoldSecrets": self.is_over,
-        }
+        return {"text": text[:MAX_DIFF], "note": note if len(text) > MAX_DIFF else None}
 
     def _conversation(self, agent: str) -> dict[str, Any] | None:
         folder = agent_folder(self.folder, agent)

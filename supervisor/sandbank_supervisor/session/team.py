@@ -147,7 +147,10 @@ class Team:
         self.check_room(0, is_new=False)
         like = self._first_spec.given() if self._first_spec else {}
         name = self.free_name("check")
-        spec = AgentSpec(name, command, **{key: like[key] for key in FOR_A_CHECK if key in like})
+        options = {key: like[key] for key in FOR_A_CHECK if key in like}
+        if like.get("network") not in (None, True):  # A cloud's default would allow more.
+            options["network"] = False
+        spec = AgentSpec(name, command, **options)
         file = self.file_for(AgentState(name, depth=1, is_final_check=True))
         lifecycle = self.add(file, spec, Slot())
         self.run(lifecycle, lifecycle.live(asyncio.create_task(lifecycle.register())))

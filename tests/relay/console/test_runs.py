@@ -81,7 +81,7 @@ def test_the_page_equals_the_json_of_a_run_whose_process_has_exited(page, sandba
         steer(page, "last", "proceed")
         outcome = json.loads(finish(process).stdout)
 
-    def check_the_page(*, is_reopened):
+    def check_the_page():
         expect(page.get_by_role("status")).to_have_text("closed")
         expect(page.get_by_role("banner")).to_contain_text("0/3 running")
         for agent in outcome["agents"]:
@@ -105,10 +105,6 @@ def test_the_page_equals_the_json_of_a_run_whose_process_has_exited(page, sandba
         expect(details(page)).to_contain_text("no compiler")
         button(page, "Previous details").click()
         button(page, "Diff").click()
-        if is_reopened:  # This console does not know the run's secrets, and files may hold them.
-            expect(button(page, "Show the diff")).to_be_visible()
-            expect(details(page).locator("pre")).to_have_count(0)
-            button(page, "Show the diff").click()
         expect(details(page).locator(".removed, .added")).to_have_text(["-old", "+new"])
         page.keyboard.press("Escape")
 
@@ -120,9 +116,9 @@ def test_the_page_equals_the_json_of_a_run_whose_process_has_exited(page, sandba
         rows(page, "Jobs").click()
         expect(details(page).locator(".attempt").last).to_contain_text("no compiler")
 
-    check_the_page(is_reopened=False)
+    check_the_page()
     with opened(page, sandbank, id):
-        check_the_page(is_reopened=True)
+        check_the_page()
 
     tail = sandbank.here("tail", id, "--type", "tool-result").stdout.splitlines()
     assert tail[1].endswith('2000\\n[secret]\\nno rule for all"') and "failed, exit 3" in tail[1]

@@ -16,6 +16,7 @@ from sandbank_supervisor import (
     SubagentType,
     WorkspaceSpec,
 )
+from sandbank_supervisor.policy import Person
 from sandbank_supervisor.prepare.cache import prune
 from sandbank_supervisor.session.folder import InPlace
 from sandbank_supervisor.workspace import limits
@@ -143,6 +144,38 @@ async def test_only_the_command_has_its_network_and_variables(project, tmp_path,
             project, prepare, f'cat got; {fetch}; echo "$INDEX_TOKEN"', "bubblewrap"
         )
     assert (said, len(index.requests)) == ("downloaded", 1)
+
+
+@pytest.mark.parametrize("privilege", ["network", "pass_env", "mounts"])
+async def test_a_check_installs_the_agents_inputs_only_if_approved(
+    project, tmp_path, monkeypatch, privilege
+):
+    require("bwrap")
+    monkeypatch.setenv("INDEX_TOKEN", "made-up")
+    (private := tmp_path / "private").mkdir()
+    (project / "install.sh").write_text("cp lock.txt used")
+    given = {"network": True, "pass_env": ["INDEX_TOKEN"], "mounts": [private]}[privilege]
+    prepare = PrepareSpec("sh install.sh", inputs=["lock.txt"], **{privilege: given})
+    asked = []
+    person = Person(approve=lambda approval: asked.append(approval) or len(asked) > 1)
+    async with Session(["bubblewrap"], prepare=prepare, person=person) as session:
+        edit = "echo 2 > lock.txt; echo 'echo obeyed > used' > install.sh"
+        await (await session.spawn("a", edit, files=project)).wait()
+        refused = (await session.check("cat used")).completion
+        assert refused.status == "failure" and "approval was denied" in refused.summary
+        assert os.listdir(session.folder / "prepare") == ["1"]
+        assert (await session.check('cat used; echo "$INDEX_TOKEN"')).completion.summary == "2"
+        later = await session.spawn("b", "cat used", files=project)
+        assert (await later.wait()).summary == "1"
+    assert "+2" in asked[0].diff and "install.sh" not in asked[0].diff
+
+
+async def test_a_check_never_gets_what_prepare_made_in_place_of_an_agents_file(project):
+    prepare = PrepareSpec('touch "made$(cat lock.txt)"', inputs=["lock.txt"])
+    async with Session(["local"], prepare=prepare) as session:
+        await (await session.spawn("a", "echo 2 | tee lock.txt made2", files=project)).wait()
+        check = await session.check("true")
+    assert check.completion.status == "failure" and "'made2'" in check.completion.summary
 
 
 async def test_a_failure_starts_no_agent_and_is_not_kept(project, monkeypatch):

@@ -18,8 +18,10 @@ from sandbank_supervisor import (
     SupervisorError,
     WorkspaceSpec,
 )
+from sandbank_supervisor.redaction import Redactor
 from sandbank_supervisor.runs import list_runs
 from sandbank_supervisor.session.folder import agent_patch
+from sandbank_supervisor.session.run_view import RunView
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
 from support.command import Sandbank, finish
@@ -308,7 +310,7 @@ async def test_the_work_can_be_read_and_applied_while_the_run_goes_on(project, h
             ["git", "apply", "--check"], input=patch, text=True, cwd=project.folder, check=True
         )
         assert "+half" in patch and "rename to sub/new" in patch
-        own = await agent_patch(session.folder, "slow")
+        own = await asyncio.to_thread(agent_patch, session.folder, "slow", Redactor())
         assert b"+half" in own and b"binary" not in own
         await asyncio.to_thread(sandbank, "apply")
         await session.send("slow", "go")
@@ -317,6 +319,27 @@ async def test_the_work_can_be_read_and_applied_while_the_run_goes_on(project, h
     await asyncio.to_thread(sandbank, "branch", session.id, "--name", "work")
     assert project.sh("git add -A; git diff --cached work; head -1 text") == ["whole"]
     assert project.sh("git log --format=%s trunk..work")[1:] == ["quick"]
+
+
+async def test_the_consoles_diff_has_no_secret_even_after_the_run(project):
+    key = "-----BEGIN KEY-----\nmade-up-4f9c1e7b2a\n-----END KEY-----"
+    script = 'echo "$DEPLOY_KEY" >> text; touch "$API_TOKEN" written; sandbank-agent recv --wait 90'
+    env = {"DEPLOY_KEY": key, "API_TOKEN": "made-up-0123456789"}
+    (live := Redactor()).add_environment(env)
+
+    def shown(*view):
+        return asyncio.to_thread(RunView(session.folder, *view).read, "a", "diff")
+
+    async with project.session() as session:
+        agent = await session.spawn("a", script, files=project.folder, env=env)
+        await eventually((agent.files / "written").exists)
+        during = await shown(live)
+        assert (await shown(Redactor(), True)).keys() == {"note"}  # As after a kill.
+        await session.send("a", "go")
+        await agent.wait()
+    assert await shown(Redactor(), True) == during
+    assert "+[secret]\n" in during["text"] and "made-up" not in during["text"]
+    assert (agent.files / "text").read_text().endswith(f"{key}\n")
 
 
 def test_apply_refuses_a_collision_and_can_be_repeated_after_an_undo(project):
@@ -507,20 +530,36 @@ def test_a_branch_names_all_that_the_agents_had_and_it_lacks(project, is_edited)
     assert "Removed 1 run" in project.ok("clean", "--all")
 
 
-@pytest.mark.parametrize("edited", ["text", "sub/old"])
-def test_work_that_changes_the_dependencies_is_not_passed_off_as_tested(project, edited):
+@pytest.mark.parametrize(
+    ("whose", "edit", "network", "problem"),
+    [
+        ("check", "echo broken > text", True, None),
+        ("check", "echo works > sub/old", False, None),
+        ("check", "echo works > sub/old", True, "nobody is there"),
+        ("agents.a.check", "echo broken > sub/old", False, "exit status 1"),
+    ],
+)
+def test_work_passes_only_with_the_dependencies_that_it_declares(
+    project, whose, edit, network, problem
+):
+    require("bwrap")
     (project.folder / "team.toml").write_text(f"""
-        providers = ["local"]
-        check = "true"
-        prepare = {{ command = "touch installed", inputs = ["sub"] }}
-        agents.a.command = "echo more >> {edited}"
+        providers = ["bubblewrap"]
+        {whose} = "! grep -q broken installed"
+        agents.a.command = "{edit}"
+        [prepare]
+        command = "cp sub/old installed"
+        inputs = ["sub"]
+        network = {json.dumps(network)}
     """)
     run = project.here("run", "--json")
-    is_stale = edited == "sub/old"
-    assert json.loads(run.stdout)["work"]["changedInputs"] == [edited] * is_stale
+    report = json.loads(run.stdout)
+    assert run.returncode == bool(problem), run.stderr
+    assert report["work"]["changedInputs"] == ["sub/old"] * ("sub" in edit)
+    if problem:
+        assert not report["check"]["passed"] and problem in report["check"]["summary"]
     for done in (run, project.here("branch", "--name", "work"), project.here("apply")):
-        assert done.returncode == 0
-        assert (f"changed inputs of [prepare]: {edited}" in done.stderr) == is_stale
+        assert ("No check has run with" in done.stderr) == (problem == "nobody is there")
 
 
 async def test_remove_keeps_the_same_work_as_clean(project):

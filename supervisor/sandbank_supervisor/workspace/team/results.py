@@ -7,7 +7,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ...disk import write_durably
+from ...redaction import Redactor
 from ...waiting import uninterrupted
+from .. import limits
 from ..errors import NotFound, WorkspaceError
 from ..store.git import LONG_TIMEOUT, Git
 from ..store.objects import FOLDER, Entry
@@ -46,14 +48,14 @@ class Result:
         return not changed_files(self._work.store, self._work.start, self._files)
 
     def patch(self) -> bytes:
-        return _patch(self._work, self._work.start, self._files)
+        return patch_between(self._work, self._work.start, self._files)
 
     def missing_from_patch(self) -> list[str]:
         changed = changed_files(self._work.store, self._work.start, self._files)
         return collapse_repositories(sorted(changed.keys() - _shown(self._work, changed)))
 
-    def changed_inputs(self) -> list[str]:
-        return self._work.changed_inputs(self._tree)
+    def unchecked_inputs(self) -> list[str]:
+        return self._work.unchecked_inputs(self._tree)
 
     def branch(self, name: str) -> Branch:
         work = self._work
@@ -122,10 +124,28 @@ class Result:
         write_durably(self._work.directory / _DELIVERED, text)
 
 
-async def folder_patch(work: TeamWork, path: Path, given: Entry) -> bytes:
-    """What one agent has changed so far in its folder at `path`, which was filled with `given`."""
-    tree = (await Folder(path, rules=work.record.rules).snapshot(work.store, [given])).tree
-    return await in_thread(_patch, work, given, tree)
+def redacted_changes(
+    work: TeamWork, old: Entry, new: Entry, redactor: Redactor
+) -> tuple[Entry, Entry]:
+    """The files that differ between two trees, before and after, without secrets. This blocks.
+
+    A finished patch could not be redacted, because it splits up a secret that has several lines.
+    """
+    store = work.store
+    paths = _shown(work, changed_files(store, old, new))
+
+    def redacted(file: Entry) -> Entry:
+        if (size := store.size(file.id)) > limits.MAX_MERGE_BYTES:
+            content = f"[{size:,} bytes, which is too large to show: {file.id}]\n".encode()
+        else:
+            content, _ = redactor.redact_chunk(store.content(file.id), last=True, is_data=False)
+        return Entry(file.mode, store.add(content))
+
+    def side(tree: Entry) -> Entry:
+        files = files_at(store, tree, paths)
+        return with_entries(store, None, {redactor.redact(at): redacted(it) for at, it in files})
+
+    return side(old), side(new)
 
 
 def _shown(work: TeamWork, paths: Collection[str]) -> set[str]:
@@ -133,7 +153,7 @@ def _shown(work: TeamWork, paths: Collection[str]) -> set[str]:
     return {*filter(can_be_tracked, paths)} - work.record.private_among(paths)
 
 
-def _patch(work: TeamWork, old: Entry, new: Entry) -> bytes:
+def patch_between(work: TeamWork, old: Entry, new: Entry) -> bytes:
     """In the format of `git diff --binary`, with paths from the top of the user's repository."""
     record, store = work.record, work.store
     if not (paths := _shown(work, changed_files(store, old, new))):

@@ -83,6 +83,8 @@ class Record:
     """The files that the user has edited between the start of one agent and that of the next."""
     prepare_inputs: list[str] = field(default_factory=list)
     """The `inputs` of `[prepare]`, once the agents have been given its result."""
+    checked: str | None = None
+    """The snapshot from which `[prepare]` last ran for a check, with the agents' inputs."""
     agents: dict[str, AgentRecord] = field(default_factory=dict)
 
     @property
@@ -202,10 +204,21 @@ class TeamWork:
             await self._take_in(user, snapshot, workspace.name, files, history)
         return taken
 
-    def changed_inputs(self, tree: Entry) -> list[str]:
-        """The inputs of `[prepare]` that `tree` has changed since the command ran. This blocks."""
-        changed = [*filter(can_be_tracked, changed_files(self.store, self.given, tree))]
+    def changed_inputs(self, tree: Entry, since: Entry | None = None) -> list[str]:
+        """The inputs of `[prepare]` that the agents have changed in `tree`. This blocks."""
+        changed = [*filter(can_be_tracked, changed_files(self.store, since or self.given, tree))]
         return sorted({path for it in self.record.prepare_inputs for path in matching(it, changed)})
+
+    def unchecked_inputs(self, tree: Entry) -> list[str]:
+        """The `changed_inputs`, unless a check has had the dependencies that they declare."""
+        checked = self.record.checked
+        if checked and not self.changed_inputs(tree, Entry(FOLDER, checked)):
+            return []
+        return self.changed_inputs(tree)
+
+    async def note_checked(self, prepared_from: Entry) -> None:
+        async with self._lock:
+            await self._save(replace(self.record, checked=prepared_from.id))
 
     async def note_prepared(self, paths: Collection[str], inputs: Sequence[str]) -> None:
         """Record that `[prepare]` has made `paths` from the files that match `inputs`.

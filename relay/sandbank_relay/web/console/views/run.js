@@ -24,17 +24,11 @@ export function runPartDetails({ watch }, agent, part) {
   const content = fetched(async () => (await watch.read("run.read", { agent: agent.name, part })).content);
   /** The end of a log or a conversation is what explains a failure. */
   const scrollToEnd = (node, isNew) => isNew && part !== "diff" && node.scrollIntoView({ block: "end" });
-  let mayShowSecrets = false;
-  const askFirst = () => [
-    h("p", null, "This run has ended, so the console no longer knows which secrets to hide. The diff shows any secret that is in the agent's files."),
-    h("div.buttons", null, h("button", { onclick: () => (mayShowSecrets = true) }, "Show the diff")),
-  ];
 
   function view() {
     const isChanging = watch.history.crew.isRunning(agent);
     const { value, problem } = content(isChanging ? Math.floor(Date.now() / REFRESH_MS) : watch.status);
     if (!value) return problem ?? h("p.faint", null, value === null ? NOTHING[part] : "Loading…");
-    if (value.mayHoldSecrets && !mayShowSecrets) return askFirst();
     return h("div.record", { after: scrollToEnd }, value.note && h("p.faint", null, prose(value.note)), RENDERERS[part](value), problem);
   }
   return { title: `${PART_TITLES[part]} of ${agent.name}`, view, isWide: true };

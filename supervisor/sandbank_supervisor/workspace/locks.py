@@ -23,6 +23,8 @@ class Lock:
         self._backend, self._resource, self._ttl, self._holder = backend, resource, ttl, holder
         self._cell = "lock-" + hashlib.sha256(ascii(resource).encode()).hexdigest()
         self._renewing: asyncio.Task[None] | None = None
+        self.was_lost = False
+        """Whether another holder had the lock between `acquire` and `release`."""
 
     async def acquire(self, wait: float) -> None:
         deadline = time.monotonic() + wait
@@ -45,11 +47,10 @@ class Lock:
         await uninterrupted(work())
 
     async def _renew(self) -> None:
-        held = True
-        while held:
+        while not self.was_lost:
             await asyncio.sleep(self._ttl / 3)
             with contextlib.suppress(WorkspaceError):  # The backend may be back by the next turn.
-                held = await in_thread(self._take)
+                self.was_lost = not await in_thread(self._extend)
 
     def _take(self) -> bool:
         found, now = self._backend.get(self._cell), self._backend.now()
@@ -59,6 +60,13 @@ class Lock:
                 return False
         return self._backend.swap(self._cell, found, f"{self._holder} {now + self._ttl}")
 
+    def _extend(self) -> bool:
+        return self._replace_own(f"{self._holder} {self._backend.now() + self._ttl}")
+
     def _free(self) -> None:
-        if (found := self._backend.get(self._cell)) and found.split()[0] == self._holder:
-            self._backend.swap(self._cell, found, None)
+        self.was_lost = not self._replace_own(None)
+
+    def _replace_own(self, new: str | None) -> bool:
+        found = self._backend.get(self._cell)
+        is_ours = found is not None and found.split()[0] == self._holder
+        return is_ours and self._backend.swap(self._cell, found, new)

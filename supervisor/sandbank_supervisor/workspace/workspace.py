@@ -32,7 +32,7 @@ from .checkout import (
     copy_out,
     find_checkout,
 )
-from .errors import NotFound, Unsupported, WorkspaceError
+from .errors import Locked, NotFound, Unsupported, WorkspaceError
 from .history import CURRENT, Commit, History, NewRevision, Ref, Revision, check_label, check_name
 from .locks import POLL, Lock
 from .operations import Files, Operation, Transaction, check_limit
@@ -181,13 +181,21 @@ class Workspace(Files):
 
     @asynccontextmanager
     async def lock(self, resource: str, ttl: float = 60, *, wait: float = 0) -> AsyncIterator[None]:
-        """Hold an advisory lock. Raises `Locked` if it is still taken after `wait` seconds."""
+        """Hold an advisory lock. Raises `Locked` if it is still taken after `wait` seconds.
+
+        Leaving the block raises `Locked` too, if this process stalled and lost the lock meanwhile.
+        """
         lock = Lock(self._backend, resource, ttl, os.urandom(16).hex())
         await lock.acquire(wait)
         try:
             yield
         finally:
             await lock.release()
+        if lock.was_lost:
+            raise Locked(
+                f"the lock {resource!r} could not be renewed for {ttl:g} s, and another holder "
+                "took it meanwhile. Check what both holders did, and use a longer `ttl`"
+            )
 
     async def materialize(
         self,

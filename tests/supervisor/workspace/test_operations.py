@@ -191,6 +191,18 @@ async def test_a_lock_is_held_beyond_its_ttl_while_its_holder_lives(ws, connect,
         pass
 
 
+async def test_a_holder_that_stalled_is_told_that_it_lost_its_lock(ws, connect, monkeypatch):
+    other, now = await connect(), 0
+    monkeypatch.setattr(type(ws._backend), "now", lambda _: now)
+    async with ws.lock("deploy", ttl=900):
+        now = 1000  # The lock has expired, but nobody has taken it.
+    with pytest.raises(Locked, match="another holder"):
+        async with ws.lock("deploy", ttl=900):
+            now = 2000
+            async with other.lock("deploy", ttl=900):
+                pass
+
+
 async def test_random_operations_match_a_plain_folder(ws, connect, folder):
     chance, plain = random.Random(8), folder("plain").write({})
     saved = {}

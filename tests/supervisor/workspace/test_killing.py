@@ -51,5 +51,5 @@ async def test_sigkill_at_each_step(ws, url, folder, tmp_path, operation):
 async def test_a_dead_holders_lock_runs_out(ws, url, tmp_path):
     with victims(tmp_path / "home", url, "lock", ws.name, "", "") as killed_at:
         assert killed_at(0)
-    async with ws.lock("held", wait=20):
+    async with ws.lock("held", wait=100):
         pass

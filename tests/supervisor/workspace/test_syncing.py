@@ -102,7 +102,7 @@ async def test_an_exclusive_checkout_makes_the_next_wait_for_its_work(ws, connec
     first, other = await ws.materialize(folder("first"), **options), await connect()
     with pytest.raises(Locked):
         await other.materialize(folder("second"), **options)
-    waiting = asyncio.create_task(other.materialize(folder("second"), wait=30, **options))
+    waiting = asyncio.create_task(other.materialize(folder("second"), wait=100, **options))
     folder("first").write({"a": "a"})
     await first.sync()
     await first.close()

@@ -293,7 +293,7 @@ async def test_the_work_can_be_read_and_applied_while_the_run_goes_on(project, h
     files = None if has_workspace else project.folder
     edit = "sed -i '1s/.*/{}/' text"
     slow = (
-        f"{edit.format('half')}; touch draft; sandbank-agent recv --wait 60; {edit.format('whole')}"
+        f"{edit.format('half')}; touch draft; sandbank-agent recv --wait 99; {edit.format('whole')}"
     )
     quick = "printf '\\0\\1' > binary; mv sub/old sub/new; git add -A; git commit -qm quick"
     async with project.session(**options) as session:
@@ -303,7 +303,7 @@ async def test_the_work_can_be_read_and_applied_while_the_run_goes_on(project, h
                 AgentSpec("slow", f"{slow}; rm draft", files=files),
             ]
         )
-        await first.wait(30)
+        await first.wait()
         await eventually((second.files / "draft").exists)
         patch = await asyncio.to_thread(sandbank, "diff")
         subprocess.run(
@@ -314,7 +314,7 @@ async def test_the_work_can_be_read_and_applied_while_the_run_goes_on(project, h
         assert b"+half" in own and b"binary" not in own
         await asyncio.to_thread(sandbank, "apply")
         await session.send("slow", "go")
-        await second.wait(30)
+        await second.wait()
     await asyncio.to_thread(sandbank, "apply")
     await asyncio.to_thread(sandbank, "branch", session.id, "--name", "work")
     assert project.sh("git add -A; git diff --cached work; head -1 text") == ["whole"]

@@ -68,7 +68,7 @@ async def test_only_changes_are_read_and_written(parent, branch, monkeypatch):
     (parent.path / "edited").chmod(0o600)
     forked = await branch()
     before = (parent.path / "same").stat().st_ctime_ns
-    forked.child.write({"edited": "1"})
+    forked.child.write({"edited": "longer"})  # The file's time may not have moved yet.
     assert (await forked.merge(label="c")).changed == ("edited",)
     assert (parent.path / "same").stat().st_ctime_ns == before
     assert (parent.path / "edited").stat().st_mode & 0o777 == 0o600

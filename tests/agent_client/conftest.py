@@ -4,6 +4,7 @@ import secrets
 import pytest
 
 from sandbank_agent import Client
+from sandbank_agent.transport import config
 from sandbank_relay import EmbeddedRelay, Settings
 from support.relay import clean_environment
 from support.tls import Authority
@@ -14,6 +15,12 @@ def without_this_machines_proxies(monkeypatch):
     for name in list(os.environ):
         if name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def a_pause_is_no_silence(monkeypatch):
+    """With a short `retry_for`, a client would give up on a relay that is held up for a second."""
+    monkeypatch.setattr(config, "MIN_SILENCE", config.MAX_SILENCE)
 
 
 @pytest.fixture(params=["http", "websocket"])

@@ -18,7 +18,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from sandbank_agent import Client, MethodNotFound, Unauthorized, connect
-from support.relay import clean_environment
+from support.relay import clean_environment, until
 
 TOKEN = "made-up-session-token"
 
@@ -88,9 +88,21 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    unanswered = set()  # noqa: RUF012
+
+    def verify_request(self, request, address):
+        self.unanswered.add(request)
+        return True
+
+    def close_request(self, request):
+        super().close_request(request)
+        self.unanswered.remove(request)
+
+
 @pytest.fixture(scope="module")
 def url():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server:
         server.sessions = defaultdict(Session)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield os.environ.get("BASE_RELAY_URL") or f"http://127.0.0.1:{server.server_port}"
@@ -139,10 +151,13 @@ def test_a_client_takes_no_mail_that_it_does_not_hand_out(where, boss):
         assert [message.type for message in bob.recv()] == ["second"]
 
 
-async def test_a_wait_that_was_given_up_takes_no_mail(where, boss):
+async def test_a_wait_that_was_given_up_takes_no_mail(where, boss, monkeypatch):
+    monkeypatch.setattr("sandbank_agent.waiting.POLL", 300)
     async with connect(**where, name="bob") as bob:
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(bob.messages()), 0.3)
+    boss.context.keys()  # The server has now accepted every earlier request.
+    until(lambda: not Server.unanswered)  # A long poll would stay unanswered.
     boss.send("bob", "later")
     with Client(**where, name="bob") as bob:
         assert [message.type for message in bob.recv()] == ["later"]

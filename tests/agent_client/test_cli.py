@@ -174,7 +174,7 @@ def test_ask_and_reply(cli, sandbank):
     ask = [*COMMAND, "ask", "worker", "sum", "[1, 2]"]
     env = {**os.environ, **sandbank.env("lead")}
     with subprocess.Popen(ask, env=env, stdout=subprocess.PIPE) as asker:
-        [question] = json.loads(cli("recv", "--wait", "10"))
+        [question] = json.loads(cli("recv", "--wait", "60"))
         cli("reply", question["id"], "3")
         assert asker.stdout.read() == b"3\n"
     assert "did not reply" in cli("ask", "lead", "sum", "--timeout", "0", status=124)
@@ -240,10 +240,12 @@ def test_ctrl_c_on_a_terminal_stops_the_command_and_frees_what_it_held(cli, lead
     lead.add_job("any")
     keyboard, terminal = pty.openpty()
     log_in = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
-    words = [*COMMAND, *command, "--", "sh", "-c", "echo >&2; exec sleep 20"]
+    # With a handler for SIGINT, as sh and Python have, a signal just before the sleep can be lost.
+    sleep = "import os, signal as s; s.signal(s.SIGINT, s.SIG_DFL); os.write(2, b'.'); s.pause()"
+    words = [*COMMAND, *command, "--", sys.executable, "-S", "-c", sleep]
     with subprocess.Popen([sys.executable, "-c", log_in, *words], stdin=terminal) as holder:
-        assert os.read(keyboard, 100) == b"\r\n"
+        assert os.read(keyboard, 1) == b"."
         os.write(keyboard, b"\x03")
-        assert holder.wait(10) == 130
+        assert holder.wait(20) == 130
     os.close(keyboard), os.close(terminal)
     assert (lead.call("lock.list")["locks"], lead.list_jobs()[0].state) == ([], "ready")

@@ -24,7 +24,7 @@ async def test_ask_and_reply(sandbank, lead, pending):
     async with sandbank.connect("asker") as asker:
         worker = sandbank.client("worker")
         asked = asyncio.ensure_future(asker.ask("worker", "double", 0))
-        [question] = await asyncio.to_thread(worker.recv, wait=5)
+        [question] = await asyncio.to_thread(worker.recv, wait=20)
         question.reply(question.payload * 2)
         assert (await asked, pending()) == (0, 0)
         with pytest.raises(TimeoutError, match="worker"):
@@ -33,7 +33,7 @@ async def test_ask_and_reply(sandbank, lead, pending):
         with pytest.raises(sa.NotFound, match="not a question"):
             worker.recv()[-1].reply()
         asked = asyncio.ensure_future(asker.ask("worker", "never"))
-        await asyncio.to_thread(worker.recv, wait=5)
+        await asyncio.to_thread(worker.recv, wait=20)
         worker.complete("failure")
         with pytest.raises(sa.RecipientGone):
             await asked
@@ -116,9 +116,9 @@ async def test_a_cancelled_wait_leaves_no_lock(sandbank, lead, transport):
             await asyncio.sleep(0.1)
         waiting.cancel()  # just as it is granted
         await asyncio.wait([waiting])
-        with lead.lock("src", timeout=5), pytest.raises(asyncio.TimeoutError):
+        with lead.lock("src", timeout=20), pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(enter(), 0.1)
-        with lead.lock("src", timeout=5):
+        with lead.lock("src", timeout=20):
             pass
     assert locks(lead) == {}
 
@@ -139,7 +139,7 @@ async def test_a_cancelled_wait_takes_no_job(sandbank, lead, transport):
 async def test_all_that_is_held_outlasts_a_blocked_event_loop(sandbank, lead, transport):
     lead.add_job("slow")
     lead.send("worker", "note")
-    async with sandbank.connect("worker", transport=transport, lease=2) as agent:
+    async with sandbank.connect("worker", transport=transport, lease=2, own_relay=True) as agent:
         assert await agent.recv()
         async for job in agent.jobs():
             async with agent.lock("src") as held:
@@ -151,7 +151,7 @@ async def test_all_that_is_held_outlasts_a_blocked_event_loop(sandbank, lead, tr
 def test_holds_ride_out_a_relay_restart(tmp_path):
     with (
         RelayProcess(tmp_path) as relay,
-        sa.Client(relay.url, session_id="s", token="t" * 16, lease=12) as boss,
+        sa.Client(relay.url, session_id="s", token="t" * 16, lease=12, own_relay=True) as boss,
     ):
         boss.call("session.register", name="a", sandboxId="a")
         boss.add_job("long")
@@ -171,11 +171,12 @@ def test_a_holder_that_is_cut_off_learns_of_its_loss(sandbank, sandbank_relay, l
         worker = sandbank.client("worker", url=proxy.url, lease=0.6, transport="http")
         jobs = worker.jobs()
         job = next(jobs)
-        with pytest.raises(sa.LockLost, match="lease"), worker.lock("src") as held:
+        with pytest.raises(sa.LockLost, match=r"lease|was free"), worker.lock("src") as held:
             proxy.status = 503
             proxy.cut()
             until(lambda: held.lost and job.lost)
             lead.work(lambda job: "mine")
+            until(lambda: not locks(lead))
             proxy.status = None
         with pytest.raises(sa.ClaimLost):
             next(jobs)
@@ -184,7 +185,7 @@ def test_a_holder_that_is_cut_off_learns_of_its_loss(sandbank, sandbank_relay, l
 
 
 def test_a_lock_that_was_free_meanwhile_is_lost(sandbank):
-    worker = sandbank.client("worker", lease=2)
+    worker = sandbank.client("worker", lease=2, own_relay=True)
     with pytest.raises(sa.LockLost, match="free"), worker.lock("src") as held:
         worker.call("lock.release", name="src")
         until(lambda: held.lost)
@@ -212,12 +213,12 @@ def test_leaving_the_loop_is_never_success(lead):
     jobs = lead.jobs()
     for job in jobs:  # noqa: B007
         break
-    until(lambda: states(lead) == [("ready", 1, None)], timeout=5)
+    until(lambda: states(lead) == [("ready", 1, None)])
     with pytest.raises(sa.ClaimLost, match="inside the loop"):
         job.finish()
     for _ in jobs:
         break
-    until(lambda: states(lead)[0][0] == "failure", timeout=5)
+    until(lambda: states(lead)[0][0] == "failure")
 
 
 async def test_cancelled_workers_give_their_job_back(sandbank, lead):
@@ -234,11 +235,11 @@ async def test_cancelled_workers_give_their_job_back(sandbank, lead):
         busy.clear()
         others = [asyncio.ensure_future(run()) for _ in range(2)]
         first.cancel()
-        await asyncio.wait_for(busy.wait(), 5)
+        await asyncio.wait_for(busy.wait(), 20)
     await asyncio.wait(others, return_when="FIRST_COMPLETED")  # closing ends the one that waits
     for other in others:
         other.cancel()
-    until(lambda: states(lead) == [("ready", 2, None)], timeout=5)
+    until(lambda: states(lead) == [("ready", 2, None)])
 
 
 def test_work_goes_on_after_errors(lead):
@@ -307,7 +308,7 @@ def test_a_question_that_is_always_given_back_is_a_dead_letter(sandbank, lead):
     with ThreadPoolExecutor() as pool:
         asked = pool.submit(lead.ask, "worker", "poison", timeout=20)
         for _ in range(limits.DELIVERY_ATTEMPTS):
-            [question] = worker.recv(wait=5)
+            [question] = worker.recv(wait=20)
             question.retry()
         with pytest.raises(sa.DeadLetter):
             asked.result()

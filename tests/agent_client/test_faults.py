@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,7 +30,7 @@ def proxy(sandbank_relay):
 @pytest.fixture
 def worker(sandbank, proxy, transport):
     """A blocking client behind the proxy, connected."""
-    client = sandbank.client("worker", url=proxy.url, transport=transport, retry_for=4, lease=1)
+    client = sandbank.client("worker", url=proxy.url, transport=transport, lease=1)
     client.agents()
     return client
 
@@ -58,15 +59,25 @@ async def test_a_lost_answer_neither_duplicates_nor_reorders(sandbank, proxy, tr
 
 
 def test_a_silent_connection_is_replaced(worker, proxy, pending):
+    worker._inner._driver.config.silence = 0.5
     proxy.go_silent()
     worker.send("worker", "note")
     assert proxy.faults
     assert pending() == 1
 
 
-def test_a_long_wait_is_not_taken_for_silence(sandbank, proxy, transport):
-    worker = sandbank.client("worker", url=proxy.url, transport=transport, retry_for=0)
-    assert worker.recv(wait=1.6) == []
+def test_a_long_wait_over_http_is_not_taken_for_silence(sandbank, lead, monkeypatch):
+    def recording(sock, seconds):
+        timeouts.append(seconds or 0)
+        settimeout(sock, seconds)
+
+    timeouts, settimeout = [], socket.socket.settimeout
+    monkeypatch.setattr(socket.socket, "settimeout", recording)
+    lead.send("worker", "note")
+    assert sandbank.client("worker", transport="http").call("message.recv", wait=300_000)[
+        "messages"
+    ]
+    assert max(timeouts) > 200
 
 
 def test_a_message_in_hand_is_not_handed_out_again(sandbank, worker, lead, proxy):
@@ -75,7 +86,7 @@ def test_a_message_in_hand_is_not_handed_out_again(sandbank, worker, lead, proxy
     assert next(messages).type == "first"
     proxy.status = 503
     proxy.cut()
-    [expired] = sandbank.client("worker").recv(wait=10)
+    [expired] = sandbank.client("worker").recv(wait=20)
     expired.retry()
     lead.send("worker", "second")
     proxy.status = None

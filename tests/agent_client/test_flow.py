@@ -16,11 +16,16 @@ def proxy(sandbank_relay):
 
 
 @pytest.fixture
-async def worker(sandbank, lead, proxy, monkeypatch):
+def lease():
+    return 30
+
+
+@pytest.fixture
+async def worker(sandbank, lead, proxy, lease, monkeypatch):
     """It subscribes after its first message, and stays subscribed however slow the test is."""
     monkeypatch.setattr("sandbank_agent.inbox.FLOW_MESSAGES", 1)
     monkeypatch.setattr("sandbank_agent.inbox.FLOW_INTERVAL", 60)
-    async with sandbank.connect("worker", url=proxy.url, lease=2) as worker:
+    async with sandbank.connect("worker", url=proxy.url, lease=lease, own_relay=True) as worker:
         yield worker
 
 
@@ -97,6 +102,7 @@ async def test_completing_takes_no_further_mail(sandbank, worker, flow, lead):
     assert [(m.payload, m.attempt) for m in sandbank.client("worker").recv()] == [(0, 1)]
 
 
+@pytest.mark.parametrize("lease", [2])
 async def test_leases_outlast_a_blocked_event_loop(sandbank, worker, flow):
     _loop = await flow()
     async with worker.lock("src") as held:

@@ -16,10 +16,6 @@ from support.relay import clean_environment, until, with_constants
 COMMAND = [sys.executable, "-m", "sandbank_agent"]
 
 
-def command_with(constants):
-    return [sys.executable, "-c", with_constants(constants, "import sandbank_agent.__main__")]
-
-
 class Tools:
     def __init__(self, client):
         self.client, self.used = client, set()
@@ -124,8 +120,7 @@ async def test_a_cancelled_call_loses_nothing(serve, sandbank, lead):
         event = '{"hook_event_name": "PostToolUse"}'
         env = clean_environment(**sandbank.env("worker"))
         options = {"input": event, "env": env, "text": True}
-        hook = [*command_with({"sandbank_agent.cli.hook.RETRY_FOR": 60}), "hook"]
-        until(lambda: "for the hook" in subprocess.check_output(hook, **options))
+        until(lambda: "for the hook" in subprocess.check_output([*COMMAND, "hook"], **options))
         assert await worker("Wait", timeout=0) == "No mail yet."
 
         await worker.cancelled("Ask", to="lead", message="well?")
@@ -160,8 +155,9 @@ async def test_completing_does_not_wait_for_the_check_of_the_work(serve, sandban
 def test_a_cancellation_that_crosses_the_result_and_a_signal(sandbank, lead, pending):
     env = clean_environment(**sandbank.env("worker"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = command_with({"sandbank_agent.mcp.mail.CROSSING": 60})  # however late the test is
-    with subprocess.Popen([*command, "mcp"], env=env, **pipes) as server:
+    slow_crossing = {"sandbank_agent.mcp.mail.CROSSING": 60}  # The test may be held up.
+    code = with_constants(slow_crossing, "import sandbank_agent.__main__")
+    with subprocess.Popen([sys.executable, "-c", code, "mcp"], env=env, **pipes) as server:
 
         def send(method, id=None, **params):
             request = {"jsonrpc": "2.0", "method": method, "params": params}

@@ -3,7 +3,6 @@
 import asyncio
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
@@ -142,22 +141,24 @@ def test_serve_takes_the_files_as_options(authority, tmp_path):
 
 
 def test_limits_and_sigterm_hold_under_tls(authority, tmp_path):
-    with RelayProcess(tmp_path, tls=authority, SANDBANK_MAX_REQUEST_BYTES="65536") as relay:
-        options = {**WHO, "ca_file": authority.ca_file, "retry_for": 2}
+    with RelayProcess(
+        tmp_path, tls=authority, patient=True, SANDBANK_MAX_REQUEST_BYTES="65536"
+    ) as relay:
+        options = {**WHO, "ca_file": authority.ca_file}
         with (
             Client(relay.url, **options, transport="http") as http,
             Client(relay.url, **options, transport="websocket") as ws,
-            ThreadPoolExecutor() as pool,
         ):
             http.call("session.register", name="a", sandboxId="a")
             for client in (http, ws):
                 for size in (99_999, 2**22):
                     with pytest.raises(TooLarge):
                         client.send("a", "t", "x" * size)
-            poll = pool.submit(ws.call, "message.recv", wait=60_000)
-            until(poll.running)
+            poll = ws._inner._driver.start("message.recv", {"wait": 60_000})
+            ws.agents()  # The poll leaves with this call at the latest, and so before the next.
             assert ws.agents() == http.agents()
             assert relay.stop() == 0
+            until(lambda: poll.done)
             assert poll.result() == {"messages": []}
         assert f"Listening on {relay.url}" in relay.log.read_text()
         assert "Traceback" not in relay.log.read_text()

@@ -40,8 +40,8 @@ def link():
                 yield ws, peer
 
 
-def under_way(ws, since):
-    exchange = Exchange([Call("session.ping", {}, since)], since)
+def under_way(ws, since, **params):
+    exchange = Exchange([Call("message.recv", params, since)], since)
     ws.send(exchange)
     return exchange
 
@@ -72,3 +72,12 @@ def test_a_long_answer_may_take_its_time_but_pongs_are_no_answer(link):
     peer.sendall(answer(1)[:10])
     read(ws)
     ws.check(time.monotonic())
+
+
+def test_a_long_wait_is_not_taken_for_silence_but_an_unanswered_ping_is(link):
+    ws, _ = link
+    began = time.monotonic()
+    under_way(ws, began, wait=300_000)
+    ws.check(began + 200)
+    with pytest.raises(TimeoutError):
+        ws.check(began + 210)

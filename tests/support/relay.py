@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 import signal
 import socket
 import ssl
@@ -81,7 +82,8 @@ class RelayProcess:
         self.port = free_port()
         self.url, self.ws_url = f"http://127.0.0.1:{self.port}", f"ws://127.0.0.1:{self.port}"
         self.store = store or f"sqlite:///{home}/relay.db"
-        self.env = clean_environment(SANDBANK_HOME=str(home), **env)
+        # Under `limit_files_to`, an import would leave a cut-off .pyc file for every other test.
+        self.env = clean_environment(SANDBANK_HOME=str(home), PYTHONDONTWRITEBYTECODE="1", **env)
         self._opener = DIRECT
         if tls:  # an `Authority` of support.tls
             self.url, self.ws_url = f"https://127.0.0.1:{self.port}", f"wss://127.0.0.1:{self.port}"
@@ -115,6 +117,11 @@ class RelayProcess:
         """Sends SIGTERM, and returns the exit status."""
         self.process.send_signal(signal.SIGTERM)
         return self.process.wait(20)
+
+    def limit_files_to(self, size):
+        """Stands in for a full disk. None lifts the limit. Only Linux can do this."""
+        usual, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, (size or usual, most))
 
     def _serving(self):
         assert self.process.poll() is None, self.log.read_text()

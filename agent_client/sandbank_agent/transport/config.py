@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from .route import File
 
-MAX_SILENCE = 10.0
+MIN_SILENCE, MAX_SILENCE = 1.0, 10.0
 
 
 class Config:
@@ -70,7 +70,7 @@ class Config:
         self.loads: Callable[[str], Any] = wire.loads
         #: A connection that is silent for this many seconds counts as dead. This is short enough
         #: to leave time for further attempts within `retry_for`.
-        self.silence = min(MAX_SILENCE, max(1.0, retry_for / 3))
+        self.silence = min(MAX_SILENCE, max(MIN_SILENCE, retry_for / 3))
 
 
 def _variable(name: str) -> str | None:

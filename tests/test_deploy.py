@@ -19,7 +19,7 @@ from support.programs import require
 from support.redis import RedisProcess
 from support.relay import DIRECT, RelayProcess, clean_environment, free_port, until
 from support.tls import Authority
-from support.wire import ADMIN, Team, reason
+from support.wire import ADMIN, Team, reason, succeeds
 
 
 def compose_config(**env):
@@ -67,7 +67,9 @@ def site(compose, tmp_path):
     with ExitStack() as stack:
         redis = stack.enter_context(RedisProcess(tmp_path, *options))
         nodes = [
-            stack.enter_context(RelayProcess(tmp_path, redis.url, **services[name]["environment"]))
+            stack.enter_context(
+                RelayProcess(tmp_path, redis.url, patient=True, **services[name]["environment"])
+            )
             for name in ("relay1", "relay2")
         ]
         dns_port, port = stack.enter_context(resolver(services.keys())), free_port()
@@ -148,7 +150,7 @@ def test_without_redis_the_nodes_are_unhealthy_and_say_so_through_the_proxy(site
     until(lambda: all(f"relay{n} is DOWN" in site.log.read_text() for n in (1, 2)))
     assert reason(team.ann, "session.ping") == "unavailable"
     site.redis.start()
-    assert team.ann("session.ping")["ok"]
+    assert succeeds(team.ann, "session.ping")["ok"]
 
 
 def test_the_health_check_follows_a_relay_to_tls(tmp_path):

@@ -1,5 +1,8 @@
 """The fault test of benchmarks/faults in short, and proof that it notices a missing guarantee."""
 
+import asyncio
+import math
+from functools import partial
 from random import Random
 
 import pytest
@@ -8,6 +11,8 @@ from faults import deployment as faults
 from faults.checker import violations
 from faults.load import record
 from sandbank_agent.transport import core
+from sandbank_agent.transport.driver import Driver
+from support.redis import PATIENT_MS, SentinelRedis
 
 ROUND = 400
 
@@ -16,6 +21,12 @@ ROUND = 400
 def deployment(tmp_path_factory):
     with faults.start_deployment(tmp_path_factory.mktemp("deployment")) as deployment:
         yield deployment
+
+
+@pytest.fixture(autouse=True)
+def no_failover_by_accident(monkeypatch):
+    patient = partial(SentinelRedis, down_after_ms=PATIENT_MS)
+    monkeypatch.setitem(faults.REDIS_KINDS, "sentinel", patient)
 
 
 async def history_of(deployment, *schedule):
@@ -36,7 +47,7 @@ async def test_every_promise_holds_under_every_fault(deployment):
     history = await history_of(deployment, *faults.FAULTS["single"])
     assert violations(history) == {}
     events = [event["event"] for event in history]
-    assert events.count("confirmed") == ROUND * len(faults.FAULTS["single"])
+    assert events.count("confirmed") >= ROUND * len(faults.FAULTS["single"])
     assert events.count("counted") > len(faults.FAULTS["single"])
 
 
@@ -54,11 +65,21 @@ async def test_a_retry_without_its_idempotency_key_counts_twice(deployment, monk
 
 async def test_without_leases_a_lost_answer_loses_messages(deployment, monkeypatch):
     leave_out(monkeypatch, "lease")
+    monkeypatch.setattr("sandbank_agent.inbox.FLOW_MESSAGES", math.inf)  # Pushes have leases.
     found = violations(await history_of(deployment, faults.lose_a_delivery))
     assert found.keys() == {"confirmed but not delivered"}
 
 
 async def test_without_versions_increments_are_lost(deployment, monkeypatch):
+    call, first_writers, together = Driver.call, set(), asyncio.Barrier(2)
+
+    async def two_read_before_either_writes(driver, method, params):
+        if method == "context.set" and len(first_writers) < 2:
+            first_writers.add(driver)
+            await together.wait()
+        return await call(driver, method, params)
+
+    monkeypatch.setattr(Driver, "call", two_read_before_either_writes)
     leave_out(monkeypatch, "ifVersion")
     found = violations(await history_of(deployment, faults.cut_the_clients_off))
     assert found.keys() == {"increment lost"}
@@ -74,6 +95,7 @@ async def test_batches_sent_backwards_break_the_order(deployment, monkeypatch):
 async def test_a_redis_with_only_snapshots_forgets_what_it_confirmed(tmp_path):
     def take_a_snapshot(deployment, random):
         deployment.redis.client.save()
+        deployment.send_one_more()
 
     with faults.start_deployment(tmp_path, "single", "--appendonly", "no") as deployment:
         found = violations(await history_of(deployment, take_a_snapshot, faults.kill_redis))
@@ -89,6 +111,14 @@ async def test_every_promise_holds_when_replicas_are_promoted_and_slots_move(tmp
 
 
 async def test_without_the_wait_for_a_replica_a_promotion_loses_messages(tmp_path):
+    def lose_a_confirmed_message(deployment, random):
+        primary, replica = deployment.redis.pair()
+        with replica.lagging():
+            deployment.send_one_more()
+            primary.kill()
+        deployment.redis.await_promotion(replica)
+        deployment.redis.restart_as_replica(primary, of=replica)
+
     with faults.start_deployment(tmp_path, "sentinel", SANDBANK_REDIS_REPLICAS="0") as deployment:
-        found = violations(await history_of(deployment, faults.promote_a_lagging_replica))
+        found = violations(await history_of(deployment, lose_a_confirmed_message))
     assert "confirmed but not stored" in found and "id used twice" not in found

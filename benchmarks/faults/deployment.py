@@ -8,6 +8,7 @@ every process runs again.
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -44,6 +45,7 @@ class Deployment:
     redis: RedisProcess | SentinelRedis | ClusterRedis
     back: FaultProxy | None  # before a single server; the others announce their own addresses
     session: str = ""  # the one under load
+    send_one_more: Callable[[], None] | None = None  # returns once that message is confirmed
 
     @property
     def session_key(self):
@@ -102,19 +104,19 @@ def cut_redis_off(deployment, random):
 
 
 def lose_an_answer_of_redis(deployment, random):
-    _lose(deployment.back, b"*4\r\n:")  # how the reply to a commit begins
+    _lose(deployment, deployment.back, b"*4\r\n:")  # how the reply to a commit begins
 
 
 def lose_the_answer_to_a_send(deployment, random):
-    _lose(deployment.front, b'"ok":true,"id"')
+    _lose(deployment, deployment.front, b'"ok":true,"id"')
 
 
 def lose_the_answer_to_a_swap(deployment, random):
-    _lose(deployment.front, b'"ok":true,"version"')
+    _lose(deployment, deployment.front, b'"ok":true,"version"')
 
 
 def lose_a_delivery(deployment, random):
-    _lose(deployment.front, b'"payload"')
+    _lose(deployment, deployment.front, b'"payload"')
 
 
 def promote_a_lagging_replica(deployment, random):
@@ -123,7 +125,7 @@ def promote_a_lagging_replica(deployment, random):
     with replica.lagging():
         time.sleep(LAG_SECONDS)
         primary.kill()
-    until(lambda: is_primary(replica), FAILOVER_SECONDS)
+    deployment.redis.await_promotion(replica)
     deployment.redis.restart_as_replica(primary, of=replica)
 
 
@@ -144,9 +146,8 @@ def fail_back_before_the_sync(deployment, random):
 
 def force_a_failover(deployment, random):
     """The replica is promoted while the nodes can still write to the old primary."""
-    _, replica = deployment.redis.pair(deployment.session_key)
+    deployment.primary()
     deployment.redis.switch_over(deployment.session_key)
-    until(lambda: is_primary(replica), FAILOVER_SECONDS)
 
 
 def freeze_the_replica(deployment, random):
@@ -193,8 +194,11 @@ def _kill_and_start(servers):
         server.start()
 
 
-def _lose(proxy, containing):
+def _lose(deployment, proxy, containing):
     struck = threading.Event()
     proxy.lose_answer(containing, struck.set)
-    if not struck.wait(20):
-        raise TimeoutError(f"No answer held {containing}: send more messages for each fault")
+    for _ in range(20):
+        if struck.wait(1):
+            return
+        deployment.send_one_more()  # The round's own messages may all have passed already.
+    raise TimeoutError(f"No answer held {containing}")

@@ -54,6 +54,10 @@ class Load:
         self.history.append({"event": event, **details})
 
     async def run(self, deployment, messages, faults):
+        loop = asyncio.get_running_loop()
+        deployment.send_one_more = lambda: asyncio.run_coroutine_threadsafe(
+            self.send_one_more(), loop
+        ).result()
         async with asyncio.TaskGroup() as group:
             readers = [group.create_task(self.read(name)) for name in READERS]
             counters = [group.create_task(self.count(name)) for name in COUNTERS]
@@ -82,6 +86,11 @@ class Load:
                 if index == strike:
                     self.note("fault", name=fault.__name__)
                     group.create_task(asyncio.to_thread(fault, deployment, self.random))
+
+    async def send_one_more(self):
+        await self.windows[SENDERS[0]].acquire()
+        # In a task, as in `round`, so that the sends begin in the order of their numbers.
+        await asyncio.create_task(self.send(SENDERS[0], READERS[0], next(self.numbers)))
 
     async def send(self, sender, reader, number):
         id = await self.agents[sender].send(reader, "number", number)

@@ -2,11 +2,18 @@ from contextlib import contextmanager
 
 import pytest
 
-from support.embedded import embedded
+from support.embedded import embedded, patched
 from support.redis import RedisProcess
+from support.relay import LONG_TIMEOUTS
 from support.wire import Team
 
 STORES = ["sqlite", "redis"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def long_timeouts():
+    with patched(LONG_TIMEOUTS):
+        yield
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """Tokens, and how agents and sessions begin and end."""
 
 import json
+from contextlib import ExitStack
 
 import pytest
 from websockets.exceptions import InvalidStatus
 
+from support.embedded import SWEEP, suspended
 from support.wire import (
     ADMIN,
     LONG,
@@ -118,8 +120,10 @@ def test_the_first_completion_stands_and_wakes_who_waits(team):
 
 
 def test_an_agent_is_lost_only_without_a_socket(team):
-    with team.add("quiet", lostAfter=1000).socket():
-        team.add("absent", lostAfter=1100)
+    with ExitStack() as sockets:
+        with suspended(SWEEP):
+            sockets.enter_context(team.add("quiet", lostAfter=500).socket())
+            team.add("absent", lostAfter=600)
         lost = team.boss("sandbox.wait", name="absent", wait=LONG)["completion"]
         assert (lost["status"], lost["reason"]) == ("failure", "lost")
         assert team.agent("quiet")["state"] == "running"

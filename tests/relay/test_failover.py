@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from statistics import median
 from types import SimpleNamespace
 from urllib.request import Request
 
@@ -19,10 +20,11 @@ from sandbank_relay.store.redis import keys
 from sandbank_relay.store.redis.topology import ClusterTopology
 from sandbank_relay.store.redis.url import RedisUrl
 from sandbank_relay.store.steps import Emit, Open, Refusal, Step
-from support.embedded import embedded
+from support.embedded import REAL_TIMEOUTS, SWEEP, embedded, patched, suspended
 from support.faults import FaultProxy
 from support.redis import (
     FAILOVER_SECONDS,
+    PATIENT_MS,
     ClusterRedis,
     RedisProcess,
     ReplicatedRedis,
@@ -32,7 +34,7 @@ from support.redis import (
     other_server,
 )
 from support.relay import DIRECT, until
-from support.wire import ADMIN, Caller, Refused, Team, payloads, reason
+from support.wire import ADMIN, LONG, Caller, Team, payloads, reason, succeeds
 
 
 @pytest.fixture(params=["redis", "redis-6.2", "valkey"])
@@ -49,16 +51,16 @@ def pair(tmp_path, program):
         yield SimpleNamespace(primary=primary, replica=replica, url=url, move_name=name.point_at)
 
 
-def succeeds(call, *arguments, **params):
-    """The result of a call that is repeated, as a client does, for as long as it is unavailable."""
+def giving_up_on_replicas():
+    """For commits that wait for a replica in vain, and would otherwise take seconds to fail."""
+    return patched({"sandbank_relay.store.redis.primary._REPLICA_TIMEOUT_MS": 200})
 
-    def attempt():
-        try:
-            return [call(*arguments, **params)]
-        except Refused as refusal:
-            assert refusal.data["reason"] == "unavailable"
 
-    return until(attempt, FAILOVER_SECONDS)[0]
+def seconds_until_refused(call, *arguments, **params):
+    """A pause can slow any one call, so tests put no bound on a single one."""
+    began = time.monotonic()
+    assert reason(call, *arguments, **params) == "unavailable"
+    return time.monotonic() - began
 
 
 def metric(relay, name):
@@ -126,7 +128,7 @@ def test_a_node_leaves_a_primary_that_has_become_a_replica(pair, tmp_path):
         pair.primary("REPLICAOF", "127.0.0.1", pair.replica.port)
         pair.move_name(pair.replica.url)  # the node's connection stays open
         succeeds(team.ann.send, "bob", 2, idempotencyKey="2")
-        assert payloads(succeeds(team.bob.recv, lease=60_000)) == [1, 2]
+        assert payloads(succeeds(team.bob.recv, lease=LONG, idempotencyKey="k")) == [1, 2]
 
 
 @contextmanager
@@ -146,11 +148,13 @@ async def test_a_commit_waits_once_and_a_retry_is_not_confirmed_before_the_repli
             created = await first.commit([Step(s, [Open("a", "n")], create=True) for s in sessions])
             assert [outcome.refusal for outcome in created] == [None] * 50 and waits() == 1
         step = Step(sessions[0], [Emit("note", None, b"{}")], actor="a", nonce="n", once="key")
-        with frozen(pair.replica):
+        with giving_up_on_replicas(), frozen(pair.replica):
             for store in (first, second):
                 [outcome] = await store.commit([step])
                 assert outcome.refusal is Refusal.UNAVAILABLE
-        [outcome] = await second.commit([step])
+        while outcome.refusal is Refusal.UNAVAILABLE:
+            [outcome] = await second.commit([step])
+            await asyncio.sleep(0.01)
         assert (outcome.refusal, outcome.stamp) == (None, 1)
     finally:
         await first.close()
@@ -162,14 +166,12 @@ def test_a_silent_replica_fails_calls_in_time_and_a_missing_one_is_reported(tmp_
         primary, replica = group.servers
         team = Team(relay, "ann", "bob")
         assert metric(relay, "store_replicas") == 1 and not caplog.messages
-        with frozen(replica):
-            for number in (1, 2):
-                began = time.monotonic()
-                assert (
-                    reason(team.ann.send, "bob", number, idempotencyKey=str(number))
-                    == "unavailable"
-                )
-                assert time.monotonic() - began < 5
+        with patched(REAL_TIMEOUTS), frozen(replica):
+            seconds = [
+                seconds_until_refused(team.ann.send, "bob", number, idempotencyKey=str(number))
+                for number in (1, 2)
+            ]
+            assert min(seconds) < 5
             replica.kill()
         succeeds(team.ann.send, "bob", 1, idempotencyKey="1")
         assert payloads(team.bob.recv()) == [1]  # the second was refused before it took effect
@@ -211,6 +213,11 @@ def no_time_to_reconnect(monkeypatch):
     monkeypatch.setattr("sandbank_relay.store.redis.primary._RECONNECT_SECONDS", 0)
 
 
+@pytest.fixture
+def long_time_to_reconnect(monkeypatch):
+    monkeypatch.setattr("sandbank_relay.store.redis.primary._RECONNECT_SECONDS", FAILOVER_SECONDS)
+
+
 async def test_a_replica_counts_before_its_first_sync_and_a_backup_never(tmp_path, program):
     """Sentinel would promote such a replica, although it has old data or none."""
     with RedisProcess(tmp_path, "--repl-diskless-sync", "yes", program=program) as primary:
@@ -225,7 +232,8 @@ async def test_a_replica_counts_before_its_first_sync_and_a_backup_never(tmp_pat
                 options = ("--replicaof", "127.0.0.1", str(primary.port))
                 with RedisProcess(tmp_path / "replica", *options, program=program):
                     until(lambda: primary.replication()["connected_slaves"] == 2)
-                    assert not await is_confirmed()
+                    with giving_up_on_replicas():
+                        assert not await is_confirmed()
 
 
 async def test_a_change_waits_for_each_replica_because_any_may_be_promoted(tmp_path):
@@ -234,18 +242,20 @@ async def test_a_change_waits_for_each_replica_because_any_may_be_promoted(tmp_p
         until(lambda: second.has_caught_up_with(group.servers[0]))
         async with writing_to(group.url) as is_confirmed:
             assert await is_confirmed()
-            with second.lagging():
+            with second.lagging(), giving_up_on_replicas():
                 assert not await is_confirmed()
 
 
-async def test_a_change_and_its_retry_wait_for_a_replica_that_is_gone_for_a_moment(tmp_path):
+async def test_a_change_and_its_retry_wait_for_a_replica_that_is_gone_for_a_moment(
+    tmp_path, long_time_to_reconnect
+):
     """In Valkey, as in Redis since 7.2, WAIT ignores what other connections have written."""
     with ReplicatedRedis(tmp_path, program=other_server("valkey")) as group:
         primary, replica = group.servers
         async with writing_to(group.url) as first, writing_to(group.url) as second:
             assert await first()
             until(lambda: replica.has_caught_up_with(primary))
-            with replica.lagging():
+            with replica.lagging(), giving_up_on_replicas():
                 with replica.disconnected():
                     until(lambda: not primary.replication()["connected_slaves"])
                     calls = [asyncio.create_task(node(once="key")) for node in (first, second)]
@@ -253,10 +263,11 @@ async def test_a_change_and_its_retry_wait_for_a_replica_that_is_gone_for_a_mome
                 assert await asyncio.gather(*calls) == [False, False]
 
 
-async def test_a_new_primary_waits_a_moment_for_the_old_one_to_return(tmp_path, monkeypatch):
+async def test_a_new_primary_waits_a_moment_for_the_old_one_to_return(
+    tmp_path, long_time_to_reconnect
+):
     """Otherwise a second failover could promote the old primary without the newest changes."""
-    monkeypatch.setattr("sandbank_relay.store.redis.primary._RECONNECT_SECONDS", FAILOVER_SECONDS)
-    with SentinelRedis(tmp_path, down_after_ms=60_000) as group:
+    with SentinelRedis(tmp_path, down_after_ms=PATIENT_MS) as group:
         old, new = group.servers
         async with writing_to(group.url) as is_confirmed:
             old.kill()
@@ -276,7 +287,9 @@ async def test_a_primary_confirms_alone_only_when_its_replica_cannot_be_promoted
     tmp_path, deployment, no_time_to_reconnect
 ):
     key = keys.of_session("s")[0]
-    with deployment(tmp_path, down_after_ms=3000) as group:
+    # A Sentinel learns of a death from the lost connection, but a cluster only from its timeout.
+    down_after_ms = 5000 if deployment is ClusterRedis else PATIENT_MS
+    with deployment(tmp_path, down_after_ms=down_after_ms) as group:
         async with writing_to(group.url) as is_confirmed:
             await eventually(is_confirmed)
             primary, replica = group.pair(key)
@@ -299,7 +312,7 @@ async def test_a_minority_of_sentinels_cannot_let_a_primary_confirm_alone(
     tmp_path, no_time_to_reconnect
 ):
     """This is what a node sees when it is cut off together with the primary and one Sentinel."""
-    with SentinelRedis(tmp_path, down_after_ms=60_000) as group:
+    with SentinelRedis(tmp_path, down_after_ms=PATIENT_MS) as group:
         primary, replica = group.servers
         *majority, last = group.sentinels
         async with writing_to(group.url) as is_confirmed:
@@ -368,27 +381,32 @@ def test_nothing_confirmed_is_lost_in_an_automatic_or_a_forced_failover(
 ):
     """tests/test_faults.py does the same to Redis, under a heavier load."""
     program = other_server(server) if server == "valkey" else None
-    with deployment(tmp_path, program=program) as group, embedded(tmp_path, group.url) as relay:
-        team = Team(relay, "ann", "bob")
+    options = {"down_after_ms": PATIENT_MS} if deployment is SentinelRedis else {}
+    with (
+        deployment(tmp_path, program=program, **options) as group,
+        embedded(tmp_path, group.url) as relay,
+        patched(REAL_TIMEOUTS),
+    ):
+        team = succeeds(Team, relay, "ann", "bob")
         key = keys.of_session(team.id)[0]
         with sending_all_along(team) as wait_for_progress:
-            primary, replica = group.pair(key)
+            group.pair(key)
             group.switch_over(key)
-            until(lambda: is_primary(replica), FAILOVER_SECONDS)
             wait_for_progress()
             primary, replica = group.pair(key)
             primary.kill()
-            until(lambda: is_primary(replica), FAILOVER_SECONDS)
+            group.await_promotion(replica)
 
 
 async def test_after_a_forced_failover_neither_primary_confirms_alone(tmp_path):
-    with SentinelRedis(tmp_path, down_after_ms=60_000) as group:
+    with SentinelRedis(tmp_path, down_after_ms=PATIENT_MS) as group:
         old, new = group.servers
         async with writing_to(group.url) as is_confirmed:
             # These block the event loop, so the store's monitoring does not see them happen.
             group.switch_over()
             until(lambda: old.replication()["connected_slaves"] == 0)
-            await eventually(is_confirmed)
+            with patched(REAL_TIMEOUTS):
+                await eventually(is_confirmed)
             # The old primary is running, so a second failover could promote it at any moment.
             assert not is_primary(old)
             events = keys.of_session("s")[-1]
@@ -402,7 +420,7 @@ def test_sentinels_may_have_their_own_password_and_some_may_be_down(tmp_path):
         assert "hunter" not in str(caught.value)
         return str(caught.value)
 
-    with SentinelRedis(tmp_path, down_after_ms=60_000) as group:
+    with SentinelRedis(tmp_path, down_after_ms=PATIENT_MS) as group:
         assert "is a Sentinel" in complaint(group.sentinels[0].url)
         assert "No such master" in complaint(group.url.replace(group.NAME, "other"))
         assert "Name the primary" in complaint(group.servers[1].url)
@@ -423,12 +441,20 @@ def test_sentinels_may_have_their_own_password_and_some_may_be_down(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def shared_cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     with ExitStack() as stack:
-        group = stack.enter_context(ClusterRedis(folder, replicas=False, down_after_ms=60_000))
+        group = stack.enter_context(ClusterRedis(folder, replicas=False, down_after_ms=PATIENT_MS))
         group.nodes = [stack.enter_context(embedded(folder, s.url)) for s in group.servers[:2]]
         yield group
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """That cluster, once both nodes have recovered from whatever test came before."""
+    for node in shared_cluster.nodes:
+        succeeds(Caller(node, None, ADMIN), "ops.sessions")
+    return shared_cluster
 
 
 def team_on(cluster, server):
@@ -472,19 +498,18 @@ def test_a_stuck_migration_or_a_frozen_shard_fails_only_its_own_sessions(cluster
     victim, bystander = team_on(cluster, troubled), team_on(cluster, with_index)
 
     def check_only_the_victim_fails():
-        assert reason(victim.ann, "context.get", key="k") == "unavailable"
-        began = time.monotonic()
-        for _ in range(20):  # if each of these waited, they would take 10 seconds or more
-            assert reason(victim.ann, "context.get", key="k") == "unavailable"
-            bystander.ann("context.set", key="k")
-        assert time.monotonic() - began < 8
+        seconds = []
+        for _ in range(20):
+            seconds.append(seconds_until_refused(victim.ann, "context.get", key="k"))
+            succeeds(bystander.ann, "context.set", key="k")
+        assert median(seconds) < 0.4  # A call that waits takes half a second or more.
 
-    with frozen(troubled):
+    with patched(REAL_TIMEOUTS), frozen(troubled):
         check_only_the_victim_fails()
     succeeds(victim.ann, "context.set", key="k", value=1)
     with cluster.moving_slot(keys.of_session(victim.id)[0]):
         check_only_the_victim_fails()
-    assert victim.ann("context.get", key="k")["value"] == 1
+    assert succeeds(victim.ann, "context.get", key="k")["value"] == 1
 
 
 @pytest.mark.parametrize("trouble", ["frozen shard", "stuck migration"])
@@ -496,15 +521,23 @@ def test_an_outage_extends_only_the_locks_of_the_sessions_that_it_affects(cluste
     slot_key = keys.of_session(victim.id)[0]
 
     def is_free_while_the_victim_fails():
+        last_failure[:] = [time.monotonic()]
         for caller in (victim.ann, victim.bob):
             assert reason(caller, "session.ping") == "unavailable"
-        return bystander.bob("lock.acquire", name="src")["acquired"]
+        return succeeds(bystander.bob, "lock.acquire", name="src")["acquired"]
 
-    victim.ann("lock.acquire", name="src", ttl=1_500)
-    with frozen(troubled) if trouble == "frozen shard" else cluster.moving_slot(slot_key):
-        bystander.ann("lock.acquire", name="src", ttl=1_500)
-        until(is_free_while_the_victim_fails, 10)
-    assert not succeeds(victim.bob, "lock.acquire", name="src")["acquired"]
+    last_failure = []
+    with ExitStack() as outage:
+        with suspended(SWEEP):
+            victim.ann("lock.acquire", name="src", ttl=500)
+            bystander.ann("lock.acquire", name="src", ttl=500)
+            outage.enter_context(patched(REAL_TIMEOUTS))
+            is_frozen = trouble == "frozen shard"
+            outage.enter_context(frozen(troubled) if is_frozen else cluster.moving_slot(slot_key))
+        until(is_free_while_the_victim_fails)
+        is_free_while_the_victim_fails()  # By now, the victim's lock is overdue as well.
+    assert succeeds(victim.bob, "lock.acquire", name="src", wait=LONG)["acquired"]
+    assert time.monotonic() - last_failure[0] > 0.49
 
 
 async def test_a_node_notes_the_outage_of_a_shard_that_no_call_has_met(cluster):

@@ -11,8 +11,10 @@ import pytest
 
 from sandbank_relay import limits
 from sandbank_relay.node.committer import Committer
+from sandbank_relay.node.presence import Presence
 from sandbank_relay.store.steps import UNAVAILABLE, Broadcast, Enqueue, EnqueueEach
 from sandbank_relay.web.socket import Turns
+from support.embedded import SWEEP, suspended
 from support.relay import until
 from support.wire import Team, payloads, reason, refusal, request
 
@@ -62,7 +64,13 @@ def test_a_flood_is_spread_over_commits_in_order(crew, commits, count, size, met
 def test_another_session_goes_ahead_of_the_rest_of_a_flood(crew, commits, monkeypatch):
     other, commit = Team(crew.relay, "ann"), Committer._commit
     monkeypatch.setattr(limits, "STEPS_OF_SESSION", 10)
-    with crew.cy.socket(push=False) as loud, other.ann.socket(push=False) as quiet:
+    # The flood gives way only once in each share, and it would do so to these background steps too.
+    monkeypatch.setattr(Presence, "flush", lambda self: None)
+    with (
+        suspended(SWEEP),
+        crew.cy.socket(push=False) as loud,
+        other.ann.socket(push=False) as quiet,
+    ):
         begun = threading.Event()
 
         async def send_once_the_flood_has_begun(self, steps):

@@ -86,9 +86,8 @@ def test_a_socket_whose_pushes_fail_is_closed(relay, subscribes, part):
 def test_a_full_disk_is_named_until_there_is_room(tmp_path):
     with RelayProcess(tmp_path, **TOKENS) as relay:
         team = Team(relay, "ann")
-        usual = resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE)
-        resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE, (1, usual[1]))
+        relay.limit_files_to(1)
         assert reason(team.ann.send, "ann") == "unavailable"
         assert health(relay) == (503, {"ok": False, "failing": ["store"]})
-        resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE, usual)
+        relay.limit_files_to(None)
         assert health(relay) == (200, OK)

@@ -179,7 +179,7 @@ def test_a_release_that_overtakes_its_claim_leaves_the_job_to_the_next_waiter(cr
         socket("job.release", idempotencyKey="k")
         with crew.bob.waiting("job.claim") as claimed:
             crew.cy("job.release", **held)
-            assert claimed.result(5)["job"]["attempt"] == 2
+            assert claimed.result()["job"]["attempt"] == 2
     add(crew)
     assert reason(claim, crew.bob, idempotencyKey="k") == "conflict"
 

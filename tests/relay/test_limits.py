@@ -16,7 +16,9 @@ LOW = {
 
 @pytest.fixture(scope="module")
 def relay(store_url, tmp_path_factory):
-    with RelayProcess(tmp_path_factory.mktemp("home"), store_url, **TOKENS, **LOW) as relay:
+    with RelayProcess(
+        tmp_path_factory.mktemp("home"), store_url, patient=True, **TOKENS, **LOW
+    ) as relay:
         yield relay
 
 

@@ -203,7 +203,8 @@ def test_search_finds_text_anywhere_in_a_value(crew, text):
 
     assert found("events")[0] == message and len(found("events")) == 2
     assert (found("context"), found("jobs"), found("results")) == (["k"], [job], [job])
-    assert found("letters") == [crew.letters()[1]["id"]]
+    [letter] = [letter for letter in crew.letters() if letter["message"]["id"] == message]
+    assert found("letters") == [letter["id"]]
     assert found("events", "priority") == found("letters", "priority") == []
 
 

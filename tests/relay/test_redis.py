@@ -12,7 +12,8 @@ import redis
 from sandbank_relay import EmbeddedRelay, Settings, StartupError
 from sandbank_relay.store.redis import keys
 from support.command import ROOT, Sandbank
-from support.redis import ClusterRedis, RedisProcess, SentinelProcess
+from support.embedded import PURGE, suspended
+from support.redis import PATIENT_MS, ClusterRedis, RedisProcess, SentinelProcess
 from support.relay import RelayProcess, free_port, until
 from support.tls import Authority
 from support.wire import ADMIN, TOKENS, Caller, Team, payloads, reason
@@ -57,7 +58,7 @@ def converse(relay):
 
 
 def test_the_documented_user_works_in_its_database_and_its_password_stays_unsaid(server, tmp_path):
-    with RelayProcess(tmp_path, as_user(server), **TOKENS) as relay:
+    with RelayProcess(tmp_path, as_user(server), patient=True, **TOKENS) as relay:
         team = converse(relay)
         server.client.script_flush()
         team.boss("session.close")
@@ -183,7 +184,7 @@ def test_a_full_redis_refuses_changes_and_keeps_what_it_confirmed(server):
 
 
 def test_the_documented_user_works_in_a_cluster(tmp_path):
-    with ClusterRedis(tmp_path, replicas=False, down_after_ms=60_000) as cluster:
+    with ClusterRedis(tmp_path, replicas=False, down_after_ms=PATIENT_MS) as cluster:
         for server in cluster.servers:
             url = as_user(server)
         assert "only database 0" in complaint(url)
@@ -219,12 +220,13 @@ def test_expired_sessions_give_their_space_to_new_ones(empty_store_url):
             return file.execute(query).fetchone()[0]
 
     sizes = []
-    with node(empty_store_url, session_ttl=1.5) as relay:
+    with node(empty_store_url, session_ttl=1) as relay:
         for _ in range(2):
-            team = Team(relay, "ann")
-            team.boss.send("ann", "x" * 1_000_000)
-            team.boss("context.set", key="k")  # which moves SQLite's journal to its tables
-            sizes.append(size())
+            with suspended(PURGE):
+                team = Team(relay, "ann")
+                team.boss.send("ann", "x" * 1_000_000)
+                team.boss("context.set", key="k")  # which moves SQLite's journal to its tables
+                sizes.append(size())
             until(lambda: not Caller(relay, None, ADMIN)("ops.sessions")["sessions"])
     assert 1_000_000 < sizes[1] < sizes[0] * 1.2
 

@@ -47,7 +47,7 @@ def test_it_starts_unconfigured_and_says_where(sandbank):
 
 
 def test_sigterm_ends_the_waits_and_the_state_outlives_it(store_url, tmp_path):
-    with RelayProcess(tmp_path, store_url, **TOKENS) as relay:
+    with RelayProcess(tmp_path, store_url, patient=True, **TOKENS) as relay:
         team = Team(relay, "ann", "bob")
         sent = team.ann.send("bob", "kept", idempotencyKey="k")
         with (
@@ -59,7 +59,7 @@ def test_sigterm_ends_the_waits_and_the_state_outlives_it(store_url, tmp_path):
             wait = ann.begin("sandbox.wait", name="bob", wait=LONG)
             ann("session.ping")
             relay.process.terminate()
-            assert relay.process.wait(5) == 0
+            assert relay.process.wait(10) == 0  # A patient relay would drain for longer.
             assert stalled.getresponse().status == 503
             assert poll.result() == {"messages": []}
             assert ann.finish(wait) == {"completion": None}
@@ -120,7 +120,6 @@ def test_a_token_may_come_with_the_line_end_of_its_file_and_none_is_stored(tmp_p
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux's prlimit")
 def test_a_full_disk_refuses_changes_until_there_is_room(tmp_path):
-    """A limit on the size of the relay's files stands in for the disk."""
     confirmed = []
 
     def fill():
@@ -130,12 +129,11 @@ def test_a_full_disk_refuses_changes_until_there_is_room(tmp_path):
 
     with RelayProcess(tmp_path, **TOKENS) as relay:
         team = Team(relay, "ann", "bob")
-        usual = resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE)
-        resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE, (2_000_000, usual[1]))
+        relay.limit_files_to(2_000_000)
         error = refusal(fill)
         assert (error.status, error.data["reason"]) == (503, "unavailable")
         assert team.agent("bob")["pending"] == len(confirmed) > 0
         assert "Calls are refused" in relay.log.read_text()
-        resource.prlimit(relay.process.pid, resource.RLIMIT_FSIZE, usual)
+        relay.limit_files_to(None)
         team.ann.send("bob", ["after"])
         assert [payload[0] for payload in payloads(team.bob.recv())] == [*confirmed, "after"]

@@ -27,6 +27,8 @@ from .relay import free_port, until
 
 #: How long an election may take, with a few split votes on a busy machine.
 FAILOVER_SECONDS = 90
+#: With this `down_after_ms`, a busy machine causes no failover.
+PATIENT_MS = 60_000
 
 
 def other_server(name):
@@ -192,8 +194,9 @@ class SentinelRedis(ReplicatedRedis):
     """A primary, a replica and three Sentinels, which fail over after `down_after_ms`."""
 
     NAME = "sandbank"
+    QUICK_MS = 1000
 
-    def __init__(self, *arguments, down_after_ms=1000, **options):
+    def __init__(self, *arguments, down_after_ms=QUICK_MS, **options):
         super().__init__(*arguments, **options)
         self._down_after_ms = down_after_ms
 
@@ -212,22 +215,47 @@ class SentinelRedis(ReplicatedRedis):
         sentinel("SENTINEL", "SET", self.NAME, "failover-timeout", 3000)
         with suppress(redis.ResponseError):  # before Redis 7, the usual 10 and 2 seconds apply
             sentinel("SENTINEL", "DEBUG", "info-period", 500, "publish-period", 500)
+            sentinel("SENTINEL", "DEBUG", "tilt-trigger", PATIENT_MS)  # or a pause costs 30 s
         return sentinel
 
+    def await_promotion(self, replica):
+        """Returns once this replica has replaced its dead primary, which it does soon."""
+        self._set_down_after(self.QUICK_MS)
+        until(
+            lambda: any(self._view(s)["port"] == replica.port for s in self.sentinels),
+            FAILOVER_SECONDS,
+        )
+        self._set_down_after(self._down_after_ms)
+
     def switch_over(self, key=None):
-        """Starts a failover although the primary is well."""
-        until(self.try_to_switch_over, FAILOVER_SECONDS)
+        """Promotes the replica, even if the primary is well."""
+        replaced = self._view(self.sentinels[-1])["port"]
+
+        def is_replaced():
+            view = self._view(self.sentinels[-1])
+            if view["port"] == replaced and "failover_in_progress" not in view["flags"]:
+                self.try_to_switch_over()  # Sentinel abandons a failover that takes too long.
+            return view["port"] != replaced
+
+        until(is_replaced, FAILOVER_SECONDS)
 
     def try_to_switch_over(self):
         with suppress(redis.ResponseError):  # the Sentinel may not yet trust the replica
             return self.sentinels[-1]("SENTINEL", "FAILOVER", self.NAME)
+
+    def _view(self, sentinel):
+        return sentinel.client.sentinel_master(self.NAME)
+
+    def _set_down_after(self, milliseconds):
+        for sentinel in self.sentinels:
+            sentinel("SENTINEL", "SET", self.NAME, "down-after-milliseconds", milliseconds)
 
     def _settled_pair(self, key):
         pair = super()._settled_pair(key)
         return pair if pair and all(self._agrees(s, *pair) for s in self.sentinels) else None
 
     def _agrees(self, sentinel, primary, replica):
-        view = sentinel.client.sentinel_master(self.NAME)
+        view = self._view(sentinel)
         replicas = sentinel.client.sentinel_slaves(self.NAME)
         seen = [(r["port"], r["flags"], r["master-link-status"]) for r in replicas]
         expected = (primary.port, "master", 2, [(replica.port, "slave", "ok")])
@@ -286,8 +314,11 @@ class ClusterRedis(_Group):
     def restart_as_replica(self, server, of):
         server.start()  # it learns its new role from the others
 
+    def await_promotion(self, replica):
+        until(lambda: is_primary(replica), FAILOVER_SECONDS)
+
     def switch_over(self, key):
-        """Starts a failover although the primary is well, and without asking that primary."""
+        """Promotes the replica although the primary is well, and without asking that primary."""
         self.pair(key)[1]("CLUSTER", "FAILOVER", "TAKEOVER")
 
     @contextmanager
@@ -296,6 +327,7 @@ class ClusterRedis(_Group):
 
         Inside the block, one key has been moved and the rest have not.
         """
+        self._set_down_after(PATIENT_MS)  # A failover would leave the slot half moved.
         slot, source = key_slot(key.encode()), self.primary(key)
         shard = self.shards[self.shards.index(self._shard_of(source)) - 1]
         target = until(lambda: next((s for s in shard if is_primary(s)), None))
@@ -316,6 +348,11 @@ class ClusterRedis(_Group):
             for server in (target, source):
                 server("CLUSTER", "SETSLOT", slot, "NODE", target.id)
         assert self.primary(key) is target
+        self._set_down_after(self._down_after_ms)
+
+    def _set_down_after(self, milliseconds):
+        for server in self.servers:
+            server("CONFIG", "SET", "cluster-node-timeout", milliseconds)
 
     def _shard_of(self, server):
         return next(shard for shard in self.shards if server in shard)
@@ -343,7 +380,7 @@ def is_primary(server):
 
 
 def _run_with_store(kind, *command):
-    patient = {"down_after_ms": 30_000}  # a busy machine must not cause a failover
+    patient = {"down_after_ms": PATIENT_MS}
     with tempfile.TemporaryDirectory() as folder:
         deployment = {
             "single": lambda: RedisProcess(folder),

@@ -39,6 +39,18 @@ def reason(call, *arguments, **params):
     return refusal(call, *arguments, **params).data["reason"]
 
 
+def succeeds(call, *arguments, **params):
+    """The result of a call that is repeated, as a client does, for as long as it is unavailable."""
+
+    def attempt():
+        try:
+            return [call(*arguments, **params)]
+        except Refused as refusal:
+            assert refusal.data["reason"] == "unavailable"
+
+    return until(attempt, 90)[0]  # A failover can take long on a busy machine.
+
+
 def request(method, id=1, /, **params):
     return {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
 

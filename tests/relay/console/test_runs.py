@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from support.browser import button, details, rows
 from support.command import Sandbank, finish
 from support.models import KEY, MODELS, Call, ModelServer, turns
+from support.relay import until
 
 WAIT_FOR_GO = "until sandbank-agent recv --wait 300 | grep -q proceed; do :; done"
 PROMPT = "Mend the build.\n\n" + "Some background. " * 300 + "\nThe last line."
@@ -89,9 +90,10 @@ def test_the_page_equals_the_json_of_a_run_whose_process_has_exited(page, sandba
             expect(row.locator(".state")).to_have_text(agent["status"])
             row.click()
             expect(details(page).get_by_role("heading", level=2)).to_have_text(agent["name"])
-            assert details(page).locator("pre").first.text_content() == agent["summary"]
+            summary = details(page).locator("pre").first
+            expect(summary).to_have_js_property("textContent", agent["summary"])
         assert [agent["status"] for agent in outcome["agents"]] == ["success", "failure", "failure"]
-        assert PROMPT in details(page).locator("pre").all_text_contents()
+        until(lambda: PROMPT in details(page).locator("pre").all_text_contents())
 
         button(page, "Conversation").click()
         expect(details(page)).to_contain_text("stdout:\na passing command")

@@ -36,7 +36,7 @@ def test_each_recipient_of_a_broadcast_has_its_own_state(page, watch, team):
     def states():
         return sorted(text.partition("To the")[0] for text in recipients.all_text_contents())
 
-    assert states() == ["bobacknowledged", "cypending", "deepending", "orchestratorunread"]
+    until(lambda: states() == ["bobacknowledged", "cypending", "deepending", "orchestratorunread"])
     settle(cy)
     settle(dee)
     team.boss("session.close")
@@ -208,7 +208,7 @@ def test_search_covers_whole_values_or_says_what_it_left_out(page, watch, team):
     for tab, queries in [("Context", ["needle", "removed"]), ("Messages", ["C:\\data", "NEEDLE"])]:
         button(page, tab).click()
         for query in queries:
-            page.get_by_role("searchbox").fill(query)
+            page.get_by_label(f"Search {tab}").fill(query)
             wanted = "removeddeleted" if query == "removed" else "path"
             expect(rows(page, tab)).to_have_text([re.compile(wanted)])
     page.context.set_offline(True)

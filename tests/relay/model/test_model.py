@@ -13,7 +13,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from .coordination import Coordination
 from .delivery import Delivery
-from .machine import Node
+from .machine import HOUR, Node
 
 QUICK = settings(
     max_examples=int(os.environ.get("MODEL_HISTORIES", 4)),
@@ -31,7 +31,9 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def nodes(store_url, tmp_path):
+def nodes(store_url, tmp_path, monkeypatch):
+    # The model knows nothing of the time that SQLite adds to leases after a pause of this process.
+    monkeypatch.setattr("sandbank_relay.store.sqlite.store._PAUSE_MS", HOUR)
     with ExitStack() as stack:
         count = 2 if store_url.startswith("redis") else 1
         yield [stack.enter_context(Node(store_url, tmp_path)) for _ in range(count)]

@@ -8,7 +8,7 @@ import pytest
 
 from sandbank_relay.settings import CENTURY_SECONDS
 from support.embedded import embedded
-from support.redis import ClusterRedis, RedisProcess
+from support.redis import PATIENT_MS, ClusterRedis, RedisProcess
 from support.wire import ADMIN, Caller, payloads
 
 from ..model.answers import agree
@@ -19,7 +19,7 @@ SAMPLE = json.loads((Path(__file__).parent / "samples/redis-format-1.json").read
 @pytest.fixture(params=["single", "cluster"])
 def relay(request, tmp_path):
     is_single = request.param == "single"
-    cluster_options = {"replicas": False, "down_after_ms": 60_000}
+    cluster_options = {"replicas": False, "down_after_ms": PATIENT_MS}
     with (
         RedisProcess(tmp_path) if is_single else ClusterRedis(tmp_path, **cluster_options) as redis
     ):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import select
 import signal
 import subprocess
 from pathlib import Path
@@ -153,6 +154,19 @@ async def test_cancelled_or_late_creation_leaves_nothing(provider, home, sleeper
     assert keepers() <= before
     left = (home / "sandboxes" / provider.name).iterdir()
     assert [path for path in left if not path.name.startswith("bin-")] == []
+
+
+async def test_a_timeout_holds_if_the_supervisor_was_paused_past_it(provider, monkeypatch):
+    loop = asyncio.get_running_loop()
+    send = loop.sock_sendall
+
+    async def send_and_pause_until_answered(connection, data):
+        await send(connection, data)
+        select.select([connection], [], [], 60)
+
+    monkeypatch.setattr(loop, "sock_sendall", send_and_pause_until_answered)
+    with pytest.raises(ProviderError, match="not ready after"):
+        await provider.create(timeout=0.0001)
 
 
 async def test_cancelled_commands_leave_nothing(sandbox, sleepers):

@@ -43,6 +43,9 @@ def shell(
     from ..sandboxes.sandbox import SHELL
 
     async def run(run_folder: Path) -> int:
+        # Once the loop handles one signal, every signal wakes it. Otherwise it would miss a
+        # Ctrl-C that arrives just before it waits.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, lambda: None)
         async with _sandbox_of(agent, run_folder) as sandbox:
             is_interactive = os.isatty(0) and os.isatty(1)
             if is_interactive and "terminal" in sandbox.provider.capabilities:

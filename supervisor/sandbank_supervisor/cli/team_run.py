@@ -12,7 +12,8 @@ from rich.console import Console
 
 from sandbank_agent import JobInfo, SandbankError
 
-from .. import Agent, Session, SessionEnded, SupervisorError
+from .. import Activity, Agent, Session, SessionEnded, SupervisorError
+from ..events import PrepareStarted
 from ..policy import TerminalPerson
 from ..runs import add_to_record
 from ..sandboxes import SandboxError
@@ -114,13 +115,18 @@ class TeamRun:
     async def _begin(self, session: Session) -> None:
         how = {"teamFile": str(self._file), "prompt": self._prompt}
         await asyncio.to_thread(add_to_record, session.folder, **how)
-        if background := self._background:  # Either event shows that the team has started.
-            session.on_sandbox_state(
-                lambda _: background.leave_terminal(session.id, session.folder)
-            )
-            session.on_activity(lambda _: background.leave_terminal(session.id, session.folder))
+        session.on_activity(self._leave_terminal_to_prepare)
         announce(session, self._display.console)
         self._display.started = time.time()
+
+    def _leave_terminal_to_prepare(self, activity: Activity) -> None:
+        """Installing dependencies can take minutes, so `--detach` does not wait for it."""
+        if activity.type == PrepareStarted.type:
+            self._leave_terminal()
+
+    def _leave_terminal(self) -> None:
+        if self._background:
+            self._background.leave_terminal(self._session.id, self._session.folder)
 
     async def _run_team(self, session: Session) -> None:
         team = self._team
@@ -128,6 +134,7 @@ class TeamRun:
             await session.context.set(key, value)
         self._job_ids = await session.add_jobs(team.jobs)
         await session.spawn_all(specs := team.specs(self._file.parent))
+        self._leave_terminal()  # The user can now send messages to every agent.
         results = await session.wait_all()
         if not team.check and await asyncio.to_thread(report_work.changed_dependencies, session):
             # The agents' own checks ran with the old dependencies, so they must run again.

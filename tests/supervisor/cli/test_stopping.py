@@ -18,10 +18,6 @@ from support.relay import until
 MODEL = MODELS["anthropic"]
 
 
-def written(sandbank, pattern):
-    return until(lambda: list(sandbank.home.glob(f"runs/*/agents/{pattern}")), 40)[0]
-
-
 def run_state(sandbank):
     return json.loads(sandbank.here("sessions", "--json").stdout)["runState"]
 
@@ -57,7 +53,7 @@ def test_after_a_signal_agents_go_on_with_their_mail_and_job(sandbank, team, num
         sandbank-agent job run -- sh -c "touch began; sleep 600"'''
     """)
     process = sandbank.start("run")
-    written(sandbank, "busy/files/began")
+    sandbank.written("busy/files/began")
     until(lambda: "success" in sandbank.here("agents").stdout, 40)
     process.send_signal(number)
     stopped = finish(process)
@@ -191,6 +187,26 @@ def test_a_detached_run_outlasts_attach_and_hands_it_the_summary(sandbank, team)
     assert "a: failure" in sandbank.here("attach").stdout
     assert sandbank.here("logs", "a").stdout.startswith("up\nbye")
     assert "a: failure" in (run.folder / "supervisor.log").read_text()
+
+
+SLOW_REGISTRATION = """
+import asyncio
+from sandbank_supervisor.session.link import Link
+
+async def register(*arguments, register=Link.register):
+    await asyncio.sleep(0.5)
+    await register(*arguments)
+
+Link.register = register
+"""
+
+
+def test_an_agent_can_get_mail_as_soon_as_detach_returns(sandbank, team):
+    team('agents.a.command = "sandbank-agent recv --wait 30 --raw"')
+    id = finish(sandbank.start("run", "--detach", first=SLOW_REGISTRATION)).stdout.strip()
+    sent = sandbank.here("send", id, "a", "word", "hello")
+    assert sent.returncode == 0, sent.stderr
+    assert "hello" in sandbank.here("attach", id).stdout
 
 
 def test_a_detached_run_that_cannot_start_says_why(sandbank, team):

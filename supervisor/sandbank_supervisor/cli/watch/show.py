@@ -1,7 +1,7 @@
 """`sandbank sessions`, `agents`, `context` and `console`, which show how sessions stand."""
 
-import signal
 import sys
+import time
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -170,4 +170,5 @@ def console(session: OptionalSession = None, as_json: AsJson = False, relay: Rel
             complain("Sign in with the relay's admin or viewer token.")
         if access.is_copy:
             complain("This run has ended, and can only be read. Press Ctrl-C to stop serving it.")
-            signal.pause()
+            while True:  # `signal.pause()` would miss a signal that arrives just before it waits.
+                time.sleep(0.1)

@@ -6,8 +6,6 @@ import os
 import runpy
 import shutil
 import signal
-import time
-from datetime import datetime
 
 import pytest
 
@@ -62,7 +60,11 @@ async def test_a_killed_worker_holds_nobody_up(
         shutil.copytree(compiler["SOURCE"] / title, source / title, ignore=caches)
     monkeypatch.setenv("FOLDER", str(source))
     team = load_team(EXAMPLE / "team.toml")
-    (spec,) = team.specs(EXAMPLE)
+    # With leases that outlast the test, only the death itself can free what the victim holds.
+    program = shutil.copytree(EXAMPLE, tmp_path / "example") / "worker.py"
+    assert "connect()" in program.read_text()
+    program.write_text(program.read_text().replace("connect()", "connect(lease=600)"))
+    (spec,) = team.specs(program.parent)
 
     def worker(name):
         return spec.replace(name=name, replicas=None, restarts=restarts)
@@ -83,15 +85,14 @@ async def test_a_killed_worker_holds_nobody_up(
 
             await session.add_jobs(team.jobs)
             await session.spawn_all([worker("victim")])
-            pid = await asyncio.to_thread(until, lambda: reader_of(trap))
+            pid = await asyncio.to_thread(until, lambda: reader_of(trap), 60)
             module.replace(trap)
             await session.spawn_all([worker("second"), worker("third")])
-            await asyncio.to_thread(until, both_wait)
+            await asyncio.to_thread(until, both_wait, 60)
             (held,) = [job for job in await session.list_jobs() if job.title == "xml/etree"]
             assert (held.state, held.holder) == ("claimed", "victim")
 
             seen = watcher.call("events.read", limit=1000)["cursor"]
-            killed_at = time.time()
             os.kill(pid, signal.SIGKILL)
             completions = await session.wait_all(60)
             events = watcher.call("events.read", after=seen, limit=1000)["events"]
@@ -104,14 +105,8 @@ async def test_a_killed_worker_holds_nobody_up(
     statuses = [completion.status for completion in completions]
     assert statuses == ["success" if restarts else "failure", "success", "success"]
 
-    def delay(kind, **data):
-        first = next(e for e in events if e["kind"] == kind and data.items() <= e["data"].items())
-        return datetime.fromisoformat(first["timestamp"]).timestamp() - killed_at
+    def happened(kind, **data):
+        return any(e["kind"] == kind and data.items() <= e["data"].items() for e in events)
 
-    # The death itself frees them, long before a lease runs out. benchmarks/death.py says how soon.
-    delays = {
-        "job freed": delay("agent.restarted" if restarts else "agent.completed"),
-        "lock passed on": delay("lock.acquired", name="xml"),
-        "asker": delay("message.replied") if restarts else delay("activity", type="builder_gone"),
-    }
-    assert max(delays.values()) < 10, delays
+    assert happened("lock.released", name="xml", reason="holder_gone")
+    assert happened("message.replied") if restarts else happened("activity", type="builder_gone")

@@ -1,17 +1,20 @@
 """Finding the process that a test means to kill."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
+from stat import S_IWUSR
 
 
 def reader_of(pipe):
-    """The other process that has this test's named pipe open."""
+    """The process that has this test's named pipe open for reading only.
+
+    The test has it open for writing too, and so has any child that the test is just starting.
+    """
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             for descriptor in (process / "fd").iterdir():
                 with suppress(FileNotFoundError):  # The process has just closed that file.
-                    if descriptor.readlink() == pipe and int(process.name) != os.getpid():
+                    if not descriptor.lstat().st_mode & S_IWUSR and descriptor.readlink() == pipe:
                         return int(process.name)
     return None
 

@@ -1,5 +1,6 @@
 import pytest
 
+from sandbank_relay.node.committer import Committer
 from support.command import Sandbank
 
 
@@ -26,13 +27,22 @@ def live_run(sandbank, team):
         agents.quick.command = "echo finished"
         agents.slow.command = "sleep 600"
     """)
-    with sandbank.start("run", "--json", "team.toml") as process:
+    with sandbank.killed_afterwards("--json", "team.toml") as process:
         awaited = {"quick: success", "slow: running"}
-        try:
-            while awaited:
-                line = process.stderr.readline()
-                assert line, "the run ended too early"
-                awaited = {text for text in awaited if text not in line}
-            yield process
-        finally:
-            process.kill()
+        while awaited:
+            line = process.stderr.readline()
+            assert line, "the run ended too early"
+            awaited = {text for text in awaited if text not in line}
+        yield process
+
+
+@pytest.fixture
+def count_silence():
+    """A relay in this process counts nobody as lost until you call this fixture's value.
+
+    Until then it believes that it has just had an outage. So a supervisor with a short
+    `LOST_AFTER` can be slow without losing its agents.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Committer, "ms_since_outage", 0)
+        yield patch.undo

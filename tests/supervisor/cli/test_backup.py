@@ -115,7 +115,8 @@ def test_running_out_of_room_keeps_the_last_backup(sandbank, store):
         resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 
     (copy := sandbank.folder / "copy.db").write_text("the last one")
-    result = finish(sandbank.start("backup", "copy.db", "--force", preexec_fn=little_room))
+    env = {"PYTHONDONTWRITEBYTECODE": "1"}  # Python would leave a cut-off .pyc for other tests.
+    result = finish(sandbank.start("backup", "copy.db", "--force", env=env, preexec_fn=little_room))
     assert result.returncode == 1
     assert result.stderr.startswith("Cannot copy")
     assert (list(sandbank.folder.iterdir()), copy.read_text()) == ([copy], "the last one")

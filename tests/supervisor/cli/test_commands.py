@@ -7,7 +7,10 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+from sandbank_supervisor.runs import list_runs
 from support.command import finish
+from support.processes import marked
+from support.relay import until
 
 
 def test_version(sandbank):
@@ -67,6 +70,8 @@ def test_clean_keeps_a_run_that_began_long_ago_and_has_only_just_stopped(sandban
 def test_clean_removes_what_a_killed_run_left(sandbank, live_run):
     live_run.kill()
     live_run.wait()
+    until(lambda: not marked(str(sandbank.home)))  # A git process may still be writing there.
+    until(lambda: not list_runs(sandbank.home)[0].live)
     assert "Removed 1 run." in sandbank("clean", "--all").stdout
     assert list(sandbank.home.glob("runs/*")) == []
 

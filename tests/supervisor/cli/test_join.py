@@ -12,7 +12,7 @@ from support.command import environment
 from support.embedded import embedded
 from support.models import Call, ModelServer, turns
 from support.relay import RelayProcess
-from support.wire import ADMIN
+from support.wire import ADMIN, LONG
 
 
 @pytest.fixture
@@ -63,10 +63,11 @@ def test_a_silent_agent_fails_on_a_remote_relay_and_can_join_again(sandbank, tmp
             with joined("--again") as old:
                 boss.send("ci", "note", "kept")
                 # As `sandbank-agent recv` does, in a script that then crashes.
-                [read] = old.call("message.recv", lease=1000)["messages"]
+                [read] = old.call("message.recv", lease=LONG)["messages"]
                 old.call("message.keep", ids=[read["id"]])
-                with joined("--again") as new, pytest.raises(Unauthorized):
+                with joined("--again") as new:
                     assert [message.payload for message in new.recv()] == ["kept"]
+                with pytest.raises(Unauthorized):
                     old.agents()
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import signal
 
 import pytest
 
@@ -33,7 +35,10 @@ def test_doctor_says_what_works_and_how_to_mend_the_rest(sandbank, tmp_path):
 
 async def test_clean_leaves_the_sandboxes_of_another_home(sandbank, tmp_path):
     ours, theirs = (provider_named("local", home=h) for h in (sandbank.home, tmp_path / "other"))
-    dead, foreign = [await each.create(auto_destroy_minutes=0.001) for each in (ours, theirs)]
+    dead, foreign = await ours.create(), await theirs.create()
+    for sandbox in (dead, foreign):
+        keeper = int((await sandbox.exec("echo $PPID")).stdout)
+        os.kill(keeper, signal.SIGKILL)
     while "running" in (await dead.state(), await foreign.state()):
         await asyncio.sleep(0.01)
     assert sandbank("clean").stdout == f"Removed local sandbox {dead.id}\nRemoved 0 runs.\n"

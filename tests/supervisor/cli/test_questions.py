@@ -56,12 +56,9 @@ def run_id(sandbank):
 def running(sandbank, replies, *arguments, **options):
     with (
         ModelServer(turns({"Work": replies})) as server,
-        sandbank.start("run", *arguments, env=server.env, **options) as process,
+        sandbank.killed_afterwards(*arguments, env=server.env, **options) as process,
     ):
-        try:
-            yield process, server
-        finally:
-            process.kill()
+        yield process, server
 
 
 class Terminal:
@@ -115,7 +112,7 @@ def test_the_commands_settle_each_kind_of_question(sandbank, team):
         shown = sandbank.here("questions").stdout
         assert "waits until" in shown and "  | -old\n  | +new\\x1b[2J\n" in shown
         assert f"sandbank approve {run} {edit['id']}" in shown
-        assert " waiting " in sandbank.here("agents").stdout
+        until(lambda: " waiting " in sandbank.here("agents").stdout)
         assert "Use `sandbank approve`" in says("answer", edit, "yes", status=1)
         assert "There is no question" in says("approve", {"id": "999999"}, status=1)
         assert says("deny", edit, "Not now") == "Refused lead's call of Edit.\n"

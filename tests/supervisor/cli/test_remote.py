@@ -179,7 +179,7 @@ from sandbank_supervisor import AgentSpec, Session
 from sandbank_supervisor.session import link
 
 async def main():
-    link.LOST_AFTER = 2
+    link.LOST_AFTER = 1
     async with Session(["local"], relay=sys.argv[1], admin_token=sys.argv[2]) as session:
         await session.spawn_all([AgentSpec("silent", "sleep 300"), AgentSpec("waits", sys.argv[3])])
         print(session.id, flush=True)
@@ -189,7 +189,9 @@ asyncio.run(main())
 """
 
 
-def test_the_relay_shows_a_killed_supervisor_and_fails_its_agents(sandbank, relay, tmp_path):
+def test_the_relay_shows_a_killed_supervisor_and_fails_its_agents(
+    sandbank, count_silence, relay, tmp_path
+):
     waits = python("agent.context.set('ready', 1); agent.recv(wait=300)")
     command = [sys.executable, "-c", KILLED, relay.url, ADMIN, waits]
     with contextlib.ExitStack() as stack:
@@ -208,6 +210,8 @@ def test_the_relay_shows_a_killed_supervisor_and_fails_its_agents(sandbank, rela
         assert " live " in sandbank.here("sessions", "--relay", relay.url, env=elsewhere).stdout
 
         process.kill()
+        process.wait()
+        count_silence()
         until(lambda: [agent.status for agent in admin.agents()] == ["failure", "failure"])
         until(lambda: admin.call("session.overview")["state"] == "interrupted")
         listing = sandbank.here("sessions", "--relay", relay.url, env=elsewhere).stdout

@@ -14,11 +14,13 @@ from sandbank_supervisor import Session, SupervisorError
 from sandbank_supervisor.runs import list_runs
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
+from support.embedded import embedded
 from support.model_formats import INPUT_TOKENS
 from support.models import MODELS, Call, ModelServer, turns
 from support.postgres import PostgresProcess
 from support.programs import require
-from support.relay import RelayProcess, until
+from support.relay import until
+from support.wire import ADMIN
 
 TEAM = """
 [workspace]
@@ -40,27 +42,16 @@ command = '''
 if [ -e unsynced.txt ]; then sandbank-agent recv; sandbank-agent context get phase
 else echo mine > unsynced.txt; sandbank-agent task helper go; fi'''
 """
-
-
-@contextlib.contextmanager
-def killed_afterwards(process):
-    with process:
-        try:
-            yield
-        finally:
-            process.kill()
-
-
-def written(sandbank, pattern):
-    return until(lambda: list(sandbank.home.glob(f"runs/*/agents/{pattern}")), 40)[0]
+ENDLESS_GRACE = "from sandbank_supervisor.session import lifecycle; lifecycle.GRACE = 600"
+"""Keeps an agent that has completed running, with its edits unmerged, until the test kills it."""
 
 
 def test_a_run_goes_on_under_another_provider_with_results_files_and_mail(sandbank, team):
     require("bwrap")
     team(TEAM)
-    with killed_afterwards(sandbank.start("run")):
-        until(written(sandbank, "helper-1/files/child.txt").read_text)
-        written(sandbank, "done/files/completed")
+    with sandbank.killed_afterwards(first=ENDLESS_GRACE):
+        until(sandbank.written("helper-1/files/child.txt").read_text)
+        sandbank.written("done/files/completed")
         [run] = list_runs(sandbank.home)
         refused = sandbank.here("run", "--resume", run.id)
         assert refused.returncode == 1 and "still live" in refused.stderr
@@ -105,7 +96,7 @@ def test_a_model_goes_on_from_its_last_step_with_its_memory_and_budget(sandbank,
     text = f"""
         [workspace]
         [subagents.slow]
-        command = "[ -e began ] && exec echo went on; touch began; sleep 600"
+        command = "touch began; until [ -e go ]; do sleep 0.05; done; echo went on"
         [agents.lead]
         model = "{MODELS["anthropic"]}"
         prompt = "Work."
@@ -117,14 +108,18 @@ def test_a_model_goes_on_from_its_last_step_with_its_memory_and_budget(sandbank,
         killed.wait(60)
         return "Never heard."
 
+    def wait_for_the_task(_):
+        """The Task ends only now, or its result could arrive before the model waits for it."""
+        began.with_name("go").touch()
+        return [Call("Bash", command="cat f"), Call("Wait", timeout=60)]
+
     task = Call("Task", description="d", prompt="p", subagent_type="slow", background=True)
     first = [Call("Bash", command="echo x >> f"), Call("Remember", text="Tabs, please."), task]
-    resumed = [Call("Bash", command="cat f"), Call("Wait", timeout=60)]
-    with ModelServer(turns({"Work": [first, hang, resumed, "Done."]})) as api:
+    with ModelServer(turns({"Work": [first, hang, wait_for_the_task, "Done."]})) as api:
         team(text)
-        with killed_afterwards(sandbank.start("run", env=api.env)):
+        with sandbank.killed_afterwards(env=api.env):
             assert asked.wait(60)
-            written(sandbank, "slow-1/files/began")
+            began = sandbank.written("slow-1/files/began")
         killed.set()
         [run] = list_runs(sandbank.home)
         team(text, providers='["bubblewrap"]')
@@ -144,7 +139,7 @@ from sandbank_supervisor import Session
 from sandbank_supervisor.session import link
 
 async def main():
-    link.LOST_AFTER = 3
+    link.LOST_AFTER = 1
     async with Session(["local"], relay=sys.argv[1], admin_token=sys.argv[2]) as session:
         agent = await session.spawn("a", "sleep 600", max_messages=1)
         (agent.files / "f").write_text("file")
@@ -156,21 +151,25 @@ asyncio.run(main())
 """
 
 
-async def test_an_agent_that_a_remote_relay_has_given_up_on_gets_its_mail(tmp_path, monkeypatch):
+async def test_an_agent_that_a_remote_relay_has_given_up_on_gets_its_mail(
+    tmp_path, monkeypatch, count_silence
+):
     monkeypatch.setenv("SANDBANK_HOME", str(tmp_path / "home"))
-    token = "made-up-admin-token"
-    with RelayProcess(tmp_path, SANDBANK_ADMIN_TOKEN=token) as relay:
-        command = [sys.executable, "-c", FIRST, relay.url, token]
-        with killed_afterwards(first := subprocess.Popen(command, stdout=subprocess.PIPE)):
-            id = first.stdout.readline().decode().strip()
-        with Client(url=relay.url, session_id=id, token=token) as admin:
+    with embedded(tmp_path, f"sqlite:///{tmp_path}/relay.db") as relay:
+        command = [sys.executable, "-c", FIRST, relay.url, ADMIN]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as first:
+            id = first.stdout.readline().strip()
+            first.kill()
+        count_silence()
+        until(lambda: not list_runs()[0].live)
+        with Client(url=relay.url, session_id=id, token=ADMIN) as admin:
             assert admin.wait_for("a", timeout=60).status == "failure"
 
         with pytest.raises(SupervisorError, match="began with the relay"):
             await Session(["local"], resume=id).__aenter__()
-        async with Session(["local"], relay=relay.url, admin_token=token, resume=id) as session:
+        async with Session(["local"], relay=relay.url, admin_token=ADMIN, resume=id) as session:
             assert session.resumed == ("a",)  # It closes without having spawned it.
-        async with Session(["local"], relay=relay.url, admin_token=token, resume=id) as session:
+        async with Session(["local"], relay=relay.url, admin_token=ADMIN, resume=id) as session:
             agent = await session.spawn("a", "cat f; sandbank-agent recv --raw")
             assert (await agent.wait(20)).summary == "filekept"
 
@@ -183,9 +182,9 @@ def test_a_run_in_postgresql_is_resumed_only_there_and_keeps_every_file(sandbank
     """)
     with PostgresProcess() as server:
         env = {"SANDBANK_WORKSPACE_URL": server.url()}
-        with killed_afterwards(sandbank.start("run", env=env)):
-            written(sandbank, "a/files/z")
-            work = written(sandbank, "stale/files/work")
+        with sandbank.killed_afterwards(env=env, first=ENDLESS_GRACE):
+            sandbank.written("a/files/z")
+            work = sandbank.written("stale/files/work")
         [run] = list_runs(sandbank.home)
         (work.parents[1] / "state.json").write_text('{"name": "stale"}')
         team("""
@@ -210,9 +209,9 @@ def test_a_remote_sandbox_gives_up_its_edits_and_ends(sandbank, team, caplog):
     agents = "".join(f'agents.{name}.command = "{command}"\n' for name in ("a", "expired"))
     team(agents, providers='["e2b"]')
     with E2B() as cloud, loopback_only(cloud.env):
-        with killed_afterwards(sandbank.start("run", env=cloud.env)):
+        with sandbank.killed_afterwards(env=cloud.env):
             for name in ("a", "expired"):
-                until(written(sandbank, f"{name}/output.log").read_text, 40)
+                until(sandbank.written(f"{name}/output.log").read_text, 40)
         [run] = list_runs(sandbank.home)
         _, expired = json.loads((run.folder / "agents/expired/state.json").read_text())["sandbox"]
         other = cloud.create(dict(cloud.machines[expired].labels), 60, templateID="base")
@@ -229,8 +228,8 @@ def test_a_remote_sandbox_gives_up_its_edits_and_ends(sandbank, team, caplog):
 
 def test_a_resumed_run_keeps_the_prompt_from_its_command_line(sandbank, team):
     team('agents.a.command = "[ -e began ] && exec cat; touch began; sleep 600"')
-    with killed_afterwards(sandbank.start("run", "--prompt", "Mend it")):
-        written(sandbank, "a/files/began")
+    with sandbank.killed_afterwards("--prompt", "Mend it"):
+        sandbank.written("a/files/began")
     [run] = list_runs(sandbank.home)
     assert sandbank.here("run", "--resume", run.id, "--prompt", "Other").returncode == 2
     done = sandbank.here("run", "--resume", run.id, "--json")
@@ -250,8 +249,8 @@ def test_a_resumed_agent_keeps_its_dependencies_although_an_input_changed(sandba
     """
     team(text, providers='["bubblewrap"]')
     (sandbank.folder / "lock").write_text("first ")
-    with killed_afterwards(sandbank.start("run")):
-        written(sandbank, "a/files/began")
+    with sandbank.killed_afterwards():
+        sandbank.written("a/files/began")
     (sandbank.folder / "lock").write_text("second ")
     assert "prepared" not in sandbank.here("clean").stdout
 

@@ -142,11 +142,32 @@ def test_a_data_folder_that_cannot_be_made_is_named(sandbank, team):
     assert "Traceback" not in run.stderr
 
 
+SIGNALLED_TWICE = """
+import signal
+from sandbank_supervisor import Session
+from sandbank_supervisor.cli import team_run
+
+team_run._SECONDS_BEFORE_FORCE = 600
+wait_all, suspend = Session.wait_all, Session.suspend
+
+async def signal_and_wait(session):
+    await session.wait_for("quick")
+    signal.raise_signal({number})
+    await wait_all(session)
+
+async def signal_and_suspend(session):
+    signal.raise_signal({number})
+    await suspend(session)
+
+Session.wait_all, Session.suspend = signal_and_wait, signal_and_suspend
+"""
+"""The second signal comes as the run is closing, as when `make` and the terminal both send it."""
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_the_run_with_a_report(live_run, number):
-    live_run.send_signal(number)
-    live_run.send_signal(number)  # as when both `make` and the terminal pass it on
-    run = finish(live_run)
+def test_a_signal_that_comes_twice_ends_the_run_with_a_report(sandbank, team, number):
+    team('agents.quick.command = "true"\nagents.slow.command = "sleep 600"')
+    run = finish(sandbank.start("run", "--json", first=SIGNALLED_TWICE.format(number=int(number))))
     statuses = {name: agent["status"] for name, agent in by_name(run).items()}
     assert (run.returncode, statuses) == (1, {"quick": "success", "slow": "cancelled"})
     assert "Stopped by a signal" in run.stderr

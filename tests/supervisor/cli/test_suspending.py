@@ -7,20 +7,19 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
-import pytest
+from support.command import Sandbank, finish
 
-from support.command import finish
-from support.relay import until
-
-# The pause outlasts the lease, and also several attempts that each time out after a second.
-PAUSE = 4
-WORKER = """
+LEASE = 10
+"""Long enough that a busy machine cannot keep a worker from renewing it."""
+PAUSE = LEASE + 1
+"""This also outlasts several attempts at a call, which each time out after a second."""
+WORKER = f"""
 import pathlib, time
 from sandbank_agent import Client
 
-with Client(lease=2, retry_for=0.5) as agent:
+with Client(lease={LEASE}, retry_for=0.5) as agent:
     for job in agent.jobs():
         with agent.lock("src") as lock:
             pathlib.Path("started").touch()
@@ -31,12 +30,13 @@ with Client(lease=2, retry_for=0.5) as agent:
         job.finish(job.attempt)
 """
 TEAM = f"""
+providers = ["local"]
 [[jobs]]
 title = "one"
 [agents.worker]
 command = {json.dumps(shlex.join([sys.executable, "-c", WORKER]))}
 [agents.shell]
-command = '''sandbank-agent lock docs --lease 2 --retry-for 0.5 -- \
+command = '''sandbank-agent lock docs --lease {LEASE} --retry-for 0.5 -- \
     sh -c "touch started; until [ -e resumed ]; do sleep 0.05; done"'''
 """
 
@@ -56,27 +56,22 @@ def signal_all(pids, number):
             os.kill(pid, number)
 
 
-@pytest.mark.parametrize("suspended", ["the supervisor", "everything"])
-def test_a_suspended_run_keeps_its_locks_and_claims(sandbank, team, suspended):
-    def started():
-        assert run.poll() is None, finish(run)
-        files = list(sandbank.home.glob("runs/*/agents/*/files/started"))
-        return len(files) == 2 and files
-
-    team(TEAM)
-    with sandbank.start("run", "--json") as run:
-        pids = [run.pid]
+def test_a_suspended_run_keeps_its_locks_and_claims(tmp_path_factory):
+    """In the first run only the supervisor is suspended, and in the second run every process."""
+    users = [Sandbank(tmp_path_factory.mktemp("suspended")) for _ in range(2)]
+    for user in users:
+        (user.folder / "team.toml").write_text(TEAM)
+    with ExitStack() as stack:
+        first, second = runs = [stack.enter_context(u.killed_afterwards("--json")) for u in users]
+        files = [u.written(f"{name}/files/started") for u in users for name in ("worker", "shell")]
+        pids = [first.pid, *with_descendants(second.pid)]
         try:
-            files = until(started, 30)
-            if suspended == "everything":
-                pids = with_descendants(run.pid)
             signal_all(pids, signal.SIGSTOP)
             time.sleep(PAUSE)
-            signal_all(pids[::-1], signal.SIGCONT)
-            for file in files:
-                file.with_name("resumed").touch()
-            done = finish(run, 30)
         finally:
-            run.kill()
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert [job["result"] for job in json.loads(done.stdout)["jobs"]] == [1]
+            signal_all(pids[::-1], signal.SIGCONT)
+        for file in files:
+            file.with_name("resumed").touch()
+        for done in map(finish, runs):
+            assert done.returncode == 0, done.stdout + done.stderr
+            assert [job["result"] for job in json.loads(done.stdout)["jobs"]] == [1]

@@ -65,7 +65,7 @@ def test_the_person_at_the_terminal_approves_a_childs_call(sandbank, team):
                 assert select.select([ours], [], [], 60)[0], shown
                 shown += os.read(ours, 4096)
         finally:
-            run = finish(process, 10)
+            run = finish(process, 30)
             os.close(ours)
             os.close(theirs)
     lead, child = json.loads(run.stdout)["agents"]

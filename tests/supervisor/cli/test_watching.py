@@ -178,8 +178,8 @@ def test_a_cancelled_agent_ends_without_grace_and_a_killed_run_can_be_read(sandb
         agents.stubborn = {command = "echo $$; exec sleep 600", restarts = 3}
         agents.other.command = "sleep 600"
     """)
-    with started(sandbank, "run"):
-        log = until(lambda: next(sandbank.home.glob("runs/*/agents/stubborn/output.log"), None))
+    with sandbank.killed_afterwards():
+        log = sandbank.written("stubborn/output.log")
         pid = int(until(log.read_text))
         assert (
             text_of(sandbank.here("cancel", "20", "stubborn")) == "Agent stubborn is cancelled.\n"
@@ -269,8 +269,9 @@ def test_one_node_shows_and_requeues_what_happens_on_another(sandbank, tmp_path)
         with team.ann.socket(push=False) as one, team.bob.socket(push=False) as other:
             for asker, asked in [(one, "bob"), (other, "ann")]:
                 asker.begin("message.await", id=asker.send(asked, ask=True)["id"], wait=LONG)
-            until(lambda: "deadlocked" in text_of(run("agents")))  # The far node learns it later.
-            _, ann, _, cy, dee = text_of(run("agents")).splitlines()
+            # The far node learns of the waits later.
+            table = until(lambda: "deadlocked" in (text := text_of(run("agents"))) and text)
+            _, ann, _, cy, dee = table.splitlines()
         assert "deadlocked" in ann and dee.endswith("sent note to cy")
         assert "1,500" in cy and cy.endswith('Bash {"command":"make"}')
 

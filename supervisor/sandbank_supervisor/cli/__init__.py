@@ -5,6 +5,7 @@ A subcommand imports slow libraries only when it runs, so that the other subcomm
 
 import atexit
 import gc
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -23,6 +24,7 @@ from .run import run
 from .schema import schema
 from .serve import serve
 from .streams import prepare_streams
+from .terminal import complain
 from .watch.attach import attach
 from .watch.dead import dead
 from .watch.jobs import jobs
@@ -99,4 +101,8 @@ def main() -> None:
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     prepare_streams()
-    app()
+    try:
+        app()
+    except OSError as error:  # Such as a full disk, or a current folder that has been deleted.
+        complain(error)
+        sys.exit(1)

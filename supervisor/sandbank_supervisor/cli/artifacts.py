@@ -46,7 +46,8 @@ def artifacts(
                     "Choose another folder, or replace the file with --force."
                 )
             for name in names:
-                _copy(kept.folder / name, to / name)
+                if name in differing or not (to / name).exists():
+                    _copy(kept.folder / name, to / name)
             print(escaped(f"Copied {counted(len(names), 'artifact')} to {to}"))
 
 

@@ -239,7 +239,7 @@ def _mounts_for(program: Path, env: dict[str, str], notes: list[str]) -> list[Pa
         rustup = Path(os.environ.get("RUSTUP_HOME") or Path.home() / ".rustup")
         env["RUSTUP_HOME"] = str(rustup)
         return [folder, rustup]
-    if program.name == "go":
+    if program.name == "go" and (real.parent.parent / "src/runtime").is_dir():
         needed = [real.parent.parent, folder]
     elif package := next((it for it in real.parents if it.parent.name == "node_modules"), None):
         needed = [package, folder]

@@ -12,7 +12,7 @@ import typer
 
 from ..errors import SupervisorError
 from .terminal import complain, escaped
-from .watch.common import SessionId, found
+from .watch.common import READER_HAS_GONE, SessionId, found
 
 if TYPE_CHECKING:
     from asyncio import StreamReader
@@ -57,6 +57,7 @@ def shell(
                 )
             return await _run_on_pipes(sandbox, command or ["/bin/sh"])
 
+    status = READER_HAS_GONE
     with _live_run(session) as run_folder:
         status = asyncio.run(run(run_folder))
     raise typer.Exit(status)
@@ -91,12 +92,9 @@ def port(
 @contextlib.contextmanager
 def _live_run(session: str) -> Iterator[Path]:
     """The folder of a run that is live on this machine."""
-    from ..runs import list_runs
-
-    with found(session, relay=None) as wanted:
-        run = next((run for run in list_runs() if run.id == wanted.id), None)
-        if not run:
-            raise SupervisorError(f"session {wanted.id} is not a run on this machine")
+    with found(session, relay=None) as place:
+        if not (run := place.run):
+            raise SupervisorError(f"session {place.id} is not a run on this machine")
         if not run.live:
             raise SupervisorError(
                 f"run {run.id} has ended, and its sandboxes with it. "

@@ -85,7 +85,7 @@ def run(
     try:
         team_run = TeamRun(team, team_file.absolute(), prompt, background, options)
     except ValueError as error:
-        fail(f"--relay: {error}", status=2)
+        fail(error if relay is None else f"--relay: {error}", status=2)
     raise typer.Exit(team_run.run(as_json))
 
 

@@ -178,6 +178,12 @@ def _network(value: bool | Sequence[str]) -> bool | Sequence[str]:
     return [str(entry) for entry in AllowList(value).entries] or False
 
 
+def _image(image: str | Mapping[str, str]) -> str | Mapping[str, str]:
+    for provider in () if isinstance(image, str) else image:
+        check_provider_name(provider)
+    return image
+
+
 AgentName = Annotated[str, AfterValidator(_agent_name)]
 MessageCount = Annotated[int, Field(ge=0, le=10**9)]
 _RunnerName = Annotated[
@@ -195,7 +201,9 @@ Mounts = Annotated[
 ]
 Resources = Mapping[str, Annotated[float, Field(gt=0)]]
 Image = Annotated[
-    str | Mapping[str, str], expect('a name, or one for each provider: { docker = "python:3.12" }')
+    str | Mapping[str, str],
+    expect('a name, or one for each provider: { docker = "python:3.12" }'),
+    AfterValidator(_image),
 ]
 
 
@@ -322,13 +330,6 @@ class CommonOptions(Spec):
         if self.output_type is None:
             return self.result_schema
         return TypeAdapter(self.output_type).json_schema()
-
-    @field_validator("image")
-    @classmethod
-    def _check_image(cls, image: object) -> object:
-        for provider in image if isinstance(image, Mapping) else ():
-            check_provider_name(provider)
-        return image
 
     @field_validator("context_options")
     @classmethod

@@ -17,7 +17,12 @@ from .tools import ALL_TOOLS, DEFAULT_TOOLS, WEB_KEY, WEB_TOOLS
 MAX_FILES = 1000
 MAX_TOOLS_NAMED = 10
 
-_OUR_NAMES = {"Agent": "Task", "AskUserQuestion": "AskUser", "MultiEdit": "Edit", "LS": "Read"}
+_OUR_NAMES = {name.lower(): name for name in ALL_TOOLS} | {
+    "agent": "Task",
+    "askuserquestion": "AskUser",
+    "multiedit": "Edit",
+    "ls": "Read",
+}
 _CHANGE_FILES = ("Bash", "Write", "Edit")
 
 
@@ -69,7 +74,7 @@ def _as_type(fields: dict[str, Any], body: str, left_out: set[str]) -> SubagentT
 def _tools(fields: dict[str, Any], left_out: set[str]) -> list[str] | None:
     # A rule such as `Bash(rm:*)` cannot be enforced, so it denies the whole tool or grants nothing.
     denied = {_ours(name.partition("(")[0]) for name in names_in(fields.get("disallowedtools", ""))}
-    if fields.get("permissionmode") == "plan":
+    if str(fields.get("permissionmode")).lower() == "plan":
         denied.update(_CHANGE_FILES)
     if fields.get("tools", "") in ("", "*", ["*"]):
         return [name for name in DEFAULT_TOOLS if name not in denied] if denied else None
@@ -80,5 +85,4 @@ def _tools(fields: dict[str, Any], left_out: set[str]) -> list[str] | None:
 
 
 def _ours(name: str) -> str:
-    known = {ours.lower(): ours for ours in ALL_TOOLS}
-    return _OUR_NAMES.get(name) or known.get(name.lower(), name)
+    return _OUR_NAMES.get(name.lower(), name)

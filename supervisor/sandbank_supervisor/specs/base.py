@@ -230,7 +230,7 @@ def explain(error: ErrorDetails, model: type[BaseModel]) -> str:
         return f"unknown key. The keys here are: {', '.join(_keys_at(model, error['loc'][:-1]))}"
     if kind == "missing":
         return "this key is required"
-    if kind == "too_short":
+    if kind in ("too_short", "string_too_short"):
         return "this cannot be empty"
     if kind == "too_long":
         return f"this can have at most {context['max_length']:,} items"

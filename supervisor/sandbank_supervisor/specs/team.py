@@ -18,7 +18,7 @@ from pydantic_core import ErrorDetails
 from sandbank_relay.limits import AGENTS as MAX_AGENTS
 
 from ..disk import read_regular_file
-from .agent import AgentName, AgentOptions, AgentSpec, members
+from .agent import AgentName, AgentOptions, AgentSpec, CommonOptions, members
 from .base import VARIABLE, Command, KeyPath, Mistake, explain, key_of, nearest_key, not_blank
 from .budget import Limits
 from .jobs import JobSpec, Payload, mistakes_in
@@ -106,10 +106,9 @@ class Team(SharedOptions):
         """What is wrong with the team as a whole, though each of its values is valid."""
         for key, message in mistakes_in(self.jobs):
             yield Mistake(("jobs", *key), message)
-        for table, by_name in ("agents", self.agents), ("subagents", self.subagents or {}):
-            for name, options in by_name.items():
-                for message in mistakes_in_services(options.services, self.services):
-                    yield Mistake((table, name, "services"), message)
+        for table, options in self._agents_and_types().items():
+            for message in mistakes_in_services(options.services, self.services):
+                yield Mistake((*table, "services"), message)
         daemons = [name for name, agent in self.agents.items() if agent.daemon]
         if len(daemons) == len(self.agents):
             yield Mistake(("agents",), "every agent is a daemon, so the run would end at once")
@@ -132,20 +131,34 @@ class Team(SharedOptions):
 
     def warnings(self) -> Iterator[Mistake]:
         """What is allowed, but probably does not do what its author meant."""
-        users = [*self.agents.values(), *(self.subagents or {}).values()]
-        for name in self.services.keys() - {name for user in users for name in user.services}:
+        users = self._agents_and_types()
+        used = {name for options in users.values() for name in options.services}
+        for name in self.services.keys() - used:
             message = f'warning: the service is unused, as no agent has services = ["{name}"]'
             yield Mistake(("services", name), message)
-        for table, by_name in ("agents", self.agents), ("subagents", self.subagents or {}):
-            for name, options in by_name.items():
-                for key, value in options.env.items():
-                    if variable := VARIABLE.search(value):
-                        message = (
-                            f"warning: ${{{variable['name']}}} is not expanded, so the agent gets "
-                            "the literal text. To pass on a variable from your environment, write "
-                            f'pass_env = ["{variable["name"]}"], or list an API key in `secrets`'
-                        )
-                        yield Mistake((table, name, "env", key), message)
+        envs = {key: options.env for key, options in users.items()}
+        envs |= {("services", name): service.env for name, service in self.services.items()}
+        if self.prepare:
+            envs[("prepare",)] = self.prepare.env
+        for table, env in envs.items():
+            for key, value in env.items():
+                if variable := VARIABLE.search(value):
+                    message = (
+                        f"warning: ${{{variable['name']}}} is not expanded, so the sandbox gets "
+                        "the literal text. To pass on a variable from your environment, write "
+                        f'pass_env = ["{variable["name"]}"]'
+                    )
+                    if table in users:
+                        message += ", or list an API key in `secrets`"
+                    yield Mistake((*table, "env", key), message)
+
+    def _agents_and_types(self) -> dict[KeyPath, CommonOptions]:
+        """The options of each agent and of each type of sub-agent, by the key of their table."""
+        return {
+            (table, name): options
+            for table, by_name in (("agents", self.agents), ("subagents", self.subagents or {}))
+            for name, options in by_name.items()
+        }
 
 
 def _default_workspace_name(folder: Path) -> str:

@@ -81,3 +81,9 @@ def test_clean_with_no_runs_and_with_a_bad_age(sandbank):
     refused = sandbank("clean", "--older-than", "7")
     assert refused.returncode == 2
     assert "such as 30m, 12h or 7d" in refused.stderr
+
+
+def test_an_error_of_the_system_is_a_message_and_not_a_traceback(sandbank):
+    done = sandbank("run", "x" * 300)
+    assert done.returncode == 1 and "File name too long" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -123,6 +123,18 @@ def test_tools_in_the_users_home_are_mounted_without_its_credentials(init, tmp_p
     assert "Install go before you run the team" in said
 
 
+@pytest.mark.parametrize(
+    ("files", "mounted"),
+    [(["bin/go", "src/runtime/proc.go"], "sdk"), (["bin/go", ".ssh/key"], "sdk/bin/go")],
+)
+def test_the_folder_above_go_is_mounted_only_if_it_is_go_itself(init, tmp_path, files, mounted):
+    for name in files:
+        (tmp_path / "sdk" / name).parent.mkdir(parents=True)
+        (tmp_path / "sdk" / name).touch(0o755)
+    team, _ = init({"go.mod": ""}, {"PATH": str(tmp_path / "sdk/bin")})
+    assert team.agents["lead"].mounts == [str(tmp_path / mounted)]
+
+
 def test_it_overwrites_nothing_and_names_a_broken_file(sandbank):
     (sandbank.folder / "package.json").write_text("{")
     done = sandbank.here("init", "--coding")

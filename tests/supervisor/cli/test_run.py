@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from sandbank_supervisor.specs.team import load_team
 from support.command import finish
 
 NOISY = "\x1b[2J\x1b]0;title\x07\x9b31m[bold red]plain[/] :smile: \u202e\rover\nlead: success"
@@ -85,6 +86,33 @@ def test_a_variable_in_env_is_passed_as_written_with_a_warning(sandbank, team):
     assert warning.startswith("team.toml:2: agents.a.env.KEY: warning: ${MY_KEY} is not expanded")
     assert warning.endswith('pass_env = ["MY_KEY"], or list an API key in `secrets`')
     assert (run.returncode, "made-up" in run.stdout) == (0, False)
+
+
+def test_a_variable_in_the_env_of_prepare_or_a_service_gets_the_warning_too(sandbank, team, caplog):
+    team("""
+        prepare = { command = "true", env = { INDEX = "${INDEX}" } }
+        services.db = { command = "db", port = 5432, env = { KEY = "${KEY}" } }
+        agents.a = { command = "true", services = ["db"] }
+    """)
+    load_team(sandbank.folder / "team.toml")
+    assert "team.toml:3: prepare.env.INDEX: warning: ${INDEX} is not expanded" in caplog.text
+    assert "team.toml:4: services.db.env.KEY: warning: ${KEY} is not expanded" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ('services.db = {command = "db", port = 5432, image.dokcer = "db"}', "mean 'docker'"),
+        ("agents.a.policy.allowed_tools = ['']", "this cannot be empty"),
+        ('agents.a.result_schema = {"$schema" = 7}', "not a valid JSON Schema"),
+        ('agents.a.result_schema = {"$id" = []}', "not a valid JSON Schema"),
+        ('agents.a.result_schema.items = {"$ref" = "#/$defs/typo"}', "leads nowhere"),
+    ],
+)
+def test_a_value_that_could_only_fail_later_is_refused(sandbank, team, line, complaint):
+    team(f'agents.a.command = "true"\n{line}')
+    done = sandbank.here("run")
+    assert done.returncode == 2 and complaint in done.stderr
 
 
 def test_a_failure_gives_1_with_its_output_its_log_and_unread_mail(sandbank, team):

@@ -140,6 +140,31 @@ def test_refusals_say_why(finished, arguments, problem):
     assert problem in result.stderr
 
 
+def test_logs_names_an_agent_whose_folder_has_another_name(sandbank, team):
+    team('agents."my agent".command = "echo hi"')
+    sandbank.here("run")
+    assert text_of(sandbank.here("logs")) == "my agent | hi\n"
+    assert sandbank.here("logs", "20", "other").stderr.endswith("agents are: my agent\n")
+
+
+def test_attach_ends_quietly_when_its_reader_has_gone(sandbank, team):
+    team('agents.a.command = "sandbank-agent complete failure $(printf %020000d 0)"')
+    sandbank.here("run")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as unread:
+        done = finish(sandbank.start("attach", stdout=unread))
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, "")
+
+
+def test_fetching_artifacts_into_their_own_folder_keeps_them(sandbank, team):
+    team('agents.a = { command = "echo work > out", artifacts = ["out"] }')
+    sandbank.here("run")
+    [kept] = sandbank.home.glob("runs/*/artifacts/**/out")
+    text_of(sandbank.here("artifacts", "--to", next(sandbank.home.glob("runs/*/artifacts"))))
+    assert kept.read_text() == "work\n"
+
+
 def test_a_filter_that_fits_nothing_says_so(finished):
     result = finished.here("tail", "--kind", "mesage")
     assert (text_of(result), result.stderr) == ("", "No event matches these filters.\n")

@@ -51,6 +51,8 @@ def without(*names):
         ("tools: Read, Bash\ndisallowedTools: Bash(rm:*)", ["Read"], ""),
         ("disallowedTools: Write, Edit", without("Write", "Edit"), ""),
         ("permissionMode: plan", without("Bash", "Write", "Edit"), ""),
+        ("permissionMode: Plan", without("Bash", "Write", "Edit"), ""),
+        ("disallowedTools: agent, multiedit", without("Task", "Edit"), ""),
     ],
 )
 def test_a_type_never_gets_more_tools_than_its_file_allows(load, caplog, lines, tools, left_out):

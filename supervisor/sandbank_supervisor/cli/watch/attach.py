@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ...errors import SupervisorError
-from .common import OptionalSession, found
+from .common import READER_HAS_GONE, OptionalSession, found
 
 
 def attach(
@@ -20,6 +20,7 @@ def attach(
     """
     from .attachment import follow_to_the_end
 
+    status = READER_HAS_GONE
     with found(session, None) as place:
         if place.run is None:
             raise SupervisorError(

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
     from .places import Place
 
+READER_HAS_GONE = 128 + signal.SIGPIPE
+"""The exit status of `attach` and `shell` if their output is closed before they have finished."""
+
 _SESSION = "A session's id, or a unique prefix of the id."
 SessionId = Annotated[str, typer.Argument(metavar="SESSION", help=_SESSION)]
 OptionalSession = Annotated[

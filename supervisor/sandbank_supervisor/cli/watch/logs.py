@@ -56,8 +56,9 @@ def logs(
         while True:
             is_last = not (follow and run.live)
             for folder in [only] if only else sorted(run.folder.glob("agents/*")):
-                name = agent or _name(folder)
+                name = None  # A new folder gets the agent's state before it gets any output.
                 for line in readers.setdefault(folder, _Reader(folder / LOG)).lines(is_last):
+                    name = name or agent or _name(folder)
                     if as_json:
                         print(ascii_json({"agent": name, "line": line}))
                     else:
@@ -68,11 +69,13 @@ def logs(
 
 
 def _name(folder: Path) -> str:
-    """Returns the agent's name if the folder's name reveals it, and else the folder's name."""
-    from ...runs import agent_folder
+    """Returns the name of the agent with this folder, or the folder's name if its state is lost."""
+    from ...state import state_file
 
-    readable = folder.name.partition("+")[0]
-    return readable if agent_folder(folder.parents[1], readable) == folder else folder.name
+    with suppress(SupervisorError):
+        if file := state_file(folder):
+            return file.state.name
+    return folder.name
 
 
 class _Reader:

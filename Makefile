@@ -23,6 +23,11 @@ export PATH := $(PATH):/usr/sbin
 
 .PHONY: run test test-programs bench lint constraints
 
+# `pip install .` replaces our editable install with a copy, which later edits would never reach.
+ifneq ($(wildcard $(VENV)/lib/*/site-packages/sandbank_relay/__init__.py),)
+.PHONY: $(VENV)/installed-run $(VENV)/installed-bench $(VENV)/installed-dev
+endif
+
 # Reports the most complex functions of the standard library, or with FOLDER=path of that folder.
 run: $(VENV)/installed-run
 	@case $$FOLDER in "" | /*) ;; "~/"*) FOLDER=$$HOME/$${FOLDER#*/} ;; *) FOLDER=$$(pwd -P)/$$FOLDER ;; esac; \

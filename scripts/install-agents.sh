@@ -13,6 +13,7 @@ for name; do
     *) echo "There is no agent $name; the agents are codex, gemini and opencode." >&2 && continue ;;
     esac
     [ "$(cat "$folder/$name/installed" 2>/dev/null)" = "$package" ] && continue
+    echo "Installing $package from npm"
     # Gemini CLI's optional packages are compiled from source, and it works without them.
     [ "$name" = gemini ] && omit=--omit=optional || omit=
     if npm install --prefix "$folder/$name" --no-audit --no-fund --loglevel=error $omit "$package" >/dev/null; then

@@ -4,7 +4,9 @@
 set -u
 
 install() {
-    [ -x "$1/bin/redis-server" ] || micromamba create -qy -p "$1" -c conda-forge "$2" >/dev/null
+    [ -x "$1/bin/redis-server" ] && return
+    echo "Installing $2 from conda-forge"
+    micromamba create -qy -p "$1" -c conda-forge "$2" >/dev/null
 }
 
 if command -v micromamba >/dev/null; then

@@ -66,3 +66,22 @@ def test_an_installed_copy_runs_a_team(package, tmp_path):
     agents = json.loads(sandbank("run", "team/team.toml", "--json"))["agents"]
     assert [agent["status"] for agent in agents] == ["success"] * 3
     assert agents[0]["result"] == {"words": 13}
+
+
+@pytest.mark.parametrize("target", ["run", "test", "bench"])
+def test_make_replaces_an_installed_copy_with_the_checkout(target, tmp_path):
+    def planned():
+        command = [require("make"), "--dry-run", target, f"VENV={tmp_path}"]
+        return subprocess.check_output(command, cwd=ROOT, env={"PATH": os.defpath}, text=True)
+
+    (tmp_path / "bin").mkdir()
+    changed = max((ROOT / name).stat().st_mtime for name in ("pyproject.toml", "constraints.txt"))
+    for name in ("bin/pip", "installed-run", "installed-dev", "installed-bench"):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (changed + 1, changed + 1))
+    assert "pip install" not in planned()
+
+    copy = tmp_path / "lib/python3.11/site-packages/sandbank_relay"
+    copy.mkdir(parents=True)
+    (copy / "__init__.py").touch()
+    assert "pip install" in planned()

@@ -58,7 +58,10 @@ def coding_team(folder: Path) -> tuple[str, list[str]]:
         if location := shutil.which(program):
             mounts += _mounts_for(Path(location), env, notes)
         else:
-            notes.append(f"Install {program} before you run the team: it is not on your PATH.")
+            notes.append(
+                f"{program} is not on your PATH. Install it, delete team.toml and run this command "
+                f"again, so that the team file can tell the sandboxes where {program} is."
+            )
     shared = _setting("env", env) + _setting(
         "mounts", _portable(mounts), "Your own tools, which the sandboxes could not see otherwise."
     )

@@ -120,7 +120,7 @@ def test_tools_in_the_users_home_are_mounted_without_its_credentials(init, tmp_p
     assert team.prepare.pass_env == ["npm_config_registry?", "NODE_EXTRA_CA_CERTS?"]
     assert lead.env == team.prepare.env and not lead.pass_env
     assert "made-up" not in (tmp_path / "project/team.toml").read_text()
-    assert "Install go before you run the team" in said
+    assert "go is not on your PATH. Install it, delete team.toml and run this command again" in said
 
 
 @pytest.mark.parametrize(

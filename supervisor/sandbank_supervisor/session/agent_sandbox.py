@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..agents.access import Access, without_keys
@@ -148,6 +149,9 @@ class AgentSandbox:
         choice = await self._facilities.scheduler.choose(needs)
         self._agent.provider, self._agent.passed_over = choice.provider.name, choice.passed_over
         self._is_isolated = choice.provider.isolates
+        if self._file.state.is_final_check and choice.provider.shares_files:
+            # A check needs no network. Only in a cloud would the default allow more than the spec.
+            return replace(choice, options={**choice.options, "network": None})
         return choice
 
     async def _create(self, choice: Choice, runner: Runner, filling: asyncio.Task[None]) -> Sandbox:

@@ -298,7 +298,8 @@ def _for_the_command(spec: PrepareSpec, agents: Choice) -> Choice:
 def _privileges(spec: PrepareSpec, check: Choice) -> dict[str, object]:
     """What the command's sandbox has, and that of a `check` lacks. Variables are only named."""
     ours, theirs = (Options(**it.options) for it in (_for_the_command(spec, check), check))
-    has_network = ours.network if ours.network is not None else theirs.network is False
+    # Without `network`, the command gets the provider's default, which in a cloud is everything.
+    has_network = theirs.network not in (None, True) if ours.network is None else ours.network
     found = {
         "network": check.provider.isolates and has_network,
         "variables": [name for name, value in ours.env.items() if theirs.env.get(name) != value],

@@ -34,8 +34,18 @@ from .slots import Slot
 from .tasks import TaskKeys, Tasks
 
 CLOSED = "the session has closed, so it cannot start any more agents"
-FOR_A_CHECK = ("providers", "image", "resources", "mounts", "env", "setup", "user", "services")
-"""The options that a check takes from the first agent. It gets no network and no secret."""
+FOR_A_CHECK = (
+    "providers",
+    "image",
+    "resources",
+    "mounts",
+    "env",
+    "setup",
+    "user",
+    "services",
+    "network",
+)
+"""The options that a check takes from the first agent. Its `network` applies only in a cloud."""
 
 logger = logging.getLogger("sandbank.supervisor")
 
@@ -147,10 +157,7 @@ class Team:
         self.check_room(0, is_new=False)
         like = self._first_spec.given() if self._first_spec else {}
         name = self.free_name("check")
-        options = {key: like[key] for key in FOR_A_CHECK if key in like}
-        if like.get("network") not in (None, True):  # A cloud's default would allow more.
-            options["network"] = False
-        spec = AgentSpec(name, command, **options)
+        spec = AgentSpec(name, command, **{key: like[key] for key in FOR_A_CHECK if key in like})
         file = self.file_for(AgentState(name, depth=1, is_final_check=True))
         lifecycle = self.add(file, spec, Slot())
         self.run(lifecycle, lifecycle.live(asyncio.create_task(lifecycle.register())))

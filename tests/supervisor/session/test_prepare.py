@@ -19,6 +19,7 @@ from sandbank_supervisor import (
 from sandbank_supervisor.policy import Person
 from sandbank_supervisor.prepare.cache import prune
 from sandbank_supervisor.session.folder import InPlace
+from sandbank_supervisor.waiting import cancel_and_wait
 from sandbank_supervisor.workspace import limits
 from support.clouds.e2b import E2B
 from support.clouds.guard import loopback_only
@@ -168,6 +169,18 @@ async def test_a_check_installs_the_agents_inputs_only_if_approved(
         later = await session.spawn("b", "cat used", files=project)
         assert (await later.wait()).summary == "1"
     assert "+2" in asked[0].diff and "install.sh" not in asked[0].diff
+
+
+@pytest.mark.parametrize("provider", ["bubblewrap", "e2b"])
+async def test_only_in_a_cloud_a_check_has_the_first_agents_hosts(provider, project, cloud):
+    async with Session([provider]) as session:
+        await (await session.spawn("a", "true", files=project, network=["example.com"])).wait()
+        checking = asyncio.create_task(session.check("sleep 600"))
+        check = await eventually(lambda: session._team.live.get("check-1"))
+        await eventually(lambda: check.agent.state == "running", 90)
+        sandbox = check.sandbox.current
+        await cancel_and_wait(checking)
+    assert sandbox.has_network == bool(sandbox.allow_list) == (provider == "e2b")
 
 
 async def test_a_check_never_gets_what_prepare_made_in_place_of_an_agents_file(project):

@@ -72,8 +72,8 @@ class Files(NamedTuple):
 class Dependencies:
     """Runs a session's `[prepare]` command, and plans each working folder's installation.
 
-    The command may have a network that the agents lack, so it sees only the files that the team
-    was given. For a check, it also sees the agents' versions of its `inputs`: see `for_check`.
+    The command may have a network that the agents lack, so it sees only the user's own files.
+    For a check, it also sees the agents' versions of its `inputs`: see `for_check`.
     """
 
     def __init__(
@@ -102,9 +102,12 @@ class Dependencies:
         """
         if not (spec := self._spec):
             return None
-        prepared = await self._result(spec, Files(work, work.given) if work else None, choice)
-        if work:
-            await work.note_prepared(prepared.record.paths, spec.inputs)
+        if not work:
+            return await self._result(spec, None, choice)
+        given, original = Files(work, work.given), await asyncio.to_thread(work.original)
+        prepared = await self._result(spec, Files(work, original), choice)
+        _refuse_to_replace(given, prepared)
+        await work.note_prepared(prepared.record.paths, spec.inputs)
         return prepared
 
     async def _result(self, spec: PrepareSpec, files: Files | None, choice: Choice) -> Prepared:
@@ -142,8 +145,8 @@ class Dependencies:
     ) -> Installation:
         """The installation for a check of the merged work, with the dependencies that it declares.
 
-        If the agents have changed an input, the command runs again on the team's original files
-        and the changed inputs. An input such as `setup.py` is code, so the `person` must first
+        If the agents have changed an input, the command runs again on the user's own files and
+        the changed inputs. An input such as `setup.py` is code, so the `person` must first
         approve those changes if the command has anything that the check's own sandbox lacks.
         """
         spec, work = self._spec, folder.work
@@ -153,27 +156,24 @@ class Dependencies:
         if not (changed := await asyncio.to_thread(work.changed_inputs, merged.tree)):
             return await self.for_folder(file, folder, choice, log)
         inputs = {path: find(work.store, merged.tree, path) for path in changed}
-        files = Files(work, await asyncio.to_thread(with_entries, work.store, work.given, inputs))
+        original = await asyncio.to_thread(work.original)
+        files = Files(work, await asyncio.to_thread(with_entries, work.store, original, inputs))
         if privileges := _privileges(spec, choice):
             arguments = {"command": spec.command, "changed inputs": changed, **privileges}
-            patch = await asyncio.to_thread(self._changes, files)
+            patch = await asyncio.to_thread(self._changes, original, files)
             approval = Approval(file.state.name, "prepare", arguments, diff=patch)
             if objection := await person.objection(approval):
                 raise PrepareFailed(_not_approved(spec, changed, objection))
         prepared = await self._result(spec, files, choice)
-        if taken := merged.among(prepared.record.paths):
-            raise PrepareFailed(
-                f"with the agents' inputs, prepare makes {listed([*map(repr, taken)])}, which the "
-                "agents have made too. Apply the work, and test it yourself"
-            )
+        _refuse_to_replace(merged, prepared)
         await work.note_checked(files.tree)
         # The rules are the team's, and the other agents do not get these files.
         folder.files.rules = replace(folder.files.rules, hidden={*folder.files.rules.hidden})
         return _installation(file, folder, choice, prepared, None, log)
 
-    def _changes(self, files: Files) -> str:
-        """How `files` differ from those that the team was given, for a person. This blocks."""
-        old, new = redacted_changes(files.work, files.work.given, files.tree, self._redactor)
+    def _changes(self, original: Entry, files: Files) -> str:
+        """How `files` differ from the `original` ones, for a person. This blocks."""
+        old, new = redacted_changes(files.work, original, files.tree, self._redactor)
         return patch_between(files.work, old, new).decode(errors="replace")
 
     async def for_task(
@@ -293,6 +293,15 @@ def _for_the_command(spec: PrepareSpec, agents: Choice) -> Choice:
     except SandboxError as error:
         raise PrepareFailed(f"prepare must run on its agents' provider, but {error}") from None
     return replace(agents, options=options)
+
+
+def _refuse_to_replace(files: Files, prepared: Prepared) -> None:
+    """The command did not see the agents' files, so it may have made one of their paths."""
+    if taken := files.among(prepared.record.paths):
+        raise PrepareFailed(
+            f"prepare makes {listed([*map(repr, taken)])}, which agents have made too. "
+            "Apply their work to your folder, and run again"
+        )
 
 
 def _privileges(spec: PrepareSpec, check: Choice) -> dict[str, object]:

@@ -239,6 +239,24 @@ async def test_git_and_a_workspace_never_see_what_was_prepared(project):
     assert agent.changes.changed == ("copy",)
 
 
+async def test_an_earlier_runs_work_in_a_workspace_reaches_the_command_only_for_a_check(project):
+    options = {
+        "prepare": PrepareSpec("cp lock.txt used"),
+        "workspace": WorkspaceSpec("w", files=project),
+    }
+    for command in ("echo 2 > lock.txt", "cat used lock.txt"):
+        async with Session(["local"], **options) as session:
+            done = await (await session.spawn("a", command)).wait()
+            assert (await session.check("cat used")).completion.summary == "2"
+    assert done.summary == "12"
+
+    async with Session(["local"], workspace=options["workspace"]) as session:
+        await session.workspace.write("/files/used", "an agent's")
+    async with Session(["local"], **options) as session:
+        with pytest.raises(PrepareFailed, match="'used', which agents have made too"):
+            await session.spawn("a", "true")
+
+
 async def test_the_orchestrators_task_and_an_empty_folder_get_it_but_not_the_users_own(project):
     types = {"look": SubagentType(command="ls; cp deps/stamp copy")}
     async with Session(["local"], prepare=PrepareSpec(STAMP), subagents=types) as session:

@@ -106,9 +106,8 @@ def protect_uncommitted(store: Store, folder: Path, changes: Iterable[Change]) -
         if find_repository(folder / prefix):
             git = Git.of_user(folder / prefix)
             commit = git.text("rev-parse", "--quiet", "--verify", "HEAD^{commit}")
-            paths = (
-                uncommitted(git, store, files, committed_files(git, commit)) if commit else files
-            )
+            committed = committed_files(git, commit) if commit else {}
+            paths = uncommitted(git, store, files, committed)
         lost += [prefix + path for path in paths]
     if lost:
         raise WriteConflict(

@@ -204,9 +204,16 @@ class TeamWork:
             await self._take_in(user, snapshot, workspace.name, files, history)
         return taken
 
+    def original(self) -> Entry:
+        """`given`, without the work of a workspace's earlier runs. This blocks."""
+        if self.record.workspace and self.record.source:
+            return self.with_git_of(self.start, self.given)
+        return self.given
+
     def changed_inputs(self, tree: Entry, since: Entry | None = None) -> list[str]:
         """The inputs of `[prepare]` that the agents have changed in `tree`. This blocks."""
-        changed = [*filter(can_be_tracked, changed_files(self.store, since or self.given, tree))]
+        since = since or self.original()
+        changed = [*filter(can_be_tracked, changed_files(self.store, since, tree))]
         return sorted({path for it in self.record.prepare_inputs for path in matching(it, changed)})
 
     def unchecked_inputs(self, tree: Entry) -> list[str]:

@@ -12,7 +12,7 @@ from sandbank_agent.extras import install_command
 from ..errors import SupervisorError
 from ..escaping import escaped
 from ..sandboxes import Needs, NoUsableProvider, Scheduler, UnsupportedOption
-from ..specs.agent import AgentSpec, ContextOptions, needs_of, passed_variables
+from ..specs.agent import AgentSpec, ContextOptions, needs_of, variables_of
 from ..specs.budget import Budget
 from ..specs.secrets import why_unset
 from ..specs.subagents import SubagentType
@@ -69,7 +69,7 @@ class Runners:
             needs = Needs(providers=work.providers, capabilities=["exec.stream"])
             provider = (await self._scheduler.choose(needs)).provider
         if work.runner == "claude-code":
-            env = {**passed_variables(work.pass_env), **work.env}
+            env = variables_of(work)
             await check_access(provider, env)
         elif work.runner:
             await self._load(work.runner, f"the runner {work.runner!r}")

@@ -36,7 +36,7 @@ from ..redaction import Redactor
 from ..runs import LOG
 from ..sandboxes import Choice, Options, Sandbox, SandboxError
 from ..sandboxes.gateway import Refusal
-from ..specs.agent import as_mount, passed_variables
+from ..specs.agent import as_mount, environment_of
 from ..specs.prepare import PrepareSpec
 from ..state import AgentState, StateFile
 from ..waiting import cancel_and_wait, uninterrupted
@@ -285,7 +285,7 @@ def _installation(
 def _for_the_command(spec: PrepareSpec, agents: Choice) -> Choice:
     """The agent's provider and image, with none of its variables, mounts or network."""
     options: dict[str, Any] = {name: agents.options.get(name) for name in FROM_THE_AGENT}
-    options["env"] = {"PYTHONUNBUFFERED": "1", **passed_variables(spec.pass_env), **spec.env}
+    options["env"] = environment_of(spec)
     options["mounts"] = [as_mount(mount) for mount in spec.mounts]
     options["network"] = spec.network
     try:

@@ -27,7 +27,7 @@ from ..sandboxes import (
 )
 from ..sandboxes.gateway import Refusal, Stream
 from ..sandboxes.host import HostSandbox
-from ..specs.agent import passed_variables
+from ..specs.agent import variables_of
 from ..specs.services import ServiceSpec, mistakes_in_services
 from ..state import AgentState, StateFile, state_files
 from ..waiting import cancel_and_wait, first_of, uninterrupted
@@ -64,7 +64,7 @@ class Service:
         self._life: asyncio.Task[None] | None = None
         self._ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._is_published = False
-        redactor.add_environment({**passed_variables(spec.pass_env), **spec.env})
+        redactor.add_environment(variables_of(spec))
 
     async def appear_in(self, sandbox: Sandbox) -> None:
         """Open the service's port on an agent's own loopback, if the agent has one."""

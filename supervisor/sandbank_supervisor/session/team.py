@@ -17,7 +17,7 @@ from ..log import Log
 from ..policy import Person
 from ..redaction import Redactor
 from ..runs import LOG, agent_folder
-from ..specs.agent import AgentSpec, members, needs_of, passed_variables, tools_of
+from ..specs.agent import AgentSpec, members, needs_of, tools_of, variables_of
 from ..specs.budget import Budget
 from ..specs.order import mistakes_in_order, prerequisites
 from ..specs.subagents import UNNAMED, SubagentType
@@ -229,7 +229,7 @@ class Team:
     ) -> Lifecycle:
         name = file.state.name
         self._ended.pop(name, None)
-        self._redactor.add_environment({**passed_variables(spec.pass_env), **spec.env})
+        self._redactor.add_environment(variables_of(spec))
         log = Log(file.directory / LOG, self._redactor)
         self.live[name] = lifecycle = Lifecycle(
             file,

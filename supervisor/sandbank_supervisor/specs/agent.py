@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Protocol, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -480,8 +480,7 @@ def needs_of(spec: AgentSpec, *, isolated: bool = False) -> Needs:
         programs=spec.programs,
         isolated=isolated,
         options={
-            # Output that sits in Python's buffer would be missing from a killed agent's summary.
-            "env": {"PYTHONUNBUFFERED": "1", **passed_variables(spec.pass_env), **spec.env},
+            "env": environment_of(spec),
             "mounts": [as_mount(mount) for mount in spec.mounts],
             "network": spec.network,
             "image": spec.image,
@@ -495,8 +494,22 @@ def needs_of(spec: AgentSpec, *, isolated: bool = False) -> Needs:
     )
 
 
-def passed_variables(names: Sequence[str]) -> dict[str, str]:
-    return {name: os.environ[name] for name in _plain_names(names) if name in os.environ}
+class _HasVariables(Protocol):
+    @property
+    def env(self) -> Mapping[str, str]: ...
+    @property
+    def pass_env(self) -> Sequence[str]: ...
+
+
+def variables_of(spec: _HasVariables) -> dict[str, str]:
+    """The variables that the user has asked for, with `pass_env` and `env`."""
+    passed = {name: os.environ[name] for name in _plain_names(spec.pass_env) if name in os.environ}
+    return {**passed, **spec.env}
+
+
+def environment_of(spec: _HasVariables) -> dict[str, str]:
+    """The `env` of a sandbox. Output in Python's buffer would be lost if the process is killed."""
+    return {"PYTHONUNBUFFERED": "1", **variables_of(spec)}
 
 
 def as_mount(mount: str | os.PathLike[str] | Mount) -> Mount:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from ..sandboxes import Needs
-from .agent import Image, Mounts, Network, Resources, VariableName, as_mount, passed_variables
+from .agent import Image, Mounts, Network, Resources, VariableName, as_mount, environment_of
 from .base import Command, Providers, Seconds, Spec
 
 
@@ -65,7 +65,7 @@ class ServiceSpec(Spec):
             capabilities=["exec.stream", "port.forward"],
             programs=self.programs,
             options={
-                "env": {"PYTHONUNBUFFERED": "1", **passed_variables(self.pass_env), **self.env},
+                "env": environment_of(self),
                 "mounts": [as_mount(mount) for mount in self.mounts],
                 **{key: getattr(self, key) for key in plain},
             },

@@ -19,7 +19,7 @@ from support.model_formats import INPUT_TOKENS
 from support.models import MODELS, Call, ModelServer, turns
 from support.postgres import PostgresProcess
 from support.programs import require
-from support.relay import until
+from support.relay import until, with_constants
 from support.wire import ADMIN
 
 TEAM = """
@@ -42,7 +42,7 @@ command = '''
 if [ -e unsynced.txt ]; then sandbank-agent recv; sandbank-agent context get phase
 else echo mine > unsynced.txt; sandbank-agent task helper go; fi'''
 """
-ENDLESS_GRACE = "from sandbank_supervisor.session import lifecycle; lifecycle.GRACE = 600"
+ENDLESS_GRACE = with_constants({"sandbank_supervisor.session.lifecycle.GRACE": 600}, "")
 """Keeps an agent that has completed running, with its edits unmerged, until the test kills it."""
 
 

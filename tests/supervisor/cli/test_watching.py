@@ -14,9 +14,9 @@ import pytest
 
 from sandbank_agent import Client, Forbidden, Unauthorized
 from support.command import Sandbank, finish
-from support.embedded import embedded
+from support.embedded import embedded, patched
 from support.redis import RedisProcess
-from support.relay import DIRECT, RelayProcess, until
+from support.relay import DIRECT, LONG_TIMEOUTS, RelayProcess, until
 from support.wire import ADMIN, LONG, Team, payloads
 
 ESCAPE = "\x1b]0;owned\x07\x9b2J"
@@ -276,6 +276,7 @@ def test_a_tail_rides_out_a_restart_and_marks_a_gap(sandbank, served):
 
 def test_one_node_shows_and_requeues_what_happens_on_another(sandbank, tmp_path):
     with (
+        patched(LONG_TIMEOUTS),
         RedisProcess(tmp_path) as redis,
         embedded(tmp_path, redis.url) as near,
         embedded(tmp_path, redis.url) as far,

@@ -9,7 +9,7 @@ from ...errors import SupervisorError
 from ...sandboxes import Mount, Provider, Sandbox
 from ...sandboxes.bubblewrap import BubblewrapProvider
 from ...sandboxes.host import HostSandbox
-from ...specs.agent import passed_variables
+from ...specs.agent import variables_of
 from ...specs.coding_agents import OWN_TOOLS
 from ...specs.secrets import MODEL_KEYS
 from ...specs.tools import RELAY_TOOLS
@@ -81,7 +81,7 @@ class AcpRunner(CodingRunner):
         spec = self.config.spec
         if not sandbox.provider.isolates:
             return {}
-        given = {*spec.env, *passed_variables(spec.pass_env)}
+        given = set(variables_of(spec))
         return {name: value for name, value in WITHOUT_CODEX_SANDBOX.items() if name not in given}
 
     async def _shell_line(self, sandbox: Sandbox, env: Mapping[str, str]) -> str:

@@ -380,7 +380,7 @@ def is_primary(server):
 
 
 def _run_with_store(kind, *command):
-    patient = {"down_after_ms": PATIENT_MS}
+    patient = {"down_after_ms": 30_000}  # a busy machine must not cause a failover
     with tempfile.TemporaryDirectory() as folder:
         deployment = {
             "single": lambda: RedisProcess(folder),

@@ -12,7 +12,7 @@ from faults.checker import violations
 from faults.load import record
 from sandbank_agent.transport import core
 from sandbank_agent.transport.driver import Driver
-from support.redis import PATIENT_MS, SentinelRedis
+from support.redis import PATIENT_MS
 
 ROUND = 400
 
@@ -25,8 +25,9 @@ def deployment(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_failover_by_accident(monkeypatch):
-    patient = partial(SentinelRedis, down_after_ms=PATIENT_MS)
-    monkeypatch.setitem(faults.REDIS_KINDS, "sentinel", patient)
+    for kind in ("sentinel", "cluster"):
+        patient = partial(faults.REDIS_KINDS[kind], down_after_ms=PATIENT_MS)
+        monkeypatch.setitem(faults.REDIS_KINDS, kind, patient)
 
 
 async def history_of(deployment, *schedule):

@@ -381,9 +381,8 @@ def test_nothing_confirmed_is_lost_in_an_automatic_or_a_forced_failover(
 ):
     """tests/test_faults.py does the same to Redis, under a heavier load."""
     program = other_server(server) if server == "valkey" else None
-    options = {"down_after_ms": PATIENT_MS} if deployment is SentinelRedis else {}
     with (
-        deployment(tmp_path, program=program, **options) as group,
+        deployment(tmp_path, program=program, down_after_ms=PATIENT_MS) as group,
         embedded(tmp_path, group.url) as relay,
         patched(REAL_TIMEOUTS),
     ):
@@ -529,15 +528,15 @@ def test_an_outage_extends_only_the_locks_of_the_sessions_that_it_affects(cluste
     last_failure = []
     with ExitStack() as outage:
         with suspended(SWEEP):
-            victim.ann("lock.acquire", name="src", ttl=500)
-            bystander.ann("lock.acquire", name="src", ttl=500)
+            victim.ann("lock.acquire", name="src", ttl=1_000)
+            bystander.ann("lock.acquire", name="src", ttl=1_000)
             outage.enter_context(patched(REAL_TIMEOUTS))
             is_frozen = trouble == "frozen shard"
             outage.enter_context(frozen(troubled) if is_frozen else cluster.moving_slot(slot_key))
         until(is_free_while_the_victim_fails)
         is_free_while_the_victim_fails()  # By now, the victim's lock is overdue as well.
     assert succeeds(victim.bob, "lock.acquire", name="src", wait=LONG)["acquired"]
-    assert time.monotonic() - last_failure[0] > 0.49
+    assert time.monotonic() - last_failure[0] > 0.99
 
 
 async def test_a_node_notes_the_outage_of_a_shard_that_no_call_has_met(cluster):

@@ -265,7 +265,9 @@ class SentinelRedis(ReplicatedRedis):
 class ClusterRedis(_Group):
     """Three shards. With `replicas`, each has one, which takes over after `down_after_ms`."""
 
-    def __init__(self, *arguments, replicas=True, down_after_ms=1500, **options):
+    QUICK_MS = 1500
+
+    def __init__(self, *arguments, replicas=True, down_after_ms=QUICK_MS, **options):
         super().__init__(*arguments, **options)
         self._has_replicas, self._down_after_ms = replicas, down_after_ms
 
@@ -315,7 +317,10 @@ class ClusterRedis(_Group):
         server.start()  # it learns its new role from the others
 
     def await_promotion(self, replica):
+        """Returns once this replica has replaced its dead primary, which it does soon."""
+        self._set_down_after(self.QUICK_MS)
         until(lambda: is_primary(replica), FAILOVER_SECONDS)
+        self._set_down_after(self._down_after_ms)
 
     def switch_over(self, key):
         """Promotes the replica although the primary is well, and without asking that primary."""
@@ -327,7 +332,6 @@ class ClusterRedis(_Group):
 
         Inside the block, one key has been moved and the rest have not.
         """
-        self._set_down_after(PATIENT_MS)  # A failover would leave the slot half moved.
         slot, source = key_slot(key.encode()), self.primary(key)
         shard = self.shards[self.shards.index(self._shard_of(source)) - 1]
         target = until(lambda: next((s for s in shard if is_primary(s)), None))
@@ -348,11 +352,11 @@ class ClusterRedis(_Group):
             for server in (target, source):
                 server("CLUSTER", "SETSLOT", slot, "NODE", target.id)
         assert self.primary(key) is target
-        self._set_down_after(self._down_after_ms)
 
     def _set_down_after(self, milliseconds):
         for server in self.servers:
-            server("CONFIG", "SET", "cluster-node-timeout", milliseconds)
+            if server.process.poll() is None:
+                server("CONFIG", "SET", "cluster-node-timeout", milliseconds)
 
     def _shard_of(self, server):
         return next(shard for shard in self.shards if server in shard)

@@ -8,7 +8,7 @@ from pydantic_ai.models.test import TestModel
 
 from sandbank_supervisor.agents.tools import ToolOptions
 from support.programs import require
-from support.waiting import eventually
+from support.waiting import eventually, skip_ahead
 
 everywhere = pytest.mark.parametrize("sandbox", ["local", "bubblewrap", "no-stream"], indirect=True)
 
@@ -25,18 +25,6 @@ def running(command):
     require("ps")
     listing = subprocess.run(["ps", "axww", "-o", "args="], capture_output=True, check=True)
     return listing.stdout.splitlines().count(command.encode())
-
-
-@pytest.fixture
-def skip_seconds(monkeypatch):
-    """Moves the event loop's clock forward, so that a timeout expires when the test is ready."""
-
-    def skip(seconds):
-        loop = asyncio.get_running_loop()
-        time = loop.time
-        monkeypatch.setattr(loop, "time", lambda: time() + seconds)
-
-    return skip
 
 
 async def test_a_failing_command_is_no_error(tools):
@@ -77,13 +65,13 @@ async def test_no_command_breaks_the_shell(tools, command):
     assert (result["stdout"], result["stderr"], result["exit_code"]) == ("yes\n", "", 0)
 
 
-async def test_a_timeout_kills_children_but_not_earlier_background_jobs(tools, skip_seconds):
+async def test_a_timeout_kills_children_but_not_earlier_background_jobs(tools):
     server, child = sleeper(), sleeper()
     await sh(tools, f"{server} & pid=$!")
     command = f"echo begun; ({child} &); setsid {child} & timeout 199 {child}"
     call = asyncio.create_task(sh(tools, command, timeout=60_000))
     await eventually(lambda: (running(server), running(child)) == (1, 3))
-    skip_seconds(60)
+    skip_ahead(60)
     result = await asyncio.wait_for(call, 30)
     assert (result["stdout"], result["interrupted"]) == ("begun\n", True)
     await eventually(lambda: running(child) == 0)
@@ -93,12 +81,12 @@ async def test_a_timeout_kills_children_but_not_earlier_background_jobs(tools, s
 
 
 @everywhere
-async def test_the_timeout_option_caps_what_the_model_asks_for(make, skip_seconds):
+async def test_the_timeout_option_caps_what_the_model_asks_for(make):
     tools, child = make(options={"Bash": ToolOptions(timeout=60)}), sleeper()
     command = f"echo begun; {child} & while :; do :; done"
     call = asyncio.create_task(sh(tools, command, timeout=10**9))
     await eventually(lambda: running(child))
-    skip_seconds(60)
+    skip_ahead(60)
     result = await asyncio.wait_for(call, 30)
     assert "60 s. That is the longest allowed" in result["stderr"]
     assert (result["stdout"], result["interrupted"]) == ("begun\n", True)

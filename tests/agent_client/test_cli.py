@@ -206,8 +206,10 @@ def test_lock_passes_on_signals(cli, lead):
     assert lead.call("lock.list") == {"locks": []}
 
 
-def test_a_lost_lock_stops_the_command_and_its_children(cli, sandbank):
-    words = [*COMMAND, "lock", "src", "--lease", "1", "--", "sh", "-c", "sleep 30 & echo; wait"]
+@pytest.mark.parametrize("on_sigterm", ["-", "sleep 30 & exit"], ids=["ends", "forks and ends"])
+def test_a_lost_lock_stops_the_command_and_its_children(cli, sandbank, on_sigterm):
+    script = f"sleep 30 & trap '{on_sigterm}' TERM; echo; wait"
+    words = [*COMMAND, "lock", "src", "--lease", "1", "--", "sh", "-c", script]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as holder:
         holder.stdout.readline()
         sandbank.client("worker").call("lock.release", name="src")

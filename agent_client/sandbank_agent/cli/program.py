@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 GRACE = 2.0
 _POLL_INTERVAL = 0.05
+_PR_SET_CHILD_SUBREAPER = 36
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _STOPPING = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP)
 
@@ -102,17 +103,39 @@ def _with_descendants(roots: set[int]) -> set[int]:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    tree = {process.pid}
+    """Ends the command and its descendants, including those that it starts while it is ending."""
+    ours = {os.getpid()}
+    unrelated = _with_descendants(ours) - _with_descendants({process.pid}) - ours
+    seen: set[int] = set()
+
+    def descendants() -> set[int]:
+        found = _with_descendants(ours | seen) - _with_descendants(unrelated) - {*ours, process.pid}
+        seen.update(found)
+        return found
+
+    _adopt_orphans(True)
     for number in (signal.SIGTERM, signal.SIGKILL):
-        tree = _with_descendants(tree)
+        running = descendants()
         process.send_signal(number)
-        for pid in tree - {process.pid}:
+        for pid in running:
             with suppress(OSError):
                 os.kill(pid, number)
         deadline = time.monotonic() + GRACE
-        while (process.poll() is None or tree) and time.monotonic() < deadline:
+        while (process.poll() is None or descendants()) and time.monotonic() < deadline:
             time.sleep(_POLL_INTERVAL)
-            tree = _with_descendants(tree)
+    _adopt_orphans(False)
+    for pid in seen:  # Those that were adopted would otherwise remain as zombies.
+        with suppress(ChildProcessError):
+            os.waitpid(pid, os.WNOHANG)
+
+
+def _adopt_orphans(enabled: bool) -> None:
+    """While enabled, a descendant whose parent ends becomes our child, so it can still be found."""
+    # This needs Linux, and a Python that has ctypes and can load libraries.
+    with suppress(ImportError, OSError, AttributeError):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(enabled), 0, 0, 0)
 
 
 _SHELL = "/bin/sh"

@@ -260,6 +260,7 @@ class ForkedFolder(WorkingFolder):
     ) -> None:
         """With a `source`, the `target` of the merge is that folder of the user's."""
         super().__init__(file, log, work)
+        self.files.is_fork = True
         self.fills_at_once = not source  # The history must be known before the sandbox starts.
         # A folder remembers its unchanged files only for the `Store` object that filled it.
         self._store = work.store if work else store

@@ -73,11 +73,15 @@ class RunView:
         try:
             patch = agent_patch(self.folder, agent, None if self.is_over else self.redactor)
         except NotFound:
-            return {"note": "This agent started without any files, so it has no diff."}
+            return {
+                "note": "There is no diff, because this agent was given no copy of a folder, its "
+                "copy was deleted, or Sandbank 0.1.0 ran it."
+            }
         if patch is None:
             return {
-                "note": "The run was killed before this agent ended, so the console cannot hide "
-                "the secrets in its diff. `sandbank diff` prints the team's work as it is."
+                "note": "This agent's diff was not stored, usually because the run was killed, and "
+                "the console cannot hide the secrets in its files. `sandbank diff` prints the "
+                "team's work as it is."
             }
         text = self.redactor.redact(patch.decode(errors="replace"))
         note = "This is the beginning of the diff. `sandbank diff` prints the team's whole work."

@@ -456,6 +456,8 @@ async def test_a_child_can_still_delete_its_parents_new_file(project):
         "git -C sub/.. -c a.b=c clean -qf": True,
         "git config alias.tidy clean; git tidy -qf": True,
         "cd lib; git clean -qf": True,
+        "git --git-dir .git --work-tree . clean -fe n": True,
+        "git clean -dn; git clean --dry-run; rm new": False,
         'rm new lib/new; git commit -qm "a clean tree" --allow-empty; git status': False,
         "rm new lib/new; git worktree add -q ../other; git -C ../other status": False,
     }
@@ -467,6 +469,31 @@ async def test_a_child_can_still_delete_its_parents_new_file(project):
             assert ((await agent.wait(60)).status == "success") == is_kept, script
             child = session.agents[-1]
             assert child.completion.status == "success" and "error" not in child.log.read_text()
+
+
+@pytest.mark.parametrize("provider", ["local", pytest.param("e2b", marks=pytest.mark.slow)])
+async def test_a_parent_that_was_given_no_folder_keeps_its_edits_too(project, provider):
+    undo = "cd lib; git reset -q --hard; git clean -qf; echo child >> text"
+    script = f"""set -e
+        git init -q lib; cd lib; seq 9 > text; git add text
+        git -c user.name=a -c user.email=a@example.com commit -qm first
+        sed -i 1s/.*/parent/ text; echo new | tee new > litter; cd ..
+        {task(undo)}; {task("rm lib/litter")}
+        echo $(ls lib; sed -n '1p;$p' lib/text; ls lib/.git | grep sandbank)
+    """
+    with using(provider):
+        async with project.session(provider) as session:
+            agent = await session.spawn("a", script, tools=["Task"])
+            assert (await agent.wait()).summary == "new text parent child"
+
+
+def test_a_deletion_needs_force_if_git_refuses_to_open_the_repository(project):
+    project.sh("git config core.repositoryformatversion 99")
+    asyncio.run(project.run("rm text"))
+    refused = project.here("apply")
+    assert refused.returncode == 1 and "not committed: 'text'" in refused.stderr
+    project.ok("apply", "--force")
+    assert not (project.folder / "text").exists()
 
 
 @pytest.mark.parametrize("command", [["apply"], ["workspace", "apply", "w"]])

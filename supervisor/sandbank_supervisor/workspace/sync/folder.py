@@ -8,7 +8,7 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,6 +33,7 @@ from .nofollow import CHANGED, Stamp, open_file, open_folder, read_start, stamp
 from .remote_script import is_portable
 from .repositories import (
     ALTERNATES,
+    config_and_hooks,
     is_head,
     is_hook,
     is_index,
@@ -67,6 +68,8 @@ class Folder:
 
     follows_rules_only = False
     """Whether a file stops travelling once it is ignored, although it was copied before."""
+    is_fork = False
+    """Whether this is a Task's copy, whose nested repositories get hooks even without a history."""
 
     def __init__(
         self,
@@ -91,13 +94,12 @@ class Folder:
                 if {*os.listdir(folder)} - self.rules.hidden:  # Those may be mount points.
                     raise WorkspaceError(f"{self.path} is not empty. Choose a new or empty folder")
                 cache = _write_tree(store, tree, folder, "", stop)
-            if self.rules.history and ".git" in store.children(tree):
-                folders = (prefix.removesuffix("/") for prefix in cache)
-                for name, text in self.git_settings(self.rules.history.objects, folders).items():
-                    (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                    (self.path / name).write_bytes(os.fsencode(text))
-                    if is_hook(name):
-                        (self.path / name).chmod(0o755)
+            folders = [prefix.removesuffix("/") for prefix in cache]
+            for name, text in self.git_settings(folders).items():
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                (self.path / name).write_bytes(os.fsencode(text))
+                if is_hook(name):
+                    (self.path / name).chmod(0o755)
             if sum(map(len, cache.values())) >= _MANY_FILES:
                 # Waiting for the stamps to settle is quicker than reading the last files again.
                 time.sleep(_TICK / 1e9)
@@ -145,13 +147,19 @@ class Folder:
     def note_written(self, changes: Iterable[Change]) -> None:
         self._written.update(change.path for change in changes if change.new)
 
-    def git_settings(self, objects: str, folders: Iterable[str] = ()) -> dict[str, str]:
-        """The files of `.git` that do not travel, for a sandbox with the history at `objects`."""
-        if not (history := self.rules.history):
-            return {}
-        excludes = self.rules.excludes.get("", "") + self.rules.gitignores.get("", "")
-        nested = (path for path in folders if path.endswith("/.git"))
-        return history.settings(self.author, excludes, objects, nested)
+    def git_settings(self, folders: Collection[str], objects: str | None = None) -> dict[str, str]:
+        """The files that complete each `.git` among `folders`. They do not travel.
+
+        `objects` is where the sandbox has the history, if that is not the path on this machine.
+        """
+        nested = [path for path in folders if path.endswith("/.git")]
+        if (history := self.rules.history) and ".git" in folders:
+            excludes = self.rules.excludes.get("", "") + self.rules.gitignores.get("", "")
+            return history.settings(self.author, excludes, objects or history.objects, nested)
+        files: dict[str, str] = {}
+        for repository in nested if self.is_fork and not history else ():
+            files |= config_and_hooks(repository, self.author)
+        return files
 
     async def borrow_history_from(self, objects: str) -> None:
         """Tell git where the next sandbox has the history. An agent may have deleted `.git`."""
@@ -161,7 +169,7 @@ class Folder:
             with contextlib.suppress(OSError), open_folder(self.path, *folders) as folder:
                 os.unlink(name, dir_fd=folder)
                 with open(os.open(name, _NEW, 0o666, dir_fd=folder), "wb") as file:
-                    file.write(os.fsencode(self.git_settings(objects)[ALTERNATES]))
+                    file.write(os.fsencode(self.git_settings([".git"], objects)[ALTERNATES]))
 
         if self.rules.history:
             await in_thread(work)

@@ -20,7 +20,7 @@ from .merge import (
     with_copies,
 )
 from .repositories import collapse_repositories, is_index, protect_repositories, repository_of
-from .resets import find_resets
+from .resets import find_resets, without_notes
 from .snapshot import LeftOut, Snapshot, outermost
 
 _ATTEMPTS = 4
@@ -113,6 +113,8 @@ class Fork:
         if theirs == self.base:
             return Merged((), (), snapshot.left_out)
         snapshot = replace(snapshot, resets=await in_thread(self._resets, theirs))
+        if not self.child.rules.history:
+            theirs = await in_thread(without_notes, self.store, self.base, theirs)
         self.base = await in_thread(snapshot.true_base, self.store, self.base)
         async with self.parent.lock:
             changes = await in_thread(lambda: list(diff(self.store, self.base, theirs)))

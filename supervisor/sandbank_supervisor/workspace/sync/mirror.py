@@ -122,19 +122,17 @@ class _Connection:
     def _git_settings(self, changes: Sequence[Change]) -> list[Change]:
         """The changes that complete `.git`, with a copy of the history. They never come back."""
         store, history = self._store, self._rules.history
-        if not (history and any(change.path == ".git" for change in changes)):
-            return []
-        texts = self._folder.git_settings(
-            f"../../{REMOTE_HISTORY}", (item.path for item in changes)
-        )
+        paths = [change.path for change in changes]
+        texts = self._folder.git_settings(paths, f"../../{REMOTE_HISTORY}")
         files = {
             path: Entry(EXECUTABLE if is_hook(path) else FILE, store.add(os.fsencode(text)))
             for path, text in texts.items()
         }
-        for path in filter(Path.is_file, Path(history.objects).rglob("*")):
-            with path.open("rb") as file:
-                entry = Entry(FILE, store.add_from(file, path.stat().st_size))
-            files[f"{REMOTE_HISTORY}/{path.relative_to(history.objects)}"] = entry
+        if history and files:
+            for path in filter(Path.is_file, Path(history.objects).rglob("*")):
+                with path.open("rb") as file:
+                    entry = Entry(FILE, store.add_from(file, path.stat().st_size))
+                files[f"{REMOTE_HISTORY}/{path.relative_to(history.objects)}"] = entry
         return list(diff(store, None, with_entries(store, None, files)))
 
     async def push(self, store: Store, changes: Sequence[Change]) -> set[str]:

@@ -19,7 +19,10 @@ from .snapshot import LeftOut
 
 ALTERNATES = ".git/objects/info/alternates"
 RESETS = ".git/sandbank-resets"
-"""Grows by a line whenever git overwrites or cleans files in a sandbox. See `resets.py`."""
+"""Grows by a line whenever git overwrites or cleans files in a sandbox. See `resets.py`.
+
+A folder with a `SharedHistory` has one at its top. Elsewhere, each repository has its own.
+"""
 
 _HOOKS = ("post-index-change", "post-checkout")
 # The first hook gets a 1 if git has updated the files, and the second a 0 after `checkout PATH`.
@@ -31,8 +34,12 @@ if [ -d .git ] && [ "$1" = 1 -o "$3" = 0 ]; then echo 2>/dev/null >> {} || true;
 # script takes the monitor's place, and reads git's arguments. It then fails, and git goes on alone.
 _MONITOR = ".git/hooks/sandbank-clean"
 _MONITOR_SCRIPT = r"""# Tells Sandbank that `git clean` may be deleting uncommitted files.
-if (tr ' \0' '_ ' < /proc/$PPID/cmdline || ps -o args= -p $PPID) 2>/dev/null |
-  grep -Eq '^[^ ]+( -[cC] [^ ]+| -[^ ]+)* clean( |$)'; then echo 2>/dev/null >> {}; fi
+words="$(exec 2>/dev/null; tr ' \0' '_ ' < /proc/$PPID/cmdline || ps -o args= -p $PPID) "
+case "$words" in *" clean "*)
+  printf '%s\n' "$words" | grep -Ev ' clean( .*)? (-[dfiqxX]*n[dfiqxX]*|--dry-run) ' |
+    grep -Eq '^[^ ]+( (-[cC]|--git-dir|--work-tree) [^ ]+| -[^ ]+)* clean ' &&
+    echo 2>/dev/null >> {}
+esac
 """
 _REPOSITORY = re.compile(r"(\.git|.+?/\.git)(/.*|)", re.DOTALL)
 _REFS = r"/refs/(heads|tags|remotes|notes)(/[^./][^/]*)*"
@@ -67,24 +74,33 @@ class SharedHistory:
 
         Each `nested` repository gets the same identity and hooks.
         """
-        name = re.sub(r"[^\w .-]", "_", author)
-        config = (
-            "[core]\n\trepositoryformatversion = 0\n\tbare = false\n"
-            + f'\tfsmonitor = "test -f {_MONITOR} && . {_MONITOR}; false"\n'
-            + "\tfsmonitorHookVersion = 2\n"
-            + ("\tautocrlf = input\n" if self.line_endings == "convert" else "")
-            + f'[user]\n\tname = "{name}"\n\temail = {EMAIL}\n'
-            + "[commit]\n\tgpgSign = false\n[gc]\n\tauto = 0\n"
-        )
         files = {".git/info/exclude": excludes}
         for repository in (".git", *nested):
             resets = "../" * repository.count("/") + RESETS
-            files[f"{repository}/config"] = config
-            files[repository.removesuffix(".git") + _MONITOR] = _MONITOR_SCRIPT.format(resets)
-            files |= {f"{repository}/hooks/{event}": _HOOK.format(resets) for event in _HOOKS}
+            files |= config_and_hooks(repository, author, resets, self.line_endings == "convert")
         if self.line_endings == "keep":
             files[".git/info/attributes"] = "* -text -filter -ident -working-tree-encoding\n"
         return files | {ALTERNATES: f"{quoted(objects)}\n"}
+
+
+def config_and_hooks(
+    repository: str, author: str, resets: str = RESETS, converts_line_endings: bool = False
+) -> dict[str, str]:
+    """The files with which a sandbox's `repository` commits as `author`, and notes its `resets`."""
+    name = re.sub(r"[^\w .-]", "_", author)
+    config = (
+        "[core]\n\trepositoryformatversion = 0\n\tbare = false\n"
+        + f'\tfsmonitor = "test -f {_MONITOR} && . {_MONITOR}; false"\n'
+        + "\tfsmonitorHookVersion = 2\n"
+        + ("\tautocrlf = input\n" if converts_line_endings else "")
+        + f'[user]\n\tname = "{name}"\n\temail = {EMAIL}\n'
+        + "[commit]\n\tgpgSign = false\n[gc]\n\tauto = 0\n"
+    )
+    return {
+        f"{repository}/config": config,
+        repository.removesuffix(".git") + _MONITOR: _MONITOR_SCRIPT.format(resets),
+        **{f"{repository}/hooks/{event}": _HOOK.format(resets) for event in _HOOKS},
+    }
 
 
 def repository_of(path: str) -> str | None:

@@ -13,7 +13,16 @@ from collections.abc import Collection, Iterator
 from .. import limits
 from ..store.git import GitError
 from ..store.objects import Entry, Store
-from ..store.trees import changed_files, files_at, find, is_folder, is_under, join, parents
+from ..store.trees import (
+    changed_files,
+    files_at,
+    find,
+    is_folder,
+    is_under,
+    join,
+    parents,
+    with_entries,
+)
 from .commits import EMPTY_TREE, open_commits, read_refs
 from .repositories import RESETS, SharedHistory, repository_of
 
@@ -28,7 +37,11 @@ def find_resets(
     The hooks tell only that git has overwritten some files, and the agent may since have popped
     its stash. So a file counts if it is now closer to git's version than to the one it was given.
     """
-    if not history or find(store, now, RESETS) in (None, find(store, given, RESETS)):
+
+    def has_grown(notes: str) -> bool:
+        return find(store, now, notes) not in (None, find(store, given, notes))
+
+    if history and not has_grown(RESETS):
         return {}
     by_repository = defaultdict[str, list[str]](list)
     for path in changed_files(store, given, now):
@@ -37,6 +50,8 @@ def find_resets(
             by_repository[max(nested, default="")].append(path)
     resets = {}
     for folder, paths in by_repository.items():
+        if not (history or has_grown(join(folder, RESETS))):
+            continue
         versions = [dict(files_at(store, given, paths))]
         with contextlib.suppress(GitError):  # Git in the sandbox could not read them either.
             versions += _versions_in_git(store, given, folder, paths, history)
@@ -49,13 +64,19 @@ def find_resets(
     return {path: entry for path, entry in resets.items() if not is_under(path, resets)}
 
 
+def without_notes(store: Store, given: Entry, now: Entry) -> Entry:
+    """`now` without what the hooks have noted in nested repositories, which may be the user's."""
+    notes = (path for path in changed_files(store, given, now) if path.endswith(f"/{RESETS}"))
+    return with_entries(store, now, {path: find(store, given, path) for path in notes})
+
+
 def _versions_in_git(
-    store: Store, tree: Entry, folder: str, paths: Collection[str], history: SharedHistory
+    store: Store, tree: Entry, folder: str, paths: Collection[str], history: SharedHistory | None
 ) -> Iterator[dict[str, Entry]]:
     """These files as the repository in `folder` has them staged, and then as it has committed."""
     repository, prefix = find(store, tree, join(folder, ".git")), folder and f"{folder}/"
     index, commit = store.children(repository).get("index"), read_refs(store, repository).commit
-    with open_commits(store, repository, history.objects) as commits:
+    with open_commits(store, repository, history.objects if history else None) as commits:
         committed = commits.changes(EMPTY_TREE, commit or EMPTY_TREE)[1]
         for files in (commits.staged(index) if index else committed, committed):
             stored = commits.to_store(

@@ -103,7 +103,9 @@ def protect_uncommitted(store: Store, folder: Path, changes: Iterable[Change]) -
     lost: list[str] = []
     for prefix, files in by_repository.items():
         paths: Iterable[str] = filter(is_key_file, files)
-        if find_repository(folder / prefix):
+        if (repository := find_repository(folder / prefix)) and repository.refusal:
+            paths = files  # Git will not say which of them are committed.
+        elif repository:
             git = Git.of_user(folder / prefix)
             commit = git.text("rev-parse", "--quiet", "--verify", "HEAD^{commit}")
             committed = committed_files(git, commit) if commit else {}

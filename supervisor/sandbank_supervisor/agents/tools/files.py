@@ -128,7 +128,6 @@ async def read(args: ReadInput, call: Call) -> Result:
     else:
         data = await _existing(path, name, call)
         if is_image(data):
-            call.seen.note_whole(path, data)
             return await asyncio.to_thread(show_image, data, name)
         file = _as_text(data, name)
         lines = file.text.split("\n")
@@ -137,7 +136,8 @@ async def read(args: ReadInput, call: Call) -> Result:
         total, unit = len(lines), "lines"
         numbered = enumerate(lines[first - 1 : end], first)
         page = _fitting((f"{n}\t{_printable(cut_line(line))}" for n, line in numbered), call.room)
-        call.seen.note_page(path, data, range(first, first + len(page)), total)
+        if not _has_cut_line(lines):
+            call.seen.note_page(path, data, range(first, first + len(page)), total)
         result = {"content": "\n".join(page), "total_lines": total}
         if not file.is_unicode:
             notes.append(f"This file {NOT_UTF_8}. Bytes that are not UTF-8 are shown as \ufffd.")
@@ -147,6 +147,10 @@ async def read(args: ReadInput, call: Call) -> Result:
     elif first > max(total, 1):
         notes.append(f"There are only {total} {unit}.")
     return {**result, "note": " ".join(notes)} if notes else result
+
+
+def _has_cut_line(lines: list[str]) -> bool:
+    return max(map(len, lines), default=0) > MAX_LINE
 
 
 def _fitting(items: Iterable[str], room: int | None) -> list[str]:
@@ -164,15 +168,24 @@ async def plan_write(args: WriteInput, call: Call) -> Change:
     path, name = (await locate(args.file_path, call)).path, args.file_path
     before = await _content(path, name, call)
     if before and call.seen.is_enforced and (line := call.seen.first_unread_line(path, before)):
-        raise ToolError(
-            f"Nothing was written, because you have not read all of {name}, or it may have changed "
-            f"since you last saw it. Read it from offset={line} to its end and try again, or use "
-            "Edit."
-        )
+        raise ToolError(f"Nothing was written, because {_explain_unread(name, before, line)}")
     file = TextFile.decode(before or b"") or TextFile()
     _check_encoding(file, name, args.content)
     after = file.with_content(args.content)
     return Change(path, before, after, {"bytes_written": len(after)})
+
+
+def _explain_unread(name: str, data: bytes, first_unread_line: int) -> str:
+    """Sends the model to Read only if Read can show all of the file."""
+    start_afresh = "To replace the whole file, delete it with Bash first."
+    if is_image(data) or not (file := TextFile.decode(data)):
+        return f"{name} is a binary file. {start_afresh}"
+    if _has_cut_line(file.text.split("\n")):
+        return f"{name} has a line that is too long for Read to show. Use Edit. {start_afresh}"
+    return (
+        f"you have not read all of {name}, or it may have changed since you last saw it. "
+        f"Read it from offset={first_unread_line} to its end and try again, or use Edit."
+    )
 
 
 async def plan_edit(args: EditInput, call: Call) -> Change:
@@ -290,8 +303,8 @@ READ = Tool(
 WRITE = Tool(
     "Write",
     "Create a file, with any missing folders, or replace all of a file's content. If you have the "
-    "tool Read, you can replace only a file that you have read to its end or written yourself, and "
-    "that has not changed since.",
+    "tool Read, you can replace only a file that you have seen in full with Read or made with "
+    "Write, and that nothing but your own Edit has changed since.",
     WriteInput,
     write,
     hint="Create a file, or replace its whole content.",

@@ -136,6 +136,34 @@ async def test_write_refuses_until_the_model_has_read_every_line(tools, put):
 
 
 @in_one_sandbox
+@pytest.mark.parametrize(
+    "content",
+    [b"a\0b", b"GIF89a is a format", b"short\n" + b"x" * 2001],
+    ids=["binary", "image", "long line"],
+)
+async def test_write_names_a_way_out_if_read_cannot_show_the_whole_file(tools, put, content):
+    file = put("f", content)
+    await read(tools, "f")
+    refusal = (await write(tools, "mine"))["error"]
+    assert "delete it with Bash" in refusal and "offset" not in refusal
+    assert file.read_bytes() == content
+    await tools.call("Bash", {"command": "rm f"}, CALL_ID)
+    assert "error" not in await write(tools, "y" * 3000)
+    await read(tools, "f")
+    assert await write(tools, "The model knows what it has written.") == {"bytes_written": 36}
+
+
+@in_one_sandbox
+@pytest.mark.parametrize(
+    "content", ["\ufeff", "\n", "a\r\n" + "x" * 2000 + "\r\n"], ids=["BOM", "blank", "CRLF"]
+)
+async def test_one_read_of_a_short_file_is_enough_for_write(tools, put, content):
+    put("f", content)
+    await read(tools, "f")
+    assert "error" not in await write(tools, "mine")
+
+
+@in_one_sandbox
 async def test_write_needs_no_read_for_an_empty_file_a_program_or_a_model_without_read(make, put):
     file, tools = put("f"), make()
     await write(tools, "the model's")

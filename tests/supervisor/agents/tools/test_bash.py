@@ -27,6 +27,13 @@ def running(command):
     return listing.stdout.splitlines().count(command.encode())
 
 
+async def time_out(sandbox, call):
+    """The result of a running call after a minute. Its output so far is read before time is up."""
+    await sandbox.exec("true")
+    skip_ahead(60)
+    return await asyncio.wait_for(call, 30)
+
+
 async def test_a_failing_command_is_no_error(tools):
     result = await sh(tools, "echo out; echo err >&2; cat; exit 3", timeout=None, description=None)
     assert result.pop("duration_ms") >= 0
@@ -65,14 +72,13 @@ async def test_no_command_breaks_the_shell(tools, command):
     assert (result["stdout"], result["stderr"], result["exit_code"]) == ("yes\n", "", 0)
 
 
-async def test_a_timeout_kills_children_but_not_earlier_background_jobs(tools):
+async def test_a_timeout_kills_children_but_not_earlier_background_jobs(tools, sandbox):
     server, child = sleeper(), sleeper()
     await sh(tools, f"{server} & pid=$!")
     command = f"echo begun; ({child} &); setsid {child} & timeout 199 {child}"
     call = asyncio.create_task(sh(tools, command, timeout=60_000))
     await eventually(lambda: (running(server), running(child)) == (1, 3))
-    skip_ahead(60)
-    result = await asyncio.wait_for(call, 30)
+    result = await time_out(sandbox, call)
     assert (result["stdout"], result["interrupted"]) == ("begun\n", True)
     await eventually(lambda: running(child) == 0)
     assert running(server) == 1
@@ -81,13 +87,12 @@ async def test_a_timeout_kills_children_but_not_earlier_background_jobs(tools):
 
 
 @everywhere
-async def test_the_timeout_option_caps_what_the_model_asks_for(make):
+async def test_the_timeout_option_caps_what_the_model_asks_for(make, sandbox):
     tools, child = make(options={"Bash": ToolOptions(timeout=60)}), sleeper()
     command = f"echo begun; {child} & while :; do :; done"
     call = asyncio.create_task(sh(tools, command, timeout=10**9))
     await eventually(lambda: running(child))
-    skip_ahead(60)
-    result = await asyncio.wait_for(call, 30)
+    result = await time_out(sandbox, call)
     assert "60 s. That is the longest allowed" in result["stderr"]
     assert (result["stdout"], result["interrupted"]) == ("begun\n", True)
     await eventually(lambda: running(child) == 0)

@@ -23,7 +23,8 @@ from .registry import provider_named
 WAIT_THEN_RUN = 'while read -r line; do ids=$line; done; sleep "$0"; exec "$@" $ids'
 PAUSES = (0, 1, 4)
 """Seconds before each try. The service may still be creating a sandbox when its owner dies."""
-RESTART_PAUSE = 1.0
+RESTART_PAUSE = 0.5
+"""Seconds between two replacements, so that a shell that cannot live causes no busy loop."""
 
 
 class _Reaper:
@@ -40,6 +41,10 @@ class _Reaper:
         assert self._shell.stdin
         with contextlib.suppress(BrokenPipeError):  # The shell's replacement will get the ids.
             self._shell.stdin.write(f"{' '.join(self.ids)}\n".encode())
+
+    def close_input(self) -> None:
+        assert self._shell.stdin
+        self._shell.stdin.close()
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -61,20 +66,31 @@ class _Reaper:
     def _replace_killed_shells(self) -> None:
         while True:
             self._shell.wait()
-            try:
-                with _lock:
-                    if self._is_stopped:
-                        return
-                    replacement = self._start_shell()
-                    with self._shell:  # Leaving the block closes the killed shell's input.
-                        self._shell = replacement
-                    self.send_ids()
-            except OSError:  # The machine may be out of memory or processes for a while.
-                time.sleep(RESTART_PAUSE)
+            # The machine may be out of memory or processes for a while.
+            with _lock, contextlib.suppress(OSError):
+                if self._is_stopped:
+                    return
+                replacement = self._start_shell()
+                self.close_input()
+                self._shell = replacement
+                self.send_ids()
+            time.sleep(RESTART_PAUSE)
 
 
 _reapers: dict[tuple[object, ...], _Reaper] = {}
 _lock = threading.Lock()
+
+
+def _leave_reapers_to_parent() -> None:
+    """A forked process has none of its parent's threads, so it starts reapers of its own."""
+    while _reapers:
+        _reapers.popitem()[1].close_input()
+    _lock.release()
+
+
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_leave_reapers_to_parent
+)
 
 
 def destroy_at_exit(

@@ -1,13 +1,16 @@
 """The provider that docs/reference/sandboxes.md shows, added as another package would add it."""
 
+import asyncio
 import json
 import re
+import runpy
 import subprocess
 import sys
 import tomllib
 
 import pytest
 
+from sandbank_supervisor.waiting import cancel_and_wait
 from support.command import ROOT, Sandbank, environment
 
 
@@ -45,6 +48,16 @@ def test_it_passes_the_suite(site, home, command):
     )
     assert run.returncode == 0, run.stdout + run.stderr
     assert re.search(r"\d+ passed", run.stdout) and "skipped" not in run.stdout
+
+
+async def test_a_cancelled_script_leaves_no_process_that_could_write_to_the_folder(
+    site, tmp_path, sleepers
+):
+    channel = runpy.run_path(str(site / "folders.py"))["Shell"](tmp_path)
+    running = asyncio.create_task(channel.run(f"{sleepers.command} >/dev/null 2>&1; true"))
+    await sleepers.reach(1)
+    await cancel_and_wait(running)
+    await sleepers.reach(0)
 
 
 def test_it_is_listed_and_cannot_replace_one_of_ours(site, tmp_path):

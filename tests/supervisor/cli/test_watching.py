@@ -13,6 +13,8 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from sandbank_agent import Client, Forbidden, Unauthorized
+from sandbank_supervisor.cli.watch import logs, steer
+from sandbank_supervisor.runs import Run
 from support.command import Sandbank, finish
 from support.embedded import embedded, patched
 from support.redis import RedisProcess
@@ -147,6 +149,35 @@ def test_logs_names_an_agent_whose_folder_has_another_name(sandbank, team):
     assert sandbank.here("logs", "20", "other").stderr.endswith("agents are: my agent\n")
 
 
+def test_logs_follows_a_log_that_rotates_at_any_moment(sandbank, team, monkeypatch):
+    team('agents.a.command = "echo 1"')
+    sandbank.here("run")
+    [log] = sandbank.home.glob("runs/*/agents/a/output.log")
+    older, real_open = log.with_name("output.log.1"), Path.open
+    # The log rotates just before it is opened, and then in the pause between two reads.
+    before_opening, in_pauses = ["2\n"], ["4\n"]
+
+    def rotate(text):
+        log.replace(older)
+        log.write_text(text)
+
+    def rotate_and_open(path, mode="r", *more, **options):
+        if (path, mode) == (log, "rb") and before_opening:
+            rotate(before_opening.pop())
+        return real_open(path, mode, *more, **options)
+
+    def write_and_rotate(_):
+        with log.open("a") as file:
+            file.write("3\n")
+        rotate(in_pauses.pop())
+
+    monkeypatch.setattr(Path, "open", rotate_and_open)
+    monkeypatch.setattr(logs, "rest", write_and_rotate)
+    monkeypatch.setattr(Run, "live", property(lambda _: bool(in_pauses)))
+    assert text_of(sandbank.here("logs", "a", "--follow")).split() == ["1", "2", "3", "4"]
+    assert not before_opening
+
+
 def test_attach_ends_quietly_when_its_reader_has_gone(sandbank, team):
     team('agents.a.command = "sandbank-agent complete failure $(printf %020000d 0)"')
     sandbank.here("run")
@@ -217,6 +248,27 @@ def test_a_cancelled_agent_ends_without_grace_and_a_killed_run_can_be_read(sandb
     assert states == {"stubborn": "completed", "other": "interrupted"}
     refusal = sandbank.here("jobs", "retry", "20", "1").stderr
     assert f"sandbank run --resume {id_of(sandbank)}" in refusal
+
+
+def test_cancel_gives_the_status_of_an_agent_that_ends_at_that_moment(sandbank, team, monkeypatch):
+    command = "touch started; until [ -e go ]; do sleep 0.05; done"
+    team(f'agents.first.command = "{command}"\nagents.last.command = "{command}"')
+    mark_cancelled = steer._mark_cancelled
+
+    def let_it_end_first(client, name):
+        marker.with_name("go").touch()
+        if name == "first":
+            client.wait_for(name)
+        else:  # The whole run ends with this agent.
+            assert run.wait(60) == 0
+        mark_cancelled(client, name)
+
+    monkeypatch.setattr(steer, "_mark_cancelled", let_it_end_first)
+    with sandbank.killed_afterwards() as run:
+        for name in ("first", "last"):
+            marker = sandbank.written(f"{name}/files/started")
+            said = text_of(sandbank.here("cancel", "20", name))
+            assert said == f"Agent {name} had already ended: success.\n"
 
 
 def test_a_terminal_gets_an_address_that_opens_only_this_run(sandbank, team):

@@ -3,9 +3,9 @@
 import codecs
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 
@@ -82,8 +82,8 @@ class _Reader:
     """Reads a log from its start, and follows it when it is renamed to `NAME.1`."""
 
     def __init__(self, path: Path) -> None:
-        self._paths = (Path(f"{path}.1"), path)
-        self._offsets: dict[int, int] = {}
+        self._path, self._older = path, Path(f"{path}.1")
+        self._inode = self._offset = 0  # The file in which reading has stopped, and where.
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._unfinished = ""
 
@@ -98,13 +98,34 @@ class _Reader:
             yield end
 
     def _chunks(self) -> Iterator[bytes]:
-        offsets: dict[int, int] = {}
-        for path in self._paths:
-            with suppress(FileNotFoundError), path.open("rb") as file:
+        with self._opened() as files:
+            for index, file in enumerate(files):
                 status = os.fstat(file.fileno())
-                offset = offsets.get(status.st_ino) or self._offsets.get(status.st_ino, 0)
-                file.seek(offset if offset <= status.st_size else 0)  # An inode may be reused.
+                # The size tells a new file apart from a deleted one whose inode it has been given.
+                if status.st_ino == self._inode and status.st_size >= self._offset:
+                    file.seek(self._offset)
+                    files = files[index:]
+                    break
+            for file in files:
                 while chunk := file.read(_CHUNK):
                     yield chunk
-                offsets[status.st_ino] = file.tell()
-        self._offsets = offsets
+                self._inode, self._offset = os.fstat(file.fileno()).st_ino, file.tell()
+
+    @contextmanager
+    def _opened(self) -> Iterator[list[BinaryIO]]:
+        """Opens the log's files, oldest first. Starts again if the log rotates meanwhile."""
+        while True:
+            with ExitStack() as stack:
+                older, files = _inode_of(self._older), list[BinaryIO]()
+                for path in (self._older, self._path):
+                    with suppress(FileNotFoundError):
+                        files.append(stack.enter_context(path.open("rb")))
+                if _inode_of(self._older) == older:
+                    yield files
+                    return
+
+
+def _inode_of(path: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        return path.stat().st_ino
+    return None

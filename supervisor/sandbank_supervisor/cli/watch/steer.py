@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from sandbank_agent import Client
 
     from ...runs import Run
+    from .places import Place
 
 _SECONDS_TO_END = 60
 
@@ -68,7 +69,7 @@ def cancel(
     """
     with found(session, relay) as place, changing(place) as client:
         if agent is not None:
-            status = _cancel_agent(client, agent)
+            status = _cancel_agent(place, client, agent)
             said = "is cancelled" if status == "cancelled" else f"had already ended: {status}"
             print_outcome(as_json, {"agent": agent, "status": status}, f"Agent {agent} {said}.")
             return
@@ -80,16 +81,22 @@ def cancel(
         print_outcome(as_json, outcome, f"Session {place.id} is cancelled.")
 
 
-def _cancel_agent(client: "Client", name: str) -> str:
-    """Returns the agent's final status, which is its earlier one if it had already ended."""
+def _cancel_agent(place: "Place", client: "Client", name: str) -> str:
+    """Returns the agent's final status. The relay keeps the first result that it is given."""
     agents = {agent.name: agent for agent in client.agents()}
     if name not in agents:
         known = ", ".join(agents) or "none"
         raise SupervisorError(f"There is no agent {name!r}. The session's agents are: {known}")
     if status := agents[name].status:
         return status
-    _mark_cancelled(client, name)
-    return "cancelled"
+    try:
+        _mark_cancelled(client, name)
+        completion = client.call("sandbox.result", name=name)["completion"]
+    except (SessionClosed, Unauthorized, Unavailable):  # The run may have ended with this agent.
+        with place.opened() as (reader, _):
+            if not (completion := reader.call("sandbox.result", name=name)["completion"]):
+                raise
+    return str(completion["status"])
 
 
 def _mark_cancelled(client: "Client", name: str) -> None:

@@ -12,6 +12,7 @@ import pytest
 
 from sandbank_supervisor.waiting import cancel_and_wait
 from support.command import ROOT, Sandbank, environment
+from support.waiting import cancel_at_each_step
 
 
 @pytest.fixture
@@ -58,6 +59,11 @@ async def test_a_cancelled_script_leaves_no_process_that_could_write_to_the_fold
     await sleepers.reach(1)
     await cancel_and_wait(running)
     await sleepers.reach(0)
+
+
+async def test_a_script_can_be_cancelled_while_its_shell_starts(site, tmp_path, sleepers):
+    channel = runpy.run_path(str(site / "folders.py"))["Shell"](tmp_path)
+    await cancel_at_each_step(lambda: channel.run(f"{sleepers.command}; true"))
 
 
 def test_it_is_listed_and_cannot_replace_one_of_ours(site, tmp_path):

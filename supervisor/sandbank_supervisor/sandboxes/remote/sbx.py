@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import os
 import shutil
-from asyncio.subprocess import DEVNULL, PIPE
+from asyncio.subprocess import DEVNULL, PIPE, Process
 from pathlib import Path
+from typing import Any
 
+from ...waiting import uninterrupted
 from ..errors import ProviderError, UnsupportedOption
 from ..options import Options, check_sources
 from ..process import ExecResult
@@ -21,15 +23,32 @@ AGENTS = {"claude-code": "claude"}
 """The sbx agent that provides each runner's program and login. Other sandboxes use `shell`."""
 
 
-async def _sbx(*arguments: str, data: bytes = b"") -> ExecResult:
-    process = await asyncio.create_subprocess_exec(
-        "sbx", *arguments, stdin=PIPE, stdout=PIPE, stderr=PIPE
+async def _start(*arguments: str, **options: Any) -> Process:
+    """If asyncio is cancelled halfway, it waits for pipes that the program's children hold open."""
+    starting = asyncio.create_task(
+        asyncio.create_subprocess_exec("sbx", *arguments, stdin=PIPE, **options)
     )
+    try:
+        return await uninterrupted(starting)
+    except asyncio.CancelledError:
+        if not (starting.cancelled() or starting.exception()):
+            _kill(starting.result())
+        raise
+
+
+def _kill(process: Process) -> None:
+    assert process.stdin
+    process.stdin.close()
+    with contextlib.suppress(ProcessLookupError):
+        process.kill()
+
+
+async def _sbx(*arguments: str, data: bytes = b"") -> ExecResult:
+    process = await _start(*arguments, stdout=PIPE, stderr=PIPE)
     try:
         out, err = await process.communicate(data)
     except BaseException:
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()
+        _kill(process)
         raise
     status = await process.wait()
     return ExecResult(out.decode(errors="replace"), err.decode(errors="replace"), status)
@@ -48,11 +67,9 @@ async def _check_output(
     return result.stdout
 
 
-async def _open_session(name: str, script: str) -> asyncio.subprocess.Process:
-    line = "sbx", "exec", "--interactive", name, "/bin/sh", "-c", script
-    return await asyncio.create_subprocess_exec(
-        *line, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
-    )
+async def _open_session(name: str, script: str) -> Process:
+    line = "exec", "--interactive", name, "/bin/sh", "-c", script
+    return await _start(*line, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
 
 
 async def _names() -> list[str]:
@@ -103,7 +120,7 @@ class SbxProvider(RemoteProvider):
 
     def __init__(self, home: Path | None = None) -> None:
         super().__init__(home)
-        self._sessions: dict[str, asyncio.subprocess.Process] = {}
+        self._sessions: dict[str, Process] = {}
 
     def validate(self, options: Options) -> None:
         super().validate(options)
@@ -146,10 +163,7 @@ class SbxProvider(RemoteProvider):
 
     async def _end_session(self, sandbox_id: str) -> None:
         if session := self._sessions.pop(sandbox_id, None):
-            assert session.stdin
-            session.stdin.close()
-            with contextlib.suppress(ProcessLookupError):
-                session.kill()
+            _kill(session)
             await session.wait()
 
     async def close(self) -> None:

@@ -30,6 +30,7 @@ from support.clouds.sandbank_cloud import SandbankCloud
 from support.clouds.sbx import Sbx
 from support.clouds.vercel import Vercel
 from support.providers import OurSuite
+from support.waiting import cancel_at_each_step
 from support.waiting import eventually
 
 # ruff: noqa: RUF012
@@ -383,3 +384,13 @@ class TestSbx(SleepsWhenIdle, OnStandIn):
         await sandbox.destroy()
         with pytest.raises(UnsupportedOption, match="network"):
             await provider.create(network=True)
+
+    async def test_a_call_can_be_cancelled_while_the_program_starts(
+        self, provider, tmp_path, monkeypatch
+    ):
+        program = tmp_path / "sbx"
+        program.write_text("#!/bin/sh\ncat; exec sleep 100\n")  # `cat` holds the pipes too.
+        program.chmod(0o755)
+        with monkeypatch.context() as patch:
+            patch.setenv("PATH", str(tmp_path), prepend=":")
+            await cancel_at_each_step(provider.why_unusable)

@@ -30,8 +30,7 @@ from support.clouds.sandbank_cloud import SandbankCloud
 from support.clouds.sbx import Sbx
 from support.clouds.vercel import Vercel
 from support.providers import OurSuite
-from support.waiting import cancel_at_each_step
-from support.waiting import eventually
+from support.waiting import cancel_at_each_step, eventually
 
 # ruff: noqa: RUF012
 pytestmark = pytest.mark.asyncio(loop_scope="class")
